@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+READY := $(VENV)/.installed
+
+.PHONY: demo test lint typecheck bench
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+test: $(READY)
+	$(BIN)/python -m pytest -q -n 2
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy needs the installed shape, so the five folders are linked into one package.
+typecheck: $(READY)
+	rm -rf build/typecheck && mkdir -p build/typecheck/treetrace
+	ln -s $(abspath $(wildcard api/*.py) core plugins pytree variables) build/typecheck/treetrace
+	cd build/typecheck && $(BIN)/mypy --config-file $(abspath pyproject.toml) --cache-dir $(abspath .mypy_cache) -p treetrace
+
+bench: $(READY)
+	$(BIN)/python -m pytest -q bench
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q torch==2.13.0
+	$(BIN)/python -m pip install -q -e ".[dev]"
+	touch $@
