@@ -1,0 +1,77 @@
+"""What the polyfills share. All of it is traced with them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import FunctionType, MethodDescriptorType, WrapperDescriptorType
+from typing import Any, Self
+
+MISSING: Any = object()
+
+_PLAIN_METHODS = (FunctionType, MethodDescriptorType, WrapperDescriptorType)
+
+# Empty again once the outermost repr returns, so a trace records no effect on it.
+_being_shown: list[object] = []
+
+
+class Iterator:
+    """The base of the iterator polyfills.
+
+    They are not generators: a bad argument must fail at once, and iteration must outlive an exception.
+    """
+
+    def __iter__(self) -> Self:
+        return self
+
+
+def type_name(obj: object) -> str:
+    return type(obj).__name__
+
+
+def find_special(obj: object, name: str) -> Any:
+    """Find `name` in the type of `obj`. Unlike getattr on the type, this does not see the metaclass."""
+    for base in type(obj).__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return MISSING
+
+
+def has_special(obj: object, name: str) -> bool:
+    return find_special(obj, name) is not MISSING
+
+
+def call_special(method: Any, obj: object) -> Any:
+    """Call what `find_special` found."""
+    if isinstance(method, _PLAIN_METHODS):
+        return method(obj)
+    if has_special(method, "__get__"):
+        method = method.__get__(obj, type(obj))
+    return method()
+
+
+def is_sequence(obj: object) -> bool:
+    return not isinstance(obj, dict) and has_special(obj, "__getitem__")
+
+
+def read_field(base: type, obj: object, name: str) -> Any:
+    """Read a field of the C type `base`, even where a subclass hides it."""
+    field = getattr(base, name)
+    if getattr(type(obj), name) is field:
+        return object.__getattribute__(obj, name)
+    return field.__get__(obj)
+
+
+def guarded_repr(obj: object, placeholder: str, render: Callable[[], str]) -> str:
+    """Return `render()`, or `placeholder` inside another repr of the same object."""
+    for outer in _being_shown:
+        if outer is obj:
+            return placeholder
+    _being_shown.append(obj)
+    try:
+        return render()
+    finally:
+        _being_shown.pop()
+
+
+def join_reprs(items: Any) -> str:
+    return ", ".join([repr(item) for item in items])

@@ -1,0 +1,29 @@
+"""Printing and pickling of sets. Their operations are native to the interpreter."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...core.tables import ModelTable
+from ._common import guarded_repr, join_reprs, type_name
+
+table = ModelTable()
+
+
+@table.polyfill(set.__repr__, frozenset.__repr__)
+def set_repr(self: Any, /) -> str:
+    name = type_name(self)
+    base: Any = set if isinstance(self, set) else frozenset
+
+    def render() -> str:
+        if not base.__len__(self):
+            return f"{name}()"
+        display = "{" + join_reprs(list(self)) + "}"
+        return display if type(self) is set else f"{name}({display})"
+
+    return guarded_repr(self, f"{name}(...)", render)
+
+
+@table.polyfill(set.__reduce__, frozenset.__reduce__)
+def set_reduce(self: Any, /) -> tuple[Any, ...]:
+    return type(self), (list(self),), self.__getstate__()
