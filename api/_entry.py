@@ -1,0 +1,203 @@
+"""The public functions. They check their arguments, and hand over to `core`."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+
+import torch
+
+from . import _plugins
+from ._traced import TracedFunction, TracedModule
+from .core import standalone
+from .core.cache import Settings
+from .core.capture import Capture
+from .core.registry import PluginSet
+
+if TYPE_CHECKING:
+    from ._report import Report
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Backend = str | Callable[..., Any]
+
+
+def _backend(backend: Backend, plugins: Callable[[], PluginSet]) -> Callable[..., Any] | None:
+    if callable(backend):
+        return backend
+    if not isinstance(backend, str):
+        raise TypeError(f"`backend` must be a name or a callable, not {backend!r}.")
+    if backend == "eager":
+        return None
+    found = plugins().manager.hook.treetrace_backend(name=backend)
+    if found is None:
+        raise ValueError(f"There is no backend called {backend!r}. Try 'eager', 'aot_eager' or 'inductor'.")
+    return found  # type: ignore[no-any-return]
+
+
+def _check_spec(dynamic_shapes: object) -> None:
+    if dynamic_shapes is not None and not isinstance(dynamic_shapes, dict | tuple | list):
+        raise TypeError(
+            f"`dynamic_shapes` must be a dict by argument name or a tuple by position, not {dynamic_shapes!r}."
+        )
+
+
+def settings(
+    backend: Backend = "eager",
+    dynamic: bool | None = None,
+    dynamic_shapes: Any = None,
+    plugins: Iterable[object] = (),
+    max_captures: int = 64,
+    fallback: bool = False,
+) -> Settings:
+    if dynamic is not None and type(dynamic) is not bool:
+        raise TypeError(f"`dynamic` must be None, True or False, not {dynamic!r}.")
+    if type(fallback) is not bool:
+        raise TypeError(f"`fallback` must be True or False, not {fallback!r}.")
+    if type(max_captures) is not int or max_captures < 1:
+        raise (ValueError if type(max_captures) is int else TypeError)(
+            f"`max_captures` must be an int from 1 up, not {max_captures!r}."
+        )
+    _check_spec(dynamic_shapes)
+    provider = _plugins.provider(plugins)
+    return Settings(_backend(backend, provider), dynamic, dynamic_shapes, provider, max_captures, fallback)
+
+
+def _original(fn: Any) -> Any:
+    if not callable(fn):
+        raise TypeError(f"`fn` must be callable, but it is the {type(fn).__name__} {fn!r:.60}.")
+    return fn.__wrapped__ if isinstance(fn, TracedFunction | TracedModule) else fn
+
+
+def example_call(
+    fn: Any, args: Any, kwargs: Any, dynamic_shapes: Any = None
+) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    if not isinstance(args, tuple | list):
+        raise TypeError(
+            f"`args` must be a tuple of the positional arguments, not a {type(args).__name__}. For one, write (x,)."
+        )
+    if kwargs is not None and not (
+        isinstance(kwargs, Mapping) and all(isinstance(name, str) for name in kwargs)
+    ):
+        raise TypeError(f"`kwargs` must be a dict of the keyword arguments, not {kwargs!r:.60}.")
+    _check_spec(dynamic_shapes)
+    return _original(fn), tuple(args), dict(kwargs or {})
+
+
+_NOTHING: Any = object()
+
+
+@overload
+def trace(fn: torch.nn.Module, **options: Any) -> TracedModule: ...  # type: ignore[overload-overlap]
+@overload
+def trace(fn: Callable[P, R], **options: Any) -> TracedFunction[P, R]: ...
+@overload
+def trace(**options: Any) -> Callable[[Callable[P, R]], TracedFunction[P, R]]: ...
+
+
+def trace(  # type: ignore[misc]
+    fn: Any = _NOTHING,
+    *,
+    backend: Backend = "eager",
+    dynamic: bool | None = None,
+    dynamic_shapes: Any = None,
+    plugins: Iterable[object] = (),
+    max_captures: int = 64,
+    fallback: bool = False,
+) -> Any:
+    """Wrap a function or module so that each call runs a captured graph. Also a decorator, bare or with options.
+
+    A call does what plain Python would, or raises `Unsupported` having changed nothing.
+
+    backend: "eager", another name that `torch.compile` knows, or `backend(graph_module, example_inputs)`.
+    dynamic: None makes a size or number symbolic once it changes; True starts so; False never does.
+    dynamic_shapes: Dims for the arguments' axes, by name or by position.
+    plugins: extra plugins for this function alone.
+    max_captures: how many captures to keep before refusing to make another.
+    fallback: turn a refusal into one warning, and run plain Python from then on.
+    """
+    chosen = settings(backend, dynamic, dynamic_shapes, plugins, max_captures, fallback)
+    return functools.partial(_wrap, chosen) if fn is _NOTHING else _wrap(chosen, fn)
+
+
+def _wrap(chosen: Settings, fn: Any) -> Any:
+    if isinstance(fn, staticmethod | classmethod):
+        return type(fn)(_wrap(chosen, fn.__func__))
+    fn = _original(fn)
+    return TracedModule(fn, chosen) if isinstance(fn, torch.nn.Module) else TracedFunction(fn, chosen)
+
+
+def capture(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    same_signature: bool = True,
+    plugins: Iterable[object] = (),
+) -> Capture:
+    """Capture one call without running it, and without touching any cache.
+
+    With `same_signature`, the graph takes `fn`'s own arguments and returns its own structure. Without,
+    every tensor that is read is a placeholder, and the result is a flat tuple.
+    """
+    if type(same_signature) is not bool:
+        raise TypeError(f"`same_signature` must be True or False, not {same_signature!r}.")
+    return standalone.capture(
+        *example_call(fn, args, kwargs, dynamic_shapes),
+        dynamic_shapes,
+        _plugins.provider(plugins)(),
+        same_signature,
+    )
+
+
+def export(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    plugins: Iterable[object] = (),
+) -> torch.export.ExportedProgram:
+    """Capture a module or function as an `ExportedProgram` in the training IR."""
+    from .core.export import program
+
+    return program.export(
+        *example_call(fn, args, kwargs, dynamic_shapes), dynamic_shapes, _plugins.provider(plugins)()
+    )
+
+
+def joint_graph(program: torch.export.ExportedProgram) -> torch.fx.GraphModule:
+    """Forward and backward as one graph: `(*parameters, *buffers, *inputs) -> (loss, *gradients)`."""
+    from .core.export import downstream
+
+    return downstream.joint_graph(program)
+
+
+def aot_compile(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    path: str | os.PathLike[str],
+    dynamic_shapes: Any = None,
+    plugins: Iterable[object] = (),
+) -> str:
+    """Export, and compile to an AOTInductor package at `path`, which is returned."""
+    from .core.export import downstream
+
+    downstream.check_package_path(os.fspath(path))
+    return downstream.package(
+        export(fn, args, kwargs, dynamic_shapes=dynamic_shapes, plugins=plugins), os.fspath(path)
+    )
+
+
+def explain(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, **trace_options: Any
+) -> Report:
+    """Report what one call is captured as, or why it is refused. Nothing is run."""
+    from ._report import report
+
+    return report(*example_call(fn, args, kwargs), settings(**trace_options))

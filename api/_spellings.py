@@ -1,0 +1,26 @@
+"""What treetrace's own functions mean inside a trace."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import _control_flow, _entry
+from ._traced import TracedFunction, TracedModule
+from .core.tables import ModelTable
+from .plugins.higher_order import cond, map, scan, while_loop
+
+table = ModelTable()
+table.polyfill(_control_flow.cond)(cond.cond)
+table.polyfill(_control_flow.while_loop)(while_loop.while_loop)
+table.polyfill(_control_flow.scan)(scan.scan)
+table.polyfill(_control_flow.map)(map.map_rows)
+
+
+@table.polyfill(TracedFunction.__call__, TracedModule.forward)
+def _call_the_original(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return self.__wrapped__(*args, **kwargs)
+
+
+@table.polyfill(_entry.trace)
+def _leave_as_it_is(fn: Any = None, **options: Any) -> Any:
+    return _leave_as_it_is if fn is None else fn

@@ -1,0 +1,71 @@
+"""Handing a capture to a compiler."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..variables.sources import called
+from .state.guards import EQUALS, HOLDS
+from .tensors import formulas, modes
+from .tensors.fx import fake_mode
+
+if TYPE_CHECKING:
+    from .capture import Capture
+    from .tracer import Tracer
+
+
+def sharing(*tensors: torch.Tensor) -> list[Any]:
+    """For each tensor, the first with the same storage, and its offset if that is another."""
+    first: dict[int, int] = {}
+    owners = [
+        first.setdefault(tensor.untyped_storage()._cdata, index) for index, tensor in enumerate(tensors)
+    ]
+    return [
+        (owner, owners.count(owner) > 1 and tensor.storage_offset()) for owner, tensor in zip(owners, tensors)
+    ]
+
+
+def prepare_for_compiler(t: Tracer) -> None:
+    """Guard what compilers assume and our own executor does not."""
+    if t.shapes is not None:
+        # Without an input of its own for each symbol, a hit in Inductor's disk cache drops its guards.
+        for symbol in list(t.shapes.sources):
+            if t.shapes.env.replace(symbol) == symbol:
+                formulas.node_for(t, symbol)
+    if any(node.writes for node in t.root_graph.walk()):
+        rows = t.tensor_guards
+        t.guards.append(
+            (called(sharing, *[row.source for row, _ in rows]), EQUALS, sharing(*[real for _, real in rows]))
+        )
+    settings = torch._C._dynamo.guards.GlobalStateGuard()
+    t.guards.append((called(settings.check), HOLDS, None))
+
+
+def compile_capture(capture: Capture, backend: Callable[..., Any], inputs: list[Any]) -> None:
+    from torch._functorch import config
+    from torch._guards import TracingContext, detect_fake_mode, tracing
+
+    started = time.perf_counter()
+    module = capture._flat_module()  # Its own copy: some compilers rewrite the graph in place.
+    examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+    mode = detect_fake_mode(examples) or fake_mode(capture._shapes)
+    symbolic = capture._shapes is not None and bool(capture._shapes.sources)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(modes.restored_on_error())
+        stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+        stack.enter_context(tracing(TracingContext(mode)))
+        if symbolic:
+            # The backward may add guards too, and they must be known before the next call.
+            stack.enter_context(config.patch(force_non_lazy_backward_lowering=True))  # type: ignore[attr-defined]
+        given = [real if fake is None or not symbolic else fake for fake, real in zip(examples, inputs)]
+        compiled = backend(module, given)
+    if not callable(compiled):
+        raise TypeError(f"The backend returned {compiled!r}, which is not callable.")
+    capture._compiled = compiled
+    capture._checker.refresh_shape_guards()
+    capture.stats.seconds["compile"] = time.perf_counter() - started

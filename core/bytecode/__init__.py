@@ -1,0 +1,1 @@
+"""Decoding and running CPython bytecode. Handlers move values; `protocol` gives them meaning."""

@@ -1,0 +1,147 @@
+"""The captures of one callable, and the path of a call through them."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from . import failures, tracing
+from .backends import compile_capture, prepare_for_compiler
+from .capture import Capture, Recapture
+from .errors import GraphFailed, LimitExceeded, TooManyCaptures, TraceError, Unsupported, presented
+from .registry import PluginSet
+from .signatures import root_name
+from .tensors import constraints, specs
+from .tensors.policy import ShapePolicy
+from .tracer import Options
+
+logger = logging.getLogger("treetrace")
+
+
+@attrs.frozen
+class Settings:
+    backend: Callable[..., Any] | None  # None is our own executor.
+    dynamic: bool | None
+    dynamic_shapes: Any
+    plugins: Callable[[], PluginSet]
+    max_captures: int
+    fallback: bool
+
+
+class Cache:
+    def __init__(self, fn: Any, settings: Settings) -> None:
+        self.fn = fn
+        self.settings = settings
+        self.current_plugins = settings.plugins
+        self.reset()
+
+    def reset(self) -> None:
+        self.captures: tuple[Capture, ...] = ()  # Replaced, never changed, so that calls need no lock.
+        self.by_recency: tuple[Capture, ...] = ()
+        self.policy = ShapePolicy(self.settings.dynamic)
+        self.plugins: PluginSet | None = None
+        self.refused = False
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        fn = self.fn
+        for capture in self.by_recency if self.plugins is self.current_plugins() else ():
+            values = capture._checker.fetch(fn, args, kwargs)
+            if type(values) is list:
+                if capture is not self.by_recency[0]:
+                    self.by_recency = capture, *[other for other in self.by_recency if other is not capture]
+                break
+        else:
+            found = self._miss(args, kwargs)
+            if found is None:
+                return fn(*args, **kwargs)
+            capture, values = found
+        try:
+            out = capture._run_graph(values)
+        except Exception as error:
+            failure = error
+        else:
+            return capture._finish(out, values)
+        try:
+            return failures.handle(
+                capture, failure, values, (args, kwargs), self._declared(args, kwargs).declared
+            )
+        except GraphFailed as refusal:
+            raise presented(refusal) from refusal.__cause__
+        finally:
+            del failure
+
+    def _declared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ShapePolicy:
+        declared = specs.declare(self.fn, args, kwargs, self.settings.dynamic_shapes)
+        return attrs.evolve(self.policy, declared=declared)
+
+    def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Capture, list[Any]] | None:
+        """Capture this call. None means that it is to run as plain Python."""
+        if self.refused and self.plugins is self.current_plugins():
+            return None
+        known = self.captures
+        with tracing.lock:
+            if self.plugins is not self.current_plugins():
+                self.reset()
+                self.plugins = self.current_plugins()
+            for capture in self.captures if self.captures is not known else ():  # Another thread was first.
+                if type(values := capture._checker.fetch(self.fn, args, kwargs)) is list:
+                    return capture, values
+            try:
+                return self._capture(args, kwargs)
+            except TraceError as error:
+                if not (self.settings.fallback and isinstance(error, Unsupported)):
+                    raise presented(error) from error.__cause__
+                self.refused = True
+                warnings.warn(
+                    f"treetrace runs `{root_name(self.fn)}` as plain Python. {error}",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
+                return None
+
+    def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Capture, list[Any]]:
+        settings, why = self.settings, self._why_recapture(args, kwargs)
+        if self.captures:
+            self.policy = self.captures[-1]._next_policy(self.policy)
+        policy = self._declared(args, kwargs)
+        if len(self.captures) >= settings.max_captures:
+            raise TooManyCaptures(
+                f"`{root_name(self.fn)}` needs more than {settings.max_captures} captures: {why}."
+            )
+        assert self.plugins is not None
+        options = Options(self.plugins, policy, eager=settings.backend is None)
+
+        def finish(traced: tracing.Traced) -> Capture:
+            constraints.enforce(traced.tracer, self.fn, args, kwargs, settings.dynamic_shapes, strict=False)
+            if settings.backend is not None:
+                prepare_for_compiler(traced.tracer)
+            return Capture(self.fn, traced)
+
+        try:
+            capture = tracing.trace_call(self.fn, args, kwargs, options, finish)
+        except Unsupported as refusal:
+            if isinstance(refusal, LimitExceeded) or not (policy.dynamic or policy.numbers or policy.sizes):
+                raise
+            # What nobody declared dynamic need not be.
+            options = attrs.evolve(options, policy=ShapePolicy(False, policy.declared))
+            capture = tracing.trace_call(self.fn, args, kwargs, options, finish)
+        values, capture._first_values = capture._first_values or [], None
+        if settings.backend is not None:
+            compile_capture(capture, settings.backend, values[capture._given_count :])
+        capture.recapture = why
+        if why is not None:
+            logger.info("Recaptured `%s`: %s", root_name(self.fn), why)
+        self.plugins.manager.hook.treetrace_captured(capture=capture)
+        self.captures, self.by_recency = (*self.captures, capture), (capture, *self.by_recency)
+        return capture, values
+
+    def _why_recapture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recapture | None:
+        if not self.captures:
+            return None
+        latest = self.by_recency[0]
+        failed = latest._checker.fetch(self.fn, args, kwargs)
+        return latest._why_not(failed, args, kwargs) if type(failed) is int else None

@@ -1,0 +1,149 @@
+"""A finished capture: the graph, its guards and its effects, and how a call runs through them."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+
+from ..variables import Source
+from .state.checker import Checker
+from .state.effects import Effect, Replay
+from .state.guard_code import is_trivial
+from .state.guards import EQUALS, SAME_BITS, Guard
+from .state.rebuild import Builder
+from .tensors import modes
+from .tensors.executor import Executable
+from .tensors.fx import Lowering, fake_mode
+from .tensors.policy import VARIED, ShapePolicy
+from .tracing import Traced
+
+
+@attrs.frozen
+class Stats:
+    """Counts, which do not depend on the machine, and the seconds that each phase took."""
+
+    instructions: int
+    nodes: int
+    guards: int
+    memo_misses: int
+    seconds: dict[str, float]
+
+
+@attrs.frozen
+class Recapture:
+    """Why the capture before this one did not fit the call: the guard that failed, and the value then and now."""
+
+    guard: Guard
+    old: str
+    new: str
+
+    def __str__(self) -> str:
+        return f"`{self.guard.subject}` changed from {self.old} to {self.new} (the guard: {self.guard})"
+
+
+class Capture:
+    """What one call was captured as. It serves every call for which its guards hold."""
+
+    recapture: Recapture | None = None
+    """Why an earlier capture of the same traced function did not serve; None for the first."""
+
+    effects: tuple[Effect, ...]
+    """What each call does besides computing its result."""
+
+    stats: Stats
+
+    def __init__(self, fn: Any, traced: Traced, flat_result: bool = False) -> None:
+        started, t = time.perf_counter(), traced.tracer
+        builder = Builder(t, outputs_inputs=flat_result)
+        result = builder.ref(traced.result)
+        effects = Replay(builder).write()
+        if t.modes.grad != t.modes.ambient[0]:
+            effects.append(Effect(f"turn gradients {'on' if t.modes.grad else 'off'}"))
+        builder.lines.append(f"{'raise' if traced.raised else 'return'} {result}")
+        t.root_graph.outputs = list(builder.outputs)
+
+        self.effects = tuple(effects)
+        self._fn = fn
+        self._options = attrs.evolve(t.options, policy=attrs.evolve(t.options.policy, declared={}))
+        self._graph = t.root_graph
+        self._shapes = t.shapes
+        self._finish = builder.compile("replay", "out, given")
+        self._symbolic_numbers = t.symbolic_numbers
+        self._plugins = sorted(filter(None, t.plugins_used))
+        self._switches_modes = t.switched_modes
+        self._executable = Executable(t.root_graph)
+        self._compiled: Callable[..., Any] | None = None
+        self._module: torch.fx.GraphModule | None = None
+        self._given_count = len(builder.given)
+        self._inputs: list[Source] = [source for _, source, _ in t.inputs]
+        # This call's values, held only until it has run.
+        self._first_values: list[Any] | None = [value for *_, value in (*builder.given, *t.inputs)]
+        self._checker = Checker(
+            t.guards, t.tensor_guards, [source for source, _ in builder.given] + self._inputs, t.shapes
+        )
+        seconds = {"interpret": traced.seconds - t.inference_time, "infer": t.inference_time}
+        seconds["finish"] = time.perf_counter() - started
+        self.stats = Stats(
+            t.instructions,
+            t.node_count,
+            len(self._checker.rows) + len(t.tensor_guards),
+            t.memo_misses,
+            seconds,
+        )
+
+    @property
+    def graph_module(self) -> torch.fx.GraphModule:
+        """The graph. It is built when first asked for."""
+        if self._module is None:
+            self._module = self._flat_module()
+        return self._module
+
+    def _flat_module(self) -> torch.fx.GraphModule:
+        for node, source in zip(self._graph.inputs, self._inputs):
+            node.name = str(source).removeprefix("self.")
+        return Lowering(fake_mode(self._shapes)).module(self._graph)
+
+    @functools.cached_property
+    def guards(self) -> tuple[Guard, ...]:
+        """The conditions under which this capture is right."""
+        rows = [row for row in self._checker.rows if not is_trivial(row)]
+        return tuple({str(guard): guard for guard in map(Guard, [*rows, *self._checker.tensors])}.values())
+
+    def check(self, /, *args: Any, **kwargs: Any) -> bool:
+        """Whether the guards hold for this call."""
+        return type(self._checker.fetch(self._fn, args, kwargs)) is list
+
+    def flat_inputs(self, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """The flat graph's inputs for this call, in order."""
+        values = self._checker.fetch(self._fn, args, kwargs)
+        if type(values) is not list:
+            raise ValueError(f"This capture does not fit the call: {self._why_not(values, args, kwargs)}")
+        return values[self._given_count :]
+
+    def _why_not(self, failed: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recapture:
+        return Recapture(*self._checker.explain(failed, self._fn, args, kwargs))
+
+    def _next_policy(self, policy: ShapePolicy) -> ShapePolicy:
+        seen = [
+            (source, value)
+            for source, test, value in self._checker.rows
+            if test in (EQUALS, SAME_BITS) and type(value) in (int, float)
+        ]
+        return policy.having_seen(
+            [*seen, *[(source, VARIED) for source in self._symbolic_numbers]], self._checker.tensors
+        )
+
+    def _run_graph(self, values: list[Any], run: Any = None) -> Any:
+        run = run or self._compiled or self._executable.run
+        if self._switches_modes:
+            with modes.restored_on_error():
+                return run(*values[self._given_count :])
+        return run(*values[self._given_count :])
+
+    def __repr__(self) -> str:
+        return f"<Capture: {self.stats.nodes} nodes, {self.stats.guards} guards, {len(self.effects)} effects>"

@@ -1,0 +1,1 @@
+"""Subgraphs, and control flow that depends on values known only at run time."""

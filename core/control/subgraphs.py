@@ -1,0 +1,359 @@
+"""Tracing a function into a graph of its own: what every higher-order op is built from."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import torch
+
+from ... import pytree
+from ...variables import (
+    ConstantVariable,
+    ConstDictVariable,
+    ListVariable,
+    ObjectVariable,
+    SymNumberVariable,
+    TensorVariable,
+    TupleVariable,
+    Variable,
+)
+from ..errors import BranchMismatch, SideEffect, Unsupported
+from ..protocol import calls, exceptions, folding, iteration
+from ..state.writes import no_side_effects
+from ..tensors import inputs, metadata, numbers, operations, shapes
+from ..tensors.graph import Graph, Node, emit
+from ..tensors.metadata import Storage
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+NUMBER_TYPES = int, float, bool
+
+
+@attrs.define(eq=False)
+class Subgraph:
+    """A traced body. Its graph takes `operands` and then `captured`, and gives a tuple."""
+
+    _graph: Graph
+    operands: list[Variable] = attrs.Factory(list)
+    """The leaves of the arguments that became inputs, as the caller knows them."""
+    outputs: list[Variable] = attrs.Factory(list)
+    """The leaves of the result."""
+    mutates: bool = False
+    """Whether it writes into a tensor that it did not make."""
+    _structure: Any = None
+    _paths: list[str] | None = None
+    _first_born: int = 0
+
+    @property
+    def captured(self) -> tuple[Variable, ...]:
+        """The tensors and numbers that it reads from closures, globals and modules, to pass on to its op."""
+        return tuple(map(_handle, self._graph.captured))
+
+    @property
+    def is_random(self) -> bool:
+        return any(node.random for node in self._graph.walk())
+
+
+def _handle(node: Node) -> Variable:
+    if isinstance(node.value, metadata.TensorMeta):
+        return TensorVariable(torch.Tensor, node, node.value, Storage())
+    return (
+        SymNumberVariable(node.value if node.value in (float, bool) else int, node=node)
+        if isinstance(node.value, type)
+        else SymNumberVariable(int, symbolic=node.value, node=node)
+    )
+
+
+@contextlib.contextmanager
+def tracing_into(t: Tracer, subgraph: Subgraph, what: str) -> Iterator[None]:
+    """Nodes go to `subgraph`, and older objects must be left as they are. `what` names the body in errors."""
+    outer, modes, regions = t.graph, t.modes, list(t.regions)
+    t.graph = subgraph._graph
+    try:
+        with no_side_effects(t, what) as scope, shapes.of(t).local_knowledge():
+            subgraph._first_born = subgraph._first_born or t.floor
+            yield
+            if t.modes is not modes:
+                raise SideEffect(f"{what} leaves grad mode or autocast changed.")
+    finally:
+        t.graph = outer
+        if t.injected is None:
+            t.modes, t.regions = modes, regions
+    foreign = [tensor for tensor in scope.written if not is_made_in(subgraph, tensor)]
+    subgraph.mutates = subgraph.mutates or bool(foreign)
+    if t.scope is not None:
+        t.scope.written += foreign
+
+
+def is_made_in(subgraph: Subgraph, tensor: TensorVariable) -> bool:
+    """Whether the memory of `tensor` is the subgraph's own."""
+    root = tensor.base or tensor
+    return (
+        root.born >= subgraph._first_born and not root.ambiguous and root.node not in subgraph._graph.inputs
+    )
+
+
+def new_subgraph(t: Tracer, name: str) -> Subgraph:
+    return Subgraph(Graph(t.graph, name))
+
+
+def is_dynamic(value: Variable) -> bool:
+    return isinstance(value, TensorVariable | SymNumberVariable)
+
+
+def add_operand(t: Tracer, subgraph: Subgraph, like: Variable, loops: bool = False) -> Variable:
+    """A new input of `subgraph`, like a tensor or a number."""
+    subgraph.operands.append(like)
+    node = subgraph._graph.add_input(None)
+    if not isinstance(like, TensorVariable):
+        return numbers.computed(t, node, like.cls)
+    meta = inputs.meta_of(t, like)
+    like.storage.constant = False
+    operand = operations.new_tensor(node, meta, like.storage)
+    operand.ambiguous = loops
+    return operand
+
+
+def flatten(t: Tracer, tree: Variable) -> tuple[list[Variable], Variable]:
+    """The leaves of a pytree, and its structure."""
+    leaves, structure = iteration.unpack(t, calls.call_real(t, pytree.tree_flatten, tree))
+    return iteration.unpack(t, leaves), structure
+
+
+def unflatten(t: Tracer, structure: Variable | Subgraph, leaves: Sequence[Variable]) -> Variable:
+    """The pytree with these leaves. For a Subgraph, the structure is that of its result."""
+    spec = structure._structure if isinstance(structure, Subgraph) else structure
+    return calls.call_real(t, pytree.tree_unflatten, ListVariable(list, list(leaves)), spec)
+
+
+def speculate_subgraph(
+    t: Tracer,
+    fn: Variable,
+    args: Sequence[Variable] = (),
+    kwargs: dict[str, Variable] | None = None,
+    *,
+    name: str = "body",
+    numbers_vary: bool = False,
+) -> Subgraph:
+    """Trace `fn(*args, **kwargs)` into a subgraph, without adding anything to the current graph.
+
+    Each tensor among the leaves of the arguments becomes an input; with `numbers_vary`, so does
+    each number. What `fn` reads from elsewhere is lifted. A write to outer state is refused.
+    """
+    leaves, structure = flatten(
+        t,
+        TupleVariable(
+            tuple, (TupleVariable(tuple, tuple(args)), ConstDictVariable(dict, dict(kwargs or {})))
+        ),
+    )
+    subgraph, what = new_subgraph(t, name), f"The function given as `{name}`"
+    with tracing_into(t, subgraph, what):
+        inner = [
+            add_operand(t, subgraph, leaf, numbers_vary)
+            if isinstance(leaf, TensorVariable) or (numbers_vary and leaf.cls in NUMBER_TYPES)
+            else leaf
+            for leaf in leaves
+        ]
+        positional, named = iteration.unpack(t, unflatten(t, structure, inner))
+        try:
+            result = calls.call(t, fn, iteration.unpack(t, positional), dict(named.entries))  # type: ignore[attr-defined]
+        except exceptions.Raised as raised:
+            if t.injected is not None:
+                raise
+            refusal = Unsupported(
+                f"{what} raises {exceptions.describe(raised.exception)}", "Make it work on these operands."
+            )
+            refusal.location = getattr((raised.exception.slots or {}).get(exceptions.TRACEBACK), "real", None)
+            raise refusal from None
+        subgraph.outputs, subgraph._structure = flatten(t, result)
+    set_outputs(t, subgraph, [leaf for leaf in subgraph.outputs if is_dynamic(leaf)])
+    return subgraph
+
+
+def _leaf_paths(structure: pytree.TreeSpec) -> list[str]:
+    pairs = pytree.tree_leaves_with_path(structure.unflatten([0] * structure.num_leaves))
+    return [f"result{pytree.keystr(path)}" for path, _ in pairs]
+
+
+def output_path(t: Tracer, subgraph: Subgraph, index: int) -> str:
+    """The name of one of a subgraph's `outputs`, for an error."""
+    if subgraph._paths is None:
+        try:
+            subgraph._paths = folding.to_python(t, calls.call_real(t, _leaf_paths, subgraph._structure))
+        except (Unsupported, exceptions.Raised):
+            return f"leaf {index} of the result"
+    return subgraph._paths[index]  # type: ignore[index]
+
+
+def require_same_structure(
+    t: Tracer, first: Variable | Subgraph, second: Variable | Subgraph, what: str
+) -> None:
+    """Refuse, naming the path, unless two results or structures are alike. `what` names the pair."""
+    specs = [side._structure if isinstance(side, Subgraph) else side for side in (first, second)]
+    if specs[0] is not None:
+        difference = folding.to_python(t, calls.call_real(t, _difference, *specs))
+        if difference:
+            raise BranchMismatch(f"{what} differ in structure. {difference}")
+
+
+def _difference(first: pytree.TreeSpec, second: pytree.TreeSpec) -> str:
+    if first == second:
+        return ""
+    for one, other in (first, second), (second, first):
+        try:
+            one.flatten_up_to(other.unflatten([0] * other.num_leaves))
+        except ValueError as error:
+            return str(error)
+    return f"One is {first!r} and the other {second!r}."
+
+
+@contextlib.contextmanager
+def extending(t: Tracer, subgraph: Subgraph) -> Iterator[None]:
+    """Add more operations to the end of a subgraph."""
+    outer, t.graph = t.graph, subgraph._graph
+    try:
+        yield
+    finally:
+        t.graph = outer
+
+
+def set_outputs(t: Tracer, subgraph: Subgraph, values: Sequence[Variable], *, single: bool = False) -> None:
+    """Choose what the graph of `subgraph` returns: these tensors and numbers, in a tuple unless `single`."""
+    with extending(t, subgraph):
+        subgraph._graph.outputs = [_lower(t, value, local=True) for value in values]
+    subgraph._graph.single_output = single
+
+
+def share_captured(*subgraphs: Subgraph) -> tuple[Variable, ...]:
+    """Make the subgraphs take the same lifted inputs in the same order, and return those."""
+    shared = dict.fromkeys(node for subgraph in subgraphs for node in subgraph._graph.captured)
+    for graph in (subgraph._graph for subgraph in subgraphs):
+        graph.captured = {node: graph.local(node) for node in shared}
+    return subgraphs[0].captured
+
+
+def gradient_sources(t: Tracer, subgraph: Subgraph) -> frozenset[object]:
+    """Tokens for the outermost inputs that a gradient could reach through `subgraph`. They are only for comparing."""
+    found, seen, pending = set(), set(), list(subgraph._graph.captured)
+    while pending:
+        node = pending.pop()
+        if node not in seen and getattr(node.value, "requires_grad", isinstance(node.value, tuple | list)):
+            seen.add(node)
+            lifted = [outer for outer, inner in node.graph.captured.items() if inner is node]
+            pending += lifted or node.inputs
+            found.update([node] * (not lifted and not node.inputs))
+    return frozenset(found)
+
+
+def _lower(t: Tracer, arg: Any, local: bool = False) -> Any:
+    if isinstance(arg, Subgraph):
+        return arg._graph
+    if isinstance(arg, tuple | list):
+        return type(arg)([_lower(t, part) for part in arg])
+    if isinstance(arg, TensorVariable):
+        inputs.meta_of(t, arg)
+        arg.storage.constant = False
+        arg = arg.node
+    elif isinstance(arg, SymNumberVariable):
+        arg = numbers.node_of(t, arg)
+    elif type(arg) is ObjectVariable and arg.source is not None and t.options.eager:
+        arg = inputs.opaque_input(t, arg)
+    elif isinstance(arg, Variable):
+        return folding.to_python(t, arg)
+    return t.graph.local(arg) if local and type(arg) is Node else arg
+
+
+def tensor_like(
+    t: Tracer,
+    tensor: Variable,
+    shape: Sequence[Variable | None] | None = None,
+    *,
+    requires_grad: bool | None = None,
+    vague: bool | None = None,
+    may_be: Sequence[Variable] = (),
+) -> Variable:
+    """Describe a tensor that is not in the graph: an operand for a body, or a result of an op.
+
+    It is like `tensor`, but for what is given. A None in `shape` is a size known only at run time.
+    If it is `vague`, the program may not read its strides or `requires_grad`. `may_be` lists the
+    tensors that it may turn out to be, or to be a view of.
+    """
+    assert isinstance(tensor, TensorVariable)
+    meta = inputs.meta_of(t, tensor)
+    changes: dict[str, Any] = {"vague": meta.vague if vague is None else vague}
+    if shape is not None:
+        sizes = [shapes.of(t).unbacked_size() if size is None else _size(t, size) for size in shape]
+        changes |= {"shape": sizes, "strides": metadata.contiguous_strides(sizes)}
+    if requires_grad is not None:
+        changes |= {"requires_grad": requires_grad, "is_leaf": not requires_grad}
+    described = TensorVariable(torch.Tensor, None, metadata.changed(t, meta, **changes), Storage())
+    for other in may_be:
+        assert isinstance(other, TensorVariable)
+        other.storage.constant = False
+        described.ambiguous |= other.ambiguous or _is_visible(t, other) or _is_visible(t, other.base)
+    return described
+
+
+def _is_visible(t: Tracer, tensor: TensorVariable | None) -> bool:
+    """Whether the program can still hold `tensor` itself, now that the subgraphs have ended."""
+    graph: Graph | None = t.graph
+    while tensor is not None and tensor.node is not None and graph is not None:
+        if tensor.node.graph is graph:
+            return True
+        graph = graph.parent
+    return False
+
+
+def _size(t: Tracer, size: Variable) -> Any:
+    return size.symbolic if isinstance(size, SymNumberVariable) else folding.scalar(t, size)
+
+
+def call_higher_order(
+    t: Tracer,
+    op: Callable[..., Any],
+    args: Sequence[Any],
+    returns: Sequence[Variable],
+    *,
+    run: Callable[..., Any] | None = None,
+) -> list[Variable]:
+    """Add one node that calls `op(*args)` and gives a tuple with an item like each of `returns`.
+
+    `args` holds Subgraphs, Variables and constants, also in tuples and lists. A Subgraph is
+    passed as a callable. If `run` is given, the eager backend calls it in place of `op`.
+    """
+    subgraphs = [arg for arg in args if isinstance(arg, Subgraph)]
+    node = emit(t, op, *_lower(t, list(args)))
+    node.run, node.random = run, any(subgraph.is_random for subgraph in subgraphs)
+    node.writes = tuple(node.inputs) if any(subgraph.mutates for subgraph in subgraphs) else ()
+    results: list[Variable] = []
+    values = []
+    for index, like in enumerate(returns):
+        part = emit(t, operator.getitem, node, index, pure=True)
+        if isinstance(like, TensorVariable):
+            meta = inputs.meta_of(t, like)
+            like.storage.constant = False
+            if meta.symbolic:
+                meta = shapes.of(t).bind_sizes(part, meta, renew=True)
+            result = operations.new_tensor(part, meta, like.storage)
+            result.ambiguous = (
+                like.ambiguous or (like.node is not None and like.node.target is None) or _is_visible(t, like)
+            )
+            results.append(result)
+        else:
+            results.append(numbers.computed(t, part, like.cls) if like.cls in NUMBER_TYPES else like)
+        values.append(part.value)
+    node.value = tuple(values)
+    return results
+
+
+def describe(t: Tracer, value: Variable | None) -> str:
+    if isinstance(value, TensorVariable):
+        return f"a tensor {inputs.meta_of(t, value)}"
+    if isinstance(value, ConstantVariable):
+        return repr(value.value)
+    return "unbound" if value is None else f"a {value.cls.__name__}"

@@ -1,0 +1,114 @@
+"""The errors that treetrace raises. Each class of refusal owns its advice."""
+
+from __future__ import annotations
+
+import os
+from typing import ClassVar, NoReturn, TypeVar
+
+from .locations import Location
+
+E = TypeVar("E", bound=BaseException)
+
+
+class TraceError(Exception):
+    """The base of every error that treetrace raises about a program or a plugin."""
+
+    advice: ClassVar[str] = ""
+
+    def __init__(self, reason: str, hint: str | None = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.hint = self.advice if hint is None else hint
+        self.location: Location | None = None
+
+    def __str__(self) -> str:
+        place = self.location.describe() if self.location else []
+        return "\n".join(filter(None, [self.reason, *place, self.hint]))
+
+
+class Unsupported(TraceError):
+    """The program cannot be captured faithfully. Nothing of it has run."""
+
+    advice = "Move this step out of the traced function, and pass its result in."
+
+
+class UnsupportedCall(Unsupported):
+    """A callable has no Python source to inline and no model."""
+
+    advice = (
+        "Move the call out of the traced function, or model it in a plugin with the treetrace_model hook."
+    )
+
+
+class UnsupportedValue(Unsupported):
+    """A value cannot be read into a capture, or rebuilt when it leaves one."""
+
+    advice = "Use tensors, numbers, containers or plain objects for what enters and leaves the function."
+
+
+class UnsupportedOperation(Unsupported):
+    """The metadata of a tensor operation cannot be worked out without running it."""
+
+    advice = "Wrap the operation in a torch.library custom op with a fake implementation."
+
+
+class DataDependent(Unsupported):
+    """Python needs a value that only exists once the graph runs."""
+
+    advice = "Keep the value in a tensor (torch.where, masks), or state what you know with torch._check."
+
+
+class BranchMismatch(Unsupported):
+    """The two sides of a branch, or two rounds of a loop, give results that cannot be joined."""
+
+    advice = "Make both give the same structure, with tensors of the same dtype and rank."
+
+
+class SideEffect(Unsupported):
+    """Python state changes where a graph cannot hold the change."""
+
+    advice = "Return the new value instead, and store it outside."
+
+
+class LimitExceeded(Unsupported):
+    """A capture ran past one of the limits in `treetrace.limits`."""
+
+    advice = "Check that the program ends; if it does, raise the limit in treetrace.limits."
+
+
+class TooManyCaptures(Unsupported):
+    """A traced function would need more than `max_captures` captures."""
+
+    advice = "Pass that value as a tensor, keep it out of the function, or raise max_captures."
+
+
+class GraphFailed(Unsupported):
+    """An operation failed on this call's data, where plain Python would have gone on."""
+
+    advice = "Check the data before the call, or handle the error outside the traced function."
+
+
+class PluginError(TraceError):
+    """A plugin failed to load, or raised."""
+
+
+class ConstraintViolation(TraceError):
+    """Sizes do not fit the declared Dims. `dynamic_shapes` is the repaired spec, if there is one."""
+
+    def __init__(self, reason: str, hint: str | None = None, dynamic_shapes: object = None) -> None:
+        super().__init__(reason, hint)
+        self.dynamic_shapes = dynamic_shapes
+
+
+class BadShapeSpec(ConstraintViolation, ValueError):
+    """`dynamic_shapes` does not fit the inputs."""
+
+
+def refuse(reason: str) -> NoReturn:
+    """Refuse the capture from inside a polyfill."""
+    raise Unsupported(reason)
+
+
+def presented(error: E) -> E:
+    """Drop our own frames from a traceback, unless TREETRACE_DEBUG is set: the message says where it happened."""
+    return error if os.environ.get("TREETRACE_DEBUG") else error.with_traceback(None)

@@ -1,0 +1,17 @@
+"""Bounds on one capture, so that an endless program is refused instead of hanging."""
+
+import attrs
+
+
+@attrs.define
+class Limits:
+    """Set an attribute of `treetrace.limits` to change it for later captures."""
+
+    instructions: int = 10_000_000
+    nodes: int = 200_000
+    items: int = 5_000_000  # In one container.
+    depth: int = 4_000  # Of calls. `sys.getrecursionlimit()` applies too.
+    branches: int = 2_000  # Branches and loops on run-time values.
+
+
+limits = Limits()

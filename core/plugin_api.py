@@ -1,0 +1,242 @@
+"""All that a plugin needs. These names are stable; the rest of `treetrace.core` is not.
+
+A model is called as `model(tracer, *args, **kwargs)`. Its arguments and its result are Variables, and
+`tracer` is only for passing on to the functions here.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from ..pytree import NodeDef
+from ..variables import SymNumberVariable, TensorVariable, TupleVariable, UserFunctionVariable, Variable
+from .control.branches import ControlFlow
+from .control.joins import require_joinable, same_value
+from .control.subgraphs import (
+    Subgraph,
+    call_higher_order,
+    extending,
+    flatten,
+    gradient_sources,
+    output_path,
+    require_same_structure,
+    set_outputs,
+    share_captured,
+    speculate_subgraph,
+    tensor_like,
+    unflatten,
+)
+from .errors import (
+    BranchMismatch,
+    DataDependent,
+    SideEffect,
+    Unsupported,
+    UnsupportedCall,
+    UnsupportedValue,
+    refuse,
+)
+from .hookspecs import hookimpl
+from .protocol import attributes, calls, operators
+from .protocol.exceptions import error
+from .protocol.folding import from_python, pure, to_python
+from .protocol.iteration import unpack
+from .state import reads
+from .state.reads import query
+from .state.writes import defer
+from .tables import Field, Model, ModelTable, Polyfill, VariableKind
+from .tensors import inputs, metadata, numbers, operations
+from .tensors.metadata import TensorMeta
+from .tracer import Tracer
+
+__all__ = [
+    "BranchMismatch",
+    "ControlFlow",
+    "DataDependent",
+    "Field",
+    "Model",
+    "ModelTable",
+    "NodeDef",
+    "Polyfill",
+    "SideEffect",
+    "Subgraph",
+    "TensorInfo",
+    "Tracer",
+    "Unsupported",
+    "UnsupportedCall",
+    "UnsupportedValue",
+    "Variable",
+    "VariableKind",
+    "as_callable",
+    "call",
+    "call_higher_order",
+    "defer",
+    "error",
+    "extending",
+    "flatten",
+    "from_python",
+    "get_attribute",
+    "grad_enabled",
+    "gradient_sources",
+    "hookimpl",
+    "is_eager",
+    "is_standalone",
+    "is_symbolic",
+    "is_tensor",
+    "known_truth",
+    "make_tuple",
+    "output_path",
+    "pure",
+    "query",
+    "refuse",
+    "require_joinable",
+    "require_same_structure",
+    "requires_grad",
+    "same_value",
+    "set_outputs",
+    "share_captured",
+    "speculate_subgraph",
+    "tensor_info",
+    "tensor_like",
+    "tensor_operation",
+    "to_python",
+    "unflatten",
+    "unpack",
+    "written_in_place",
+]
+
+
+@attrs.frozen
+class TensorInfo:
+    """A tensor's metadata. The sizes are Variables, since they may be symbolic."""
+
+    shape: tuple[Variable, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    _meta: TensorMeta
+
+    @property
+    def vague(self) -> bool:
+        """Whether its strides and `requires_grad` depend on the data."""
+        return self._meta.vague
+
+    @property
+    def is_contiguous(self) -> bool:
+        return not self.vague and str(self._meta.strides) == str(
+            metadata.contiguous_strides(self._meta.shape)
+        )
+
+    def same_size(self, other: TensorInfo, axis: int, guard: bool = False) -> bool:
+        """Whether the two are known to agree on an axis. With `guard`, agreeing in this call is enough."""
+        mine, theirs = self._meta.shape[axis], other._meta.shape[axis]
+        backed = all(type(size) is int or size.node.has_hint() for size in (mine, theirs))
+        return str(mine) == str(theirs) or (guard and backed and bool(mine == theirs))
+
+    def same_layout(self, other: TensorInfo) -> bool:
+        """Whether the two are known to agree on strides and `requires_grad`."""
+        return (
+            not other.vague
+            and str(self._meta.strides) == str(other._meta.strides)
+            and self.requires_grad == other.requires_grad
+        )
+
+    def __str__(self) -> str:
+        return str(self._meta)
+
+
+def tensor_info(t: Tracer, tensor: Variable) -> TensorInfo:
+    if not isinstance(tensor, TensorVariable):
+        raise UnsupportedValue(f"A tensor is needed here, not a {tensor.cls.__name__}.")
+    meta = inputs.meta_of(t, tensor)
+    return TensorInfo(
+        tuple(numbers.from_symbolic(t, size) for size in meta.shape),
+        meta.dtype,
+        meta.device,
+        meta.requires_grad,
+        meta,
+    )
+
+
+def is_tensor(value: Variable) -> bool:
+    return isinstance(value, TensorVariable)
+
+
+def is_symbolic(value: Variable) -> bool:
+    """Whether this is a number that differs between calls."""
+    return isinstance(value, SymNumberVariable)
+
+
+def requires_grad(t: Tracer, value: Variable) -> bool:
+    """Whether this is a tensor that may require grad."""
+    return isinstance(value, TensorVariable) and inputs.meta_of(t, value).requires_grad
+
+
+def written_in_place(t: Tracer, tensor: Variable, result: Variable) -> Variable:
+    """Declare that an op's `result` is `tensor` itself, which it has changed. Returns `tensor`."""
+    assert isinstance(tensor, TensorVariable) and isinstance(result, TensorVariable)
+    operations.set_meta(t, tensor, result.meta)
+    tensor.storage.constant = False
+    return tensor
+
+
+def as_callable(t: Tracer, model: Callable[..., Variable]) -> Variable:
+    """A Variable that runs `model` when the program, or `speculate_subgraph`, calls it."""
+    function = UserFunctionVariable(types.FunctionType, model=model)
+    function.real = model
+    return function
+
+
+def grad_enabled(t: Tracer) -> bool:
+    return t.modes.grad
+
+
+def is_eager(t: Tracer) -> bool:
+    """Whether the eager backend will run this graph. If not, nodes must be what torch's compilers expect."""
+    return t.options.eager
+
+
+def is_standalone(t: Tracer) -> bool:
+    """Whether the graph is for `export`, or for `capture` with the function's own signature."""
+    return t.options.whole
+
+
+def known_truth(t: Tracer, value: Variable) -> bool | None:
+    """The truth of a value, under a guard if need be. None if only the running graph can tell."""
+    if isinstance(value, TensorVariable):
+        return None
+    answer = operators.decide(t, value)
+    return answer if isinstance(answer, bool) else None
+
+
+def call(t: Tracer, fn: Variable | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Variable:
+    """Trace a call. The callable may be a real one, and arguments may be plain constants."""
+
+    def variable(value: Any) -> Variable:
+        return value if isinstance(value, Variable) else from_python(t, value)
+
+    callee = fn if isinstance(fn, Variable) else reads.read_fixed(t, fn)
+    return calls.call(
+        t, callee, list(map(variable, args)), {name: variable(arg) for name, arg in kwargs.items()}
+    )
+
+
+def get_attribute(t: Tracer, obj: Variable, name: str) -> Variable:
+    return attributes.get(t, obj, name)
+
+
+def make_tuple(items: Sequence[Variable]) -> Variable:
+    return TupleVariable(tuple, tuple(items))
+
+
+def tensor_operation(function: Callable[..., Any]) -> Model:
+    """The model that makes a call to `function` one node. The function must work on fake tensors."""
+
+    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+        return operations.call_operation(t, function, args, kwargs)
+
+    return model

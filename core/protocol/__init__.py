@@ -1,0 +1,1 @@
+"""Python's object protocol, written once over Variables."""

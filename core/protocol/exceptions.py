@@ -1,0 +1,160 @@
+"""The traced program's own exceptions. They are Variables, and travel through our code inside `Raised`."""
+
+from __future__ import annotations
+
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
+from ...variables import ClassVariable, ConstantVariable, ObjectVariable, TupleVariable, Variable
+from ...variables.values import FALSE, NONE, TRUE
+from ..state import reads
+from ..state.writes import write_slot
+from . import attributes, calls, classes, folding, operators
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+ARGS, CAUSE, CONTEXT, SUPPRESS, TRACEBACK = (
+    vars(BaseException)[name]
+    for name in ("args", "__cause__", "__context__", "__suppress_context__", "__traceback__")
+)
+
+
+class Raised(BaseException):
+    """Not an Exception, so that no handler of ours or of a library's takes it for an error of its own."""
+
+    def __init__(self, exception: ObjectVariable) -> None:
+        self.exception = exception
+
+
+def new_exception(cls: type, args: tuple[Variable, ...]) -> ObjectVariable:
+    exception = ObjectVariable(cls)
+    exception.slots = {
+        ARGS: TupleVariable(tuple, args),
+        CAUSE: NONE,
+        CONTEXT: NONE,
+        SUPPRESS: FALSE,
+        TRACEBACK: NONE,
+    }
+    return exception
+
+
+def error(t: Tracer, cls: type[BaseException], *args: str | Variable, **fields: Variable) -> Raised:
+    """An exception for a model to raise in the traced program: `raise error(t, ValueError, "why")`."""
+    exception = new_exception(
+        cls, tuple(ConstantVariable(arg) if isinstance(arg, str) else arg for arg in args)
+    )
+    for name, value in fields.items():
+        write_slot(t, exception, getattr(cls, name), value)
+    return throw(t, exception)
+
+
+def stop_iteration(t: Tracer, value: Variable = NONE) -> Raised:
+    return error(t, StopIteration, *([] if operators.is_none(value) else [value]), value=value)
+
+
+def special_fields(cls: type) -> list[Any]:
+    """The descriptors of what a built-in exception keeps besides its arguments, such as `errno`."""
+    return [
+        field
+        for base in cls.__mro__[:-2]
+        if reads.is_immutable(base)
+        for field in vars(base).values()
+        if type(field) is types.MemberDescriptorType
+    ]
+
+
+def from_real(t: Tracer, real: BaseException, bridge: folding.Bridge | None = None) -> ObjectVariable:
+    """A copy of an exception that a real function raised for the program."""
+    bridge = bridge or folding.Bridge(t)
+    exception = new_exception(type(real), tuple(bridge.back(arg, pin=True) for arg in real.args))
+    for field in special_fields(type(real)):
+        if reads.is_filled(field, real) and not (
+            field.__name__ == "obj" and bridge.is_foreign(field.__get__(real))
+        ):
+            write_slot(t, exception, field, bridge.back(field.__get__(real), pin=True))
+    for name, value in vars(real).items():
+        reads.instance_dict(t, exception).entries[name] = bridge.back(value, pin=True)  # type: ignore[union-attr]
+    return exception
+
+
+def being_handled(t: Tracer) -> Variable:
+    for exception in reversed(t.handled):
+        if exception.cls is not types.NoneType:
+            return exception
+    return NONE
+
+
+def current(t: Tracer) -> Variable:
+    """`sys.exception()`, which may be one that the caller of the traced function is handling."""
+    exception = being_handled(t)
+    return reads.query(t, sys.exception) if exception is NONE else exception
+
+
+def throw(t: Tracer, exception: ObjectVariable) -> Raised:
+    """Start `exception` on its way, chained to the one being handled."""
+    context = being_handled(t)
+    if context is not NONE and context is not exception:
+        link: Any = context
+        seen = set()
+        while isinstance(link, ObjectVariable) and id(link) not in seen:
+            seen.add(id(link))
+            following = reads.read_slot(t, link, CONTEXT)
+            if following is exception:
+                write_slot(t, link, CONTEXT, NONE)
+            link = following
+        write_slot(t, exception, CONTEXT, context)
+    return rethrow(t, exception)
+
+
+def rethrow(t: Tracer, exception: ObjectVariable) -> Raised:
+    if exception.slots is None:
+        exception.slots = {}
+    # Not logged: a traceback cannot be rebuilt, so this only makes `__traceback__` not None.
+    exception.slots[TRACEBACK] = traceback = ObjectVariable(types.TracebackType)
+    traceback.real = t.location()
+    return Raised(exception)
+
+
+def instantiate(t: Tracer, value: Variable, complaint: str) -> ObjectVariable:
+    """What `raise value` raises."""
+    if isinstance(value, ClassVariable) and issubclass(value.real, BaseException):
+        made = calls.call(t, value, [])
+        if not issubclass(made.cls, BaseException):
+            text = (
+                f"calling {value.real!r} should have returned an instance of BaseException, not {made.cls!r}"
+            )
+            raise error(t, TypeError, text)
+        value = made
+    if not issubclass(value.cls, BaseException):
+        raise error(t, TypeError, complaint)
+    assert isinstance(value, ObjectVariable)
+    return value
+
+
+def set_cause(t: Tracer, exception: ObjectVariable, cause: Variable) -> None:
+    write_slot(t, exception, CAUSE, cause)
+    write_slot(t, exception, SUPPRESS, TRUE)
+
+
+def is_a(raised: Raised, cls: type | tuple[type, ...]) -> bool:
+    """Whether the exception is of a built-in class."""
+    return issubclass(raised.exception.cls, cls)
+
+
+def matches(t: Tracer, exception: Variable, pattern: Variable) -> bool:
+    options = pattern.items if isinstance(pattern, TupleVariable) else (pattern,)
+    for option in options:
+        if not (isinstance(option, ClassVariable) and issubclass(option.real, BaseException)):
+            raise error(
+                t, TypeError, "catching classes that do not inherit from BaseException is not allowed"
+            )
+    mro = classes.mro_of(t, attributes.class_of(t, exception))
+    return any(option in mro for option in options)
+
+
+def describe(exception: ObjectVariable) -> str:
+    args = getattr((exception.slots or {}).get(ARGS), "items", ())
+    text = ", ".join(str(arg.value) for arg in args if type(arg) is ConstantVariable)
+    return f"{exception.cls.__name__}: {text}".rstrip(": ")

@@ -1,0 +1,99 @@
+"""Imports. They really run, at capture time: a module is set up once, whoever asks first."""
+
+from __future__ import annotations
+
+import builtins
+import importlib.util
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
+from ...variables import ConstantVariable, ObjectVariable, Variable
+from ...variables.sources import called, pinned
+from ...variables.values import ABSENT
+from ..errors import TraceError, Unsupported
+from ..state import dicts, reads
+from ..state.guards import IS
+from . import attributes, exceptions, keys
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+
+def can_be_found(name: str) -> bool:
+    try:
+        return name in sys.modules or importlib.util.find_spec(name) is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def import_module(t: Tracer, name: str, package: str | None, names: Any, level: int) -> Variable:
+    table: Any = reads.read(t, sys.modules, pinned(sys.modules))
+    if table.changes:
+        raise Unsupported("An import follows a change to `sys.modules`.")
+    try:
+        module = builtins.__import__(name, {"__package__": package}, None, names, level)
+    except TraceError:
+        raise
+    except ModuleNotFoundError as error:
+        if error.name is None or can_be_found(error.name):
+            raise Unsupported(f"Importing {name!r} fails in a way that cannot be guarded: {error}") from None
+        t.guards.append((called(can_be_found, error.name), IS, False))
+        raise exceptions.throw(t, exceptions.from_real(t, error)) from None
+    except Exception as error:
+        raise Unsupported(f"Importing {name!r} raises {type(error).__name__}: {error}") from None
+    full_name = importlib.util.resolve_name("." * level + name, package) if level else name
+    key = full_name if names else full_name.partition(".")[0]
+    _forget_absences(t)
+    return dicts.lookup(t, table, key) or reads.read_fixed(t, module)
+
+
+def _forget_absences(t: Tracer) -> None:
+    """An import adds names to `sys.modules` and to packages, which may have been seen to be missing."""
+    for variable in t.outside.values():
+        if isinstance(variable.real, types.ModuleType) and variable.dict is not None:
+            _refresh(variable.dict)
+    _refresh(t.outside.get(id(sys.modules)))
+
+
+def _refresh(namespace: Any) -> None:
+    if namespace is not None and not namespace.complete:
+        for key, value in list(namespace.entries.items()):
+            if value is ABSENT and type(key) is not keys.Key and key not in (namespace.changes or ()):
+                if key in namespace.real:
+                    del namespace.entries[key]
+
+
+def import_from(t: Tracer, module: Variable, name: str) -> Variable:
+    found = attributes.find(t, module, name)
+    if found is not None:
+        return found
+    real = getattr(module, "real", None)
+    owner = getattr(real, "__name__", "<unknown module name>")
+    table: Any = reads.read(t, sys.modules, pinned(sys.modules))
+    found = dicts.lookup(t, table, f"{owner}.{name}")
+    if found is None:
+        text = f"cannot import name {name!r} from {owner!r} ({getattr(real, '__file__', None) or 'unknown location'})"
+        raise exceptions.error(t, ImportError, text, msg=ConstantVariable(text), name=ConstantVariable(owner))
+    return found
+
+
+def lazy_attribute(t: Tracer, module: ObjectVariable, name: str) -> Variable | None:
+    """A submodule that a package imports when it is first asked for, if `name` is one."""
+    real = module.real
+    if module.source is None or "__path__" not in vars(real) or not can_be_found(f"{real.__name__}.{name}"):
+        return None
+    return cached_attribute(t, module, name)
+
+
+def cached_attribute(t: Tracer, obj: ObjectVariable, name: str) -> Variable | None:
+    """Really get an attribute that is loaded on first use, and so from now on no longer missing."""
+    assert obj.source is not None
+    if not hasattr(obj.real, name):
+        t.guards.append((called(hasattr, obj.source, name), IS, False))
+        return None
+    if obj.dict is not None:
+        t.guards[:] = [row for row in t.guards if not (row[0] is obj.dict.source and row[2] == name)]
+        _refresh(obj.dict)
+    _forget_absences(t)
+    return reads.read(t, getattr(obj.real, name), called(getattr, obj.source, name))

@@ -1,0 +1,83 @@
+"""Iteration."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from ...variables import ConstantVariable, GeneratorVariable, IteratorVariable, TupleVariable, Variable
+from ..state import collections
+from ..state.writes import will_mutate
+from . import attributes, calls, exceptions, generators, operators
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+_END = object()
+
+
+def get_iterator(t: Tracer, obj: Variable) -> Variable:
+    method = attributes.lookup(t, obj.cls, "__iter__")
+    if method is None and attributes.lookup(t, obj.cls, "__getitem__") and not issubclass(obj.cls, dict):
+        return calls.call_real(t, iter, obj)
+    if method is None or operators.is_none(method):
+        raise exceptions.error(t, TypeError, f"'{attributes.type_name(obj)}' object is not iterable")
+    iterator = calls.call_special(t, method, obj)
+    if type(iterator) is not IteratorVariable and attributes.lookup(t, iterator.cls, "__next__") is None:
+        text = f"iter() returned non-iterator of type '{attributes.type_name(iterator)}'"
+        raise exceptions.error(t, TypeError, text)
+    return iterator
+
+
+def advance(t: Tracer, iterator: Variable) -> Variable | None:
+    """The next item, or None at the end."""
+    if type(iterator) is IteratorVariable:
+        if iterator.born < t.floor:
+            will_mutate(t, iterator)
+        iterator.steps += 1
+        try:
+            item: Any = next(iterator.host, _END)
+        except RuntimeError as changed:
+            raise exceptions.error(t, RuntimeError, str(changed)) from None
+        if item is _END:
+            return None
+        return iterator.convert(item) if iterator.convert else item
+    try:
+        if type(iterator) is GeneratorVariable:
+            item, finished = generators.resume(t, iterator)
+            return None if finished else item
+        return next_of(t, iterator)
+    except exceptions.Raised as raised:
+        if exceptions.is_a(raised, StopIteration):
+            return None
+        raise
+
+
+def next_of(t: Tracer, iterator: Variable) -> Variable:
+    method = attributes.lookup(t, iterator.cls, "__next__")
+    if method is None:
+        raise exceptions.error(t, TypeError, f"'{attributes.type_name(iterator)}' object is not an iterator")
+    return calls.call_special(t, method, iterator)
+
+
+def iterate(t: Tracer, obj: Variable) -> Iterator[Variable]:
+    iterator = get_iterator(t, obj)
+    if isinstance(obj, ConstantVariable) and obj.cls is range:
+        t.check_size(len(obj.value[: 2**62]))
+    while (item := advance(t, iterator)) is not None:
+        yield item
+
+
+def unpack(t: Tracer, obj: Variable) -> list[Variable]:
+    """All the items of an iterable, in a new list."""
+    if obj.cls is tuple or obj.cls is list:
+        return list(collections.items_of(t, obj))  # type: ignore[arg-type]
+    return list(iterate(t, obj))
+
+
+def as_tuple(t: Tracer, obj: Variable) -> TupleVariable:
+    return obj if obj.cls is tuple else TupleVariable(tuple, tuple(unpack(t, obj)))  # type: ignore[return-value]
+
+
+def is_iterable(t: Tracer, obj: Variable) -> bool:
+    return bool(attributes.lookup(t, obj.cls, "__iter__") or attributes.lookup(t, obj.cls, "__getitem__"))

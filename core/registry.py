@@ -1,0 +1,146 @@
+"""A set of plugins, and the remembered answers of its hooks."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any
+
+import attrs
+import pluggy
+
+from ..variables import Variable
+from . import hookspecs
+from .errors import PluginError, TraceError
+from .tables import Field, Polyfill, VariableKind
+
+_MOST_ANSWERS = 20_000
+_PLAIN_OBJECT = VariableKind()
+
+
+def plugin_name(plugin: object) -> str:
+    if isinstance(plugin, ModuleType):
+        return plugin.__name__
+    return str(getattr(plugin, "name", None) or getattr(plugin, "__name__", type(plugin).__name__))
+
+
+@attrs.frozen(eq=False)
+class Answer:
+    value: Any
+    plugin: str | None
+    subject: object  # The object asked about, or a weak reference that forgets the answer when it dies.
+
+
+class PluginSet:
+    """Never changes once made: other plugins mean another set, with nothing remembered."""
+
+    def __init__(self, built_in: Iterable[tuple[str, object]], outside: Iterable[tuple[str, object]]) -> None:
+        self.manager = pluggy.PluginManager("treetrace")
+        self.manager.add_hookspecs(hookspecs)
+        self.models: dict[int, Answer] = {}
+        self.kinds: dict[int, Answer] = {}
+        self.nodes: dict[int, Answer] = {}
+        self.outside: list[str] = []
+        self.built_in, self.outside_plugins = list(built_in), list(outside)
+        self._answered_by: str | None = None
+        for name, plugin in self.built_in:
+            self._register(name, plugin, trusted=True)
+        for name, plugin in self.outside_plugins:
+            if not self.manager.is_registered(plugin):
+                self.outside.append(self._register(name, plugin, trusted=False))
+
+    def _register(self, name: str, plugin: object, *, trusted: bool) -> str:
+        while self.manager.has_plugin(name):
+            name += "'"
+        try:
+            self.manager.register(plugin, name)
+            self.manager.check_pending()
+        except pluggy.PluginValidationError as error:
+            raise PluginError(f"The plugin {name!r} cannot be registered: {error}") from None
+        callers = self.manager.get_hookcallers(plugin)
+        if not callers:
+            hint = "Mark each hook with @treetrace.hookimpl."
+            raise PluginError(f"The plugin {name!r} implements no hook.", hint)
+        for caller in callers:
+            for impl in caller.get_hookimpls():
+                if impl.plugin is plugin and not (impl.wrapper or impl.hookwrapper):
+                    hook = impl.function if trusted else _blaming(name, impl.function)
+                    impl.function = self._signed(name, hook)  # type: ignore[misc]
+        return name
+
+    def _signed(self, name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
+        def ask(*args: Any) -> Any:
+            answer = hook(*args)
+            if answer is not None:
+                self._answered_by = name
+            return answer
+
+        return ask
+
+    def _remember(self, answers: dict[int, Answer], subject: object, value: Any) -> Answer:
+        if len(answers) >= _MOST_ANSWERS:
+            answers.clear()
+        key = id(subject)
+        try:
+            holder: object = weakref.ref(subject, lambda _: answers.pop(key, None))
+        except TypeError:
+            holder = subject
+        answer = Answer(value, None if value is None else self._answered_by, holder)
+        # Holding an arbitrary callable object just to remember "no" would keep a user's data alive.
+        if holder is not subject or value is not None or type(subject).__module__ == "builtins":
+            answers[key] = answer
+        return answer
+
+    def model(self, target: object) -> Answer:
+        answer = self.models.get(id(target))
+        if answer is None:
+            hook = self.manager.hook
+            model = hook.treetrace_speculate_subgraph(op=target) or hook.treetrace_model(target=target)
+            if model is not None and self._answered_by in self.outside:
+                model = _checked_model(str(self._answered_by), model)
+            answer = self._remember(self.models, target, model)
+        return answer
+
+    def kind(self, cls: type) -> VariableKind:
+        answer = self.kinds.get(id(cls))
+        if answer is None:
+            answer = self._remember(self.kinds, cls, self.manager.hook.treetrace_variable(cls=cls))
+        return answer.value or _PLAIN_OBJECT
+
+    def pytree_node(self, cls: type) -> Any:
+        answer = self.nodes.get(id(cls))
+        if answer is None:
+            answer = self._remember(self.nodes, cls, self.manager.hook.treetrace_pytree_node(cls=cls))
+        return answer.value
+
+
+def _blaming(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except (TraceError, RecursionError):
+            raise
+        except Exception as error:
+            raise PluginError(f"The plugin {name!r} raised {type(error).__name__}: {error}") from error
+
+    return run
+
+
+def _checked_model(name: str, model: Any) -> Any:
+    if isinstance(model, Polyfill | Field):
+        return model
+    if not callable(model):
+        raise PluginError(f"The plugin {name!r} gave {model!r} as a model, which is not callable.")
+    blamed = _blaming(name, model)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = blamed(*args, **kwargs)
+        if result is not None and not isinstance(result, Variable):
+            hint = "Wrap a plain value with plugin_api.from_python."
+            raise PluginError(f"A model of the plugin {name!r} returned {result!r}, not a Variable.", hint)
+        return result
+
+    return run

@@ -1,0 +1,59 @@
+"""The names of a callable's parameters, found without running any of its code."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from typing import Any
+
+import torch
+
+
+def underlying(fn: Any) -> tuple[types.FunctionType | None, int]:
+    """The Python function that a call to `fn` is meant for, and how many of its parameters are already bound."""
+    bound = 0
+    for _ in range(100):
+        if isinstance(fn, types.FunctionType):
+            if "__wrapped__" not in vars(fn):
+                return fn, bound
+            fn = vars(fn)["__wrapped__"]
+        elif type(fn) is types.MethodType:
+            fn, bound = fn.__func__, bound + 1
+        elif isinstance(fn, functools.partial):
+            fn, bound = fn.func, bound + len(fn.args)
+        elif isinstance(fn, type) or fn is None:
+            break
+        elif "__wrapped__" in (
+            own := inspect.getattr_static(fn, "__dict__", None)
+            and object.__getattribute__(fn, "__dict__")
+            or {}
+        ):
+            fn = own["__wrapped__"]
+        else:
+            name = "forward" if isinstance(fn, torch.nn.Module) else "__call__"
+            fn, bound = (
+                (own[name], bound)
+                if name in own
+                else (inspect.getattr_static(type(fn), name, None), bound + 1)
+            )
+            if not isinstance(fn, types.FunctionType | types.MethodType | functools.partial):
+                break
+    return None, 0
+
+
+def argument_names(fn: Any, count: int) -> list[str]:
+    function, bound = underlying(fn)
+    names, rest = [], "args"
+    if function is not None:
+        code = function.__code__
+        names = list(code.co_varnames[bound : code.co_argcount])
+        if code.co_flags & inspect.CO_VARARGS:
+            rest = code.co_varnames[code.co_argcount + code.co_kwonlyargcount]
+    return names[:count] + [f"{rest}[{index}]" for index in range(count - len(names))]
+
+
+def root_name(fn: Any) -> str:
+    if isinstance(fn, types.FunctionType | types.MethodType):
+        return fn.__name__ if fn.__name__.isidentifier() else "fn"
+    return "self" if isinstance(fn, torch.nn.Module) else "fn"

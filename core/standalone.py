@@ -1,0 +1,233 @@
+"""Stateless captures, and graphs that take a function's own arguments and give its own result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import attrs
+import torch
+from torch import fx
+from torch.fx.graph import _PyTreeCodeGen, _PyTreeInfo
+from torch.utils import _pytree as torch_pytree
+
+from ..variables import Source, TensorVariable, Variable, sources
+from .capture import Capture
+from .control.subgraphs import is_dynamic
+from .errors import SideEffect, TraceError, Unsupported, UnsupportedValue, presented
+from .protocol import calls, exceptions, folding, iteration
+from .registry import PluginSet
+from .signatures import argument_names
+from .state import reads
+from .state.effects import Replay
+from .state.rebuild import Builder
+from .tensors import constraints, inputs, numbers, specs
+from .tensors.fx import Lowering, fake_mode, identifier, module_path
+from .tensors.graph import Node
+from .tensors.policy import ShapePolicy
+from .tracer import Options
+from .tracing import Traced, trace_call
+
+T = TypeVar("T")
+
+
+def trace_once(
+    fn: Any, args: Any, kwargs: Any, spec: Any, options: Options, finish: Callable[[Traced], T]
+) -> T:
+    def checked(traced: Traced) -> T:
+        constraints.enforce(traced.tracer, fn, args, kwargs, spec, strict=True)
+        return finish(traced)
+
+    try:
+        policy = ShapePolicy(False, specs.declare(fn, args, kwargs, spec))
+        return trace_call(fn, args, kwargs, attrs.evolve(options, policy=policy), checked)
+    except TraceError as error:
+        raise presented(error) from error.__cause__
+
+
+def capture(
+    fn: Any, args: Any, kwargs: Any, spec: Any, plugins: PluginSet, same_signature: bool, eager: bool = False
+) -> Capture:
+    def finish(traced: Traced) -> Capture:
+        module = Whole.of(fn, args, kwargs, traced).module() if same_signature else None
+        made = Capture(fn, traced, flat_result=not same_signature)
+        made._module, made._first_values = module, None
+        return made
+
+    made = trace_once(
+        fn, args, kwargs, spec, Options(plugins, ShapePolicy(), eager=eager, whole=same_signature), finish
+    )
+    plugins.manager.hook.treetrace_captured(capture=made)
+    return made
+
+
+@attrs.frozen
+class Whole:
+    """A trace seen as a function of its arguments' leaves. Every other tensor that it reads is state."""
+
+    traced: Traced
+    names: list[str]
+    arguments: list[
+        tuple[str, Any, Node | None]
+    ]  # For each leaf: its name, its value, and its input if it is a tensor.
+    state: list[tuple[Source, torch.Tensor, Node]]
+    results: list[Any]
+    in_spec: Any
+    out_spec: Any
+
+    @classmethod
+    def of(cls, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], traced: Traced) -> Whole:
+        t = traced.tracer
+        if traced.raised:
+            raise _as_real_error(traced)
+        effects = Replay(Builder(t)).write()
+        if effects or t.modes.grad != t.modes.ambient[0]:
+            listed = ", ".join(map(str, effects[:3])) or "leave grad mode changed"
+            raise SideEffect(
+                f"The function has side effects that a graph cannot hold: {listed}.",
+                "Return the new values instead, or use `trace`.",
+            )
+        leaves, structure = iteration.unpack(t, calls.call_real(t, torch_pytree.tree_flatten, traced.result))
+        results = [_result_leaf(t, leaf) for leaf in iteration.unpack(t, leaves)]
+        names = [*argument_names(fn, len(args)), *kwargs]
+        arguments, taken = [], set()
+        for name, value in zip(names, (*args, *kwargs.values())):
+            for path, leaf in (
+                torch_pytree.tree_flatten_with_path(value)[0] if _has_paths(value) else _numbered(value)
+            ):
+                node = None
+                if isinstance(leaf, torch.Tensor):
+                    if id(leaf) in taken:
+                        raise UnsupportedValue(
+                            f"One tensor is passed twice, the second time in `{name}`.",
+                            "Pass a clone, so that the graph tells them apart.",
+                        )
+                    taken.add(id(leaf))
+                    known = t.outside.get(id(leaf)) or reads.read(
+                        t,
+                        leaf,
+                        sources.called(
+                            _leaf_at, Source(sources.ARGUMENTS), Source(sources.KEYWORDS), len(arguments)
+                        ),
+                    )
+                    inputs.meta_of(t, known)
+                    node = next(node for node, _, real in t.inputs if real is leaf)
+                arguments.append((identifier(name + torch_pytree.keystr(path)), leaf, node))
+        state = [(source, real, node) for node, source, real in t.inputs if id(real) not in taken]
+        for source, real, _ in state:
+            if not isinstance(real, torch.Tensor) or source.root.form in (
+                sources.ARGUMENTS,
+                sources.KEYWORDS,
+            ):
+                raise UnsupportedValue(
+                    f"`{source}` is an input, but not a tensor in a pytree of the arguments.",
+                    "Register its container as a pytree node.",
+                )
+        return cls(
+            traced,
+            names,
+            arguments,
+            state,
+            results,
+            torch_pytree.tree_structure((args, kwargs)),
+            _rebuilt(t, structure),
+        )
+
+    def module(self) -> fx.GraphModule:
+        t = self.traced.tracer
+        graph, root, lowering = fx.Graph(), torch.nn.Module(), Lowering(fake_mode(t.shapes))
+        values = {}
+        for name, value, node in self.arguments:
+            values[node] = lowering.placeholder(
+                graph, attrs.evolve(node, name=name) if node else Node(t.graph, value=value, name=name), name
+            )
+        for source, tensor, node in self.state:
+            name = identifier(module_path(source))
+            while hasattr(root, name):
+                name += "_"
+            setattr(root, name, tensor) if isinstance(tensor, torch.nn.Parameter) else root.register_buffer(
+                name, tensor
+            )
+            values[node] = graph.get_attr(name)
+            values[node].meta["example_value"] = lowering.example(node.value)
+        t.root_graph.outputs = self.results
+        outputs = lowering.body(t.root_graph, root, graph, values, ())
+        names = [identifier(name) for name in self.names]
+        if (
+            self.in_spec.num_leaves == len(names)
+            and self.in_spec.num_nodes == len(names) + 3
+            and _is_plain(self.out_spec)
+        ):
+            graph.output(torch_pytree.tree_unflatten(outputs, self.out_spec))
+            return fx.GraphModule(root, graph)
+        graph.output(outputs)
+        arguments, keywords = self.in_spec.children()
+        by_position = torch_pytree.TreeSpec(tuple, None, [*arguments.children(), *keywords.children()])
+        graph.set_codegen(
+            _PyTreeCodeGen(
+                _PyTreeInfo(
+                    names,
+                    torch_pytree.TreeSpec(tuple, None, [by_position, torch_pytree.tree_structure({})]),
+                    self.out_spec,
+                )
+            )
+        )
+        return fx.GraphModule(root, graph)
+
+
+def _is_plain(spec: Any) -> bool:
+    return spec.is_leaf() or (spec.type is tuple and all(map(_is_plain, spec.children())))
+
+
+def _leaf_at(args: Any, kwargs: Any, index: int) -> Any:
+    return torch_pytree.tree_leaves((args, kwargs))[index]
+
+
+def _has_paths(value: Any) -> bool:
+    try:
+        torch_pytree.tree_flatten_with_path(value)
+    except ValueError:
+        return False
+    return True
+
+
+def _numbered(value: Any) -> list[tuple[Any, Any]]:
+    return [
+        ((torch_pytree.SequenceKey(index),), leaf)
+        for index, leaf in enumerate(torch_pytree.tree_leaves(value))
+    ]
+
+
+def _result_leaf(t: Any, leaf: Variable) -> Any:
+    if isinstance(leaf, TensorVariable):
+        inputs.meta_of(t, leaf)
+        return leaf.node
+    if is_dynamic(leaf) or leaf.cls in (int, float, bool, str, type(None)):
+        return numbers.node_of(t, leaf)
+    if leaf.cls in (torch.dtype, torch.device) and not t.options.exporting:
+        return folding.scalar(t, leaf)
+    if leaf.cls is torch.Size and not t.options.exporting:
+        return folding.to_python(t, leaf)
+    hint = "Return tensors in tuples, lists and dicts, or register the class with torch.utils._pytree."
+    raise UnsupportedValue(
+        f"The result holds a {leaf.cls.__name__}, which is neither a pytree node nor something a graph can return.",
+        hint,
+    )
+
+
+def _rebuilt(t: Any, variable: Variable) -> Any:
+    """The real object for a Variable that holds no tensor."""
+    builder = Builder(t)
+    name = builder.ref(variable)
+    builder.flush()
+    if builder.outputs:
+        raise UnsupportedValue("The structure of the result depends on values that the graph computes.")
+    builder.lines.append(f"return {name}")
+    return builder.compile("rebuild", "out, given")((), [value for _, value in builder.given])
+
+
+def _as_real_error(traced: Traced) -> BaseException:
+    try:
+        return _rebuilt(traced.tracer, traced.result)  # type: ignore[no-any-return]
+    except UnsupportedValue:
+        return Unsupported(f"The function raises {exceptions.describe(traced.result)}")  # type: ignore[arg-type]

@@ -1,0 +1,103 @@
+"""Checking a capture's guards on a call. The code for that is compiled by the first call that needs it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ...variables import Source
+from ...variables.sources import show
+from ..tensors import metadata
+from . import guards
+from .guard_code import TENSORS_DIFFER, Evaluation, Fetch, GuardWriter
+from .guards import Guard, Row, TensorRow
+
+
+def tensor_check(rows: list[TensorRow], tensors: list[torch.Tensor]) -> Any:
+    """torch's C++ check of the metadata of many tensors at once. It does not keep them."""
+    sizes, strides = [list(row.sizes) for row in rows], [list(row.strides) for row in rows]
+    return torch._C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    ).check  # type: ignore[attr-defined]
+
+
+class Checker:
+    def __init__(
+        self, rows: list[Row], tensors: list[tuple[TensorRow, Any]], inputs: list[Source], shapes: Any
+    ) -> None:
+        self.rows = rows
+        self.tensors = [row for row, _ in tensors]
+        self.inputs = inputs
+        self.check_tensors = tensors and tensor_check(self.tensors, [tensor for _, tensor in tensors])
+        self.fetch: Fetch = self._compile_and_fetch
+        self._shapes, self._shape_rows = shapes, 0
+        self.refresh_shape_guards()
+
+    def refresh_shape_guards(self) -> None:
+        """Take in the conditions on sizes, to which a compiler may have added."""
+        if self._shapes is not None:
+            added = self._shapes.guard_rows()
+            self.rows[len(self.rows) - self._shape_rows :] = added
+            self._shape_rows = len(added)
+
+    def add(self, row: Row) -> None:
+        self.rows.insert(len(self.rows) - self._shape_rows, row)
+
+    def _compile_and_fetch(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        writer = GuardWriter()
+        writer.check(self.rows)
+        writer.check_tensors(self.check_tensors, [row.source for row in self.tensors])
+        self.fetch = writer.finish(writer.pack(self.inputs))
+        return self.fetch(fn, args, kwargs)
+
+    def explain(
+        self, failed: int, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Guard, str, str]:
+        """The guard behind a failure, with what it wants and what it finds."""
+        values = Evaluation(fn, args, kwargs)
+        if failed == TENSORS_DIFFER and self.tensors:
+            found = [(row, _row_for(row, values)) for row in self.tensors]
+            row, now = next((pair for pair in found if str(pair[0]) != str(pair[1])), found[0])
+            shown = _row_for(row, values, masked=False)
+            return Guard(row), *(str(side).partition(" is ")[2] or str(side) for side in (row, shown))  # type: ignore[return-value]
+        source, test, expected = self.rows[failed]
+        try:
+            old, new = _sides(test, expected, source, values)
+        except Exception:
+            old, new = "present", "missing"
+        return Guard(self.rows[failed]), old, new
+
+
+def _row_for(row: TensorRow, values: Evaluation, masked: bool = True) -> TensorRow | str:
+    try:
+        meta = metadata.TensorMeta(*metadata.fields_of(values[row.source]))
+    except Exception:
+        return "something else"
+    sizes, strides = meta.shape, meta.strides
+    if masked and len(sizes) == len(row.sizes):
+        sizes = tuple(None if want is None else size for want, size in zip(row.sizes, sizes))
+        strides = tuple(None if want is None else stride for want, stride in zip(row.strides, strides))
+    return TensorRow(row.source, row.cls, meta, sizes, strides)
+
+
+def _sides(test: guards.Test, expected: Any, source: Source, values: Evaluation) -> tuple[str, str]:
+    value = values[source]
+    if test is guards.TYPE:
+        return f"a {show(expected)}", f"a {show(type(value))}"
+    if test is guards.LENGTH:
+        return f"{expected} items", f"{len(value)} items"
+    if test is guards.KEYS:
+        return show(expected), show(list(value))
+    if test in (guards.HAS, guards.DICT_HAS, guards.LACKS, guards.DICT_LACKS):
+        sides = f"having {show(expected)}", "not having it"
+        return sides if test in (guards.HAS, guards.DICT_HAS) else (f"not {sides[0]}", "having it")
+    if test in (guards.EMPTY, guards.NOT_EMPTY):
+        return ("empty", "not empty") if test is guards.EMPTY else ("not empty", "empty")
+    if test is guards.HOLDS:
+        return "True", "False, with " + ", ".join(
+            f"{part} = {show(values[part])}" for part in source.operands()
+        )
+    if test in (guards.IS_NOT, guards.NONE_OF):
+        return "an object of its own", "the same object as another"
+    return show(expected), show(value)

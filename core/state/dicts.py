@@ -1,0 +1,164 @@
+"""The storage of dicts and namespaces. Keys here are host keys, as `protocol.keys` makes them."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from ...variables import ConstDictVariable, Source, Variable
+from ...variables.containers import Change
+from ...variables.sources import DICT_ITEM, ITEM, Form, called
+from ...variables.values import ABSENT, UNREAD
+from ..protocol import keys
+from . import reads
+from .guards import DICT_HAS, DICT_LACKS, EMPTY, HAS, KEYS, LACKS, LENGTH, NOT_EMPTY
+from .writes import will_mutate
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+_PAIRS = Form("[*{1}.items({0})]", "list({0}.items())")
+_KEYS = Form("{1}.keys({0})", "{0}")
+_raw_get = dict.get
+
+
+def lookup(t: Tracer, mapping: ConstDictVariable, key: Any) -> Variable | None:
+    found = mapping.entries.get(key)
+    if found is None:
+        return None if mapping.complete else _read_entry(t, mapping, key)
+    if found is ABSENT:
+        return None
+    return _read_entry(t, mapping, key) if found is UNREAD else found
+
+
+def contains(t: Tracer, mapping: ConstDictVariable, key: Any) -> bool:
+    found = mapping.entries.get(key)
+    if found is None:
+        return not mapping.complete and _read_entry(t, mapping, key, value_too=False) is not None
+    return found is not ABSENT
+
+
+def _read_entry(t: Tracer, mapping: ConstDictVariable, key: Any, value_too: bool = True) -> Variable | None:
+    real_key = path = key
+    if type(key) is not str:
+        located = keys.locate(key)
+        if located is keys.NEEDS_ALL_KEYS:
+            complete(t, mapping)
+            return lookup(t, mapping, key)
+        if located is keys.MADE_INSIDE:
+            return None
+        real_key, path = located
+    value = _raw_get(mapping.real, real_key, ABSENT)
+    source: Any = mapping.source
+    plain = mapping.cls is dict or mapping.cls is OrderedDict
+    if value is ABSENT:
+        mapping.entries[key] = ABSENT
+        if not mapping.fixed:
+            t.guards.append((source, LACKS if plain else DICT_LACKS, path))
+        return None
+    if mapping.fixed:
+        found = reads.read_fixed(t, value)
+    elif value_too:
+        found = reads.read(t, value, Source(ITEM if plain else DICT_ITEM, source, path))
+    else:
+        t.guards.append((source, HAS if plain else DICT_HAS, path))
+        found = UNREAD
+    mapping.entries[key] = found
+    return found
+
+
+def complete(t: Tracer, mapping: ConstDictVariable) -> dict[Any, Variable]:
+    """Read all the keys, in order. Values may still be UNREAD."""
+    if mapping.complete:
+        return mapping.entries
+    base: Any = OrderedDict if issubclass(mapping.cls, OrderedDict) else dict
+    real_keys, known, entries = [*base.keys(mapping.real)], mapping.entries, base()
+    if all(type(key) is str for key in real_keys):
+        t.guards.append((Source(_KEYS, mapping.source, base), KEYS, real_keys))
+        for key in real_keys:
+            entries[key] = UNREAD
+    else:
+        pairs = Source(_PAIRS, mapping.source, base)
+        t.guards.append((pairs, LENGTH, len(real_keys)))
+        for index, (key, value) in enumerate([*base.items(mapping.real)]):
+            pair = Source(ITEM, pairs, index)
+            host_key = keys.host_key(t, reads.read(t, key, Source(ITEM, pair, 0)))
+            by_key = type(host_key) is not keys.Key and type(host_key) is not tuple
+            entries[host_key] = UNREAD if by_key else reads.read(t, value, Source(ITEM, pair, 1))
+    changes = mapping.changes or {}
+    for key, value in known.items():
+        if key in entries and key not in changes:
+            entries[key] = value
+    for key, change in changes.items():
+        if change.moved:
+            entries.pop(key, None)
+        if known[key] is not ABSENT:
+            entries[key] = known[key]
+    mapping.entries, mapping.complete = entries, True
+    return entries  # type: ignore[no-any-return]
+
+
+def pairs(t: Tracer, mapping: ConstDictVariable) -> Iterator[tuple[Any, Any]]:
+    for key, value in list(complete(t, mapping).items()):
+        yield key, _read_entry(t, mapping, key) if value is UNREAD else value
+
+
+def length(t: Tracer, mapping: ConstDictVariable) -> Variable | int:
+    if mapping.complete or mapping.changes:
+        return len(complete(t, mapping))
+    mapping.measured = True
+    return reads.read(t, dict.__len__(mapping.real), called(dict.__len__, mapping.source))
+
+
+def is_empty(t: Tracer, mapping: ConstDictVariable) -> bool:
+    if mapping.complete or mapping.changes or mapping.cls not in (dict, OrderedDict):
+        return not complete(t, mapping)
+    if not mapping.measured or not mapping.real:
+        mapping.measured = True
+        if not mapping.real:
+            t.guards.append((mapping.source, EMPTY, None))  # type: ignore[arg-type]
+            mapping.entries, mapping.complete = mapping.cls(), True
+            return True
+    t.guards.append((mapping.source, NOT_EMPTY, None))  # type: ignore[arg-type]
+    return False
+
+
+def _will_change(t: Tracer, mapping: ConstDictVariable, key: Any) -> Change | None:
+    will_mutate(t, mapping)
+    if mapping.owner is not None:
+        for cls in t.classes.values():
+            cls.lookups.pop(key, None)
+            cls.getter = None
+    if mapping.source is None:
+        return None
+    if not mapping.complete and type(key) is not str and keys.locate(key) is keys.NEEDS_ALL_KEYS:
+        complete(t, mapping)
+    if mapping.changes is None:
+        mapping.changes = {}
+    change = mapping.changes.get(key)
+    if change is None:
+        original = mapping.entries.get(key, ABSENT if mapping.complete else UNREAD)
+        change = mapping.changes[key] = Change(original)
+    return change
+
+
+def store(t: Tracer, mapping: ConstDictVariable, key: Any, value: Variable) -> None:
+    if mapping.born < t.floor or mapping.owner is not None:
+        change = _will_change(t, mapping, key)
+        if change and change.moved and mapping.entries.get(key, ABSENT) is ABSENT:
+            mapping.changes[key] = mapping.changes.pop(key)  # type: ignore[index, union-attr]
+    mapping.entries[key] = value
+
+
+def delete(t: Tracer, mapping: ConstDictVariable, key: Any) -> bool:
+    if not contains(t, mapping, key):
+        return False
+    change = _will_change(t, mapping, key)
+    if change:
+        change.moved = True
+    if mapping.complete:
+        del mapping.entries[key]
+    else:
+        mapping.entries[key] = ABSENT
+    return True

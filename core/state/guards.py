@@ -1,0 +1,97 @@
+"""What a guard can test. While tracing, guards are only rows of data; `guard_code` compiles them."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any, TypeAlias
+
+import attrs
+
+from ...variables import Source
+from ...variables.sources import show
+
+
+@attrs.frozen(eq=False)
+class Test:
+    """Python that is true when the guard fails, and how the guard reads. `{0}` is the value, `{1}` the expected."""
+
+    fails: str
+    text: str
+
+
+TYPE = Test("type({0}) is not {1}", "type({0}) is {1}")
+IS = Test("{0} is not {1}", "{0} is {1}")
+IS_NOT = Test("{0} is {1}", "{0} is not {1}")
+EQUALS = Test("{0} != {1}", "{0} == {1}")
+SAME_BITS = Test("bits({0}) != bits({1})", "{0} == {1}")
+LENGTH = Test("len({0}) != {1}", "len({0}) == {1}")
+KEYS = Test("[*{0}] != {1}", "list({0}) == {1}")
+HAS = Test("{1} not in {0}", "{1} in {0}")
+LACKS = Test("{1} in {0}", "{1} not in {0}")
+DICT_HAS = Test("not dict.__contains__({0}, {1})", "{1} in {0}")
+DICT_LACKS = Test("dict.__contains__({0}, {1})", "{1} not in {0}")
+EMPTY = Test("{0}", "{0} is empty")
+NOT_EMPTY = Test("not {0}", "{0} is not empty")
+HOLDS = Test("not ({0})", "{0}")
+NONE_OF = Test("id({0}) in map(id, {1})", "{0} is none of {1}")
+
+Row: TypeAlias = tuple[Source, Test, Any]
+
+
+@attrs.frozen(eq=False)
+class TensorRow:
+    """The metadata that an input must have. None stands for a size or stride that is symbolic."""
+
+    source: Source
+    cls: type
+    meta: Any
+    sizes: tuple[int | None, ...]
+    strides: tuple[int | None, ...]
+
+    def __str__(self) -> str:
+        sizes, strides = (
+            ", ".join("*" if n is None else str(n) for n in ns) for ns in (self.sizes, self.strides)
+        )
+        dtype = str(self.meta.dtype).removeprefix("torch.")
+        grad = ", requires grad" if self.meta.requires_grad else ""
+        return f"{self.source} is {dtype}[{sizes}] on {self.meta.device}, strides ({strides}){grad}"
+
+
+@attrs.frozen(eq=False, repr=False)
+class Guard:
+    """One condition under which a capture is right. It prints in the program's own names."""
+
+    _row: Row | TensorRow
+
+    @property
+    def subject(self) -> str:
+        """The name of the value that is tested."""
+        return str(self._source)
+
+    @property
+    def _source(self) -> Source:
+        return self._row.source if isinstance(self._row, TensorRow) else self._row[0]
+
+    def __str__(self) -> str:
+        if isinstance(self._row, TensorRow):
+            return str(self._row)
+        source, test, expected = self._row
+        return test.text.format(source, show(expected))
+
+    __repr__ = __str__
+
+
+def bits(value: Any) -> Any:
+    """Tells 0.0 from -0.0, and finds NaN equal to NaN."""
+    if type(value) is range:
+        return value.start, value.stop, value.step
+    if hasattr(value, "tobytes"):
+        return value.tobytes()
+    return struct.pack("dd", value.real, value.imag)
+
+
+def equality_for(value: Any) -> Test:
+    kind = type(value)
+    if kind is int or kind is str or (kind is float and value and value == value):
+        return EQUALS
+    return SAME_BITS if kind in (float, complex, range) or hasattr(kind, "tobytes") else EQUALS

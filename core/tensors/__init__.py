@@ -1,0 +1,1 @@
+"""The graph, and the metadata of the tensors and numbers in it."""

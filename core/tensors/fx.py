@@ -1,0 +1,165 @@
+"""Our graph as a `torch.fx.GraphModule`."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..locations import Location
+from . import metadata
+from .graph import Graph, Node, map_nodes
+from .metadata import TensorMeta
+
+_LITERALS = (
+    type(None),
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    type(...),
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+    torch.Size,
+)
+
+
+def identifier(text: str) -> str:
+    name = re.sub(r"\W+", "_", text).strip("_") or "value"
+    return f"v_{name}" if name[0].isdigit() else name
+
+
+def module_path(source: Any) -> str:
+    """`self.layers[0].mlp` as `layers.0.mlp`."""
+    text = re.sub(r"\['?([^\]']*)'?\]", r".\1", str(source))
+    return text.partition(".")[2] if text.partition(".")[0] == "self" else text
+
+
+def fake_mode(shapes: Any) -> Any:
+    """A mode for the example values of one graph. It shares the capture's symbols."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(shape_env=ShapeEnv() if shapes is None else shapes.env, allow_non_fake_inputs=True)
+
+
+class Lowering:
+    """Makes fx nodes with their metadata. Subclasses change what a call becomes."""
+
+    value_key = "example_value"
+
+    def __init__(self, mode: Any) -> None:
+        self.mode = mode
+        self._stacks: dict[Location | None, dict[str, tuple[str, Any]]] = {None: {}}
+        self._traces: dict[tuple[Any, ...], str] = {}
+
+    def example(self, value: Any) -> Any:
+        if isinstance(value, TensorMeta):
+            return metadata.make_fake(self.mode, value)
+        if isinstance(value, tuple | list):
+            return type(value)(map(self.example, value))
+        if value is float or value is bool:
+            with self.mode.shape_env.ignore_fresh_unbacked_symbols():
+                return (
+                    self.mode.shape_env.create_unbacked_symfloat()
+                    if value is float
+                    else self.mode.shape_env.create_unbacked_symbool()
+                )
+        return value if isinstance(value, torch.SymInt | torch.SymBool | torch.SymFloat | int) else None
+
+    def module(self, graph: Graph, enclosing: tuple[Any, ...] = ()) -> fx.GraphModule:
+        root, result = torch.nn.Module(), fx.Graph()
+        values = {
+            node: self.placeholder(result, node, f"arg{index}") for index, node in enumerate(graph.parameters)
+        }
+        outputs = self.body(graph, root, result, values, enclosing)
+        result.output(outputs[0] if graph.single_output else tuple(outputs))
+        return fx.GraphModule(root, result)
+
+    def placeholder(self, result: fx.Graph, node: Node, default: str) -> fx.Node:
+        made = result.create_node("placeholder", identifier(node.name or default))
+        made.target = made.name  # Unique, and no keyword.
+        made.meta[self.value_key] = self.example(node.value)
+        return made
+
+    def body(
+        self,
+        graph: Graph,
+        root: torch.nn.Module,
+        result: fx.Graph,
+        values: dict[Node, Any],
+        enclosing: tuple[Any, ...],
+    ) -> list[Any]:
+        for node in graph.live_nodes():
+            name = identifier(
+                node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "call")
+            )
+            stack = (*enclosing, (name, node.target))
+
+            def convert(arg: Any, stack: tuple[Any, ...] = stack) -> Any:
+                if type(arg) is Node:
+                    return values[arg]
+                return self.attribute(root, result, arg.name, self.module(arg, stack))
+
+            args, kwargs = self.literals(root, result, map_nodes((node.args, node.kwargs or {}), convert))
+            before = len(result.nodes)
+            values[node] = self.call(result, node, args, kwargs)
+            for made, _ in zip(reversed(result.nodes), range(len(result.nodes) - before)):
+                self.annotate(made, node, stack)
+        return map_nodes(graph.outputs, values.__getitem__)  # type: ignore[no-any-return]
+
+    def call(self, result: fx.Graph, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        made = result.create_node(
+            "call_method" if isinstance(node.target, str) else "call_function", node.target, args, kwargs
+        )
+        made.meta[self.value_key] = self.example(node.value)
+        return made
+
+    def attribute(self, root: torch.nn.Module, result: fx.Graph, name: str, value: Any) -> fx.Node:
+        name = f"{name}_{sum(key.rpartition('_')[0] == name for key in (*vars(root), *root._modules))}"
+        setattr(root, name, value)
+        return result.create_node("get_attr", name)
+
+    def literals(self, root: torch.nn.Module, result: fx.Graph, arg: Any) -> Any:
+        """fx writes constants with repr, so those that would not read back become attributes."""
+        if type(arg) in (tuple, list):
+            return type(arg)([self.literals(root, result, part) for part in arg])
+        if type(arg) is dict:
+            return {key: self.literals(root, result, part) for key, part in arg.items()}
+        if type(arg) in _LITERALS or isinstance(arg, fx.Node | slice | torch._ops.OperatorBase):
+            return arg
+        if type(arg).__module__ == "numpy" and not arg.shape:
+            return arg.item()
+        return list(arg) if type(arg) is range else self.attribute(root, result, "constant", arg)
+
+    def annotate(self, made: fx.Node, node: Node, stack: tuple[Any, ...]) -> None:
+        made.meta["source_fn_stack"] = [*stack[:-1], (made.name, stack[-1][1])]
+        made.meta["nn_module_stack"] = dict(self.module_stack(node.location))
+        if node.location is not None:
+            made.meta["stack_trace"] = node.location.stack_trace()
+
+    def module_stack(self, location: Location | None) -> dict[str, tuple[str, Any]]:
+        pending = []
+        while location not in self._stacks:
+            assert location is not None
+            pending.append(location)
+            location = location.caller
+        stack = self._stacks[location]
+        for place in reversed(pending):
+            if place.owner is not None:
+                source, cls = place.owner
+                path = self.path_of(source) if source else cls.__name__
+                stack = {**stack, identifier(f"L__self__{path}"): (path, self.class_label(cls))}
+            self._stacks[place] = stack
+        return stack
+
+    def path_of(self, source: Any) -> str:
+        return module_path(source)
+
+    def class_label(self, cls: type) -> Any:
+        return cls

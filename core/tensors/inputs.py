@@ -1,0 +1,85 @@
+"""Outside tensors and objects becoming inputs of the graph."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ...variables import ObjectVariable, Source, TensorVariable
+from ...variables.sources import called
+from ..errors import UnsupportedValue
+from ..state.guards import EQUALS, TensorRow
+from . import metadata, shapes
+from .graph import Node
+from .metadata import Storage, TensorMeta
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+_C: Any = torch._C
+
+
+def add_input(t: Tracer, source: Source, real: Any, value: Any) -> Node:
+    node = t.root_graph.add_input(value)
+    t.inputs.append((node, source, real))
+    return node
+
+
+def opaque_input(t: Tracer, variable: ObjectVariable) -> Node:
+    """An outside object that operations take as it is, such as a random generator."""
+    key = "input", variable
+    if key not in t.memo:
+        t.memo[key] = add_input(t, variable.source, variable.real, variable.cls)  # type: ignore[arg-type]
+    return t.memo[key]  # type: ignore[no-any-return]
+
+
+def _require_plain(tensor: TensorVariable) -> None:
+    cls: Any = tensor.cls
+    real = tensor.real
+    if cls is not torch.Tensor and cls is not torch.nn.Parameter:
+        if cls.__torch_function__ is not _C._disabled_torch_function_impl or _C._dispatch_keys(real).has(
+            _C.DispatchKey.Python
+        ):
+            hint = "Pass a plain tensor, or run a lazy module once before tracing it."
+            raise UnsupportedValue(
+                f"`{tensor.source}` is a {cls.__name__}, which changes what operations do.", hint
+            )
+    if (
+        real.is_nested
+        or real.is_quantized
+        or real.is_mkldnn
+        or real.layout not in (torch.strided, torch.sparse_coo)
+    ):
+        raise UnsupportedValue(
+            f"`{tensor.source}` is a nested, quantized or compressed tensor.", "Pass a dense one."
+        )
+
+
+def sparse_form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return *metadata.fields_of(tensor), tensor.dense_dim()
+
+
+def meta_of(t: Tracer, tensor: TensorVariable) -> TensorMeta:
+    """The metadata of a tensor. The first use of an outside one guards it and makes it an input."""
+    if tensor.meta is None:
+        real, source = tensor.real, tensor.source
+        assert source is not None
+        _require_plain(tensor)
+        meta = metadata.intern_static(metadata.fields_of(real))
+        if meta.layout is not torch.strided:
+            t.guards.append((called(sparse_form, source), EQUALS, (*metadata.fields_of(real), 0)))
+            if real.dense_dim():
+                raise UnsupportedValue(f"`{source}` is a hybrid sparse tensor.", "Pass a dense one.")
+        elif t.options.policy.varies and (axes := t.options.policy.dynamic_axes(tensor)):
+            static, meta = meta, shapes.of(t).symbolic_meta(source, meta, axes)
+            sizes, strides = (
+                tuple(n if type(n) is int else None for n in ns) for ns in (meta.shape, meta.strides)
+            )
+            t.tensor_guards.append((TensorRow(source, tensor.cls, static, sizes, strides), real))
+        else:
+            t.tensor_guards.append((TensorRow(source, tensor.cls, meta, meta.shape, meta.strides), real))
+        tensor.meta, tensor.storage, tensor.node = meta, Storage(), add_input(t, source, real, meta)
+        if meta.symbolic:
+            shapes.of(t).note_sizes(tensor.node, meta)
+    return tensor.meta  # type: ignore[no-any-return]

@@ -1,0 +1,186 @@
+"""What is known about a tensor without its data, and fake tensors made from that."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import torch
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+_MOST_METAS = 50_000
+_static: dict[tuple[Any, ...], TensorMeta] = {}
+_ROOMY_STORAGE = 2**48
+
+
+@attrs.frozen(eq=False)
+class TensorMeta:
+    """Interned, so that the memo's keys hash by identity. Sizes and strides are ints or SymInts."""
+
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    is_leaf: bool
+    layout: torch.layout = torch.strided
+    conj: bool = False
+    neg: bool = False
+    inference: bool = False
+    vague: bool = False  # Its strides and requires_grad are those of one branch out of several.
+    symbolic: bool = False
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.shape))}]"
+
+
+@attrs.define(eq=False, weakref_slot=False)
+class Storage:
+    """What the tensors that may share memory have in common."""
+
+    constant: bool = False
+    views: list[Any] | None = None
+
+
+def _exact(size: Any) -> Any:
+    if type(size) is int:
+        return size
+    expression = size.node.expr
+    return int(expression) if expression.is_Integer else size
+
+
+def intern(t: Tracer, shape: Any, strides: Any, *rest: Any) -> TensorMeta:
+    shape, strides = tuple(map(_exact, shape)), tuple(map(_exact, strides))
+    if all(type(size) is int for size in (*shape, *strides)):
+        return intern_static((shape, strides, *rest))
+    key = *[size if type(size) is int else size.node.expr for size in (*shape, *strides)], *rest
+    return t.memo.get(key) or t.memo.setdefault(key, TensorMeta(shape, strides, *rest, symbolic=True))  # type: ignore[no-any-return, misc]
+
+
+def intern_static(fields: tuple[Any, ...]) -> TensorMeta:
+    meta = _static.get(fields)
+    if meta is None:
+        if len(_static) >= _MOST_METAS:
+            _static.clear()
+        meta = _static[fields] = TensorMeta(*fields)
+    return meta
+
+
+def fields_of(tensor: torch.Tensor, vague: bool = False) -> tuple[Any, ...]:
+    layout = tensor.layout
+    strides = tensor.stride() if layout is torch.strided else ()
+    flags = tensor.is_conj(), tensor.is_neg(), tensor.is_inference(), vague
+    return (
+        tuple(tensor.shape),
+        strides,
+        tensor.dtype,
+        tensor.device,
+        tensor.requires_grad,
+        tensor.is_leaf,
+        layout,
+        *flags,
+    )
+
+
+def changed(t: Tracer, meta: TensorMeta, **changes: Any) -> TensorMeta:
+    return intern(t, *attrs.astuple(attrs.evolve(meta, **changes), recurse=False)[:-1])
+
+
+def contiguous_strides(shape: Any) -> tuple[Any, ...]:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step = step * (max(size, 1) if type(size) is int else size)
+    return tuple(reversed(strides))
+
+
+class _Computed(torch.autograd.Function):
+    """Gives a tensor a history, and leaves its layout alone."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, cause: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(tensor)
+        return tensor
+
+
+def with_history(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.enable_grad():
+        return _Computed.apply(tensor, tensor.new_empty((), requires_grad=True))  # type: ignore[no-any-return]
+
+
+def make_fake(mode: Any, meta: TensorMeta, faithful: bool = False) -> torch.Tensor:
+    """A fresh fake tensor. A `faithful` one costs more: it has a history if it should, and room to be a view."""
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    switch = meta.inference != torch.is_inference_mode_enabled()
+    with torch.inference_mode(meta.inference) if switch else contextlib.nullcontext():
+        if meta.layout is not torch.strided:
+            with mode:
+                dense = torch.empty(meta.shape, dtype=meta.dtype, device=meta.device)
+                return dense.to_sparse(layout=meta.layout).requires_grad_(meta.requires_grad)
+        data = torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device="meta")
+        if faithful and not meta.symbolic:
+            data.untyped_storage().resize_(_ROOMY_STORAGE)
+        set_flags(data, meta)
+        computed = faithful and not meta.is_leaf
+        fake = FakeTensor(mode, data, meta.device, requires_grad=meta.requires_grad and not computed)
+        return with_history(fake) if computed else fake
+
+
+def set_flags(tensor: torch.Tensor, meta: TensorMeta) -> None:
+    if meta.conj or meta.neg:
+        torch._C._set_conj(tensor, meta.conj)
+        torch._C._set_neg(tensor, meta.neg)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def observing_mode() -> Any:
+    """The class of our fake mode. Importing torch's takes a second, so that waits for the first tensor operation."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    class ObservingMode(FakeTensorMode):
+        """Notes what the ATen operators beneath one of the program's operations do besides computing."""
+
+        written: set[int] = set()
+        random = False
+        observing = False
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            if self.observing and isinstance(func, torch._ops.OpOverload):
+                positions, random = _behaviour(func)
+                self.random |= random
+                for index, name in positions:
+                    given = args[index] if index < len(args) else kwargs.get(name)
+                    tensors = given if isinstance(given, list | tuple) else [given]
+                    self.written.update(
+                        storage_id(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)
+                    )
+            return self.dispatch(func, types, args, kwargs)
+
+    return ObservingMode
+
+
+@functools.lru_cache(maxsize=4096)
+def _behaviour(op: Any) -> tuple[list[tuple[int, str]], bool]:
+    """The arguments that an operator may write, and whether its result is random."""
+    written = [
+        (index, argument.name)
+        for index, argument in enumerate(op._schema.arguments)
+        # The schemas of the batch norms do not admit to updating their statistics.
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_")
+    ]
+    return written, torch.Tag.nondeterministic_seeded in op.tags
+
+
+def numel(meta: TensorMeta) -> Any:
+    return math.prod(meta.shape)

@@ -1,0 +1,120 @@
+"""`torch.vmap`. The body is traced for one example, and torch's vmap batches that subgraph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._functorch.vmap import vmap_impl
+
+from ... import pytree
+from ...core import plugin_api as api
+from .carries import row_like, stack_like
+
+
+@api.hookimpl
+def treetrace_speculate_subgraph(op: object) -> api.Model | None:
+    return _handler if op is vmap_impl else None
+
+
+def _spread(axes: Any, tree: Any) -> list[Any]:
+    """An axis for each leaf of `tree`, from axes that are given for some of its subtrees."""
+    given, prefix = pytree.tree_flatten(
+        tuple(axes) if isinstance(axes, list) and isinstance(tree, tuple) else axes
+    )
+    return [
+        axis for axis, subtree in zip(given, prefix.flatten_up_to(tree)) for _ in pytree.tree_leaves(subtree)
+    ]
+
+
+def _mapped_axes(in_dims: Any, args: Any) -> list[Any]:
+    axes, sizes = _spread(in_dims, args), []
+    for index, (axis, leaf) in enumerate(zip(axes, pytree.tree_leaves(args))):
+        if axis is not None:
+            if not (
+                isinstance(leaf, torch.Tensor) and isinstance(axis, int) and -leaf.ndim <= axis < leaf.ndim
+            ):
+                raise ValueError(f"vmap: the in_dim {axis!r} does not fit input {index}")
+            axes[index] = axis % leaf.ndim
+            sizes.append(leaf.shape[axis])
+    if not sizes or any(size != sizes[0] for size in sizes):
+        raise ValueError("vmap: Expected all tensors to have the same size in the mapped dimension")
+    return axes
+
+
+def _handler(
+    t: api.Tracer,
+    func: api.Variable,
+    in_dims: api.Variable,
+    out_dims: api.Variable,
+    randomness: api.Variable,
+    chunk_size: api.Variable,
+    /,
+    *args: api.Variable,
+    **kwargs: api.Variable,
+) -> api.Variable:
+    leaves, structure = api.flatten(t, api.make_tuple(args))
+    axes = api.to_python(t, api.call(t, _mapped_axes, in_dims, api.make_tuple(args)))
+    mapped = [(leaf, axis) for leaf, axis in zip(leaves, axes) if axis is not None]
+
+    def one_example(t: api.Tracer, *rows: api.Variable) -> api.Variable:
+        rest = iter(rows)
+        return api.call(
+            t,
+            func,
+            *api.unpack(
+                t,
+                api.unflatten(
+                    t, structure, [leaf if axis is None else next(rest) for leaf, axis in zip(leaves, axes)]
+                ),
+            ),
+            **kwargs,
+        )
+
+    body = api.speculate_subgraph(
+        t, api.as_callable(t, one_example), [row_like(t, *pair) for pair in mapped], name="vmap_body"
+    )
+    if not all(map(api.is_tensor, body.outputs)):
+        raise api.UnsupportedValue("A result of vmap's function is not a tensor.")
+    placed = api.to_python(t, api.call(t, _spread, out_dims, api.unflatten(t, body, body.outputs)))
+    length, like = api.tensor_info(t, mapped[0][0]).shape[mapped[0][1]], []
+    for output, axis in zip(body.outputs, placed):
+        stacked = (
+            output
+            if axis is None
+            else stack_like(t, output, length, axis % (len(api.tensor_info(t, output).shape) + 1))
+        )
+        like.append(api.tensor_like(t, stacked, vague=True))
+    settings = (
+        tuple(axis for _, axis in mapped),
+        tuple(placed),
+        api.to_python(t, randomness),
+        api.to_python(t, chunk_size),
+    )
+    return api.unflatten(
+        t,
+        body,
+        api.call_higher_order(
+            t, vmap, [body, tuple(leaf for leaf, _ in mapped), body.captured, *settings], like
+        ),
+    )
+
+
+def vmap(
+    body: Callable[..., Any],
+    mapped: Any,
+    captured: Any,
+    in_dims: Any,
+    out_dims: Any,
+    randomness: str,
+    chunk_size: int | None,
+) -> Any:
+    batched = torch.vmap(
+        lambda *rows: tuple(body(*rows, *captured)),
+        tuple(in_dims),
+        tuple(out_dims),
+        randomness,
+        chunk_size=chunk_size,
+    )
+    return batched(*mapped)

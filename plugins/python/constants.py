@@ -1,0 +1,335 @@
+"""Numbers and strings, `math` and `operator`: folded on constants, and followed on symbolic numbers."""
+
+from __future__ import annotations
+
+import builtins
+import cmath
+import math
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...core.protocol import attributes, calls, classes, exceptions, folding, iteration, operators
+from ...core.tables import ModelTable, VariableKind
+from ...core.tensors import numbers
+from ...core.tracer import Tracer
+from ...variables import (
+    BoxedVariable,
+    ConstantVariable,
+    ObjectVariable,
+    RuntimeTextVariable,
+    SliceVariable,
+    SymNumberVariable,
+    TensorVariable,
+    Variable,
+)
+from ...variables.values import NONE, NOT_IMPLEMENTED
+from ..polyfills.builtins import table as polyfills
+
+table = ModelTable()
+
+_CALLABLES = (
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+    types.BuiltinFunctionType,
+)
+_GENERIC = "__getattribute__", "__new__", "__setattr__", "__delattr__", "__init_subclass__", "__sizeof__"
+
+
+def fold_methods(target: ModelTable, *classes: type) -> None:
+    """Every C method of these types is pure."""
+    for cls in classes:
+        for name, member in vars(cls).items():
+            member = member.__func__ if type(member) is staticmethod else member
+            if type(member) in _CALLABLES and name not in _GENERIC:
+                target.add(
+                    member,
+                    _fold_class_method(cls, name)
+                    if type(member) is types.ClassMethodDescriptorType
+                    else folding.pure(member),
+                )
+
+
+def _fold_class_method(owner: type, name: str) -> Callable[..., Variable]:
+    def model(t: Tracer, cls: Any, /, *args: Variable, **kwargs: Variable) -> Variable:
+        result = folding.fold(t, getattr(owner, name), args, kwargs)
+        return result if cls.real is owner else calls.call(t, cls, [result])
+
+    return model
+
+
+def fold_functions(target: ModelTable, *functions: Any) -> None:
+    for function in functions:
+        target.add(function, folding.pure(function))
+
+
+fold_methods(
+    table, int, bool, float, complex, str, bytes, bytearray, range, slice, types.NoneType, types.EllipsisType
+)
+fold_methods(table, types.NotImplementedType, types.CodeType, types.GenericAlias, types.UnionType)
+fold_functions(table, chr, ord, hex, oct, bin, ascii, bytearray, complex, bytes, compile)
+fold_functions(
+    table,
+    *[
+        function
+        for module in (math, cmath)
+        for function in vars(module).values()
+        if type(function) is types.BuiltinFunctionType
+    ],
+)
+del table.rows[id(math.prod)]
+table.represent(VariableKind(constant=True), types.GenericAlias, types.UnionType)
+table.represent(VariableKind(native=True), bytearray)
+
+
+def _plain(value: Variable) -> Variable:
+    return value.payload if isinstance(value, BoxedVariable) else value
+
+
+def _add_binary(cls: type, name: str, function: Callable[..., Any], reflected: bool) -> None:
+    accepted = {bool: (int,), int: (int,), float: (int, float)}[cls]
+    descriptor = vars(cls)[name]
+
+    @table.model(descriptor)
+    def model(t: Tracer, self: Variable, other: Variable, modulus: Variable = NONE, /) -> Variable:
+        if not issubclass(other.cls, accepted):
+            return NOT_IMPLEMENTED
+        operands = _plain(self), _plain(other)
+        if modulus is NONE and any(type(operand) is SymNumberVariable for operand in operands):
+            return numbers.apply(t, function, *(operands[::-1] if reflected else operands))
+        return folding.fold(t, descriptor, [*operands, *[modulus] * (modulus is not NONE)], {})
+
+
+def _add_unary(cls: type, name: str, function: Callable[..., Any]) -> None:
+    descriptor = vars(cls)[name]
+
+    @table.model(descriptor)
+    def model(t: Tracer, self: Variable, /, *args: Variable) -> Variable:
+        if type(self) is not SymNumberVariable:
+            return folding.fold(t, descriptor, [_plain(self), *args], {})
+        if function in (repr, format):
+            return _text_of(t, function, self, *args)
+        return operators.to_bool(t, self) if function is bool else numbers.apply(t, function, self, *args)
+
+
+def _text_of(t: Tracer, function: Callable[..., str], number: SymNumberVariable, *args: Variable) -> Variable:
+    if number.hint is None:
+        return numbers.runtime_text(t, function, number, *args)
+    return folding.fold(t, function, [number, *args], {})
+
+
+_UNARY: dict[str, Any] = {
+    "neg": operator.neg,
+    "pos": operator.pos,
+    "abs": abs,
+    "invert": operator.invert,
+    "bool": bool,
+    "int": int,
+    "index": int,
+}
+_UNARY |= {
+    "float": float,
+    "round": round,
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "trunc": math.trunc,
+    "repr": repr,
+    "format": format,
+}
+for _cls in bool, int, float:
+    for _op in *operators.BINARY.values(), *operators.COMPARISONS.values():
+        if _op.method in vars(_cls) and not _op.in_place:
+            _add_binary(_cls, _op.method, _op.function, False)
+            if _op.symbol not in operators.COMPARISONS:
+                _add_binary(_cls, _op.reflected, _op.function, True)
+    for _name, _function in _UNARY.items():
+        if f"__{_name}__" in vars(_cls):
+            _add_unary(_cls, f"__{_name}__", _function)
+
+
+@table.model(int.__divmod__, float.__divmod__)
+def _divmod(t: Tracer, self: Variable, other: Variable, /) -> Variable:
+    if not issubclass(other.cls, (int, float) if issubclass(self.cls, float) else int):
+        return NOT_IMPLEMENTED
+    if SymNumberVariable not in (type(self), type(other)):
+        return folding.fold(t, divmod, [_plain(self), _plain(other)], {})
+    return iteration.as_tuple(t, calls.call_real(t, _quotient_and_remainder, _plain(self), _plain(other)))
+
+
+def _quotient_and_remainder(a: Any, b: Any) -> tuple[Any, Any]:
+    return a // b, a % b
+
+
+def _add_math(function: Callable[..., Any]) -> None:
+    method = f"__{function.__name__}__"
+
+    @table.model(function)
+    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+        if (
+            len(args) == 1
+            and isinstance(args[0], ObjectVariable)
+            and (found := attributes.lookup(t, args[0].cls, method))
+        ):
+            return calls.call_special(t, found, args[0])
+        operands = [
+            calls.call_real(t, float, arg) if isinstance(arg, TensorVariable) else arg for arg in args
+        ]
+        if not kwargs and all(arg.cls in (int, float, bool) for arg in operands):
+            return numbers.apply(t, function, *operands)
+        return folding.fold(t, function, args, kwargs)
+
+
+for _name in "floor ceil trunc sqrt exp log log2 log10 log1p sin cos tan tanh pow fabs isnan isinf isfinite gcd".split():
+    _add_math(getattr(math, _name))
+
+
+def _add_extremum(name: str, function: Callable[..., Any]) -> None:
+    real = getattr(builtins, name)
+    general = polyfills.rows[id(real)][1]
+
+    @table.model(real)
+    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+        if len(args) == 2 and not kwargs and args[0].cls is args[1].cls and args[0].cls in (int, float):
+            return numbers.apply(
+                t, function if args[0].cls is int and SymNumberVariable in map(type, args) else real, *args
+            )
+        return calls.run_model(t, general, real, list(args), kwargs)
+
+
+_add_extremum("min", torch.sym_min)
+_add_extremum("max", torch.sym_max)
+
+
+def _add_conversion(cls: type, method: str) -> None:
+    def convert(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+        if len(args) == 1 and not kwargs:
+            if args[0].cls is cls:
+                return args[0]
+            if isinstance(args[0], SymNumberVariable | TensorVariable):
+                return calls.call_method(t, args[0], method)
+        return folding.fold(t, cls, args, kwargs)
+
+    table.add(cls, convert)
+
+
+_add_conversion(int, "__int__")
+_add_conversion(float, "__float__")
+
+
+@table.model(str)
+def _str(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+    return (
+        operators.to_text(t, args[0], "__str__")
+        if len(args) == 1 and not kwargs
+        else folding.fold(t, str, args, kwargs)
+    )
+
+
+@table.model(bool)
+def _bool(t: Tracer, value: Variable = NONE, /) -> Variable:
+    return operators.to_bool(t, value)
+
+
+def _add_subclassing(base: type) -> None:
+    @table.model(base.__new__)
+    def new(t: Tracer, cls: Variable, /, *args: Variable, **kwargs: Variable) -> Variable:
+        real = classes.subtype_to_make(t, cls, base)
+        value = calls.call(t, attributes.class_of(t, ConstantVariable(base())), list(args), kwargs)
+        return value if real is base else BoxedVariable(real, ConstantVariable(folding.scalar(t, value)))
+
+
+for _cls in int, float, str, bytes, complex:
+    _add_subclassing(_cls)
+
+
+def _add_text_operation(name: str, function: Callable[..., str]) -> None:
+    """These also work on strings that the graph computes."""
+    descriptor = vars(str)[name]
+
+    @table.model(descriptor)
+    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+        parts = [part for arg in args for part in (arg.items if arg.cls is tuple else [arg])]  # type: ignore[attr-defined]
+        late = any(
+            type(part) in (RuntimeTextVariable, TensorVariable) or getattr(part, "hint", 0) is None
+            for part in parts
+        )
+        if late and not kwargs and (name != "__add__" or args[1].cls is str):
+            return numbers.runtime_text(t, function, *args)
+        return folding.fold(t, descriptor, args, kwargs)
+
+
+for _name in "__add__", "__mod__", "format", "__format__":
+    _add_text_operation(_name, vars(str)[_name])
+
+
+@table.model(str.join)
+def _join(t: Tracer, self: Variable, iterable: Variable, /) -> Variable:
+    if not iteration.is_iterable(t, iterable):
+        raise exceptions.error(t, TypeError, "can only join an iterable")
+    parts = iteration.as_tuple(t, iterable)
+    if any(type(part) is RuntimeTextVariable for part in parts.items):
+        return operators.concatenate(t, [piece for part in parts.items for piece in (self, part)][1:])
+    return folding.fold(t, str.join, [self, parts], {})
+
+
+fold_functions(table, range)
+
+
+@table.model(slice)
+def _slice(t: Tracer, first: Variable, stop: Variable | None = None, step: Variable = NONE, /) -> Variable:
+    return SliceVariable(slice, (NONE, first, step) if stop is None else (first, stop, step))
+
+
+def _add_operator(op: operators.Operator, apply: Callable[..., Variable]) -> None:
+    table.add(op.function, lambda t, left, right, /: apply(t, op, left, right))
+
+
+for _op in *operators.BINARY.values(), operators.DIVMOD:
+    _add_operator(_op, operators.binary)
+for _op in operators.COMPARISONS.values():
+    _add_operator(_op, operators.compare)
+
+
+def _add_unary_operator(name: str, symbol: str, *functions: Any) -> None:
+    table.model(*functions)(lambda t, operand, /: operators.unary(t, name, symbol, operand))
+
+
+_add_unary_operator("__neg__", "unary -", operator.neg)
+_add_unary_operator("__pos__", "unary +", operator.pos)
+_add_unary_operator("__invert__", "unary ~", operator.invert, operator.inv)
+_add_unary_operator("__abs__", "abs()", operator.abs, abs)
+table.add(operator.index, lambda t, value, /: operators.index(t, value))
+table.add(operator.truth, lambda t, value, /: operators.to_bool(t, value))
+table.add(operator.not_, lambda t, value, /: operators.to_bool(t, value, negate=True))
+table.add(operator.is_, lambda t, left, right, /: ConstantVariable(operators.identical(t, left, right)))
+table.add(
+    operator.is_not, lambda t, left, right, /: ConstantVariable(not operators.identical(t, left, right))
+)
+table.add(operator.contains, lambda t, container, item, /: operators.contains(t, container, item))
+table.add(operator.getitem, lambda t, obj, key, /: operators.get_item(t, obj, key))
+table.add(operator.setitem, lambda t, obj, key, value, /: operators.set_item(t, obj, key, value))
+table.add(operator.delitem, lambda t, obj, key, /: operators.set_item(t, obj, key, None))
+
+
+@table.model(pow)
+def _pow(t: Tracer, /, base: Variable, exp: Variable, mod: Variable = NONE) -> Variable:
+    if operators.is_none(mod):
+        return operators.binary(t, operators.BINARY["**"], base, exp)
+    if type(base) is ObjectVariable and (method := attributes.lookup(t, base.cls, "__pow__")):
+        if (result := calls.call_special(t, method, base, exp, mod)).cls is not types.NotImplementedType:
+            return result
+    return folding.fold(t, pow, [base, exp, mod], {})
+
+
+@table.model(round)
+def _round(t: Tracer, /, number: Variable, ndigits: Variable = NONE) -> Variable:
+    method = attributes.lookup(t, number.cls, "__round__")
+    if method is None:
+        raise exceptions.error(
+            t, TypeError, f"type {attributes.type_name(number)} doesn't define __round__ method"
+        )
+    return calls.call_special(t, method, number, *([] if operators.is_none(ndigits) else [ndigits]))

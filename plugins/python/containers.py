@@ -1,0 +1,270 @@
+"""list, tuple and deque. A method runs on the real container of Variables, which also words its errors."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from ...core.errors import Unsupported
+from ...core.protocol import attributes, calls, classes, exceptions, folding, iteration, keys, operators
+from ...core.state import collections, reads
+from ...core.state.collections import items_of, items_to_change
+from ...core.tables import Field, ModelTable
+from ...core.tracer import Tracer
+from ...variables import (
+    ConstantVariable,
+    IteratorVariable,
+    ListVariable,
+    SliceVariable,
+    Source,
+    TupleVariable,
+    Variable,
+)
+from ...variables.sources import ITEM, called
+from ...variables.values import NONE
+
+table = ModelTable()
+
+
+def on_host(t: Tracer, function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except (LookupError, TypeError, ValueError, OverflowError) as error:
+        if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
+            raise  # Not the container's: it came from our own code, through a key.
+        raise exceptions.error(
+            t, type(error), *[arg if type(arg) is str else keys.key_variable(arg) for arg in error.args]
+        ) from None
+
+
+def position(t: Tracer, index: Variable) -> Any:
+    return (
+        index.value
+        if type(index) is ConstantVariable and index.cls is int
+        else folding.scalar(t, operators.index(t, index))
+    )
+
+
+def _subscript(t: Tracer, base: type, index: Variable) -> Any:
+    if isinstance(index, SliceVariable) and base is not deque:
+        for part in index.parts:
+            if not operators.is_none(part) and attributes.lookup(t, part.cls, "__index__") is None:
+                raise exceptions.error(
+                    t, TypeError, "slice indices must be integers or None or have an __index__ method"
+                )
+        return slice(*[None if operators.is_none(part) else position(t, part) for part in index.parts])
+    if index.cls is not int and attributes.lookup(t, index.cls, "__index__") is None:
+        name = attributes.type_name(index)
+        text = (
+            f"sequence index must be integer, not '{name}'"
+            if base is deque
+            else f"{base.__name__} indices must be integers or slices, not {name}"
+        )
+        raise exceptions.error(t, TypeError, text)
+    return position(t, index)
+
+
+def _made(base: type, items: Any) -> Variable:
+    return TupleVariable(tuple, items) if base is tuple else ListVariable(list, items)
+
+
+def _repeats(t: Tracer, self: Any, count: Variable) -> int:
+    times: int = position(t, count)
+    if len(items_of(t, self)) * times < sys.maxsize // 8:
+        t.check_size(len(self.items) * times)
+    elif times <= sys.maxsize:
+        raise exceptions.error(t, MemoryError)
+    return times
+
+
+def _add_reading(base: Any) -> None:
+    forward = type(iter(base()))
+
+    @table.model(base.__len__)
+    def length(t: Tracer, self: Any, /) -> Variable:
+        if collections.is_untouched(self):
+            return reads.read(t, len(self.real), called(len, self.source))
+        return ConstantVariable(len(items_of(t, self)))
+
+    @table.model(base.__iter__)
+    def iterate(t: Tracer, self: Any, /) -> Variable:
+        return IteratorVariable(forward, iter(items_of(t, self)))
+
+    @table.model(base.__getitem__)
+    def get(t: Tracer, self: Any, index: Variable, /) -> Variable:
+        where = _subscript(t, base, index)
+        if type(where) is slice:
+            items = on_host(t, base.__getitem__, items_of(t, self), where)
+            return self if items is self.items and self.cls is tuple else _made(base, items)  # type: ignore[no-any-return]
+        if (
+            self.items is None
+            and collections.is_untouched(self)
+            and -len(self.real) <= where < len(self.real)
+        ):
+            return reads.read(t, self.real[where], Source(ITEM, self.source, where))
+        return on_host(t, base.__getitem__, items_of(t, self), where)  # type: ignore[no-any-return]
+
+    table.add(
+        vars(base)["__class_getitem__"],
+        lambda t, cls, item, /: calls.call_real(t, types.GenericAlias, cls, item),
+    )
+    if base is not tuple:
+        backward = type(reversed(base()))
+        table.add(
+            base.__reversed__, lambda t, self, /: IteratorVariable(backward, reversed(items_of(t, self)))
+        )
+
+
+def _add_arithmetic(base: Any) -> None:
+    @table.model(base.__add__)
+    def add(t: Tracer, self: Any, other: Any, /) -> Variable:
+        if not issubclass(other.cls, base):
+            name = base.__name__
+            raise exceptions.error(
+                t, TypeError, f'can only concatenate {name} (not "{attributes.type_name(other)}") to {name}'
+            )
+        t.check_size(len(items_of(t, self)) + len(items_of(t, other)))
+        return _made(base, self.items + other.items)
+
+    @table.model(base.__mul__, base.__rmul__)
+    def multiply(t: Tracer, self: Any, count: Variable, /) -> Variable:
+        times = _repeats(t, self, count)
+        return (
+            self
+            if times == 1 and self.cls is tuple
+            else _made(base, on_host(t, base.__mul__, self.items, times))
+        )  # type: ignore[no-any-return]
+
+
+def _add_changing(base: Any) -> None:
+    @table.model(base.__new__)
+    def new(t: Tracer, cls: Variable, /, *args: Variable, **kwargs: Variable) -> Variable:
+        return ListVariable(classes.subtype_to_make(t, cls, base), base())
+
+    @table.model(base.__setitem__)
+    def set_item(t: Tracer, self: ListVariable, index: Variable, value: Any, /) -> None:
+        where = _subscript(t, base, index)
+        if type(where) is slice:
+            if not iteration.is_iterable(t, value):
+                raise exceptions.error(
+                    t,
+                    TypeError,
+                    "can only assign an iterable"
+                    if where.step in (None, 1)
+                    else "must assign iterable to extended slice",
+                )
+            value = iteration.unpack(t, value)
+        on_host(t, base.__setitem__, items_to_change(t, self), where, value)
+
+    @table.model(base.__delitem__)
+    def delete_item(t: Tracer, self: ListVariable, index: Variable, /) -> None:
+        where = _subscript(t, base, index)
+        on_host(t, base.__delitem__, items_to_change(t, self), where)
+
+    @table.model(base.insert)
+    def insert(t: Tracer, self: ListVariable, index: Variable, item: Variable, /) -> None:
+        where = position(t, index)
+        on_host(t, base.insert, items_to_change(t, self), where, item)
+
+    table.add(base.clear, lambda t, self, /: items_to_change(t, self).clear())
+    table.add(base.reverse, lambda t, self, /: items_to_change(t, self).reverse())
+
+
+for _base in list, tuple, deque:
+    _add_reading(_base)
+for _base in list, tuple:
+    _add_arithmetic(_base)
+for _base in list, deque:
+    _add_changing(_base)
+
+
+@table.model(list)
+def _list(t: Tracer, iterable: Variable | None = None, /) -> Variable:
+    return ListVariable(list, [] if iterable is None else iteration.unpack(t, iterable))
+
+
+@table.model(tuple)
+def _tuple(t: Tracer, iterable: Variable | None = None, /) -> Variable:
+    return TupleVariable(tuple, ()) if iterable is None else iteration.as_tuple(t, iterable)
+
+
+@table.model(tuple.__new__)
+def _new_tuple(t: Tracer, cls: Variable, iterable: Variable | None = None, /, **kwargs: Variable) -> Variable:
+    real = classes.subtype_to_make(t, cls, tuple)
+    if kwargs and getattr(attributes.lookup(t, real, "__init__"), "value", None) is object.__init__:
+        raise exceptions.error(t, TypeError, "tuple() takes no keyword arguments")
+    return TupleVariable(real, () if iterable is None else tuple(iteration.unpack(t, iterable)))
+
+
+@table.model(tuple.__hash__)
+def _hash_tuple(t: Tracer, self: TupleVariable, /) -> Variable:
+    return ConstantVariable(
+        hash(tuple([keys.Key(t, item, keys.hash_of(t, item), True) for item in self.items]))
+    )
+
+
+@table.model(list.__init__)
+def _init_list(
+    t: Tracer, self: ListVariable, iterable: Variable | None = None, /, **kwargs: Variable
+) -> None:
+    if kwargs and getattr(attributes.lookup(t, self.cls, "__new__"), "value", None) is list.__new__:
+        raise exceptions.error(t, TypeError, "list() takes no keyword arguments")
+    items_to_change(t, self).clear()
+    if iterable is not None:
+        _extend(t, self, iterable)
+
+
+table.add(list.append, collections.append)
+table.add(list.copy, lambda t, self, /: ListVariable(list, list(items_of(t, self))))
+
+
+@table.model(list.extend)
+def _extend(t: Tracer, self: ListVariable, iterable: Variable, /) -> None:
+    for item in list(items_of(t, self)) if iterable is self else iteration.iterate(t, iterable):
+        collections.append(t, self, item)
+    t.check_size(len(self.items or ()))
+
+
+@table.model(list.__iadd__)
+def _add_in_place(t: Tracer, self: ListVariable, iterable: Variable, /) -> Variable:
+    _extend(t, self, iterable)
+    return self
+
+
+@table.model(list.__imul__)
+def _multiply_in_place(t: Tracer, self: ListVariable, count: Variable, /) -> Variable:
+    times = _repeats(t, self, count)
+    on_host(t, list.__imul__, items_to_change(t, self), times)
+    return self
+
+
+@table.model(list.pop)
+def _pop(t: Tracer, self: ListVariable, index: Variable | None = None, /) -> Variable:
+    where = -1 if index is None else position(t, index)
+    return on_host(t, list.pop, items_to_change(t, self), where)  # type: ignore[no-any-return]
+
+
+@table.model(deque.__init__)
+def _init_deque(
+    t: Tracer, self: ListVariable, /, iterable: Variable | None = None, maxlen: Variable = NONE
+) -> None:
+    if not (operators.is_none(maxlen) or issubclass(maxlen.cls, int)):
+        raise exceptions.error(t, TypeError, "an integer is required")
+    bound = folding.scalar(t, maxlen)
+    if self.source is not None and bound != items_of(t, self).maxlen:
+        raise Unsupported("An outside deque is given another maxlen.")
+    on_host(t, deque.__init__, items_to_change(t, self), (), bound)
+    if iterable is not None:
+        calls.call_real(t, deque.extend, self, iterable)
+
+
+table.add(deque.append, lambda t, self, item, /: items_to_change(t, self).append(item))
+table.add(deque.appendleft, lambda t, self, item, /: items_to_change(t, self).appendleft(item))
+table.add(deque.pop, lambda t, self, /: on_host(t, deque.pop, items_to_change(t, self)))
+table.add(deque.popleft, lambda t, self, /: on_host(t, deque.popleft, items_to_change(t, self)))
+table.add(deque.maxlen, Field(lambda t, self: ConstantVariable(items_of(t, self).maxlen)))
+for _index, _name in enumerate(["start", "stop", "step"]):
+    table.add(vars(slice)[_name], Field(lambda t, self, index=_index: self.parts[index]))

@@ -1,0 +1,247 @@
+"""dict, OrderedDict, their views, and mappingproxy."""
+
+from __future__ import annotations
+
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from ...core.bytecode.expressions import mapping_pairs
+from ...core.protocol import attributes, calls, classes, exceptions, iteration, operators
+from ...core.protocol.keys import host_key, key_variable
+from ...core.state import dicts, reads
+from ...core.state.writes import will_mutate, write_slot
+from ...core.tables import Field, ModelTable
+from ...core.tracer import Tracer
+from ...variables import (
+    ConstantVariable,
+    ConstDictVariable,
+    IteratorVariable,
+    TupleVariable,
+    Variable,
+    ViewVariable,
+)
+from ...variables.values import FALSE, NONE, TRUE
+
+table = ModelTable()
+Mapping = ConstDictVariable
+
+
+def _methods(name: str) -> list[Any]:
+    return [vars(cls)[name] for cls in (dict, OrderedDict) if name in vars(cls)]
+
+
+@table.model(dict.__new__)
+def _new(t: Tracer, cls: Variable, /, *args: Variable, **kwargs: Variable) -> Variable:
+    real = classes.subtype_to_make(t, cls, dict)
+    return ConstDictVariable(real, OrderedDict() if issubclass(real, OrderedDict) else {})
+
+
+@table.model(dict.__init__, dict.update)
+def _update(t: Tracer, self: Mapping, other: Variable | None = None, /, **kwargs: Variable) -> None:
+    pairs = [] if other is None else mapping_pairs(t, other)
+    for key, value in pairs or ():
+        dicts.store(t, self, key, value)
+    for index, pair in enumerate(iteration.iterate(t, other)) if pairs is None and other else ():
+        if not iteration.is_iterable(t, pair):
+            raise exceptions.error(
+                t, TypeError, f"cannot convert dictionary update sequence element #{index} to a sequence"
+            )
+        parts = iteration.unpack(t, pair)
+        if len(parts) != 2:
+            raise exceptions.error(
+                t,
+                ValueError,
+                f"dictionary update sequence element #{index} has length {len(parts)}; 2 is required",
+            )
+        dicts.store(t, self, host_key(t, parts[0]), parts[1])
+    for key, value in kwargs.items():
+        dicts.store(t, self, key, value)
+
+
+@table.model(dict)
+def _dict(t: Tracer, other: Variable | None = None, /, **kwargs: Variable) -> Variable:
+    made = ConstDictVariable(dict, {})
+    _update(t, made, other, **kwargs)
+    return made
+
+
+table.add(dict.copy, lambda t, self, /: _dict(t, self))
+table.add(
+    vars(dict)["__class_getitem__"], lambda t, cls, item, /: calls.call_real(t, types.GenericAlias, cls, item)
+)
+table.add(vars(defaultdict)["__class_getitem__"], table.rows[id(vars(dict)["__class_getitem__"])][1])
+
+
+@table.model(dict.__len__)
+def _length(t: Tracer, self: Mapping, /) -> Variable:
+    length = dicts.length(t, self)
+    return ConstantVariable(length) if isinstance(length, int) else length
+
+
+@table.model(dict.__contains__)
+def _contains(t: Tracer, self: Mapping, key: Variable, /) -> Variable:
+    return TRUE if dicts.contains(t, self, host_key(t, key)) else FALSE
+
+
+@table.model(dict.__getitem__)
+def _get_item(t: Tracer, self: Mapping, key: Variable, /) -> Variable:
+    found = dicts.lookup(t, self, host_key(t, key))
+    if found is not None:
+        return found
+    fallback = attributes.lookup(t, self.cls, "__missing__")
+    if fallback is None:
+        raise exceptions.error(t, KeyError, key)
+    return calls.call_special(t, fallback, self, key)
+
+
+@table.model(dict.get)
+def _get(t: Tracer, self: Mapping, key: Variable, default: Variable = NONE, /) -> Variable:
+    return dicts.lookup(t, self, host_key(t, key)) or default
+
+
+@table.model(*_methods("__setitem__"))
+def _set_item(t: Tracer, self: Mapping, key: Variable, value: Variable, /) -> None:
+    dicts.store(t, self, host_key(t, key), value)
+
+
+@table.model(*_methods("__delitem__"))
+def _delete_item(t: Tracer, self: Mapping, key: Variable, /) -> None:
+    if not dicts.delete(t, self, host_key(t, key)):
+        raise exceptions.error(t, KeyError, key)
+
+
+@table.model(dict.setdefault)
+def _set_default(t: Tracer, self: Mapping, key: Variable, default: Variable = NONE, /) -> Variable:
+    where = host_key(t, key)
+    found = dicts.lookup(t, self, where)
+    if found is None:
+        dicts.store(t, self, where, default)
+    return found or default
+
+
+@table.model(dict.pop)
+def _pop(t: Tracer, self: Mapping, key: Variable, default: Variable | None = None, /) -> Variable:
+    where = host_key(t, key)
+    found = dicts.lookup(t, self, where) or default
+    if found is None:
+        raise exceptions.error(t, KeyError, key)
+    dicts.delete(t, self, where)
+    return found
+
+
+table.add(OrderedDict.pop, lambda t, self, /, key, default=None: _pop(t, self, key, default))
+
+
+def _pop_end(t: Tracer, self: Mapping, last: bool, complaint: str) -> Variable:
+    entries = dicts.complete(t, self)
+    if not entries:
+        raise exceptions.error(t, KeyError, complaint)
+    key = next(reversed(entries) if last else iter(entries))
+    pair = _pair(t, self, key)
+    dicts.delete(t, self, key)
+    return pair
+
+
+table.add(dict.popitem, lambda t, self, /: _pop_end(t, self, True, "popitem(): dictionary is empty"))
+table.add(
+    OrderedDict.popitem,
+    lambda t, self, /, last=TRUE: _pop_end(t, self, operators.truth(t, last), "dictionary is empty"),
+)
+
+
+@table.model(*_methods("clear"))
+def _clear(t: Tracer, self: Mapping, /) -> None:
+    for key in list(dicts.complete(t, self)):
+        dicts.delete(t, self, key)
+
+
+@table.model(OrderedDict.move_to_end)
+def _move_to_end(t: Tracer, self: Mapping, /, key: Variable, last: Variable = TRUE) -> None:
+    where, entries = host_key(t, key), dicts.complete(t, self)
+    if where not in entries:
+        raise exceptions.error(t, KeyError, key)
+    will_mutate(t, self)
+    entries.move_to_end(where, operators.truth(t, last))  # type: ignore[attr-defined]
+    self.reordered = self.source is not None
+
+
+def _pair(t: Tracer, mapping: Mapping, key: Any) -> Variable:
+    return TupleVariable(tuple, (key_variable(key), dicts.lookup(t, mapping, key)))  # type: ignore[arg-type]
+
+
+_PARTS: dict[str, Callable[..., Any]] = {
+    "keys": lambda t, mapping, key: key_variable(key),
+    "values": dicts.lookup,
+    "items": _pair,
+}
+
+
+def _add_walks(base: Any, part: str) -> None:
+    view, convert = type(getattr(base(), part)()), _PARTS[part]
+
+    def walker(order: Any) -> Callable[..., Variable]:
+        cls = type(order(getattr(base(), part)()))
+
+        def walk(t: Tracer, self: Any, /) -> Variable:
+            mapping = self.mapping if isinstance(self, ViewVariable) else self
+            return IteratorVariable(
+                cls, order(dicts.complete(t, mapping)), lambda key: convert(t, mapping, key)
+            )
+
+        return walk
+
+    table.add(vars(base)[part], lambda t, self, /: ViewVariable(view, self))
+    for owner in (view, base) if part == "keys" else (view,):
+        table.add(vars(owner)["__iter__"], walker(iter))
+        table.add(vars(owner)["__reversed__"], walker(reversed))
+    if base is dict:
+        table.add(view.__len__, lambda t, self, /: _length(t, self.mapping))
+        table.add(view.mapping, Field(lambda t, self: ViewVariable(types.MappingProxyType, self.mapping)))
+
+
+for _base in dict, OrderedDict:
+    for _part in _PARTS:
+        _add_walks(_base, _part)
+table.add(type({}.keys()).__contains__, lambda t, self, key, /: _contains(t, self.mapping, key))
+
+_FACTORY = vars(defaultdict)["default_factory"]
+table.add(
+    _FACTORY,
+    Field(
+        lambda t, self: reads.read_slot(t, self, _FACTORY) or NONE,
+        lambda t, self, value: write_slot(t, self, _FACTORY, value or NONE),
+    ),
+)
+
+
+@table.model(types.MappingProxyType)
+def _proxy(t: Tracer, /, mapping: Variable) -> Variable:
+    if attributes.lookup(t, mapping.cls, "__getitem__") is None or issubclass(mapping.cls, list | tuple):
+        raise exceptions.error(
+            t, TypeError, f"mappingproxy() argument must be a mapping, not {attributes.type_name(mapping)}"
+        )
+    return ViewVariable(types.MappingProxyType, mapping)
+
+
+def _forward(name: str) -> None:
+    def model(t: Tracer, self: ViewVariable, /, *args: Variable) -> Variable:
+        operands = [
+            arg.mapping if arg.cls is types.MappingProxyType and name.startswith("__") else arg
+            for arg in args
+        ]  # type: ignore[attr-defined]
+        return calls.call_method(
+            t, self.mapping, name, *(operands if name not in ("__getitem__", "__contains__") else args)
+        )
+
+    table.add(vars(types.MappingProxyType)[name], model)
+
+
+for _name in "__getitem__ __contains__ __len__ __iter__ __reversed__ __str__ __eq__ __ne__ __or__ __ror__ get keys values items copy".split():
+    _forward(_name)
+
+
+@table.polyfill(types.MappingProxyType.__repr__)
+def _proxy_repr(self: Any, /) -> str:
+    return f"mappingproxy({self})"

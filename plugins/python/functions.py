@@ -1,0 +1,391 @@
+"""Functions, methods, cells, and the descriptors that wrap functions."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from ...core.bytecode import frames
+from ...core.errors import Unsupported
+from ...core.protocol import attributes, calls, classes, exceptions, fields, folding, operators
+from ...core.state import dicts, reads
+from ...core.state.writes import will_mutate, write_slot
+from ...core.tables import Field, ModelTable, VariableKind
+from ...core.tracer import Tracer
+from ...variables import (
+    CellVariable,
+    ClassVariable,
+    ConstantVariable,
+    ConstDictVariable,
+    MethodVariable,
+    ObjectVariable,
+    TupleVariable,
+    UserFunctionVariable,
+    Variable,
+)
+from ...variables.values import FALSE, NONE, NOT_IMPLEMENTED, TRUE
+
+table = ModelTable()
+_FUNCTION = vars(types.FunctionType)
+
+
+def _docstring(code: types.CodeType) -> Any:
+    has_flag = "__annotate__" in _FUNCTION
+    first = code.co_consts[0] if code.co_consts and (not has_flag or code.co_flags & 0x4000000) else None
+    return first if isinstance(first, str) and not code.co_name.startswith("<") else None
+
+
+def _annotations(t: Tracer, function: UserFunctionVariable) -> Variable:
+    compute = "__annotate__" in _FUNCTION and reads.read_slot(t, function, _FUNCTION["__annotate__"])
+    lazy = isinstance(compute, Variable) and not operators.is_none(compute)
+    return calls.call(t, compute, [ConstantVariable(1)]) if lazy else ConstDictVariable(dict, {})  # type: ignore[arg-type]
+
+
+# What a function made in the trace starts with, and what may be assigned instead.
+_WRITABLE: dict[str, tuple[Callable[..., Variable], Any]] = {
+    "__name__": (lambda t, f: ConstantVariable(f.code.real.co_name), str),
+    "__qualname__": (lambda t, f: ConstantVariable(f.code.real.co_qualname), str),
+    "__doc__": (lambda t, f: ConstantVariable(_docstring(f.code.real)), object),
+    "__module__": (lambda t, f: dicts.lookup(t, f.globals, "__name__") or NONE, object),
+    "__defaults__": (lambda t, f: NONE, tuple | None),
+    "__kwdefaults__": (lambda t, f: NONE, dict | None),
+    "__annotations__": (_annotations, dict),
+    "__annotate__": (lambda t, f: NONE, object),
+    "__type_params__": (lambda t, f: TupleVariable(tuple, ()), tuple),
+}
+
+
+def _add_function_field(field: Any, initial: Callable[..., Variable], accepted: Any) -> None:
+    def get(t: Tracer, function: UserFunctionVariable) -> Variable:
+        found = reads.read_slot(t, function, field)
+        if found is None:
+            found = initial(t, function)
+            if isinstance(found, ConstDictVariable):
+                found.born, function.slots[field] = function.born, found  # type: ignore[index]
+        return found
+
+    def set_(t: Tracer, function: UserFunctionVariable, value: Variable | None) -> None:
+        if not issubclass((value or NONE).cls, accepted):
+            kind = "string" if accepted is str else getattr(accepted, "__args__", [accepted])[0].__name__
+            raise exceptions.error(t, TypeError, f"{field.__name__} must be set to a {kind} object")
+        write_slot(t, function, field, value or NONE)
+
+    table.add(field, Field(get, set_))
+
+
+for _name, _row in _WRITABLE.items():
+    if _name in _FUNCTION:
+        _add_function_field(_FUNCTION[_name], *_row)
+
+
+def _prepared(t: Tracer, function: UserFunctionVariable) -> UserFunctionVariable:
+    if function.code is None:
+        frames.prepare(t, function)
+    return function
+
+
+def _closure(t: Tracer, function: UserFunctionVariable) -> Variable:
+    cells = _prepared(t, function).closure
+    return TupleVariable(tuple, tuple(cells)) if cells else NONE
+
+
+table.add(
+    _FUNCTION["__code__"], Field(lambda t, function: ConstantVariable(_prepared(t, function).code.real))
+)
+table.add(_FUNCTION["__globals__"], Field(lambda t, function: _prepared(t, function).globals))
+table.add(_FUNCTION["__builtins__"], Field(lambda t, function: _prepared(t, function).builtins))
+table.add(_FUNCTION["__closure__"], Field(_closure))
+table.polyfill(types.FunctionType.__repr__)(
+    lambda self, /: f"<function {self.__qualname__} at {id(self):#x}>"
+)
+
+
+def _get(t: Tracer, self: Variable, obj: Variable, owner: Variable = NONE, /) -> Variable:
+    """`__get__`, called by name."""
+    if operators.is_none(obj) and operators.is_none(owner):
+        raise exceptions.error(t, TypeError, "__get__(None, None) is invalid")
+    kind = owner if isinstance(owner, ClassVariable) else attributes.class_of(t, obj)
+    return attributes.bind(t, self, None if operators.is_none(obj) else obj, kind)
+
+
+_C_CALLABLES: Any = (
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+)
+_FIELD_TYPES: Any = types.GetSetDescriptorType, types.MemberDescriptorType, attributes.TUPLE_GETTER
+for _cls in types.FunctionType, *_C_CALLABLES[1:], *_FIELD_TYPES:
+    table.add(_cls.__get__, _get)
+for _cls in types.FunctionType, types.MethodType, types.MethodWrapperType, *_C_CALLABLES:
+    table.add(
+        vars(_cls)["__call__"], lambda t, self, /, *args, **kwargs: calls.call(t, self, list(args), kwargs)
+    )
+for _cls in _FIELD_TYPES[:2]:
+    table.add(_cls.__set__, lambda t, self, obj, value, /: fields.set_(t, self.value, obj, value))
+    table.add(_cls.__delete__, lambda t, self, obj, /: fields.set_(t, self.value, obj, None))
+for _cls in *_C_CALLABLES, *_FIELD_TYPES[:2]:
+    table.add(_cls.__repr__, lambda t, self, /: ConstantVariable(repr(folding.scalar(t, self))))
+table.represent(VariableKind(constant=True, pinned=True), attributes.TUPLE_GETTER)
+table.add(attributes.TUPLE_GETTER, folding.pure(attributes.TUPLE_GETTER))
+
+
+@table.model(types.MethodType)
+def _method(t: Tracer, function: Variable, receiver: Variable, /) -> Variable:
+    if not calls.is_callable(t, function) or operators.is_none(receiver):
+        raise exceptions.error(
+            t,
+            TypeError,
+            "instance must not be None" if operators.is_none(receiver) else "first argument must be callable",
+        )
+    return MethodVariable(types.MethodType, function, receiver)
+
+
+def _same_method(t: Tracer, self: Variable, other: Variable) -> bool:
+    if isinstance(self, MethodVariable) and isinstance(other, MethodVariable):
+        return operators.identical(t, self.receiver, other.receiver) and operators.equal(
+            t, self.function, other.function
+        )
+    return operators.identical(t, self, other)
+
+
+def _add_method_type(cls: Any) -> None:
+    def forwarded(name: str) -> Field:
+        def get(t: Tracer, self: Variable) -> Variable | None:
+            if not isinstance(self, MethodVariable):
+                return reads.read_fixed(t, getattr(folding.scalar(t, self), name))
+            return (
+                self.receiver
+                if name == "__self__"
+                else self.function
+                if name == "__func__"
+                else attributes.find(t, self.function, name) or NONE
+            )
+
+        return Field(get)
+
+    for name in {
+        "__self__",
+        "__func__",
+        "__name__",
+        "__qualname__",
+        "__doc__",
+        "__module__",
+        "__text_signature__",
+    } & vars(cls).keys():
+        table.add(vars(cls)[name], forwarded(name))
+    table.add(
+        cls.__eq__,
+        lambda t, self, other, /: (
+            ConstantVariable(_same_method(t, self, other)) if other.cls is cls else NOT_IMPLEMENTED
+        ),
+    )
+    table.add(
+        cls.__ne__,
+        lambda t, self, other, /: (
+            ConstantVariable(not _same_method(t, self, other)) if other.cls is cls else NOT_IMPLEMENTED
+        ),
+    )
+    table.model(cls.__lt__, cls.__le__, cls.__gt__, cls.__ge__)(lambda t, self, other, /: NOT_IMPLEMENTED)
+    table.add(cls.__hash__, _hash_method)
+
+
+def _hash_method(t: Tracer, self: Variable, /) -> Variable:
+    if isinstance(self, MethodVariable):
+        return calls.call_real(t, _combined_hash, self.receiver, self.function)
+    return ConstantVariable(hash(folding.scalar(t, self)))
+
+
+def _combined_hash(receiver: object, function: object) -> int:
+    return object.__hash__(receiver) ^ hash(function)
+
+
+for _cls in types.MethodType, types.BuiltinMethodType, types.MethodWrapperType:
+    _add_method_type(_cls)
+table.polyfill(types.MethodType.__repr__)(
+    lambda self, /: f"<bound method {getattr(self.__func__, '__qualname__', '?')} of {self.__self__!r}>"
+)
+
+
+def _set_contents(t: Tracer, cell: CellVariable, value: Variable | None) -> None:
+    will_mutate(t, cell)
+    cell.content = value
+
+
+def _contents(t: Tracer, cell: CellVariable) -> Variable:
+    content = reads.read_cell(t, cell)
+    if content is None:
+        raise exceptions.error(t, ValueError, "Cell is empty")
+    return content
+
+
+table.add(types.CellType.cell_contents, Field(_contents, _set_contents))
+table.add(types.CellType, lambda t, content=None, /: frames.new_cell(content))
+
+
+def _slot(t: Tracer, obj: ObjectVariable, field: Any) -> Variable:
+    return reads.read_slot(t, obj, field) or NONE
+
+
+def _add_wrapper(base: Any) -> None:
+    function = vars(base)["__func__"]
+
+    @table.model(base.__init__)
+    def init(t: Tracer, self: ObjectVariable, wrapped: Variable, /) -> None:
+        write_slot(t, self, function, wrapped)
+        for name in "__module__", "__name__", "__qualname__", "__doc__":
+            if (value := attributes.find(t, wrapped, name)) is not None:
+                attributes.generic_set(t, self, name, value)
+
+    def rebuild(t: Tracer, self: ObjectVariable) -> tuple[Any, list[Variable]]:
+        return _rewrapped, [ConstantVariable(base), attributes.class_of(t, self), _slot(t, self, function)]
+
+    table.add(
+        base.__new__, lambda t, cls, /, *args, **kwargs: ObjectVariable(classes.subtype_to_make(t, cls, base))
+    )
+    table.add(vars(base)["__wrapped__"], Field(lambda t, self: _slot(t, self, function)))
+    table.add(
+        base.__isabstractmethod__,
+        Field(
+            lambda t, self: operators.to_bool(
+                t, attributes.find(t, _slot(t, self, function), "__isabstractmethod__") or FALSE
+            )
+        ),
+    )
+    table.represent(VariableKind(rebuild=rebuild), base)
+
+
+def _rewrapped(base: Any, cls: type, *parts: Any) -> Any:
+    made = base.__new__(cls)
+    base.__init__(made, *parts)
+    return made
+
+
+_add_wrapper(staticmethod)
+_add_wrapper(classmethod)
+_STATIC, _BY_CLASS = vars(staticmethod)["__func__"], vars(classmethod)["__func__"]
+table.add(staticmethod.__get__, lambda t, self, obj, owner=None, /: _slot(t, self, _STATIC))
+table.add(
+    vars(staticmethod)["__call__"],
+    lambda t, self, /, *args, **kwargs: calls.call(t, _slot(t, self, _STATIC), list(args), kwargs),
+)
+_CLASSMETHOD_CHAINS = sys.version_info < (3, 13)
+
+
+@table.model(classmethod.__get__)
+def _bind_class(t: Tracer, self: ObjectVariable, obj: Variable, owner: Variable = NONE, /) -> Variable:
+    function, cls = (
+        _slot(t, self, _BY_CLASS),
+        attributes.class_of(t, obj) if operators.is_none(owner) else owner,
+    )
+    if (
+        _CLASSMETHOD_CHAINS
+        and function.cls is not types.FunctionType
+        and (getter := attributes.lookup(t, function.cls, "__get__"))
+    ):
+        return calls.call(t, getter, [function, cls, cls])
+    return MethodVariable(types.MethodType, function, cls)
+
+
+_ACCESSORS = property.fget, property.fset, property.fdel
+_PROPERTY_DOC = vars(property)["__doc__"]
+table.add(
+    property.__new__,
+    lambda t, cls, /, *args, **kwargs: ObjectVariable(classes.subtype_to_make(t, cls, property)),
+)
+table.represent(
+    VariableKind(
+        rebuild=lambda t, self: (
+            _rewrapped,
+            [
+                ConstantVariable(property),
+                attributes.class_of(t, self),
+                *[_slot(t, self, field) for field in (*_ACCESSORS, _PROPERTY_DOC)],
+            ],
+        )
+    ),
+    property,
+)
+
+
+@table.model(property.__init__)
+def _init_property(
+    t: Tracer,
+    self: ObjectVariable,
+    /,
+    fget: Variable = NONE,
+    fset: Variable = NONE,
+    fdel: Variable = NONE,
+    doc: Variable = NONE,
+) -> None:
+    for field, value in zip((*_ACCESSORS, _PROPERTY_DOC), (fget, fset, fdel, doc)):
+        write_slot(t, self, field, value)
+    inherited = operators.is_none(doc) and not operators.is_none(fget) and attributes.find(t, fget, "__doc__")
+    t.memo["doc of getter", self] = bool(inherited)
+    if isinstance(inherited, Variable):
+        write_slot(t, self, _PROPERTY_DOC, inherited) if self.cls is property else attributes.assign(
+            t, self, "__doc__", inherited
+        )
+
+
+table.add(_PROPERTY_DOC, Field(set=lambda t, self, value: write_slot(t, self, _PROPERTY_DOC, value or NONE)))
+
+
+@table.model(property.__set_name__)  # type: ignore[attr-defined]
+def _name_property(t: Tracer, self: ObjectVariable, /, *args: Variable) -> None:
+    if len(args) != 2:
+        raise exceptions.error(
+            t, TypeError, f"__set_name__() takes 2 positional arguments but {len(args)} were given"
+        )
+    t.memo["name", self] = args[1]
+
+
+def _use_property(t: Tracer, self: ObjectVariable, index: int, obj: Variable, *args: Variable) -> Variable:
+    accessor = _slot(t, self, _ACCESSORS[index])
+    if not operators.is_none(accessor):
+        return calls.call(t, accessor, [obj, *args])
+    # A real property that is just as empty words the error.
+    empty = self.real if self.source is not None else property()
+    if ("name", self) in t.memo and self.source is None:
+        empty.__set_name__(None, folding.scalar(t, t.memo["name", self]))
+    shell = type(obj.cls.__name__, (), {"__qualname__": obj.cls.__qualname__})()
+    folding.Bridge(t).run(
+        getattr(property, ("__get__", "__set__", "__delete__")[index]), empty, shell, *[None] * len(args)
+    )
+    raise Unsupported("A property changed while it was being traced.")
+
+
+table.add(
+    property.__get__,
+    lambda t, self, obj, owner=None, /: self if operators.is_none(obj) else _use_property(t, self, 0, obj),
+)
+table.add(property.__set__, lambda t, self, obj, value, /: _use_property(t, self, 1, obj, value) and None)
+table.add(property.__delete__, lambda t, self, obj, /: _use_property(t, self, 2, obj) and None)
+
+
+def _add_copier(index: int, name: str) -> None:
+    @table.model(vars(property)[name])
+    def copy(t: Tracer, self: ObjectVariable, function: Variable, /) -> Variable:
+        parts = [_slot(t, self, field) for field in (*_ACCESSORS, _PROPERTY_DOC)]
+        from_getter = t.memo.get(("doc of getter", self))
+        if from_getter is None:
+            from_getter = operators.identical(t, parts[3], attributes.find(t, parts[0], "__doc__") or NONE)
+        parts[index] = parts[index] if operators.is_none(function) else function
+        made = calls.call(t, attributes.class_of(t, self), [*parts[:3], NONE if from_getter else parts[3]])
+        if ("name", self) in t.memo:
+            t.memo["name", made] = t.memo["name", self]
+        return made
+
+
+for _index, _name in enumerate(["getter", "setter", "deleter"]):
+    _add_copier(_index, _name)
+
+
+def _is_abstract(t: Tracer, self: ObjectVariable) -> Variable:
+    flags = (attributes.find(t, _slot(t, self, field), "__isabstractmethod__") for field in _ACCESSORS)
+    return TRUE if any(flag and operators.truth(t, flag) for flag in flags) else FALSE
+
+
+table.add(property.__isabstractmethod__, Field(_is_abstract))

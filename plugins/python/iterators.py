@@ -1,0 +1,197 @@
+"""`iter`, `next`, the built-in iterators, and generators."""
+
+from __future__ import annotations
+
+import operator
+import re
+import sys
+import types
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import Any
+
+from ...core.errors import UnsupportedValue
+from ...core.protocol import attributes, calls, exceptions, generators, iteration, operators
+from ...core.state import collections, reads
+from ...core.state.guards import EQUALS
+from ...core.tables import Field, ModelTable, VariableKind
+from ...core.tracer import Tracer
+from ...variables import (
+    ClassVariable,
+    ConstantVariable,
+    GeneratorVariable,
+    IteratorVariable,
+    ListVariable,
+    ObjectVariable,
+    Source,
+    TupleVariable,
+    Variable,
+)
+from ...variables.sources import called
+from ...variables.values import NONE
+from ..polyfills.builtins import CallableIterator, SequenceIterator
+
+table = ModelTable()
+
+
+@table.model(iter)
+def _iter(t: Tracer, obj: Variable, sentinel: Variable | None = None, /) -> Variable:
+    if sentinel is not None:
+        return calls.call_real(t, CallableIterator, obj, sentinel)
+    if attributes.lookup(t, obj.cls, "__iter__") is None and attributes.lookup(t, obj.cls, "__getitem__"):
+        return calls.call_real(t, SequenceIterator, obj)
+    return iteration.get_iterator(t, obj)
+
+
+@table.model(next)
+def _next(t: Tracer, iterator: Variable, default: Variable | None = None, /) -> Variable:
+    return iteration.next_of(t, iterator) if default is None else iteration.advance(t, iterator) or default
+
+
+def _step(t: Tracer, self: Variable, /) -> Variable:
+    if not isinstance(self, IteratorVariable):
+        raise UnsupportedValue(
+            f"The {self.cls.__name__} `{self.source}` was made outside the trace.", "Pass a list instead."
+        )
+    item = iteration.advance(t, self)
+    if item is None:
+        raise exceptions.stop_iteration(t)
+    return item
+
+
+_SAMPLES: list[Any] = [[], (), "", "é", b"", bytearray(), range(0), range(2**70), set(), deque()]
+_SAMPLES += [
+    view for mapping in ({}, OrderedDict()) for view in (mapping.keys(), mapping.values(), mapping.items())
+]
+_TYPES: set[Any] = {type(iter(sample)) for sample in _SAMPLES} | {type(re.finditer("", ""))}
+_TYPES |= {type(reversed(sample)) for sample in _SAMPLES if hasattr(sample, "__reversed__")}
+for _cls in _TYPES:
+    table.add(_cls.__iter__, lambda t, self, /: self)
+    table.add(_cls.__next__, _step)
+    if hasattr(_cls, "__length_hint__"):
+        table.add(_cls.__length_hint__, lambda t, self, /: ConstantVariable(operator.length_hint(self.host)))
+
+
+def _walked(iterator: Any) -> Any:
+    return iterator.__reduce__()[1][0]
+
+
+def _place(iterator: Any) -> Any:
+    return iterator.__reduce__()[2:]
+
+
+def _read_iterator(t: Tracer, value: Any, source: Source) -> Variable:
+    """An outside iterator over a sequence: a new one at the same place. Its steps are replayed."""
+    sequence: Any = reads.read(t, _walked(value), called(_walked, source))
+    t.guards.append((called(_place, source), EQUALS, _place(value)))
+    containers = isinstance(sequence, ListVariable | TupleVariable)
+    host = value.__reduce__()[0](collections.items_of(t, sequence) if containers else sequence.value)
+    if _place(value) not in ((), (None,)):
+        host.__setstate__(*_place(value))
+    iterator = IteratorVariable(type(value), host, None if containers else ConstantVariable)
+    t.queries["walked", iterator] = sequence
+    return iterator
+
+
+def _recipe(t: Tracer, iterator: IteratorVariable) -> tuple[Callable[..., Any], list[Variable]]:
+    """An iterator over something immutable leaves the trace as one over what is left."""
+    function, (sequence,), *place = iterator.host.__reduce__()  # type: ignore[misc]
+    walked = TupleVariable(tuple, sequence) if type(sequence) is tuple else ConstantVariable(sequence)
+    return _resumed, [walked, ConstantVariable(place[0] if place else None)]
+
+
+def _resumed(sequence: Any, place: int | None) -> Any:
+    iterator = iter(sequence)
+    if place is not None:
+        iterator.__setstate__(place)
+    return iterator
+
+
+table.represent(VariableKind(read=_read_iterator), type(iter([])), type(reversed([])))
+table.represent(
+    VariableKind(read=_read_iterator, rebuild=_recipe),
+    *[type(iter(sample)) for sample in ((), "", "é", range(0))],
+)
+
+
+def _own(generator: Variable) -> GeneratorVariable:
+    if not isinstance(generator, GeneratorVariable):
+        raise UnsupportedValue(
+            f"The generator `{generator.source}` was started outside the trace.", "Pass a list instead."
+        )
+    return generator
+
+
+def _yielded(t: Tracer, step: tuple[Variable, bool]) -> Variable:
+    if step[1]:
+        raise exceptions.stop_iteration(t, step[0])
+    return step[0]
+
+
+@table.model(types.GeneratorType.__next__)
+def _generator_next(t: Tracer, self: Variable, /) -> Variable:
+    return _yielded(t, generators.resume(t, _own(self)))
+
+
+@table.model(types.GeneratorType.send, types.CoroutineType.send)
+def _send(t: Tracer, self: Variable, value: Variable, /) -> Variable:
+    return _yielded(t, generators.resume(t, _own(self), value))
+
+
+@table.model(types.GeneratorType.throw, types.CoroutineType.throw)
+def _throw(
+    t: Tracer, self: Variable, kind: Variable, value: Variable = NONE, traceback: Variable = NONE, /
+) -> Variable:
+    if traceback.cls not in (types.NoneType, types.TracebackType):
+        raise exceptions.error(t, TypeError, "throw() third argument must be a traceback object")
+    exception = kind
+    if isinstance(kind, ClassVariable) and issubclass(kind.real, BaseException):
+        arguments = (
+            []
+            if operators.is_none(value)
+            else list(value.items)
+            if isinstance(value, TupleVariable)
+            else [value]
+        )
+        exception = value if issubclass(value.cls, kind.real) else calls.call(t, kind, arguments)
+    elif issubclass(kind.cls, BaseException) and not operators.is_none(value):
+        raise exceptions.error(t, TypeError, "instance exception may not have a separate value")
+    if not (isinstance(exception, ObjectVariable) and issubclass(exception.cls, BaseException)):
+        text = f"exceptions must be classes or instances deriving from BaseException, not {attributes.type_name(kind)}"
+        raise exceptions.error(t, TypeError, text)
+    given = [kind] if value is NONE and traceback is NONE else [kind, value, traceback]
+    return _yielded(t, generators.throw(t, _own(self), exception, given))
+
+
+@table.model(types.GeneratorType.close, types.CoroutineType.close)
+def _close(t: Tracer, self: Variable, /) -> Variable:
+    value = generators.close(t, _own(self))
+    return value if _CLOSE_RETURNS else NONE
+
+
+_CLOSE_RETURNS = sys.version_info >= (3, 13)
+table.add(types.GeneratorType.__iter__, lambda t, self, /: self)
+
+
+def _add_generator_fields(cls: Any, prefix: str, delegate: str) -> None:
+    getters: dict[str, Callable[[GeneratorVariable], Any]] = {
+        "running": lambda self: self.running,
+        "suspended": lambda self: self.frame is not None and self.started and not self.running,
+        "code": lambda self: self.real,
+    }
+    for name, getter in getters.items():
+        table.add(
+            vars(cls)[f"{prefix}_{name}"],
+            Field(lambda t, self, getter=getter: ConstantVariable(getter(_own(self)))),
+        )
+    table.add(
+        vars(cls)[f"{prefix}_{delegate}"], Field(lambda t, self: generators.delegate_of(_own(self)) or NONE)
+    )
+    table.add(
+        vars(cls)[f"{prefix}_frame"],
+        Field(lambda t, self: ObjectVariable(types.FrameType) if _own(self).frame else NONE),
+    )
+
+
+_add_generator_fields(types.GeneratorType, "gi", "yieldfrom")
+_add_generator_fields(types.CoroutineType, "cr", "await")

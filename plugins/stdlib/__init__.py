@@ -1,0 +1,7 @@
+"""The parts of the standard library that are written in C, or that reach outside the program."""
+
+from ...core.tables import ModelTable
+from . import caching, introspection, output, randomness, text, threads
+
+table = ModelTable()
+table.include(caching.table, introspection.table, output.table, randomness.table, text.table, threads.table)

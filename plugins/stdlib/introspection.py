@@ -1,0 +1,163 @@
+"""`sys`, `importlib`, `typing` and `weakref`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+import types
+import typing
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from ...core import tracing
+from ...core.bytecode import frames
+from ...core.errors import Unsupported, UnsupportedValue
+from ...core.protocol import attributes, exceptions, folding, imports, operators
+from ...core.state import reads
+from ...core.tables import Field, ModelTable, VariableKind
+from ...core.tracer import Tracer
+from ...variables import BoxedVariable, ConstantVariable, ObjectVariable, Variable
+from ...variables.values import NONE
+
+table = ModelTable()
+_typing: Any = typing
+
+table.add(sys.getrecursionlimit, lambda t: reads.query(t, tracing.real_recursion_limit))
+table.add(sys.getfilesystemencoding, folding.pure(sys.getfilesystemencoding))
+table.add(
+    importlib.util.find_spec,
+    lambda t, name, /: (
+        ObjectVariable(importlib.machinery.ModuleSpec)
+        if operators.truth(t, reads.query(t, imports.can_be_found, folding.scalar(t, name)))
+        else NONE
+    ),
+)
+
+
+@table.model(importlib.import_module)
+def _import_module(t: Tracer, /, name: Variable, package: Variable = NONE) -> Variable:
+    absolute = folding.Bridge(t).run(
+        importlib.util.resolve_name, folding.scalar(t, name), folding.scalar(t, package)
+    )
+    return imports.import_module(t, absolute, None, ("__name__",), 0)
+
+
+@table.model(__import__)
+def _import(
+    t: Tracer, /, name: Variable, globals: Variable = NONE, locals: Variable = NONE, fromlist: Variable = NONE
+) -> Variable:
+    return imports.import_module(t, folding.scalar(t, name), None, folding.to_python(t, fromlist), 0)
+
+
+def _frame_at(t: Tracer, frame: Any, depth: int) -> Variable:
+    while frame is not None and (frame.function.globals.fixed or (depth := depth - 1) >= 0):
+        frame = frame.caller
+    if frame is None:
+        raise Unsupported("The program looks at the frames of its caller.")
+    made = ObjectVariable(types.FrameType)
+    made.real = frame
+    return made
+
+
+table.add(
+    sys._getframe, lambda t, depth=None, /: _frame_at(t, t.frame, folding.scalar(t, depth) if depth else 0)
+)
+if hasattr(sys, "_getframemodulename"):
+    table.polyfill(sys._getframemodulename)(lambda depth=0: sys._getframe(depth).f_globals.get("__name__"))
+_FRAME_FIELDS: dict[str, Callable[..., Variable]] = {
+    "f_globals": lambda t, frame: frame.function.globals,
+    "f_code": lambda t, frame: ConstantVariable(frame.code.real),
+    "f_lineno": lambda t, frame: ConstantVariable(frame.location().line),
+    "f_back": lambda t, frame: _frame_at(t, frame, 1),
+}
+
+
+def _own_frame(frame: Any) -> Any:
+    if not isinstance(frame.real, frames.Frame):
+        raise Unsupported("The program looks into a frame that is not running.")
+    return frame.real
+
+
+for _name, _getter in _FRAME_FIELDS.items():
+    table.add(
+        vars(types.FrameType)[_name], Field(lambda t, frame, getter=_getter: getter(t, _own_frame(frame)))
+    )
+
+
+def _add_type_expression(function: Any) -> None:
+    """Annotations are made of constants and classes, and `typing` keeps them in caches of its own."""
+
+    @table.model(function)
+    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+        bridge = folding.Bridge(t, proxies=False)
+        return bridge.back(
+            bridge.run(
+                function, *map(bridge.over, args), **{name: bridge.over(arg) for name, arg in kwargs.items()}
+            ),
+            pin=True,
+        )
+
+
+_FORMS = [cls for cls in vars(typing).values() if isinstance(cls, type) and issubclass(cls, _typing._Final)]
+table.represent(
+    VariableKind(pinned=True), *_FORMS, typing.TypeVar, typing.ParamSpec, typing.TypeVarTuple, typing.NewType
+)
+for _cls in *_FORMS, typing.TypeVar, typing.Generic, typing.Annotated, typing.Union:
+    for _name in "__getitem__", "__class_getitem__", "__or__", "__ror__":
+        if isinstance(_cls, type) and _name in vars(_cls):
+            _add_type_expression(getattr(vars(_cls)[_name], "__func__", vars(_cls)[_name]))
+for _cls in typing.TypeVar, typing.ParamSpec, typing.TypeVarTuple:
+    _add_type_expression(_cls)
+table.add(_typing._idfunc, lambda t, value, /: value) if hasattr(typing, "_idfunc") else None
+
+
+@table.model(weakref.ref)
+def _new_reference(t: Tracer, target: Variable, callback: Variable = NONE, /) -> Variable:
+    if not operators.is_none(callback):
+        raise UnsupportedValue(
+            "A weak reference has a callback, and a trace cannot tell when objects die.",
+            "Make it outside the traced function.",
+        )
+    if not target.cls.__weakrefoffset__:
+        raise exceptions.error(
+            t, TypeError, f"cannot create weak reference to '{attributes.type_name(target)}' object"
+        )
+    return BoxedVariable(weakref.ref, target)
+
+
+@table.model(vars(weakref.ref)["__call__"])
+def _dereference(t: Tracer, self: ObjectVariable, /) -> Variable:
+    if not isinstance(self, BoxedVariable):
+        return reads.query(t, vars(weakref.ref)["__call__"], self)
+    if self.payload.source is None and not _is_in_use(t, self.payload):
+        raise Unsupported("A weak reference is followed to an object made in the trace, which may have died.")
+    return self.payload
+
+
+def _is_in_use(t: Tracer, target: Variable) -> bool:
+    """Whether a running frame still reaches `target`, so that it is certainly alive."""
+    pending, seen, frame = [], set(), t.frame
+    while frame is not None:
+        pending, frame = pending + frame.locals + frame.stack, frame.caller
+    while pending:
+        value = pending.pop()
+        if value is target:
+            return True
+        if isinstance(value, ObjectVariable) and id(value) not in seen:
+            seen.add(id(value))
+            pending += [value.dict, getattr(value, "content", None), *(value.slots or {}).values()]
+            pending += [*(getattr(value, "items", None) or ()), *getattr(value, "entries", {}).values()]
+    return False
+
+
+table.represent(VariableKind(rebuild=lambda t, self: (weakref.ref, [self.payload])), weakref.ref)
+table.polyfill(weakref.ref.__hash__)(lambda self, /: hash(self()))
+table.polyfill(weakref.ref.__eq__)(
+    lambda self, other, /: (
+        (self is other or (self() is not None and self() == other()))
+        if isinstance(other, weakref.ref)
+        else NotImplemented
+    )
+)

@@ -1,0 +1,227 @@
+"""Printing, warnings and logging. Their text is worked out in the trace, and sent after the graph has run."""
+
+from __future__ import annotations
+
+import io
+import logging
+import sys
+import warnings
+from typing import Any
+
+from ...core.errors import Unsupported, refuse
+from ...core.protocol import attributes, calls, classes, exceptions, folding, operators
+from ...core.state import dicts, reads
+from ...core.state.writes import changed_entries, defer
+from ...core.tables import ModelTable, VariableKind
+from ...core.tracer import Tracer
+from ...variables import (
+    ConstantVariable,
+    ConstDictVariable,
+    NativeVariable,
+    ObjectVariable,
+    RuntimeTextVariable,
+    TupleVariable,
+    Variable,
+)
+from ...variables.values import NONE
+from ..python.constants import fold_functions, fold_methods
+
+table = ModelTable()
+_warnings: Any = warnings
+
+table.represent(VariableKind(native=True), io.StringIO, io.BytesIO)
+fold_functions(table, io.StringIO, io.BytesIO)
+fold_methods(table, io.StringIO, io.BytesIO)
+
+
+@table.polyfill(print)
+def _print(*values: Any, sep: Any = " ", end: Any = "\n", file: Any = None, flush: Any = False) -> None:
+    file = sys.stdout if file is None else file
+    for name, text in ("sep", sep), ("end", end):
+        if text is not None and not isinstance(text, str):
+            raise TypeError(f"{name} must be None or a string, not {type(text).__name__}")
+    if file is not None:
+        for index, value in enumerate(values):
+            if index:
+                file.write(" " if sep is None else sep)
+            file.write(str(value))
+        file.write("\n" if end is None else end)
+        if flush:
+            file.flush()
+
+
+def _add_stream_method(method: Any) -> None:
+    @table.model(method)
+    def model(t: Tracer, self: ObjectVariable, /, *args: Variable) -> Variable:
+        if isinstance(self, NativeVariable):
+            return folding.fold(t, method, [self, *args], {})
+        if any(arg.cls is not str for arg in args):
+            raise Unsupported("Something other than a str is written to a text stream.")
+        defer(t, f"{method.__name__} to {self.source}", method, self, *args)
+        return NONE if not args or isinstance(args[0], RuntimeTextVariable) else operators.length(t, args[0])
+
+
+for _method in io.StringIO.write, io.TextIOWrapper.write, io.TextIOWrapper.flush, io.StringIO.flush:
+    _add_stream_method(_method)
+
+
+def _caller(t: Tracer, level: int) -> Any:
+    """The frame of the program that is `level` calls up, counting from 1. None beyond the traced function."""
+    frame = t.frame
+    while frame is not None and (frame.function.globals.fixed or (level := level - 1) > 0):
+        frame = frame.caller
+    return frame
+
+
+def _action(filters: list[Any], category: type, text: str, module: str, line: int) -> Any:
+    for action, pattern, kind, where, number in filters:
+        in_module = where is None or (where == module if isinstance(where, str) else where.match(module))
+        if (
+            (pattern is None or pattern.match(text))
+            and issubclass(category, kind)
+            and in_module
+            and number in (0, line)
+        ):
+            return action
+    return _warnings.defaultaction
+
+
+def _is_error(category: type, text: str, module: str, line: int) -> bool:
+    return bool(_action(warnings.filters, category, text, module, line) == "error")  # type: ignore[arg-type]
+
+
+def _issue(message: Any, category: Any, file: str, line: int, names: dict[str, Any]) -> None:
+    warnings.warn_explicit(
+        message,
+        category,
+        file,
+        line,
+        names.get("__name__", "<string>"),
+        names.setdefault("__warningregistry__", {}),
+    )
+
+
+def _issue_inside(message: Any, category: Any, file: str, line: int, module: str) -> None:
+    """The filters have been changed in the trace, so they are applied in the trace."""
+    warning = message if isinstance(message, Warning) else category(message)
+    action = _action(warnings.filters, category, str(warning), module, line)  # type: ignore[arg-type]
+    if action == "error":
+        raise warning
+    if action not in ("ignore", "always"):
+        refuse("A warning is shown only once, under filters that were set inside the trace.")
+    if action == "always":
+        _warnings._showwarnmsg(_warnings.WarningMessage(warning, category, file, line))
+
+
+@table.model(warnings.warn)
+def _warn(
+    t: Tracer,
+    /,
+    message: Variable,
+    category: Any = NONE,
+    stacklevel: Variable = ConstantVariable(1),
+    source: Variable = NONE,
+) -> None:
+    if issubclass(message.cls, Warning):
+        category = attributes.class_of(t, message)
+    elif operators.is_none(category):
+        category = reads.class_variable(t, UserWarning)
+    if not (isinstance(getattr(category, "real", None), type) and issubclass(category.real, Warning)):
+        raise exceptions.error(
+            t, TypeError, f"category must be a Warning subclass, not '{attributes.type_name(category)}'"
+        )
+    frame = _caller(t, folding.scalar(t, stacklevel)) or t.outermost
+    place, names = frame.location(), frame.function.globals
+    module = dicts.lookup(t, names, "__name__") or ConstantVariable("<string>")
+    where = ConstantVariable(place.file), ConstantVariable(place.line)
+    if any(
+        id(variable) in t.mutated
+        for variable in (t.outside.get(id(vars(warnings))), t.outside.get(id(warnings.filters)))
+    ):
+        state = t.outside.get(id(vars(warnings)))
+        if not isinstance(state, ConstDictVariable) or any(changed_entries(state)):
+            calls.call_real(t, _issue_inside, message, category, *where, module)
+            return
+    text = operators.to_text(t, message, "__str__")
+    pattern_text = "" if isinstance(text, RuntimeTextVariable) else folding.scalar(t, text)
+    if operators.truth(
+        t,
+        reads.query(
+            t,
+            _is_error,
+            next(base.real for base in classes.mro_of(t, category) if base.source),
+            pattern_text,
+            folding.scalar(t, module),
+            place.line,
+        ),
+    ):
+        raise exceptions.throw(
+            t, message if issubclass(message.cls, Warning) else calls.call(t, category, [message])
+        )  # type: ignore[arg-type]
+    defer(t, f"warn {pattern_text[:60]!r}", _issue, message, category, *where, names)
+
+
+table.model(
+    *[
+        getattr(warnings, name)
+        for name in ("_filters_mutated", "_filters_mutated_lock_held", "_acquire_lock", "_release_lock")
+        if hasattr(warnings, name)
+    ]
+)(lambda t: None)
+
+
+@table.model(logging.Logger.isEnabledFor)
+def _is_enabled(t: Tracer, self: ObjectVariable, level: Variable, /) -> Variable:
+    if self.source is None or id(self.dict) in t.mutated:
+        raise Unsupported("A logger is made or changed inside the trace.", "Set it up outside.")
+    return reads.query(t, logging.Logger.isEnabledFor, self, folding.scalar(t, level))
+
+
+def _emit(
+    logger: logging.Logger,
+    level: int,
+    message: Any,
+    args: Any,
+    extra: Any,
+    file: str,
+    line: int,
+    function: str,
+) -> None:
+    logger.handle(logger.makeRecord(logger.name, level, file, line, message, args, None, function, extra))
+
+
+def _as_it_is_now(t: Tracer, value: Variable) -> bool:
+    """Whether a value will read the same after the graph has run."""
+    if isinstance(value, TupleVariable):
+        return all(_as_it_is_now(t, item) for item in value.items)
+    return not isinstance(value, ObjectVariable)
+
+
+@table.model(logging.Logger._log)
+def _log(
+    t: Tracer, self: Variable, /, level: Variable, msg: Variable, args: Variable, **options: Variable
+) -> None:
+    if any(operators.truth(t, options.get(name, NONE)) for name in ("exc_info", "stack_info")):
+        raise Unsupported("A log record asks for a traceback, which a trace does not have.")
+    frame = t.frame
+    while frame is not None and frame.caller is not None and frame.code.real.co_filename == logging.__file__:
+        frame = frame.caller
+    for _ in range(folding.scalar(t, options.get("stacklevel", ConstantVariable(1))) - 1):
+        frame = frame and (frame.caller or frame)
+    assert frame is not None
+    if not (_as_it_is_now(t, msg) and _as_it_is_now(t, args)):
+        msg, args = calls.call_real(t, _formatted, msg, args), TupleVariable(tuple, ())
+    place = frame.location()
+    where = map(ConstantVariable, (place.file, place.line, place.code.co_name))
+    defer(t, f"log to {self.source}", _emit, self, level, msg, args, options.get("extra", NONE), *where)
+
+
+def _formatted(message: Any, args: Any) -> Any:
+    if len(args) == 1 and isinstance(args[0], dict) and args[0]:
+        args = args[0]
+    return str(message) % args if args else str(message)
+
+
+@table.model(logging.getLogger)
+def _get_logger(t: Tracer, /, name: Variable = NONE) -> Variable:
+    return reads.query(t, logging.getLogger, folding.scalar(t, name))

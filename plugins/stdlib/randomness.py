@@ -1,0 +1,36 @@
+"""`random`. Each draw is a node, so that it happens in every call and in the program's order."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+from ...core.errors import UnsupportedCall
+from ...core.tables import ModelTable
+from ...core.tensors import inputs, numbers
+from ...core.tensors.graph import emit
+from ...core.tracer import Tracer
+from ...variables import ObjectVariable, Variable
+
+table = ModelTable()
+
+
+def _add_draw(name: str, cls: type) -> None:
+    method: Any = getattr(random.Random, name)
+
+    @table.model(method)
+    def model(t: Tracer, self: ObjectVariable, /, *args: Variable) -> Variable:
+        if self.source is None or self.cls is not random.Random or not t.options.eager:
+            raise UnsupportedCall(
+                "A number is drawn with `random`, which needs the eager backend and a plain generator from outside.",
+                "Draw it with torch.",
+            )
+        node = emit(t, method, inputs.opaque_input(t, self), *[numbers.node_of(t, arg) for arg in args])
+        node.random = True
+        return numbers.computed(t, node, cls)
+
+
+for _name in "random", "uniform", "gauss", "normalvariate":
+    _add_draw(_name, float)
+for _name in "randint", "randrange", "getrandbits", "_randbelow":
+    _add_draw(_name, int)

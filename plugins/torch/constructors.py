@@ -1,0 +1,141 @@
+"""torch's value types, and the ways to make a tensor that are not plain operations."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from ...core.errors import Unsupported
+from ...core.protocol import attributes, calls, exceptions, folding, iteration, operators
+from ...core.state import reads
+from ...core.tables import ModelTable, VariableKind
+from ...core.tracer import Tracer
+from ...variables import ClassVariable, ObjectVariable, TensorVariable, TupleVariable, Variable
+from ...variables.values import FALSE
+from ..python.constants import fold_functions, fold_methods
+from .operators import operation
+
+table = ModelTable()
+_C: Any = torch._C
+
+table.represent(
+    VariableKind(constant=True, pinned=True), torch.dtype, torch.layout, torch.memory_format, torch.qscheme
+)
+table.represent(VariableKind(constant=True), torch.device, torch.finfo, torch.iinfo)
+table.represent(
+    VariableKind(pinned=True),
+    torch._ops.OperatorBase,
+    torch._ops.OpOverloadPacket,
+    torch._library.custom_ops.CustomOpDef,
+)
+fold_methods(table, torch.dtype, torch.layout, torch.memory_format, torch.device, torch.finfo, torch.iinfo)
+fold_functions(table, torch.device, torch.finfo, torch.iinfo)
+table.add(_C._log_api_usage_once, lambda t, event, /: None)
+
+
+@table.model(_C._nn._parse_to)
+def _parse_to(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+    if args and isinstance(args[0], TensorVariable):
+        args = attributes.get(t, args[0], "device"), attributes.get(t, args[0], "dtype"), *args[1:]
+    return folding.fold(t, _C._nn._parse_to, args, kwargs)
+
+
+@table.model(torch.Size)
+def _size(t: Tracer, sizes: Variable | None = None, /) -> Variable:
+    items = iteration.unpack(t, sizes) if sizes else []
+    for index, item in enumerate(items):
+        if attributes.lookup(t, item.cls, "__index__") is None:
+            raise exceptions.error(
+                t,
+                TypeError,
+                f"torch.Size() takes an iterable of 'int' (item {index} is '{attributes.type_name(item)}')",
+            )
+    return TupleVariable(torch.Size, tuple([operators.index(t, item) for item in items]))
+
+
+@table.model(torch.Size.__getitem__)
+def _size_item(t: Tracer, self: TupleVariable, index: Variable, /) -> Variable:
+    found = calls.call_native(t, tuple.__getitem__, [self, index], {})
+    return TupleVariable(torch.Size, found.items) if isinstance(found, TupleVariable) else found
+
+
+table.polyfill(torch.Size.numel)(lambda self, /: math.prod(self))
+table.polyfill(torch.Size.__add__)(
+    lambda self, other, /: torch.Size((*self, *other)) if isinstance(other, tuple) else NotImplemented
+)
+table.polyfill(torch.Size.__radd__)(
+    lambda self, other, /: torch.Size((*other, *self)) if isinstance(other, tuple) else NotImplemented
+)
+table.polyfill(torch.Size.__mul__, torch.Size.__rmul__)(
+    lambda self, count, /: torch.Size(tuple(self) * count)
+)
+table.polyfill(torch.Size.__repr__)(lambda self, /: f"torch.Size({list(self)})")
+table.polyfill(torch.Size.__reduce__)(lambda self, /: (torch.Size, (tuple(self),)))
+if "__hash__" in vars(torch.Size):
+    table.polyfill(torch.Size.__hash__)(lambda self, /: hash(tuple(self)))
+
+_LEGACY_TYPES = [cls for cls in torch._tensor_classes if not cls.is_sparse]  # type: ignore[attr-defined]
+for _cls in torch.Tensor, *_LEGACY_TYPES:
+    table.add(_cls, operation(_cls, _cls.__name__))
+
+
+@table.model(type(torch.FloatTensor).__instancecheck__)
+def _is_of_legacy_type(t: Tracer, cls: ClassVariable, obj: Variable, /) -> Variable:
+    if not isinstance(obj, TensorVariable):
+        return FALSE
+    return folding.from_python(
+        t,
+        folding.scalar(t, calls.call_method(t, obj, "type")) == f"{cls.real.__module__}.{cls.real.__name__}",
+    )
+
+
+@table.polyfill(torch.autograd.Variable)
+def _variable(data: Any = None, requires_grad: bool = False, volatile: bool = False) -> Any:
+    if data is not None and not isinstance(data, torch.Tensor):
+        raise TypeError(f"Variable data has to be a tensor, but got {type(data).__name__}")
+    made = torch.empty(0) if data is None else data.detach()
+    return made.requires_grad_() if requires_grad else made
+
+
+@table.model(torch.Tensor._make_subclass)
+def _make_subclass(
+    t: Tracer, cls: ClassVariable, data: Variable, require_grad: Variable = FALSE, /
+) -> Variable:
+    if cls.real is not torch.nn.Parameter:
+        raise Unsupported(f"A tensor of the subclass {cls.real.__name__} is made.", "Use a plain tensor.")
+    made = calls.call_method(t, data, "detach")
+    assert isinstance(made, TensorVariable)
+    if not t.options.eager and operators.truth(t, require_grad):
+        raise Unsupported(
+            "A Parameter is made inside the function, which only the eager backend can do.",
+            "Make it in __init__.",
+        )
+    if t.options.eager:
+        made.node.run = _parameter
+        if operators.truth(t, require_grad):
+            calls.call_method(t, made, "requires_grad_")
+    made.cls = torch.nn.Parameter
+    return made
+
+
+def _parameter(data: torch.Tensor) -> torch.Tensor:
+    return torch.nn.Parameter(data.detach(), requires_grad=False)
+
+
+_from_inside_array = operation(torch.from_numpy, "from_numpy")
+
+
+@table.model(torch.from_numpy)
+def _from_numpy(t: Tracer, array: Variable, /) -> Variable:
+    if not isinstance(array, ObjectVariable) or array.source is None:
+        return (
+            calls.call_real(t, torch.as_tensor, array)
+            if array.cls.__name__ == "ndarray"
+            else _from_inside_array(t, array)
+        )
+    if array.cls.__name__ != "ndarray":
+        raise exceptions.error(t, TypeError, f"expected np.ndarray (got {attributes.type_name(array)})")
+    t.memo["shares memory", array] = True
+    return calls.call_method(t, reads.query(t, torch.from_numpy, array), "detach")

@@ -1,0 +1,105 @@
+"""TorchFunctionMode regions that the trace enters. The mode's method is inlined for each operation."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ...core.errors import Unsupported
+from ...core.protocol import attributes, calls, folding
+from ...core.state import collections, reads
+from ...core.tensors import inputs
+from ...core.tracer import Tracer
+from ...variables import TensorVariable, Variable
+
+
+class _Intercepted(BaseException):
+    pass
+
+
+class _Probe(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise _Intercepted(func, types, args, kwargs or {})
+
+
+def _as_torch_passes_it(
+    t: Tracer, function: Any, args: Sequence[Variable], kwargs: dict[str, Variable]
+) -> tuple[Any, Any, Any, Any] | None:
+    """Ask torch what a mode would be given: `x + y` arrives as `Tensor.add`, and defaults may be filled in."""
+    bridge, made = folding.Bridge(t, proxies=False), {}
+
+    def stand_in(value: Variable) -> Any:
+        if isinstance(value, TensorVariable):
+            if id(value) not in made:
+                meta = inputs.meta_of(t, value)
+                made[id(value)] = torch.empty([1] * len(meta.shape), dtype=meta.dtype, device="meta")
+                bridge.origins[id(made[id(value)])] = made[id(value)], value
+            return made[id(value)]
+        if value.cls in (tuple, list):
+            return value.cls(map(stand_in, collections.items_of(t, value)))  # type: ignore[arg-type]
+        return bridge.over(value)
+
+    real_args, real_kwargs = (
+        [stand_in(arg) for arg in args],
+        {name: stand_in(arg) for name, arg in kwargs.items()},
+    )
+    try:
+        with _Probe(), contextlib.suppress(Exception):
+            function(*real_args, **real_kwargs)
+    except _Intercepted as seen:
+        func, types, *rest = seen.args
+        if type(func).__name__ == "method-wrapper":
+            callee: Variable = attributes.get(t, reads.read_fixed(t, func.__self__), func.__name__)
+        else:
+            callee = reads.read_fixed(t, func)
+        return callee, *[bridge.back(part, pin=True) for part in (tuple(types), tuple(rest[0]), rest[1])]  # type: ignore[return-value]
+    return None
+
+
+def dispatch(
+    t: Tracer,
+    function: Any,
+    beneath: Callable[..., Variable],
+    args: Sequence[Variable],
+    kwargs: dict[str, Variable],
+) -> Variable:
+    """Give a call to the innermost mode, which is off while it runs."""
+    passed, modes = _as_torch_passes_it(t, function, args, kwargs), t.function_modes
+    t.function_modes = modes[:-1] if passed else []
+    try:
+        result = (
+            calls.call_method(t, modes[-1], "__torch_function__", *passed)
+            if passed
+            else beneath(t, *args, **kwargs)
+        )
+    finally:
+        t.function_modes = modes
+    if passed and result.cls is type(NotImplemented):
+        raise Unsupported("A TorchFunctionMode returns NotImplemented.")
+    return result
+
+
+def through_modes(function: Any, model: Callable[..., Any]) -> Callable[..., Any]:
+    def guarded(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Any:
+        return dispatch(t, function, model, args, kwargs) if t.function_modes else model(t, *args, **kwargs)
+
+    return guarded
+
+
+class DefaultDevice(TorchFunctionMode):
+    """`with torch.device(...)`. It is traced like a mode of the user's."""
+
+    constructors = frozenset(torch.utils._device._device_constructors())
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in self.constructors and kwargs.get("device") is None:
+            kwargs["device"] = self.device
+        return func(*args, **kwargs)

@@ -1,0 +1,182 @@
+"""Grad mode, autocast, inference mode, TorchFunctionModes, and the rest of torch's global state."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...core.errors import SideEffect, Unsupported
+from ...core.protocol import attributes, calls, exceptions, folding, iteration, operators
+from ...core.state import reads
+from ...core.tables import ModelTable
+from ...core.tensors import modes
+from ...core.tracer import Tracer
+from ...variables import ConstantVariable, Variable
+from ...variables.values import FALSE, NONE
+from .function_modes import DefaultDevice
+
+table = ModelTable()
+_C: Any = torch._C
+_READERS = (
+    "_get_",
+    "get_",
+    "_is_",
+    "is_",
+    "_has_",
+    "_are_",
+    "_len_",
+    "_cuda_get",
+    "_autocast_supported",
+    "_accelerator_get",
+    "_accelerator_is",
+)
+
+
+def _querying(function: Callable[..., Any]) -> Callable[..., Variable]:
+    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+        values = [folding.to_python(t, arg) for arg in (*args, *kwargs.values())]
+        folding.Bridge(t).run(function, *values)
+        return reads.query(t, function, *values)
+
+    return model
+
+
+def state_query(target: Any) -> Callable[..., Variable] | None:
+    """torch's getters of global settings. No setter has a model, so asking before each call is enough."""
+    if type(target) is types.BuiltinFunctionType and target.__name__.startswith(_READERS):
+        if (
+            getattr(_C, target.__name__, None) is target
+            or getattr(_C._functorch, target.__name__, None) is target
+        ):
+            return _querying(target)
+    return None
+
+
+for _function in (
+    torch.cuda.is_available,
+    torch.cuda.device_count,
+    torch.cuda.is_bf16_supported,
+    torch.cuda.is_initialized,
+    torch.backends.cudnn.version,
+    torch.accelerator.is_available,
+):
+    table.add(_function, _querying(_function))
+table.add(_C.is_grad_enabled, lambda t: ConstantVariable(t.modes.grad))
+table.add(_C.is_inference_mode_enabled, lambda t: ConstantVariable(t.modes.inference))
+table.add(_C.get_default_dtype, lambda t: ConstantVariable(t.modes.ambient[2]))
+table.model(_C._get_tracing_state)(lambda t: NONE)
+table.model(_C._is_tracing, _C._are_functorch_transforms_active)(
+    lambda t: FALSE
+)  # The guard on modes sees to both.
+
+
+@table.model(_C._set_grad_enabled)
+def _set_grad_enabled(t: Tracer, /, enabled: Variable) -> None:
+    if enabled.cls is not bool:
+        raise exceptions.error(
+            t,
+            TypeError,
+            f"set_grad_enabled(): argument 'enabled' (position 1) must be bool, not {attributes.type_name(enabled)}",
+        )
+    modes.switch_grad(t, operators.truth(t, enabled))
+
+
+def _add_region(
+    cls: Any, enter: Any, arguments: tuple[str, ...], result: Callable[[Variable], Variable]
+) -> None:
+    @table.model(cls.__enter__)
+    def enter_region(t: Tracer, self: Variable, /) -> Variable:
+        values = [folding.to_python(t, attributes.get(t, self, name)) for name in arguments]
+        t.memo.setdefault(("entered", self), []).append(modes.enter_region(t, enter, *values))
+        return result(self)
+
+    @table.model(cls.__exit__)
+    def exit_region(t: Tracer, self: Variable, /, *exception: Variable) -> None:
+        if not t.memo.get(("entered", self)):
+            raise SideEffect(
+                f"A `{cls.__name__}` region is left that was entered outside the trace.",
+                "Use a `with` block.",
+            )
+        modes.exit_region(t, *t.memo["entered", self].pop())
+
+
+_add_region(
+    torch.autocast,
+    modes.enter_autocast,
+    ("device", "fast_dtype", "_enabled", "_cache_enabled"),
+    lambda self: self,
+)
+_add_region(torch.inference_mode, modes.enter_inference, ("mode",), lambda self: NONE)
+
+
+def _add_autocast_query(function: Any, position: int, fixed_device: str | None) -> None:
+    @table.model(function)
+    def model(t: Tracer, /, device_type: Variable | None = None) -> Variable:
+        device = folding.scalar(t, device_type) if device_type else fixed_device
+        for region in reversed(t.modes.autocast):
+            if device is None or region[0] == device:
+                return ConstantVariable(region[position])
+        return _querying(function)(t, *([device_type] if device_type else []))
+
+
+_add_autocast_query(torch.is_autocast_enabled, 2, "cuda")
+_add_autocast_query(torch.is_autocast_cpu_enabled, 2, "cpu")
+_add_autocast_query(torch.get_autocast_dtype, 1, None)
+_add_autocast_query(torch.get_autocast_cpu_dtype, 1, "cpu")
+_add_autocast_query(torch.get_autocast_gpu_dtype, 1, "cuda")
+_add_autocast_query(torch.is_autocast_cache_enabled, 3, None)
+table.polyfill(_C._is_any_autocast_enabled)(
+    lambda: any(torch.is_autocast_enabled(device) for device in ("cpu", "cuda", "mps", "xpu"))
+)
+
+
+@table.model(_C._push_on_torch_function_stack)
+def _push_mode(t: Tracer, mode: Variable, /) -> None:
+    t.function_modes = [*t.function_modes, mode]
+
+
+@table.model(_C._pop_torch_function_stack)
+def _pop_mode(t: Tracer) -> Variable:
+    if not t.function_modes:
+        raise Unsupported("A TorchFunctionMode is left that was entered outside the trace.")
+    *t.function_modes, mode = t.function_modes
+    return mode
+
+
+table.add(
+    torch.device.__enter__, lambda t, self, /: _push_mode(t, calls.call_real(t, DefaultDevice, self)) or self
+)
+table.add(torch.device.__exit__, lambda t, self, /, *exception: _pop_mode(t) and None)
+table.add(
+    _C._len_torch_function_stack,
+    lambda t: ConstantVariable(len(t.modes.ambient[4] or ()) + len(t.function_modes)),
+)
+table.add(
+    _C._is_torch_function_mode_enabled,
+    lambda t: ConstantVariable(bool(t.modes.ambient[4] or t.function_modes)),
+)
+
+
+@table.model(torch.get_default_device)
+def _default_device(t: Tracer) -> Variable:
+    devices = [mode for mode in t.function_modes if mode.cls is DefaultDevice]
+    return attributes.get(t, devices[-1], "device") if devices else reads.query(t, torch.get_default_device)
+
+
+def _overrides_torch(t: Tracer, /, *args: Variable) -> Variable:
+    """Asked by library code that is being inlined, which then needs nothing special for plain tensors."""
+    for arg in args:
+        if not issubclass(arg.cls, torch.Tensor) and attributes.lookup(t, arg.cls, "__torch_function__"):
+            raise Unsupported(f"A {arg.cls.__name__} takes over torch's functions with `__torch_function__`.")
+    if any(mode.cls is not DefaultDevice for mode in t.function_modes):
+        raise Unsupported(
+            "Under a TorchFunctionMode, a function that is not one of torch's operations asks to be overridden."
+        )
+    return FALSE
+
+
+table.model(_C._has_torch_function_unary, _C._has_torch_function_variadic)(_overrides_torch)
+table.add(_C._has_torch_function, lambda t, items, /: _overrides_torch(t, *iteration.unpack(t, items)))

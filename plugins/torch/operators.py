@@ -1,0 +1,176 @@
+"""Which callables are tensor operations. They are recognised by where torch defines them, not by a list."""
+
+from __future__ import annotations
+
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...core.bytecode import frames
+from ...core.errors import DataDependent, UnsupportedCall, UnsupportedOperation
+from ...core.protocol import attributes, calls
+from ...core.protocol.operators import BINARY, COMPARISONS
+from ...core.state import reads
+from ...core.tensors import inputs, shapes
+from ...core.tensors.operations import NotAnOperand, call_operation
+from ...core.tracer import Tracer
+from ...variables import ConstantVariable, ObjectVariable, TensorVariable, Variable
+from ...variables.values import NOT_IMPLEMENTED
+from . import function_modes
+
+_C: Any = torch._C
+_NAMESPACES = _C._nn, _C._fft, _C._linalg, _C._special, _C._sparse
+_PYTHON_MODULES = {"torch._tensor", "torch.functional", "torch.nn.functional", "torch.nn.init"}
+
+# These answer from metadata. Any other operation that gives a number gives it when the graph runs.
+_LAYOUT_QUERIES = {"stride", "is_contiguous", "dim_order"}
+_QUERIES = _LAYOUT_QUERIES | set(
+    """size numel nelement dim ndimension element_size is_floating_point is_complex is_signed is_conj is_neg
+    is_inference is_same_size get_device result_type can_cast promote_types has_names dense_dim broadcast_shapes
+    is_distributed cudnn_is_acceptable _use_cudnn_rnn_flatten_weight _is_functional_tensor""".split()
+)
+# These reach what a graph does not hold: memory, the autograd engine, or Python objects.
+_BEYOND_A_GRAPH = set(
+    """data_ptr storage untyped_storage _typed_storage storage_type numpy __array__ __dlpack__ __reduce_ex__ __setstate__
+    register_hook register_post_accumulate_grad_hook apply_ map_ map2_ set_ share_memory_ is_shared is_set_to as_subclass
+    _is_view from_file frombuffer __dir__ _make_wrapper_subclass module_load""".split()
+)
+
+_OPERATORS: dict[str, tuple[Callable[..., Any], bool]] = {
+    "__neg__": (operator.neg, False),
+    "__invert__": (operator.invert, False),
+    "__getitem__": (operator.getitem, False),
+    "__setitem__": (operator.setitem, False),
+    **{op.in_place or op.method: (op.function, False) for op in (*BINARY.values(), *COMPARISONS.values())},
+    **{op.reflected: (op.function, True) for op in BINARY.values() if not op.in_place},
+}
+# Each function that Tensor has as a method, with its name there. An operator's name outranks an alias.
+_METHOD_NAMES = {
+    id(member): name
+    for name, member in sorted(vars(torch.Tensor).items(), key=lambda item: item[0] in _OPERATORS)
+    if callable(member)
+}
+
+
+def model_for(target: Any) -> Callable[..., Variable] | None:
+    kind = type(target)
+    if kind is types.BuiltinFunctionType:
+        if getattr(_C._VariableFunctions, target.__name__, None) is target or any(
+            target.__self__ is space for space in _NAMESPACES
+        ):
+            return operation(target, target.__name__)
+    elif kind is types.MethodDescriptorType or kind is types.WrapperDescriptorType:
+        if target.__objclass__ is _C.TensorBase:
+            return operation(target, target.__name__, method=True)
+    elif kind is types.FunctionType:
+        if (
+            target.__globals__.get("__name__") in _PYTHON_MODULES
+            and "handle_torch_function" in target.__code__.co_names
+        ):
+            name = _METHOD_NAMES.get(id(target))
+            return operation(target, name or target.__name__, method=name is not None)
+    elif issubclass(kind, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return operation(target, str(target))
+    elif kind is torch._library.custom_ops.CustomOpDef:
+        return operation(target._opoverload, target._qualname)
+    return None
+
+
+def operation(function: Any, name: str, method: bool = False) -> Callable[..., Variable]:
+    is_python, query = type(function) is types.FunctionType, name in _QUERIES
+    symbol, reflected = _OPERATORS.get(name, (None, False)) if method else (None, False)
+    by_name = name if method else function
+    ordinary = not (is_python or query or symbol or name in _BEYOND_A_GRAPH or name.startswith("squeeze"))
+
+    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+        if t.function_modes:
+            return function_modes.dispatch(t, function, model, args, kwargs)
+        if not ordinary:
+            if name in _BEYOND_A_GRAPH:
+                raise UnsupportedCall(
+                    f"`{name}` reaches beneath a tensor, where a graph cannot follow.",
+                    "Do this outside the traced function.",
+                )
+            if name in _LAYOUT_QUERIES:
+                require_known_layout(t, args[0])
+            elif name.startswith("squeeze"):
+                _decide_ones(t, args, kwargs)
+            if is_python and t.frame is None:
+                return frames.inline(t, reads.read_fixed(t, function), list(args), kwargs)  # type: ignore[arg-type]
+        try:
+            if symbol is not None and not kwargs and (not reflected or type(args[-1]) is not TensorVariable):
+                return call_operation(t, function, args, kwargs, symbol, reflected=reflected)
+            return call_operation(t, function, args, kwargs, by_name, query=query)
+        except (NotAnOperand, DataDependent, UnsupportedOperation) as refusal:
+            if isinstance(refusal, NotAnOperand):
+                if symbol is not None and "item" not in name and _is_unrelated(t, args[-1]):
+                    return NOT_IMPLEMENTED
+                if (converted := _numpy_as_tensors(t, args)) is not None:
+                    return model(t, *converted, **kwargs)
+            if not is_python:
+                raise
+        return frames.inline(t, reads.read_fixed(t, function), list(args), kwargs)  # type: ignore[arg-type]
+
+    return model
+
+
+def _is_unrelated(t: Tracer, other: Variable) -> bool:
+    """Whether torch's argument parser would turn this operand down."""
+    claims = "__torch_function__", "__array__", "__index__", "__float__"
+    return not issubclass(other.cls, list | tuple) and not any(
+        attributes.lookup(t, other.cls, name) for name in claims
+    )
+
+
+def _numpy_as_tensors(t: Tracer, args: tuple[Variable, ...]) -> list[Variable] | None:
+    """An outside array is read afresh in each call, as a tensor on its memory."""
+    arrays = [
+        isinstance(arg, ObjectVariable)
+        and arg.source is not None
+        and arg.cls.__name__ == "ndarray"
+        and arg.cls.__module__ == "numpy"
+        for arg in args
+    ]
+    return (
+        [
+            calls.call_real(t, torch.from_numpy, arg) if is_array else arg
+            for arg, is_array in zip(args, arrays)
+        ]
+        if any(arrays)
+        else None
+    )
+
+
+def require_known_layout(t: Tracer, tensor: Variable) -> None:
+    if isinstance(tensor, TensorVariable):
+        meta = inputs.meta_of(t, tensor)
+        if meta.vague:
+            raise DataDependent(
+                "The strides of this tensor depend on the data.", "Call .contiguous() without asking first."
+            )
+        if meta.symbolic:
+            shapes.of(t).require_honest_strides(meta)
+
+
+def _decide_ones(t: Tracer, args: tuple[Variable, ...], kwargs: dict[str, Variable]) -> None:
+    """`squeeze` is the one operation whose rank depends on a size being 1, so that must be guarded."""
+    tensor = args[0] if args else kwargs.get("input")
+    if not isinstance(tensor, TensorVariable) or not inputs.meta_of(t, tensor).symbolic:
+        return
+    given = [*args[1:], *[value for name, value in kwargs.items() if name == "dim"]]
+    axes = [axis for value in given for axis in getattr(value, "items", None) or [value]]
+    rank = len(tensor.meta.shape)
+    wanted = {axis.value % rank for axis in axes if isinstance(axis, ConstantVariable) and axis.cls is int}
+    for axis, size in enumerate(tensor.meta.shape):
+        if type(size) is not int and (axis in wanted or len(wanted) != len(axes) or not axes):
+            if not size.node.has_hint():
+                if size.node.shape_env._maybe_evaluate_static((size == 1).node.expr) is None:
+                    raise DataDependent(
+                        "`squeeze` meets a size that depends on the data, and may be 1.",
+                        "Name the axes to drop.",
+                    )
+            else:
+                bool(size == 1)

@@ -1,0 +1,151 @@
+"""Reading a tensor's data as Python values, and facts about those values."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...core.control import checks
+from ...core.errors import DataDependent
+from ...core.protocol import calls, folding, operators
+from ...core.tables import ModelTable
+from ...core.tensors import constants, inference, metadata, numbers
+from ...core.tensors.inputs import meta_of
+from ...core.tracer import Tracer
+from ...variables import ConstantVariable, TensorVariable, Variable
+from .function_modes import through_modes
+
+table = ModelTable()
+Base: Any = torch._C.TensorBase
+
+
+def _python_type(dtype: torch.dtype) -> type:
+    if dtype.is_complex:
+        raise DataDependent("A complex number is read out of a tensor.", "Read its real and imaginary parts.")
+    return bool if dtype is torch.bool else float if dtype.is_floating_point else int
+
+
+def _add_reader(method: Any, convert: Callable[[Tracer, TensorVariable], Variable]) -> None:
+    def model(t: Tracer, self: TensorVariable, /) -> Variable:
+        meta = meta_of(t, self)
+        data = constants.data_of(t, self)
+        if data is not None:
+            with inference.quietly():
+                return folding.fold_constants(t, method, data)
+        if method is not Base.tolist:
+            # Whether it fails depends on the number of elements and the dtype, so a small tensor shows the error.
+            count = numbers.from_symbolic(t, metadata.numel(meta))
+            one = operators.decide(
+                t, operators.compare(t, operators.COMPARISONS["=="], count, ConstantVariable(1))
+            )
+            size = 1 if one else folding.scalar(t, count)
+            with inference.quietly():
+                folding.fold_constants(
+                    t,
+                    method,
+                    torch.zeros(
+                        (), dtype=meta.dtype, device="meta" if meta.device.type == "meta" else None
+                    ).expand(size),
+                )
+        return convert(t, self)
+
+    table.add(method, through_modes(method, model))
+
+
+def _item(t: Tracer, tensor: TensorVariable) -> Variable:
+    return checks.read_scalar(t, tensor, _python_type(tensor.meta.dtype))
+
+
+def _truth(t: Tracer, tensor: Any) -> Variable:
+    if tensor.meta.dtype is not torch.bool:
+        tensor = calls.call_real(t, Base.ne, tensor, ConstantVariable(0))
+    return _item(t, tensor)
+
+
+def _converted(cls: type) -> Callable[[Tracer, TensorVariable], Variable]:
+    def convert(t: Tracer, tensor: TensorVariable) -> Variable:
+        number = _item(t, tensor)
+        return number if number.cls is cls else numbers.apply(t, cls, number)
+
+    return convert
+
+
+def _nested_list(tensor: torch.Tensor) -> Any:
+    return [_nested_list(tensor[index]) for index in range(len(tensor))] if tensor.dim() else tensor.item()
+
+
+_add_reader(Base.item, _item)
+_add_reader(Base.tolist, lambda t, tensor: calls.call_real(t, _nested_list, tensor))
+_add_reader(Base.__float__, _converted(float))
+for _method in Base.__int__, Base.__index__:
+    _add_reader(_method, _converted(int))
+for _method in Base.__bool__, Base.is_nonzero, torch.is_nonzero:
+    _add_reader(_method, _truth)
+
+
+@table.polyfill(torch.equal, Base.equal)
+def _equal(input: Any, other: Any) -> Any:
+    return input.shape == other.shape and bool(torch.eq(input, other).all())
+
+
+@table.polyfill(torch.allclose, Base.allclose)
+def _all_close(
+    input: Any, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Any:
+    return bool(torch.isclose(input, other, rtol, atol, equal_nan).all())
+
+
+@table.polyfill(torch.Tensor.__contains__)
+def _contains(self: Any, element: Any, /) -> Any:
+    if not isinstance(element, torch.Tensor | int | float | complex):
+        raise RuntimeError(
+            f"Tensor.__contains__ only supports Tensor or scalar, but you passed in a {type(element)}."
+        )
+    return bool((element == self).any())
+
+
+@table.polyfill(torch._check_with)
+def _check_with(error_type: Any, cond: Any, message: Any) -> None:
+    if not isinstance(cond, bool):
+        raise TypeError(f"cond must be a bool, but got {type(cond)}")
+    if not cond:
+        default = "Expected cond to be True, but got False. (Could this error message be improved? If so, please report an enhancement request to PyTorch.)"
+        raise error_type(default if message is None else str(message()))
+
+
+@table.polyfill(torch._check_is_size)
+def _check_is_size(i: Any, message: Any = None, *, max: Any = None) -> None:
+    torch._check(i >= 0, message)
+    if max is not None:
+        torch._check(i <= max, message)
+
+
+@table.polyfill(torch._assert)
+def _assert(condition: Any, message: Any) -> None:
+    if not condition:
+        raise AssertionError(message)
+
+
+def _add_number_function(function: Any, plain: Callable[..., Any]) -> None:
+    @table.model(function)
+    def model(t: Tracer, /, *args: Variable) -> Variable:
+        if all(isinstance(arg, ConstantVariable) for arg in args):
+            return folding.fold(t, function, args, {})
+        return (
+            numbers.apply(t, function, *args)
+            if len({arg.cls for arg in args}) > 1
+            else calls.call_real(t, plain, *args)
+        )
+
+
+for _function, _plain in {
+    torch.sym_int: int,
+    torch.sym_float: float,
+    torch.sym_not: operator.not_,
+    torch.sym_max: max,
+    torch.sym_min: min,
+}.items():
+    _add_number_function(_function, _plain)

@@ -1,0 +1,243 @@
+"""A tensor's attributes, and the methods that are more than one operation."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...core.errors import DataDependent, Unsupported, UnsupportedCall, refuse
+from ...core.protocol import calls, exceptions, keys, operators
+from ...core.state import reads
+from ...core.state.writes import write_slot
+from ...core.tables import Field, ModelTable
+from ...core.tensors import metadata, numbers, operations
+from ...core.tensors.graph import emit
+from ...core.tensors.inputs import meta_of
+from ...core.tensors.operations import call_operation
+from ...core.tracer import Tracer
+from ...variables import ConstantVariable, ObjectVariable, TensorVariable, TupleVariable, Variable
+from ...variables.values import NONE
+from .function_modes import through_modes
+from .operators import operation, require_known_layout
+
+table = ModelTable()
+Base: Any = torch._C.TensorBase
+Tensor: Any = torch.Tensor
+
+
+def _add_field(name: str, get: Callable[..., Any] | None, set_: Callable[..., None] | None = None) -> None:
+    field = vars(Base)[name]
+    table.add(field, Field(get and through_modes(field.__get__, get), set_))
+
+
+def _add_method(method: Any, model: Callable[..., Any]) -> None:
+    table.add(method, through_modes(method, model))
+
+
+def shape_of(t: Tracer, tensor: TensorVariable) -> TupleVariable:
+    meta = tensor.meta or meta_of(t, tensor)
+    if meta.symbolic:
+        return TupleVariable(torch.Size, tuple([numbers.from_symbolic(t, size) for size in meta.shape]))
+    return TupleVariable(torch.Size, tuple(map(ConstantVariable, meta.shape)))
+
+
+_FROM_META: dict[str, Callable[[Any], Any]] = {
+    "dtype": lambda meta: meta.dtype,
+    "device": lambda meta: meta.device,
+    "layout": lambda meta: meta.layout,
+    "ndim": lambda meta: len(meta.shape),
+    "itemsize": lambda meta: meta.dtype.itemsize,
+    "is_sparse": lambda meta: meta.layout is torch.sparse_coo,
+    "is_sparse_csr": lambda meta: meta.layout is torch.sparse_csr,
+    **{f"is_{kind}": lambda meta: False for kind in ("nested", "quantized", "mkldnn")},
+    **{
+        f"is_{device}": lambda meta, device=device: meta.device.type == device
+        for device in "cpu cuda meta mps xpu xla mtia ipu maia vulkan".split()
+    },  # type: ignore[misc]
+}
+for _name, _read in _FROM_META.items():
+    _add_field(_name, lambda t, tensor, read=_read: ConstantVariable(read(tensor.meta or meta_of(t, tensor))))
+_add_field("shape", shape_of)
+_add_field("nbytes", lambda t, tensor: calls.call_real(t, _byte_count, tensor))
+for _name in "T", "mT", "H", "mH", "real", "imag":
+    _add_field(
+        _name, lambda t, tensor, name=_name: call_operation(t, getattr, [tensor, ConstantVariable(name)], {})
+    )
+
+
+def _byte_count(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+_any_size = operation(Base.size, "size", method=True)
+
+
+@table.model(Base.size)
+def _size(t: Tracer, self: TensorVariable, /, *args: Variable, **kwargs: Variable) -> Variable:
+    if not (kwargs or t.function_modes):
+        shape = meta_of(t, self).shape
+        if not args:
+            return shape_of(t, self)
+        if (
+            len(args) == 1
+            and type(args[0]) is ConstantVariable
+            and args[0].cls is int
+            and -len(shape) <= args[0].value < len(shape)
+        ):
+            return numbers.from_symbolic(t, shape[args[0].value])
+    return _any_size(t, self, *args, **kwargs)
+
+
+_add_method(Base.dim, lambda t, self, /: ConstantVariable(len(meta_of(t, self).shape)))
+
+
+def _certain_meta(t: Tracer, tensor: TensorVariable) -> metadata.TensorMeta:
+    meta = meta_of(t, tensor)
+    if meta.vague and meta.requires_grad:
+        raise DataDependent("Whether this tensor requires grad depends on the branch that runs.")
+    return meta
+
+
+def _from_outside(t: Tracer, tensor: TensorVariable) -> bool:
+    """Whether the real tensor's place in autograd is still what the program sees."""
+    return (
+        tensor.source is not None
+        and meta_of(t, tensor).requires_grad == tensor.real.requires_grad
+        and id(tensor) not in t.mutated
+    )
+
+
+def _is_leaf(t: Tracer, tensor: TensorVariable) -> Variable:
+    if _from_outside(t, tensor):
+        return reads.query(t, Base.is_leaf.__get__, tensor)
+    return ConstantVariable(_certain_meta(t, tensor).is_leaf)
+
+
+def _base(t: Tracer, tensor: TensorVariable) -> Variable:
+    if tensor.source is not None:
+        return reads.query(t, Base._base.__get__, tensor)
+    require_known_layout(t, tensor)
+    outer = tensor.base and tensor.base.source and _base(t, tensor.base)
+    return outer if isinstance(outer, TensorVariable) else tensor.base or NONE
+
+
+def _set_requires_grad(t: Tracer, tensor: TensorVariable, value: Variable | None) -> None:
+    calls.call_method(t, tensor, "requires_grad_", value or NONE)
+
+
+def _grad(t: Tracer, tensor: TensorVariable) -> Variable:
+    return reads.read_slot(t, tensor, Base.grad) or NONE
+
+
+def _set_grad(t: Tracer, tensor: TensorVariable, value: Variable | None) -> None:
+    if isinstance(value, TensorVariable):
+        mine, theirs = meta_of(t, tensor), meta_of(t, value)
+        if (str(mine), mine.device) != (str(theirs), theirs.device) or value is tensor:
+            raise Unsupported(f"A tensor {mine} is given the gradient {theirs}.")
+    elif value is not None and not operators.is_none(value):
+        raise exceptions.error(
+            t,
+            TypeError,
+            f"assigned grad expected to be a Tensor or None but got grad of type {value.cls.__name__}",
+        )
+    write_slot(t, tensor, Base.grad, value or NONE)
+
+
+def _set_data(t: Tracer, tensor: TensorVariable, value: Variable | None) -> None:
+    if not (isinstance(value, TensorVariable) and t.options.eager and t.scope is None):
+        raise Unsupported(
+            "`.data` is assigned to.", "Write in place instead: `with torch.no_grad(): x.copy_(y)`."
+        )
+    old, new = meta_of(t, tensor), meta_of(t, value)
+    if old.device.type != new.device.type or old.layout is not new.layout:
+        raise Unsupported("`.data` is given a tensor of another kind.")
+    node = emit(t, setattr, tensor.node, "data", value.node)
+    node.writes, tensor.storage.constant, value.storage.constant = (tensor.node,), False, False
+    operations.set_meta(
+        t, tensor, metadata.changed(t, new, requires_grad=old.requires_grad, is_leaf=old.is_leaf)
+    )
+    tensor.storage = value.storage
+
+
+_add_field(
+    "requires_grad",
+    lambda t, tensor: ConstantVariable(_certain_meta(t, tensor).requires_grad),
+    _set_requires_grad,
+)
+_add_field("is_leaf", _is_leaf)
+_add_field(
+    "grad_fn",
+    lambda t, tensor: (
+        NONE if operators.truth(t, _is_leaf(t, tensor)) else ObjectVariable(torch._C._FunctionBase)
+    ),
+)
+_add_field("_base", _base)
+_add_field("grad", _grad, _set_grad)
+_add_field("_grad", _grad, _set_grad)
+_add_field(
+    "data", lambda t, tensor: call_operation(t, getattr, [tensor, ConstantVariable("data")], {}), _set_data
+)
+table.add(Tensor.__hash__, lambda t, self, /: ConstantVariable(keys.identity_hash(t, self) << 4))
+
+_any_type = operation(Base.type, "type", method=True)
+
+
+@table.model(Base.type)
+def _type(t: Tracer, self: TensorVariable, /, *args: Variable, **kwargs: Variable) -> Variable:
+    """Without an argument it names the legacy type of the tensor."""
+    if args or kwargs:
+        return _any_type(t, self, *args, **kwargs)
+    meta = meta_of(t, self)
+    name = torch.empty(0, dtype=meta.dtype).type().rpartition(".")[2]
+    parts = (
+        "torch",
+        meta.device.type != "cpu" and meta.device.type,
+        meta.layout is not torch.strided and "sparse",
+        name,
+    )
+    return ConstantVariable(".".join(filter(None, parts)))
+
+
+@table.model(Tensor.__len__)
+def _length(t: Tracer, self: TensorVariable, /) -> Variable:
+    shape = meta_of(t, self).shape
+    if not shape:
+        raise exceptions.error(t, TypeError, "len() of a 0-d tensor")
+    return numbers.from_symbolic(t, shape[0])
+
+
+@table.model(Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+def _backward(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+    hint = (
+        "Return the loss, and call backward() on it outside. The optimizer's step can be traced on its own."
+    )
+    raise UnsupportedCall("A backward pass is run inside the traced function.", hint)
+
+
+@table.polyfill(Tensor.__deepcopy__)
+def _deep_copy(self: Any, memo: dict[int, Any], /) -> Any:
+    if not self.is_leaf:
+        raise RuntimeError(
+            "Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol at the moment."
+        )
+    if self._base is not None or not self.is_contiguous():
+        refuse("A view is deep-copied, which would copy all that it is a view of.")
+    made = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+    if self.grad is not None:
+        made.grad = copy.deepcopy(self.grad, memo)
+    vars(made).update(copy.deepcopy(vars(self), memo))
+    return made
+
+
+def _add_text(method: Any, function: Callable[..., str]) -> None:
+    def model(t: Tracer, self: TensorVariable, /, *args: Variable) -> Variable:
+        return numbers.runtime_text(t, function, self, *args)
+
+    table.add(method, model)
+
+
+_add_text(Tensor.__repr__, repr)
+_add_text(Tensor.__format__, format)

@@ -1,0 +1,74 @@
+"""Pytrees. Their functions are simply inlined; this only names the specs, and reaches plugins' nodes and optree."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch.utils import _pytree as torch_pytree
+
+from .. import pytree
+from ..core.hookspecs import hookimpl
+from ..core.protocol import folding
+from ..core.state import reads
+from ..core.state.guards import EQUALS
+from ..core.tables import ModelTable, VariableKind
+from ..core.tracer import Tracer
+from ..pytree import _registry
+from ..variables import ClassVariable, Source, TreeSpecVariable, Variable
+from ..variables.values import NONE
+
+table = ModelTable()
+table.represent(VariableKind(variable=TreeSpecVariable), pytree.TreeSpec, torch_pytree.TreeSpec)
+
+
+@table.model(_registry.plugin_node)
+def _plugin_node(t: Tracer, cls: ClassVariable, /) -> Variable:
+    """It needs no guard: with other plugins, everything is captured anew."""
+    return NONE if cls.source is None else reads.read_fixed(t, t.plugins.pytree_node(cls.real))
+
+
+@functools.cache
+def _optree_table() -> ModelTable:
+    import optree
+
+    from .polyfills import optree as polyfills
+
+    def read(t: Tracer, real: Any, source: Source) -> Variable:
+        t.guards.append((source, EQUALS, real))
+        return reads.read_fixed(t, polyfills.from_real(real))
+
+    result = ModelTable()
+    result.include(polyfills.table)
+    result.represent(VariableKind(read=read), optree.PyTreeSpec)
+    result.represent(VariableKind(variable=TreeSpecVariable, convert=polyfills.to_real), polyfills.Spec)
+    result.represent(VariableKind(constant=True, pinned=True), optree.PyTreeKind)
+    for reader in polyfills.STATE_READERS:
+        result.add(
+            reader,
+            lambda t, /, *args, reader=reader, **kwargs: reads.query(
+                t, reader, *[folding.to_python(t, arg) for arg in (*args, *kwargs.values())]
+            ),
+        )
+    return result
+
+
+def _is_from_optree(thing: Any) -> bool:
+    module = (
+        getattr(thing, "__module__", None)
+        if isinstance(thing, type) or type(thing).__module__ == "builtins"
+        else None
+    )
+    return type(module) is str and (
+        module.partition(".")[0] == "optree" or module.endswith("polyfills.optree")
+    )
+
+
+@hookimpl
+def treetrace_model(target: object) -> Any:
+    return (_optree_table() if _is_from_optree(target) else table).treetrace_model(target)
+
+
+@hookimpl
+def treetrace_variable(cls: type) -> VariableKind | None:
+    return (_optree_table() if _is_from_optree(cls) else table).treetrace_variable(cls)
