@@ -80,11 +80,14 @@ class MethodVariable(ObjectVariable):
     receiver: Variable
 
 
+_Class = ClassVariable  # attrs would take an annotation that starts with "ClassVar" for one.
+
+
 @attrs.define(eq=False, weakref_slot=False, repr=False)
 class SuperVariable(ObjectVariable):
-    start: ClassVariable
+    start: _Class
     receiver: Variable
-    receiver_class: ClassVariable
+    receiver_class: _Class
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)

@@ -42,6 +42,7 @@ from ...variables.values import (
     IdVariable,
     UnreadConstant,
 )
+from ..errors import Unsupported
 from ..tensors import numbers
 from .guards import EQUALS, IS, LENGTH, TYPE
 
@@ -101,7 +102,10 @@ def query(t: Tracer, function: Callable[..., Any], *args: Any) -> Variable:
     key = function, *[(type(arg), arg) for arg in args]
     if key not in t.queries:
         source = called(function, *[arg.source if isinstance(arg, Variable) else arg for arg in args])
-        value = function(*[current_value(arg) if isinstance(arg, Variable) else arg for arg in args])
+        try:
+            value = function(*[current_value(arg) if isinstance(arg, Variable) else arg for arg in args])
+        except Exception as error:
+            raise Unsupported(f"`{source}` raises {type(error).__name__}: {error}") from None
         t.queries[key] = read(t, value, source)
     return t.queries[key]
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ..tracer import Tracer
 
 _LARGEST_SAMPLE = 2**24
+_TRIAL_FLOATS = 0.125, 0.875, 7.5
 _DATA_DEPENDENT = "GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException"
 
 
@@ -41,6 +42,7 @@ class Outcome:
     writes: tuple[int, ...] = ()
     random: bool = False
     repeatable: bool = True  # False if it makes sizes that only the data decides.
+    sampled: bool = False  # It was learnt by trial, so the graph must check it.
 
 
 @attrs.frozen
@@ -91,12 +93,30 @@ def infer(t: Tracer, call: Call, symbolic: bool) -> Outcome:
             except Exception as error:
                 failure = error
         refusal = _refusal(call, failure)
+        if t.options.eager and (outcome := _whatever_the_floats(t, call)) is not None:
+            return outcome
         if symbolic:
             raise NeedsConstants(refusal)
-        real = None if isinstance(refusal, DataDependent) else _real_error(t, call, failure)
-    if real is None:
+        found = _from_samples(t, call, failure)
+    if isinstance(found, Exception):
+        raise exceptions.throw(t, exceptions.from_real(t, found))
+    if found is None:
         raise refusal
-    raise exceptions.throw(t, exceptions.from_real(t, real))
+    return found
+
+
+def _whatever_the_floats(t: Tracer, call: Call) -> Outcome | None:
+    """Most operators take a float only as a constant. If very different ones give one outcome, it serves for all."""
+    floats: list[Node] = []
+    map_nodes((call.args, call.kwargs), lambda node: floats.append(node) if node.value is float else None)
+    outcomes = []
+    for trial in _TRIAL_FLOATS if floats else ():
+        args, kwargs = map_nodes((call.args, call.kwargs), lambda node, trial=trial: trial if node in floats else node)  # type: ignore[misc]
+        with contextlib.suppress(Exception):
+            outcomes.append(_run_on_fakes(t, attrs.evolve(call, args=args, kwargs=kwargs), faithful=True))
+    if len(outcomes) < 2 or any(outcome != outcomes[0] for outcome in outcomes):
+        return None
+    return attrs.evolve(outcomes[0], sampled=True)
 
 
 def _refusal(call: Call, failure: Exception) -> Exception:
@@ -168,33 +188,72 @@ def sample(meta: TensorMeta, fill: int) -> torch.Tensor:
         return tensor.requires_grad_(meta.requires_grad) if meta.is_leaf else metadata.with_history(tensor)
 
 
-def _real_error(t: Tracer, call: Call, failure: Exception) -> Exception | None:
-    """The error that the real operation raises whatever the data. A fake tensor may fail for its own reasons."""
+def _from_samples(t: Tracer, call: Call, failure: Exception) -> Outcome | Exception | None:
+    """Fake tensors may fail for reasons of their own, so the real operation is tried on made-up data.
+
+    It gives an error that does not depend on the data, or the form of a result whose sizes are unknown.
+    """
     metas = list(call.tensors.values())
-    if (
-        isinstance(failure, NotImplementedError)
-        or type(failure).__name__.startswith("Unsupported")
-        or "storage" in str(failure)
-    ):
-        return None
-    builtin = getattr(
-        call.function, "namespace", getattr(call.function, "_qualified_op_name", "aten").partition("::")[0]
-    )
-    if builtin != "aten":
-        return None  # A custom op's body is the user's code.
-    if sum(torch.Size(meta.shape).numel() for meta in metas if meta.device.type != "meta") > _LARGEST_SAMPLE:
-        return failure if type(failure) in (RuntimeError, IndexError, ValueError, TypeError) else None
+    name = getattr(call.function, "_qualified_op_name", None) or getattr(call.function, "_name", "aten::")
+    if not name.startswith("aten::") or "storage" in str(failure):
+        return None  # A custom op's body is the user's code, and a sample has no storage around it.
+    a_limit = isinstance(failure, NotImplementedError) or type(failure).__name__.startswith(("Unsupported", *_DATA_DEPENDENT))
+    if sum(metadata.numel(meta) for meta in metas if meta.device.type != "meta") > _LARGEST_SAMPLE:
+        return failure if not a_limit and type(failure) in (RuntimeError, IndexError, ValueError, TypeError) else None
     errors = []
-    for fill in 0, 1:
+    for fill in 1, 0:
+        tensors = [sample(meta, fill) for meta in metas]
+        before = [(metadata.fields_of(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
         try:
-            with torch.random.fork_rng(devices=[]):
-                tensors = [sample(meta, fill) for meta in metas]
-                with t.modes.applied():
-                    call.run(
-                        tensors,
-                        lambda node: torch.Generator() if node.value is torch.Generator else node.value,
-                    )
-            return None
+            with torch.random.fork_rng(devices=[]), t.modes.applied():
+                result = call.run(tensors, lambda node: torch.Generator() if node.value is torch.Generator else node.value)
         except Exception as error:
             errors.append(error.with_traceback(None))
-    return errors[0] if str(errors[0]) == str(errors[1]) else None
+            continue
+        after = [(metadata.fields_of(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+        if not t.options.eager or [fields for fields, _ in before] != [fields for fields, _ in after]:
+            return None
+        try:
+            described = _unsized(t, result, tensors)
+        except NotImplementedError:
+            return None
+        writes = tuple(index for index, pair in enumerate(zip(before, after)) if pair[0] != pair[1])
+        return Outcome(described, (), writes, random=True, repeatable=False, sampled=True)
+    return errors[0] if not a_limit and str(errors[0]) == str(errors[1]) else None
+
+
+def _unsized(t: Tracer, value: Any, tensors: list[torch.Tensor]) -> Any:
+    if isinstance(value, tuple | list):
+        return Several(type(value), tuple(_unsized(t, item, tensors) for item in value))
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.is_nested or value.is_quantized or value.is_mkldnn:
+        raise NotImplementedError
+    storages = [metadata.storage_id(tensor) for tensor in tensors]
+    shared = storages.index(metadata.storage_id(value)) if metadata.storage_id(value) in storages else None
+    shape = [shapes.of(t).unbacked_size() for _ in value.shape]
+    strides = metadata.contiguous_strides(shape) if value.layout is torch.strided else ()
+    meta = metadata.intern(t, shape, strides, *metadata.fields_of(value, vague=True)[2:])
+    return Result(meta, shared if any(value is tensor for tensor in tensors) else None, shared, value._is_view())
+
+
+def form_of(result: Any) -> Any:
+    """The known sizes, the dtypes and the types in an inferred result."""
+    if isinstance(result, Several):
+        return [form_of(item) for item in result.items]
+    if isinstance(result, Result):
+        return result.meta.dtype, *[size if type(size) is int else None for size in result.meta.shape]
+    return type(result)
+
+
+def check_form(result: Any, form: Any) -> None:
+    if isinstance(form, list):
+        shapes.holds(len(result) == len(form))
+        for pair in zip(result, form):
+            check_form(*pair)
+    elif isinstance(form, tuple):
+        dtype, *sizes = form
+        shapes.holds(result.dtype is dtype and result.dim() == len(sizes))
+        shapes.holds(all(size in (None, actual) for size, actual in zip(sizes, result.shape)))
+    else:
+        shapes.holds(type(result) is form)

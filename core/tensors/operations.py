@@ -27,7 +27,7 @@ from ...variables import (
 from ...variables.sources import ATTRIBUTE, Source
 from ...variables.values import NONE, NOT_IMPLEMENTED
 from ..errors import DataDependent, SideEffect, UnsupportedOperation, UnsupportedValue
-from ..protocol import exceptions, folding
+from ..protocol import exceptions, folding, operators
 from ..state import collections, dicts, reads
 from ..state.guards import IS
 from ..state.writes import will_mutate
@@ -86,7 +86,8 @@ class Operands:
             return tuple(lowered) if kind is TupleVariable else lowered
         if kind is SliceVariable:
             self.key.append(slice)
-            return slice(*map(self.lower, value.parts))
+            bounds = [operators.index(t, part) if type(part) is TensorVariable else part for part in value.parts]
+            return slice(*map(self.lower, bounds))
         if kind is SymNumberVariable:
             return self._number(value)
         return self._other(value)
@@ -177,6 +178,9 @@ def call_operation(
     )
     if outcome.writes or outcome.updates:
         _apply_writes(t, node, outcome, operands, tensors)
+    if outcome.sampled:
+        check = emit(t, inference.check_form, node, inference.form_of(result))
+        node.constant = check.constant = False
     variable = _wrap(t, node, result, tensors, outcome.repeatable)
     if operands.symbolic or not outcome.repeatable:
         shapes.of(t).check_assumptions()

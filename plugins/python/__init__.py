@@ -1,27 +1,12 @@
 """Python's built-in functions and types."""
 
 from ...core.tables import ModelTable
-from ..polyfills import builtins, functools, itertools, mappings, operator, sequences, sets
-from . import classes, constants, containers, dicts, errors, functions, iterators, objects
-from . import sets as native_sets
+from ..polyfills import builtins, functools, itertools, mappings, operator, sequences
+from ..polyfills import sets as set_polyfills
+from . import classes, constants, containers, dicts, errors, functions, iterators, objects, sets
+
+_POLYFILLS = builtins, functools, itertools, mappings, operator, sequences, set_polyfills
+_MODELS = classes, constants, containers, dicts, errors, functions, iterators, objects, sets
 
 table = ModelTable()
-table.include(
-    *[module.table for module in (builtins, functools, itertools, mappings, operator, sequences, sets)]
-)
-table.include(
-    *[
-        module.table
-        for module in (
-            classes,
-            constants,
-            containers,
-            dicts,
-            errors,
-            functions,
-            iterators,
-            objects,
-            native_sets,
-        )
-    ]
-)
+table.include(*[module.table for module in (*_POLYFILLS, *_MODELS)])

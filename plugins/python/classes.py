@@ -25,6 +25,7 @@ from ...variables import (
     Variable,
 )
 from ...variables.values import FALSE, NONE, TRUE
+from .constants import CALLABLE_ALIAS
 
 table = ModelTable()
 _TYPE = vars(type)
@@ -95,6 +96,7 @@ def _real_classes(function: Any) -> Any:
 
 for _function in (
     types.GenericAlias,
+    CALLABLE_ALIAS,
     _TYPE["__or__"],
     _TYPE["__ror__"],
     types.UnionType.__or__,
@@ -293,7 +295,7 @@ def _abc_instance_check(t: Tracer, cls: ClassVariable, obj: Variable, /) -> Vari
 
 def _has_own_hook(t: Tracer, cls: ClassVariable) -> bool:
     hook = attributes.lookup(t, cls.real, "__subclasshook__")
-    function = hook and attributes.find(t, hook, "__func__")
+    function = hook and (attributes.find(t, hook, "__func__") or hook)
     module = (
         getattr(getattr(function, "real", None), "__module__", "")
         if isinstance(function, UserFunctionVariable)

@@ -82,7 +82,8 @@ fold_functions(
     ],
 )
 del table.rows[id(math.prod)]
-table.represent(VariableKind(constant=True), types.GenericAlias, types.UnionType)
+CALLABLE_ALIAS: Any = type(Callable[[], None])
+table.represent(VariableKind(constant=True), CALLABLE_ALIAS, types.GenericAlias, types.UnionType)
 table.represent(VariableKind(native=True), bytearray)
 
 

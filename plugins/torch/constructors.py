@@ -11,9 +11,12 @@ from ...core.errors import Unsupported
 from ...core.protocol import attributes, calls, exceptions, folding, iteration, operators
 from ...core.state import reads
 from ...core.tables import ModelTable, VariableKind
+from ...core.state.writes import will_mutate
+from ...core.tensors import inputs, metadata
+from ...core.tensors.graph import emit
 from ...core.tracer import Tracer
 from ...variables import ClassVariable, ObjectVariable, TensorVariable, TupleVariable, Variable
-from ...variables.values import FALSE
+from ...variables.values import FALSE, NONE
 from ..python.constants import fold_functions, fold_methods
 from .operators import operation
 
@@ -139,3 +142,27 @@ def _from_numpy(t: Tracer, array: Variable, /) -> Variable:
         raise exceptions.error(t, TypeError, f"expected np.ndarray (got {attributes.type_name(array)})")
     t.memo["shares memory", array] = True
     return calls.call_method(t, reads.query(t, torch.from_numpy, array), "detach")
+
+
+def _settings(lazy: torch.Tensor) -> tuple[Any, ...]:
+    return lazy.dtype, lazy.device, lazy.requires_grad
+
+
+def _materialized(lazy: Any, like: torch.Tensor) -> torch.Tensor:
+    lazy.materialize(like.shape, like.device, like.dtype)
+    return lazy  # type: ignore[no-any-return]
+
+
+@table.model(torch.nn.parameter.UninitializedTensorMixin.materialize)
+def _materialize(t: Tracer, self: TensorVariable, /, shape: Variable, device: Variable = NONE, dtype: Variable = NONE) -> None:
+    """A lazy module's parameter gets its shape when the graph runs, like any other write to a tensor."""
+    if self.source is None or not t.options.eager or t.scope is not None:
+        raise Unsupported("A lazy parameter is materialised.", "Run the module once before tracing it.")
+    own_dtype, own_device, requires_grad = iteration.unpack(t, reads.query(t, _settings, self))
+    options = {"dtype": own_dtype if operators.is_none(dtype) else dtype, "device": own_device if operators.is_none(device) else device}
+    like: Any = calls.call(t, reads.read_fixed(t, torch.empty), [shape], options)
+    will_mutate(t, self)
+    self.meta = metadata.changed(t, like.meta, requires_grad=operators.truth(t, requires_grad))
+    self.node = emit(t, _materialized, inputs.opaque_input(t, self), like.node, value=self.meta)
+    self.node.writes, self.storage = (self.node,), metadata.Storage()
+    self.cls = self.cls.cls_to_become  # type: ignore[attr-defined]
