@@ -1,0 +1,30 @@
+"""Keeps the tests on one thread each, and fails any test that leaks one of torch's global modes."""
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("oracle")
+torch.set_num_threads(1)
+
+
+def _modes():
+    return {
+        "grad": torch.is_grad_enabled(),
+        "inference": torch.is_inference_mode_enabled(),
+        "autocast": torch.is_autocast_enabled("cpu"),
+        "dtype": torch.get_default_dtype(),
+        "function modes": torch._C._len_torch_function_stack(),
+        "dispatch modes": torch._C._len_torch_dispatch_stack(),
+        "compiling": torch.compiler.is_compiling(),
+    }
+
+
+@pytest.fixture(autouse=True)
+def modes_are_restored():
+    before = _modes()
+    yield
+    after = _modes()
+    torch.set_grad_enabled(before["grad"])
+    torch.set_autocast_enabled("cpu", before["autocast"])
+    torch.set_default_dtype(before["dtype"])
+    assert after == before

@@ -1,0 +1,26 @@
+"""Every function of `scenarios/`: a `case_` must match plain Python, and a `refusable_` may be refused."""
+
+import importlib
+import pkgutil
+
+import oracle
+import pytest
+import scenarios
+
+SCENARIOS = {
+    f"{module.name}:{name}": scenario
+    for module in pkgutil.iter_modules(scenarios.__path__)
+    for name, scenario in vars(importlib.import_module(f"scenarios.{module.name}")).items()
+    if name.startswith(("case_", "refusable_"))
+}
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_scenario(name):
+    oracle.check(SCENARIOS[name], refusable=":refusable_" in name)
+
+
+def test_the_oracle_notices_a_difference():
+    answers = iter([[1, {"a": 2.0}], [1, {"a": 2}]])
+    with pytest.raises(AssertionError, match="int instead of float"):
+        oracle.check(lambda wrap: next(answers))
