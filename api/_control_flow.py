@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from . import _plugins, pytree
+from ._entry import presenting
 from .core import standalone
 from .core.capture import Capture
 from .core.signatures import underlying
@@ -17,6 +18,7 @@ _MOST_INSPECTIONS = 256
 _inspected: collections.deque[tuple[Any, Capture]] = collections.deque(maxlen=_MOST_INSPECTIONS)
 
 
+@presenting
 def _inspect(op: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> None:
     """Raise what a trace would raise, so that code which works eagerly also works captured."""
     function, plugins = underlying(body)[0], _plugins.current()

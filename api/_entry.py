@@ -14,6 +14,7 @@ from ._traced import TracedFunction, TracedModule
 from .core import standalone
 from .core.cache import Settings
 from .core.capture import Capture
+from .core.errors import TraceError, presented
 from .core.registry import PluginSet
 
 if TYPE_CHECKING:
@@ -22,6 +23,18 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 Backend = str | Callable[..., Any]
+
+
+def presenting(function: Callable[P, R]) -> Callable[P, R]:
+    @functools.wraps(function)
+    def public(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return function(*args, **kwargs)
+        except TraceError as error:
+            presented(error)
+            raise  # A bare raise adds no frame of ours.
+
+    return public
 
 
 def _backend(backend: Backend, plugins: Callable[[], PluginSet]) -> Callable[..., Any] | None:
@@ -129,6 +142,7 @@ def _wrap(chosen: Settings, fn: Any) -> Any:
     return TracedModule(fn, chosen) if isinstance(fn, torch.nn.Module) else TracedFunction(fn, chosen)
 
 
+@presenting
 def capture(
     fn: Callable[..., Any],
     args: Sequence[Any],
@@ -153,6 +167,7 @@ def capture(
     )
 
 
+@presenting
 def export(
     fn: Callable[..., Any],
     args: Sequence[Any],
@@ -176,6 +191,7 @@ def joint_graph(program: torch.export.ExportedProgram) -> torch.fx.GraphModule:
     return downstream.joint_graph(program)
 
 
+@presenting
 def aot_compile(
     fn: Callable[..., Any],
     args: Sequence[Any],

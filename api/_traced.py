@@ -12,6 +12,7 @@ import torch
 
 from .core.cache import Cache, Settings
 from .core.capture import Capture
+from .core.errors import TraceError, presented
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,7 +28,11 @@ class TracedFunction(Generic[P, R]):
         self._cache = Cache(fn, settings)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._cache.call(args, kwargs)  # type: ignore[no-any-return]
+        try:
+            return self._cache.call(args, kwargs)  # type: ignore[no-any-return]
+        except TraceError as error:
+            presented(error)
+            raise
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         binds = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
@@ -61,7 +66,11 @@ class TracedModule(torch.nn.Module):
         del own["training"]
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._cache.call(args, kwargs)
+        try:
+            return self._cache.call(args, kwargs)
+        except TraceError as error:
+            presented(error)
+            raise
 
     captures = TracedFunction.captures
     reset = TracedFunction.reset

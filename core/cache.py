@@ -12,7 +12,7 @@ import attrs
 from . import failures, tracing
 from .backends import compile_capture, prepare_for_compiler
 from .capture import Capture, Recapture
-from .errors import GraphFailed, LimitExceeded, TooManyCaptures, TraceError, Unsupported, presented
+from .errors import LimitExceeded, TooManyCaptures, Unsupported
 from .registry import PluginSet
 from .signatures import root_name
 from .tensors import constraints, specs
@@ -69,8 +69,6 @@ class Cache:
             return failures.handle(
                 capture, failure, values, (args, kwargs), self._declared(args, kwargs).declared
             )
-        except GraphFailed as refusal:
-            raise presented(refusal) from refusal.__cause__
         finally:
             del failure
 
@@ -92,9 +90,9 @@ class Cache:
                     return capture, values
             try:
                 return self._capture(args, kwargs)
-            except TraceError as error:
-                if not (self.settings.fallback and isinstance(error, Unsupported)):
-                    raise presented(error) from error.__cause__
+            except Unsupported as error:
+                if not self.settings.fallback:
+                    raise
                 self.refused = True
                 warnings.warn(
                     f"treetrace runs `{root_name(self.fn)}` as plain Python. {error}",

@@ -14,7 +14,7 @@ from torch.utils import _pytree as torch_pytree
 from ..variables import Source, TensorVariable, Variable, sources
 from .capture import Capture
 from .control.subgraphs import is_dynamic
-from .errors import SideEffect, TraceError, Unsupported, UnsupportedValue, presented
+from .errors import SideEffect, Unsupported, UnsupportedValue
 from .protocol import calls, exceptions, folding, iteration
 from .registry import PluginSet
 from .signatures import argument_names
@@ -38,11 +38,8 @@ def trace_once(
         constraints.enforce(traced.tracer, fn, args, kwargs, spec, strict=True)
         return finish(traced)
 
-    try:
-        policy = ShapePolicy(False, specs.declare(fn, args, kwargs, spec))
-        return trace_call(fn, args, kwargs, attrs.evolve(options, policy=policy), checked)
-    except TraceError as error:
-        raise presented(error) from error.__cause__
+    policy = ShapePolicy(False, specs.declare(fn, args, kwargs, spec))
+    return trace_call(fn, args, kwargs, attrs.evolve(options, policy=policy), checked)
 
 
 def capture(

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ...variables import ConstDictVariable, Source, Variable
+from ...variables import ConstantVariable, ConstDictVariable, ObjectVariable, Source, Variable
 from ...variables.containers import Change
 from ...variables.sources import DICT_ITEM, ITEM, Form, called
 from ...variables.values import ABSENT, UNREAD
@@ -143,9 +143,22 @@ def _will_change(t: Tracer, mapping: ConstDictVariable, key: Any) -> Change | No
     return change
 
 
+def _notice_restoring(t: Tracer, mapping: ConstDictVariable, key: Any, value: Variable, change: Change) -> None:
+    """If a write puts back what the dict held before the call, read that after all: then there is no effect."""
+    before = _raw_get(mapping.real, key, ABSENT) if type(key) is str else ABSENT
+    known = type(value) is ConstantVariable or (isinstance(value, ObjectVariable) and value.source is not None)
+    if known and before is reads.current_value(value):
+        change.original = reads.read(t, before, Source(DICT_ITEM, mapping.source, key))
+        if isinstance(change.original, ConstantVariable):
+            _ = change.original.value
+
+
 def store(t: Tracer, mapping: ConstDictVariable, key: Any, value: Variable) -> None:
     if mapping.born < t.floor or mapping.owner is not None:
+        rewritten = key in (mapping.changes or ())
         change = _will_change(t, mapping, key)
+        if change and change.original is UNREAD and (rewritten or t.scope or t.options.whole):
+            _notice_restoring(t, mapping, key, value, change)
         if change and change.moved and mapping.entries.get(key, ABSENT) is ABSENT:
             mapping.changes[key] = mapping.changes.pop(key)  # type: ignore[index, union-attr]
     mapping.entries[key] = value

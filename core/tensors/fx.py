@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import re
 from typing import Any
 
@@ -56,7 +58,8 @@ class Lowering:
     def __init__(self, mode: Any) -> None:
         self.mode = mode
         self._stacks: dict[Location | None, dict[str, tuple[str, Any]]] = {None: {}}
-        self._traces: dict[tuple[Any, ...], str] = {}
+        self._traces: dict[Any, str] = {}
+        self._calls: collections.Counter[str] = collections.Counter()
 
     def example(self, value: Any) -> Any:
         if isinstance(value, TensorMeta):
@@ -88,35 +91,27 @@ class Lowering:
         return made
 
     def body(
-        self,
-        graph: Graph,
-        root: torch.nn.Module,
-        result: fx.Graph,
-        values: dict[Node, Any],
-        enclosing: tuple[Any, ...],
+        self, graph: Graph, root: torch.nn.Module, result: fx.Graph, values: dict[Node, Any], enclosing: tuple[Any, ...]
     ) -> list[Any]:
         for node in graph.live_nodes():
-            name = identifier(
-                node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "call")
-            )
-            stack = (*enclosing, (name, node.target))
-
-            def convert(arg: Any, stack: tuple[Any, ...] = stack) -> Any:
-                if type(arg) is Node:
-                    return values[arg]
-                return self.attribute(root, result, arg.name, self.module(arg, stack))
-
-            args, kwargs = self.literals(root, result, map_nodes((node.args, node.kwargs or {}), convert))
-            before = len(result.nodes)
-            values[node] = self.call(result, node, args, kwargs)
-            for made, _ in zip(reversed(result.nodes), range(len(result.nodes) - before)):
-                self.annotate(made, node, stack)
+            name = identifier(node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "call"))
+            label = self.source_label(node.target)
+            last = next(reversed(result.nodes), None)
+            values[node] = self.lower(root, result, node, values, (*enclosing, (name, label)))
+            made = list(itertools.takewhile(lambda other, last=last: other is not last, reversed(result.nodes)))  # type: ignore[misc]
+            for part in made:
+                if part.op != "placeholder":
+                    part.meta["source_fn_stack"] = [*enclosing, (made[0].name, label)]
+                    part.meta["nn_module_stack"] = dict(self.module_stack(node.location))
+                    part.meta["stack_trace"] = self.stack_trace(node.location)
         return map_nodes(graph.outputs, values.__getitem__)  # type: ignore[no-any-return]
 
-    def call(self, result: fx.Graph, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        made = result.create_node(
-            "call_method" if isinstance(node.target, str) else "call_function", node.target, args, kwargs
-        )
+    def lower(self, root: torch.nn.Module, result: fx.Graph, node: Node, values: dict[Node, Any], stack: tuple[Any, ...]) -> Any:
+        def convert(arg: Any) -> Any:
+            return values[arg] if type(arg) is Node else self.attribute(root, result, arg.name, self.module(arg, stack))
+
+        args, kwargs = self.literals(root, result, map_nodes((node.args, node.kwargs or {}), convert))
+        made = result.create_node("call_method" if isinstance(node.target, str) else "call_function", node.target, args, kwargs)
         made.meta[self.value_key] = self.example(node.value)
         return made
 
@@ -137,11 +132,20 @@ class Lowering:
             return arg.item()
         return list(arg) if type(arg) is range else self.attribute(root, result, "constant", arg)
 
-    def annotate(self, made: fx.Node, node: Node, stack: tuple[Any, ...]) -> None:
-        made.meta["source_fn_stack"] = [*stack[:-1], (made.name, stack[-1][1])]
-        made.meta["nn_module_stack"] = dict(self.module_stack(node.location))
-        if node.location is not None:
-            made.meta["stack_trace"] = node.location.stack_trace()
+    def source_label(self, target: Any) -> Any:
+        return target
+
+    def stack_trace(self, location: Location | None) -> str:
+        """Formatted once for each chain of calls, and each place in it."""
+        if location is None:
+            return ""
+        if location not in self._traces:
+            key = location.code, location.offset
+            if key not in self._traces:
+                ours = location not in location.in_program()
+                self._traces[key] = "" if ours else Location(*key, None).stack_trace()
+            self._traces[location] = self.stack_trace(location.caller) + self._traces[key]
+        return self._traces[location]
 
     def module_stack(self, location: Location | None) -> dict[str, tuple[str, Any]]:
         pending = []
@@ -153,13 +157,12 @@ class Lowering:
         for place in reversed(pending):
             if place.owner is not None:
                 source, cls = place.owner
-                path = self.path_of(source) if source else cls.__name__
-                stack = {**stack, identifier(f"L__self__{path}"): (path, self.class_label(cls))}
+                path = module_path(source) if source else cls.__name__
+                key = identifier(f"L__self__{path}") if path else "L__self__"
+                earlier, self._calls[path] = self._calls[path], self._calls[path] + 1
+                stack = {**stack, f"{key}@{earlier}" if earlier else key: (path, self.class_label(cls))}
             self._stacks[place] = stack
         return stack
-
-    def path_of(self, source: Any) -> str:
-        return module_path(source)
 
     def class_label(self, cls: type) -> Any:
         return cls

@@ -165,6 +165,9 @@ def observing_mode() -> Any:
                     self.written.update(
                         storage_id(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)
                     )
+            if func is torch.ops.aten.convolution.default:
+                with self.shape_env.suppress_guards():  # It asks about sizes only to choose among kernels.
+                    return self.dispatch(func, types, args, kwargs)
             return self.dispatch(func, types, args, kwargs)
 
     return ObservingMode

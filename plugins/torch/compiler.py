@@ -53,6 +53,8 @@ _WRAPPER_MODULES = {"torch._compile", "torch._dynamo.eval_frame", "torch._dynamo
 def model_for(target: Any) -> Callable[..., Any] | None:
     if type(target) is types.FunctionType:
         own, module = vars(target), target.__globals__.get("__name__")
+        if module == "torch._dynamo.mutation_guard" and target.__name__ == "tag":
+            return lambda t, /, *args: None  # Once Dynamo has run, it keeps a note of every new module.
         if module == "torch._dynamo.decorators":
             if target.__name__ in _NO_EFFECT:
                 return lambda t, /, *args, **kwargs: None

@@ -1,0 +1,1 @@
+"""Turning a trace into an `ExportedProgram`, and handing that to torch's own tools."""
