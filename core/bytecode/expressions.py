@@ -285,10 +285,10 @@ def unpack_ex(t: Tracer, f: Frame, stack: Stack, counts: int) -> None:
 
 @handles("CALL")
 def call(t: Tracer, f: Frame, stack: Stack, count: int, kwargs: calls.Keywords = calls.NO_KEYWORDS) -> None:
-    first, second, *args = stack[-count - 2 :]
-    del stack[-count - 2 :]
-    if first is not None and second is not None:
-        args.insert(0, second)
+    start = len(stack) - count
+    first, second = stack[start - 2], stack[start - 1]
+    args = stack[start:] if first is None or second is None else stack[start - 1 :]
+    del stack[start - 2 :]
     stack.append(calls.call(t, first or second, args, kwargs))
 
 

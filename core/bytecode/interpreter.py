@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ...variables import Variable
@@ -24,7 +25,7 @@ def run(t: Tracer, frame: Frame, inst: Instruction, thrown: exceptions.Raised | 
     """Run `frame` from `inst` until it returns or yields."""
     if t.depth >= t.most_depth:
         raise LimitExceeded(f"Calls nest deeper than {t.most_depth:,} (limits.depth, or Python's own limit).")
-    if not t.depth and t.outermost is None:
+    if t.outermost is None:
         t.outermost = frame
     frame.caller, frame.called_from, t.frame = t.frame, None, frame
     t.depth += 1
@@ -34,6 +35,17 @@ def run(t: Tracer, frame: Frame, inst: Instruction, thrown: exceptions.Raised | 
         if refusal.location is None:
             refusal.location = frame.location()
         raise
+    finally:
+        t.frame = frame.caller
+        t.depth -= 1
+
+
+def beneath(t: Tracer, frame: Frame, action: Callable[[], Variable]) -> Variable:
+    """Do `action` as if `frame` were running it, for a model that stands for part of a function."""
+    frame.caller, t.frame = t.frame, frame
+    t.depth += 1
+    try:
+        return action()
     finally:
         t.frame = frame.caller
         t.depth -= 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ...variables import ConstantVariable, ConstDictVariable, Variable
-from ...variables.values import UNREAD
+from ...variables.values import ABSENT, UNREAD
 from ..errors import Unsupported
 from ..protocol import attributes, exceptions, folding, imports, operators
 from ..state import dicts, reads
@@ -93,6 +93,11 @@ def _undefined(t: Tracer, name: str) -> exceptions.Raised:
 @handles("LOAD_GLOBAL")
 def load_global(t: Tracer, f: Frame, stack: Stack, name: str) -> None:
     function = f.function
+    value = function.globals.entries.get(name)
+    if value is ABSENT:
+        value = function.builtins.entries.get(name)
+    if value is not None and value is not ABSENT and value is not UNREAD:
+        return stack.append(value)
     value = dicts.lookup(t, function.globals, name) or dicts.lookup(t, function.builtins, name)
     if value is None:
         if function.globals.cls is not dict:

@@ -18,7 +18,7 @@ from ...variables import (
     UserFunctionVariable,
     Variable,
 )
-from ...variables.values import NONE, UNREAD
+from ...variables.values import ABSENT, NONE, UNREAD
 from ..errors import UnsupportedCall
 from ..state import dicts, reads
 from . import calls, classes, exceptions, fields
@@ -92,6 +92,8 @@ def bind(t: Tracer, found: Variable, obj: Variable | None, owner: ClassVariable)
         if cls is TUPLE_GETTER and isinstance(obj, TupleVariable):
             return obj.items[descriptor.__reduce__()[1][0]]
         if cls in _FIELDS:
+            if cls is not TUPLE_GETTER and descriptor.__name__ == "__dict__" and type(obj) is ObjectVariable and obj.dict is not None:
+                return obj.dict
             return fields.get(t, descriptor, obj)
         if not hasattr(cls, "__get__"):
             return found
@@ -110,20 +112,22 @@ def _is_data_descriptor(t: Tracer, found: Variable) -> bool:
     return lookup(t, cls, "__set__") is not None or lookup(t, cls, "__delete__") is not None
 
 
-def generic_get(t: Tracer, kind: ClassVariable, obj: Variable, name: str) -> Variable | None:
+def generic_get(t: Tracer, kind: ClassVariable, obj: Any, name: str) -> Variable | None:
     """`object.__getattribute__`, with None for a missing attribute."""
     found = kind.lookups.get(name, UNREAD)
     if found is UNREAD:
         found = _search(t, kind, name)
-    if found is not None and _is_data_descriptor(t, found):
+    if found is not None and type(found) is not UserFunctionVariable and _is_data_descriptor(t, found):
         return bind(t, found, obj, kind)
     if isinstance(obj, ObjectVariable):
         namespace = obj.dict
         if namespace is None and obj.source is not None:
             namespace = reads.instance_dict(t, obj)
         if namespace is not None:
-            value = dicts.lookup(t, namespace, name)
-            if value is not None:
+            value = namespace.entries.get(name, UNREAD)
+            if value is UNREAD:
+                value = dicts.lookup(t, namespace, name)  # type: ignore[assignment]
+            if value is not None and value is not ABSENT:
                 return value
     return found and bind(t, found, obj, kind)
 
@@ -191,7 +195,10 @@ def native_getter(owner: type) -> Callable[..., Variable | None]:
     return _GETTERS.get(owner, generic_get)
 
 
-def _choose_getter(t: Tracer, kind: ClassVariable) -> Any:
+def getter_of(t: Tracer, kind: ClassVariable) -> Any:
+    """The function that looks up attributes for instances of a class."""
+    if kind.getter is not None:
+        return kind.getter
     method = lookup(t, kind.real, "__getattribute__")
     if isinstance(method, ConstantVariable) and method.cls is types.WrapperDescriptorType:
         kind.getter = native_getter(method.value.__objclass__)
@@ -200,35 +207,33 @@ def _choose_getter(t: Tracer, kind: ClassVariable) -> Any:
     return kind.getter
 
 
-def _load(t: Tracer, obj: Variable, name: str) -> Variable | None:
+def get(t: Tracer, obj: Variable, name: str, required: bool = True) -> Variable:
+    """`obj.name`. Unless it is `required`, a plainly missing attribute gives ABSENT, which is cheaper than raising."""
     kind = t.classes.get(id(obj.cls)) or reads.class_variable(t, obj.cls)
     try:
-        found: Variable | None = (kind.getter or _choose_getter(t, kind))(t, kind, obj, name)
+        found: Variable | None = (kind.getter or getter_of(t, kind))(t, kind, obj, name)
         if found is not None:
             return found
     except exceptions.Raised as raised:
         if not exceptions.is_a(raised, AttributeError) or lookup(t, obj.cls, "__getattr__") is None:
             raise
     fallback = lookup(t, obj.cls, "__getattr__")
-    return fallback and calls.call_special(t, fallback, obj, ConstantVariable(name))
-
-
-def get(t: Tracer, obj: Variable, name: str) -> Variable:
-    """`obj.name`."""
-    found = _load(t, obj, name)
-    if found is None:
+    if fallback is not None:
+        return calls.call_special(t, fallback, obj, ConstantVariable(name))
+    if required:
         raise missing(t, obj, name)
-    return found
+    return ABSENT
 
 
 def find(t: Tracer, obj: Variable, name: str) -> Variable | None:
     """`obj.name`, or None where that raises AttributeError."""
     try:
-        return _load(t, obj, name)
+        found = get(t, obj, name, False)
     except exceptions.Raised as raised:
         if exceptions.is_a(raised, AttributeError):
             return None
         raise
+    return None if found is ABSENT else found
 
 
 def missing(t: Tracer, obj: Variable, name: str) -> exceptions.Raised:

@@ -17,7 +17,7 @@ from ...variables import (
     Variable,
 )
 from ...variables.values import NONE, UNREAD
-from ..bytecode import frames
+from ..bytecode import frames, interpreter
 from ..errors import UnsupportedCall
 from ..state import reads
 from ..tables import Polyfill
@@ -50,7 +50,8 @@ def call(t: Tracer, fn: Variable, args: list[Variable], kwargs: Keywords = NO_KE
             if fn.model is not None:
                 reads.pin(t, fn)
         if fn.model is None:
-            return frames.inline(t, fn, args, kwargs)
+            frame = frames.make_frame(t, fn, args, kwargs)
+            return interpreter.run(t, frame, frame.inst)
         return run_model(t, fn.model, fn.real, args, kwargs)
     if type(fn) is ConstantVariable and callable(fn.value):
         return call_native(t, fn.value, args, kwargs)
@@ -73,7 +74,9 @@ _TYPE_CALL = vars(type)["__call__"]
 
 def call_special(t: Tracer, method: Variable, obj: Variable, *args: Variable) -> Variable:
     """Call a method that was found in the type of `obj`."""
-    if type(method) is UserFunctionVariable or method.cls in _METHOD_TYPES:
+    if method.cls in _METHOD_TYPES:
+        return call_native(t, method.value, [obj, *args], NO_KEYWORDS)  # type: ignore[attr-defined]
+    if type(method) is UserFunctionVariable:
         return call(t, method, [obj, *args])
     return call(t, attributes.bind(t, method, obj, attributes.class_of(t, obj)), list(args))
 
@@ -105,7 +108,7 @@ def run_model(t: Tracer, model: Any, target: Any, args: list[Variable], kwargs: 
     if type(model) is Polyfill:
         return call(t, reads.read_fixed(t, model.replacement), args, kwargs)
     try:
-        return model(t, *args, **kwargs) or NONE
+        return (model(t, *args, **kwargs) if kwargs else model(t, *args)) or NONE
     except TypeError as mismatch:
         if mismatch.__traceback__ is not None and mismatch.__traceback__.tb_next is not None:
             raise

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import attrs
+import torch
 
 from ...variables import (
     ClassVariable,
@@ -78,6 +79,7 @@ _SEQUENCE_METHODS = {
     for name in ("__add__", "__mul__", "__rmul__", "__iadd__", "__imul__")
     if name in vars(cls)
 }
+_PLAIN_TUPLES = tuple, torch.Size
 _SINGLETON_TYPES = types.NoneType, bool
 
 
@@ -268,7 +270,12 @@ def index(t: Tracer, value: Variable) -> Variable:
     return ConstantVariable(int(folding.scalar(t, value)))
 
 
-def get_item(t: Tracer, obj: Variable, key: Variable) -> Variable:
+def get_item(t: Tracer, obj: Any, key: Any) -> Variable:
+    if type(key) is ConstantVariable:  # The commonest cases skip the look-up. They are the same as the models.
+        if obj.cls is dict and (found := dicts.lookup(t, obj, key.value)) is not None:
+            return found
+        if obj.cls in _PLAIN_TUPLES and key.cls is int and -len(obj.items) <= key.value < len(obj.items):
+            return obj.items[key.value]  # type: ignore[no-any-return]
     method = attributes.lookup(t, obj.cls, "__getitem__")
     if method is not None:
         return calls.call_special(t, method, obj, key)
@@ -295,7 +302,12 @@ def set_item(t: Tracer, obj: Variable, key: Variable, value: Variable | None) ->
         raise exceptions.error(t, TypeError, f"'{attributes.type_name(obj)}' object {action}")
 
 
-def contains(t: Tracer, container: Variable, item: Variable) -> Variable:
+def contains(t: Tracer, container: Any, item: Variable) -> Variable:
+    if type(item) is ConstantVariable:
+        if container.cls is dict:
+            return TRUE if dicts.contains(t, container, item.value) else FALSE
+        if container.cls is tuple and all([type(part) is ConstantVariable for part in container.items]):
+            return TRUE if item.value in [part.value for part in container.items] else FALSE
     method = attributes.lookup(t, container.cls, "__contains__")
     name = attributes.type_name
     if method is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ...variables.sources import show
 from ..tensors import metadata
 from . import guards
 from .guard_code import TENSORS_DIFFER, Evaluation, Fetch, GuardWriter
+from .watches import Watcher, dict_version
 from .guards import Guard, Row, TensorRow
 
 
@@ -30,7 +32,12 @@ class Checker:
         self.tensors = [row for row, _ in tensors]
         self.inputs = inputs
         self.check_tensors = tensors and tensor_check(self.tensors, [tensor for _, tensor in tensors])
-        self.fetch: Fetch = self._compile_and_fetch
+        self.fetch: Fetch = self._check_and_watch
+        self._full: Fetch | None = None
+        self._watched: list[tuple[dict[Any, Any], int, Source]] = []
+        self._anchored: list[Source] = []
+        self._volatile: set[Source] = set()
+        self._patience = self._misses_left = 1
         self._shapes, self._shape_rows = shapes, 0
         self.refresh_shape_guards()
 
@@ -41,15 +48,48 @@ class Checker:
             self.rows[len(self.rows) - self._shape_rows :] = added
             self._shape_rows = len(added)
 
-    def add(self, row: Row) -> None:
-        self.rows.insert(len(self.rows) - self._shape_rows, row)
+    def _check_and_watch(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Check by walking the rows, which needs no compiling. If they hold, watch what they read."""
+        self.fetch = self._check_fully
+        values, forget = Evaluation(fn, args, kwargs), weakref.WeakMethod(self._stop_watching)
+        watcher = Watcher(values, self._volatile, lambda _: (method := forget()) and method())  # type: ignore[arg-type]
+        failed = watcher.verify(self.rows)
+        if failed is not None:
+            return failed
+        tensors = [row.source for row in self.tensors]
+        try:
+            if tensors and not self.check_tensors(*[values[source] for source in tensors]):
+                return TENSORS_DIFFER
+            inputs = [values[source] for source in self.inputs]
+        except Exception:
+            return TENSORS_DIFFER
+        watcher.checked_tensors = frozenset(id(values[source]) for source in tensors)
+        watcher.check_tensors(self.check_tensors, tensors)
+        quick = watcher.finish(watcher.pack(self.inputs))
+        self._watched, self._anchored = watcher.watched(), [source for source, _ in watcher.anchors]
+        quick.__globals__["fall_back"] = weakref.WeakMethod(self._check_fully)
+        self.fetch = quick
+        return inputs
 
-    def _compile_and_fetch(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        writer = GuardWriter()
-        writer.check(self.rows)
-        writer.check_tensors(self.check_tensors, [row.source for row in self.tensors])
-        self.fetch = writer.finish(writer.pack(self.inputs))
-        return self.fetch(fn, args, kwargs)
+    def _stop_watching(self) -> None:
+        self.fetch, self._watched = self._check_fully, []
+
+    def _check_fully(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._full is None:
+            writer = GuardWriter()
+            writer.check(self.rows)
+            writer.check_tensors(self.check_tensors, [row.source for row in self.tensors])
+            self._full = writer.finish(writer.pack(self.inputs))
+        result = self._full(fn, args, kwargs)
+        if type(result) is list:
+            self._misses_left -= 1
+            if self._misses_left <= 0:  # Watch again, but not what keeps changing, and ever less readily.
+                changed = [source for mapping, version, source in self._watched if dict_version(mapping) != version]
+                self._volatile.update(changed or (self._anchored if self._patience > 2 else ()))
+                self._patience = self._misses_left = 2 * self._patience
+                self._stop_watching()
+                self.fetch = self._check_and_watch
+        return result
 
     def explain(
         self, failed: int, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]

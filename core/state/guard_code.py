@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ...variables import Source
-from ...variables.sources import ATTRIBUTE, CALL, FORMULA, PINNED
+from ...variables.sources import ATTRIBUTE, CALL, FORMULA, ITEM, PINNED
 from .codegen import Writer
-from .guards import EQUALS, HAS, IS, KEYS, LACKS, LENGTH, Row, bits
+from .guards import EQUALS, HAS, IS, KEYS, LACKS, LENGTH, NONE_OF, Row, bits
 
 TENSORS_DIFFER = -1
 # It gives a list of the inputs, or the number of the row that fails.
@@ -23,6 +23,7 @@ class GuardWriter(Writer):
     def __init__(self) -> None:
         super().__init__(bits=bits, math=math, torch=torch)
         self.locals: dict[Source, str] = {}
+        self._conditions: set[str] = set()
         self.row_of_line: list[int] = []
         self._expressions: dict[str, str] = {}
 
@@ -75,7 +76,7 @@ class GuardWriter(Writer):
         return test.fails.format(self.value(source), against)
 
     def check(self, rows: Sequence[Row], numbers: Sequence[int] | None = None) -> None:
-        written = set()
+        written = self._conditions
         for number, row in zip(numbers or range(len(rows)), rows):
             if not is_trivial(row):
                 condition = self.failure(row)
@@ -124,11 +125,19 @@ class Evaluation(dict[Source, Any]):
             function = self._compiled[code] = eval(f"lambda *_: {body}", GuardWriter().namespace)
         return function(*values)
 
+    def fails(self, row: Row) -> Any:
+        source, test, expected = row
+        if test is NONE_OF:
+            expected = [self[part] for part in expected]
+        return self.run(test.fails, self[source], self[expected] if type(expected) is Source else expected)
+
     def __missing__(self, source: Source) -> Any:
         form, key = source.form, source.key
         if form is CALL or form is FORMULA:
             parts = [self[part] if type(part) is Source else part for part in key[1:]]
             value = key[0](*parts) if form is CALL else self.run(key[0], *parts)
+        elif form is ITEM and type(key) is not Source:
+            value = self[source.base][key]  # type: ignore[index]
         elif form.code in self.roots:
             value = self.roots[form.code]
         elif form is ATTRIBUTE:

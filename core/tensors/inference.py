@@ -237,6 +237,14 @@ def _unsized(t: Tracer, value: Any, tensors: list[torch.Tensor]) -> Any:
     return Result(meta, shared if any(value is tensor for tensor in tensors) else None, shared, value._is_view())
 
 
+def essence(value: Any) -> Any:
+    """An outcome without the strides of axes of size 1, which mean nothing and on which torch's own kernels differ."""
+    if isinstance(value, TensorMeta):
+        return attrs.astuple(attrs.evolve(value, strides=[stride for size, stride in zip(value.shape, value.strides) if size > 1]))
+    parts = attrs.astuple(value, recurse=False) if attrs.has(type(value)) else value
+    return tuple(map(essence, parts)) if isinstance(parts, tuple) else value
+
+
 def form_of(result: Any) -> Any:
     """The known sizes, the dtypes and the types in an inferred result."""
     if isinstance(result, Several):

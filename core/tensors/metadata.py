@@ -147,14 +147,19 @@ def observing_mode() -> Any:
     """The class of our fake mode. Importing torch's takes a second, so that waits for the first tensor operation."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
+    from . import shortcuts
+
     class ObservingMode(FakeTensorMode):
         """Notes what the ATen operators beneath one of the program's operations do besides computing."""
 
         written: set[int] = set()
         random = False
         observing = False
+        quick = True
 
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is torch.ops.prim.device.default and not self.in_kernel_invocation:
+                return getattr(args[0], "fake_device", None) or self.dispatch(func, types, args, kwargs)
             kwargs = kwargs or {}
             if self.observing and isinstance(func, torch._ops.OpOverload):
                 positions, random = _behaviour(func)
@@ -165,6 +170,8 @@ def observing_mode() -> Any:
                     self.written.update(
                         storage_id(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)
                     )
+                if self.quick and (result := shortcuts.answer(self, func, args, kwargs)) is not None:
+                    return result
             if func is torch.ops.aten.convolution.default:
                 with self.shape_env.suppress_guards():  # It asks about sizes only to choose among kernels.
                     return self.dispatch(func, types, args, kwargs)

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 _MOST_OUTCOMES = 20_000
 _memo: dict[tuple[Any, ...], Outcome] = {}
-check_memo = bool(os.environ.get("TREETRACE_CHECK_MEMO"))  # Compare every hit with a fresh run.
+check_memo = bool(os.environ.get("TREETRACE_CHECK_MEMO"))  # Compare every answer with torch's own.
 
 
 class NotAnOperand(UnsupportedValue):
@@ -211,12 +211,10 @@ def _work_out(
         raise
     finally:
         t.inference_time += time.perf_counter() - started
-    remembered = memo.get(key)
-    if remembered is not None:
-        assert operands.symbolic or remembered == outcome, (
-            f"the memo has {remembered} for {name}, not {outcome}"
-        )
-        return remembered  # type: ignore[no-any-return]
+    if check_memo and not operands.symbolic and outcome.repeatable:
+        _compare_with_fresh_run(t, call, memo.get(key, outcome))
+    if key in memo:
+        return memo[key]  # type: ignore[no-any-return]
     t.memo_misses += 1
     if outcome.repeatable and not (t.scope and operands.symbolic and shapes.of(t).has_unbacked):
         if len(memo) >= _MOST_OUTCOMES and memo is _memo:
@@ -227,6 +225,16 @@ def _work_out(
         ):
             memo[key] = outcome
     return outcome
+
+
+def _compare_with_fresh_run(t: Tracer, call: inference.Call, outcome: Outcome) -> None:
+    mode = shapes.of(t).mode
+    mode.quick = False
+    try:
+        fresh = inference.infer(t, call, symbolic=False)
+    finally:
+        mode.quick = True
+    assert inference.essence(fresh) == inference.essence(outcome), f"`{call.name}` gives {fresh}, but the memo has {outcome}"
 
 
 def _fix_symbols(t: Tracer, operands: Operands) -> bool:

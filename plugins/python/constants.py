@@ -13,12 +13,14 @@ from typing import Any
 import torch
 
 from ...core.protocol import attributes, calls, classes, exceptions, folding, iteration, operators
+from ...core.state import reads
 from ...core.tables import ModelTable, VariableKind
 from ...core.tensors import numbers
 from ...core.tracer import Tracer
 from ...variables import (
     BoxedVariable,
     ConstantVariable,
+    NativeVariable,
     ObjectVariable,
     RuntimeTextVariable,
     SliceVariable,
@@ -37,6 +39,7 @@ _CALLABLES = (
     types.ClassMethodDescriptorType,
     types.BuiltinFunctionType,
 )
+_COMPARISONS = {op.method for op in operators.COMPARISONS.values()}
 _GENERIC = "__getattribute__", "__new__", "__setattr__", "__delattr__", "__init_subclass__", "__sizeof__"
 
 
@@ -50,8 +53,23 @@ def fold_methods(target: ModelTable, *classes: type) -> None:
                     member,
                     _fold_class_method(cls, name)
                     if type(member) is types.ClassMethodDescriptorType
-                    else folding.pure(member),
+                    else _fold_method(member),
                 )
+
+
+def _fold_method(member: Any) -> Callable[..., Variable]:
+    owner, compares = getattr(member, "__objclass__", None), member.__name__ in _COMPARISONS
+    if owner not in reads.BOXED or not (compares or member.__name__ == "__hash__"):
+        return folding.pure(member)
+
+    def model(t: Tracer, /, *args: Variable) -> Variable:
+        """These look only at the plain value, so no proxy is needed."""
+        operands = [arg.payload if isinstance(arg, BoxedVariable) and issubclass(arg.cls, reads.BOXED) else arg for arg in args]
+        if compares and len(args) == 2 and isinstance(operands[1], ObjectVariable) and not isinstance(operands[1], NativeVariable):
+            return NOT_IMPLEMENTED
+        return folding.fold(t, member, operands, {})
+
+    return model
 
 
 def _fold_class_method(owner: type, name: str) -> Callable[..., Variable]:

@@ -6,10 +6,10 @@ from typing import Any
 
 from ...core.hookspecs import hookimpl
 from ...core.tables import ModelTable
-from . import compiler, constructors, modes, operators, scalars, tensors
+from . import compiler, constructors, modes, modules, operators, scalars, tensors
 
 table = ModelTable()
-table.include(compiler.table, constructors.table, modes.table, scalars.table, tensors.table)
+table.include(compiler.table, constructors.table, modes.table, modules.table, scalars.table, tensors.table)
 
 
 @hookimpl
