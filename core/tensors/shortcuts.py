@@ -1,0 +1,154 @@
+"""Quick answers for the commonest ATen operators on ordinary operands.
+
+torch infers these through layers of Python decompositions, at about a millisecond each. A rule gives
+None whenever its operands are not plainly valid and contiguous, and torch's own inference then decides.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+
+aten = torch.ops.aten
+Rule = Callable[..., Any]
+_FLOATS = torch.float32, torch.float64
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Equal without a guard."""
+    if type(first) is int:
+        return type(second) is int and first == second
+    return type(second) is not int and first.node.expr == second.node.expr
+
+
+def _strides(shape: Any) -> list[Any]:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step = size if _same(1, step) else step if _same(1, size) else step * size
+    return strides[::-1]
+
+
+def _is_ordinary(tensor: Any, contiguous: bool = True) -> bool:
+    if type(tensor) is not FakeTensor or tensor.layout is not torch.strided or tensor.constant is not None:
+        return False
+    shape = tensor.shape
+    if any(size == 0 if type(size) is int else not size.node.has_hint() for size in shape):
+        return False
+    return not contiguous or all(map(_same, tensor.stride(), _strides(shape)))
+
+
+def _new(mode: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    return FakeTensor(mode, torch.empty_strided(shape, _strides(shape), dtype=dtype, device="meta"), device)
+
+
+def _broadcast(shapes: list[Any]) -> list[Any] | None:
+    result = list(max(shapes, key=len))
+    for shape in shapes:
+        for axis in range(-len(shape), 0):
+            if _same(1, result[axis]):
+                result[axis] = shape[axis]
+            elif not (_same(1, shape[axis]) or _same(shape[axis], result[axis])):
+                return None
+    return result
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _result_dtype(func: Any, default: torch.dtype, names: tuple[str, ...], *operands: Any) -> torch.dtype | None:
+    """Promotion and its errors, from the real kernel on one element. A tensor is given as its dtype and rank."""
+    values = [torch.ones([1] * part[1], dtype=part[0], device="cpu") if type(part) is tuple else part for part in operands]
+    count = len(values) - len(names)
+    try:
+        return func(*values[:count], **dict(zip(names, values[count:]))).dtype  # type: ignore[no-any-return]
+    except Exception:
+        return None
+
+
+def _pointwise(mode: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
+    values = [*args, *kwargs.values()]
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    if not tensors or not all(_is_ordinary(tensor) and tensor.fake_device.type == "cpu" for tensor in tensors):  # type: ignore[attr-defined]
+        return None
+    if not all(isinstance(value, torch.Tensor) or type(value) in (int, float, bool, str, type(None)) for value in values):
+        return None
+    shape = _broadcast([tensor.shape for tensor in tensors])
+    described = [(value.dtype, min(value.dim(), 1)) if isinstance(value, torch.Tensor) else value for value in values]
+    dtype = _result_dtype(func, torch.get_default_dtype(), tuple(kwargs), *described)
+    return None if shape is None or dtype is None else _new(mode, shape, dtype, tensors[0].fake_device)  # type: ignore[attr-defined]
+
+
+def _alike(first: Any, *others: Any) -> bool:
+    """Floating-point operands of one dtype on one device. Some may be None."""
+    present = [first, *[other for other in others if other is not None]]
+    return first.dtype in _FLOATS and all(
+        _is_ordinary(tensor, False) and tensor.dtype is first.dtype and tensor.fake_device == first.fake_device for tensor in present
+    )
+
+
+def _has_shape(shape: Any, *tensors: Any) -> bool:
+    return all(tensor is None or (tensor.dim() == len(shape) and all(map(_same, tensor.shape, shape))) for tensor in tensors)
+
+
+def _product(mode: Any, func: Any, *operands: Any) -> Any:
+    *bias, left, right = operands
+    rank = 3 if func is aten.bmm.default else 2
+    if not _alike(*operands) or left.dim() != rank or right.dim() != rank:
+        return None
+    fits = _has_shape((*left.shape[:-2], left.shape[-1], right.shape[-1]), right) and _has_shape(right.shape[-1:], *bias)
+    return _new(mode, (*left.shape[:-1], right.shape[-1]), left.dtype, left.fake_device) if fits else None
+
+
+def _batch_norm(mode: Any, func: Any, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any) -> Any:
+    per_channel = weight, bias, mean, variance
+    if not (_is_ordinary(x) and x.dim() >= 2 and x.fake_device.type == "cpu" and _alike(x, *per_channel)):
+        return None
+    if not _has_shape(x.shape[1:2], *per_channel) or mean is None or variance is None:
+        return None
+    statistics = x.shape[1:2] if training else (0,)
+    return tuple(_new(mode, shape, x.dtype, x.fake_device) for shape in (x.shape, statistics, statistics))
+
+
+def _layer_norm(mode: Any, func: Any, x: Any, normalized: Any, weight: Any, bias: Any, eps: float) -> Any:
+    if not (len(normalized) == 1 and _alike(x, weight, bias) and x.dim() and _same(x.shape[-1], normalized[0])):
+        return None
+    shapes = x.shape, (*x.shape[:-1], 1), (*x.shape[:-1], 1)
+    return tuple(_new(mode, shape, x.dtype, x.fake_device) for shape in shapes) if _has_shape(normalized, weight, bias) else None
+
+
+def _view(mode: Any, func: Any, x: Any, *args: Any) -> Any:
+    """Views have quick C++ kernels, as long as no size is symbolic."""
+    flat = [part for arg in args for part in (arg if type(arg) is list else [arg])]
+    if not _is_ordinary(x, False) or x._has_symbolic_sizes_strides or any(type(part) not in (int, bool, type(None)) for part in flat):
+        return None
+    try:
+        with in_kernel_invocation_manager(mode):
+            return FakeTensor(mode, func(x, *args), x.fake_device)
+    except Exception:
+        return None
+
+
+_RULES: dict[Any, Rule] = {
+    **dict.fromkeys([aten.mm.default, aten.bmm.default, aten.addmm.default], _product),
+    **dict.fromkeys([aten.view.default, aten._unsafe_view.default, aten.t.default, aten.transpose.int, aten.permute.default], _view),
+    **dict.fromkeys([aten.expand.default, aten.unsqueeze.default, aten.slice.Tensor, aten.select.int], _view),
+    aten.native_batch_norm.default: _batch_norm,
+    aten.native_layer_norm.default: _layer_norm,
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def _rule_for(func: Any) -> Rule | None:
+    schema = func._schema
+    fresh = len(schema.returns) == 1 and not schema.is_mutable and schema.returns[0].alias_info is None
+    # masked_fill and its like are tagged pointwise, but do not broadcast every operand alike.
+    regular = func.namespace == "aten" and not any(word in schema.name for word in ("fill", "clone", "equal", "backward"))
+    return _pointwise if torch.Tag.pointwise in func.tags and fresh and regular else _RULES.get(func)
+
+
+def answer(mode: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    rule = _rule_for(func)
+    return None if rule is None or (kwargs and rule is not _pointwise) else rule(mode, func, *args, **kwargs)
