@@ -6,15 +6,25 @@ A model is called as `model(tracer, *args, **kwargs)`. Its arguments and its res
 
 from __future__ import annotations
 
+import functools
+import operator
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 
 from ..pytree import NodeDef
-from ..variables import SymNumberVariable, TensorVariable, TupleVariable, UserFunctionVariable, Variable
+from ..variables import (
+    ListVariable,
+    ObjectVariable,
+    SymNumberVariable,
+    TensorVariable,
+    TupleVariable,
+    UserFunctionVariable,
+    Variable,
+)
 from .control.branches import ControlFlow
 from .control.joins import require_joinable, same_value
 from .control.subgraphs import (
@@ -49,7 +59,8 @@ from .state import reads
 from .state.reads import query
 from .state.writes import defer
 from .tables import Field, Model, ModelTable, Polyfill, VariableKind
-from .tensors import inputs, metadata, numbers, operations
+from .tensors import inputs, metadata, numbers, operations, shapes
+from .tensors.graph import Node, emit
 from .tensors.metadata import TensorMeta
 from .tracer import Tracer
 
@@ -74,6 +85,7 @@ __all__ = [
     "as_callable",
     "call",
     "call_higher_order",
+    "call_opaque",
     "defer",
     "error",
     "extending",
@@ -98,6 +110,7 @@ __all__ = [
     "requires_grad",
     "same_value",
     "set_outputs",
+    "settle_carries",
     "share_captured",
     "speculate_subgraph",
     "tensor_info",
@@ -150,6 +163,7 @@ class TensorInfo:
 
 
 def tensor_info(t: Tracer, tensor: Variable) -> TensorInfo:
+    """The metadata of a tensor. Anything else is refused."""
     if not isinstance(tensor, TensorVariable):
         raise UnsupportedValue(f"A tensor is needed here, not a {tensor.cls.__name__}.")
     meta = inputs.meta_of(t, tensor)
@@ -163,6 +177,7 @@ def tensor_info(t: Tracer, tensor: Variable) -> TensorInfo:
 
 
 def is_tensor(value: Variable) -> bool:
+    """Whether this is a tensor. Asking reads none of its metadata."""
     return isinstance(value, TensorVariable)
 
 
@@ -192,6 +207,7 @@ def as_callable(t: Tracer, model: Callable[..., Variable]) -> Variable:
 
 
 def grad_enabled(t: Tracer) -> bool:
+    """The grad mode at this point of the program."""
     return t.modes.grad
 
 
@@ -226,17 +242,114 @@ def call(t: Tracer, fn: Variable | Callable[..., Any], /, *args: Any, **kwargs: 
 
 
 def get_attribute(t: Tracer, obj: Variable, name: str) -> Variable:
+    """`getattr(obj, name)`, guarded if `obj` comes from outside."""
     return attributes.get(t, obj, name)
 
 
 def make_tuple(items: Sequence[Variable]) -> Variable:
+    """A new tuple of these Variables."""
     return TupleVariable(tuple, tuple(items))
 
 
-def tensor_operation(function: Callable[..., Any]) -> Model:
+def tensor_operation(function: Callable[..., Any]) -> Callable[..., Variable]:
     """The model that makes a call to `function` one node. The function must work on fake tensors."""
 
     def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         return operations.call_operation(t, function, args, kwargs)
 
     return model
+
+
+def settle_carries(
+    t: Tracer, trace_round: Callable[[list[Variable]], Subgraph], start: Sequence[Variable], what: str
+) -> tuple[Subgraph, list[Variable]]:
+    """Trace a loop's round until its first outputs are like its inputs, which begin as `start`.
+
+    Gives the round, and what the carries are like after any number of rounds. `what` names two rounds.
+    """
+    like = list(start)
+    while True:
+        body, settled = trace_round(like), True
+        for index, (before, after) in enumerate(zip(like, body.outputs)):
+            path = functools.partial(output_path, t, body, index)
+            require_joinable(t, before, after, what, path)
+            if not is_tensor(before):
+                continue
+            old, new = tensor_info(t, before), tensor_info(t, after)
+            if not all(old.same_size(new, axis, guard=True) for axis in range(len(old.shape))):
+                hint = "Keep its shape fixed, by padding."
+                raise BranchMismatch(f"{what} give `{path()}` the shapes {old} and {new}.", hint)
+            if not (old.vague or old.same_layout(new)) or (new.requires_grad and not old.requires_grad):
+                learns = old.requires_grad or new.requires_grad
+                like[index], settled = tensor_like(t, before, requires_grad=learns, vague=True), False
+        if settled:
+            return body, [
+                tensor_like(t, value, may_be=(first,)) if is_tensor(value) else value
+                for value, first in zip(like, start)
+            ]
+
+
+def call_opaque(
+    t: Tracer,
+    op: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    returns: Variable | None = None,
+    writes: Sequence[Variable] = (),
+    run: Callable[..., Any] | None = None,
+) -> Variable:
+    """Add one node that calls `op(*args, **kwargs)`, for an `op` that cannot run on fake tensors.
+
+    Arguments are Variables and constants, also in tuples, lists and dicts. Under the eager backend an
+    outside object may be one too. The result is like `returns`: None, a tensor from `tensor_like`, a
+    number, or a tuple or list of those. `writes` are the tensors whose data it may change. The node keeps its
+    place even if its result is unused. If `run` is given, the eager backend calls it in place of `op`.
+    """
+    if t.function_modes:
+        raise Unsupported(f"`{calls.name_of(op)}` is called under a TorchFunctionMode.")
+    node = emit(t, op, _operand(t, tuple(args)), _operand(t, dict(kwargs or {})))
+    node.args, node.kwargs = node.args
+    node.run = run
+    written = [tensor for tensor in writes if isinstance(tensor, TensorVariable)]
+    node.writes = tuple(t.graph.local(_operand(t, tensor)) for tensor in written)
+    if t.scope is not None:
+        t.scope.written += written
+    return _result(t, node, returns or from_python(t, None))
+
+
+def _operand(t: Tracer, arg: Any) -> Any:
+    if isinstance(arg, TupleVariable | ListVariable):
+        arg = (tuple if isinstance(arg, TupleVariable) else list)(unpack(t, arg))
+    if isinstance(arg, tuple | list):
+        return type(arg)([_operand(t, part) for part in arg])
+    if isinstance(arg, dict):
+        return {key: _operand(t, part) for key, part in arg.items()}
+    if isinstance(arg, TensorVariable):
+        inputs.meta_of(t, arg)
+        arg.storage.constant = False
+        return arg.node
+    if isinstance(arg, SymNumberVariable):
+        return numbers.node_of(t, arg)
+    if type(arg) is ObjectVariable and arg.source is not None and is_eager(t):
+        return inputs.opaque_input(t, arg)
+    return to_python(t, arg) if isinstance(arg, Variable) else arg
+
+
+def _result(t: Tracer, node: Node, like: Variable) -> Variable:
+    if isinstance(like, TensorVariable):
+        meta = inputs.meta_of(t, like)
+        result = operations.new_tensor(
+            node, shapes.of(t).bind_sizes(node, meta, renew=True) if meta.symbolic else meta
+        )
+        result.ambiguous = like.ambiguous
+        return result
+    if isinstance(like, TupleVariable | ListVariable):
+        parts = [
+            (emit(t, operator.getitem, node, i, pure=True), item) for i, item in enumerate(unpack(t, like))
+        ]
+        items = [_result(t, *part) for part in parts]
+        values = [part.value for part, _ in parts]
+        node.value = values if isinstance(like, ListVariable) else tuple(values)
+        return ListVariable(list, items) if isinstance(like, ListVariable) else make_tuple(items)
+    return numbers.computed(t, node, like.cls) if like.cls in (int, float, bool) else like

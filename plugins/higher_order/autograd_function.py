@@ -26,6 +26,7 @@ class Context:
     """Stands in for `ctx` while tracing. What is put on it is put on the real one when the graph runs."""
 
     __slots__ = ("__dict__", "_marks", "needs_input_grad", "saved_tensors")
+    saved_tensors: tuple[Any, ...]
 
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad

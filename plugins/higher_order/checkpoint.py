@@ -1,4 +1,4 @@
-"""Activation checkpointing. The body becomes a subgraph, which torch's own checkpoint runs, and runs again."""
+"""Activation checkpointing. The body becomes a subgraph, which torch's own checkpoint runs twice."""
 
 from __future__ import annotations
 

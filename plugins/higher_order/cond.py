@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -92,31 +93,51 @@ def _join(
         if not api.same_value(a, b) or (zero_gradients and api.is_tensor(a))
     ]
     for index in varying:
-        api.require_joinable(
-            t, *pairs[index], "The branches of cond", lambda index=index: api.output_path(t, true, index)
-        )  # type: ignore[misc]
-    for side in true, false:
-        with api.extending(t, side):
-            values = [side.outputs[index] for index in varying] or [api.call(t, torch.zeros, ())] * (
-                not api.is_eager(t)
-            )
-        return_plainly(t, side, values, "branch")
+        path = functools.partial(api.output_path, t, true, index)
+        api.require_joinable(t, *pairs[index], "The branches of cond", path)
+    eager = api.is_eager(t)
+    sides = [[side.outputs[index] for index in varying] for side in (true, false)]
+    for side, values in zip((true, false), sides):
+        api.set_outputs(t, side, values)  # So that what is merely passed on counts as captured.
     learns = api.grad_enabled(t) and any(
         api.requires_grad(t, value) for value in (*true.captured, *false.captured)
     )
-    like = [_either(t, *pairs[index], learns and zero_gradients) for index in varying]
-    if not api.is_eager(t):
-        _require_faithful(t, true, false, like, one_sided=learns and not zero_gradients)
+    originals = list(sides[0])
+    if not eager:
+        _require_faithful(t, true, false, originals, one_sided=learns and not zero_gradients)
+    as_floats = learns and not api.is_standalone(t)
+    for side, values in zip((true, false), sides):
+        with api.extending(t, side):
+            if not eager:
+                values[:] = [api.call(t, _packed, value, as_floats) for value in values]
+            returned = values if values or eager else [api.call(t, torch.zeros, ())]
+        return_plainly(t, side, returned, "branch")
+    like = [_either(t, first, second, learns and zero_gradients) for first, second in zip(*sides)]
     run = _run_with_zero_gradients if learns and zero_gradients else _run
-    results = dict(
-        zip(
-            varying,
-            api.call_higher_order(
-                t, COND, [pred, true, false, api.share_captured(true, false)], like, run=run
-            ),
-        )
+    joined = api.call_higher_order(
+        t, COND, [pred, true, false, api.share_captured(true, false)], like, run=run
     )
+    for place, original in enumerate(originals):
+        if sides[0][place] is not original:
+            dtype = api.tensor_info(t, original).dtype if api.is_tensor(original) else None
+            joined[place] = api.call(t, _unpacked, joined[place], dtype)
+    results = dict(zip(varying, joined))
     return [results.get(index, pair[0]) for index, pair in enumerate(pairs)]
+
+
+def _packed(value: Any, as_floats: bool) -> Any:
+    """torch's cond cannot join a plain int with a symbolic one, and its backward takes only floats."""
+    if not isinstance(value, torch.Tensor):
+        value = torch.scalar_tensor(value, dtype=torch.int64)
+    if as_floats and not (value.is_floating_point() or value.is_complex()):
+        return value.long().view(torch.float64)  # The bits are only copied, so none is lost.
+    return value
+
+
+def _unpacked(value: torch.Tensor, dtype: torch.dtype | None) -> Any:
+    if value.is_floating_point():
+        value = value.detach().view(torch.int64)
+    return value.item() if dtype is None else value.to(dtype)
 
 
 def _require_faithful(

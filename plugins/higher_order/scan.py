@@ -10,7 +10,7 @@ from torch._higher_order_ops.scan import scan as torch_scan
 
 from ... import pytree
 from ...core import plugin_api as api
-from .carries import return_plainly, row_like, settle, stack_like
+from .carries import return_plainly, row_like, stack_like
 
 SCAN = torch.ops.higher_order.scan
 spellings = api.ModelTable()
@@ -80,7 +80,7 @@ def _handler(
             numbers_vary=True,
         )
 
-    body, like = settle(t, trace_round, start, "Two steps of scan")
+    body, like = api.settle_carries(t, trace_round, start, "Two steps of scan")
     outputs = body.outputs[len(start) :]
     stacked = [output for output in outputs if api.is_tensor(output)]
     if any(not api.is_tensor(output) and output.cls is not type(None) for output in outputs):

@@ -9,7 +9,7 @@ import torch
 from torch._higher_order_ops.while_loop import while_loop as torch_while_loop
 
 from ...core import plugin_api as api
-from .carries import fresh, return_plainly, settle
+from .carries import fresh, return_plainly
 
 WHILE_LOOP = torch.ops.higher_order.while_loop
 spellings = api.ModelTable()
@@ -19,7 +19,7 @@ spellings = api.ModelTable()
 def while_loop(cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
     if not isinstance(carried_inputs, tuple | list):
         raise RuntimeError(
-            f"The carried inputs of while_loop must be a tuple or a list, not a {type(carried_inputs).__name__}."
+            f"The carries of while_loop must be a tuple or a list, not a {type(carried_inputs).__name__}."
         )
     return WHILE_LOOP(cond_fn, body_fn, tuple(carried_inputs), ())
 
@@ -98,11 +98,19 @@ def _loop(
                 "Keep it in a tensor.",
             )
         start = fresh(t, start)
-    body, like = settle(t, trace_round, start, "Two rounds of the loop")
+    body, like = api.settle_carries(t, trace_round, start, "Two rounds of the loop")
     if api.is_eager(t) or not any(api.requires_grad(t, value) for value in like):
         return _emit(t, test, body, start, like)
 
-    # torch's backward is wrong for a loop that makes no round, and for a carry that starts without requiring grad.
+    if not (api.is_standalone(t) or all(map(api.is_tensor, start))):
+        hint = 'Keep it in a tensor, or use backend="eager".'
+        raise api.Unsupported("A loop carries an int, which torch's backward cannot.", hint)
+    skipping = api.as_callable(t, lambda t: api.make_tuple(start))
+    one_sided = not api.gradient_sources(t, body) <= api.gradient_sources(
+        t, api.speculate_subgraph(t, skipping)
+    )
+
+    # torch's backward is wrong for a loop of no rounds, and for a carry that starts without requiring grad.
     anchor = next(value for value in (*start, *body.captured) if api.requires_grad(t, value))
     start = [
         api.call(t, _depending_on, value, anchor)
@@ -112,12 +120,21 @@ def _loop(
     ]
 
     def looping(t: api.Tracer) -> api.Variable:
-        body, like = settle(t, trace_round, start, "Two rounds of the loop")
+        body, like = api.settle_carries(t, trace_round, start, "Two rounds of the loop")
         return api.make_tuple(_emit(t, test, body, start, like))
 
     goes_on = api.call(t, test, *start)
-    skipping = api.as_callable(t, lambda t: api.make_tuple(start))
+    if one_sided and not api.is_standalone(t):
+        api.call(t, _require_a_round, goes_on)
+        return api.unpack(t, looping(t))
     return api.unpack(t, api.call(t, torch.cond, goes_on, api.as_callable(t, looping), skipping))
+
+
+def _require_a_round(goes_on: torch.Tensor) -> None:
+    """A branch that ends in `raise` is a check, so only a call that makes no round is refused."""
+    if not goes_on:
+        api.refuse("The loop makes no round, and torch's backward would give zeros, not None.")
+        raise AssertionError
 
 
 def _depending_on(value: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,160 @@
+"""Two local ranks on gloo run every scenario once, traced and plain. The tests compare what they saved."""
+
+import copy
+import datetime
+import os
+import subprocess
+import sys
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+import treetrace
+from torch.testing import assert_close
+
+pytestmark = pytest.mark.skipif(not (dist.is_available() and dist.is_gloo_available()), reason="needs gloo")
+
+
+def reduced(x):
+    before = x + 0
+    dist.all_reduce(x)
+    between = x * 2
+    dist.all_reduce(x, op=dist.ReduceOp.MAX, group=dist.group.WORLD)
+    return before, between, x / dist.get_world_size()
+
+
+def gathered(x):
+    parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, x)
+    whole = x.new_empty(2 * len(x))
+    dist.all_gather_into_tensor(whole, x * 3)
+    return parts, whole
+
+
+def broadcast_constant(x):
+    flag = torch.tensor(dist.get_rank() + 5)
+    dist.broadcast(flag, src=1)
+    return x * flag.item()
+
+
+def used_by_one_rank(x):
+    y = x * 2
+    dist.all_reduce(y)
+    return y if dist.get_rank() == 0 else x
+
+
+def in_a_branch(x):
+    if x.abs().sum() > 0:
+        dist.all_reduce(x)
+    return x
+
+
+PROGRAMS = reduced, gathered, broadcast_constant, used_by_one_rank, in_a_branch
+
+
+def collectives(program):
+    traced = treetrace.trace(program)
+    inputs = [torch.randn(3) for _ in range(3)]
+    ours, plain = ([(run(x := given.clone()), x) for given in inputs] for run in (traced, program))
+    return (ours, len(traced.captures)), (plain, 1)
+
+
+def subgroups():
+    def program(x, group):
+        dist.all_reduce(x, group=group)
+        return x, dist.get_rank(group), dist.get_world_size(group=group)
+
+    alone = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
+    x, traced = torch.randn(3), treetrace.trace(program)
+    return [[run(x.clone(), group) for group in (alone, dist.group.WORLD, None)] for run in (traced, program)]
+
+
+def training():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1))
+    batches, results = torch.randn(3, 5, 3), []
+    for module in treetrace.trace(copy.deepcopy(model)), model:
+        parallel = torch.nn.parallel.DistributedDataParallel(module)
+        optimizer, gradients = torch.optim.SGD(parallel.parameters(), lr=0.1), []
+        for batch in batches:
+            optimizer.zero_grad()
+            parallel(batch).square().mean().backward()
+            gradients.append([parameter.grad.clone() for parameter in parallel.parameters()])
+            optimizer.step()
+        results.append((gradients, parallel.state_dict()))
+    return results
+
+
+def place():
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (-1, 0)
+
+
+SCENARIOS = {
+    **{program.__name__: lambda program=program: collectives(program) for program in PROGRAMS},
+    "subgroups": subgroups,
+    "training": training,
+}
+
+
+def be_rank(rank, folder):
+    torch.manual_seed(rank)
+    traced_place = treetrace.trace(place)
+    places = [traced_place()]
+    timeout = datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", f"file://{folder}/meeting", timeout, world_size=2, rank=rank)
+    places.append(traced_place())
+    results = {}
+    for name, scenario in SCENARIOS.items():
+        try:
+            results[name] = scenario()
+        except treetrace.TraceError:
+            results[name] = traceback.format_exc()
+    dist.barrier()
+    dist.destroy_process_group()
+    results["place"] = [*places, traced_place()], [(-1, 0), (rank, 2), (-1, 0)]
+    torch.save(results, f"{folder}/{rank}.pt")
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    processes = [
+        subprocess.Popen([sys.executable, __file__, str(r), folder], env=environment) for r in range(2)
+    ]
+    try:
+        assert [process.wait(timeout=180) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("name", [*SCENARIOS, "place"])
+def test_each_rank_matches_plain_python(ranks, name):
+    for results in ranks:
+        assert not isinstance(results[name], str), results[name]
+        assert_close(*results[name])
+
+
+def test_the_ranks_train_with_the_same_gradients(ranks):
+    assert_close(*[results["training"][0][0] for results in ranks])
+
+
+def test_an_asynchronous_collective_is_refused():
+    with pytest.raises(treetrace.Unsupported, match="asynchronous"):
+        treetrace.trace(lambda x: dist.all_reduce(x, async_op=True))(torch.ones(2))
+
+
+def test_a_collective_is_refused_for_a_compiler():
+    with pytest.raises(treetrace.Unsupported, match="same order on every rank"):
+        treetrace.trace(lambda x: dist.all_reduce(x), backend="aot_eager")(torch.ones(2))
+
+
+def test_a_collective_without_a_group_raises_as_in_plain_python():
+    with pytest.raises(ValueError, match="not been initialized"):
+        treetrace.trace(lambda x: dist.all_reduce(x))(torch.ones(2))
+
+
+if __name__ == "__main__":
+    be_rank(int(sys.argv[1]), sys.argv[2])
