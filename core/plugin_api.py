@@ -15,7 +15,7 @@ from typing import Any
 import attrs
 import torch
 
-from ..pytree import NodeDef
+from ..pytree import NodeDef, tree_flatten
 from ..variables import (
     ListVariable,
     ObjectVariable,
@@ -83,6 +83,7 @@ __all__ = [
     "Variable",
     "VariableKind",
     "as_callable",
+    "by_reference",
     "call",
     "call_higher_order",
     "call_opaque",
@@ -96,6 +97,7 @@ __all__ = [
     "gradient_sources",
     "hookimpl",
     "is_eager",
+    "is_outer",
     "is_standalone",
     "is_symbolic",
     "is_tensor",
@@ -112,6 +114,7 @@ __all__ = [
     "set_outputs",
     "settle_carries",
     "share_captured",
+    "speculate_closure",
     "speculate_subgraph",
     "tensor_info",
     "tensor_like",
@@ -260,6 +263,48 @@ def tensor_operation(function: Callable[..., Any]) -> Callable[..., Variable]:
     return model
 
 
+def speculate_closure(
+    t: Tracer, fn: Variable, tensors: Sequence[Variable] = (), *, name: str = "body"
+) -> Subgraph:
+    """`speculate_subgraph` that keeps identities: an outer list or dict in the result is a leaf.
+
+    `fn` takes only `tensors`. Let it close over the rest, which is then neither copied nor open to writes.
+    """
+    found: list[Variable] = []
+    seen: set[Variable] = set()
+
+    def is_leaf(t: Tracer, node: Variable) -> Variable:
+        if not isinstance(node, ObjectVariable) or isinstance(node, TupleVariable | TensorVariable):
+            return from_python(t, False)
+        if node.born >= t.floor and node in seen:
+            raise UnsupportedValue(f"The result of `{name}` holds one {node.cls.__name__} twice.")
+        seen.add(node)
+        return from_python(t, node.born < t.floor)
+
+    def body(t: Tracer, /, *operands: Variable) -> Variable:
+        found[:] = unpack(t, call(t, tree_flatten, call(t, fn, *operands), as_callable(t, is_leaf)))
+        return make_tuple(())
+
+    subgraph = speculate_subgraph(t, as_callable(t, body), tensors, name=name)
+    subgraph.outputs, subgraph._structure = unpack(t, found[0]), found[1]
+    set_outputs(t, subgraph, [leaf for leaf in subgraph.outputs if is_tensor(leaf) or is_symbolic(leaf)])
+    return subgraph
+
+
+def is_outer(subgraph: Subgraph, value: Variable) -> bool:
+    """Whether `value` is an object that existed before `subgraph` was traced."""
+    return isinstance(value, ObjectVariable) and value.born < subgraph._first_born
+
+
+def by_reference(t: Tracer, container: Variable) -> Variable:
+    """An operand or output through which the eager backend gets an outside container itself, not a copy."""
+    if not isinstance(container, ObjectVariable) or container.source is None or not is_eager(t):
+        raise UnsupportedValue(f"An op would get a copy of a {container.cls.__name__}.", "Use a tuple.")
+    handle = ObjectVariable(container.cls)
+    handle.source, handle.real = container.source, container.real
+    return handle
+
+
 def settle_carries(
     t: Tracer, trace_round: Callable[[list[Variable]], Subgraph], start: Sequence[Variable], what: str
 ) -> tuple[Subgraph, list[Variable]]:
@@ -313,6 +358,8 @@ def call_opaque(
     node.run = run
     written = [tensor for tensor in writes if isinstance(tensor, TensorVariable)]
     node.writes = tuple(t.graph.local(_operand(t, tensor)) for tensor in written)
+    for tensor in written:
+        tensor.storage.written = True
     if t.scope is not None:
         t.scope.written += written
     return _result(t, node, returns or from_python(t, None))

@@ -249,6 +249,20 @@ class TestRefusals:
             wrap(lambda x: treetrace.cond(x > 0, torch.sin, torch.cos, (x,)))(torch.ones(2))
 
 
+@pytest.mark.parametrize("wrap", [treetrace.trace, lambda fn: fn], ids=["inside", "outside"])
+def test_containers_are_rebuilt(wrap):
+    def step(state, row):
+        state["sum"] = state["sum"] + row
+        return state, row
+
+    def program(x):
+        state = {"sum": x[0]}
+        chosen = treetrace.cond(x.sum() > 0, lambda: state, lambda: state)
+        return treetrace.scan(step, state, x)[0]["sum"].item(), state["sum"].item(), chosen is state
+
+    assert wrap(program)(torch.ones(3)) == (4, 1, False)
+
+
 def test_an_inspection_outside_a_trace_is_cached_by_guards():
     class Counter:
         count = 0
@@ -320,6 +334,29 @@ def test_checkpoint_lifts_parameters_and_takes_pytrees():
         )
 
     assert_close(outcome(treetrace.trace(program)), outcome(program))
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_checkpoint_keeps_identities(backend):
+    def program(x, w):
+        def body(a, b, box):
+            y = a * w
+            return y, y, a, box, a is b
+
+        box = [w]
+        y, again, a, same_box, same = checkpoint(body, x, x, box, use_reentrant=False)
+        return y, y is again, a is x, same_box is box, same
+
+    assert_close(outcome(treetrace.trace(program, backend=backend)), outcome(program))
+
+
+@pytest.mark.parametrize(
+    "body, reentrant, reason",
+    [(lambda x, box: box.append(x), False, "changes a list"), (lambda x, box: [x * 2], True, "containers")],
+)
+def test_what_checkpoint_refuses(body, reentrant, reason):
+    with pytest.raises(treetrace.Unsupported, match=reason):
+        outcome(treetrace.trace(lambda x, w: checkpoint(body, x, [], use_reentrant=reentrant)))
 
 
 class Surprising(torch.autograd.Function):
@@ -407,6 +444,26 @@ def test_an_autograd_function_in_a_loop_whose_carry_gains_a_gradient():
     assert_close(outcome(treetrace.trace(program), treetrace), outcome(program, PLAIN))
 
 
+def test_backward_gets_the_very_objects_that_were_put_on_ctx():
+    class Recording(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, log):
+            ctx.log = log
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.log.append(gradient.shape)
+            return gradient, None
+
+    traced = treetrace.trace(lambda log, x, w: Recording.apply(x, log))
+    for log in [], []:
+        outcome(traced, log)
+        assert log == [(3, 2)]
+    with pytest.raises(treetrace.Unsupported, match="copy of a list"):
+        outcome(treetrace.trace(lambda x, w: Recording.apply(x, [])))
+
+
 def test_a_standalone_graph_cannot_hold_a_backward():
     with pytest.raises(treetrace.Unsupported, match="own backward"):
         treetrace.capture(FUNCTIONS["saved"], inputs())
@@ -425,6 +482,19 @@ VMAPS = {
 @pytest.mark.parametrize("name", VMAPS)
 def test_vmap(name, backend):
     assert_close(outcome(treetrace.trace(VMAPS[name], backend=backend)), outcome(VMAPS[name]))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        Reversed.apply,
+        lambda row: row * row.requires_grad,
+        lambda row: torch.cond(row[0] > 1, torch.sin, torch.cos, (row,)),
+    ],
+)
+def test_what_vmap_refuses(body):
+    with pytest.raises(treetrace.Unsupported):
+        outcome(treetrace.trace(lambda x, w: torch.vmap(body)(x)))
 
 
 def test_a_value_branch_under_vmap_fails_as_in_plain_python():

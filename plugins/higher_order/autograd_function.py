@@ -12,6 +12,7 @@ from torch.autograd import Function
 
 from ... import pytree
 from ...core import plugin_api as api
+from .carries import batching
 
 _APPLY = vars(Function)["apply"].__func__
 _calling = threading.local()
@@ -96,7 +97,10 @@ def _handler(
     bound = api.call(t, _bound, cls, *given, **kwargs)
     args = api.unpack(t, bound)
     needs = tuple(api.requires_grad(t, arg) for arg in args)
-    if not (api.grad_enabled(t) and any(needs)):
+    learns = api.grad_enabled(t) and any(needs)
+    if batching.get() and (learns or not api.known_truth(t, api.get_attribute(t, cls, "generate_vmap_rule"))):
+        raise api.Unsupported("An autograd.Function is called under vmap.")
+    if not learns:
         return api.call(t, _without_gradients, cls, needs, bound)
     if api.is_standalone(t):
         raise api.Unsupported(
@@ -104,11 +108,15 @@ def _handler(
             "Capture under torch.no_grad().",
         )
 
-    forward = api.speculate_subgraph(
+    forward = api.speculate_closure(
         t, api.as_callable(t, lambda t: api.call(t, _forward, cls, needs, bound)), name="forward_graph"
     )
     leaves = list(dict.fromkeys(forward.outputs))
-    api.set_outputs(t, forward, leaves)
+    # What `forward` puts on `ctx` must be the very object, since `backward` may change it or see it changed.
+    shared = [api.is_outer(forward, leaf) and issubclass(leaf.cls, list | dict | set) for leaf in leaves]
+    api.set_outputs(
+        t, forward, [api.by_reference(t, leaf) if outer else leaf for leaf, outer in zip(leaves, shared)]
+    )
     layout = api.to_python(
         t, api.unflatten(t, forward, [api.from_python(t, leaves.index(leaf)) for leaf in forward.outputs])
     )

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextvars
+
 import torch
 
 from ...core import plugin_api as api
 
+batching = contextvars.ContextVar("batching", default=False)  # Whether a body of vmap is being traced.
 
-def row_like(t: api.Tracer, tensor: api.Variable, axis: int = 0) -> api.Variable:
+
+def row_like(t: api.Tracer, tensor: api.Variable, axis: int = 0, vague: bool = False) -> api.Variable:
     """Describe one slice of `tensor`."""
     info = api.tensor_info(t, tensor)
     return api.tensor_like(
         t,
         tensor,
         info.shape[:axis] + info.shape[axis + 1 :],
-        vague=axis > 0 or not info.is_contiguous,
+        vague=vague or axis > 0 or not info.is_contiguous,
         may_be=(tensor,),
     )
 
@@ -40,17 +44,17 @@ def fresh(t: api.Tracer, values: list[api.Variable]) -> list[api.Variable]:
 def return_plainly(
     t: api.Tracer, body: api.Subgraph, values: list[api.Variable], op: str, single: bool = False
 ) -> None:
-    """Make `body` return `values`. Unless the eager backend runs it, refuse what torch's operator gets wrong."""
+    """Make `body` return `values`. For a compiler, refuse what torch's operator gets wrong."""
     if not api.is_eager(t):
         if body.mutates:
             raise api.SideEffect(
-                f"The body of a {op} writes into a tensor that it did not make, and torch's operator cannot.",
+                f"The body of a {op} writes into a tensor that it did not make.",
                 'Use backend="eager", or return a new tensor.',
             )
         if body.is_random and any(api.requires_grad(t, value) for value in values):
             hint = 'Use backend="eager", or run under torch.no_grad().'
             raise api.Unsupported(
-                f"The body of a {op} draws random numbers and torch's backward would draw others.", hint
+                f"A {op} draws random numbers, and torch's backward would draw others.", hint
             )
         with api.extending(t, body):
             values = fresh(t, values)

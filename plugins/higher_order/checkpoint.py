@@ -28,45 +28,52 @@ def _handler(
     if not api.grad_enabled(t) or api.is_standalone(t):
         return api.call(t, function, *args, **kwargs)
     reentrant = settings.get("use_reentrant") is not False
-    tensors = [arg for arg in args if api.is_tensor(arg)]
-    if reentrant and (
-        kwargs
-        or not api.is_eager(t)
-        or len(tensors)
-        != len([leaf for leaf in api.flatten(t, api.make_tuple(args))[0] if api.is_tensor(leaf)])
-    ):
+    # Only a reentrant checkpoint tells its arguments from what it closes over: it detaches them.
+    tensors = [arg for arg in args if api.is_tensor(arg)] if reentrant else []
+    if reentrant and (kwargs or not api.is_eager(t) or len(set(tensors)) != len(tensors)):
         raise api.Unsupported(
-            "A reentrant checkpoint needs the eager backend, and tensors as plain positional arguments.",
+            "A reentrant checkpoint needs the eager backend, and distinct positional arguments.",
             "Pass use_reentrant=False.",
         )
-    body = api.speculate_subgraph(t, function, args, kwargs, name="checkpoint_body")
-    like = [leaf for leaf in body.outputs if api.is_tensor(leaf) or api.is_symbolic(leaf)]
-    if reentrant:
-        learns = any(api.requires_grad(t, tensor) for tensor in tensors)
-        like = [
-            api.tensor_like(
-                t, leaf, requires_grad=learns and api.tensor_info(t, leaf).dtype.is_floating_point
-            )
-            if api.is_tensor(leaf)
-            else leaf
-            for leaf in like
-        ]
+
+    def block(t: api.Tracer, /, *operands: api.Variable) -> api.Variable:
+        inner = dict(zip(tensors, operands))
+        return api.call(t, function, *[inner.get(arg, arg) for arg in args], **kwargs)
+
+    body = api.speculate_closure(t, api.as_callable(t, block), tensors, name="checkpoint_body")
     if body.mutates and not api.is_eager(t):
         raise api.SideEffect(
             "A checkpointed block writes into a tensor, which would not happen twice once compiled.",
             'Use backend="eager".',
         )
-    run = functools.partial(_run, settings, len(body.operands))
-    results = iter(
-        api.call_higher_order(
-            t, tag_activation_checkpoint, [body, *body.operands, *body.captured], like, run=run
-        )
+    computed = [
+        leaf
+        for leaf in dict.fromkeys(body.outputs)
+        if api.is_symbolic(leaf) or (api.is_tensor(leaf) and (reentrant or not api.is_outer(body, leaf)))
+    ]
+    api.set_outputs(t, body, computed)
+    if reentrant and any(api.is_tensor(leaf) for leaf in body.outputs) and _is_nested(t, body):
+        hint = "Pass use_reentrant=False."
+        raise api.Unsupported("A reentrant checkpoint drops the gradients of tensors in containers.", hint)
+    like = [_reentrant_result(t, leaf, tensors) for leaf in computed] if reentrant else computed
+    run = functools.partial(_run, settings, len(tensors) if reentrant else len(body.captured))
+    results = api.call_higher_order(
+        t, tag_activation_checkpoint, [body, *tensors, *body.captured], like, run=run
     )
-    return api.unflatten(
-        t,
-        body,
-        [next(results) if api.is_tensor(leaf) or api.is_symbolic(leaf) else leaf for leaf in body.outputs],
-    )
+    outer = dict(zip(computed, results))
+    return api.unflatten(t, body, [outer.get(leaf, leaf) for leaf in body.outputs])
+
+
+def _is_nested(t: api.Tracer, body: api.Subgraph) -> bool:
+    result = api.unflatten(t, body, body.outputs)
+    return (api.unpack(t, result) if result.cls is tuple else [result]) != body.outputs
+
+
+def _reentrant_result(t: api.Tracer, leaf: api.Variable, tensors: list[api.Variable]) -> api.Variable:
+    if not api.is_tensor(leaf):
+        return leaf
+    learns, dtype = any(api.requires_grad(t, tensor) for tensor in tensors), api.tensor_info(t, leaf).dtype
+    return api.tensor_like(t, leaf, requires_grad=learns and (dtype.is_floating_point or dtype.is_complex))
 
 
 def _run(settings: dict[str, Any], count: int, body: Callable[..., Any], *inputs: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...core import plugin_api as api
-from .carries import return_plainly
+from .carries import batching, return_plainly
 
 COND = torch.ops.higher_order.cond
 spellings = api.ModelTable()
@@ -64,6 +64,8 @@ def _handler(
     known = None if api.is_standalone(t) and api.is_symbolic(pred) else api.known_truth(t, pred)
     if known is not None:
         return api.call(t, true_fn if known else false_fn, *api.unpack(t, operands))
+    if batching.get() and api.is_eager(t):
+        raise api.Unsupported("cond is called under vmap.", "Use torch.where.")
     # The operands are lifted like anything else that a branch uses, so each keeps its identity.
     true, false = (
         api.speculate_subgraph(t, api.call(t, _bind, fn, operands), name=name)
@@ -80,6 +82,8 @@ def _bind(fn: Any, operands: Any) -> Any:
 def _if_statement(
     t: api.Tracer, pred: api.Variable, true: api.Subgraph, false: api.Subgraph
 ) -> list[api.Variable]:
+    if batching.get() and not api.is_eager(t):  # torch's cond would batch what plain Python rejects.
+        raise api.DataDependent("This branch is under vmap, and depends on the data in a tensor.")
     return _join(t, pred, true, false, zero_gradients=False)
 
 

@@ -10,7 +10,7 @@ from torch._functorch.vmap import vmap_impl
 
 from ... import pytree
 from ...core import plugin_api as api
-from .carries import row_like, stack_like
+from .carries import batching, row_like, stack_like
 
 
 @api.hookimpl
@@ -72,9 +72,13 @@ def _handler(
             **kwargs,
         )
 
-    body = api.speculate_subgraph(
-        t, api.as_callable(t, one_example), [row_like(t, *pair) for pair in mapped], name="vmap_body"
-    )
+    # A batched tensor denies that it requires grad, so the body may not ask.
+    rows = [row_like(t, leaf, axis, vague=api.requires_grad(t, leaf)) for leaf, axis in mapped]
+    token = batching.set(True)
+    try:
+        body = api.speculate_subgraph(t, api.as_callable(t, one_example), rows, name="vmap_body")
+    finally:
+        batching.reset(token)
     if not all(map(api.is_tensor, body.outputs)):
         raise api.UnsupportedValue("A result of vmap's function is not a tensor.")
     placed = api.to_python(t, api.call(t, _spread, out_dims, api.unflatten(t, body, body.outputs)))
