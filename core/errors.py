@@ -9,9 +9,36 @@ from .locations import Location
 
 E = TypeVar("E", bound=BaseException)
 
+_MOST_LINES = 15
+_MOST_REASON_LINES = 5  # When there is not room for all.
+_WIDEST_LINE = 500
+_WIDEST_SOURCE = 160
+
+
+def _clipped(line: str, width: int) -> str:
+    return line if len(line) <= width else f"{line[: width - 3]}..."
+
+
+def _fitted(text: str, room: int) -> list[str]:
+    lines = [_clipped(line, _WIDEST_LINE) for line in text.splitlines() if line.strip()]
+    return (
+        lines if len(lines) <= room else [*lines[: room - 1], f"... and {len(lines) - room + 1} more lines"]
+    )
+
+
+def _quoted(place: Location) -> list[str]:
+    return [f"    {_clipped(_one_line(place.text), _WIDEST_SOURCE)}"] if place.text else []
+
+
+def _one_line(thing: object) -> str:
+    return " ".join(str(thing).splitlines())
+
 
 class TraceError(Exception):
-    """The base of every error that treetrace raises about a program or a plugin."""
+    """The base of every error that treetrace raises about a program or a plugin.
+
+    The message leads with the user's own line, and has at most 15 lines. `reason` and `hint` are never cut.
+    """
 
     advice: ClassVar[str] = ""
 
@@ -22,8 +49,16 @@ class TraceError(Exception):
         self.location: Location | None = None
 
     def __str__(self) -> str:
-        place = self.location.describe() if self.location else []
-        return "\n".join(filter(None, [self.reason, *place, self.hint]))
+        lead, where = "", []
+        if self.location is not None:
+            user, innermost = self.location.in_user_code(), self.location.in_program()[0]
+            lead, where = f"{_one_line(user)}: ", _quoted(user)
+            if user is not innermost:
+                where += [f"  which reaches {_one_line(innermost)}", *_quoted(innermost)]
+        room = _MOST_LINES - len(where)
+        hint = _fitted(self.hint, room - (len(_fitted(self.reason, _MOST_REASON_LINES)) or 1))
+        first, *rest = _fitted(self.reason, room - len(hint)) or [""]
+        return "\n".join([lead + first, *where, *rest, *hint])
 
 
 class Unsupported(TraceError):
@@ -91,9 +126,13 @@ class GraphFailed(Unsupported):
 class PluginError(TraceError):
     """A plugin failed to load, or raised."""
 
+    advice = "Repair the plugin, or trace without it."
+
 
 class ConstraintViolation(TraceError):
     """Sizes do not fit the declared Dims. `dynamic_shapes` is the repaired spec, if there is one."""
+
+    advice = "Change dynamic_shapes to fit the inputs and the program."
 
     def __init__(self, reason: str, hint: str | None = None, dynamic_shapes: object = None) -> None:
         super().__init__(reason, hint)
@@ -109,6 +148,10 @@ def refuse(reason: str) -> NoReturn:
     raise Unsupported(reason)
 
 
+def debugging() -> bool:
+    return os.environ.get("TREETRACE_DEBUG", "") not in ("", "0")
+
+
 def presented(error: E) -> E:
-    """Drop our own frames from a traceback, unless TREETRACE_DEBUG is set: the message says where it happened."""
-    return error if os.environ.get("TREETRACE_DEBUG") else error.with_traceback(None)
+    """Drop our frames from a traceback, unless TREETRACE_DEBUG is on: the message says where it happened."""
+    return error if debugging() else error.with_traceback(None)

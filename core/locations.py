@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
+import re
+import sys
 import sysconfig
 from collections.abc import Iterator
 from types import CodeType
@@ -11,11 +14,32 @@ from typing import Any
 
 import attrs
 
+_ROOT = os.path.dirname(os.path.dirname(__file__))
+# Installed, the first holds the others. In a checkout it is `api`, and they stand beside it.
 _OUR_FOLDERS = tuple(
-    os.path.join(os.path.dirname(os.path.dirname(__file__)), name, "")
-    for name in ("core", "plugins", "pytree")
+    os.path.join(folder, "")
+    for folder in (
+        *sys.modules[__name__.partition(".")[0]].__path__,
+        *(os.path.join(_ROOT, name) for name in ("core", "plugins", "pytree", "variables")),
+    )
 )
-_LIBRARY_FOLDERS = (*_OUR_FOLDERS, *(sysconfig.get_path(name) for name in ("stdlib", "purelib")), "<frozen")
+_STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
+_PACKAGES = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
+
+
+def is_library(file: str) -> bool:
+    """Whether a file is ours, Python's or an installed package's, so that the user would not edit it."""
+    return file.startswith((*_OUR_FOLDERS, _STANDARD_LIBRARY, "<frozen")) or bool(_PACKAGES.match(file))
+
+
+def short_path(file: str) -> str:
+    """A library's file from its package down, and the user's from the current folder if it is inside."""
+    if packages := _PACKAGES.match(file):
+        return file[packages.end() :]
+    with contextlib.suppress(OSError):  # The current folder may be gone.
+        if not is_library(file):
+            return file.removeprefix(os.path.join(os.getcwd(), ""))
+    return file.removeprefix(_STANDARD_LIBRARY)
 
 
 @attrs.define(eq=False)
@@ -54,14 +78,10 @@ class Location:
         return [place for place in self.outward() if not place.file.startswith(_OUR_FOLDERS)] or [self]
 
     def in_user_code(self) -> Location:
-        """The innermost place outside any installed library."""
+        """The innermost place outside libraries, and outside generated code such as a dataclass's."""
         places = self.in_program()
-        return next((place for place in places if not place.file.startswith(_LIBRARY_FOLDERS)), places[0])
-
-    def describe(self) -> list[str]:
-        """The user's own line, then the library line beneath it if that is where it happened."""
-        user, innermost = self.in_user_code(), self.in_program()[0]
-        return [f"  {user}"] if user is innermost else [f"  {user}", f"  which reaches {innermost}"]
+        own = [place for place in places if not is_library(place.file)]
+        return next((place for place in own if place.text), (own or places)[0])
 
     def stack_trace(self) -> str:
         return "".join(
@@ -70,4 +90,16 @@ class Location:
         )
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}, in {self.code.co_name}:    {self.text}".rstrip(": ")
+        file = short_path(self.file) if is_library(self.file) else self.file
+        return f"{file}:{self.line}, in {self.code.co_name}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Code objects do not pickle, so only what is shown travels.
+        return _restore, ([(place.file, place.line, place.code.co_name) for place in self.outward()],)
+
+
+def _restore(chain: list[tuple[str, int, str]]) -> Location | None:
+    blank, place = compile("", "", "exec"), None
+    for file, line, name in reversed(chain):
+        place = Location(blank.replace(co_filename=file, co_firstlineno=line, co_name=name), -1, place)
+    return place
