@@ -1,0 +1,485 @@
+"""What `explain` finds: a capture described in plain records, and their text for a terminal."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import keyword
+import operator
+import os
+import re
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import attrs
+import torch
+from torch.fx.graph import magic_methods
+
+from .core import tracing
+from .core.backends import prepare_for_compiler
+from .core.cache import Settings
+from .core.capture import Capture
+from .core.errors import ConstraintViolation, LimitExceeded, TraceError, Unsupported
+from .core.locations import Location, is_library, short_path
+from .core.protocol import exceptions
+from .core.signatures import underlying
+from .core.state import guards
+from .core.tensors import constraints, specs
+from .core.tensors.fx import identifier
+from .core.tensors.graph import Graph, Node
+from .core.tensors.metadata import TensorMeta
+from .core.tensors.policy import ShapePolicy
+from .core.tracer import Options
+from .variables import Source, sources
+
+# What a terminal gets. The page has everything.
+_MOST_GRAPH_LINES = 250
+_MOST_ROWS = 20
+_MOST_OBJECTS = 30
+_MOST_GUARDS_EACH = 8
+_WIDEST_CALL = 72
+
+_GUARD_KINDS = "argument", "size", "callable", "global", "mode", "class", "library"
+_ON_VALUES = guards.EQUALS, guards.SAME_BITS, guards.HOLDS, guards.LENGTH, guards.KEYS
+_CALL_FORMS = sources.ARGUMENTS, sources.KEYWORDS
+
+
+@attrs.frozen
+class Step:
+    """A node of the graph. One without a name gives its graph's result."""
+
+    name: str
+    call: str
+    value: str = ""
+    location: Location | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} = {self.call}" if self.name else self.call
+
+
+@attrs.frozen
+class Fold:
+    """The steps of one call of a module, or of a subgraph."""
+
+    label: str
+    detail: str  # The module's class, or the subgraph's parameters.
+    is_module: bool
+    items: list[Step | Fold] = attrs.Factory(list)
+
+
+@attrs.frozen
+class Watched:
+    """The guards on one object. Those on values come first: they are the likeliest to fail."""
+
+    name: str
+    kind: str
+    on_values: list[str] = attrs.Factory(list)
+    on_structure: list[str] = attrs.Factory(list)
+
+    def __len__(self) -> int:
+        return len(self.on_values) + len(self.on_structure)
+
+
+@attrs.frozen
+class Findings:
+    """All that a report shows, as text and places."""
+
+    title: str
+    graph: list[Step | Fold] = attrs.Factory(list)
+    inputs: list[tuple[str, str, str]] = attrs.Factory(list)  # Name, value, origin.
+    guards: list[Watched] = attrs.Factory(list)
+    effects: list[str] = attrs.Factory(list)
+    sizes: list[tuple[str, str, str]] = attrs.Factory(list)  # Name, range, origin.
+    plugins: list[str] = attrs.Factory(list)
+    seconds: dict[str, float] = attrs.Factory(dict)
+
+    @property
+    def summary(self) -> list[str]:
+        return [
+            _counted(_count_nodes(self.graph), "node"),
+            _counted(len(self.inputs), "input"),
+            _counted(sum(map(len, self.guards)), "guard"),
+            _counted(len(self.effects), "side effect"),
+        ]
+
+
+@attrs.frozen(eq=False, repr=False)
+class Report:
+    """What one call is captured as, or why it is refused. Print it, or save `to_html()` as a page."""
+
+    capture: Capture | None
+    """What `trace` would make of the call. None if it is refused."""
+
+    refusal: TraceError | None
+    """The error that `trace` would raise. None if the call is captured."""
+
+    _findings: Findings
+
+    def to_html(self) -> str:
+        """One page that needs no other file and no network."""
+        from ._report_html import page
+
+        return page(self._findings, self.refusal, str(self))
+
+    def _repr_html_(self) -> str:
+        from ._report_html import framed
+
+        return framed(self.to_html())
+
+    def __str__(self) -> str:
+        found, refusal = self._findings, self.refusal
+        lines = _capture_text(found) if refusal is None else _refusal_text(found, refusal)
+        # Names and source lines must not steer the terminal.
+        return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda c: ascii(c[0])[1:-1], "\n".join(lines))
+
+    __repr__ = __str__
+
+
+def report(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings) -> Report:
+    """Capture as the first call of a traced function would, short of compiling and running."""
+    policy = ShapePolicy(settings.dynamic, specs.declare(fn, args, kwargs, settings.dynamic_shapes))
+    options, title = Options(settings.plugins(), policy, eager=settings.backend is None), _title(fn)
+
+    def finish(traced: tracing.Traced) -> Report:
+        constraints.enforce(traced.tracer, fn, args, kwargs, settings.dynamic_shapes, strict=False)
+        if settings.backend is not None:
+            prepare_for_compiler(traced.tracer)
+        capture = Capture(fn, traced)
+        capture._first_values = None
+        return Report(capture, None, _describe(title, capture, traced))
+
+    while True:
+        try:
+            made = tracing.trace_call(fn, args, kwargs, options, finish)
+        except (Unsupported, ConstraintViolation) as refusal:
+            if not options.policy.dynamic or isinstance(refusal, LimitExceeded | ConstraintViolation):
+                return Report(None, _without_frames(refusal), Findings(title))
+            # What nobody declared dynamic need not be.
+            options = attrs.evolve(options, policy=ShapePolicy(False, policy.declared))
+        else:
+            options.plugins.manager.hook.treetrace_captured(capture=made.capture)
+            return made
+
+
+def _without_frames(refusal: TraceError) -> TraceError:
+    """Tracebacks hold frames, and those hold the call's tensors."""
+    link: BaseException | None = refusal
+    while link is not None:
+        link.__traceback__ = link.__context__ = None
+        link = link.__cause__
+    return refusal
+
+
+def _title(fn: Any) -> str:
+    function = None if isinstance(fn, torch.nn.Module) else underlying(fn)[0]
+    return sources.show(function or (fn if isinstance(fn, type) else type(fn)))
+
+
+def _describe(title: str, capture: Capture, traced: tracing.Traced) -> Findings:
+    t = traced.tracer
+    writer = _GraphWriter(t.shapes)
+    writer.names.update({node: str(source) for node, source, _ in t.inputs})
+    writer.taken.update(writer.names.values())
+    graph = writer.items(t.root_graph, 0)
+    if traced.raised:
+        graph[-1] = Step("", f"raise {exceptions.describe(traced.result)}")  # type: ignore[arg-type]
+    return Findings(
+        title,
+        graph,
+        [(str(source), writer.value(node.value), _origin(source, real)) for node, source, real in t.inputs],
+        _group_guards(capture.guards),
+        [str(effect) for effect in capture.effects],
+        list(writer.sizes()),
+        list(capture._plugins),
+        dict(capture.stats.seconds),
+    )
+
+
+def _origin(source: Source, real: Any) -> str:
+    steps = list(source.inward())
+    if isinstance(real, torch.nn.Parameter) and steps[0].base not in steps[-1:]:
+        return "parameter"
+    if any(type(step.key) is str and step.key == "_buffers" for step in steps):
+        return "buffer"
+    if any(step.form is sources.CELL for step in steps):
+        return "closure"
+    if steps[-1].form in _CALL_FORMS:
+        return "argument"
+    return "attribute" if steps[-1].form is sources.ROOT else "global"
+
+
+class _GraphWriter:
+    """Names nodes and symbols, and spells each call."""
+
+    def __init__(self, shapes: Any) -> None:
+        self.shapes = shapes
+        self.names: dict[Node | Graph, str] = {}
+        self.taken: set[str] = set()
+        self.uses: collections.Counter[str] = collections.Counter()
+        self.symbols: dict[str, str] = {}
+        if shapes is not None:
+            declared = {symbolic.node._expr: name for name, symbolic in shapes.named.items()}
+            self.symbols = {str(s): declared.get(s, f"s{index}") for index, s in enumerate(shapes.sources)}
+
+    def name(self, thing: Node | Graph, wish: str) -> str:
+        name = wish = identifier(wish)
+        while name in self.taken or keyword.iskeyword(name):
+            self.uses[wish] += 1
+            name = f"{wish}_{self.uses[wish]}"
+        self.taken.add(name)
+        return self.names.setdefault(thing, name)
+
+    def items(self, graph: Graph, depth: int) -> list[Step | Fold]:
+        """`depth` module calls enclose the whole graph, and have their folds already."""
+        top: list[Step | Fold] = []
+        opened: list[tuple[Location | None, list[Step | Fold]]] = [(None, top)]
+        for node in graph.live_nodes():
+            calls = _module_calls(node.location)[depth:]
+            for level, place in enumerate(calls, 1):
+                if level == len(opened) or opened[level][0] is not place.caller:
+                    source, cls = place.owner
+                    fold = Fold(str(source or cls.__name__), cls.__name__, True)
+                    opened[level - 1][1].append(fold)
+                    opened[level:] = [(place.caller, fold.items)]
+            del opened[len(calls) + 1 :]
+            bodies = [self.body(arg, depth + len(calls)) for arg in node.args if type(arg) is Graph]
+            wish = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "call")
+            step = Step(self.name(node, wish), self.call(node), self.value(node.value), node.location)
+            opened[-1][1].extend([step, *bodies])
+        return [*top, Step("", f"return {', '.join(map(self.argument, graph.outputs))}".strip())]
+
+    def body(self, graph: Graph, depth: int) -> Fold:
+        self.names.update({inner: self.argument(outer) for outer, inner in graph.captured.items()})
+        own = [f"{self.name(node, node.name or 'arg')}: {self.value(node.value)}" for node in graph.inputs]
+        return Fold(self.name(graph, graph.name), f"({', '.join(own)})", False, self.items(graph, depth))
+
+    def call(self, node: Node) -> str:
+        target, args = node.target, [self.argument(arg) for arg in node.args]
+        args += [f"{key}={self.argument(arg)}" for key, arg in (node.kwargs or {}).items()]
+        if isinstance(target, str):
+            return f"{args[0]}.{target}({', '.join(args[1:])})"
+        if target is getattr:
+            return f"{args[0]}.{node.args[1]}"
+        if target is operator.getitem and type(node.args[1]) is tuple and len(node.args[1]) > 1:
+            return f"{args[0]}[{args[1][1:-1]}]"
+        name, module = getattr(target, "__name__", "call"), str(getattr(target, "__module__", None) or "")
+        if module == "_operator" and name in magic_methods:
+            return magic_methods[name].format(*args)
+        module = module.replace("torch._ops", "torch.ops").replace("torch._C._nn", "torch.nn.functional")
+        return f"{module.lstrip('_')}.{name}({', '.join(args)})".removeprefix("builtins").removeprefix(".")
+
+    def argument(self, arg: Any) -> str:
+        kind = type(arg)
+        if kind is Node or kind is Graph:
+            return self.names.get(arg) or self.name(arg, arg.name or "value")
+        if kind is tuple or kind is list:
+            inner = ", ".join(map(self.argument, arg))
+            return f"[{inner}]" if kind is list else f"({inner}{',' * (len(arg) == 1)})"
+        if kind is dict:
+            return f"{{{', '.join(f'{sources.show(key)}: {self.argument(arg[key])}' for key in arg)}}}"
+        if kind is slice:
+            parts = [arg.start, arg.stop, *([] if arg.step is None else [arg.step])]
+            return ":".join("" if part is None else self.argument(part) for part in parts)
+        return "..." if arg is ... else sources.show(arg)
+
+    def value(self, value: Any) -> str:
+        if isinstance(value, tuple | list):
+            parts = [self.value(part) or "None" for part in value]
+            return (
+                f"{len(parts)} x {parts[0]}"
+                if parts[1:] and len(set(parts)) == 1
+                else f"({', '.join(parts)})"
+            )
+        if isinstance(value, TensorMeta | torch.SymInt | torch.SymFloat | torch.SymBool):
+            text = re.sub(r"\w+", lambda word: self.symbols.get(word[0], word[0]), str(value))
+            elsewhere = isinstance(value, TensorMeta) and value.device.type != "cpu"
+            return f"{text} on {value.device}" if elsewhere else text
+        return "" if value is None else sources.show(value)
+
+    def sizes(self) -> Iterator[tuple[str, str, str]]:
+        if self.shapes is None:
+            return
+        origins = {
+            s: f"{source}, here {self.shapes.backed[s].node.hint}"
+            for s, source in self.shapes.sources.items()
+        }
+        for symbol, node in self.shapes.nodes.items():
+            if symbol not in origins and symbol.is_Symbol:
+                origins[symbol] = f"the data, by {self.call(node)}"
+        for symbol, origin in origins.items():
+            bounds = self.shapes.env.var_to_range[symbol]
+            ends = ("from", bounds.lower), ("to", bounds.upper)
+            limits = [f"{word} {n}" for word, n in ends if n.is_Integer and abs(n) < sys.maxsize // 2]
+            yield self.symbols.get(str(symbol), str(symbol)), " ".join(limits) or "any value", origin
+
+
+def _module_calls(location: Location | None) -> list[Location]:
+    """Outermost first. The traced module itself holds everything, so it needs no fold."""
+    calls = [place for place in (location.outward() if location else ()) if place.owner is not None]
+    return [place for place in reversed(calls) if getattr(place.owner[0], "form", None) is not sources.ROOT]
+
+
+def _group_guards(all_guards: Iterable[guards.Guard]) -> list[Watched]:
+    rows = [(guard, guard._row if isinstance(guard._row, tuple) else None) for guard in all_guards]
+    # Plain values, containers and tensors count as parts of the object that holds them.
+    objects = {
+        str(row[0])
+        for _, row in rows
+        if row and row[1] is guards.TYPE and isinstance(row[2], type)
+        if row[2].__module__ not in ("builtins", "collections") and not issubclass(row[2], torch.Tensor)
+    }
+    groups: dict[tuple[str, str], Watched] = {}
+    for guard, row in rows:
+        key = _watched(guard._source, objects)
+        if key not in groups:
+            groups[key] = Watched(*key)
+        on_value = row is None or row[1] in _ON_VALUES or (row[1] is guards.IS and type(row[2]) is bool)
+        (groups[key].on_values if on_value else groups[key].on_structure).append(str(guard))
+    return sorted(groups.values(), key=lambda group: _GUARD_KINDS.index(group.kind))
+
+
+def _watched(source: Source, objects: set[str]) -> tuple[str, str]:
+    """The name and kind of the object that a guard on `source` is about."""
+    if source.form is sources.FORMULA:
+        return "symbolic values", "size"
+    steps = list(source.inward())
+    root, holder = steps[-1], next((str(step) for step in steps if str(step) in objects), None)
+    if root.form in _CALL_FORMS:
+        return holder or (str(steps[-2]) if steps[1:] else "the call"), "argument"
+    if root.form is sources.ROOT:
+        return holder or str(root), "callable"
+    if root.form is sources.CALL:
+        return str(root), "mode"
+    if root.form is sources.GLOBALS:
+        return holder or f"globals of {root.key.get('__name__')}", "global" if _is_own(
+            root.key
+        ) else "library"
+    pinned, is_class = root.key, issubclass(type(root.key), type)
+    if type(pinned) is not types.ModuleType:
+        home = pinned if is_class or type(pinned) is types.FunctionType else type(pinned)
+        pinned = sys.modules.get(home.__module__)
+    if pinned is not None and not _is_own(vars(pinned)):
+        return str(root), "library"
+    return str(root), "class" if is_class else "global"
+
+
+def _is_own(names: dict[str, Any]) -> bool:
+    """Whether these are the globals of a module of the user's. A notebook's have no file, nor a spec."""
+    file = names.get("__file__")
+    if isinstance(file, str):
+        return not is_library(file)
+    return names.get("__spec__") is None and not str(names.get("__name__")).startswith("torch.")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _steps(items: list[Step | Fold]) -> Iterator[Step]:
+    for item in items:
+        yield from _steps(item.items) if isinstance(item, Fold) else (item,)
+
+
+def _count_nodes(items: list[Step | Fold]) -> int:
+    return sum(bool(step.name) for step in _steps(items))
+
+
+def _refusal_text(found: Findings, refusal: TraceError) -> list[str]:
+    places = refusal.location.in_program()[::-1] if refusal.location else []
+    calls = [f"{short_path(p.file)}:{p.line}, in {p.code.co_name}: {p.text}".rstrip(": ") for p in places]
+    return [
+        f"{found.title} is refused: {type(refusal).__name__}",
+        "",
+        str(refusal),
+        *_section("Calls that lead there", _at_most(calls, _MOST_ROWS) if calls[1:] else []),
+    ]
+
+
+def _capture_text(found: Findings) -> list[str]:
+    phases = ", ".join(f"{phase} {seconds * 1000:.1f} ms" for phase, seconds in found.seconds.items())
+    return [
+        f"{found.title} is captured: {', '.join(found.summary)}",
+        *_section("Inputs", _at_most(_columns(found.inputs), _MOST_ROWS)),
+        *_section("Graph", _at_most(list(_graph_lines(found.graph)), _MOST_GRAPH_LINES)),
+        *_section("Symbolic sizes", _at_most(_columns(found.sizes), _MOST_ROWS)),
+        *_section("Side effects", _at_most(found.effects, _MOST_ROWS)),
+        *_section("Guards", list(_guard_lines(found.guards))),
+        "",
+        f"Plugins: {', '.join(found.plugins) or 'none'}",
+        f"Time: {phases}",
+    ]
+
+
+def _section(heading: str, lines: list[str]) -> list[str]:
+    return ["", heading, *(f"  {line}" for line in lines)] if lines else []
+
+
+def _at_most(lines: list[str], count: int) -> list[str]:
+    if len(lines) <= count:
+        return lines
+    return [*lines[: count - 3], f"... {len(lines) - count + 1:,} more lines ...", *lines[-2:]]
+
+
+def _columns(rows: list[tuple[str, str, str]]) -> list[str]:
+    first, second = (max((len(row[index]) for row in rows), default=0) for index in (0, 1))
+    return [f"{a:{first}}  {b:{second}}  {c}" for a, b, c in rows]
+
+
+def _graph_lines(
+    items: list[Step | Fold], indent: str = "", quoted: list[str] | None = None
+) -> Iterator[str]:
+    """A source line stands above the nodes that it makes. `quoted` holds the latest."""
+    quoted = quoted or [""]
+    for item, *alike in _runs(items):
+        if isinstance(item, Step):
+            if place := item.location and item.location.in_user_code():
+                quote = f"# {os.path.basename(place.file)}:{place.line}  {place.text[:_WIDEST_CALL]}".rstrip()
+                if quote != quoted[0]:
+                    quoted[0] = quote
+                    yield indent + quote
+            yield f"{indent + str(item):{_WIDEST_CALL}}  {item.value}".rstrip()
+            continue
+        yield indent + (
+            f"{item.label} ({item.detail}):" if item.is_module else f"def {item.label}{item.detail}:"
+        )
+        yield from _graph_lines(item.items, indent + "  ", quoted)
+        if alike:
+            span = " to ".join(dict.fromkeys([alike[0].label, alike[-1].label]))
+            yield f"{indent}{span}: {len(alike)} more like {item.label}"
+
+
+def _runs(items: list[Step | Fold]) -> Iterator[list[Any]]:
+    """The items, with neighbouring module calls together if they have the same operations and shapes."""
+
+    def likeness(item: Step | Fold) -> object:
+        if isinstance(item, Step) or not item.is_module or _count_nodes(item.items) == 1:
+            return id(item)
+        return item.detail, [(re.sub(r"[\d_]", "", step.name), step.value) for step in _steps(item.items)]
+
+    return (list(run) for _, run in itertools.groupby(items, likeness))
+
+
+def _guard_lines(groups: list[Watched]) -> Iterator[str]:
+    """Numbered siblings, such as layers, share an entry. What libraries are assumed to be gets one line."""
+    families: dict[str, list[Watched]] = {}
+    for group in groups:
+        if group.kind != "library":
+            families.setdefault(re.sub(r"(?<=[.\[])\d+\b", "*", group.name), []).append(group)
+    entries = list(families.items())
+    # With too many, the objects that have no guard on a value are the ones to leave out.
+    shown = {name for name, _ in sorted(entries, key=lambda entry: not entry[1][0].on_values)[:_MOST_OBJECTS]}
+    for name, members in entries:
+        if name in shown:
+            first, count = members[0], _counted(sum(map(len, members)), "guard")
+            yield f"{name}: {count} on {len(members)} objects" if members[1:] else f"{first.name}: {count}"
+            listed = first.on_values + (first.on_structure if len(first) <= _MOST_GUARDS_EACH else [])
+            yield from (f"  {guard}" for guard in _at_most(listed, _MOST_GUARDS_EACH))
+    others = [group for name, members in entries if name not in shown for group in members]
+    libraries = [group for group in groups if group.kind == "library"]
+    for rest, noun in (others, "more object"), (libraries, "library object"):
+        if rest:
+            names = ", ".join(group.name for group in sorted(rest, key=len, reverse=True)[:3])
+            count = _counted(sum(map(len, rest)), "guard")
+            yield f"{_counted(len(rest), noun)}: {count} ({names}{', ...' * (len(rest) > 3)})"
