@@ -1,0 +1,356 @@
+"""The command line. torch is imported late, so that help and usage errors are quick."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import difflib
+import importlib
+import importlib.util
+import inspect
+import os
+import re
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import attrs
+
+_FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
+_QUIET_SECONDS = 1.0  # Work that ends sooner is not announced.
+_SECONDS_BETWEEN_LINES = 10.0
+_EXAMPLE_SIZE = 4
+
+_DTYPES = (
+    "float64 float32 float16 bfloat16 complex128 complex64 int64 int32 int16 int8 uint8 bool "
+    "double float half long int short"
+).split()
+_TENSOR = re.compile(r"(?:torch\.)?(\w+)\[([^\[\]]*)\]")
+_AXIS = re.compile(r"([0-9]+)|([a-z_][a-z0-9_]*)(?:=([0-9]+))?")
+
+_EPILOG = """\
+examples:
+  treetrace explain model.py:Net --input 'float32[2,3]' --html report.html
+  treetrace export package.module:net --input 'int64[batch,length=128]' -o net.pt2
+
+exit codes:
+  0 done, 1 the program is refused or fails, 2 the command is wrong, 130 interrupted
+"""
+
+
+class _Misuse(Exception):
+    """The command asks for something that is not there."""
+
+
+@attrs.frozen
+class _Input:
+    """A tensor argument. Each axis has a name, a size, or both."""
+
+    dtype: str
+    axes: tuple[tuple[str | None, int | None], ...]
+
+
+@attrs.frozen
+class _Target:
+    place: str
+    name: str
+
+    @property
+    def is_file(self) -> bool:
+        return self.place.endswith(".py")
+
+
+def _input(text: str) -> _Input:
+    # A space between two sizes stays, so that `[2 3]` is a mistake and not `[23]`.
+    head, bracket, rest = text.lower().partition("[")
+    tensor = _TENSOR.fullmatch(
+        "".join(head.split()) + bracket + re.sub(r"\s*([],=])\s*", r"\1", rest.strip())
+    )
+    if tensor is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a dtype and a shape, such as 'float32[2,3]'")
+    dtype, shape = tensor.groups()
+    if dtype not in _DTYPES:
+        raise argparse.ArgumentTypeError(f"{dtype!r} is not a dtype; choose from {', '.join(_DTYPES)}")
+    axes = []
+    for part in shape.removesuffix(",").split(",") if shape else ():
+        axis = _AXIS.fullmatch(part)
+        if axis is None:
+            raise argparse.ArgumentTypeError(f"{part!r} in {text!r} is not a size, a name or name=size")
+        size = axis[1] or axis[3]
+        axes.append((axis[2], int(size) if size else None))
+    return _Input(dtype, tuple(axes))
+
+
+def _target(text: str) -> _Target:
+    target = _Target(*text.rpartition(":")[::2])
+    dotted = [target.name] if target.is_file else [target.name, target.place]
+    if not all(part.isidentifier() for name in dotted for part in name.split(".")):
+        raise argparse.ArgumentTypeError(f"{text!r} is not FILE.py:NAME or package.module:NAME")
+    if target.is_file and not os.path.isfile(target.place):
+        raise argparse.ArgumentTypeError(f"there is no file {target.place!r}")
+    return target
+
+
+def _output(text: str) -> Path:
+    if os.path.isdir(text or "."):
+        raise argparse.ArgumentTypeError(f"{text!r} is a folder")
+    if not os.path.isdir(Path(text).parent):
+        raise argparse.ArgumentTypeError(f"there is no folder {str(Path(text).parent)!r}")
+    return Path(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    style: dict[str, Any] = {"epilog": _EPILOG, "formatter_class": argparse.RawDescriptionHelpFormatter}
+    parser = argparse.ArgumentParser(
+        "treetrace", description="Capture a PyTorch program as a graph.", **style
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(run: Callable[[argparse.Namespace], int], name: str, text: str) -> argparse.ArgumentParser:
+        made = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", **style)
+        made.set_defaults(run=run)
+        return made
+
+    explain = command(_explain, "explain", "show what a program is captured as, or why it is refused")
+    export = command(_export, "export", "save a program as a torch.export archive")
+    command(_list_plugins, "plugins", "list the plugins in force and their hooks")
+    for made in explain, export:
+        made.add_argument(
+            "target",
+            type=_target,
+            metavar="FILE.py:NAME",
+            help="a function, a module, or a class that takes no arguments; package.module:NAME works too",
+        )
+        made.add_argument(
+            "-i",
+            "--input",
+            type=_input,
+            action="append",
+            default=[],
+            metavar="DTYPE[SHAPE]",
+            help="one for each argument, such as 'float32[2,3]'; a name, as in 'float32[batch,3]', "
+            f"is a size that may vary, traced at {_EXAMPLE_SIZE} unless given as batch=16",
+        )
+    explain.add_argument("--html", type=_output, metavar="PAGE", help="also save the report as a web page")
+    export.add_argument(
+        "-o", "--output", type=_output, required=True, metavar="FILE.pt2", help="where to save"
+    )
+    return parser
+
+
+@contextlib.contextmanager
+def _progress(label: str) -> Iterator[None]:
+    """Say on stderr that slow work goes on: in place on a terminal, otherwise a line now and then."""
+    done, started, stream = threading.Event(), time.monotonic(), sys.stderr
+    in_place = stream.isatty()
+
+    def tick() -> None:
+        shown = ""
+        while not done.wait(_SECONDS_BETWEEN_LINES if shown and not in_place else _QUIET_SECONDS):
+            shown = f"{label}... {time.monotonic() - started:.0f} s"
+            print(shown, end="\r" if in_place else "\n", file=stream, flush=True)
+        if shown and in_place:
+            print(" " * len(shown), end="\r", file=stream, flush=True)
+
+    thread = threading.Thread(target=tick, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _save(path: Path, write: Callable[[Any], object]) -> None:
+    """Write beside `path` and rename, so that it is whole or as it was."""
+    if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
+        with path.open("wb") as file:
+            write(file)
+        return
+    real = path.resolve()
+    partial = real.with_name(f".treetrace-{os.getpid()}.partial")
+    try:
+        with _progress(f"Writing {path}"), partial.open("wb") as file:
+            write(file)
+        partial.replace(real)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)
+    print(f"Wrote {path}", file=sys.stderr)
+
+
+def _import(target: _Target) -> ModuleType:
+    if not target.is_file:
+        sys.path.insert(0, os.getcwd())  # As `python -m` does.
+        try:
+            return importlib.import_module(target.place)
+        except ModuleNotFoundError as error:
+            if not f"{target.place}.".startswith(f"{error.name}."):
+                raise
+            raise _Misuse(f"there is no module {target.place!r}") from None
+    path = Path(target.place).resolve()
+    sys.path.insert(0, str(path.parent))  # As `python FILE.py` does.
+    name = path.stem
+    while name in sys.modules:
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _load(target: _Target) -> Any:
+    found: Any = _import(target)
+    for name in target.name.split("."):
+        if not hasattr(found, name):
+            near = "".join(f"; did you mean {n!r}?" for n in difflib.get_close_matches(name, dir(found), 1))
+            raise _Misuse(f"{target.place} has no {target.name!r}{near}")
+        found = getattr(found, name)
+    if isinstance(found, type):
+        if problem := _mismatch(found, ()):
+            raise _Misuse(
+                f"the class {target.name} needs arguments ({problem}); name an instance of it instead"
+            )
+        found = found()
+    if not callable(found):
+        raise _Misuse(f"{target.name} is a {type(found).__name__}, which cannot be called")
+    return found
+
+
+def _mismatch(fn: Any, args: tuple[Any, ...]) -> str | None:
+    try:
+        signature = inspect.signature(fn)
+    except (TypeError, ValueError):
+        return None
+    try:
+        signature.bind(*args)
+    except TypeError as error:
+        return str(error)
+    return None
+
+
+def _example_sizes(inputs: list[_Input]) -> dict[str | None, int]:
+    sizes: dict[str | None, int] = {}
+    for name, size in (axis for tensor in inputs for axis in tensor.axes):
+        if name and size is not None and sizes.setdefault(name, size) != size:
+            raise _Misuse(f"{name} is given as both {sizes[name]} and {size}")
+    return sizes
+
+
+def _call(options: argparse.Namespace) -> tuple[Any, tuple[Any, ...], Any]:
+    """The callable, its example arguments, and their `dynamic_shapes`."""
+    inputs: list[_Input] = options.input
+    sizes = _example_sizes(inputs)
+    with _progress(f"Loading {options.target.place}"):
+        import torch
+
+        from . import Dim
+
+        fn = _load(options.target)
+    args = tuple(
+        torch.zeros(
+            [sizes.get(name, _EXAMPLE_SIZE) if size is None else size for name, size in tensor.axes],
+            dtype=getattr(torch, tensor.dtype),
+        )
+        for tensor in inputs
+    )
+    if problem := _mismatch(fn.forward if isinstance(fn, torch.nn.Module) else fn, args):
+        raise _Misuse(f"give one --input for each argument of {options.target.name}: {problem}")
+    shapes = tuple(
+        {axis: Dim(name) for axis, (name, _) in enumerate(tensor.axes) if name} for tensor in inputs
+    )
+    return fn, args, shapes if any(shapes) else None
+
+
+def _explain(options: argparse.Namespace) -> int:
+    fn, args, shapes = _call(options)
+    from . import explain
+
+    with _progress(f"Capturing {options.target.name}"):
+        report = explain(fn, args, dynamic_shapes=shapes)
+    if options.html:
+        _save(options.html, lambda file: file.write(report.to_html().encode()))
+    print(report, flush=True)
+    return 0 if report.refusal is None else _FAILED
+
+
+def _export(options: argparse.Namespace) -> int:
+    fn, args, shapes = _call(options)
+    import torch
+
+    from . import export
+
+    with _progress(f"Exporting {options.target.name}"):
+        program = export(fn, args, dynamic_shapes=shapes)
+    _save(options.output, lambda file: torch.export.save(program, file))
+    return 0
+
+
+def _list_plugins(options: argparse.Namespace) -> int:
+    with _progress("Loading plugins"):
+        from ._plugins import current
+
+        plugins = current()
+    named = plugins.manager.list_name_plugin()
+    width = max(len(name) for name, _ in named)
+    for name, plugin in named:
+        hooks = ", ".join(sorted(hook.name for hook in plugins.manager.get_hookcallers(plugin) or ()))
+        print(f"{name:{width}}  {'installed' if name in plugins.outside else 'built in':9}  {hooks}")
+    return 0
+
+
+def _show(error: Exception) -> None:
+    """A refusal as its message. Any other error with the frames of the user's code, if it has some."""
+    from .core.errors import TraceError, debugging
+    from .core.locations import is_library
+
+    frames = error.__traceback__
+    if not debugging():
+        while frames is not None and is_library(frames.tb_frame.f_code.co_filename):
+            frames = frames.tb_next
+        if frames is None or isinstance(error, TraceError):
+            print(f"{type(error).__name__}: {error}", file=sys.stderr)
+            return
+    traceback.print_exception(type(error), error, frames)
+
+
+@contextlib.contextmanager
+def _stoppable() -> Iterator[None]:
+    """Treat a request to terminate as Ctrl-C, so that a partial file is removed."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit code."""
+    options = _parser().parse_args(argv)
+    try:
+        with _stoppable():
+            return int(options.run(options))
+    except _Misuse as misuse:
+        print(f"treetrace: error: {misuse}", file=sys.stderr)
+        return _MISUSED
+    except KeyboardInterrupt:
+        print("treetrace: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # The reader, such as `head`, has left. Python's last flush would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _FAILED
+    except Exception as error:
+        _show(error)
+        return _FAILED
