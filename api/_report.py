@@ -19,9 +19,9 @@ from torch.fx.graph import magic_methods
 
 from .core import tracing
 from .core.backends import prepare_for_compiler
-from .core.cache import Settings
+from .core.cache import Settings, trace_as_dynamically_as_possible
 from .core.capture import Capture
-from .core.errors import ConstraintViolation, LimitExceeded, TraceError, Unsupported
+from .core.errors import ConstraintViolation, TraceError, Unsupported
 from .core.locations import Location, is_library, short_path
 from .core.protocol import exceptions
 from .core.signatures import underlying
@@ -140,27 +140,25 @@ class Report:
 def report(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings) -> Report:
     """Capture as the first call of a traced function would, short of compiling and running."""
     policy = ShapePolicy(settings.dynamic, specs.declare(fn, args, kwargs, settings.dynamic_shapes))
-    options, title = Options(settings.plugins(), policy, eager=settings.backend is None), _title(fn)
+    options = Options(settings.plugins(), policy, eager=settings.backend is None)
+    found = Findings(_title(fn))
 
-    def finish(traced: tracing.Traced) -> Report:
+    def finish(traced: tracing.Traced) -> Capture:
+        nonlocal found
         constraints.enforce(traced.tracer, fn, args, kwargs, settings.dynamic_shapes, strict=False)
         if settings.backend is not None:
             prepare_for_compiler(traced.tracer)
         capture = Capture(fn, traced)
         capture._first_values = None
-        return Report(capture, None, _describe(title, capture, traced))
+        found = _describe(found.title, capture, traced)
+        return capture
 
-    while True:
-        try:
-            made = tracing.trace_call(fn, args, kwargs, options, finish)
-        except (Unsupported, ConstraintViolation) as refusal:
-            if not options.policy.dynamic or isinstance(refusal, LimitExceeded | ConstraintViolation):
-                return Report(None, _without_frames(refusal), Findings(title))
-            # What nobody declared dynamic need not be.
-            options = attrs.evolve(options, policy=ShapePolicy(False, policy.declared))
-        else:
-            options.plugins.manager.hook.treetrace_captured(capture=made.capture)
-            return made
+    try:
+        capture = trace_as_dynamically_as_possible(fn, args, kwargs, options, finish)
+    except (Unsupported, ConstraintViolation) as refusal:
+        return Report(None, _without_frames(refusal), found)
+    options.plugins.manager.hook.treetrace_captured(capture=capture)
+    return Report(capture, None, found)
 
 
 def _without_frames(refusal: TraceError) -> TraceError:
@@ -294,8 +292,9 @@ class _GraphWriter:
             )
         if isinstance(value, TensorMeta | torch.SymInt | torch.SymFloat | torch.SymBool):
             text = re.sub(r"\w+", lambda word: self.symbols.get(word[0], word[0]), str(value))
-            elsewhere = isinstance(value, TensorMeta) and value.device.type != "cpu"
-            return f"{text} on {value.device}" if elsewhere else text
+            if isinstance(value, TensorMeta) and value.device.type != "cpu":
+                return f"{text} on {value.device}"
+            return text
         return "" if value is None else sources.show(value)
 
     def sizes(self) -> Iterator[tuple[str, str, str]]:
