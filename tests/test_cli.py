@@ -1,0 +1,127 @@
+"""The command line, mostly in this process: starting another costs an import of torch."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from treetrace import _cli
+
+SOURCE = """
+import os
+import torch
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(3, 2)
+
+    def forward(self, x):
+        return self.linear(x).relu()
+
+net = Net()
+size = 3
+add = lambda x, y: x + y
+stamp = lambda x: x + os.getpid()
+Linear = torch.nn.Linear
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    (tmp_path / "zoo.py").write_text(SOURCE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def run(line, *more):
+        try:
+            code = _cli.main([*line.split(), *more])
+        except SystemExit as stop:
+            code = stop.code
+        return code, *capsys.readouterr()
+
+    yield run
+    sys.modules.pop("zoo", None)
+    sys.modules.pop("broken", None)
+
+
+@pytest.mark.parametrize("arguments, code", [(["--help"], 0), (["explain", "nothing"], 2)])
+def test_help_does_not_import_torch(arguments, code):
+    command = [sys.executable, "-X", "importtime", "-m", "treetrace", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == code and "usage: treetrace" in done.stdout + done.stderr
+    assert "torch" not in [line.rpartition("|")[2].strip() for line in done.stderr.splitlines()]
+
+
+@pytest.mark.parametrize("target", ["zoo.py:Net", "zoo.py:net", "zoo:net", "zoo:net.linear"])
+def test_explain(run, target, tmp_path):
+    code, out, _ = run(f"explain {target} --html page.html --input", " Float32 [ Batch , 3 ] ")
+    assert code == 0 and "float32[batch, 2]" in out
+    assert (tmp_path / "page.html").read_text().endswith("</html>\n")
+
+
+def test_export_with_a_shared_dim(run):
+    assert run("export zoo.py:add -i float32[n=6,3] -i int64[n,1] -o add.pt2")[0] == 0
+    x, y = torch.randn(9, 3), torch.ones(9, 1, dtype=torch.long)
+    assert torch.equal(torch.export.load("add.pt2").module()(x, y), x + y)
+
+
+def test_plugins(run):
+    code, out, _ = run("plugins")
+    assert code == 0 and ["cond", "built"] in [line.split()[:2] for line in out.splitlines()]
+
+
+@pytest.mark.parametrize("command", ["explain", "export -o out.pt2"])
+def test_a_refusal(run, command):
+    code, out, err = run(f"{command} zoo.py:stamp -i float32[]")
+    assert code == 1 and "os.getpid()" in out + err and "Traceback" not in err
+    assert os.listdir() == ["zoo.py"]
+
+
+@pytest.mark.parametrize(
+    "arguments, complaint",
+    [
+        (["zoo.py"], "FILE.py:NAME"),
+        (["gone.py:f"], "no file"),
+        (["no_such_package.module:f"], "no module"),
+        (["zoo.py:nett"], "did you mean 'net'"),
+        (["zoo.py:size"], "cannot be called"),
+        (["zoo.py:Linear"], "needs arguments"),
+        (["zoo.py:net"], "one --input for each"),
+        (["zoo.py:net", "-i", "float32[2 3]"], "not a size"),
+        (["zoo.py:net", "-i", "float32[-1]"], "not a size"),
+        (["zoo.py:net", "-i", "real[2]"], "not a dtype"),
+        (["zoo.py:net", "-i", "float32[n=2,n=3]"], "both 2 and 3"),
+        (["zoo.py:net", "--html", "gone/page.html"], "no folder"),
+    ],
+)
+def test_a_wrong_command(run, arguments, complaint):
+    code, out, err = run("explain", *arguments)
+    assert (code, out) == (2, "") and complaint in err
+
+
+def test_an_error_on_import_shows_the_users_frames(run, tmp_path):
+    (tmp_path / "broken.py").write_text("1 / 0")
+    code, _, err = run("explain broken.py:f")
+    assert code == 1 and 'broken.py", line 1' in err and "_cli.py" not in err
+
+
+@pytest.mark.parametrize(
+    "stop, expected", [(lambda: signal.raise_signal(signal.SIGINT), 130), (lambda: 1 / 0, 1)]
+)
+def test_no_half_file_is_left(run, stop, expected, tmp_path, monkeypatch):
+    (tmp_path / "net.pt2").write_text("old")
+    monkeypatch.setattr(torch.export, "save", lambda program, file: (file.write(b"half"), stop()))
+    assert run("export zoo.py:net -i float32[2,3] -o net.pt2")[0] == expected
+    assert sorted(os.listdir()) == ["net.pt2", "zoo.py"] and (tmp_path / "net.pt2").read_text() == "old"
+
+
+def test_slow_work_shows_progress(monkeypatch, capsys):
+    monkeypatch.setattr(_cli, "_QUIET_SECONDS", 0.01)
+    with _cli._progress("Working"):
+        time.sleep(0.3)
+    assert capsys.readouterr().err.startswith("Working...")
