@@ -27,7 +27,7 @@ CALLS = int(os.environ.get("TREETRACE_MODEL_CALLS", "2"))
 PRELUDE = """
 import abc, collections, contextvars, functools, io, logging, random, re, struct, threading, types, typing
 import weakref
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 
 Point = collections.namedtuple("Point", "x y")
 T = typing.TypeVar("T")
@@ -89,7 +89,8 @@ COMMON = """
     0; 1; 2; -1; 7; True; None; 0.5; -2.5; float("nan"); 1j; "a"; "a b"; ""; "1"; "big"; b"a"; b""
     []; [3, 1, 2]; [("a", 1), ("b", 2)]; ["a", "b"]; (); (1, 2); {}; {"a": 1, 2: 3}; {1, 2}; frozenset({2})
     range(3); slice(1, None); iter([1, 0, 2]); Thing(); Broken(); Items([1, 2]); Count(2); Point(1, 2)
-    (lambda *args: len(args)); type("Fresh", (), {"a": 1}); KeyError("a"); deque([1, 2], 3); OrderedDict(a=1, b=2)
+    (lambda *args: len(args)); type("Fresh", (), {"a": 1}); KeyError("a"); deque([1, 2], 3)
+    OrderedDict(a=1, b=2)
 """.replace("\n", ";").split(";")
 # Receivers that are not in the common pool.
 RARE = """
@@ -144,14 +145,20 @@ GOOD = """
     UnicodeTranslateError.__init__: UnicodeTranslateError("a", 0, 1, "c"); "ef"; 1; 2; "g"
     BaseExceptionGroup.__new__: BaseExceptionGroup; "a"; [KeyError()]
     BaseExceptionGroup.derive: ExceptionGroup("a", [KeyError()]); [ValueError()]
-    BaseExceptionGroup.split BaseExceptionGroup.subgroup: ExceptionGroup("a", [KeyError(), OSError()]); OSError
+    BaseExceptionGroup.split: ExceptionGroup("a", [KeyError(), OSError()]); OSError
+    BaseExceptionGroup.subgroup: ExceptionGroup("a", [KeyError(), OSError()]); OSError
+    setattr object.__setattr__: Thing(); "b"; 2
+    builtin_function_or_method.__repr__: len
+    mappingproxy.__lt__ mappingproxy.__le__: types.MappingProxyType(Counter("a")); Counter("aa")
+    mappingproxy.__gt__ mappingproxy.__ge__: types.MappingProxyType(Counter("a")); Counter("aa")
     OrderedDict.__delitem__ OrderedDict.move_to_end: OrderedDict(a=1, b=2); "a"
     operator.getitem operator.delitem heapq._heapreplace_max list.remove: [3, 1, 2]; 1
     operator.lshift: 1; 2
     operator.matmul: Thing(); 2
     list.__add__: [1]; [2]
     bytes.fromhex: bytes; "61"
-    bytes.maketrans bytearray.maketrans bytes.partition bytes.rpartition bytes.removesuffix: b"a"; b"b"
+    bytes.maketrans bytearray.maketrans: b"a"; b"b"
+    bytes.partition bytes.rpartition bytes.removesuffix: b"a"; b"b"
     bytes.replace: b"ab"; b"a"; b"c"
     bytearray.replace: bytearray(b"ab"); b"a"; b"c"
     bytearray.remove: bytearray(b"ab"); 97
@@ -167,7 +174,6 @@ GOOD = """
     importlib.util.find_spec importlib.import_module __import__: "math"
     Match.__getitem__: re.match("(a)", "a"); 1
     BytesIO.readinto: io.BytesIO(b"ab"); bytearray(1)
-    Struct.pack_into: struct.Struct("b"); bytearray(1); 0; 7
     Struct.unpack Struct.unpack_from: struct.Struct("b"); b"a"
     struct.unpack: "b"; b"a"
     struct.calcsize: "b"
@@ -191,11 +197,13 @@ COVERED_BY = {
     "case_logging": "logging.Logger.*",
     "case_random_draws": "random.Random.*",
     "case_context_variable_tokens": "ContextVar.reset Token.old_value",
+    "case_locks": "*ock.acquire *ock.__enter__ thread.RLock",
+    "case_iteration_by_index": "iterator",
     "case_counting_elements": "collections._count_elements",
     "refusable_results_that_only_c_can_hold": "code.co_* GenericAlias.__iter__ *IO.__setstate__ "
-    "BytesIO.getbuffer Pattern.scanner Struct.iter_unpack string.formatter_*",
+    "Struct.pack_into BytesIO.getbuffer Pattern.scanner Struct.iter_unpack string.formatter_*",
 }
-PATTERNS = " ".join(COVERED_BY.values()).split()
+PATTERNS = [*" ".join(COVERED_BY.values()).split(), "treetrace.*"]  # Our own callables are no builtins.
 
 NAMESPACE = {"__name__": "pool"}
 exec(PRELUDE, NAMESPACE)
@@ -370,7 +378,7 @@ def compare(target):
                 if name_of(target).endswith(("id", "hash", "__hash__")) and want[0] == "returned":
                     want, got = want[:1], got[:1]  # These may be addresses.
                 if want != got:
-                    call = f"{name_of(target)}({', '.join(texts)}) with arguments made {'in' if inside else 'out'}side"
+                    call = f"{name_of(target)}({', '.join(texts)}) {'inside' if inside else 'outside'}"
                     differences.append(f"{call}\n     plain: {want}\n    traced: {got}")
                 worked |= got[0] == "returned"
                 break

@@ -5,7 +5,7 @@ import operator
 import pytest
 import torch
 import treetrace
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from torch.utils import _pytree as torch_pytree
 from tree_strategies import quick, scalars, snapshot, tensors, trees
 from treetrace import pytree
@@ -25,7 +25,7 @@ def walk(library, tree):
 
 
 @LIBRARIES
-@settings(quick, max_examples=40)
+@settings(quick, max_examples=40, phases=[Phase.generate])
 @given(tree=trees(scalars | tensors))
 def test_random_trees_agree_with_torch(library, tree):
     want = snapshot(walk(torch_pytree, tree))

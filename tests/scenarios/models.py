@@ -13,6 +13,7 @@ import random
 import re
 import struct
 import sys
+import threading
 import traceback
 import typing
 
@@ -171,6 +172,28 @@ def case_context_variable_tokens(wrap):
     return wrap(fn)(), variable.get(None)
 
 
+def case_locks(wrap):
+    def fn(plain):
+        again = threading.RLock()
+        with plain, again:
+            taken = [again.acquire()]
+            again.release()
+        taken.append(plain.acquire())
+        plain.release()
+        return taken
+
+    lock = threading.Lock()
+    return wrap(fn)(lock), lock.locked()
+
+
+def case_iteration_by_index(wrap):
+    class Indexed:
+        def __getitem__(self, index):
+            return "ab"[index]
+
+    return wrap(lambda obj: (list(obj), type(iter(obj)).__name__))(Indexed())
+
+
 def case_counting_elements(wrap):
     f = wrap(lambda items: collections.Counter(items))
     return f("abca"), _outcomes(lambda: f([[]]))
@@ -180,7 +203,9 @@ def refusable_results_that_only_c_can_hold(wrap):
     def fn():
         code, stream = _outcomes.__code__, io.BytesIO(b"ab")
         stream.__setstate__(stream.__getstate__())
+        struct.Struct("b").pack_into(packed := bytearray(1), 0, 7)
         return (
+            packed,
             list(code.co_lines()),
             list(code.co_positions()),
             len(list(list[int])),
