@@ -9,25 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..variables import TensorVariable
 from ..variables.sources import called
-from .state.guards import EQUALS, HOLDS
-from .tensors import formulas, modes
+from .state.guards import HOLDS
+from .tensors import formulas, inputs, modes
 from .tensors.fx import fake_mode
 
 if TYPE_CHECKING:
     from .capture import Capture
     from .tracer import Tracer
-
-
-def sharing(*tensors: torch.Tensor) -> list[Any]:
-    """For each tensor, the first with the same storage, and its offset if that is another."""
-    first: dict[int, int] = {}
-    owners = [
-        first.setdefault(tensor.untyped_storage()._cdata, index) for index, tensor in enumerate(tensors)
-    ]
-    return [
-        (owner, owners.count(owner) > 1 and tensor.storage_offset()) for owner, tensor in zip(owners, tensors)
-    ]
 
 
 def prepare_for_compiler(t: Tracer) -> None:
@@ -37,11 +27,8 @@ def prepare_for_compiler(t: Tracer) -> None:
         for symbol in list(t.shapes.sources):
             if t.shapes.env.replace(symbol) == symbol:
                 formulas.node_for(t, symbol)
-    if any(node.writes for node in t.root_graph.walk()):
-        rows = t.tensor_guards
-        t.guards.append(
-            (called(sharing, *[row.source for row, _ in rows]), EQUALS, sharing(*[real for _, real in rows]))
-        )
+    if any(isinstance(v, TensorVariable) and v.storage and v.storage.written for v in t.outside.values()):
+        inputs.guard_sharing(t)
     settings = torch._C._dynamo.guards.GlobalStateGuard()
     t.guards.append((called(settings.check), HOLDS, None))
 

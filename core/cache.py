@@ -32,6 +32,21 @@ class Settings:
     fallback: bool
 
 
+def trace_as_dynamically_as_possible(
+    fn: Any, args: Any, kwargs: Any, options: Options, finish: Callable[[tracing.Traced], Capture]
+) -> Capture:
+    """What nobody declared dynamic need not be, so a refusal is followed by a try without it."""
+    policy = options.policy
+    try:
+        return tracing.trace_call(fn, args, kwargs, options, finish)
+    except Unsupported as refusal:
+        if isinstance(refusal, LimitExceeded) or not (policy.dynamic or policy.numbers or policy.sizes):
+            raise
+    return tracing.trace_call(
+        fn, args, kwargs, attrs.evolve(options, policy=ShapePolicy(False, policy.declared)), finish
+    )
+
+
 class Cache:
     def __init__(self, fn: Any, settings: Settings) -> None:
         self.fn = fn
@@ -119,14 +134,7 @@ class Cache:
                 prepare_for_compiler(traced.tracer)
             return Capture(self.fn, traced)
 
-        try:
-            capture = tracing.trace_call(self.fn, args, kwargs, options, finish)
-        except Unsupported as refusal:
-            if isinstance(refusal, LimitExceeded) or not (policy.dynamic or policy.numbers or policy.sizes):
-                raise
-            # What nobody declared dynamic need not be.
-            options = attrs.evolve(options, policy=ShapePolicy(False, policy.declared))
-            capture = tracing.trace_call(self.fn, args, kwargs, options, finish)
+        capture = trace_as_dynamically_as_possible(self.fn, args, kwargs, options, finish)
         values, capture._first_values = capture._first_values or [], None
         if settings.backend is not None:
             compile_capture(capture, settings.backend, values[capture._given_count :])

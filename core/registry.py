@@ -97,7 +97,13 @@ class PluginSet:
         answer = self.models.get(id(target))
         if answer is None:
             hook = self.manager.hook
-            model = hook.treetrace_speculate_subgraph(op=target) or hook.treetrace_model(target=target)
+            model = hook.treetrace_speculate_subgraph(op=target)
+            if model is None or (self.outside and self._answered_by not in self.outside):
+                first, other = self._answered_by, hook.treetrace_model(target=target)
+                if model is None or (other is not None and self._answered_by in self.outside):
+                    model = other
+                else:
+                    self._answered_by = first
             if model is not None and self._answered_by in self.outside:
                 model = _checked_model(str(self._answered_by), model)
             answer = self._remember(self.models, target, model)

@@ -46,6 +46,8 @@ def capture(
     fn: Any, args: Any, kwargs: Any, spec: Any, plugins: PluginSet, same_signature: bool, eager: bool = False
 ) -> Capture:
     def finish(traced: Traced) -> Capture:
+        if traced.raised:
+            raise _as_real_error(traced)
         module = Whole.of(fn, args, kwargs, traced).module() if same_signature else None
         made = Capture(fn, traced, flat_result=not same_signature)
         made._module, made._first_values = module, None

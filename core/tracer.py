@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +53,7 @@ class Tracer:
         self.most_depth = min(limits.depth, recursion_limit)
         self.instructions = 0
         self.handled: list[Variable] = [NONE]  # The exception being handled: one for each running generator.
+        self.callers_exception = sys.exception()
         self.generators: list[GeneratorVariable] = []
 
         self.guards: list[guards.Row] = []

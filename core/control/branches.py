@@ -118,16 +118,14 @@ def fork(t: Tracer, f: Frame, answer: SymNumberVariable, value: Variable) -> Ins
         if flow.only_raises(failing.start):
             return _check(t, f, answer, passing, failing)
 
-    walls = [inst, loop and loop.test, *flow.enclosing_for_loops(inst)]
+    meeting = flow.meeting_point(inst)
+    walls = [inst, meeting, loop and loop.test, *flow.enclosing_for_loops(inst)]
     repeating = [side for side in (taken, fallen) if inst in flow.reachable([side.start], walls)]
     if len(repeating) == 1:
         return _loop(t, f, answer, repeating[0], fallen if repeating[0] is taken else taken)
-    meeting = flow.meeting_point(inst)
-    if repeating and inst in flow.reachable([taken.start, fallen.start], [*walls, meeting]):
-        raise DataDependent(
-            "Both sides of this branch loop back to it without meeting first.",
-            "Give the loop one test, at its top.",
-        )
+    if repeating:
+        hint = "Give the loop one test, at its top."
+        raise DataDependent("Both sides of this branch loop back to it without meeting first.", hint)
     if loop is not None and loop.test in flow.reachable([taken.start, fallen.start], [meeting]):
         meeting = loop.exit
     return _conditional(t, f, answer, *((taken, fallen) if jumps_if else (fallen, taken)), meeting)

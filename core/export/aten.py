@@ -34,7 +34,14 @@ class _Slot:
 
 def _description(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return str(tuple(value.shape)), str(value.stride()), value.dtype, value.device, value.is_conj(), value.is_neg()
+        return (
+            str(tuple(value.shape)),
+            str(value.stride()),
+            value.dtype,
+            value.device,
+            value.is_conj(),
+            value.is_neg(),
+        )
     return type(value), str(value)
 
 
@@ -59,40 +66,72 @@ class AtenLowering(Lowering):
         """What `torch.export.save` can write down."""
         if isinstance(target, str | torch._ops.OperatorBase):
             return target
-        importable = getattr(torch, getattr(target, "__name__", ""), None) is target or hasattr(target, "__qualname__") and "<" not in target.__qualname__
-        return target if importable and str(getattr(target, "__module__", "")).partition(".")[0] in _SAVED_AS_THEY_ARE else getattr(target, "__name__", str(target))
+        importable = (
+            getattr(torch, getattr(target, "__name__", ""), None) is target
+            or hasattr(target, "__qualname__")
+            and "<" not in target.__qualname__
+        )
+        return (
+            target
+            if importable and str(getattr(target, "__module__", "")).partition(".")[0] in _SAVED_AS_THEY_ARE
+            else getattr(target, "__name__", str(target))
+        )
 
     def fresh(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
         meta = TensorMeta(*metadata.fields_of(value), symbolic=value._has_symbolic_sizes_strides)
-        return metadata.make_fake(self.mode, attrs.evolve(meta, requires_grad=False, is_leaf=True, inference=False), faithful=True)
+        return metadata.make_fake(
+            self.mode, attrs.evolve(meta, requires_grad=False, is_leaf=True, inference=False), faithful=True
+        )
 
-    def lower(self, root: torch.nn.Module, result: fx.Graph, node: Node, values: dict[Node, Any], stack: tuple[Any, ...]) -> Any:
+    def lower(
+        self,
+        root: torch.nn.Module,
+        result: fx.Graph,
+        node: Node,
+        values: dict[Node, Any],
+        stack: tuple[Any, ...],
+    ) -> Any:
         target = node.target
         if isinstance(target, torch._ops.HigherOrderOperator):
             return self._higher_order(root, result, node, values, stack)
-        args, kwargs = map_nodes((node.args, node.kwargs or {}), lambda arg: values[arg] if type(arg) is Node else Executable(arg))
+        args, kwargs = map_nodes(
+            (node.args, node.kwargs or {}), lambda arg: values[arg] if type(arg) is Node else Executable(arg)
+        )
         if target is operator.getitem and isinstance(args[0], tuple | list):
             return args[0][args[1]]
         if target is operator.getitem and isinstance(args[0].meta["val"], tuple | list):
             return self._add(result, target, args, {}, args[0].meta["val"][args[1]])
         if target in modes.SWITCHES:
             return self._switch(result, node, args)
+        if (
+            getattr(target, "namespace", "aten") not in ("aten", "prims")
+            and isinstance(target, torch._ops.OpOverload)
+            and not self.shapes.has_unbacked
+        ):
+            return self._add(
+                result, target, args, kwargs, self.example(node.value)
+            )  # A custom op is already one operator.
         if target == "size" and len(args) == 2:
             target = aten.sym_size.int
         elif target is aten._assert_scalar.default:
             if isinstance(args[0], fx.Node):
                 torch._check(args[0].meta["val"])
             return self._add(result, target, args, {}, None)
-        elif any(isinstance(getattr(values[operand], "meta", {}).get("val"), torch.Tensor) for operand in node.inputs) or not isinstance(node.value, (*_SYMBOLS, type, int)):
+        elif any(
+            isinstance(getattr(values[operand], "meta", {}).get("val"), torch.Tensor)
+            for operand in node.inputs
+        ) or not isinstance(node.value, (*_SYMBOLS, type, int)):
             return self._splice(result, node, args, kwargs)
         return self._add(result, target, args, kwargs, target(*map_arg(args, lambda arg: arg.meta["val"])))
 
     def _add(self, result: fx.Graph, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
         made = result.create_node("call_function", target, args, kwargs)
         made.meta["val"] = value
-        if self.shapes.env.pending_fresh_unbacked_symbols and (bindings := compute_unbacked_bindings(self.shapes.env, value)):
+        if self.shapes.env.pending_fresh_unbacked_symbols and (
+            bindings := compute_unbacked_bindings(self.shapes.env, value)
+        ):
             made.meta["unbacked_bindings"] = bindings
         return made
 
@@ -114,7 +153,12 @@ class AtenLowering(Lowering):
             if arg not in operands:
                 operands.append(arg)
                 value = arg.meta["val"]
-                key.append((self._descriptions.get(id(value)) or self._descriptions.setdefault(id(value), (_description(value), value)))[0])
+                key.append(
+                    (
+                        self._descriptions.get(id(value))
+                        or self._descriptions.setdefault(id(value), (_description(value), value))
+                    )[0]
+                )
             key.append(operands.index(arg))
             return _Slot(operands.index(arg))
 
@@ -128,9 +172,13 @@ class AtenLowering(Lowering):
         copies: dict[fx.Node, Any] = dict(zip(template.graph.find_nodes(op="placeholder"), operands))
         for step in template.graph.nodes:
             if step.op == "call_function":
-                made = copies[step] = result.create_node(step.op, step.target, *map_arg((step.args, step.kwargs), copies.__getitem__))
+                made = copies[step] = result.create_node(
+                    step.op, step.target, *map_arg((step.args, step.kwargs), copies.__getitem__)
+                )
                 made.meta["val"] = step.meta.get("val")
-                made.meta.update({name: step.meta[name] for name in ("unbacked_bindings", "torch_fn") if name in step.meta})
+                made.meta.update(
+                    {name: step.meta[name] for name in ("unbacked_bindings", "torch_fn") if name in step.meta}
+                )
             elif step.op == "get_attr":
                 copies[step] = self._constant(result, getattr(template, step.target))
         return map_arg(step.args[0], copies.__getitem__)
@@ -138,25 +186,42 @@ class AtenLowering(Lowering):
     def _trace(self, node: Node, pattern: Any, examples: list[Any]) -> fx.GraphModule:
         def operation(*operands: Any) -> Any:
             args, kwargs = _walk(pattern, lambda arg: operands[arg.index] if type(arg) is _Slot else arg, [])
-            answer = getattr(args[0], node.target)(*args[1:], **kwargs) if isinstance(node.target, str) else node.target(*args, **kwargs)
+            answer = (
+                getattr(args[0], node.target)(*args[1:], **kwargs)
+                if isinstance(node.target, str)
+                else node.target(*args, **kwargs)
+            )
             return list(answer) if isinstance(answer, tuple) else answer
 
         # Tracing has already guarded all that matters. Facts about run-time sizes, though, must be learnt again.
         env = self.shapes.env
         try:
-            with inference.quietly(), contextlib.nullcontext() if self.shapes.has_unbacked else env.suppress_guards(), self.shapes.inferring(), node.modes.applied(), self.mode, torch._C.DisableTorchFunctionSubclass():
+            with (
+                inference.quietly(),
+                contextlib.nullcontext() if self.shapes.has_unbacked else env.suppress_guards(),
+                self.shapes.inferring(),
+                node.modes.applied(),
+                self.mode,
+                torch._C.DisableTorchFunctionSubclass(),
+            ):
                 return make_fx(operation, pre_dispatch=True)(*examples)
         except Exception as error:
             name = getattr(node.target, "__name__", node.target)
-            refusal = UnsupportedOperation(f"`{name}` cannot be written in ATen operators: {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}")
+            refusal = UnsupportedOperation(
+                f"`{name}` cannot be written in ATen operators: {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+            )
             refusal.location = node.location
             raise refusal from error
 
     def _constant(self, result: fx.Graph, tensor: Any) -> fx.Node:
         """A tensor that an operation made from Python data: an input of the program, or spelled out in a subgraph."""
         tensor = getattr(tensor, "constant", tensor)
-        if not isinstance(tensor, torch.Tensor) or (result is not self.root_graph and tensor.numel() > _LARGEST_SPELLED_CONSTANT):
-            raise UnsupportedOperation("An operation holds a constant that a program cannot.", "Make it a buffer.")
+        if not isinstance(tensor, torch.Tensor) or (
+            result is not self.root_graph and tensor.numel() > _LARGEST_SPELLED_CONSTANT
+        ):
+            raise UnsupportedOperation(
+                "An operation holds a constant that a program cannot.", "Make it a buffer."
+            )
         value = self.fresh(tensor)
         if result is self.root_graph:
             with result.inserting_before(next(iter(result.nodes))):
@@ -165,21 +230,40 @@ class AtenLowering(Lowering):
             self.constants.append((made, tensor))
             return made
         options = {"dtype": tensor.dtype, "device": tensor.device}
-        scalars = [self._add(result, aten.scalar_tensor.default, (item,), options, self.fresh(tensor.new_empty(()))) for item in tensor.flatten().tolist()]
+        scalars = [
+            self._add(result, aten.scalar_tensor.default, (item,), options, self.fresh(tensor.new_empty(())))
+            for item in tensor.flatten().tolist()
+        ]
         if not scalars:
             return self._add(result, aten.zeros.default, (list(tensor.shape),), options, value)
         row = self._add(result, aten.stack.default, (scalars,), {}, self.fresh(tensor.flatten()))
         return self._add(result, aten.reshape.default, (row, list(tensor.shape)), {}, value)
 
-    def _higher_order(self, root: torch.nn.Module, result: fx.Graph, node: Node, values: dict[Node, Any], stack: tuple[Any, ...]) -> Any:
+    def _higher_order(
+        self,
+        root: torch.nn.Module,
+        result: fx.Graph,
+        node: Node,
+        values: dict[Node, Any],
+        stack: tuple[Any, ...],
+    ) -> Any:
         def convert(arg: Any) -> Any:
-            return values[arg] if type(arg) is Node else self.attribute(root, result, arg.name, self._subgraph(arg, values, stack))
+            return (
+                values[arg]
+                if type(arg) is Node
+                else self.attribute(root, result, arg.name, self._subgraph(arg, values, stack))
+            )
 
-        args = map_nodes(node.args, convert)
-        examples = map_arg(args, lambda arg: getattr(root, arg.target) if arg.op == "get_attr" else self.fresh(arg.meta["val"]))  # type: ignore[arg-type]
+        args, kwargs = map_nodes((node.args, node.kwargs or {}), convert)
+        if node.value is None:
+            return self._add(result, node.target, args, kwargs, None)
+        examples = map_arg(
+            args,
+            lambda arg: getattr(root, arg.target) if arg.op == "get_attr" else self.fresh(arg.meta["val"]),
+        )  # type: ignore[arg-type]
         with inference.quietly(), self.mode, node.modes.applied(), torch.no_grad():
             value = node.target(*map_aggregate(examples, lambda arg: arg))
-        return self._add(result, node.target, args, {}, value)
+        return self._add(result, node.target, args, kwargs, value)
 
     def _subgraph(self, graph: Graph, values: dict[Node, Any], stack: tuple[Any, ...]) -> fx.GraphModule:
         root, result, inner = torch.nn.Module(), fx.Graph(), {}

@@ -92,7 +92,12 @@ def bind(t: Tracer, found: Variable, obj: Variable | None, owner: ClassVariable)
         if cls is TUPLE_GETTER and isinstance(obj, TupleVariable):
             return obj.items[descriptor.__reduce__()[1][0]]
         if cls in _FIELDS:
-            if cls is not TUPLE_GETTER and descriptor.__name__ == "__dict__" and type(obj) is ObjectVariable and obj.dict is not None:
+            if (
+                cls is not TUPLE_GETTER
+                and descriptor.__name__ == "__dict__"
+                and type(obj) is ObjectVariable
+                and obj.dict is not None
+            ):
                 return obj.dict
             return fields.get(t, descriptor, obj)
         if not hasattr(cls, "__get__"):
@@ -190,6 +195,8 @@ _GETTERS: dict[type, Callable[..., Variable | None]] = {
 
 def native_getter(owner: type) -> Callable[..., Variable | None]:
     """What the `__getattribute__` of a C type does."""
+    if owner.__name__ == "pybind11_type":
+        return _class_get
     if owner not in _GETTERS and owner.__module__ not in _KNOWN_MODULES:
         raise UnsupportedCall(f"`{owner.__qualname__}` looks up its attributes in C.")
     return _GETTERS.get(owner, generic_get)

@@ -86,6 +86,8 @@ def subtype_to_make(t: Tracer, cls: Variable, base: type) -> type:
     if not issubclass(cls.real, base):
         text = f"{base.__name__}.__new__({name}): {name} is not a subtype of {base.__name__}"
         raise exceptions.error(t, TypeError, text)
+    if cls.real is not base and native_base(cls.real) is bool:
+        raise exceptions.error(t, TypeError, "int.__new__(bool) is not safe, use bool.__new__()")
     if cls.real is not base and isinstance(attributes.lookup(t, cls.real, "__del__"), UserFunctionVariable):
         reason = f"`{name}` has a `__del__`, and a trace cannot tell when its instances die."
         raise UnsupportedValue(reason, "Make the object outside the traced function.")

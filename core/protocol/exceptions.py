@@ -7,6 +7,7 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from ...variables import ClassVariable, ConstantVariable, ObjectVariable, TupleVariable, Variable
+from ...variables.sources import called
 from ...variables.values import FALSE, NONE, TRUE
 from ..state import reads
 from ..state.writes import write_slot
@@ -79,22 +80,19 @@ def from_real(t: Tracer, real: BaseException, bridge: folding.Bridge | None = No
     return exception
 
 
-def being_handled(t: Tracer) -> Variable:
+def current(t: Tracer) -> Variable:
+    """`sys.exception()`, which may be one that the caller of the traced function is handling."""
     for exception in reversed(t.handled):
         if exception.cls is not types.NoneType:
             return exception
-    return NONE
-
-
-def current(t: Tracer) -> Variable:
-    """`sys.exception()`, which may be one that the caller of the traced function is handling."""
-    exception = being_handled(t)
-    return reads.query(t, sys.exception) if exception is NONE else exception
+    if sys.exception not in t.queries:
+        t.queries[sys.exception] = reads.read(t, t.callers_exception, called(sys.exception))
+    return t.queries[sys.exception]
 
 
 def throw(t: Tracer, exception: ObjectVariable) -> Raised:
     """Start `exception` on its way, chained to the one being handled."""
-    context = being_handled(t)
+    context = current(t)
     if context is not NONE and context is not exception:
         link: Any = context
         seen = set()

@@ -23,7 +23,7 @@ from ..errors import UnsupportedCall
 from ..state import reads
 from ..state.writes import write_slot
 from ..tables import Field
-from . import attributes, calls, exceptions, folding
+from . import attributes, calls, classes, exceptions, folding
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -31,7 +31,9 @@ if TYPE_CHECKING:
 
 def _check_owner(t: Tracer, field: Any, obj: Variable) -> None:
     owner = field.__objclass__
-    if not type.__subclasscheck__(owner, obj.cls) and reads.is_immutable(owner):
+    if owner is not obj.cls and not classes.inherits(
+        t, attributes.class_of(t, obj), reads.class_variable(t, owner)
+    ):
         text = f"descriptor '{field.__name__}' for '{owner.__name__}' objects doesn't apply to a"
         raise exceptions.error(t, TypeError, f"{text} '{attributes.type_name(obj)}' object")
 

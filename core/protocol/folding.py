@@ -39,7 +39,7 @@ _FORWARDED = """__index__ __int__ __float__ __complex__ __bool__ __str__ __repr_
     __next__ __getitem__ __contains__ __call__ __hash__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __round__
     __trunc__ __floor__ __ceil__ __fspath__""".split()
 # C functions test for these by their real type, which a proxy would not have.
-_UNPROXIED = "numpy", "decimal", "datetime", "array", "re"
+_UNPROXIED = "numpy", "_io", "decimal", "datetime", "array", "re"
 
 
 class _Escape(BaseException):
@@ -141,6 +141,10 @@ class Bridge:
             return variable.real
         if variable.source is not None and t.plugins.kind(cls).pinned and not self.proxies:
             return variable.real
+        if t.plugins.kind(cls).native:
+            raise UnsupportedValue(
+                f"C code is given the {cls.__name__} `{variable.source}`, whose state is not guarded."
+            )
         base = classes.native_base(cls)
         exact = cls is base and isinstance(
             variable, TupleVariable | ListVariable | ConstDictVariable | SetVariable
@@ -255,6 +259,9 @@ _SHADOWED = "__class__", "__doc__", "__module__", "__dict__", "args"
 
 def to_python(t: Tracer, variable: Variable) -> Any:
     """The real value of a constant, or of containers of constants. Anything else is refused."""
+    if isinstance(variable, ClassVariable) and variable.source is None:
+        reason = f"The class `{variable.real.__name__}` is needed for real, but it is made in the trace."
+        raise UnsupportedValue(reason, "Define it outside the traced function.")
     return Bridge(t, proxies=False).over(variable)
 
 

@@ -100,7 +100,14 @@ def throw(
     delegate = delegate_of(generator)
     if delegate is not None:
         closing = issubclass(exception.cls, GeneratorExit)
-        method = attributes.find(t, delegate, "close" if closing else "throw")
+        try:
+            method = attributes.find(t, delegate, "close" if closing else "throw")
+        except exceptions.Raised:
+            if closing:
+                raise Unsupported(
+                    "Looking up `close` on a generator's delegate raises, which Python only reports."
+                ) from None
+            raise
         generator.running = True
         try:
             if method is not None:

@@ -24,7 +24,7 @@ from ...variables import (
 )
 from ...variables.sources import PINNED, called
 from ...variables.values import FALSE, TRUE, IdVariable
-from ..errors import DataDependent
+from ..errors import DataDependent, Unsupported
 from ..state import dicts
 from ..state.guards import IS, IS_NOT
 from ..tensors import numbers
@@ -140,6 +140,8 @@ def compare(t: Tracer, op: Operator, left: Variable, right: Variable) -> Variabl
         attempts.reverse()
     for name, obj, other in attempts:
         method = attributes.lookup(t, obj.cls, name)
+        if method is not None and method.cls is property:
+            raise Unsupported(f"`{name}` is a property, whose errors CPython would hide.")
         if method is not None and _answers(result := calls.call_special(t, method, obj, other)):
             return result
     if op is _EQ or op is _NE:
@@ -271,7 +273,9 @@ def index(t: Tracer, value: Variable) -> Variable:
 
 
 def get_item(t: Tracer, obj: Any, key: Any) -> Variable:
-    if type(key) is ConstantVariable:  # The commonest cases skip the look-up. They are the same as the models.
+    if (
+        type(key) is ConstantVariable
+    ):  # The commonest cases skip the look-up. They are the same as the models.
         if obj.cls is dict and (found := dicts.lookup(t, obj, key.value)) is not None:
             return found
         if obj.cls in _PLAIN_TUPLES and key.cls is int and -len(obj.items) <= key.value < len(obj.items):

@@ -22,7 +22,12 @@ def count_distinct(*objects: object) -> int:
 
 def _could_notice(written: ObjectVariable, other: ObjectVariable) -> bool:
     if isinstance(written, ConstDictVariable) and isinstance(other, ConstDictVariable) and not written.slots:
-        return other.complete or other.measured or any(key in other.entries for key in written.changes or ())
+        return (
+            other.complete
+            or other.measured
+            or bool(other.changes)
+            or any(key in other.entries for key in written.changes or ())
+        )
     return True
 
 

@@ -20,6 +20,7 @@ from ...variables.sources import ITEM
 from ...variables.values import ABSENT
 from ..errors import Unsupported
 from . import dicts
+from .reads import is_filled
 from .rebuild import Builder, dict_base
 from .writes import changed_entries, changed_items, changed_slots, unchanged
 
@@ -35,6 +36,11 @@ class Effect:
         return self._action if self._target is None else self._action.format(self._target)
 
     __repr__ = __str__
+
+
+def _clear_slot(field: Any, obj: object) -> None:
+    if is_filled(field, obj):
+        field.__delete__(obj)
 
 
 class Replay:
@@ -61,7 +67,7 @@ class Replay:
                 arguments = self.builder.refs(event.args)
                 self.builder.flush()
                 self.builder.lines.append(self.builder.call(event.function, arguments))
-                if not early:
+                if event.text:
                     self.effects.append(Effect(event.text))
 
     def _add(self, statement: str, action: str, target: Source | None) -> None:
@@ -73,7 +79,7 @@ class Replay:
         for field, value in changed_slots(builder.t, variable).items():
             if value is ABSENT:
                 self._add(
-                    f"{builder.literal(field)}.__delete__({builder.ref(variable)})",
+                    builder.call(_clear_slot, builder.literal(field), builder.ref(variable)),
                     f"del {{}}.{field.__name__}",
                     variable.source,
                 )
@@ -85,7 +91,7 @@ class Replay:
         elif isinstance(variable, ListVariable):
             self._list(variable)
         elif isinstance(variable, SetVariable) and variable.original is not None:
-            self._set(variable, set(variable.original))
+            self._set(variable)
         elif isinstance(variable, CellVariable) and not unchanged(variable.original, variable.content):
             cell = f"{builder.ref(variable)}.cell_contents"
             statement = f"{cell} = {builder.ref(variable.content)}" if variable.content else f"del {cell}"
@@ -140,13 +146,17 @@ class Replay:
                 sequence.source,
             )
 
-    def _set(self, container: SetVariable, original: set[Any]) -> None:
+    def _set(self, container: SetVariable) -> None:
         builder = self.builder
+        # With their types, since 1.0 may have taken the place of 1.
+        before, after = (
+            {(type(key), key) for key in keys} for keys in (container.original or (), container.members)
+        )
         for method, text, members in (
-            ("discard", "remove from {}", original - container.members),
-            ("add", "add to {}", container.members - original),
+            ("discard", "remove from {}", before - after),
+            ("add", "add to {}", after - before),
         ):
-            for member in members:
+            for _, member in members:
                 self._add(
                     f"set.{method}({builder.ref(container)}, {builder.key(member)})", text, container.source
                 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import threading
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -203,11 +204,13 @@ def instance_dict(t: Tracer, obj: ObjectVariable) -> ConstDictVariable | None:
     """The `__dict__` of an object, or None if its type gives it none."""
     if obj.dict is None:
         cls = obj.cls
-        if not cls.__dictoffset__:
+        if not (cls.__dictoffset__ or issubclass(cls, threading.local)):
             return None
         if obj.source is None:
             obj.dict = ConstDictVariable(dict, {})
             obj.dict.born = obj.born
+            if issubclass(cls, types.SimpleNamespace):
+                t.memo["holder", obj.dict] = obj
         else:
             plain = type(cls.__getattribute__) is types.WrapperDescriptorType
             source = Source(sources.INSTANCE_DICT if plain else sources.RAW_INSTANCE_DICT, obj.source)

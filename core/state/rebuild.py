@@ -111,6 +111,11 @@ class Builder(Writer):
         if isinstance(variable, SliceVariable):
             return f"slice({self.refs(variable.parts)})"
         assert isinstance(variable, ObjectVariable)
+        holder = self.t.memo.get(("holder", variable))
+        if (
+            holder is not None
+        ):  # It cannot be given another `__dict__`, so this has to be the one it is born with.
+            return f"{self.ref(holder)}.__dict__"
         expression = self._create(variable)
         if id(variable) in self._named:  # A class, reached again through its own bases or metaclass.
             return self._named[id(variable)][0]
@@ -227,10 +232,12 @@ class Builder(Writer):
                 if key not in vars(variable.real) or value.cls not in _LAYOUT_FIELDS:
                     emit(self.call(type.__setattr__, name, self.key(key), self.ref(value)))
         elif variable.dict is not None and (variable.dict.entries or id(variable.dict) in self._named):
-            self._fill_namespace(name, variable.dict)
+            self._fill_namespace(name, variable.cls, variable.dict)
 
-    def _fill_namespace(self, name: str, namespace: ConstDictVariable) -> None:
-        if namespace.source is None and id(namespace) not in self._named:
+    def _fill_namespace(self, name: str, cls: type, namespace: ConstDictVariable) -> None:
+        if issubclass(cls, types.SimpleNamespace):
+            self._fill_hashed(f"{name}.__dict__", namespace)
+        elif namespace.source is None and id(namespace) not in self._named:
             self._named[id(namespace)] = f"{name}_dict", namespace
             self.lines.append(f"{name}_dict = object.__getattribute__({name}, '__dict__')")
             self._fill_hashed(f"{name}_dict", namespace)
@@ -266,7 +273,11 @@ class Builder(Writer):
             return
         if field is exceptions.CAUSE and variable.source is None and value.cls is types.NoneType:
             return
-        if getattr(field, "set", True) is None:
+        if getattr(field, "set", True) is None or getattr(field, "__objclass__", None) in (
+            staticmethod,
+            classmethod,
+            property,
+        ):
             raise UnsupportedValue(f"The {field.__name__} of a {variable.cls.__name__} is left changed.")
         self.lines.append(f"{self.literal(field)}.__set__({name}, {self.ref(value)})")
 

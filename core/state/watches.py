@@ -27,15 +27,32 @@ CHANGED = "fall_back()(fn, args, kwargs)"  # The owner of the function supplies 
 _ALWAYS_THE_SAME = sources.ROOT, sources.PINNED, sources.GLOBALS, sources.CLASS_DICT
 _FRESH_EACH_TIME = sources.CALL, sources.FORMULA, sources.ARGUMENTS, sources.KEYWORDS
 _OF_THE_OBJECT = guards.IS, guards.IS_NOT, guards.NONE_OF, guards.EQUALS, guards.SAME_BITS
-_OF_THE_CONTENTS = guards.HAS, guards.LACKS, guards.DICT_HAS, guards.DICT_LACKS, guards.EMPTY, guards.NOT_EMPTY, guards.LENGTH
-_NEVER_REASSIGNED = "__globals__", "__self__", "__func__"
+_OF_THE_CONTENTS = (
+    guards.HAS,
+    guards.LACKS,
+    guards.DICT_HAS,
+    guards.DICT_LACKS,
+    guards.NOT_EMPTY,
+    guards.LENGTH,
+)
+_NEVER_REASSIGNED = "__self__", "__func__"
 # Holding one of these keeps nothing of the user's alive that the guards do not already.
-_LIGHT = type, types.FunctionType, types.BuiltinFunctionType, types.CodeType, types.ModuleType, str, int, float, type(None)
+_LIGHT = (
+    type,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.CodeType,
+    types.ModuleType,
+    str,
+    int,
+    float,
+    type(None),
+)
 
 
 def _is_light(value: Any) -> bool:
     if type(value) is types.FunctionType:
-        return "<locals>" not in value.__qualname__
+        return "<locals>" not in value.__code__.co_qualname or "__wrapped__" in vars(value)
     return isinstance(value, _LIGHT) or (type(value) in (dict, OrderedDict, tuple) and not value)
 
 
@@ -48,6 +65,7 @@ class Watcher(GuardWriter):
         self.settled: dict[Source, bool] = {}
         self.held: set[Source] = set()  # Sources beneath which any value may be kept.
         self.dicts: dict[int, tuple[dict[Any, Any], int, Source]] = {}
+        self.empty: list[Any] = []
         self.instances: dict[int, Any] = {}
         self.namespaces: list[tuple[Any, Any]] = []
         self.anchors: list[tuple[Source, weakref.ref[Any]]] = []
@@ -73,25 +91,51 @@ class Watcher(GuardWriter):
             if form is sources.ROOT or form is sources.CLASS_DICT:
                 self.held.add(source)
             return True
+        if (
+            form is sources.ATTRIBUTE
+            and source.key in ("__mro__", "__globals__")
+            and base is not None
+            and self.is_settled(base)
+        ):
+            if source.key == "__mro__":
+                self.lines.append(
+                    f" if {self._expression_for(source)} is not {self.literal(self.values[source])}: return {CHANGED}"
+                )
+            return True
         if form in _FRESH_EACH_TIME or base is None or type(source.key) is Source:
             return False
         if not self.is_settled(base):
             return self._anchor(source)
         container = self.values[base]
         is_item = form is sources.ITEM or form is sources.DICT_ITEM
-        fixed = (is_item and (type(container) is tuple or self._watch(base))) or form is sources.CELL or (form is sources.ATTRIBUTE and source.key in _NEVER_REASSIGNED)
+        fixed = (
+            (is_item and (type(container) is tuple or self._watch(base)))
+            or form is sources.CELL
+            or (form is sources.ATTRIBUTE and source.key in _NEVER_REASSIGNED)
+        )
         value = self.values[source]
         # What hangs from the traced object lives as long as it does. A global or a cell may be rebound to drop its value.
-        if base in self.held and form is not sources.CONTENTS and not any(value is anchor() for _, anchor in self.anchors):
+        if (
+            base in self.held
+            and form is not sources.CONTENTS
+            and not any(value is anchor() for _, anchor in self.anchors)
+        ):
             self.held.add(source)
         elif not (_is_light(value) or form is sources.CELL):
             return self._anchor(source)
         if form is sources.INSTANCE_DICT:
             self.namespaces.append((base, value))
         elif not fixed:
-            if source in self.volatile or not (is_item or form in (sources.ATTRIBUTE, sources.FIELD, sources.CONTENTS)) or base in self.volatile and not isinstance(value, torch.nn.Module | dict | torch.Tensor):
+            if (
+                source in self.volatile
+                or not (is_item or form in (sources.ATTRIBUTE, sources.FIELD, sources.CONTENTS))
+                or base in self.volatile
+                and not isinstance(value, torch.nn.Module | dict | torch.Tensor)
+            ):
                 return False
-            self.lines.append(f" if {self._expression_for(source)} is not {self.literal(value)}: return {CHANGED}")
+            self.lines.append(
+                f" if {self._expression_for(source)} is not {self.literal(value)}: return {CHANGED}"
+            )
         return True
 
     def _anchor(self, source: Source) -> bool:
@@ -130,7 +174,12 @@ class Watcher(GuardWriter):
                     return False
                 self.instances[id(self.values[source])] = self.values[source]
             return True
-        return test in _OF_THE_OBJECT or (test in _OF_THE_CONTENTS and (type(self.values[source]) is tuple or self._watch(source)))
+        if test is guards.EMPTY:
+            self.empty.append(self.values[source])
+            return True
+        return test in _OF_THE_OBJECT or (
+            test in _OF_THE_CONTENTS and (type(self.values[source]) is tuple or self._watch(source))
+        )
 
     def verify(self, rows: Sequence[Row]) -> int | None:
         """The number of the first row that fails now, if any."""
@@ -148,7 +197,13 @@ class Watcher(GuardWriter):
     def _covers_keys(self, row: Row) -> bool:
         """An OrderedDict can be reordered without a new version, so this is for plain dicts alone."""
         source = row[0]
-        return row[1] is guards.KEYS and source.key is dict and source.base is not None and self.is_settled(source.base) and self._watch(source.base)
+        return (
+            row[1] is guards.KEYS
+            and source.key is dict
+            and source.base is not None
+            and self.is_settled(source.base)
+            and self._watch(source.base)
+        )
 
     def pack(self, wanted: Sequence[Source]) -> str:
         parts: list[Any] = []
@@ -163,19 +218,41 @@ class Watcher(GuardWriter):
 
     def finish(self, result: str) -> Fetch:
         anchored = {source for source, _ in self.anchors}
-        tests = [f"{self.value(base)}.__dict__ is not {self.literal(value)}" for base, value in self.namespaces if base in anchored]
+        tests = [
+            f"{self.value(base)}.__dict__ is not {self.literal(value)}"
+            for base, value in self.namespaces
+            if base in anchored
+        ]
         self.lines += [f" if {test}: return {CHANGED}" for test in tests]
         owners = [(self.values[base], value) for base, value in self.namespaces if base not in anchored]
-        instances = [value for value in self.instances.values() if not isinstance(value, torch.Tensor)]  # Their check has the type.
-        instances += [value for value in self.instances.values() if isinstance(value, torch.Tensor) and id(value) not in self.checked_tensors]
+        instances = [
+            value for value in self.instances.values() if not isinstance(value, torch.Tensor)
+        ]  # Their check has the type.
+        instances += [
+            value
+            for value in self.instances.values()
+            if isinstance(value, torch.Tensor) and id(value) not in self.checked_tensors
+        ]
         bulk = [
-            (dict_version, [mapping for mapping, _, _ in self.dicts.values()], [version for _, version, _ in self.dicts.values()]),
+            (
+                dict_version,
+                [mapping for mapping, _, _ in self.dicts.values()],
+                [version for _, version, _ in self.dicts.values()],
+            ),
             (type, instances, list(map(type, instances))),
         ]
-        tests = [f"[*map({self.literal(function)}, {self.literal(objects)})] != {self.literal(wanted)}" for function, objects, wanted in bulk if objects]
+        tests = [
+            f"[*map({self.literal(function)}, {self.literal(objects)})] != {self.literal(wanted)}"
+            for function, objects, wanted in bulk
+            if objects
+        ]
+        if self.empty:
+            tests.append(f"any({self.literal(self.empty)})")
         if owners:
             getter, same = self.literal(operator.attrgetter("__dict__")), self.literal(operator.is_)
-            tests.append(f"not all(map({same}, map({getter}, {self.literal([owner for owner, _ in owners])}), {self.literal([value for _, value in owners])}))")
+            tests.append(
+                f"not all(map({same}, map({getter}, {self.literal([owner for owner, _ in owners])}), {self.literal([value for _, value in owners])}))"
+            )
         if tests:
             self.lines.insert(0, f" if {' or '.join(tests)}: return {CHANGED}")
             self.row_of_line.insert(0, 0)

@@ -150,6 +150,14 @@ def _state(t: Tracer, variable: ObjectVariable) -> list[Any]:
     return state
 
 
+def is_changed(t: Tracer, variable: ObjectVariable) -> bool:
+    """Whether an outside object is left other than it was."""
+    state = _state(t, variable)
+    return any(isinstance(part, Variable) or (part and part is not True) for part in state) or getattr(
+        variable, "reordered", False
+    )
+
+
 @contextlib.contextmanager
 def no_side_effects(t: Tracer, what: str) -> Iterator[Scope]:
     """Refuse if, on leaving, any object made before entering has changed. `what` names the region."""

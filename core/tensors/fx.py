@@ -47,7 +47,9 @@ def fake_mode(shapes: Any) -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    return FakeTensorMode(shape_env=ShapeEnv() if shapes is None else shapes.env, allow_non_fake_inputs=True)
+    return FakeTensorMode(
+        shape_env=ShapeEnv() if shapes is None else shapes.env, allow_non_fake_inputs=True, static_shapes=True
+    )
 
 
 class Lowering:
@@ -91,14 +93,23 @@ class Lowering:
         return made
 
     def body(
-        self, graph: Graph, root: torch.nn.Module, result: fx.Graph, values: dict[Node, Any], enclosing: tuple[Any, ...]
+        self,
+        graph: Graph,
+        root: torch.nn.Module,
+        result: fx.Graph,
+        values: dict[Node, Any],
+        enclosing: tuple[Any, ...],
     ) -> list[Any]:
         for node in graph.live_nodes():
-            name = identifier(node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "call"))
+            name = identifier(
+                node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "call")
+            )
             label = self.source_label(node.target)
             last = next(reversed(result.nodes), None)
             values[node] = self.lower(root, result, node, values, (*enclosing, (name, label)))
-            made = list(itertools.takewhile(lambda other, last=last: other is not last, reversed(result.nodes)))  # type: ignore[misc]
+            made = list(
+                itertools.takewhile(lambda other, last=last: other is not last, reversed(result.nodes))
+            )  # type: ignore[misc]
             for part in made:
                 if part.op != "placeholder":
                     part.meta["source_fn_stack"] = [*enclosing, (made[0].name, label)]
@@ -106,12 +117,25 @@ class Lowering:
                     part.meta["stack_trace"] = self.stack_trace(node.location)
         return map_nodes(graph.outputs, values.__getitem__)  # type: ignore[no-any-return]
 
-    def lower(self, root: torch.nn.Module, result: fx.Graph, node: Node, values: dict[Node, Any], stack: tuple[Any, ...]) -> Any:
+    def lower(
+        self,
+        root: torch.nn.Module,
+        result: fx.Graph,
+        node: Node,
+        values: dict[Node, Any],
+        stack: tuple[Any, ...],
+    ) -> Any:
         def convert(arg: Any) -> Any:
-            return values[arg] if type(arg) is Node else self.attribute(root, result, arg.name, self.module(arg, stack))
+            return (
+                values[arg]
+                if type(arg) is Node
+                else self.attribute(root, result, arg.name, self.module(arg, stack))
+            )
 
         args, kwargs = self.literals(root, result, map_nodes((node.args, node.kwargs or {}), convert))
-        made = result.create_node("call_method" if isinstance(node.target, str) else "call_function", node.target, args, kwargs)
+        made = result.create_node(
+            "call_method" if isinstance(node.target, str) else "call_function", node.target, args, kwargs
+        )
         made.meta[self.value_key] = self.example(node.value)
         return made
 

@@ -83,3 +83,32 @@ def meta_of(t: Tracer, tensor: TensorVariable) -> TensorMeta:
         if meta.symbolic:
             shapes.of(t).note_sizes(tensor.node, meta)
     return tensor.meta  # type: ignore[no-any-return]
+
+
+def sharing(*tensors: torch.Tensor) -> list[Any]:
+    """For each tensor, the first with the same storage, and its offset if that is another."""
+    first: dict[int, int] = {}
+    owners = [
+        first.setdefault(tensor.untyped_storage()._cdata, index) for index, tensor in enumerate(tensors)
+    ]
+    return [
+        (owner, owners.count(owner) > 1 and tensor.storage_offset()) for owner, tensor in zip(owners, tensors)
+    ]
+
+
+def guard_sharing(t: Tracer) -> None:
+    """Guard which inputs share memory."""
+    rows = t.tensor_guards
+    t.guards.append(
+        (called(sharing, *[row.source for row, _ in rows]), EQUALS, sharing(*[real for _, real in rows]))
+    )
+
+
+def require_unshared(t: Tracer, tensor: TensorVariable) -> None:
+    """An input has come to require grad, which would spread to any other that is a view of the same tensor."""
+    guard_sharing(t)
+    for row, other in t.tensor_guards:
+        if other is not tensor.real and metadata.storage_id(other) == metadata.storage_id(tensor.real):
+            raise UnsupportedValue(
+                f"`{tensor.source}` is written in place with a gradient, and shares memory with `{row.source}`."
+            )

@@ -45,6 +45,7 @@ class Storage:
 
     constant: bool = False
     views: list[Any] | None = None
+    written: bool = False
 
 
 def _exact(size: Any) -> Any:
@@ -165,6 +166,8 @@ def observing_mode() -> Any:
                 positions, random = _behaviour(func)
                 self.random |= random
                 for index, name in positions:
+                    if name.startswith("running_") and any(arg is False for arg in args[3:6]):
+                        continue  # It is not training.
                     given = args[index] if index < len(args) else kwargs.get(name)
                     tensors = given if isinstance(given, list | tuple) else [given]
                     self.written.update(

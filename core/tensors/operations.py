@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
 import time
@@ -86,7 +87,9 @@ class Operands:
             return tuple(lowered) if kind is TupleVariable else lowered
         if kind is SliceVariable:
             self.key.append(slice)
-            bounds = [operators.index(t, part) if type(part) is TensorVariable else part for part in value.parts]
+            bounds = [
+                operators.index(t, part) if type(part) is TensorVariable else part for part in value.parts
+            ]
             return slice(*map(self.lower, bounds))
         if kind is SymNumberVariable:
             return self._number(value)
@@ -234,7 +237,9 @@ def _compare_with_fresh_run(t: Tracer, call: inference.Call, outcome: Outcome) -
         fresh = inference.infer(t, call, symbolic=False)
     finally:
         mode.quick = True
-    assert inference.essence(fresh) == inference.essence(outcome), f"`{call.name}` gives {fresh}, but the memo has {outcome}"
+    assert inference.essence(fresh) == inference.essence(outcome), (
+        f"`{call.name}` gives {fresh}, but the memo has {outcome}"
+    )
 
 
 def _fix_symbols(t: Tracer, operands: Operands) -> bool:
@@ -274,7 +279,7 @@ def _apply_writes(
     node.writes = tuple(list(operands.tensors)[index] for index in outcome.writes)
     for index in outcome.writes:
         storage = tensors[index].storage
-        storage.constant = storage.constant and node.constant
+        storage.constant, storage.written = storage.constant and node.constant, True
         if t.scope is not None:
             t.scope.written.append(tensors[index])
     for index, meta in outcome.updates:
@@ -283,6 +288,8 @@ def _apply_writes(
         set_meta(t, tensor, meta)
         if gained_history:
             root = tensor.base or tensor
+            if root.source is not None:
+                t.final_checks.append(functools.partial(inputs.require_unshared, t, root))
             for other in root, *[view for view in tensor.storage.views or () if view.base is root]:
                 if not other.meta.requires_grad:
                     set_meta(t, other, metadata.changed(t, other.meta, requires_grad=True, is_leaf=False))

@@ -247,7 +247,7 @@ class CallableIterator(Iterator):
             except StopIteration:
                 pass
             else:
-                if not (self.sentinel is item or self.sentinel == item):
+                if self.fn is not MISSING and not (self.sentinel is item or self.sentinel == item):
                     return item
             self.fn = MISSING
         raise StopIteration

@@ -76,7 +76,9 @@ def _add_comparison(base: Any, name: str) -> None:
                 break
             right = get(other, position)
             if not (left is right or left == right):
-                return when_unequal if is_equality else compare(left, right)
+                if position >= size(self) or position >= size(other):  # The comparison has shortened one.
+                    break
+                return when_unequal if is_equality else compare(get(self, position), get(other, position))
             position += 1
         return compare(size(self), size(other))
 

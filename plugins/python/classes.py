@@ -68,7 +68,12 @@ def _new_class(
     return classes.make_class(t, winner, folding.scalar(t, name), list(bases.items), body, kwargs)  # type: ignore[arg-type]
 
 
-table.add(type.__init__, lambda t, cls, /, *args, **kwargs: None)
+@table.model(type.__init__)
+def _init_class(t: Tracer, cls: Variable, /, *args: Variable, **kwargs: Variable) -> None:
+    if len(args) not in (1, 3) or (kwargs and len(args) == 1):
+        raise exceptions.error(t, TypeError, "type.__init__() takes 1 or 3 arguments")
+
+
 table.add(
     _TYPE["__call__"], lambda t, cls, /, *args, **kwargs: classes.instantiate(t, cls, list(args), kwargs)
 )
@@ -155,7 +160,16 @@ def _add_stored_field(name: str) -> None:
         return attributes.bind(t, found or NONE, None, cls) if name == "__doc__" else found
 
     def set_(t: Tracer, cls: Any, value: Variable | None) -> None:
-        dicts.store(t, cls.dict, name, value) if value else dicts.delete(t, cls.dict, name)
+        if reads.is_immutable(cls.real) or (
+            value is None
+            and name != "__abstractmethods__"
+            and not (name == "__annotations__" and dicts.contains(t, cls.dict, name))
+        ):
+            raise Unsupported(f"`{name}` of the class `{cls.real.__name__}` cannot be changed in this way.")
+        if value is not None:
+            dicts.store(t, cls.dict, name, value)
+        elif not dicts.delete(t, cls.dict, name):
+            raise exceptions.error(t, AttributeError, name)
 
     if name in _TYPE:
         table.add(_TYPE[name], Field(get, set_))

@@ -161,7 +161,7 @@ def _clear(t: Tracer, self: Mapping, /) -> None:
 def _move_to_end(t: Tracer, self: Mapping, /, key: Variable, last: Variable = TRUE) -> None:
     where, entries = host_key(t, key), dicts.complete(t, self)
     if where not in entries:
-        raise exceptions.error(t, KeyError, key)
+        raise exceptions.error(t, KeyError, *(key.items if key.cls is tuple else [key]))  # type: ignore[attr-defined]
     will_mutate(t, self)
     entries.move_to_end(where, operators.truth(t, last))  # type: ignore[attr-defined]
     self.reordered = self.source is not None
@@ -226,19 +226,30 @@ def _proxy(t: Tracer, /, mapping: Variable) -> Variable:
 
 
 def _forward(name: str) -> None:
-    def model(t: Tracer, self: ViewVariable, /, *args: Variable) -> Variable:
-        operands = [
-            arg.mapping if arg.cls is types.MappingProxyType and name.startswith("__") else arg
-            for arg in args
-        ]  # type: ignore[attr-defined]
-        return calls.call_method(
-            t, self.mapping, name, *(operands if name not in ("__getitem__", "__contains__") else args)
-        )
-
-    table.add(vars(types.MappingProxyType)[name], model)
+    table.add(
+        vars(types.MappingProxyType)[name],
+        lambda t, self, /, *args: calls.call_method(t, self.mapping, name, *args),
+    )
 
 
-for _name in "__getitem__ __contains__ __len__ __iter__ __reversed__ __str__ __eq__ __ne__ __or__ __ror__ get keys values items copy".split():
+def _unwrapped(value: Any) -> Variable:
+    return value.mapping if value.cls is types.MappingProxyType else value  # type: ignore[no-any-return]
+
+
+_PROXY, _UNION = vars(types.MappingProxyType), operators.BINARY["|"]
+table.add(
+    _PROXY["__or__"], lambda t, self, other, /: operators.binary(t, _UNION, self.mapping, _unwrapped(other))
+)
+table.add(
+    _PROXY["__ror__"], lambda t, self, other, /: operators.binary(t, _UNION, _unwrapped(other), self.mapping)
+)
+for _op in operators.COMPARISONS.values():
+    table.add(
+        _PROXY[_op.method], lambda t, self, other, /, op=_op: operators.compare(t, op, self.mapping, other)
+    )
+for (
+    _name
+) in "__getitem__ __contains__ __len__ __iter__ __reversed__ __str__ get keys values items copy".split():
     _forward(_name)
 
 

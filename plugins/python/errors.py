@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import sys
 import traceback
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ...core.errors import Unsupported
 from ...core.protocol import attributes, calls, classes, exceptions, folding, iteration, operators
 from ...core.protocol.exceptions import ARGS, CAUSE, CONTEXT, SUPPRESS, TRACEBACK
 from ...core.state import reads
 from ...core.state.writes import write_slot
 from ...core.tables import Field, ModelTable
 from ...core.tracer import Tracer
-from ...variables import ObjectVariable, TupleVariable, Variable
+from ...variables import ConstantVariable, ObjectVariable, TupleVariable, Variable
 from ...variables.values import NONE
 
 table = ModelTable()
@@ -37,14 +39,31 @@ def _fill_special_fields(
             write_slot(t, exception, field, bridge.back(field.__get__(real)))
 
 
+def _parses_in_init(t: Tracer, cls: type) -> bool:
+    """An OSError parses its arguments in `__new__`, unless its class overrides `__init__` alone."""
+    init, new = (attributes.lookup(t, cls, name) for name in ("__init__", "__new__"))
+    return not isinstance(init, ConstantVariable) and isinstance(new, ConstantVariable)
+
+
+def _set_special(t: Tracer, self: ObjectVariable, value: Variable | None, field: Any) -> None:
+    if field.__name__ in ("start", "end") and (value is None or value.cls is not int):
+        raise Unsupported(f"`{field.__name__}` of a UnicodeError is set to something other than an int.")
+    write_slot(t, self, field, value or NONE)
+
+
 def _add_class(base: Any) -> None:
     def new(t: Tracer, cls: Variable, /, *args: Variable, **kwargs: Variable) -> Variable:
         real = classes.subtype_to_make(t, cls, base)
         if real is OSError and len(args) >= 2 and args[0].cls is int:
             real = type(OSError(folding.scalar(t, args[0]), ""))
-        return exceptions.new_exception(real, args)
+        made = exceptions.new_exception(real, () if base is MemoryError else args)
+        if issubclass(base, OSError) and not _parses_in_init(t, real):
+            _fill_special_fields(t, made, classes.native_base(real), args, kwargs)
+        return made
 
     def init(t: Tracer, self: ObjectVariable, /, *args: Variable, **kwargs: Variable) -> None:
+        if issubclass(base, OSError) and not _parses_in_init(t, self.cls):
+            return
         if kwargs and base not in (AttributeError, NameError, ImportError, ModuleNotFoundError):
             raise exceptions.error(t, TypeError, f"{attributes.type_name(self)}() takes no keyword arguments")
         write_slot(t, self, ARGS, TupleVariable(tuple, args))
@@ -75,9 +94,7 @@ def _add_class(base: Any) -> None:
     for field in exceptions.special_fields(base) if not issubclass(base, BaseExceptionGroup) else ():
         table.add(
             field,
-            Field(
-                _getter(field), lambda t, self, value, field=field: write_slot(t, self, field, value or NONE)
-            ),
+            Field(_getter(field), functools.partial(_set_special, field=field)),
         )
 
 

@@ -67,6 +67,8 @@ def _add_function_field(field: Any, initial: Callable[..., Variable], accepted: 
         return found
 
     def set_(t: Tracer, function: UserFunctionVariable, value: Variable | None) -> None:
+        if field.__name__ == "__annotations__" and operators.is_none(value or NONE):
+            value = ConstDictVariable(dict, {})
         if not issubclass((value or NONE).cls, accepted):
             kind = "string" if accepted is str else getattr(accepted, "__args__", [accepted])[0].__name__
             raise exceptions.error(t, TypeError, f"{field.__name__} must be set to a {kind} object")
@@ -107,6 +109,12 @@ def _get(t: Tracer, self: Variable, obj: Variable, owner: Variable = NONE, /) ->
     if operators.is_none(obj) and operators.is_none(owner):
         raise exceptions.error(t, TypeError, "__get__(None, None) is invalid")
     kind = owner if isinstance(owner, ClassVariable) else attributes.class_of(t, obj)
+    if self.cls in _C_CALLABLES and not operators.is_none(obj):
+        wanted = folding.scalar(t, self).__objclass__
+        if not issubclass(kind.real if self.cls is types.ClassMethodDescriptorType else obj.cls, wanted):
+            raise exceptions.error(
+                t, TypeError, f"the descriptor for '{wanted.__name__}' objects doesn't apply here"
+            )
     return attributes.bind(t, self, None if operators.is_none(obj) else obj, kind)
 
 
@@ -229,13 +237,22 @@ def _slot(t: Tracer, obj: ObjectVariable, field: Any) -> Variable:
     return reads.read_slot(t, obj, field) or NONE
 
 
+_COPIES_ANNOTATIONS = "__annotations__" in vars(staticmethod(_slot))
+
+
 def _add_wrapper(base: Any) -> None:
     function = vars(base)["__func__"]
 
     @table.model(base.__init__)
     def init(t: Tracer, self: ObjectVariable, wrapped: Variable, /) -> None:
         write_slot(t, self, function, wrapped)
-        for name in "__module__", "__name__", "__qualname__", "__doc__":
+        for name in (
+            "__module__",
+            "__name__",
+            "__qualname__",
+            "__doc__",
+            *["__annotations__"] * _COPIES_ANNOTATIONS,
+        ):
             if (value := attributes.find(t, wrapped, name)) is not None:
                 attributes.generic_set(t, self, name, value)
 
@@ -280,6 +297,8 @@ def _bind_class(t: Tracer, self: ObjectVariable, obj: Variable, owner: Variable 
         _slot(t, self, _BY_CLASS),
         attributes.class_of(t, obj) if operators.is_none(owner) else owner,
     )
+    if operators.is_none(obj) and operators.is_none(owner):
+        raise exceptions.error(t, TypeError, "__get__(None, None) is invalid")
     if (
         _CLASSMETHOD_CHAINS
         and function.cls is not types.FunctionType

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import re
 import sys
@@ -10,13 +11,14 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any
 
-from ...core.errors import UnsupportedValue
+from ...core.errors import Unsupported, UnsupportedValue
 from ...core.protocol import attributes, calls, exceptions, generators, iteration, operators
 from ...core.state import collections, reads
 from ...core.state.guards import EQUALS
 from ...core.tables import Field, ModelTable, VariableKind
 from ...core.tracer import Tracer
 from ...variables import (
+    BoxedVariable,
     ClassVariable,
     ConstantVariable,
     GeneratorVariable,
@@ -34,12 +36,16 @@ from ..polyfills.builtins import CallableIterator, SequenceIterator
 table = ModelTable()
 
 
+_BY_CALL, _BY_INDEX = type(iter(int, 0)), type(iter(type("Indexed", (), {"__getitem__": id})()))
+table.polyfill(_BY_INDEX)(SequenceIterator)
+
+
 @table.model(iter)
 def _iter(t: Tracer, obj: Variable, sentinel: Variable | None = None, /) -> Variable:
     if sentinel is not None:
-        return calls.call_real(t, CallableIterator, obj, sentinel)
+        return BoxedVariable(_BY_CALL, calls.call_real(t, CallableIterator, obj, sentinel))
     if attributes.lookup(t, obj.cls, "__iter__") is None and attributes.lookup(t, obj.cls, "__getitem__"):
-        return calls.call_real(t, SequenceIterator, obj)
+        return BoxedVariable(_BY_INDEX, calls.call_real(t, SequenceIterator, obj))
     return iteration.get_iterator(t, obj)
 
 
@@ -49,6 +55,8 @@ def _next(t: Tracer, iterator: Variable, default: Variable | None = None, /) -> 
 
 
 def _step(t: Tracer, self: Variable, /) -> Variable:
+    if isinstance(self, BoxedVariable):
+        return iteration.next_of(t, self.payload)
     if not isinstance(self, IteratorVariable):
         raise UnsupportedValue(
             f"The {self.cls.__name__} `{self.source}` was made outside the trace.", "Pass a list instead."
@@ -114,6 +122,27 @@ table.represent(
 )
 
 
+def _count_after(counter: Any, steps: int) -> int | None:
+    """What an `itertools.count` of ints will give after so many steps. Only its repr shows its state."""
+    found = re.fullmatch(r"count\((-?\d+)(?:, (-?\d+))?\)", itertools.count.__repr__(counter))
+    return found and int(found[1]) + steps * int(found[2] or 1)
+
+
+def _read_counter(t: Tracer, value: Any, source: Source) -> Variable:
+    def item(steps: int) -> Variable:
+        number = reads.read(t, _count_after(value, steps), called(_count_after, source, steps))
+        if number.cls is not int:
+            raise UnsupportedValue(f"The counter `{source}` does not count in ints.")
+        return number
+
+    return IteratorVariable(type(value), itertools.count(), item)
+
+
+table.represent(VariableKind(read=_read_counter), itertools.count)
+table.add(itertools.count.__iter__, lambda t, self, /: self)
+table.add(itertools.count.__next__, _step)
+
+
 def _own(generator: Variable) -> GeneratorVariable:
     if not isinstance(generator, GeneratorVariable):
         raise UnsupportedValue(
@@ -156,6 +185,8 @@ def _throw(
         exception = value if issubclass(value.cls, kind.real) else calls.call(t, kind, arguments)
     elif issubclass(kind.cls, BaseException) and not operators.is_none(value):
         raise exceptions.error(t, TypeError, "instance exception may not have a separate value")
+    if exception is not kind and not issubclass(exception.cls, BaseException):
+        raise Unsupported("An exception class makes something that is not an exception.")
     if not (isinstance(exception, ObjectVariable) and issubclass(exception.cls, BaseException)):
         text = f"exceptions must be classes or instances deriving from BaseException, not {attributes.type_name(kind)}"
         raise exceptions.error(t, TypeError, text)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...core.bytecode import frames
 from ...core.bytecode.decoder import decoded
-from ...core.errors import Unsupported, UnsupportedCall
+from ...core.errors import Unsupported, UnsupportedCall, refuse
 from ...core.protocol import attributes, calls, classes, exceptions, folding, keys, operators
 from ...core.state import dicts, reads
 from ...core.state.writes import write_slot
@@ -322,3 +322,8 @@ def _add_evaluation(function: Any) -> None:
 
 _add_evaluation(eval)
 _add_evaluation(exec)
+
+
+@table.model(refuse)
+def _refuse(t: Tracer, /, reason: Variable) -> None:
+    raise Unsupported(folding.scalar(t, reason))

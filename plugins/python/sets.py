@@ -5,7 +5,7 @@ from __future__ import annotations
 import types
 from typing import Any
 
-from ...core.protocol import calls, classes, iteration
+from ...core.protocol import calls, classes, exceptions, iteration
 from ...core.protocol.keys import Key, hash_of, host_key, key_variable
 from ...core.state import collections, dicts
 from ...core.state.collections import members_of
@@ -29,7 +29,7 @@ def _host(t: Tracer, iterable: Variable) -> Any:
         return members_of(t, iterable)
     if isinstance(iterable, ConstDictVariable) and iterable.cls is dict:
         return dict.fromkeys(dicts.complete(t, iterable))
-    return [host_key(t, item) for item in iteration.iterate(t, iterable)]
+    return (host_key(t, item) for item in iteration.iterate(t, iterable))
 
 
 def _member(t: Tracer, item: Variable) -> Any:
@@ -48,6 +48,10 @@ def _add_method(base: type, name: str, changes: bool = False) -> None:
     def model(t: Tracer, self: SetVariable, /, *others: Variable) -> Variable | None:
         if name.startswith("__") and not all(isinstance(other, SetVariable) for other in others):
             return NOT_IMPLEMENTED
+        if name in ("copy", "clear") and others:
+            raise exceptions.error(
+                t, TypeError, f"{base.__name__}.{name}() takes no arguments ({len(others)} given)"
+            )
         members, operands = members_of(t, self), [_host(t, other) for other in others]
         if changes:
             will_mutate(t, self)

@@ -7,7 +7,7 @@ import gc
 import types
 from typing import Any
 
-from ...core.errors import SideEffect, Unsupported, UnsupportedValue
+from ...core.errors import SideEffect, Unsupported
 from ...core.protocol import attributes, calls, classes, exceptions, folding, keys
 from ...core.state import dicts, reads
 from ...core.state.guards import HOLDS
@@ -23,6 +23,7 @@ from ...variables import (
     Variable,
 )
 from ...variables.sources import called
+from ...variables.values import TRUE
 
 table = ModelTable()
 _PARTIAL: Any = functools.partial
@@ -151,55 +152,74 @@ def _call_cached(t: Tracer, self: ObjectVariable, /, *args: Variable, **kwargs: 
     if isinstance(self, BoxedVariable):
         return calls.call(t, self.payload, list(args), kwargs)
     wrapper = reads.pin(t, self)
-    function = reads.read_fixed(t, _internals(wrapper)[0])
-    given = (
-        TupleVariable(tuple, args),
-        TupleVariable(
-            tuple,
-            tuple(TupleVariable(tuple, (ConstantVariable(name), value)) for name, value in kwargs.items()),
-        ),
-    )
-    key = (
-        "lru_cache",
-        self,
-        *[keys.host_key(t, part) for part in given],
-        *[id(arg.cls) for arg in args if len(args) == 1 or wrapper.cache_parameters()["typed"]],
-    )
-    if key in t.memo or wrapper.cache_parameters()["maxsize"] == 0:
-        return t.memo.get(key) or calls.call(t, function, list(args), kwargs)
+    function, options = reads.read_fixed(t, _internals(wrapper)[0]), wrapper.cache_parameters()
+    if options["maxsize"] == 0:
+        return calls.call(t, function, list(args), kwargs)
+    pairs = [TupleVariable(tuple, (ConstantVariable(name), value)) for name, value in kwargs.items()]
+    given = TupleVariable(tuple, args), TupleVariable(tuple, tuple(pairs))
     located = [_locate(t, part) for part in given]
     if None in located:
-        raise Unsupported(
+        reason = (
             f"`{self.source}` is an lru_cache, and is called with an object that has its own hash or is new."
         )
+        raise Unsupported(reason)
     (real_args, real_kwargs), paths = zip(*located)
-    found, use = _cached(wrapper, real_args, real_kwargs), Event(_use, (self, *given), "", early=True)
-    if found is not _MISS:
-        t.events.append(use)  # A hit runs none of the user's code, and keeps the counts and the order true.
-        return t.memo.setdefault(key, reads.read(t, found, called(_cached, wrapper, *paths)))  # type: ignore[no-any-return]
-    state = len(t.mutated), t.node_count
-    result = t.memo[key] = calls.call(t, function, list(args), kwargs)
-    try:
-        value = (
-            folding.to_python(t, result)
-            if result.source is None or isinstance(result, ConstantVariable)
-            else reads.pin(t, result)
-        )  # type: ignore[arg-type]
-        hash(value) if result.source is None else None
-    except (UnsupportedValue, TypeError):
-        value = _MISS
-    if value is not _MISS and state == (len(t.mutated), t.node_count) and not t.mutated:
+    exact = options["typed"] or (len(args) == 1 and not kwargs and args[0].cls in (int, str))
+    key = (
+        *[keys.host_key(t, part) for part in given],
+        exact and tuple(id(arg.cls) for arg in (*args, *kwargs.values())),
+    )
+    added = t.memo.setdefault(
+        ("lru_cache", self), {}
+    )  # What this call has added, each with whether it is pure.
+    found = _cached(wrapper, real_args, real_kwargs)
+
+    if key in added or found is not _MISS:
+        result, pure = added.get(key) or (reads.read(t, found, called(_cached, wrapper, *paths)), False)
+        if added and not pure and reads.query(t, _overflows, wrapper, len(added)) is TRUE:
+            raise Unsupported(
+                f"The lru_cache `{self.source}` drops entries within one call.", "Raise its maxsize."
+            )
+        # A hit runs none of the user's code, and keeps the counts and the order true.
+        t.events.append(Event(_use, (self, *given), "", early=pure or key not in added))
+        return result  # type: ignore[no-any-return]
+
+    effects = t.node_count, sum(not event.early for event in t.events)
+    result = calls.call(t, function, list(args), kwargs)
+    value = _lasting_value(t, result)
+    pure = (
+        value is not _MISS
+        and not t.mutated
+        and effects == (t.node_count, sum(not event.early for event in t.events))
+    )
+    added[key] = result, pure
+    if pure:
         # Hit or miss, the answer is the same, so the real call can fill the cache and this capture goes on serving.
         t.guards.append((called(_agrees, wrapper, *paths, value), HOLDS, None))
-        t.events.append(use)
+        t.events.append(Event(_use, (self, *given), "", early=True))
+    elif t.scope is not None:
+        raise SideEffect(f"{t.scope.what} fills the lru_cache `{self.source}`.", "Call it once beforehand.")
     else:
-        if t.scope is not None:
-            raise SideEffect(
-                f"{t.scope.what} fills the lru_cache `{self.source}`.", "Call it once beforehand."
-            )
         t.guards.append((called(_is_missing, wrapper, *paths), HOLDS, None))
         t.events.append(Event(_store, (self, *given, result), f"fill the lru_cache {self.source}"))
     return result
+
+
+def _lasting_value(t: Tracer, result: Any) -> Any:
+    """The real result, if it is an immutable constant or an outside object."""
+    if isinstance(result, ObjectVariable) and result.source is not None and result.cls is not tuple:
+        return reads.pin(t, result)
+    try:
+        value = folding.to_python(t, result)
+        hash(value)
+    except (Unsupported, TypeError):
+        return _MISS
+    return value
+
+
+def _overflows(wrapper: Any, added: int) -> bool:
+    info = wrapper.cache_info()
+    return info.maxsize is not None and info.currsize + added > info.maxsize
 
 
 def _is_missing(wrapper: Any, args: Any, kwargs: Any) -> bool:
@@ -223,6 +243,8 @@ def _store(wrapper: Any, args: Any, kwargs: Any, result: Any) -> None:
 
 @table.model(Wrapper.__get__)
 def _bind(t: Tracer, self: Variable, obj: Variable, owner: Variable | None = None, /) -> Variable:
+    if obj.cls is types.NoneType and (owner is None or owner.cls is types.NoneType):
+        raise exceptions.error(t, TypeError, "__get__(None, None) is invalid")
     return self if obj.cls is types.NoneType else calls.call_real(t, types.MethodType, self, obj)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import inspect
 import sys
 import types
 import typing
@@ -18,7 +19,7 @@ from ...core.protocol import attributes, exceptions, folding, imports, operators
 from ...core.state import reads
 from ...core.tables import Field, ModelTable, VariableKind
 from ...core.tracer import Tracer
-from ...variables import BoxedVariable, ConstantVariable, ObjectVariable, Variable
+from ...variables import BoxedVariable, ConstantVariable, ConstDictVariable, ObjectVariable, Source, Variable
 from ...variables.values import NONE
 
 table = ModelTable()
@@ -70,8 +71,14 @@ _FRAME_FIELDS: dict[str, Callable[..., Variable]] = {
     "f_globals": lambda t, frame: frame.function.globals,
     "f_code": lambda t, frame: ConstantVariable(frame.code.real),
     "f_lineno": lambda t, frame: ConstantVariable(frame.location().line),
-    "f_back": lambda t, frame: _frame_at(t, frame, 1),
+    "f_back": lambda t, frame: _caller_of(t, frame),
 }
+
+
+def _caller_of(t: Tracer, frame: Any) -> Variable:
+    if frame.code.real.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE):
+        raise Unsupported("The program looks at the caller of a generator's frame.")
+    return _frame_at(t, frame, 1)
 
 
 def _own_frame(frame: Any) -> Any:
@@ -115,7 +122,7 @@ table.add(_typing._idfunc, lambda t, value, /: value) if hasattr(typing, "_idfun
 
 @table.model(weakref.ref)
 def _new_reference(t: Tracer, target: Variable, callback: Variable = NONE, /) -> Variable:
-    if not operators.is_none(callback):
+    if not operators.is_none(callback) and target.source is None:
         raise UnsupportedValue(
             "A weak reference has a callback, and a trace cannot tell when objects die.",
             "Make it outside the traced function.",
@@ -124,16 +131,32 @@ def _new_reference(t: Tracer, target: Variable, callback: Variable = NONE, /) ->
         raise exceptions.error(
             t, TypeError, f"cannot create weak reference to '{attributes.type_name(target)}' object"
         )
-    return BoxedVariable(weakref.ref, target)
+    made = BoxedVariable(weakref.ref, target)
+    t.memo["callback", made] = callback
+    return made
 
 
 @table.model(vars(weakref.ref)["__call__"])
 def _dereference(t: Tracer, self: ObjectVariable, /) -> Variable:
     if not isinstance(self, BoxedVariable):
-        return reads.query(t, vars(weakref.ref)["__call__"], self)
+        target = reads.query(t, vars(weakref.ref)["__call__"], self)
+        if target.source is not None and _was_let_go(t, target.source) and not _is_in_use(t, target):
+            raise Unsupported(
+                f"A weak reference is followed to `{target.source}`, which may have died by then."
+            )
+        return target
     if self.payload.source is None and not _is_in_use(t, self.payload):
         raise Unsupported("A weak reference is followed to an object made in the trace, which may have died.")
     return self.payload
+
+
+def _was_let_go(t: Tracer, source: Source) -> bool:
+    """Whether the trace has changed something on the path to an outside object."""
+    changed = {variable.source: variable for variable in t.mutated.values()}
+    steps = [(changed[step.base], step.key) for step in source.inward() if step.base in changed]
+    return any(
+        not isinstance(holder, ConstDictVariable) or key in (holder.changes or ()) for holder, key in steps
+    )
 
 
 def _is_in_use(t: Tracer, target: Variable) -> bool:
@@ -152,7 +175,9 @@ def _is_in_use(t: Tracer, target: Variable) -> bool:
     return False
 
 
-table.represent(VariableKind(rebuild=lambda t, self: (weakref.ref, [self.payload])), weakref.ref)
+table.represent(
+    VariableKind(rebuild=lambda t, self: (weakref.ref, [self.payload, t.memo["callback", self]])), weakref.ref
+)
 table.polyfill(weakref.ref.__hash__)(lambda self, /: hash(self()))
 table.polyfill(weakref.ref.__eq__)(
     lambda self, other, /: (

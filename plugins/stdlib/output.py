@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import logging
 import sys
+import sysconfig
 import warnings
 from typing import Any
 
 from ...core.errors import Unsupported, refuse
 from ...core.protocol import attributes, calls, classes, exceptions, folding, operators
 from ...core.state import dicts, reads
-from ...core.state.writes import changed_entries, defer
+from ...core.state.writes import changed_entries, defer, is_changed
 from ...core.tables import ModelTable, VariableKind
 from ...core.tracer import Tracer
 from ...variables import (
@@ -55,6 +57,10 @@ def _add_stream_method(method: Any) -> None:
     def model(t: Tracer, self: ObjectVariable, /, *args: Variable) -> Variable:
         if isinstance(self, NativeVariable):
             return folding.fold(t, method, [self, *args], {})
+        if operators.truth(t, reads.query(t, getattr, self, "closed")):
+            raise exceptions.error(
+                t, ValueError, "I/O operation on closed file" + "." * (self.cls is not io.StringIO)
+            )
         if any(arg.cls is not str for arg in args):
             raise Unsupported("Something other than a str is written to a text stream.")
         defer(t, f"{method.__name__} to {self.source}", method, self, *args)
@@ -134,14 +140,12 @@ def _warn(
     place, names = frame.location(), frame.function.globals
     module = dicts.lookup(t, names, "__name__") or ConstantVariable("<string>")
     where = ConstantVariable(place.file), ConstantVariable(place.line)
-    if any(
-        id(variable) in t.mutated
-        for variable in (t.outside.get(id(vars(warnings))), t.outside.get(id(warnings.filters)))
+    settings, filters = t.outside.get(id(vars(warnings))), t.outside.get(id(warnings.filters))
+    if id(filters) in t.mutated or (
+        isinstance(settings, ConstDictVariable) and any(changed_entries(settings))
     ):
-        state = t.outside.get(id(vars(warnings)))
-        if not isinstance(state, ConstDictVariable) or any(changed_entries(state)):
-            calls.call_real(t, _issue_inside, message, category, *where, module)
-            return
+        calls.call_real(t, _issue_inside, message, category, *where, module)
+        return
     text = operators.to_text(t, message, "__str__")
     pattern_text = "" if isinstance(text, RuntimeTextVariable) else folding.scalar(t, text)
     if operators.truth(
@@ -190,6 +194,33 @@ def _emit(
     logger.handle(logger.makeRecord(logger.name, level, file, line, message, args, None, function, extra))
 
 
+def _runs_user_code(logger: logging.Logger | None) -> bool:
+    """Whether a handler or filter is the user's own, and so may look at the program's state."""
+    parts: list[Any] = []
+    while logger is not None:
+        parts += [
+            *logger.filters,
+            *logger.handlers,
+            *[part for handler in logger.handlers for part in handler.filters],
+        ]
+        logger = logger.parent if logger.propagate else None
+    files = [getattr(sys.modules.get(part.__module__), "__file__", None) or "" for part in parts]
+    return not all(file.startswith(_LIBRARIES) for file in files)
+
+
+_LIBRARIES = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
+
+
+def _require_no_changes(t: Tracer, logger: Variable) -> None:
+    if any(map(functools.partial(is_changed, t), t.mutated.values())) and operators.truth(
+        t, reads.query(t, _runs_user_code, logger)
+    ):
+        raise Unsupported(
+            f"`{logger.source}` has a handler of your own, which would see the call's changes out of order.",
+            "Log outside the traced function.",
+        )
+
+
 def _as_it_is_now(t: Tracer, value: Variable) -> bool:
     """Whether a value will read the same after the graph has run."""
     if isinstance(value, TupleVariable):
@@ -211,6 +242,7 @@ def _log(
     assert frame is not None
     if not (_as_it_is_now(t, msg) and _as_it_is_now(t, args)):
         msg, args = calls.call_real(t, _formatted, msg, args), TupleVariable(tuple, ())
+    t.final_checks.append(lambda: _require_no_changes(t, self))
     place = frame.location()
     where = map(ConstantVariable, (place.file, place.line, place.code.co_name))
     defer(t, f"log to {self.source}", _emit, self, level, msg, args, options.get("extra", NONE), *where)

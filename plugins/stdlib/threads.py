@@ -16,7 +16,6 @@ from ...core.tracer import Tracer
 from ...variables import (
     BoxedVariable,
     ConstantVariable,
-    ConstDictVariable,
     ObjectVariable,
     TupleVariable,
     Variable,
@@ -37,7 +36,7 @@ def _depth(t: Tracer, lock: ObjectVariable) -> int:
 
 
 def _acquire(t: Tracer, self: ObjectVariable, /, *args: Variable, **kwargs: Variable) -> Variable:
-    if (args or kwargs or _depth(t, self)) and not issubclass(self.cls, _RLock):
+    if args or kwargs or (_depth(t, self) and not issubclass(self.cls, _RLock)):
         raise Unsupported(
             "A lock is acquired twice, or without waiting, so the outcome depends on other threads."
         )
@@ -54,17 +53,14 @@ def _release(t: Tracer, self: ObjectVariable, /, *exception: Variable) -> None:
 for _cls in _thread.LockType, _RLock:
     table.model(_cls.acquire, _cls.__enter__)(_acquire)
     table.model(_cls.release, _cls.__exit__)(_release)
-table.model(_thread.allocate_lock, _thread.LockType)(lambda t: ObjectVariable(_thread.LockType))
+table.model(_thread.allocate_lock, threading.Lock)(lambda t: ObjectVariable(_thread.LockType))
 table.add(_RLock, lambda t: ObjectVariable(_RLock))
 table.add(_thread.get_ident, lambda t: reads.query(t, _thread.get_ident))
 add_attribute_access(table, threading.local)
-table.add(threading.local.__new__, lambda t, cls, /, *args, **kwargs: _new_local(t, cls))
-
-
-def _new_local(t: Tracer, cls: Variable) -> Variable:
-    made = ObjectVariable(classes.subtype_to_make(t, cls, threading.local))
-    made.dict = ConstDictVariable(dict, {})
-    return made
+table.add(
+    threading.local.__new__,
+    lambda t, cls, /: ObjectVariable(classes.subtype_to_make(t, cls, threading.local)),
+)
 
 
 _UNSET = contextvars.Token.MISSING
