@@ -4,7 +4,8 @@ import sys as _sys
 
 if _sys.implementation.name != "cpython" or not (3, 11) <= _sys.version_info[:2] <= (3, 14):
     raise ImportError(
-        f"treetrace reads the bytecode of CPython 3.11 to 3.14, but this is {_sys.implementation.name} {_sys.version.split()[0]}."
+        "treetrace reads the bytecode of CPython 3.11 to 3.14, but this is "
+        f"{_sys.implementation.name} {_sys.version.split()[0]}."
     )
 
 from . import _plugins, plugin_api, pytree

@@ -1,4 +1,7 @@
-"""`cond`, `while_loop`, `scan` and `map`. In a trace each is one node; outside, its functions are inspected first."""
+"""`cond`, `while_loop`, `scan` and `map`.
+
+In a trace each is one node; outside, its functions are inspected first.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +34,11 @@ def _inspect(op: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> No
         )
 
 
+def _rebuilt(tree: Any) -> Any:
+    """A graph passes leaves along, so in a trace the containers around them are new ones."""
+    return pytree.tree_map(lambda leaf: leaf, tree)
+
+
 def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:
     """`true_fn(*operands) if pred else false_fn(*operands)`, with both branches kept in a graph.
 
@@ -44,7 +52,8 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], o
         false_fn,
         operands,
     )
-    return (true_fn if pred else false_fn)(*operands)
+    result = (true_fn if pred else false_fn)(*operands)
+    return _rebuilt(result) if isinstance(pred, torch.Tensor) else result
 
 
 def while_loop(
@@ -52,10 +61,10 @@ def while_loop(
 ) -> tuple[Any, ...]:
     """Replace the carries by `body_fn(*carries)` while `cond_fn(*carries)` holds, and return them."""
     _inspect(while_loop, body_fn, cond_fn, body_fn, carried_inputs)
-    carries = tuple(carried_inputs)
+    carries: tuple[Any, ...] = _rebuilt(tuple(carried_inputs))
     while cond_fn(*carries):
         result = body_fn(*carries)
-        carries = tuple(result) if isinstance(result, tuple | list) else (result,)
+        carries = _rebuilt(tuple(result) if isinstance(result, tuple | list) else (result,))
     return carries
 
 
@@ -71,15 +80,18 @@ def _stacked(trees: list[Any]) -> Any:
 def _scan_rows(combine_fn: Callable[..., Any], carry: Any, xs: Any, extra: Any) -> tuple[Any, Any]:
     outputs = []
     for row in _rows(xs):
-        carry, output = combine_fn(carry, row)
+        carry, output = combine_fn(_rebuilt(carry), row)
         outputs.append(output)
-    return carry, _stacked(outputs)
+    return _rebuilt(carry), _stacked(outputs)
 
 
 def scan(
     combine_fn: Callable[..., Any], init: Any, xs: Any, *, dim: int = 0, reverse: bool = False
 ) -> tuple[Any, Any]:
-    """Fold `combine_fn(carry, x) -> (carry, y)` over the slices of `xs`. Returns the last carry, and the ys stacked."""
+    """Fold `combine_fn(carry, x) -> (carry, y)` over the slices of `xs`.
+
+    Returns the last carry, and the ys stacked.
+    """
     from .plugins.higher_order.scan import along
 
     _inspect(scan, combine_fn, combine_fn, init, xs, dim=dim, reverse=reverse)

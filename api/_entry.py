@@ -53,7 +53,8 @@ def _backend(backend: Backend, plugins: Callable[[], PluginSet]) -> Callable[...
 def _check_spec(dynamic_shapes: object) -> None:
     if dynamic_shapes is not None and not isinstance(dynamic_shapes, dict | tuple | list):
         raise TypeError(
-            f"`dynamic_shapes` must be a dict by argument name or a tuple by position, not {dynamic_shapes!r}."
+            "`dynamic_shapes` must be a dict by argument name or a tuple "
+            f"by position, not {dynamic_shapes!r}."
         )
 
 
@@ -89,7 +90,8 @@ def example_call(
 ) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     if not isinstance(args, tuple | list):
         raise TypeError(
-            f"`args` must be a tuple of the positional arguments, not a {type(args).__name__}. For one, write (x,)."
+            "`args` must be a tuple of the positional arguments, not a "
+            f"{type(args).__name__}. For one, write (x,)."
         )
     if kwargs is not None and not (
         isinstance(kwargs, Mapping) and all(isinstance(name, str) for name in kwargs)
@@ -103,7 +105,7 @@ _NOTHING: Any = object()
 
 
 @overload
-def trace(fn: torch.nn.Module, **options: Any) -> TracedModule: ...  # type: ignore[overload-overlap]
+def trace(fn: torch.nn.Module, **options: Any) -> TracedModule: ...
 @overload
 def trace(fn: Callable[P, R], **options: Any) -> TracedFunction[P, R]: ...
 @overload
@@ -120,7 +122,8 @@ def trace(  # type: ignore[misc]
     max_captures: int = 64,
     fallback: bool = False,
 ) -> Any:
-    """Wrap a function or module so that each call runs a captured graph. Also a decorator, bare or with options.
+    """Wrap a function or module so that each call runs a captured graph. Also a decorator, bare or with
+    options.
 
     A call does what plain Python would, or raises `Unsupported` having changed nothing.
 

@@ -50,7 +50,8 @@ def _installed() -> Iterable[tuple[str, object]]:
             except Exception as error:
                 hint = f"Repair or uninstall it, or call treetrace.unregister_plugin({entry.name!r})."
                 raise PluginError(
-                    f"The plugin {entry.name!r} ({entry.value}) failed to load: {type(error).__name__}: {error}",
+                    f"The plugin {entry.name!r} ({entry.value}) failed to "
+                    f"load: {type(error).__name__}: {error}",
                     hint,
                 ) from error
 
@@ -65,7 +66,9 @@ def current() -> PluginSet:
 
 
 def provider(extra: Iterable[object]) -> Callable[[], PluginSet]:
-    """A function that gives the plugins for one traced function: the same set until the global ones change."""
+    """A function that gives the plugins for one traced function: the same set until the global ones
+    change.
+    """
     if isinstance(extra, str) or not isinstance(extra, Iterable):
         raise TypeError(f"`plugins` must be a list of plugins, not {extra!r}.")
     own = [(plugin_name(plugin), plugin) for plugin in extra]

@@ -48,7 +48,7 @@ def compile_capture(capture: Capture, backend: Callable[..., Any], inputs: list[
         stack.enter_context(tracing(TracingContext(mode)))
         if symbolic:
             # The backward may add guards too, and they must be known before the next call.
-            stack.enter_context(config.patch(force_non_lazy_backward_lowering=True))  # type: ignore[attr-defined]
+            stack.enter_context(config.patch(force_non_lazy_backward_lowering=True))
         given = [real if fake is None or not symbolic else fake for fake, real in zip(examples, inputs)]
         compiled = backend(module, given)
     if not callable(compiled):

@@ -36,7 +36,9 @@ class Stats:
 
 @attrs.frozen
 class Recapture:
-    """Why the capture before this one did not fit the call: the guard that failed, and the value then and now."""
+    """Why the capture before this one did not fit the call: the guard that failed, and the value then
+    and now.
+    """
 
     guard: Guard
     old: str
@@ -111,7 +113,7 @@ class Capture:
     @functools.cached_property
     def guards(self) -> tuple[Guard, ...]:
         """The conditions under which this capture is right."""
-        rows = [row for row in self._checker.rows if not is_trivial(row)]
+        rows: list[Any] = [row for row in self._checker.rows if not is_trivial(row)]
         return tuple({str(guard): guard for guard in map(Guard, [*rows, *self._checker.tensors])}.values())
 
     def check(self, /, *args: Any, **kwargs: Any) -> bool:

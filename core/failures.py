@@ -30,7 +30,9 @@ def _can_run_twice(capture: Capture, until: float) -> bool:
 def handle(
     capture: Capture, error: Exception, values: list[Any], call: tuple[Any, Any], declared: dict[Any, Any]
 ) -> Any:
-    """Raise `error` after the effects that were due before it, or refuse if the program would have gone on."""
+    """Raise `error` after the effects that were due before it, or refuse if the program would have gone
+    on.
+    """
     if isinstance(error, TraceError):
         raise error
     if capture._compiled is not None:

@@ -89,7 +89,8 @@ class Whole:
         leaves, structure = iteration.unpack(t, calls.call_real(t, torch_pytree.tree_flatten, traced.result))
         results = [_result_leaf(t, leaf) for leaf in iteration.unpack(t, leaves)]
         names = [*argument_names(fn, len(args)), *kwargs]
-        arguments, taken = [], set()
+        arguments: list[tuple[str, Any, Node | None]] = []
+        taken = set()
         for name, value in zip(names, (*args, *kwargs.values())):
             for path, leaf in (
                 torch_pytree.tree_flatten_with_path(value)[0] if _has_paths(value) else _numbered(value)
@@ -102,7 +103,7 @@ class Whole:
                             "Pass a clone, so that the graph tells them apart.",
                         )
                     taken.add(id(leaf))
-                    known = t.outside.get(id(leaf)) or reads.read(
+                    known: Any = t.outside.get(id(leaf)) or reads.read(
                         t,
                         leaf,
                         sources.called(
@@ -135,7 +136,7 @@ class Whole:
     def module(self) -> fx.GraphModule:
         t = self.traced.tracer
         graph, root, lowering = fx.Graph(), torch.nn.Module(), Lowering(fake_mode(t.shapes))
-        values = {}
+        values: dict[Any, Any] = {}
         for name, value, node in self.arguments:
             values[node] = lowering.placeholder(
                 graph, attrs.evolve(node, name=name) if node else Node(t.graph, value=value, name=name), name
@@ -209,7 +210,8 @@ def _result_leaf(t: Any, leaf: Variable) -> Any:
         return folding.to_python(t, leaf)
     hint = "Return tensors in tuples, lists and dicts, or register the class with torch.utils._pytree."
     raise UnsupportedValue(
-        f"The result holds a {leaf.cls.__name__}, which is neither a pytree node nor something a graph can return.",
+        f"The result holds a {leaf.cls.__name__}, which is neither a "
+        "pytree node nor something a graph can return.",
         hint,
     )
 

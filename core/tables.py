@@ -22,7 +22,10 @@ class Polyfill:
 
 @attrs.frozen
 class Field:
-    """The model of a C-level attribute. `get(tracer, obj)`; `set(tracer, obj, value)`, with None to delete."""
+    """The model of a C-level attribute.
+
+    `get(tracer, obj)`; `set(tracer, obj, value)`, with None to delete.
+    """
 
     get: Callable[..., Variable | None] | None = None
     set: Callable[..., None] | None = None

@@ -99,7 +99,10 @@ class Tracer:
         return self.outermost.location() if self.outermost else None
 
     def release(self) -> None:
-        """Let go of the program's objects now. Variables form cycles, which would keep them until a collection."""
+        """Let go of the program's objects now.
+
+        Variables form cycles, which would keep them until a collection.
+        """
         for variable in self.outside.values():
             variable.real = None
         if self.shapes is not None:

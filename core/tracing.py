@@ -18,7 +18,7 @@ from .errors import LimitExceeded, SideEffect, TraceError, Unsupported
 from .protocol import calls, exceptions, generators
 from .signatures import argument_names, root_name
 from .state import aliases, reads
-from .state.guards import EQUALS, KEYS, LENGTH
+from .state.guards import EQUALS, LENGTH, NAMES
 from .tensors import modes
 from .tensors.shapes import Restart
 from .tracer import Options, Tracer
@@ -65,7 +65,9 @@ def real_recursion_limit() -> int:
 def trace_call(
     fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options, finish: Callable[[Traced], T]
 ) -> T:
-    """Interpret `fn(*args, **kwargs)`, and let `finish` take what it needs before the Variables are dropped."""
+    """Interpret `fn(*args, **kwargs)`, and let `finish` take what it needs before the Variables are
+    dropped.
+    """
     with _room_to_work():
         while True:
             t = Tracer(options, modes.current_modes(), real_recursion_limit())
@@ -85,7 +87,7 @@ def trace_call(
 def _interpret(t: Tracer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
     started, start_modes = time.perf_counter(), t.modes
     positional, keywords = Source(sources.ARGUMENTS), Source(sources.KEYWORDS)
-    t.guards += (positional, LENGTH, len(args)), (keywords, KEYS, list(kwargs))
+    t.guards += (positional, LENGTH, len(args)), (keywords, NAMES, list(kwargs))
     t.guards.append((sources.called(modes.torch_modes), EQUALS, start_modes.ambient))
     function = reads.read(t, fn, Source(sources.ROOT, label=root_name(fn)))
     labels = argument_names(fn, len(args))

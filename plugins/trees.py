@@ -1,4 +1,7 @@
-"""Pytrees. Their functions are simply inlined; this only names the specs, and reaches plugins' nodes and optree."""
+"""Pytrees.
+
+Their functions are simply inlined; this only names the specs, and reaches plugins' nodes and optree.
+"""
 
 from __future__ import annotations
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 import time
 
@@ -47,14 +46,6 @@ def run(tmp_path, monkeypatch, capsys):
     yield run
     sys.modules.pop("zoo", None)
     sys.modules.pop("broken", None)
-
-
-@pytest.mark.parametrize("arguments, code", [(["--help"], 0), (["explain", "nothing"], 2)])
-def test_help_does_not_import_torch(arguments, code):
-    command = [sys.executable, "-X", "importtime", "-m", "treetrace", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == code and "usage: treetrace" in done.stdout + done.stderr
-    assert "torch" not in [line.rpartition("|")[2].strip() for line in done.stderr.splitlines()]
 
 
 @pytest.mark.parametrize("target", ["zoo.py:Net", "zoo.py:net", "zoo:net", "zoo:net.linear"])

@@ -5,12 +5,11 @@ import sys
 
 import pytest
 import torch
+import treetrace
 from torch import nn
 from torch._export.db.examples import all_examples
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.passes.utils.source_matcher_utils import get_source_partitions
-
-import treetrace
 from treetrace import Dim
 
 aten = torch.ops.aten
@@ -168,7 +167,9 @@ def test_value_branches_and_loops():
         close(loaded.module()(x), nested(x))
     inner = [node for module in loaded.graph_module.modules() for node in module.graph.nodes]
     (sine,) = [node for node in inner if node.target is aten.sin.default]
-    assert [target for _, target in sine.meta["source_fn_stack"]] == [torch.ops.higher_order.cond] * 2 + ["sin"]
+    assert [target for _, target in sine.meta["source_fn_stack"]] == [torch.ops.higher_order.cond] * 2 + [
+        "sin"
+    ]
 
 
 def test_checks_become_assertions():
@@ -226,7 +227,10 @@ def test_joint_graph():
     model, x = Loss(), torch.randn(3, 4)
     joint = treetrace.joint_graph(treetrace.export(model, (x,)))
     loss = model(x)
-    close(tuple(joint(*model.parameters(), *model.buffers(), x)), (loss, *torch.autograd.grad(loss, list(model.parameters()))))
+    close(
+        tuple(joint(*model.parameters(), *model.buffers(), x)),
+        (loss, *torch.autograd.grad(loss, list(model.parameters()))),
+    )
     with pytest.raises(ValueError, match="scalar loss"):
         treetrace.joint_graph(treetrace.export(model.layer, (x,)))
 
@@ -246,7 +250,9 @@ def test_unflatten_and_source_partitions():
 
 def test_the_file_loads_without_treetrace(tmp_path):
     model, x = Net().eval(), torch.randn(5, 4)
-    torch.export.save(treetrace.export(model, (torch.ones(3, 4),), dynamic_shapes=batch()), tmp_path / "net.pt2")
+    torch.export.save(
+        treetrace.export(model, (torch.ones(3, 4),), dynamic_shapes=batch()), tmp_path / "net.pt2"
+    )
     torch.save((x, model(x)), tmp_path / "data.pt")
     script = """
 import sys, torch
@@ -274,14 +280,22 @@ def test_onnx():
 
     model, make_inputs = build("bert")
     program = treetrace.export(model, (), make_inputs(2), dynamic_shapes={"input_ids": {0: Dim("batch")}})
-    session = onnxruntime.InferenceSession(torch.onnx.export(program, verbose=False).model_proto.SerializeToString())
+    session = onnxruntime.InferenceSession(
+        torch.onnx.export(program, verbose=False).model_proto.SerializeToString()
+    )
     given = make_inputs(3)
     got = session.run(None, {"input_ids": given["input_ids"].numpy()})[0]
     close(torch.from_numpy(got), model(**given)[0], rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))])
+@pytest.mark.parametrize(
+    "device",
+    [
+        "cpu",
+        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")),
+    ],
+)
 def test_aot_compile(tmp_path, device):
     from models import build
 

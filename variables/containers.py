@@ -17,7 +17,10 @@ class TupleVariable(ObjectVariable):
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
 class ListVariable(ObjectVariable):
-    """A list or a deque. An outside one has no `items` until they are needed; appending does not need them."""
+    """A list or a deque.
+
+    An outside one has no `items` until they are needed; appending does not need them.
+    """
 
     items: Any
     original: list[Variable] | None = None

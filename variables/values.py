@@ -46,7 +46,7 @@ class UnreadConstant(ConstantVariable):
         self.unread = value, guard
 
     @property
-    def value(self) -> Any:  # type: ignore[override]
+    def value(self) -> Any:
         value, guard = self.unread
         guard(self, value)
         self.__class__ = ConstantVariable  # type: ignore[assignment]
@@ -67,7 +67,7 @@ class IdVariable(ConstantVariable):
         self.unread = address, guard
 
     @property
-    def value(self) -> Any:  # type: ignore[override]
+    def value(self) -> Any:
         address, guard = self.unread
         guard(self.target, address)
         return address

@@ -150,7 +150,7 @@ class Code:
         after = self.at(following)
         for step in reversed(steps[1:]):
             after = _step(offset, *step, after)
-        return _step(offset, *steps[0], after, inst)
+        return _step(offset, steps[0][0], steps[0][1], after, inst)
 
     def _jump(self, offset: int, name: str, distance: int, following: int) -> tuple[str, Any]:
         if "BACKWARD" in name:

@@ -30,7 +30,10 @@ class Flow:
         self._live = self._find_live_locals()
 
     def _find_post_dominators(self) -> dict[Instruction, int]:
-        """For each instruction, a bit for each that every path to a return goes through. Raising paths do not count."""
+        """For each instruction, a bit for each that every path to a return goes through.
+
+        Raising paths do not count.
+        """
         found = dict.fromkeys(self.order, -1)
         changed = True
         while changed:

@@ -136,7 +136,9 @@ def _default(t: Tracer, function: UserFunctionVariable, index: int) -> Variable 
 
 
 def signature_only(code: types.CodeType, defaults: Any, kwdefaults: Any, name: str) -> Callable[..., None]:
-    """A real function with the parameters of `code` and no body, so that CPython words the error of a bad call."""
+    """A real function with the parameters of `code` and no body, so that CPython words the error of a
+    bad call.
+    """
     flags = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
     empty = (lambda: None).__code__
     shell = empty.replace(

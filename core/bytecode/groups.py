@@ -10,7 +10,7 @@ def split_for_clause(exception: Any, pattern: Any, whole: bool) -> tuple[Any, An
     grouped = isinstance(exception, BaseExceptionGroup)
     if whole:
         return exception if grouped else BaseExceptionGroup("", (exception,)), None
-    return exception.split(pattern) if grouped else (None, exception)  # type: ignore[no-any-return]
+    return exception.split(pattern) if grouped else (None, exception)
 
 
 def _leaves(exception: Any) -> list[Any]:

@@ -52,7 +52,10 @@ def beneath(t: Tracer, frame: Frame, action: Callable[[], Variable]) -> Variable
 
 
 def execute(t: Tracer, frame: Frame, inst: Instruction, stop: Any = None, barrier: Any = None) -> Variable:
-    """Run the current frame. Gives STOPPED on reaching `stop`. An exception bound for `barrier` is not handled."""
+    """Run the current frame.
+
+    Gives STOPPED on reaching `stop`. An exception bound for `barrier` is not handled.
+    """
     stack, values, count = frame.stack, frame.locals, 0
     while True:
         try:

@@ -196,7 +196,9 @@ def delete_attr(t: Tracer, f: Frame, stack: Stack, name: str) -> None:
 def import_name(t: Tracer, f: Frame, stack: Stack, name: str) -> None:
     names, level = folding.to_python(t, stack.pop()), folding.scalar(t, stack.pop())
     package = dicts.lookup(t, f.function.globals, "__package__") if level else None
-    stack.append(imports.import_module(t, name, package and folding.scalar(t, package), names, level))
+    stack.append(
+        imports.import_module(t, name, folding.scalar(t, package) if package else None, names, level)
+    )
 
 
 @handles("IMPORT_FROM")

@@ -1,4 +1,7 @@
-"""A jump that only the running graph can decide. The frame is forked and joined here; a plugin makes the node."""
+"""A jump that only the running graph can decide.
+
+The frame is forked and joined here; a plugin makes the node.
+"""
 
 from __future__ import annotations
 

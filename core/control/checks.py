@@ -68,7 +68,10 @@ def assume(t: Tracer, answer: SymNumberVariable, truth: bool) -> None:
 
 
 def require(t: Tracer, answer: SymNumberVariable, truth: bool, exception: Variable | None = None) -> bool:
-    """Make the graph check that `answer` is `truth`. False when tracing again because this very check failed."""
+    """Make the graph check that `answer` is `truth`.
+
+    False when tracing again because this very check failed.
+    """
     message = (
         exceptions.describe(exception)
         if isinstance(exception, ObjectVariable)

@@ -187,7 +187,7 @@ def output_path(t: Tracer, subgraph: Subgraph, index: int) -> str:
             subgraph._paths = folding.to_python(t, calls.call_real(t, _leaf_paths, subgraph._structure))
         except (Unsupported, exceptions.Raised):
             return f"leaf {index} of the result"
-    return subgraph._paths[index]  # type: ignore[index]
+    return subgraph._paths[index]
 
 
 def require_same_structure(
@@ -238,7 +238,10 @@ def share_captured(*subgraphs: Subgraph) -> tuple[Variable, ...]:
 
 
 def gradient_sources(t: Tracer, subgraph: Subgraph) -> frozenset[object]:
-    """Tokens for the outermost inputs that a gradient could reach through `subgraph`. They are only for comparing."""
+    """Tokens for the outermost inputs that a gradient could reach through `subgraph`.
+
+    They are only for comparing.
+    """
     found, seen, pending = set(), set(), list(subgraph._graph.captured)
     while pending:
         node = pending.pop()

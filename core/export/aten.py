@@ -1,4 +1,7 @@
-"""Lowering each node to ATen operators. An operation is worked out once for each signature, and then copied."""
+"""Lowering each node to ATen operators.
+
+An operation is worked out once for each signature, and then copied.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +49,9 @@ def _description(value: Any) -> Any:
 
 
 class AtenLowering(Lowering):
-    """Values flow from node to node afresh, since torch's passes want each run-time size bound where it arises."""
+    """Values flow from node to node afresh, since torch's passes want each run-time size bound where it
+    arises.
+    """
 
     value_key = "val"
 
@@ -80,7 +85,7 @@ class AtenLowering(Lowering):
     def fresh(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        meta = TensorMeta(*metadata.fields_of(value), symbolic=value._has_symbolic_sizes_strides)
+        meta = TensorMeta(*metadata.fields_of(value), *[value._has_symbolic_sizes_strides])
         return metadata.make_fake(
             self.mode, attrs.evolve(meta, requires_grad=False, is_leaf=True, inference=False), faithful=True
         )
@@ -193,7 +198,8 @@ class AtenLowering(Lowering):
             )
             return list(answer) if isinstance(answer, tuple) else answer
 
-        # Tracing has already guarded all that matters. Facts about run-time sizes, though, must be learnt again.
+        # Tracing has already guarded all that matters. Facts about run-time sizes, though, must be learnt
+        # again.
         env = self.shapes.env
         try:
             with (
@@ -208,13 +214,16 @@ class AtenLowering(Lowering):
         except Exception as error:
             name = getattr(node.target, "__name__", node.target)
             refusal = UnsupportedOperation(
-                f"`{name}` cannot be written in ATen operators: {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+                f"`{name}` cannot be written in ATen operators: "
+                f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
             )
             refusal.location = node.location
             raise refusal from error
 
     def _constant(self, result: fx.Graph, tensor: Any) -> fx.Node:
-        """A tensor that an operation made from Python data: an input of the program, or spelled out in a subgraph."""
+        """A tensor that an operation made from Python data: an input of the program, or spelled out in
+        a subgraph.
+        """
         tensor = getattr(tensor, "constant", tensor)
         if not isinstance(tensor, torch.Tensor) or (
             result is not self.root_graph and tensor.numel() > _LARGEST_SPELLED_CONSTANT
@@ -259,8 +268,10 @@ class AtenLowering(Lowering):
             return self._add(result, node.target, args, kwargs, None)
         examples = map_arg(
             args,
-            lambda arg: getattr(root, arg.target) if arg.op == "get_attr" else self.fresh(arg.meta["val"]),
-        )  # type: ignore[arg-type]
+            lambda arg: (
+                getattr(root, str(arg.target)) if arg.op == "get_attr" else self.fresh(arg.meta["val"])
+            ),
+        )
         with inference.quietly(), self.mode, node.modes.applied(), torch.no_grad():
             value = node.target(*map_aggregate(examples, lambda arg: arg))
         return self._add(result, node.target, args, kwargs, value)

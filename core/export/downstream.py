@@ -14,17 +14,23 @@ def joint_graph(program: ExportedProgram) -> torch.fx.GraphModule:
     from torch.export.experimental import _export_forward_backward
 
     if not isinstance(program, ExportedProgram):
-        raise TypeError(f"joint_graph needs the ExportedProgram that `export` returns, not a {type(program).__name__}.")
-    loss = program.graph.output_node().args[0][0]  # type: ignore[index]
+        raise TypeError(
+            f"joint_graph needs the ExportedProgram that `export` returns, not a {type(program).__name__}."
+        )
+    loss = program.graph.output_node().args[0][0]
     value = loss.meta["val"] if isinstance(loss, torch.fx.Node) else loss
     if not isinstance(value, torch.Tensor) or value.shape != ():
-        raise ValueError(f"The first result of the program must be a scalar loss, but it has the shape {list(getattr(value, 'shape', ()))}.")
+        raise ValueError(
+            "The first result of the program must be a scalar loss, but it has the "
+            f"shape {list(getattr(value, 'shape', ()))}."
+        )
     with torch.enable_grad():
         joint = _export_forward_backward(program)
-    module, graph = joint.graph_module, joint.graph
+    module: torch.fx.GraphModule = joint.graph_module
+    graph = module.graph
     for node, spec in zip(graph.find_nodes(op="placeholder"), joint.graph_signature.input_specs):
         if spec.kind is InputKind.CONSTANT_TENSOR:  # The caller has no way to pass these.
-            module.register_buffer(node.name, joint.constants[spec.target])  # type: ignore[index, arg-type]
+            module.register_buffer(node.name, joint.constants[spec.target])  # type: ignore[]
             with graph.inserting_before(next(other for other in graph.nodes if other.op != "placeholder")):
                 node.replace_all_uses_with(graph.get_attr(node.name), propagate_meta=True)
             graph.erase_node(node)
@@ -44,5 +50,7 @@ def package(program: ExportedProgram, path: str) -> str:
 
     # Built beside its place and then moved there, so that a failure leaves no half-written file.
     with tempfile.TemporaryDirectory(dir=os.path.dirname(path) or ".") as folder:
-        os.replace(aoti_compile_and_package(program, package_path=os.path.join(folder, os.path.basename(path))), path)
+        os.replace(
+            aoti_compile_and_package(program, package_path=os.path.join(folder, os.path.basename(path))), path
+        )
     return path

@@ -31,27 +31,50 @@ from ..tracing import Traced
 from .aten import AtenLowering
 
 _ORDER = InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR, InputKind.USER_INPUT
-_NUMBER_ARGUMENTS = {torch.SymInt: kinds.SymIntArgument, torch.SymFloat: kinds.SymFloatArgument, torch.SymBool: kinds.SymBoolArgument}
+_NUMBER_ARGUMENTS = {
+    torch.SymInt: kinds.SymIntArgument,
+    torch.SymFloat: kinds.SymFloatArgument,
+    torch.SymBool: kinds.SymBoolArgument,
+}
 
 
-def export(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any, plugins: PluginSet) -> ExportedProgram:
+def export(
+    fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any, plugins: PluginSet
+) -> ExportedProgram:
     def finish(traced: Traced) -> ExportedProgram:
         _write_rebound_buffers(traced.tracer)
         whole = Whole.of(fn, args, kwargs, traced)
         _assert_conditions(traced.tracer)
         return _Builder(fn, whole).program((args, kwargs))
 
-    return trace_once(fn, args, kwargs, spec, Options(plugins, ShapePolicy(), eager=False, whole=True, exporting=True), finish)
+    return trace_once(
+        fn,
+        args,
+        kwargs,
+        spec,
+        Options(plugins, ShapePolicy(), eager=False, whole=True, exporting=True),
+        finish,
+    )
 
 
 def _write_rebound_buffers(t: Tracer) -> None:
     """`self.total = self.total + x` is a Python effect, but for a buffer a write in place does as well."""
     writes = []
     for table in list(t.mutated.values()):
-        if isinstance(table, ConstDictVariable) and table.source is not None and table.source.key == "_buffers":
+        if (
+            isinstance(table, ConstDictVariable)
+            and table.source is not None
+            and table.source.key == "_buffers"
+        ):
             for name, new, _ in list(changed_entries(table)):
-                old = t.outside.get(id(table.real.get(name, ABSENT))) or reads.read_fixed(t, table.real.get(name))
-                if isinstance(old, TensorVariable) and isinstance(new, TensorVariable) and str(inputs.meta_of(t, old)) == str(inputs.meta_of(t, new)):
+                old = t.outside.get(id(table.real.get(name, ABSENT))) or reads.read_fixed(
+                    t, table.real.get(name)
+                )
+                if (
+                    isinstance(old, TensorVariable)
+                    and isinstance(new, TensorVariable)
+                    and str(inputs.meta_of(t, old)) == str(inputs.meta_of(t, new))
+                ):
                     writes.append((old, calls.call_method(t, calls.call_method(t, new, "detach"), "clone")))
                     del table.changes[name]  # type: ignore[union-attr]
     for old, new in writes:
@@ -65,11 +88,26 @@ def _assert_conditions(t: Tracer) -> None:
         return
     facts = [state.env.replace(guard.expr) for guard in state.env.guards]
     # torch takes a lower bound of 2 to mean "any size", and does not check it.
-    facts += [sympy.Ge(symbol, 2, evaluate=False) for symbol in state.sources if symbol in state.input_sizes and state.env.var_to_range[symbol].lower == 2 and state.env.replace(symbol) == symbol]
+    facts += [
+        sympy.Ge(symbol, 2, evaluate=False)
+        for symbol in state.sources
+        if symbol in state.input_sizes
+        and state.env.var_to_range[symbol].lower == 2
+        and state.env.replace(symbol) == symbol
+    ]
     before = len(t.root_graph.nodes)
     for fact in dict.fromkeys(facts):
-        if fact.free_symbols and (isinstance(fact, sympy.Ge) and fact.rhs == 2 or state.env._maybe_evaluate_static(fact, axioms=()) is None):
-            emit(t, torch.ops.aten._assert_scalar.default, formulas.node_for(t, fact), f"The input sizes must satisfy {fact}")
+        if fact.free_symbols and (
+            isinstance(fact, sympy.Ge)
+            and fact.rhs == 2
+            or state.env._maybe_evaluate_static(fact, axioms=()) is None
+        ):
+            emit(
+                t,
+                torch.ops.aten._assert_scalar.default,
+                formulas.node_for(t, fact),
+                f"The input sizes must satisfy {fact}",
+            )
     for node in t.root_graph.nodes[before:]:
         node.location = t.last_location
 
@@ -93,7 +131,9 @@ class _Builder:
         made.meta["val"] = self.lowering.example(value) if isinstance(value, TensorMeta) else value
         return made
 
-    def _add_state(self, kind: InputKind, name: str, tensor: torch.Tensor, persistent: bool | None = None) -> fx.Node:
+    def _add_state(
+        self, kind: InputKind, name: str, tensor: torch.Tensor, persistent: bool | None = None
+    ) -> fx.Node:
         prefix = {InputKind.PARAMETER: "p", InputKind.BUFFER: "b"}.get(kind, "c")
         made = self._placeholder(f"{prefix}_{name}", metadata.intern_static(metadata.fields_of(tensor)))
         self.specs[made] = InputSpec(kind, kinds.TensorArgument(made.name), name, persistent)
@@ -118,15 +158,29 @@ class _Builder:
                 name = identifier(module_path(source))
                 while name in self.state_dict or name in self.constants or name in self.module._modules:
                     name += "_"
-                written = any(node in other.writes for other in self.t.root_graph.nodes) or getattr(source.base, "key", None) == "_buffers"
-                kind = InputKind.PARAMETER if isinstance(tensor, torch.nn.Parameter) else InputKind.BUFFER if written else InputKind.CONSTANT_TENSOR
-                known[id(tensor)] = self._add_state(kind, name, tensor, True if kind is InputKind.BUFFER else None)
+                written = (
+                    any(node in other.writes for other in self.t.root_graph.nodes)
+                    or getattr(source.base, "key", None) == "_buffers"
+                )
+                kind = (
+                    InputKind.PARAMETER
+                    if isinstance(tensor, torch.nn.Parameter)
+                    else InputKind.BUFFER
+                    if written
+                    else InputKind.CONSTANT_TENSOR
+                )
+                known[id(tensor)] = self._add_state(
+                    kind, name, tensor, True if kind is InputKind.BUFFER else None
+                )
             self.values[node] = known[id(tensor)]
 
     def _order_inputs(self) -> list[InputSpec]:
         for made, tensor in self.lowering.constants:
             name = made.name.removeprefix("c_")
-            self.specs[made], self.constants[name] = InputSpec(InputKind.CONSTANT_TENSOR, kinds.TensorArgument(made.name), name), tensor
+            self.specs[made], self.constants[name] = (
+                InputSpec(InputKind.CONSTANT_TENSOR, kinds.TensorArgument(made.name), name),
+                tensor,
+            )
         ordered = sorted(self.specs, key=lambda made: _ORDER.index(self.specs[made].kind))
         for made in reversed(ordered):
             first = next(iter(self.graph.nodes))
@@ -139,7 +193,9 @@ class _Builder:
         for made in self.specs:
             for size in getattr(made.meta["val"], "shape", ()):
                 if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
-                    ranges.update({symbol: env.var_to_range[symbol] for symbol in size.node.expr.free_symbols})
+                    ranges.update(
+                        {symbol: env.var_to_range[symbol] for symbol in size.node.expr.free_symbols}
+                    )
                     ranges[size.node.expr] = env.bound_sympy(size.node.expr)
         return ranges
 
@@ -150,9 +206,16 @@ class _Builder:
         t.root_graph.outputs = self.whole.results
         outputs = tuple(self.lowering.body(t.root_graph, root, self.graph, self.values, ()))
         self.graph.output(outputs)
-        signature = kinds.ExportGraphSignature(self._order_inputs(), [OutputSpec(OutputKind.USER_OUTPUT, _argument(output), None) for output in outputs])
-        module = fx._lazy_graph_module._LazyGraphModule(root, self.graph)
-        switches = {node.target for node in t.root_graph.walk() if node.target in modes.SWITCHES} if t.switched_modes else set()
+        signature: Any = kinds.ExportGraphSignature(
+            self._order_inputs(),
+            [OutputSpec(OutputKind.USER_OUTPUT, _argument(output), None) for output in outputs],
+        )
+        module: Any = fx._lazy_graph_module._LazyGraphModule(root, self.graph)
+        switches = (
+            {node.target for node in t.root_graph.walk() if node.target in modes.SWITCHES}
+            if t.switched_modes
+            else set()
+        )
         if switches - {modes.enter_autocast, modes.exit_autocast}:
             module, signature = replace_set_grad_with_hop_pass(module, signature)
         if modes.enter_autocast in switches:
@@ -160,15 +223,26 @@ class _Builder:
         env.guards = []
         env.var_to_range.update({symbol: bounds for symbol, bounds in ranges.items() if symbol.is_Symbol})
         for node in self.graph.nodes:
-            ranges.update({symbol: env.var_to_range[symbol] for symbol in node.meta.get("unbacked_bindings", ())})
-        call = ModuleCallSignature([], [], self.whole.in_spec, self.whole.out_spec, [identifier(name) for name in self.whole.names])
+            ranges.update(
+                {symbol: env.var_to_range[symbol] for symbol in node.meta.get("unbacked_bindings", ())}
+            )
+        call = ModuleCallSignature(
+            [], [], self.whole.in_spec, self.whole.out_spec, [identifier(name) for name in self.whole.names]
+        )
         return ExportedProgram(
             root=module,
             graph=module.graph,
             graph_signature=signature,
             state_dict=self.state_dict,
             range_constraints=ranges,
-            module_call_graph=[ModuleCallEntry("", call), *[ModuleCallEntry(name, None) for name, _ in self.module.named_modules(remove_duplicate=False) if name]],
+            module_call_graph=[
+                ModuleCallEntry("", call),
+                *[
+                    ModuleCallEntry(name, None)
+                    for name, _ in self.module.named_modules(remove_duplicate=False)
+                    if name
+                ],
+            ],
             example_inputs=example,
             constants=self.constants,
             verifiers=[TrainingIRVerifier],

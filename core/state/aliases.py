@@ -44,8 +44,8 @@ def guard_distinctness(t: Tracer) -> None:
     if ids and any(
         test is EQUALS and type(value) is int and value >= _SMALLEST_ADDRESS for _, test, value in t.guards
     ):
-        for variable in ids:
-            _ = variable.value  # An outside int could be one of these ids, so now the numbers matter.
+        for address in ids:
+            _ = address.value  # An outside int could be one of these ids, so now the numbers matter.
 
 
 def _guard_writes(t: Tracer, written: list[Any], alike: list[Any]) -> None:

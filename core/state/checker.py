@@ -12,16 +12,15 @@ from ...variables.sources import show
 from ..tensors import metadata
 from . import guards
 from .guard_code import TENSORS_DIFFER, Evaluation, Fetch, GuardWriter
-from .watches import Watcher, dict_version
 from .guards import Guard, Row, TensorRow
+from .watches import Watcher, dict_version
 
 
 def tensor_check(rows: list[TensorRow], tensors: list[torch.Tensor]) -> Any:
     """torch's C++ check of the metadata of many tensors at once. It does not keep them."""
     sizes, strides = [list(row.sizes) for row in rows], [list(row.strides) for row in rows]
-    return torch._C._dynamo.guards.TensorGuards(
-        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
-    ).check  # type: ignore[attr-defined]
+    checker: Any = torch._C._dynamo.guards.TensorGuards
+    return checker(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 class Checker:
@@ -31,7 +30,7 @@ class Checker:
         self.rows = rows
         self.tensors = [row for row, _ in tensors]
         self.inputs = inputs
-        self.check_tensors = tensors and tensor_check(self.tensors, [tensor for _, tensor in tensors])
+        self.check_tensors: Any = tensors and tensor_check(self.tensors, [tensor for _, tensor in tensors])
         self.fetch: Fetch = self._check_and_watch
         self._full: Fetch | None = None
         self._watched: list[tuple[dict[Any, Any], int, Source]] = []
@@ -52,7 +51,7 @@ class Checker:
         """Check by walking the rows, which needs no compiling. If they hold, watch what they read."""
         self.fetch = self._check_fully
         values, forget = Evaluation(fn, args, kwargs), weakref.WeakMethod(self._stop_watching)
-        watcher = Watcher(values, self._volatile, lambda _: (method := forget()) and method())  # type: ignore[arg-type]
+        watcher = Watcher(values, self._volatile, lambda _: (method := forget()) and method())
         failed = watcher.verify(self.rows)
         if failed is not None:
             return failed
@@ -84,7 +83,9 @@ class Checker:
         if type(result) is list:
             self._misses_left -= 1
             if self._misses_left <= 0:  # Watch again, but not what keeps changing, and ever less readily.
-                changed = [source for mapping, version, source in self._watched if dict_version(mapping) != version]
+                changed = [
+                    source for mapping, version, source in self._watched if dict_version(mapping) != version
+                ]
                 self._volatile.update(changed or (self._anchored if self._patience > 2 else ()))
                 self._patience = self._misses_left = 2 * self._patience
                 self._stop_watching()
@@ -127,7 +128,7 @@ def _sides(test: guards.Test, expected: Any, source: Source, values: Evaluation)
         return f"a {show(expected)}", f"a {show(type(value))}"
     if test is guards.LENGTH:
         return f"{expected} items", f"{len(value)} items"
-    if test is guards.KEYS:
+    if test is guards.KEYS or test is guards.NAMES:
         return show(expected), show(list(value))
     if test in (guards.HAS, guards.DICT_HAS, guards.LACKS, guards.DICT_LACKS):
         sides = f"having {show(expected)}", "not having it"

@@ -143,10 +143,16 @@ def _will_change(t: Tracer, mapping: ConstDictVariable, key: Any) -> Change | No
     return change
 
 
-def _notice_restoring(t: Tracer, mapping: ConstDictVariable, key: Any, value: Variable, change: Change) -> None:
-    """If a write puts back what the dict held before the call, read that after all: then there is no effect."""
+def _notice_restoring(
+    t: Tracer, mapping: ConstDictVariable, key: Any, value: Variable, change: Change
+) -> None:
+    """If a write puts back what the dict held before the call, read that after all: then there is no
+    effect.
+    """
     before = _raw_get(mapping.real, key, ABSENT) if type(key) is str else ABSENT
-    known = type(value) is ConstantVariable or (isinstance(value, ObjectVariable) and value.source is not None)
+    known = type(value) is ConstantVariable or (
+        isinstance(value, ObjectVariable) and value.source is not None
+    )
     if known and before is reads.current_value(value):
         change.original = reads.read(t, before, Source(DICT_ITEM, mapping.source, key))
         if isinstance(change.original, ConstantVariable):

@@ -117,7 +117,10 @@ class Replay:
                 statement = builder.call(method, *arguments)
             else:
                 name = builder.ref(mapping)
-                remove = f"{builder.call(dict.__contains__, name, builder.key(key))} and {builder.call(base.__delitem__, name, builder.key(key))}"
+                remove = (
+                    f"{builder.call(dict.__contains__, name, builder.key(key))} and "
+                    f"{builder.call(base.__delitem__, name, builder.key(key))}"
+                )
                 steps = [remove] * change.moved + (
                     [] if value is ABSENT else [builder.store(name, mapping, key, value)]
                 )

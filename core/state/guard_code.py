@@ -11,12 +11,12 @@ import torch
 from ...variables import Source
 from ...variables.sources import ATTRIBUTE, CALL, FORMULA, ITEM, PINNED
 from .codegen import Writer
-from .guards import EQUALS, HAS, IS, KEYS, LACKS, LENGTH, NONE_OF, Row, bits
+from .guards import EQUALS, HAS, IS, KEYS, LACKS, LENGTH, NAMES, NONE_OF, Row, bits
 
 TENSORS_DIFFER = -1
 # It gives a list of the inputs, or the number of the row that fails.
 Fetch = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-_BY_EQUALITY = EQUALS, HAS, LACKS, LENGTH, KEYS
+_BY_EQUALITY = EQUALS, HAS, LACKS, LENGTH, KEYS, NAMES
 
 
 class GuardWriter(Writer):

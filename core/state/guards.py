@@ -13,7 +13,10 @@ from ...variables.sources import show
 
 @attrs.frozen(eq=False)
 class Test:
-    """Python that is true when the guard fails, and how the guard reads. `{0}` is the value, `{1}` the expected."""
+    """Python that is true when the guard fails, and how the guard reads.
+
+    `{0}` is the value, `{1}` the expected.
+    """
 
     fails: str
     text: str
@@ -25,7 +28,8 @@ IS_NOT = Test("{0} is {1}", "{0} is not {1}")
 EQUALS = Test("{0} != {1}", "{0} == {1}")
 SAME_BITS = Test("bits({0}) != bits({1})", "{0} == {1}")
 LENGTH = Test("len({0}) != {1}", "len({0}) == {1}")
-KEYS = Test("[*{0}] != {1}", "list({0}) == {1}")
+KEYS = Test("[*{0}] != {1} or [*map(type, {0})].count(str) != len({1})", "list({0}) == {1}")
+NAMES = Test("[*{0}] != {1}", "list({0}) == {1}")  # Of keyword arguments.
 HAS = Test("{1} not in {0}", "{1} in {0}")
 LACKS = Test("{1} in {0}", "{1} not in {0}")
 DICT_HAS = Test("not dict.__contains__({0}, {1})", "{1} in {0}")

@@ -7,7 +7,7 @@ import threading
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -50,6 +50,7 @@ from .guards import EQUALS, IS, LENGTH, TYPE
 if TYPE_CHECKING:
     from ..tracer import Tracer
 
+V = TypeVar("V", bound=ObjectVariable)
 IMMUTABLE_TYPE, HEAP_TYPE = 1 << 8, 1 << 9
 
 BOXED = int, float, str, bytes, complex
@@ -61,9 +62,7 @@ _UNBOX: dict[type, Callable[[Any], Any]] = {
     complex: complex.__complex__,
 }
 _DICT_VIEWS = {
-    type(view(mapping))
-    for mapping in ({}, OrderedDict())
-    for view in (type(mapping).keys, type(mapping).values, type(mapping).items)
+    type(getattr(cls(), part)()) for cls in (dict, OrderedDict) for part in ("keys", "values", "items")
 }
 
 
@@ -99,7 +98,10 @@ def read_fixed(t: Tracer, value: Any) -> Variable:
 
 
 def query(t: Tracer, function: Callable[..., Any], *args: Any) -> Variable:
-    """Call `function` now and before every cached call. It must only read. Arguments are outside Variables or constants."""
+    """Call `function` now and before every cached call.
+
+    It must only read. Arguments are outside Variables or constants.
+    """
     key = function, *[(type(arg), arg) for arg in args]
     if key not in t.queries:
         source = called(function, *[arg.source if isinstance(arg, Variable) else arg for arg in args])
@@ -147,7 +149,7 @@ def address_of(t: Tracer, variable: Variable) -> Variable:
     return IdVariable(variable, id(variable if variable.source is None else variable.real), guard)
 
 
-def adopt(t: Tracer, variable: Any, value: Any, source: Source) -> Any:
+def adopt(t: Tracer, variable: V, value: Any, source: Source) -> V:
     variable.source, variable.real, variable.born = source, value, 0
     t.outside[id(value)] = variable
     return variable
@@ -297,7 +299,7 @@ def _read_builtin(t: Tracer, value: Any, source: Source) -> Variable:
                 inner = read(t, receiver, Source(ATTRIBUTE, source, "__self__"))
                 return adopt(
                     t, MethodVariable(type(value), ConstantVariable(descriptor), inner), value, source
-                )  # type: ignore[no-any-return]
+                )
     return _read_identity(t, value, source)
 
 
@@ -394,6 +396,10 @@ def _read_container(t: Tracer, value: Any, source: Source) -> Variable:
     return adopt(t, variable, value, source)  # type: ignore[no-any-return]
 
 
+def _refuse(t: Tracer, value: Any, source: Source) -> Variable:
+    raise Unsupported(f"`{source}` is a {type(value).__name__} object that was made outside the trace.")
+
+
 def _reader_of(make: Callable[[type], ObjectVariable]) -> Callable[[Tracer, Any, Source], Variable]:
     def read_object(t: Tracer, value: Any, source: Source) -> Variable:
         cls = type(value)
@@ -414,6 +420,7 @@ _READERS: dict[int, Callable[[Tracer, Any, Source], Variable]] = {
         ((types.BuiltinFunctionType, types.MethodWrapperType), _read_builtin),
         ((types.MethodType,), _read_method),
         ((slice,), _read_slice),
+        ((super,), _refuse),
         ((tuple,), _read_tuple),
         ((dict, OrderedDict), _read_dict),
         ((types.MappingProxyType, *_DICT_VIEWS), _read_view),

@@ -142,10 +142,10 @@ class Builder(Writer):
             return "[]" if cls is list else "{}"
         recipe = t.plugins.kind(cls).rebuild
         if recipe is not None:
-            function, arguments = recipe(t, variable)
+            maker, arguments = recipe(t, variable)
             listed = self.refs(arguments)
             self.flush()
-            return self.call(function, listed)
+            return self.call(maker, listed)
         if isinstance(variable, NativeVariable):
             return self.call(copy.copy, self.literal(variable.value))
         if isinstance(variable, ClassVariable):

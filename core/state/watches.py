@@ -99,7 +99,8 @@ class Watcher(GuardWriter):
         ):
             if source.key == "__mro__":
                 self.lines.append(
-                    f" if {self._expression_for(source)} is not {self.literal(self.values[source])}: return {CHANGED}"
+                    f" if {self._expression_for(source)} is not "
+                    f"{self.literal(self.values[source])}: return {CHANGED}"
                 )
             return True
         if form in _FRESH_EACH_TIME or base is None or type(source.key) is Source:
@@ -114,7 +115,8 @@ class Watcher(GuardWriter):
             or (form is sources.ATTRIBUTE and source.key in _NEVER_REASSIGNED)
         )
         value = self.values[source]
-        # What hangs from the traced object lives as long as it does. A global or a cell may be rebound to drop its value.
+        # What hangs from the traced object lives as long as it does. A global or a cell may be rebound to
+        # drop its value.
         if (
             base in self.held
             and form is not sources.CONTENTS
@@ -251,7 +253,9 @@ class Watcher(GuardWriter):
         if owners:
             getter, same = self.literal(operator.attrgetter("__dict__")), self.literal(operator.is_)
             tests.append(
-                f"not all(map({same}, map({getter}, {self.literal([owner for owner, _ in owners])}), {self.literal([value for _, value in owners])}))"
+                f"not all(map({same}, map({getter}, "
+                f"{self.literal([owner for owner, _ in owners])}), "
+                f"{self.literal([value for _, value in owners])}))"
             )
         if tests:
             self.lines.insert(0, f" if {' or '.join(tests)}: return {CHANGED}")

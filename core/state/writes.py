@@ -1,4 +1,7 @@
-"""The one log for writes. Real objects are never touched: Variables change, and the net change is replayed."""
+"""The one log for writes.
+
+Real objects are never touched: Variables change, and the net change is replayed.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +45,10 @@ class Event:
 
 @attrs.frozen(eq=False)
 class Slot:
-    """State that is not an attribute, but is read and replayed like one. `get` and `set` take the real object."""
+    """State that is not an attribute, but is read and replayed like one.
+
+    `get` and `set` take the real object.
+    """
 
     __name__: str = attrs.field(alias="name")
     get: Callable[[Any], Any]

@@ -1,4 +1,7 @@
-"""The data of tensors that depend on no input, such as `torch.arange(4)`. It is computed only if Python asks."""
+"""The data of tensors that depend on no input, such as `torch.arange(4)`.
+
+It is computed only if Python asks.
+"""
 
 from __future__ import annotations
 

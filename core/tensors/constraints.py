@@ -48,7 +48,10 @@ class Repair:
         self.solved: dict[Any, Any] = {}
 
     def holds(self, fact: Any, **changed: Range) -> bool:
-        """By trial: ShapeEnv has already failed to prove it. A false yes is still caught by a guard or an assertion."""
+        """By trial: ShapeEnv has already failed to prove it.
+
+        A false yes is still caught by a guard or an assertion.
+        """
         import sympy
 
         symbols = sorted(fact.free_symbols, key=str)
@@ -164,7 +167,7 @@ class Repair:
             return int(value)
         (root,) = value.free_symbols
         bounds, offset = self.ranges[root], int(value.subs(root, 0))
-        declared = bounds.original and bounds.original._min
+        declared = bounds.original._min if bounds.original else None
         low = bounds.low if bounds.low > max(declared or 0, 1) else declared
         return Dim(bounds.name, min=low, max=bounds.high) * int(value.diff(root)) + offset
 
@@ -198,7 +201,10 @@ def _as_function(fact: Any, symbols: list[Any]) -> Callable[..., bool]:
 def enforce(
     t: Tracer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any, *, strict: bool
 ) -> None:
-    """Raise unless the trace holds for all declared sizes. Unless `strict`, sizes 0 and 1 may need their own captures."""
+    """Raise unless the trace holds for all declared sizes.
+
+    Unless `strict`, sizes 0 and 1 may need their own captures.
+    """
     if not t.options.policy.declared:
         return
     examples: dict[str, tuple[Dim, int]] = {}
@@ -208,7 +214,7 @@ def enforce(
             examples[entry._name] = entry.root, (tensor.shape[axis] - entry._offset) // entry._scale
 
     specs.walk(fn, args, kwargs, spec, note)
-    state = t.shapes
+    state: Any = t.shapes
     symbols = {name: symbolic.node._expr for name, symbolic in (state.named if state else {}).items()}
     ranges = {}
     for name, symbol in symbols.items():
@@ -217,7 +223,7 @@ def enforce(
             floor = 2 if example > 1 and (dim._lenient or not strict) else min(example, 1)
             ranges[symbol] = Range(
                 name, example, max(int(state.declared_floor[symbol]), floor), dim._max, dim
-            )  # type: ignore[union-attr]
+            )
     before, repair, culprit = (
         {symbol: attrs.evolve(bounds) for symbol, bounds in ranges.items()},
         Repair(dict(ranges)),
@@ -244,7 +250,7 @@ def enforce(
         axis
         for axis in (state.axes if state else ())
         if axis.dim is Hint.DYNAMIC and (strict or axis.size > 1) and state.is_fixed(axis.expression)
-    ]  # type: ignore[union-attr]
+    ]
     if fixes or stuck:
         raise _violation(
             t, lambda visit: specs.walk(fn, args, kwargs, spec, visit), fixes, stuck, culprit, symbols

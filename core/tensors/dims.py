@@ -51,7 +51,7 @@ class Dim:
                 raise ValueError(f"The {label} of the Dim {name!r} must be an int from 0 up, not {bound!r}.")
         if max is not None and max < (min or 0):
             raise ValueError(f"The Dim {name!r} has max={max} below min={min}.")
-        self.__attrs_init__(name, min, max, 1, 0, False)  # type: ignore[attr-defined]
+        self.__attrs_init__(name, min, max, 1, 0, False)
 
     @property
     def name(self) -> str:
@@ -73,7 +73,7 @@ class Dim:
 
     def _derive(self, scale: int, offset: int, lenient: bool = False) -> Dim:
         derived = object.__new__(Dim)
-        derived.__attrs_init__(self._name, self._min, self._max, scale, offset, lenient or self._lenient)  # type: ignore[attr-defined]
+        derived.__attrs_init__(self._name, self._min, self._max, scale, offset, lenient or self._lenient)
         return derived
 
     def __add__(self, number: int) -> Dim:

@@ -1,4 +1,7 @@
-"""The eager backend. A graph is interpreted the first time, and compiled to straight-line Python if run again."""
+"""The eager backend.
+
+A graph is interpreted the first time, and compiled to straight-line Python if run again.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,9 @@ class Executable:
         return self._subgraphs.get(graph) or self._subgraphs.setdefault(graph, Executable(graph))
 
     def _schedule(self) -> list[tuple[Node, list[Node]]]:
-        """Each node, with the values to drop after it, so that memory is freed as plain Python would free it."""
+        """Each node, with the values to drop after it, so that memory is freed as plain Python would
+        free it.
+        """
         used = {output for output in self.graph.outputs if type(output) is Node}
         steps = []
         for node in reversed(self.graph.live_nodes()):

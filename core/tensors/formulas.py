@@ -1,4 +1,7 @@
-"""Nodes that compute a sympy expression. Arithmetic on sizes stays algebra until an operation needs the number."""
+"""Nodes that compute a sympy expression.
+
+Arithmetic on sizes stays algebra until an operation needs the number.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from .graph import Node, emit
 if TYPE_CHECKING:
     from ..tracer import Tracer
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Any] = {
     name: function
     for names, function in {
         "Add": operator.add,

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
+import operator
 import re
 from typing import Any
 
@@ -107,9 +109,7 @@ class Lowering:
             label = self.source_label(node.target)
             last = next(reversed(result.nodes), None)
             values[node] = self.lower(root, result, node, values, (*enclosing, (name, label)))
-            made = list(
-                itertools.takewhile(lambda other, last=last: other is not last, reversed(result.nodes))
-            )  # type: ignore[misc]
+            made = list(itertools.takewhile(functools.partial(operator.is_not, last), reversed(result.nodes)))
             for part in made:
                 if part.op != "placeholder":
                     part.meta["source_fn_stack"] = [*enclosing, (made[0].name, label)]

@@ -112,7 +112,7 @@ def add_node(
         raise LimitExceeded(f"The graph grew past limits.nodes ({limits.nodes:,}).")
     if t.options.failure is not None:
         _replay_failure(t, serial, target)
-    node = Node(t.graph, target, args, kwargs, inputs, value, t.frame and t.frame.location(), serial, t.modes)
+    node = Node(t.graph, target, args, kwargs, inputs, value, t.location(), serial, t.modes)
     if t.mutated or t.events:
         node.after_effects = True
     t.graph.nodes.append(node)

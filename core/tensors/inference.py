@@ -106,17 +106,24 @@ def infer(t: Tracer, call: Call, symbolic: bool) -> Outcome:
 
 
 def _whatever_the_floats(t: Tracer, call: Call) -> Outcome | None:
-    """Most operators take a float only as a constant. If very different ones give one outcome, it serves for all."""
+    """Most operators take a float only as a constant.
+
+    If very different ones give one outcome, it serves for all.
+    """
     floats: list[Node] = []
     map_nodes((call.args, call.kwargs), lambda node: floats.append(node) if node.value is float else None)
     outcomes = []
     for trial in _TRIAL_FLOATS if floats else ():
-        args, kwargs = map_nodes((call.args, call.kwargs), lambda node, trial=trial: trial if node in floats else node)  # type: ignore[misc]
+        args, kwargs = map_nodes((call.args, call.kwargs), _replacing(floats, trial))
         with contextlib.suppress(Exception):
             outcomes.append(_run_on_fakes(t, attrs.evolve(call, args=args, kwargs=kwargs), faithful=True))
     if len(outcomes) < 2 or any(outcome != outcomes[0] for outcome in outcomes):
         return None
     return attrs.evolve(outcomes[0], sampled=True)
+
+
+def _replacing(nodes: list[Node], value: float) -> Callable[[Any], Any]:
+    return lambda node: value if node in nodes else node
 
 
 def _refusal(call: Call, failure: Exception) -> Exception:
@@ -197,20 +204,34 @@ def _from_samples(t: Tracer, call: Call, failure: Exception) -> Outcome | Except
     name = getattr(call.function, "_qualified_op_name", None) or getattr(call.function, "_name", "aten::")
     if not name.startswith("aten::") or "storage" in str(failure):
         return None  # A custom op's body is the user's code, and a sample has no storage around it.
-    a_limit = isinstance(failure, NotImplementedError) or type(failure).__name__.startswith(("Unsupported", *_DATA_DEPENDENT))
+    a_limit = isinstance(failure, NotImplementedError) or type(failure).__name__.startswith(
+        ("Unsupported", *_DATA_DEPENDENT)
+    )
     if sum(metadata.numel(meta) for meta in metas if meta.device.type != "meta") > _LARGEST_SAMPLE:
-        return failure if not a_limit and type(failure) in (RuntimeError, IndexError, ValueError, TypeError) else None
+        return (
+            failure
+            if not a_limit and type(failure) in (RuntimeError, IndexError, ValueError, TypeError)
+            else None
+        )
     errors = []
     for fill in 1, 0:
         tensors = [sample(meta, fill) for meta in metas]
-        before = [(metadata.fields_of(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+        before = [
+            (metadata.fields_of(tensor), 0 if tensor.is_inference() else tensor._version)
+            for tensor in tensors
+        ]
         try:
             with torch.random.fork_rng(devices=[]), t.modes.applied():
-                result = call.run(tensors, lambda node: torch.Generator() if node.value is torch.Generator else node.value)
+                result = call.run(
+                    tensors, lambda node: torch.Generator() if node.value is torch.Generator else node.value
+                )
         except Exception as error:
             errors.append(error.with_traceback(None))
             continue
-        after = [(metadata.fields_of(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+        after = [
+            (metadata.fields_of(tensor), 0 if tensor.is_inference() else tensor._version)
+            for tensor in tensors
+        ]
         if not t.options.eager or [fields for fields, _ in before] != [fields for fields, _ in after]:
             return None
         try:
@@ -234,13 +255,21 @@ def _unsized(t: Tracer, value: Any, tensors: list[torch.Tensor]) -> Any:
     shape = [shapes.of(t).unbacked_size() for _ in value.shape]
     strides = metadata.contiguous_strides(shape) if value.layout is torch.strided else ()
     meta = metadata.intern(t, shape, strides, *metadata.fields_of(value, vague=True)[2:])
-    return Result(meta, shared if any(value is tensor for tensor in tensors) else None, shared, value._is_view())
+    return Result(
+        meta, shared if any(value is tensor for tensor in tensors) else None, shared, value._is_view()
+    )
 
 
 def essence(value: Any) -> Any:
-    """An outcome without the strides of axes of size 1, which mean nothing and on which torch's own kernels differ."""
+    """An outcome without the strides of axes of size 1, which mean nothing and on which torch's own
+    kernels differ.
+    """
     if isinstance(value, TensorMeta):
-        return attrs.astuple(attrs.evolve(value, strides=[stride for size, stride in zip(value.shape, value.strides) if size > 1]))
+        return attrs.astuple(
+            attrs.evolve(
+                value, strides=tuple(stride for size, stride in zip(value.shape, value.strides) if size > 1)
+            )
+        )
     parts = attrs.astuple(value, recurse=False) if attrs.has(type(value)) else value
     return tuple(map(essence, parts)) if isinstance(parts, tuple) else value
 

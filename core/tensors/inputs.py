@@ -105,10 +105,13 @@ def guard_sharing(t: Tracer) -> None:
 
 
 def require_unshared(t: Tracer, tensor: TensorVariable) -> None:
-    """An input has come to require grad, which would spread to any other that is a view of the same tensor."""
+    """An input has come to require grad, which would spread to any other that is a view of the same
+    tensor.
+    """
     guard_sharing(t)
     for row, other in t.tensor_guards:
         if other is not tensor.real and metadata.storage_id(other) == metadata.storage_id(tensor.real):
             raise UnsupportedValue(
-                f"`{tensor.source}` is written in place with a gradient, and shares memory with `{row.source}`."
+                f"`{tensor.source}` is written in place with a gradient, "
+                f"and shares memory with `{row.source}`."
             )

@@ -115,7 +115,10 @@ def with_history(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def make_fake(mode: Any, meta: TensorMeta, faithful: bool = False) -> torch.Tensor:
-    """A fresh fake tensor. A `faithful` one costs more: it has a history if it should, and room to be a view."""
+    """A fresh fake tensor.
+
+    A `faithful` one costs more: it has a history if it should, and room to be a view.
+    """
     from torch._subclasses.fake_tensor import FakeTensor
 
     switch = meta.inference != torch.is_inference_mode_enabled()
@@ -140,12 +143,15 @@ def set_flags(tensor: torch.Tensor, meta: TensorMeta) -> None:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)  # type: ignore[no-any-return]
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
 
 
 @functools.cache
 def observing_mode() -> Any:
-    """The class of our fake mode. Importing torch's takes a second, so that waits for the first tensor operation."""
+    """The class of our fake mode.
+
+    Importing torch's takes a second, so that waits for the first tensor operation.
+    """
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     from . import shortcuts
@@ -175,7 +181,7 @@ def observing_mode() -> Any:
                     )
                 if self.quick and (result := shortcuts.answer(self, func, args, kwargs)) is not None:
                     return result
-            if func is torch.ops.aten.convolution.default:
+            if func is torch.ops.aten.convolution.default and self.shape_env is not None:
                 with self.shape_env.suppress_guards():  # It asks about sizes only to choose among kernels.
                     return self.dispatch(func, types, args, kwargs)
             return self.dispatch(func, types, args, kwargs)

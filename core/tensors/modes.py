@@ -42,7 +42,10 @@ def _function_modes() -> tuple[Any, ...]:
 
 
 def torch_modes() -> tuple[Any, ...]:
-    """All that can change what a tensor operation gives. It runs before every call, so the usual case is quick."""
+    """All that can change what a tensor operation gives.
+
+    It runs before every call, so the usual case is quick.
+    """
     return (
         _C.is_grad_enabled(),
         _C.is_inference_mode_enabled(),

@@ -35,7 +35,7 @@ _TRACEABLE: dict[Any, Any] = {
     float: torch.sym_float,
     operator.not_: torch.sym_not,
     math.sqrt: torch.sym_sqrt,
-}  # type: ignore[attr-defined]
+}
 
 
 def symbolic_input(t: Tracer, value: int | float, source: Source) -> SymNumberVariable:
@@ -180,7 +180,8 @@ def _algebra(t: Tracer, function: Any, operands: tuple[Any, ...]) -> Any:
         and bool not in kinds
         and all(getattr(part, "hint", 0) is not None for part in operands)
     ):
-        try:  # An exported program has no guard function to compute in, so here torch's float algebra is used.
+        # An exported program has no guard function to compute in, so here torch's float algebra is used.
+        try:
             result = _TRACEABLE.get(function, function)(*values)
         except (TypeError, ArithmeticError, ValueError):
             return None
@@ -215,7 +216,7 @@ def apply(t: Tracer, function: Callable[..., Any], *operands: Variable) -> Varia
     t.guards.append((source, TYPE, number.cls))  # Evaluating it also fails the guard on a division by zero.
     if number.cls is int:
         state = shapes.of(t)
-        number.symbolic = state.new_symbol(hint, source)  # type: ignore[arg-type]
+        number.symbolic = state.new_symbol(hint, source)
         state.derived[number.symbolic.node.expr] = number
     return number
 

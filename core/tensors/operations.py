@@ -320,7 +320,7 @@ def _wrap(t: Tracer, node: Node, result: Any, tensors: list[TensorVariable], rep
         if result.shares_with is None and result.same_as is None:
             node.value = meta
             return TensorVariable(torch.Tensor, node, meta, Storage(node.constant))
-        origin = tensors[result.shares_with if result.same_as is None else result.same_as]
+        origin = tensors[(result.shares_with or 0) if result.same_as is None else result.same_as]
         if result.same_as is not None and (node.writes or not meta.vague):
             if not repeatable:
                 origin.meta = meta

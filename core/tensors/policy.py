@@ -48,13 +48,11 @@ class ShapePolicy:
         declared = self.declared.get(id(tensor.real)) or (None,) * len(shape)
         if issubclass(tensor.cls, torch.nn.Parameter):
             before = shape
-        elif self.dynamic and "_buffers" not in [
-            step.key for step in tensor.source.inward() if type(step.key) is str
-        ]:  # type: ignore[union-attr]
+        elif self.dynamic and not _is_buffer(tensor.source):
             before = (None,) * len(shape)
         else:
             before = self.sizes.get(str(tensor.source), shape) if self.sizes else shape
-        axes = {}
+        axes: dict[int, Dim | Hint] = {}
         for axis, (size, dim) in enumerate(zip(shape, declared)):
             if dim is None and len(before) == len(shape) and before[axis] != size and size > 1:
                 axes[axis] = AUTOMATIC
@@ -87,3 +85,8 @@ def _is_passed_in(source: Source) -> bool:
     return steps[-1].form in (sources.ARGUMENTS, sources.KEYWORDS) and not any(
         step.form in _ATTRIBUTES for step in steps
     )
+
+
+def _is_buffer(source: Source | None) -> bool:
+    table = source.base if source else None
+    return table is not None and type(table.key) is str and table.key == "_buffers"

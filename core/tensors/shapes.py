@@ -72,7 +72,10 @@ def _environment() -> Any:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     class Environment(ShapeEnv):
-        """Operations ask whether a size is 1 mostly to choose strides. That must not split a declared range."""
+        """Operations ask whether a size is 1 mostly to choose strides.
+
+        That must not split a declared range.
+        """
 
         may_be_one: frozenset[Any] = frozenset()
 
@@ -94,7 +97,7 @@ class _NotedGuards(list[Any]):
 
     def append(self, guard: Any) -> None:
         super().append(guard)
-        self.shapes.guard_locations.append(self.shapes.t and self.shapes.t.location())
+        self.shapes.guard_locations.append(self.shapes.t.location() if self.shapes.t else None)
 
 
 class Shapes:

@@ -36,7 +36,7 @@ def _strides(shape: Any) -> list[Any]:
 def _is_ordinary(tensor: Any, contiguous: bool = True) -> bool:
     if type(tensor) is not FakeTensor or tensor.layout is not torch.strided or tensor.constant is not None:
         return False
-    shape = tensor.shape
+    shape: Any = tensor.shape
     if any(size == 0 if type(size) is int else not size.node.has_hint() for size in shape):
         return False
     return not contiguous or all(map(_same, tensor.stride(), _strides(shape)))
@@ -58,9 +58,17 @@ def _broadcast(shapes: list[Any]) -> list[Any] | None:
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
-def _result_dtype(func: Any, default: torch.dtype, names: tuple[str, ...], *operands: Any) -> torch.dtype | None:
-    """Promotion and its errors, from the real kernel on one element. A tensor is given as its dtype and rank."""
-    values = [torch.ones([1] * part[1], dtype=part[0], device="cpu") if type(part) is tuple else part for part in operands]
+def _result_dtype(
+    func: Any, default: torch.dtype, names: tuple[str, ...], *operands: Any
+) -> torch.dtype | None:
+    """Promotion and its errors, from the real kernel on one element.
+
+    A tensor is given as its dtype and rank.
+    """
+    values = [
+        torch.ones([1] * part[1], dtype=part[0], device="cpu") if type(part) is tuple else part
+        for part in operands
+    ]
     count = len(values) - len(names)
     try:
         return func(*values[:count], **dict(zip(names, values[count:]))).dtype  # type: ignore[no-any-return]
@@ -70,13 +78,20 @@ def _result_dtype(func: Any, default: torch.dtype, names: tuple[str, ...], *oper
 
 def _pointwise(mode: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
     values = [*args, *kwargs.values()]
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    if not tensors or not all(_is_ordinary(tensor) and tensor.fake_device.type == "cpu" for tensor in tensors):  # type: ignore[attr-defined]
+    tensors: list[Any] = [value for value in values if isinstance(value, torch.Tensor)]
+    if not tensors or not all(
+        _is_ordinary(tensor) and tensor.fake_device.type == "cpu" for tensor in tensors
+    ):
         return None
-    if not all(isinstance(value, torch.Tensor) or type(value) in (int, float, bool, str, type(None)) for value in values):
+    if not all(
+        isinstance(value, torch.Tensor) or type(value) in (int, float, bool, str, type(None))
+        for value in values
+    ):
         return None
     shape = _broadcast([tensor.shape for tensor in tensors])
-    described = [(value.dtype, min(value.dim(), 1)) if isinstance(value, torch.Tensor) else value for value in values]
+    described = [
+        (value.dtype, min(value.dim(), 1)) if isinstance(value, torch.Tensor) else value for value in values
+    ]
     dtype = _result_dtype(func, torch.get_default_dtype(), tuple(kwargs), *described)
     return None if shape is None or dtype is None else _new(mode, shape, dtype, tensors[0].fake_device)  # type: ignore[attr-defined]
 
@@ -85,12 +100,18 @@ def _alike(first: Any, *others: Any) -> bool:
     """Floating-point operands of one dtype on one device. Some may be None."""
     present = [first, *[other for other in others if other is not None]]
     return first.dtype in _FLOATS and all(
-        _is_ordinary(tensor, False) and tensor.dtype is first.dtype and tensor.fake_device == first.fake_device for tensor in present
+        _is_ordinary(tensor, False)
+        and tensor.dtype is first.dtype
+        and tensor.fake_device == first.fake_device
+        for tensor in present
     )
 
 
 def _has_shape(shape: Any, *tensors: Any) -> bool:
-    return all(tensor is None or (tensor.dim() == len(shape) and all(map(_same, tensor.shape, shape))) for tensor in tensors)
+    return all(
+        tensor is None or (tensor.dim() == len(shape) and all(map(_same, tensor.shape, shape)))
+        for tensor in tensors
+    )
 
 
 def _product(mode: Any, func: Any, *operands: Any) -> Any:
@@ -98,11 +119,15 @@ def _product(mode: Any, func: Any, *operands: Any) -> Any:
     rank = 3 if func is aten.bmm.default else 2
     if not _alike(*operands) or left.dim() != rank or right.dim() != rank:
         return None
-    fits = _has_shape((*left.shape[:-2], left.shape[-1], right.shape[-1]), right) and _has_shape(right.shape[-1:], *bias)
+    fits = _has_shape((*left.shape[:-2], left.shape[-1], right.shape[-1]), right) and _has_shape(
+        right.shape[-1:], *bias
+    )
     return _new(mode, (*left.shape[:-1], right.shape[-1]), left.dtype, left.fake_device) if fits else None
 
 
-def _batch_norm(mode: Any, func: Any, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any) -> Any:
+def _batch_norm(
+    mode: Any, func: Any, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
+) -> Any:
     per_channel = weight, bias, mean, variance
     if not (_is_ordinary(x) and x.dim() >= 2 and x.fake_device.type == "cpu" and _alike(x, *per_channel)):
         return None
@@ -113,16 +138,26 @@ def _batch_norm(mode: Any, func: Any, x: Any, weight: Any, bias: Any, mean: Any,
 
 
 def _layer_norm(mode: Any, func: Any, x: Any, normalized: Any, weight: Any, bias: Any, eps: float) -> Any:
-    if not (len(normalized) == 1 and _alike(x, weight, bias) and x.dim() and _same(x.shape[-1], normalized[0])):
+    if not (
+        len(normalized) == 1 and _alike(x, weight, bias) and x.dim() and _same(x.shape[-1], normalized[0])
+    ):
         return None
     shapes = x.shape, (*x.shape[:-1], 1), (*x.shape[:-1], 1)
-    return tuple(_new(mode, shape, x.dtype, x.fake_device) for shape in shapes) if _has_shape(normalized, weight, bias) else None
+    return (
+        tuple(_new(mode, shape, x.dtype, x.fake_device) for shape in shapes)
+        if _has_shape(normalized, weight, bias)
+        else None
+    )
 
 
 def _view(mode: Any, func: Any, x: Any, *args: Any) -> Any:
     """Views have quick C++ kernels, as long as no size is symbolic."""
     flat = [part for arg in args for part in (arg if type(arg) is list else [arg])]
-    if not _is_ordinary(x, False) or x._has_symbolic_sizes_strides or any(type(part) not in (int, bool, type(None)) for part in flat):
+    if (
+        not _is_ordinary(x, False)
+        or x._has_symbolic_sizes_strides
+        or any(type(part) not in (int, bool, type(None)) for part in flat)
+    ):
         return None
     try:
         with in_kernel_invocation_manager(mode):
@@ -131,13 +166,16 @@ def _view(mode: Any, func: Any, x: Any, *args: Any) -> Any:
         return None
 
 
+_PRODUCTS = aten.mm.default, aten.bmm.default, aten.addmm.default
+_VIEWS = [aten.view.default, aten._unsafe_view.default, aten.t.default, aten.transpose.int]
+_VIEWS += [aten.permute.default, aten.expand.default, aten.unsqueeze.default]
+_VIEWS += [aten.slice.Tensor, aten.select.int]
 _RULES: dict[Any, Rule] = {
-    **dict.fromkeys([aten.mm.default, aten.bmm.default, aten.addmm.default], _product),
-    **dict.fromkeys([aten.view.default, aten._unsafe_view.default, aten.t.default, aten.transpose.int, aten.permute.default], _view),
-    **dict.fromkeys([aten.expand.default, aten.unsqueeze.default, aten.slice.Tensor, aten.select.int], _view),
     aten.native_batch_norm.default: _batch_norm,
     aten.native_layer_norm.default: _layer_norm,
 }
+_RULES.update(dict.fromkeys(_PRODUCTS, _product))
+_RULES.update(dict.fromkeys(_VIEWS, _view))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -145,7 +183,9 @@ def _rule_for(func: Any) -> Rule | None:
     schema = func._schema
     fresh = len(schema.returns) == 1 and not schema.is_mutable and schema.returns[0].alias_info is None
     # masked_fill and its like are tagged pointwise, but do not broadcast every operand alike.
-    regular = func.namespace == "aten" and not any(word in schema.name for word in ("fill", "clone", "equal", "backward"))
+    regular = func.namespace == "aten" and not any(
+        word in schema.name for word in ("fill", "clone", "equal", "backward")
+    )
     return _pointwise if torch.Tag.pointwise in func.tags and fresh and regular else _RULES.get(func)
 
 

@@ -52,7 +52,9 @@ def _annotated(fn: Any) -> dict[str, Any]:
 
 
 def _by_name(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The arguments in the order of the parameters, with `*args` as one tuple, and the names of all parameters."""
+    """The arguments in the order of the parameters, with `*args` as one tuple, and the names of all
+    parameters.
+    """
     given: dict[str, Any] = {}
     for name, value in zip(argument_names(fn, len(args)), args):
         rest, bracket, _ = name.partition("[")
@@ -121,7 +123,8 @@ def _walk(spec: Any, value: Any, path: str, visit: Visitor) -> Any:
                 [_walk(*pair, f"{path}[{index}]", visit) for index, pair in enumerate(zip(entries, children))]
             )
     raise BadShapeSpec(
-        f"dynamic_shapes has {spec!r} for `{path}`, which is a {type(value).__name__} of {len(children)} items."
+        f"dynamic_shapes has {spec!r} for `{path}`, which is a "
+        f"{type(value).__name__} of {len(children)} items."
     )
 
 

@@ -14,7 +14,8 @@ from ... import pytree
 from ...core import plugin_api as api
 from .carries import batching
 
-_APPLY = vars(Function)["apply"].__func__
+# It is written in Python up to torch 2.13, and in C after.
+_APPLY = getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"])
 _calling = threading.local()
 
 

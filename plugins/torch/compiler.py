@@ -29,7 +29,7 @@ table.add(torch.autograd.profiler.record_function.__enter__, lambda t, self, /: 
 table.add(torch.autograd.profiler.record_function.__exit__, lambda t, self, /, *exception: None)
 
 
-@table.polyfill(torch.compiler.disable, torch.compiler.allow_in_graph, torch._disable_dynamo)
+@table.polyfill(torch.compiler.disable, torch.compiler.allow_in_graph, torch._compile._disable_dynamo)
 def _undecorated(fn: Any = None, *args: Any, **kwargs: Any) -> Any:
     return _undecorated if fn is None else fn
 

@@ -10,8 +10,8 @@ import torch
 from ...core.errors import Unsupported
 from ...core.protocol import attributes, calls, exceptions, folding, iteration, operators
 from ...core.state import reads
-from ...core.tables import ModelTable, VariableKind
 from ...core.state.writes import will_mutate
+from ...core.tables import ModelTable, VariableKind
 from ...core.tensors import inputs, metadata
 from ...core.tensors.graph import emit
 from ...core.tracer import Tracer
@@ -79,7 +79,7 @@ table.polyfill(torch.Size.__reduce__)(lambda self, /: (torch.Size, (tuple(self),
 if "__hash__" in vars(torch.Size):
     table.polyfill(torch.Size.__hash__)(lambda self, /: hash(tuple(self)))
 
-_LEGACY_TYPES = [cls for cls in torch._tensor_classes if not cls.is_sparse]  # type: ignore[attr-defined]
+_LEGACY_TYPES: list[Any] = [cls for cls in torch._tensor_classes if not cls.is_sparse]
 for _cls in torch.Tensor, *_LEGACY_TYPES:
     table.add(_cls, operation(_cls, _cls.__name__))
 
@@ -153,16 +153,40 @@ def _materialized(lazy: Any, like: torch.Tensor) -> torch.Tensor:
     return lazy  # type: ignore[no-any-return]
 
 
-@table.model(torch.nn.parameter.UninitializedTensorMixin.materialize)
-def _materialize(t: Tracer, self: TensorVariable, /, shape: Variable, device: Variable = NONE, dtype: Variable = NONE) -> None:
+@table.model(torch.nn.UninitializedParameter.materialize)
+def _materialize(
+    t: Tracer, self: TensorVariable, /, shape: Variable, device: Variable = NONE, dtype: Variable = NONE
+) -> None:
     """A lazy module's parameter gets its shape when the graph runs, like any other write to a tensor."""
     if self.source is None or not t.options.eager or t.scope is not None:
         raise Unsupported("A lazy parameter is materialised.", "Run the module once before tracing it.")
     own_dtype, own_device, requires_grad = iteration.unpack(t, reads.query(t, _settings, self))
-    options = {"dtype": own_dtype if operators.is_none(dtype) else dtype, "device": own_device if operators.is_none(device) else device}
+    options = {
+        "dtype": own_dtype if operators.is_none(dtype) else dtype,
+        "device": own_device if operators.is_none(device) else device,
+    }
     like: Any = calls.call(t, reads.read_fixed(t, torch.empty), [shape], options)
     will_mutate(t, self)
     self.meta = metadata.changed(t, like.meta, requires_grad=operators.truth(t, requires_grad))
     self.node = emit(t, _materialized, inputs.opaque_input(t, self), like.node, value=self.meta)
     self.node.writes, self.storage = (self.node,), metadata.Storage()
     self.cls = self.cls.cls_to_become  # type: ignore[attr-defined]
+
+
+def _add_result_type(cls: Any) -> None:
+    @table.model(cls)
+    def model(t: Tracer, sequence: Variable, /) -> Variable:
+        items = iteration.unpack(t, sequence)
+        folding.Bridge(t).run(cls, [None] * len(items))
+        return TupleVariable(cls, tuple(items))
+
+    table.polyfill(cls.__repr__)(_result_repr)
+
+
+def _result_repr(self: Any, /) -> str:
+    fields = ",\n".join([f"{name}={item!r}" for name, item in zip(self.__match_args__, self)])
+    return f"torch.return_types.{type(self).__name__}(\n{fields})"
+
+
+for _cls in torch.return_types.all_return_types:
+    _add_result_type(_cls)

@@ -29,7 +29,9 @@ class _Probe(TorchFunctionMode):
 def _as_torch_passes_it(
     t: Tracer, function: Any, args: Sequence[Variable], kwargs: dict[str, Variable]
 ) -> tuple[Any, Any, Any, Any] | None:
-    """Ask torch what a mode would be given: `x + y` arrives as `Tensor.add`, and defaults may be filled in."""
+    """Ask torch what a mode would be given: `x + y` arrives as `Tensor.add`, and defaults may be filled
+    in.
+    """
     bridge, made = folding.Bridge(t, proxies=False), {}
 
     def stand_in(value: Variable) -> Any:

@@ -51,7 +51,8 @@ def state_query(target: Any) -> Callable[..., Variable] | None:
             getattr(_C, target.__name__, None) is target
             or getattr(_C._functorch, target.__name__, None) is target
         ):
-            return _querying(target)
+            function: Any = target
+            return _querying(function)
     return None
 
 
@@ -79,7 +80,8 @@ def _set_grad_enabled(t: Tracer, /, enabled: Variable) -> None:
         raise exceptions.error(
             t,
             TypeError,
-            f"set_grad_enabled(): argument 'enabled' (position 1) must be bool, not {attributes.type_name(enabled)}",
+            "set_grad_enabled(): argument 'enabled' (position 1) must be "
+            f"bool, not {attributes.type_name(enabled)}",
         )
     modes.switch_grad(t, operators.truth(t, enabled))
 
@@ -173,7 +175,8 @@ def _overrides_torch(t: Tracer, /, *args: Variable) -> Variable:
             raise Unsupported(f"A {arg.cls.__name__} takes over torch's functions with `__torch_function__`.")
     if any(mode.cls is not DefaultDevice for mode in t.function_modes):
         raise Unsupported(
-            "Under a TorchFunctionMode, a function that is not one of torch's operations asks to be overridden."
+            "Under a TorchFunctionMode, a function that is not one of "
+            "torch's operations asks to be overridden."
         )
     return FALSE
 

@@ -27,7 +27,9 @@ _HOOKS = "_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_p
 _GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
 _GET, _OUTER, _INNER = Module.__getattr__, Module._wrapped_call_impl, Module._call_impl
 _CODES = {function: function.__code__ for function in (_GET, _OUTER, _INNER)}
-_FORWARD_CALL = next(step.offset for step in dis.get_instructions(_INNER) if step.opname == "CALL_FUNCTION_EX")
+_FORWARD_CALL = next(
+    step.offset for step in dis.get_instructions(_INNER) if step.opname == "CALL_FUNCTION_EX"
+)
 
 
 def _original(t: Tracer, function: Any) -> tuple[UserFunctionVariable, bool]:
@@ -38,7 +40,11 @@ def _original(t: Tracer, function: Any) -> tuple[UserFunctionVariable, bool]:
 
 def _get_attribute(t: Tracer, self: Any, name: Variable, /) -> Variable:
     function, untouched = _original(t, _GET)
-    if untouched and type(name) is ConstantVariable and attributes.class_of(t, self).getter is attributes.generic_get:
+    if (
+        untouched
+        and type(name) is ConstantVariable
+        and attributes.class_of(t, self).getter is attributes.generic_get
+    ):
         for key in _TABLES:
             entries: Any = self.dict and dicts.lookup(t, self.dict, key)
             if entries is None or entries.cls is not dict:
@@ -70,9 +76,11 @@ def _call(t: Tracer, self: Variable, /, *args: Variable, **kwargs: Variable) -> 
             and _all_empty(t, [attributes.generic_get(t, kind, self, name) for name in _HOOKS])
             and _all_empty(t, [dicts.lookup(t, outer.globals, name) for name in _GLOBAL_HOOKS])
         ):
-            inner = method.function
+            inner: Any = method.function
             frame = frames.Frame(inner, inner.code, [self], [], inner.code.at(_FORWARD_CALL))
-            return interpreter.beneath(t, frame, lambda: calls.call(t, attributes.get(t, self, "forward"), list(args), kwargs))
+            return interpreter.beneath(
+                t, frame, lambda: calls.call(t, attributes.get(t, self, "forward"), list(args), kwargs)
+            )
     return frames.inline(t, outer, [self, *args], kwargs)
 
 
@@ -80,5 +88,8 @@ def _call(t: Tracer, self: Variable, /, *args: Variable, **kwargs: Variable) -> 
 if _GET.__code__.co_names[0] == "__dict__" and set(_TABLES) <= set(_GET.__code__.co_consts):
     table.add(_GET, _get_attribute)
 _FIRST_READS = {"torch", "_C", "_get_tracing_state", "_slow_forward", "forward", *_HOOKS, *_GLOBAL_HOOKS}
-if set(_INNER.__code__.co_names[: len(_FIRST_READS)]) == _FIRST_READS and _OUTER.__code__.co_names == ("_compiled_call_impl", "_call_impl"):
+if set(_INNER.__code__.co_names[: len(_FIRST_READS)]) == _FIRST_READS and _OUTER.__code__.co_names == (
+    "_compiled_call_impl",
+    "_call_impl",
+):
     table.add(_OUTER, _call)

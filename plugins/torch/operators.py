@@ -28,15 +28,21 @@ _PYTHON_MODULES = {"torch._tensor", "torch.functional", "torch.nn.functional", "
 # These answer from metadata. Any other operation that gives a number gives it when the graph runs.
 _LAYOUT_QUERIES = {"stride", "is_contiguous", "dim_order"}
 _QUERIES = _LAYOUT_QUERIES | set(
-    """size numel nelement dim ndimension element_size is_floating_point is_complex is_signed is_conj is_neg
-    is_inference is_same_size get_device result_type can_cast promote_types has_names dense_dim broadcast_shapes
-    is_distributed cudnn_is_acceptable _use_cudnn_rnn_flatten_weight _is_functional_tensor""".split()
+    """
+    size numel nelement dim ndimension element_size is_floating_point is_complex is_signed is_conj is_neg
+    is_inference is_same_size get_device result_type can_cast promote_types has_names dense_dim
+    broadcast_shapes is_distributed cudnn_is_acceptable _use_cudnn_rnn_flatten_weight
+    _is_functional_tensor
+    """.split()
 )
 # These reach what a graph does not hold: memory, the autograd engine, or Python objects.
 _BEYOND_A_GRAPH = set(
-    """data_ptr storage untyped_storage _typed_storage storage_type numpy __array__ __dlpack__ __reduce_ex__ __setstate__
-    register_hook register_post_accumulate_grad_hook apply_ map_ map2_ set_ share_memory_ is_shared is_set_to as_subclass
-    _is_view from_file frombuffer __dir__ _make_wrapper_subclass module_load""".split()
+    """
+    data_ptr storage untyped_storage _typed_storage storage_type numpy __array__ __dlpack__ __reduce_ex__
+    __setstate__ register_hook register_post_accumulate_grad_hook apply_ map_ map2_ set_ share_memory_
+    is_shared is_set_to as_subclass _is_view from_file frombuffer __dir__ _make_wrapper_subclass
+    module_load
+    """.split()
 )
 
 _OPERATORS: dict[str, tuple[Callable[..., Any], bool]] = {

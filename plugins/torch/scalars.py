@@ -36,7 +36,8 @@ def _add_reader(method: Any, convert: Callable[[Tracer, TensorVariable], Variabl
             with inference.quietly():
                 return folding.fold_constants(t, method, data)
         if method is not Base.tolist:
-            # Whether it fails depends on the number of elements and the dtype, so a small tensor shows the error.
+            # Whether it fails depends on the number of elements and the dtype, so a small tensor shows the
+            # error.
             count = numbers.from_symbolic(t, metadata.numel(meta))
             one = operators.decide(
                 t, operators.compare(t, operators.COMPARISONS["=="], count, ConstantVariable(1))
@@ -112,7 +113,10 @@ def _check_with(error_type: Any, cond: Any, message: Any) -> None:
     if not isinstance(cond, bool):
         raise TypeError(f"cond must be a bool, but got {type(cond)}")
     if not cond:
-        default = "Expected cond to be True, but got False. (Could this error message be improved? If so, please report an enhancement request to PyTorch.)"
+        default = (
+            "Expected cond to be True, but got False. (Could this error message be improved? If "
+            "so, please report an enhancement request to PyTorch.)"
+        )
         raise error_type(default if message is None else str(message()))
 
 
@@ -129,7 +133,7 @@ def _assert(condition: Any, message: Any) -> None:
         raise AssertionError(message)
 
 
-def _add_number_function(function: Any, plain: Callable[..., Any]) -> None:
+def _add_number_function(function: Any, plain: Any) -> None:
     @table.model(function)
     def model(t: Tracer, /, *args: Variable) -> Variable:
         if all(isinstance(arg, ConstantVariable) for arg in args):

@@ -56,7 +56,7 @@ _FROM_META: dict[str, Callable[[Any], Any]] = {
     **{
         f"is_{device}": lambda meta, device=device: meta.device.type == device
         for device in "cpu cuda meta mps xpu xla mtia ipu maia vulkan".split()
-    },  # type: ignore[misc]
+    },
 }
 for _name, _read in _FROM_META.items():
     _add_field(_name, lambda t, tensor, read=_read: ConstantVariable(read(tensor.meta or meta_of(t, tensor))))
@@ -192,7 +192,7 @@ def _type(t: Tracer, self: TensorVariable, /, *args: Variable, **kwargs: Variabl
         return _any_type(t, self, *args, **kwargs)
     meta = meta_of(t, self)
     name = torch.empty(0, dtype=meta.dtype).type().rpartition(".")[2]
-    parts = (
+    parts: Any = (
         "torch",
         meta.device.type != "cpu" and meta.device.type,
         meta.layout is not torch.strided and "sparse",
@@ -221,7 +221,8 @@ def _backward(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
 def _deep_copy(self: Any, memo: dict[int, Any], /) -> Any:
     if not self.is_leaf:
         raise RuntimeError(
-            "Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol at the moment."
+            "Only Tensors created explicitly by the user (graph leaves) "
+            "support the deepcopy protocol at the moment."
         )
     if self._base is not None or not self.is_contiguous():
         refuse("A view is deep-copied, which would copy all that it is a view of.")
