@@ -90,14 +90,14 @@ def bind(t: Tracer, found: Variable, obj: Variable | None, owner: ClassVariable)
         if cls in _BOUND_TYPES:
             return MethodVariable(_BOUND_TYPES[cls], found, obj)
         if cls is TUPLE_GETTER and isinstance(obj, TupleVariable):
-            return obj.items[descriptor.__reduce__()[1][0]]
+            index: int = descriptor.__reduce__()[1][0]
+            if index >= len(obj.items):
+                raise exceptions.error(t, IndexError, "tuple index out of range")
+            return obj.items[index]
+        if cls is TUPLE_GETTER:
+            raise UnsupportedCall("A field of a named tuple is read from something that is not a tuple.")
         if cls in _FIELDS:
-            if (
-                cls is not TUPLE_GETTER
-                and descriptor.__name__ == "__dict__"
-                and type(obj) is ObjectVariable
-                and obj.dict is not None
-            ):
+            if descriptor.__name__ == "__dict__" and type(obj) is ObjectVariable and obj.dict is not None:
                 return obj.dict
             return fields.get(t, descriptor, obj)
         if not hasattr(cls, "__get__"):
@@ -157,6 +157,8 @@ def _module_get(t: Tracer, kind: ClassVariable, module: ObjectVariable, name: st
 
 
 def _super_get(t: Tracer, kind: ClassVariable, proxy: SuperVariable, name: str) -> Variable | None:
+    if type(proxy) is not SuperVariable:
+        raise UnsupportedCall("A `super` object was made outside the trace.", "Pass the object itself.")
     if name != "__class__":
         owner = proxy.receiver_class
         mro = classes.mro_of(t, owner)
@@ -215,7 +217,7 @@ def getter_of(t: Tracer, kind: ClassVariable) -> Any:
 
 
 def get(t: Tracer, obj: Variable, name: str, required: bool = True) -> Variable:
-    """`obj.name`. Unless it is `required`, a plainly missing attribute gives ABSENT, which is cheaper than raising."""
+    """`obj.name`. Unless it is `required`, a plainly missing one gives ABSENT: raising costs more."""
     kind = t.classes.get(id(obj.cls)) or reads.class_variable(t, obj.cls)
     try:
         found: Variable | None = (kind.getter or getter_of(t, kind))(t, kind, obj, name)

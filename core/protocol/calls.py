@@ -13,6 +13,7 @@ from ...variables import (
     ConstantVariable,
     MethodVariable,
     ObjectVariable,
+    TupleVariable,
     UserFunctionVariable,
     Variable,
 )
@@ -21,7 +22,7 @@ from ..bytecode import frames, interpreter
 from ..errors import UnsupportedCall
 from ..state import reads
 from ..tables import Polyfill
-from . import attributes, classes, exceptions, imports
+from . import attributes, classes, exceptions, folding, imports, iteration
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -43,7 +44,8 @@ def model_of(t: Tracer, target: object) -> Any:
 def call(t: Tracer, fn: Variable, args: list[Variable], kwargs: Keywords = NO_KEYWORDS) -> Variable:
     """`fn(*args, **kwargs)`."""
     while type(fn) is MethodVariable:
-        fn, args = fn.function, [fn.receiver, *args]
+        args = [fn.receiver, *args]
+        fn = fn.function
     if type(fn) is UserFunctionVariable:
         if fn.model is UNREAD:
             fn.model = model_of(t, fn.real)
@@ -119,7 +121,8 @@ def _wrong_receiver(t: Tracer, target: Any, args: list[Variable]) -> exceptions.
     name, owner = target.__name__, target.__objclass__.__name__
     if not args:
         return exceptions.error(t, TypeError, f"unbound method {owner}.{name}() needs an argument")
-    text = f"descriptor '{name}' for '{owner}' objects doesn't apply to a '{attributes.type_name(args[0])}' object"
+    given = attributes.type_name(args[0])
+    text = f"descriptor '{name}' for '{owner}' objects doesn't apply to a '{given}' object"
     return exceptions.error(t, TypeError, text)
 
 
@@ -158,8 +161,11 @@ def _call_polyfilled_class(t: Tracer, target: Any, args: list[Variable], kwargs:
     """A method of a C class that a Python class stands in for. An instance of that one holds the state."""
     name = getattr(target, "__name__", None)
     owner = target.__self__ if name == "__new__" else getattr(target, "__objclass__", None)
-    model = model_of(t, owner) if isinstance(owner, type) else None
+    model: Any = model_of(t, owner) if isinstance(owner, type) else None
     obj = args[0] if args else None
+    if name == "__new__" and _is_record(owner) and getattr(obj, "real", None) is owner:
+        if len(args) == 2 and not kwargs:
+            return _new_record(t, owner, args[1])
     if is_class_polyfill(model):
         if name == "__new__" and isinstance(obj, ClassVariable):
             return BoxedVariable(obj.real, call(t, reads.read_fixed(t, model.replacement), args[1:], kwargs))
@@ -171,6 +177,18 @@ def _call_polyfilled_class(t: Tracer, target: Any, args: list[Variable], kwargs:
     if name == "__call__" and obj is not None and obj.source is not None:
         subject = str(obj.source)
     raise UnsupportedCall(f"`{subject}` is not written in Python, and no plugin models it.")
+
+
+def _is_record(cls: Any) -> bool:
+    """Whether it is a struct sequence with no hidden fields, such as `torch.return_types.max`."""
+    names = vars(cls) if isinstance(cls, type) and issubclass(cls, tuple) else {}
+    return bool(names.get("n_fields", -1) == names.get("n_sequence_fields"))
+
+
+def _new_record(t: Tracer, cls: Any, sequence: Variable) -> Variable:
+    items = tuple(iteration.unpack(t, sequence)) if iteration.is_iterable(t, sequence) else None
+    folding.Bridge(t).run(cls, items and [None] * len(items))  # The real class checks their number.
+    return TupleVariable(cls, items or ())
 
 
 def name_of(target: Any) -> str:

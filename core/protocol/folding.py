@@ -1,4 +1,4 @@
-"""Running a pure C function for real. Objects go in as proxies whose methods call back into the interpreter."""
+"""Running a pure C function for real. Objects go in as proxies that call back into the interpreter."""
 
 from __future__ import annotations
 
@@ -35,9 +35,9 @@ if TYPE_CHECKING:
     from ..tracer import Tracer
 
 _PLAIN = BY_VALUE | BY_IDENTITY
-_FORWARDED = """__index__ __int__ __float__ __complex__ __bool__ __str__ __repr__ __format__ __bytes__ __len__ __iter__
-    __next__ __getitem__ __contains__ __call__ __hash__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __round__
-    __trunc__ __floor__ __ceil__ __fspath__""".split()
+_FORWARDED = """__index__ __int__ __float__ __complex__ __bool__ __str__ __repr__ __format__ __bytes__
+    __len__ __iter__ __next__ __getitem__ __contains__ __call__ __hash__ __eq__ __ne__ __lt__ __le__ __gt__
+    __ge__ __round__ __trunc__ __floor__ __ceil__ __fspath__""".split()
 # C functions test for these by their real type, which a proxy would not have.
 _UNPROXIED = "numpy", "_io", "decimal", "datetime", "array", "re"
 
@@ -171,7 +171,7 @@ class Bridge:
                 dict.__setitem__(made, self.over(keys.key_variable(key)), self.over(value))
             return made
         if isinstance(variable, BoxedVariable) and base in reads.BOXED:
-            return base.__new__(self._proxy_class(variable, base), scalar(t, variable))  # type: ignore[call-overload]
+            return base.__new__(self._proxy_class(variable, base), scalar(t, variable))
         base = BaseException if issubclass(cls, BaseException) else object
         return self._proxy_class(variable, Exception if issubclass(cls, Exception) else base)()
 

@@ -142,7 +142,7 @@ def close(t: Tracer, generator: GeneratorVariable) -> Variable:
 
 
 def close_abandoned(t: Tracer) -> None:
-    """CPython closes a generator the moment it is dropped. We cannot tell when that is, so it must not matter."""
+    """CPython closes a generator as it is dropped. We cannot tell when that is, so it must not matter."""
     for generator in list(t.generators):
         frame = generator.frame
         if frame is None or not generator.started:

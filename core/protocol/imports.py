@@ -73,7 +73,8 @@ def import_from(t: Tracer, module: Variable, name: str) -> Variable:
     table: Any = reads.read(t, sys.modules, pinned(sys.modules))
     found = dicts.lookup(t, table, f"{owner}.{name}")
     if found is None:
-        text = f"cannot import name {name!r} from {owner!r} ({getattr(real, '__file__', None) or 'unknown location'})"
+        place = getattr(real, "__file__", None) or "unknown location"
+        text = f"cannot import name {name!r} from {owner!r} ({place})"
         raise exceptions.error(t, ImportError, text, msg=ConstantVariable(text), name=ConstantVariable(owner))
     return found
 

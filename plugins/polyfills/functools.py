@@ -14,6 +14,7 @@ import operator
 from operator import index
 from typing import Any
 
+from ...core.errors import refuse
 from ...core.tables import ModelTable
 from ._common import MISSING, type_name
 
@@ -87,6 +88,8 @@ def _add_bisection(side: str) -> None:
         if high == -1:
             high = len(a)
         while low < high:
+            if isinstance(a, dict):
+                refuse("A dict is searched with `bisect`.")
             middle = (low + high) // 2
             probe = a[middle] if key is None else key(a[middle])
             if not x < probe if after_ties else probe < x:

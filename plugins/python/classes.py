@@ -167,6 +167,8 @@ def _add_stored_field(name: str) -> None:
         ):
             raise Unsupported(f"`{name}` of the class `{cls.real.__name__}` cannot be changed in this way.")
         if value is not None:
+            if name == "__abstractmethods__":
+                operators.truth(t, value)  # CPython keeps the answer in a flag.
             dicts.store(t, cls.dict, name, value)
         elif not dicts.delete(t, cls.dict, name):
             raise exceptions.error(t, AttributeError, name)
@@ -220,7 +222,8 @@ def _build_class(
     cls = calls.call(t, meta, [name, bases, namespace], kwargs)
     if isinstance(cls, ClassVariable) and isinstance(cell, CellVariable) and cell.content is not cls:
         problem = "not set" if cell.content is None else "set to another class"
-        text = f"__class__ {problem} defining {folding.scalar(t, name)!r}. Was __classcell__ propagated to type.__new__?"
+        text = f"__class__ {problem} defining {folding.scalar(t, name)!r}."
+        text += " Was __classcell__ propagated to type.__new__?"
         raise exceptions.error(t, RuntimeError if cell.content is None else TypeError, text)
     return cls
 
@@ -330,10 +333,12 @@ def _abc_subclass_check(t: Tracer, cls: ClassVariable, other: Variable, /) -> Va
     if verdict.cls is bool or classes.inherits(t, other, cls):
         return verdict if verdict.cls is bool else TRUE
     if cls.source is None:
-        family = [kin for kin in list(t.classes.values()) if kin.source is None and cls in (kin.mro or ())]
+        family: list[Any] = [
+            kin for kin in list(t.classes.values()) if kin.source is None and cls in (kin.mro or ())
+        ]
         registered = [
             item for kin in family for item in getattr(kin.dict.entries.get("_abc_impl"), "items", ())
-        ]  # type: ignore[union-attr]
+        ]
     else:
         registered = iteration.unpack(t, reads.query(t, _registered, cls))
     return TRUE if any(classes.is_subclass(t, other, item) for item in registered) else FALSE

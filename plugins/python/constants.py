@@ -64,8 +64,16 @@ def _fold_method(member: Any) -> Callable[..., Variable]:
 
     def model(t: Tracer, /, *args: Variable) -> Variable:
         """These look only at the plain value, so no proxy is needed."""
-        operands = [arg.payload if isinstance(arg, BoxedVariable) and issubclass(arg.cls, reads.BOXED) else arg for arg in args]
-        if compares and len(args) == 2 and isinstance(operands[1], ObjectVariable) and not isinstance(operands[1], NativeVariable):
+        operands = [
+            arg.payload if isinstance(arg, BoxedVariable) and issubclass(arg.cls, reads.BOXED) else arg
+            for arg in args
+        ]
+        if (
+            compares
+            and len(args) == 2
+            and isinstance(operands[1], ObjectVariable)
+            and not isinstance(operands[1], NativeVariable)
+        ):
             return NOT_IMPLEMENTED
         return folding.fold(t, member, operands, {})
 
@@ -202,7 +210,9 @@ def _add_math(function: Callable[..., Any]) -> None:
         return folding.fold(t, function, args, kwargs)
 
 
-for _name in "floor ceil trunc sqrt exp log log2 log10 log1p sin cos tan tanh pow fabs isnan isinf isfinite gcd".split():
+_FOLLOWED = """floor ceil trunc sqrt exp log log2 log10 log1p sin cos tan tanh pow fabs isnan isinf isfinite
+    gcd""".split()
+for _name in _FOLLOWED:
     _add_math(getattr(math, _name))
 
 
@@ -261,8 +271,8 @@ def _add_subclassing(base: type) -> None:
         return value if real is base else BoxedVariable(real, ConstantVariable(folding.scalar(t, value)))
 
 
-for _cls in int, float, str, bytes, complex:
-    _add_subclassing(_cls)
+for _base in int, float, str, bytes, complex:
+    _add_subclassing(_base)
 
 
 def _add_text_operation(name: str, function: Callable[..., str]) -> None:

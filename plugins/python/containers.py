@@ -98,7 +98,7 @@ def _add_reading(base: Any) -> None:
         where = _subscript(t, base, index)
         if type(where) is slice:
             items = on_host(t, base.__getitem__, items_of(t, self), where)
-            return self if items is self.items and self.cls is tuple else _made(base, items)  # type: ignore[no-any-return]
+            return self if items is self.items and self.cls is tuple else _made(base, items)
         if (
             self.items is None
             and collections.is_untouched(self)
@@ -136,7 +136,7 @@ def _add_arithmetic(base: Any) -> None:
             self
             if times == 1 and self.cls is tuple
             else _made(base, on_host(t, base.__mul__, self.items, times))
-        )  # type: ignore[no-any-return]
+        )
 
 
 def _add_changing(base: Any) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +18,7 @@ from ...variables import (
     ConstantVariable,
     ConstDictVariable,
     IteratorVariable,
+    ObjectVariable,
     TupleVariable,
     Variable,
     ViewVariable,
@@ -123,6 +124,15 @@ def _set_default(t: Tracer, self: Mapping, key: Variable, default: Variable = NO
 
 @table.model(dict.pop)
 def _pop(t: Tracer, self: Mapping, key: Variable, default: Variable | None = None, /) -> Variable:
+    # An empty dict does not hash the key.
+    if (
+        isinstance(key, ObjectVariable)
+        and not isinstance(self.entries, OrderedDict)
+        and dicts.is_empty(t, self)
+    ):
+        if default is None:
+            raise exceptions.error(t, KeyError, key)
+        return default
     where = host_key(t, key)
     found = dicts.lookup(t, self, where) or default
     if found is None:
@@ -218,7 +228,9 @@ table.add(
 
 @table.model(types.MappingProxyType)
 def _proxy(t: Tracer, /, mapping: Variable) -> Variable:
-    if attributes.lookup(t, mapping.cls, "__getitem__") is None or issubclass(mapping.cls, list | tuple):
+    if attributes.lookup(t, mapping.cls, "__getitem__") is None or issubclass(
+        mapping.cls, list | tuple | deque
+    ):
         raise exceptions.error(
             t, TypeError, f"mappingproxy() argument must be a mapping, not {attributes.type_name(mapping)}"
         )
@@ -247,9 +259,8 @@ for _op in operators.COMPARISONS.values():
     table.add(
         _PROXY[_op.method], lambda t, self, other, /, op=_op: operators.compare(t, op, self.mapping, other)
     )
-for (
-    _name
-) in "__getitem__ __contains__ __len__ __iter__ __reversed__ __str__ get keys values items copy".split():
+_FORWARDED = "__getitem__ __contains__ __len__ __iter__ __reversed__ __str__ get keys values items copy"
+for _name in _FORWARDED.split():
     _forward(_name)
 
 

@@ -104,12 +104,20 @@ table.polyfill(types.FunctionType.__repr__)(
 )
 
 
-def _get(t: Tracer, self: Variable, obj: Variable, owner: Variable = NONE, /) -> Variable:
-    """`__get__`, called by name."""
+def _check_get(t: Tracer, obj: Variable, owner: Variable) -> None:
     if operators.is_none(obj) and operators.is_none(owner):
         raise exceptions.error(t, TypeError, "__get__(None, None) is invalid")
+
+
+def _get(t: Tracer, self: Variable, obj: Variable, owner: Variable = NONE, /) -> Variable:
+    """`__get__`, called by name."""
+    _check_get(t, obj, owner)
+    if self.cls is types.ClassMethodDescriptorType and not issubclass(owner.cls, type | None):
+        raise Unsupported("A class method is bound to something that is not a class.")
     kind = owner if isinstance(owner, ClassVariable) else attributes.class_of(t, obj)
-    if self.cls in _C_CALLABLES and not operators.is_none(obj):
+    if self.cls is types.ClassMethodDescriptorType or (
+        self.cls in _C_CALLABLES and not operators.is_none(obj)
+    ):
         wanted = folding.scalar(t, self).__objclass__
         if not issubclass(kind.real if self.cls is types.ClassMethodDescriptorType else obj.cls, wanted):
             raise exceptions.error(
@@ -283,12 +291,17 @@ def _rewrapped(base: Any, cls: type, *parts: Any) -> Any:
 _add_wrapper(staticmethod)
 _add_wrapper(classmethod)
 _STATIC, _BY_CLASS = vars(staticmethod)["__func__"], vars(classmethod)["__func__"]
-table.add(staticmethod.__get__, lambda t, self, obj, owner=None, /: _slot(t, self, _STATIC))
 table.add(
     vars(staticmethod)["__call__"],
     lambda t, self, /, *args, **kwargs: calls.call(t, _slot(t, self, _STATIC), list(args), kwargs),
 )
 _CLASSMETHOD_CHAINS = sys.version_info < (3, 13)
+
+
+@table.model(staticmethod.__get__)
+def _bind_nothing(t: Tracer, self: ObjectVariable, obj: Variable, owner: Variable = NONE, /) -> Variable:
+    _check_get(t, obj, owner)
+    return _slot(t, self, _STATIC)
 
 
 @table.model(classmethod.__get__)
@@ -297,8 +310,7 @@ def _bind_class(t: Tracer, self: ObjectVariable, obj: Variable, owner: Variable 
         _slot(t, self, _BY_CLASS),
         attributes.class_of(t, obj) if operators.is_none(owner) else owner,
     )
-    if operators.is_none(obj) and operators.is_none(owner):
-        raise exceptions.error(t, TypeError, "__get__(None, None) is invalid")
+    _check_get(t, obj, owner)
     if (
         _CLASSMETHOD_CHAINS
         and function.cls is not types.FunctionType
@@ -366,7 +378,7 @@ def _use_property(t: Tracer, self: ObjectVariable, index: int, obj: Variable, *a
     if not operators.is_none(accessor):
         return calls.call(t, accessor, [obj, *args])
     # A real property that is just as empty words the error.
-    empty = self.real if self.source is not None else property()
+    empty: Any = self.real if self.source is not None else property()
     if ("name", self) in t.memo and self.source is None:
         empty.__set_name__(None, folding.scalar(t, t.memo["name", self]))
     shell = type(obj.cls.__name__, (), {"__qualname__": obj.cls.__qualname__})()
@@ -376,10 +388,12 @@ def _use_property(t: Tracer, self: ObjectVariable, index: int, obj: Variable, *a
     raise Unsupported("A property changed while it was being traced.")
 
 
-table.add(
-    property.__get__,
-    lambda t, self, obj, owner=None, /: self if operators.is_none(obj) else _use_property(t, self, 0, obj),
-)
+@table.model(property.__get__)
+def _read_property(t: Tracer, self: ObjectVariable, obj: Variable, owner: Variable = NONE, /) -> Variable:
+    _check_get(t, obj, owner)
+    return self if operators.is_none(obj) else _use_property(t, self, 0, obj)
+
+
 table.add(property.__set__, lambda t, self, obj, value, /: _use_property(t, self, 1, obj, value) and None)
 table.add(property.__delete__, lambda t, self, obj, /: _use_property(t, self, 2, obj) and None)
 

@@ -68,9 +68,7 @@ def _step(t: Tracer, self: Variable, /) -> Variable:
 
 
 _SAMPLES: list[Any] = [[], (), "", "é", b"", bytearray(), range(0), range(2**70), set(), deque()]
-_SAMPLES += [
-    view for mapping in ({}, OrderedDict()) for view in (mapping.keys(), mapping.values(), mapping.items())
-]
+_SAMPLES += [getattr(cls(), part)() for cls in (dict, OrderedDict) for part in ("keys", "values", "items")]
 _TYPES: set[Any] = {type(iter(sample)) for sample in _SAMPLES} | {type(re.finditer("", ""))}
 _TYPES |= {type(reversed(sample)) for sample in _SAMPLES if hasattr(sample, "__reversed__")}
 for _cls in _TYPES:
@@ -103,7 +101,7 @@ def _read_iterator(t: Tracer, value: Any, source: Source) -> Variable:
 
 def _recipe(t: Tracer, iterator: IteratorVariable) -> tuple[Callable[..., Any], list[Variable]]:
     """An iterator over something immutable leaves the trace as one over what is left."""
-    function, (sequence,), *place = iterator.host.__reduce__()  # type: ignore[misc]
+    sequence, place = _walked(iterator.host), _place(iterator.host)
     walked = TupleVariable(tuple, sequence) if type(sequence) is tuple else ConstantVariable(sequence)
     return _resumed, [walked, ConstantVariable(place[0] if place else None)]
 
@@ -188,8 +186,8 @@ def _throw(
     if exception is not kind and not issubclass(exception.cls, BaseException):
         raise Unsupported("An exception class makes something that is not an exception.")
     if not (isinstance(exception, ObjectVariable) and issubclass(exception.cls, BaseException)):
-        text = f"exceptions must be classes or instances deriving from BaseException, not {attributes.type_name(kind)}"
-        raise exceptions.error(t, TypeError, text)
+        text = "exceptions must be classes or instances deriving from BaseException"
+        raise exceptions.error(t, TypeError, f"{text}, not {attributes.type_name(kind)}")
     given = [kind] if value is NONE and traceback is NONE else [kind, value, traceback]
     return _yielded(t, generators.throw(t, _own(self), exception, given))
 

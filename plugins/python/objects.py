@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import threading
 import types
 from typing import Any
 
@@ -28,6 +29,7 @@ from ...variables.values import FALSE, NONE, NOT_IMPLEMENTED, TRUE
 table = ModelTable()
 
 _NO_SPEC = ConstantVariable("")
+_NO_INSTANCES = 1 << 7  # Py_TPFLAGS_DISALLOW_INSTANTIATION: `__new__` looks inherited, but is absent.
 
 
 def _overrides(t: Tracer, cls: type, name: str) -> bool:
@@ -57,6 +59,8 @@ def _new(t: Tracer, cls: Variable, /, *args: Variable, **kwargs: Variable) -> Va
 
 @table.model(object.__init__)
 def _init(t: Tracer, self: Variable, /, *args: Variable, **kwargs: Variable) -> None:
+    if (args or kwargs) and self.cls.__flags__ & _NO_INSTANCES:
+        raise Unsupported(f"`object.__init__` is given arguments for a {self.cls.__name__}.")
     if (args or kwargs) and (_overrides(t, self.cls, "__init__") or not _overrides(t, self.cls, "__new__")):
         owner = "object" if _overrides(t, self.cls, "__init__") else self.cls.__name__
         raise exceptions.error(
@@ -72,9 +76,8 @@ def _init_subclass(t: Tracer, cls: ClassVariable, /, **kwargs: Variable) -> None
         )
 
 
-table.model(vars(object)["__subclasshook__"], object.__lt__, object.__le__, object.__gt__, object.__ge__)(
-    lambda t, self, other, /: NOT_IMPLEMENTED
-)  # type: ignore[operator]
+for _method in "__subclasshook__", "__lt__", "__le__", "__gt__", "__ge__":
+    table.add(vars(object)[_method], lambda t, self, other, /: NOT_IMPLEMENTED)
 table.add(
     object.__eq__, lambda t, self, other, /: TRUE if operators.identical(t, self, other) else NOT_IMPLEMENTED
 )
@@ -142,7 +145,8 @@ def _set_class(t: Tracer, obj: Any, cls: Variable | None) -> None:
         or isinstance(obj, ClassVariable)
     ):
         raise Unsupported(
-            f"`__class__` is changed from {obj.cls.__name__} to {cls.real.__name__}, which may be laid out differently."
+            f"`__class__` is changed from {obj.cls.__name__} to {cls.real.__name__}, "
+            "which may be laid out differently."
         )
     if obj.source is not None or t.scope is not None:
         obj.slots = {_CLASS: attributes.class_of(t, obj), **(obj.slots or {})}
@@ -162,7 +166,7 @@ def _name(t: Tracer, name: Variable) -> str:
 
 
 def add_attribute_access(target: ModelTable, *owners: type) -> None:
-    """Model the `__getattribute__`, `__setattr__` and `__delattr__` of C types, for when they are called by name."""
+    """Model the `__getattribute__`, `__setattr__` and `__delattr__` of C types, as called by name."""
     for owner in owners:
         getter = attributes.native_getter(owner)
 
@@ -172,20 +176,20 @@ def add_attribute_access(target: ModelTable, *owners: type) -> None:
                 raise attributes.missing(t, self, _name(t, name))
             return found
 
-        def check(t: Tracer, self: Variable, method: str, owner: type = owner) -> None:
+        def change(t: Tracer, self: Variable, name: Variable, value: Any, owner: type = owner) -> None:
+            if owner is threading.local and name.cls is not str:
+                raise Unsupported("An attribute of a thread-local is named by something other than a str.")
             if isinstance(self, ClassVariable) and owner is object:
+                method = "__delattr__" if value is None else "__setattr__"
                 raise exceptions.error(
                     t, TypeError, f"can't apply this {method} to {attributes.type_name(self)} object"
                 )
+            attributes.generic_set(t, self, _name(t, name), value)
 
         models = {
             "__getattribute__": get,
-            "__setattr__": lambda t, self, name, value, /, check=check: (
-                check(t, self, "__setattr__") or attributes.generic_set(t, self, _name(t, name), value)
-            ),
-            "__delattr__": lambda t, self, name, /, check=check: (
-                check(t, self, "__delattr__") or attributes.generic_set(t, self, _name(t, name), None)
-            ),
+            "__setattr__": lambda t, self, name, value, /, change=change: change(t, self, name, value),
+            "__delattr__": lambda t, self, name, /, change=change: change(t, self, name, None),
         }
         for name in models.keys() & vars(owner).keys():
             target.add(vars(owner)[name], models[name])
@@ -225,9 +229,14 @@ table.add(isinstance, lambda t, obj, cls, /: TRUE if classes.is_instance(t, obj,
 table.add(issubclass, lambda t, derived, cls, /: TRUE if classes.is_subclass(t, derived, cls) else FALSE)
 table.add(callable, lambda t, obj, /: TRUE if calls.is_callable(t, obj) else FALSE)
 table.add(len, lambda t, obj, /: operators.length(t, obj))
-table.add(id, lambda t, obj, /: operators.require_known_identity(obj) or reads.address_of(t, obj))
 table.add(hash, lambda t, obj, /: ConstantVariable(keys.hash_of(t, obj)))
 table.add(repr, lambda t, obj, /: operators.to_text(t, obj, "__repr__"))
+
+
+@table.model(id)
+def _id(t: Tracer, obj: Variable, /) -> Variable:
+    operators.require_known_identity(obj)
+    return reads.address_of(t, obj)
 
 
 @table.model(format)
@@ -250,7 +259,8 @@ def _locals(t: Tracer) -> Variable:
         return frame.namespace
     if t.branches:
         raise Unsupported(
-            "`locals()` follows a branch on a tensor's value, which drops the locals that are not read by name."
+            "`locals()` follows a branch on a tensor's value, "
+            "which drops the locals that are not read by name."
         )
     cells = {*frame.code.real.co_cellvars, *frame.code.real.co_freevars}
     values = {
@@ -298,6 +308,10 @@ def _add_evaluation(function: Any) -> None:
     @table.model(function)
     def model(t: Tracer, source: Variable, names: Any = NONE, local: Any = NONE, /) -> Variable:
         assert t.frame is not None
+        if not (operators.is_none(names) or isinstance(names, ConstDictVariable)):
+            raise Unsupported(f"`{mode}` is given globals that are not a dict.")
+        if not operators.is_none(local) and attributes.lookup(t, local.cls, "__getitem__") is None:
+            raise Unsupported(f"`{mode}` is given locals that are not a mapping.")
         code = folding.scalar(t, source)
         if not isinstance(code, types.CodeType):
             code = folding.Bridge(t).run(
@@ -305,8 +319,8 @@ def _add_evaluation(function: Any) -> None:
             )
         if operators.is_none(names):
             names, local = t.frame.function.globals, _locals(t) if operators.is_none(local) else local
-        if not isinstance(names, ConstDictVariable) or code.co_freevars:
-            raise Unsupported(f"`{mode}` is given globals that are not a dict, or code with free variables.")
+        if code.co_freevars:
+            raise Unsupported(f"`{mode}` is given code with free variables.")
         provided: Any = dicts.lookup(t, names, "__builtins__")
         if provided is None:
             provided = reads.read_fixed(t, vars(builtins))

@@ -28,6 +28,7 @@ from ...variables.values import TRUE
 table = ModelTable()
 _PARTIAL: Any = functools.partial
 _PARTS = _PARTIAL.func, _PARTIAL.args, _PARTIAL.keywords
+_PARTIAL_IS_NO_METHOD = not hasattr(functools, "Placeholder")
 Wrapper: Any = functools._lru_cache_wrapper
 
 
@@ -48,11 +49,10 @@ def _new_partial(t: Tracer, cls: Variable, /, *args: Variable, **kwargs: Variabl
             "the first argument must be callable" if args else "type 'partial' takes at least one argument",
         )
     function, *bound = args
-    if (
-        function.cls is _PARTIAL
-        and isinstance(function, ObjectVariable)
-        and dicts.is_empty(t, reads.instance_dict(t, function))
-    ):  # type: ignore[arg-type]
+    names = (
+        function.cls is _PARTIAL and isinstance(function, ObjectVariable) and reads.instance_dict(t, function)
+    )
+    if isinstance(function, ObjectVariable) and names and dicts.is_empty(t, names):
         function, earlier, keywords = _parts(t, function)
         bound, kwargs = [*earlier.items, *bound], dict(dicts.pairs(t, keywords)) | kwargs
     for field, value in zip(
@@ -82,7 +82,6 @@ if "__get__" in vars(_PARTIAL):
             self if obj is None or _PARTIAL_IS_NO_METHOD else types.MethodType(self, obj)
         )
     )
-_PARTIAL_IS_NO_METHOD = not hasattr(functools, "Placeholder")
 
 
 @table.polyfill(_PARTIAL.__repr__)
@@ -169,9 +168,8 @@ def _call_cached(t: Tracer, self: ObjectVariable, /, *args: Variable, **kwargs: 
         *[keys.host_key(t, part) for part in given],
         exact and tuple(id(arg.cls) for arg in (*args, *kwargs.values())),
     )
-    added = t.memo.setdefault(
-        ("lru_cache", self), {}
-    )  # What this call has added, each with whether it is pure.
+    # What this call has added, each with whether it is pure.
+    added = t.memo.setdefault(("lru_cache", self), {})
     found = _cached(wrapper, real_args, real_kwargs)
 
     if key in added or found is not _MISS:
@@ -182,7 +180,7 @@ def _call_cached(t: Tracer, self: ObjectVariable, /, *args: Variable, **kwargs: 
             )
         # A hit runs none of the user's code, and keeps the counts and the order true.
         t.events.append(Event(_use, (self, *given), "", early=pure or key not in added))
-        return result  # type: ignore[no-any-return]
+        return result
 
     effects = t.node_count, sum(not event.early for event in t.events)
     result = calls.call(t, function, list(args), kwargs)
@@ -194,7 +192,7 @@ def _call_cached(t: Tracer, self: ObjectVariable, /, *args: Variable, **kwargs: 
     )
     added[key] = result, pure
     if pure:
-        # Hit or miss, the answer is the same, so the real call can fill the cache and this capture goes on serving.
+        # Hit or miss, the answer is the same, so the real call may fill the cache under this capture.
         t.guards.append((called(_agrees, wrapper, *paths, value), HOLDS, None))
         t.events.append(Event(_use, (self, *given), "", early=True))
     elif t.scope is not None:
@@ -227,7 +225,7 @@ def _is_missing(wrapper: Any, args: Any, kwargs: Any) -> bool:
 
 
 def _store(wrapper: Any, args: Any, kwargs: Any, result: Any) -> None:
-    """Only a call can add an entry, so the wrapped function is given a body that returns `result`, for that call."""
+    """Only a call can add an entry, so for one call the wrapped function just returns `result`."""
     function = _internals(wrapper)[0]
     if type(function) is not types.FunctionType:
         raise Unsupported("An lru_cache around something other than a function cannot be filled.")

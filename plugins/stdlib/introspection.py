@@ -27,14 +27,21 @@ _typing: Any = typing
 
 table.add(sys.getrecursionlimit, lambda t: reads.query(t, tracing.real_recursion_limit))
 table.add(sys.getfilesystemencoding, folding.pure(sys.getfilesystemencoding))
-table.add(
-    importlib.util.find_spec,
-    lambda t, name, /: (
-        ObjectVariable(importlib.machinery.ModuleSpec)
-        if operators.truth(t, reads.query(t, imports.can_be_found, folding.scalar(t, name)))
-        else NONE
-    ),
-)
+
+
+def _has_spec(name: str) -> bool | None:
+    try:
+        return importlib.util.find_spec(name) is not None
+    except Exception:
+        return None
+
+
+@table.model(importlib.util.find_spec)
+def _find_spec(t: Tracer, /, name: Variable) -> Variable:
+    found = folding.scalar(t, reads.query(t, _has_spec, folding.scalar(t, name)))
+    if found is None:
+        raise Unsupported(f"Looking for the module {folding.scalar(t, name)!r} raises.")
+    return ObjectVariable(importlib.machinery.ModuleSpec) if found else NONE
 
 
 @table.model(importlib.import_module)
@@ -161,7 +168,8 @@ def _was_let_go(t: Tracer, source: Source) -> bool:
 
 def _is_in_use(t: Tracer, target: Variable) -> bool:
     """Whether a running frame still reaches `target`, so that it is certainly alive."""
-    pending, seen, frame = [], set(), t.frame
+    pending: list[Any] = []
+    seen, frame = set(), t.frame
     while frame is not None:
         pending, frame = pending + frame.locals + frame.stack, frame.caller
     while pending:

@@ -30,6 +30,7 @@ from ..python.constants import fold_functions, fold_methods
 
 table = ModelTable()
 _warnings: Any = warnings
+_ONE = ConstantVariable(1)
 
 table.represent(VariableKind(native=True), io.StringIO, io.BytesIO)
 fold_functions(table, io.StringIO, io.BytesIO)
@@ -61,8 +62,8 @@ def _add_stream_method(method: Any) -> None:
             raise exceptions.error(
                 t, ValueError, "I/O operation on closed file" + "." * (self.cls is not io.StringIO)
             )
-        if any(arg.cls is not str for arg in args):
-            raise Unsupported("Something other than a str is written to a text stream.")
+        if [arg.cls for arg in args] != [str] * (method.__name__ == "write"):
+            raise Unsupported("Something other than one str is written to a text stream.")
         defer(t, f"{method.__name__} to {self.source}", method, self, *args)
         return NONE if not args or isinstance(args[0], RuntimeTextVariable) else operators.length(t, args[0])
 
@@ -125,9 +126,11 @@ def _warn(
     /,
     message: Variable,
     category: Any = NONE,
-    stacklevel: Variable = ConstantVariable(1),
+    stacklevel: Variable = _ONE,
     source: Variable = NONE,
 ) -> None:
+    if not issubclass(message.cls, str | Warning):
+        raise Unsupported("The message of a warning is neither a str nor a Warning.", "Pass its `str`.")
     if issubclass(message.cls, Warning):
         category = attributes.class_of(t, message)
     elif operators.is_none(category):
@@ -136,7 +139,7 @@ def _warn(
         raise exceptions.error(
             t, TypeError, f"category must be a Warning subclass, not '{attributes.type_name(category)}'"
         )
-    frame = _caller(t, folding.scalar(t, stacklevel)) or t.outermost
+    frame: Any = _caller(t, folding.scalar(t, stacklevel)) or t.outermost
     place, names = frame.location(), frame.function.globals
     module = dicts.lookup(t, names, "__name__") or ConstantVariable("<string>")
     where = ConstantVariable(place.file), ConstantVariable(place.line)
@@ -159,9 +162,8 @@ def _warn(
             place.line,
         ),
     ):
-        raise exceptions.throw(
-            t, message if issubclass(message.cls, Warning) else calls.call(t, category, [message])
-        )  # type: ignore[arg-type]
+        warning: Any = message if issubclass(message.cls, Warning) else calls.call(t, category, [message])
+        raise exceptions.throw(t, warning)
     defer(t, f"warn {pattern_text[:60]!r}", _issue, message, category, *where, names)
 
 
@@ -237,7 +239,7 @@ def _log(
     frame = t.frame
     while frame is not None and frame.caller is not None and frame.code.real.co_filename == logging.__file__:
         frame = frame.caller
-    for _ in range(folding.scalar(t, options.get("stacklevel", ConstantVariable(1))) - 1):
+    for _ in range(folding.scalar(t, options.get("stacklevel", _ONE)) - 1):
         frame = frame and (frame.caller or frame)
     assert frame is not None
     if not (_as_it_is_now(t, msg) and _as_it_is_now(t, args)):

@@ -22,7 +22,8 @@ def _add_draw(name: str, cls: type) -> None:
     def model(t: Tracer, self: ObjectVariable, /, *args: Variable) -> Variable:
         if self.source is None or self.cls is not random.Random or not t.options.eager:
             raise UnsupportedCall(
-                "A number is drawn with `random`, which needs the eager backend and a plain generator from outside.",
+                "A number is drawn with `random`, which needs the eager backend "
+                "and a plain generator from outside.",
                 "Draw it with torch.",
             )
         node = emit(t, method, inputs.opaque_input(t, self), *[numbers.node_of(t, arg) for arg in args])

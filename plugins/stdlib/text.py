@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import _string  # type: ignore[import-not-found]
+import _string
 import codecs
 import os
 import re

@@ -27,12 +27,12 @@ table = ModelTable()
 
 # It has no setter, so a trace must release what it acquires. A cached call does not take the lock.
 _DEPTH = Slot("count of holders", lambda lock: 0)
-_RLock: Any = _thread.RLock  # type: ignore[attr-defined]
+_RLock: Any = _thread.RLock
 
 
 def _depth(t: Tracer, lock: ObjectVariable) -> int:
     found = reads.read_slot(t, lock, _DEPTH)
-    return folding.scalar(t, found) if found else 0  # type: ignore[no-any-return]
+    return folding.scalar(t, found) if found else 0
 
 
 def _acquire(t: Tracer, self: ObjectVariable, /, *args: Variable, **kwargs: Variable) -> Variable:
@@ -106,14 +106,11 @@ def _set(t: Tracer, self: ObjectVariable, value: Variable, /) -> Variable:
 
 @table.model(contextvars.ContextVar.reset)
 def _reset(t: Tracer, self: ObjectVariable, token: Any, /) -> None:
-    if (
-        not isinstance(token, BoxedVariable)
-        or token.payload.items[0] is not self
-        or ("used", token) in t.memo
-    ):  # type: ignore[attr-defined]
+    parts: Any = token.payload if type(token) is BoxedVariable and token.cls is contextvars.Token else None
+    if parts is None or parts.items[0] is not self or ("used", token) in t.memo:
         raise Unsupported("A ContextVar is reset with a token that is used up, or from outside the trace.")
     t.memo["used", token] = True
-    write_slot(t, self, _VALUE, token.payload.items[1])  # type: ignore[attr-defined]
+    write_slot(t, self, _VALUE, parts.items[1])
 
 
 table.add(vars(contextvars.Token)["old_value"], Field(lambda t, token: token.payload.items[1]))
