@@ -3,13 +3,20 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint typecheck bench
+.PHONY: demo test test-matrix check-install lint typecheck bench bench-compare
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2
+
+# For example: make test-matrix VERSIONS="3.13 3.14" PYTEST_ARGS=tests/test_api.py
+test-matrix:
+	scripts/matrix.sh $(VERSIONS) -- $(PYTEST_ARGS)
+
+check-install: $(READY)
+	PYTHON=$(BIN)/python scripts/check_install.sh $(KINDS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -22,7 +29,10 @@ typecheck: $(READY)
 	cd build/typecheck && $(BIN)/mypy --config-file $(abspath pyproject.toml) --cache-dir $(abspath .mypy_cache) -p treetrace
 
 bench: $(READY)
-	$(BIN)/python -m pytest -q bench
+	$(BIN)/python -m bench.run
+
+bench-compare: $(READY)
+	$(BIN)/python -m bench.run --compare
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
