@@ -308,14 +308,20 @@ def methods(bases, names, make=lambda m, base: ()):
         case(originals, lambda m, base=base: (m.instance(base), *make(m, base)))
 
 
+def present(module, pattern):
+    return [value for name, value in vars(module).items() if re.fullmatch(pattern, name)]
+
+
 it = itertools
+case(present(it, "batched"), lambda m: (m.feed(), m.count(), options(m, strict=True)))
+case([sum], lambda m: [m.choices([0.1, 1e100, -1e100, -0.0, 1e-9, 3, True, 0.3, 1j, math.inf], k=m.small())])
 case([all, any, it.cycle, it.pairwise, it._tee], lambda m: [m.feed()])
 case([sum, math.prod], lambda m: (m.feed(), options(m, start=m.one(m.spy(), m.spy(), "", b"", bytearray()))))
 case([min, max], lambda m: (*m.one([m.feed()], m.spies()), options(m, key=m.function(), default=7)))
 case([sorted], lambda m: (m.feed(), options(m, key=m.function(), reverse=m.count())))
 case([enumerate], lambda m: (m.feed(), options(m, start=m.count())))
 case([zip], lambda m: (*m.feeds(), options(m, strict=True)))
-case([map], lambda m: (m.function(), *m.feeds()))
+case([map], lambda m: (m.function(), *m.feeds(), options(m, strict=True)))
 case([filter, it.filterfalse, it.dropwhile, it.takewhile], lambda m: (m.function(), m.feed()))
 case(
     [reversed.__new__],
@@ -347,11 +353,8 @@ case(
     [bisect.bisect_left, bisect.bisect_right, bisect.insort_left, bisect.insort_right],
     lambda m: (m.heap(), m.spy(), options(m, lo=m.small(), hi=m.randrange(-2, 1), key=m.function())),
 )
-case([heapq.heapify, heapq.heappop, heapq._heapify_max, heapq._heappop_max], lambda m: [m.heap()])
-case(
-    [heapq.heappush, heapq.heappushpop, heapq.heapreplace, heapq._heapreplace_max],
-    lambda m: (m.heap(), m.spy()),
-)
+case(present(heapq, "_?heap(ify|pop)(_max)?"), lambda m: [m.heap()])
+case(present(heapq, "_?heap(push|pushpop|replace)(_max)?"), lambda m: (m.heap(), m.spy()))
 
 case([operator.call], lambda m: (m.function(), *m.spies()))
 case([operator.countOf, operator.indexOf], lambda m: (m.feed(), m.spy()))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from types import FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any, Self
 
 MISSING: Any = object()
+SINCE_3_12, SINCE_3_13, SINCE_3_14 = (sys.version_info >= (3, minor) for minor in (12, 13, 14))
 
 _PLAIN_METHODS = (FunctionType, MethodDescriptorType, WrapperDescriptorType)
 
@@ -22,6 +24,15 @@ class Iterator:
 
     def __iter__(self) -> Self:
         return self
+
+
+def complaint(function: Callable[..., Any], *args: Any) -> str:
+    """What this Python says about a bad call. For use on import, where wording varies between releases."""
+    try:
+        function(*args)
+    except Exception as error:
+        return str(error)
+    return ""
 
 
 def type_name(obj: object) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copyreg
 import math
+import sys
 from operator import index
 from typing import Any
 
@@ -11,8 +12,11 @@ from ...core.errors import refuse
 from ...core.tables import ModelTable
 from ._common import (
     MISSING,
+    SINCE_3_12,
+    SINCE_3_14,
     Iterator,
     call_special,
+    complaint,
     find_special,
     has_special,
     is_sequence,
@@ -23,6 +27,7 @@ from ._common import (
 table = ModelTable()
 
 _JOINED_TYPES = (str, "strings", ""), (bytes, "bytes", b""), (bytearray, "bytearray", b"")
+_NUMBERS = int, float, complex
 _POINTER_SIZE = tuple.__itemsize__
 _copyreg: Any = copyreg  # The helpers that pickling uses are not in its stubs.
 
@@ -50,9 +55,58 @@ def sum_(iterable: Any, /, start: Any = 0) -> Any:
             if issubclass(type(start), kind):
                 iter(iterable)  # A bad iterable is reported first.
                 raise TypeError(f"sum() can't sum {plural} [use {empty!r}.join(seq) instead]")
+    if SINCE_3_12 and type(start) in _NUMBERS:
+        iterable = iter(iterable)
+        start, ended = _sum_numbers(iterable, start)
+        if ended:
+            return start
     for item in iterable:
         start = start + item
     return start
+
+
+def _sum_numbers(source: Any, total: Any) -> tuple[Any, bool]:
+    """The phases of `sum` that add ints and then floats. Also says whether the source has ended."""
+    whole = [total]
+    while type(total) is int:
+        if (item := next(source, MISSING)) is MISSING:
+            return total, True
+        total = total + item
+        if type(item) not in (int, bool):
+            break
+        whole.append(item)
+    if type(total) is float:
+        if type(whole[0]) is int and sum([abs(number) for number in whole]) > sys.maxsize:
+            refuse("`sum` adds floats to very large ints.")
+        error, additions = 0.0, 0
+        while type(item := next(source, MISSING)) is float or issubclass(type(item), int):
+            if type(item) is not float and not SINCE_3_14 and abs(index(item)) > sys.maxsize:
+                refuse("`sum` adds very large ints to floats.")
+            term = item if type(item) is float else int.__float__(item)
+            before, total, additions = total, total + term, additions + 1
+            if type(item) is float or SINCE_3_14:
+                # The rounding error, found with no comparison, which on symbolic floats would be a guard.
+                part = total - before
+                error = error + ((before - (total - part)) + (term - part))
+        if additions > 1:
+            if math.isfinite(error):
+                total = total - (0.0 - error)  # In this form, a zero error keeps the sign of a zero total.
+            elif math.isfinite(total):
+                refuse("`sum` adds floats at the very end of their range.")
+        if item is MISSING:
+            return total, True
+        total = total + item
+    if SINCE_3_14 and type(total) is complex:
+        rest = [item for item in source]
+        if not all(type(item) in (*_NUMBERS, bool) for item in rest):
+            refuse("`sum` adds complex numbers and other objects.")
+        return sum_complex(rest, total), True
+    return total, False
+
+
+def sum_complex(numbers: list[Any], start: complex) -> Any:
+    """Not traced, but folded."""
+    return sum(numbers, start)
 
 
 @table.polyfill(math.prod)
@@ -64,6 +118,7 @@ def prod(iterable: Any, /, *, start: Any = 1) -> Any:
 
 def _extremum(name: str) -> Any:
     largest = name == "max"
+    when_empty = complaint(max if largest else min, ())
 
     def extremum(*args: Any, key: Any = None, default: Any = MISSING) -> Any:
         if len(args) == 1:
@@ -78,7 +133,7 @@ def _extremum(name: str) -> Any:
             if best_rank is MISSING or (rank > best_rank if largest else rank < best_rank):
                 best, best_rank = item, rank
         if best is MISSING:
-            raise ValueError(f"{name}() arg is an empty sequence")
+            raise ValueError(when_empty)
         return best
 
     extremum.__qualname__ = name  # Errors about arguments quote it.
@@ -110,6 +165,8 @@ class Enumerate(Iterator):
 
 @table.polyfill(zip)
 class Zip(Iterator):
+    name = "zip"
+
     def __init__(self, *iterables: Any, strict: Any = False) -> None:
         self.strict = bool(strict)
         self.sources = [iter(iterable) for iterable in iterables]
@@ -127,29 +184,40 @@ class Zip(Iterator):
                 return tuple(row)
         # Out here, so that the error does not get the StopIteration as its context.
         if row:
-            raise _uneven(len(row), "shorter")
+            raise _uneven(self.name, len(row), "shorter")
         for position in range(1, len(self.sources)):
             if next(self.sources[position], MISSING) is not MISSING:
-                raise _uneven(position, "longer")
+                raise _uneven(self.name, position, "longer")
         raise StopIteration
 
 
-def _uneven(position: int, how: str) -> ValueError:
+def _uneven(name: str, position: int, how: str) -> ValueError:
     others = "argument 1" if position == 1 else f"arguments 1-{position}"
-    return ValueError(f"zip() argument {position + 1} is {how} than {others}")
+    return ValueError(f"{name}() argument {position + 1} is {how} than {others}")
 
 
 @table.polyfill(map)
 class Map(Iterator):
-    def __init__(self, function: Any = None, iterable: Any = MISSING, /, *more: Any) -> None:
+    def __init__(self, function: Any = None, iterable: Any = MISSING, /, *more: Any, **options: Any) -> None:
+        if options and not (SINCE_3_14 and list(options) == ["strict"]):
+            if SINCE_3_14:
+                refuse("`map` is given an unknown keyword.")
+            raise TypeError("map() takes no keyword arguments")
+        strict = bool(options and options["strict"])
         if iterable is MISSING:
             raise TypeError("map() must have at least two arguments.")
         self.function = function
         self.source = iter(iterable)
         self.more = more and [iter(other) for other in more]
+        self.rows = None
+        if strict and more:
+            self.rows = Zip(strict=True)
+            self.rows.name, self.rows.sources = "map", [self.source, *self.more]
 
     def __next__(self) -> Any:
         if self.more:
+            if self.rows is not None:
+                return self.function(*next(self.rows))
             return self.function(next(self.source), *[next(source) for source in self.more])
         return self.function(next(self.source))
 
@@ -365,6 +433,8 @@ def exception_setstate(self: BaseException, state: Any, /) -> None:
 
 @table.polyfill(BaseException.add_note)
 def exception_add_note(self: BaseException, note: Any, /) -> None:
+    if SINCE_3_14 and not isinstance(note, str):
+        raise TypeError(f"add_note() argument must be str, not {'None' if note is None else type_name(note)}")
     _expect(note, str, "note must be")
     if not hasattr(self, "__notes__"):
         self.__notes__ = []

@@ -16,7 +16,7 @@ from typing import Any
 
 from ...core.errors import refuse
 from ...core.tables import ModelTable
-from ._common import MISSING, type_name
+from ._common import MISSING, SINCE_3_14, type_name
 
 table = ModelTable()
 
@@ -24,7 +24,11 @@ _size, _get, _set = list.__len__, list.__getitem__, list.__setitem__
 
 
 @table.polyfill(functools.reduce)
-def reduce(function: Any, iterable: Any, total: Any = MISSING, /) -> Any:
+def reduce(function: Any, iterable: Any, total: Any = MISSING, /, **options: Any) -> Any:
+    if options:
+        if not SINCE_3_14 or total is not MISSING or list(options) != ["initial"]:
+            refuse("`reduce` is given a keyword that it does not take.")
+        total = options["initial"]
     try:
         source = iter(iterable)
     except TypeError:
@@ -177,19 +181,23 @@ def _add_heap(naming: str, largest: bool) -> None:
         _require_list(heap, f"{replace_name}() argument 1")
         return _replace_top(heap, item, largest)
 
+    push_name, push_pop_name = map(naming.format, ("heappush", "heappushpop"))
+
+    def push(heap: Any, item: Any, /) -> None:
+        _require_list(heap, f"{push_name}() argument 1")
+        list.append(heap, item)
+        _rise(heap, _size(heap) - 1, 0, largest)
+
+    def push_pop(heap: Any, item: Any, /) -> Any:
+        _require_list(heap, f"{push_pop_name}() argument 1")
+        if _size(heap) and (item < _get(heap, 0) if largest else _get(heap, 0) < item):
+            return _replace_top(heap, item, largest)
+        return item
+
+    if hasattr(heapq, push_name):
+        table.polyfill(getattr(heapq, push_name))(push)
+        table.polyfill(getattr(heapq, push_pop_name))(push_pop)
+
 
 _add_heap("{}", largest=False)
-_add_heap("_{}_max", largest=True)  # What nsmallest and merge use.
-
-
-@table.polyfill(heapq.heappush)
-def heappush(heap: Any, item: Any, /) -> None:
-    _require_list(heap, "heappush() argument 1")
-    list.append(heap, item)
-    _rise(heap, _size(heap) - 1, 0, False)
-
-
-@table.polyfill(heapq.heappushpop)
-def heappushpop(heap: Any, item: Any, /) -> Any:
-    _require_list(heap, "heappushpop() argument 1")
-    return _replace_top(heap, item, False) if _size(heap) and _get(heap, 0) < item else item
+_add_heap("{}_max" if SINCE_3_14 else "_{}_max", largest=True)  # What nsmallest and merge use.

@@ -9,11 +9,13 @@ from typing import Any
 
 from ...core.errors import refuse
 from ...core.tables import ModelTable
-from ._common import MISSING, Iterator, has_special
+from ._common import MISSING, SINCE_3_12, SINCE_3_13, Iterator, has_special
 
 table = ModelTable()
 
 _real_tee = vars(itertools)["_tee"]
+_sample = _real_tee(())
+_TEE_KEEPS_A_COPYABLE = itertools.tee(_sample)[0] is _sample  # This changed in patch releases.
 
 
 @table.polyfill(itertools.count)
@@ -314,6 +316,37 @@ class ZipLongest(Iterator):
         raise StopIteration
 
 
+class Batched(Iterator):
+    def __init__(self, iterable: Any, n: Any, *, strict: Any = MISSING) -> None:
+        if strict is not MISSING and not SINCE_3_13:
+            raise TypeError("batched() takes at most 2 arguments (3 given)")
+        self.size = index(n)
+        self.strict = strict is not MISSING and bool(strict)
+        if self.size < 1:
+            raise ValueError("n must be at least one")
+        self.source = iter(iterable)
+
+    def __next__(self) -> tuple[Any, ...]:
+        batch: list[Any] = []
+        try:
+            while self.source is not None and len(batch) < self.size:
+                if (item := next(self.source, MISSING)) is MISSING:
+                    break
+                batch.append(item)
+            if not batch:
+                raise StopIteration
+            if self.strict and len(batch) < self.size:
+                raise ValueError("batched(): incomplete batch")
+        except BaseException:
+            self.source = None
+            raise
+        return tuple(batch)
+
+
+if SINCE_3_12:
+    table.polyfill(vars(itertools)["batched"])(Batched)
+
+
 class _Buffer:
     """A source, and all that the copies of a tee have read from it."""
 
@@ -369,7 +402,7 @@ def tee(iterable: Any, n: Any = 2, /) -> tuple[Any, ...]:
     if not n:
         return ()
     first = iter(iterable)
-    if not hasattr(first, "__copy__"):
+    if not (_TEE_KEEPS_A_COPYABLE and hasattr(first, "__copy__")):
         first = _real_tee(first)
     return first, *[first.__copy__() for _ in range(n - 1)]
 

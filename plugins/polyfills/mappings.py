@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ...core.tables import ModelTable
-from ._common import MISSING, guarded_repr, read_field, type_name
+from ._common import MISSING, SINCE_3_12, SINCE_3_13, complaint, guarded_repr, read_field, type_name
 
 table = ModelTable()
 
@@ -17,6 +17,9 @@ _Values: Any = type({}.values())
 _Items: Any = type({}.items())
 _SET_VIEWS = _Keys, _Items
 _FACTORY_FIELD = vars(defaultdict)["default_factory"]
+# These changed in patch releases.
+_TOO_MANY = complaint(OrderedDict, 1, 2).removesuffix("2")
+_MISSING_KEEPS_A_VALUE = defaultdict(int, a=1).__missing__("a") == 1
 
 
 def _add_equality(base: type, equal: Any) -> None:
@@ -94,7 +97,7 @@ def ordered_fromkeys(cls: Any, /, iterable: Any, value: Any = None) -> Any:
 @table.polyfill(OrderedDict.__init__)
 def ordered_init(self: Any, /, *args: Any, **kwargs: Any) -> None:
     if len(args) > 1:
-        raise TypeError(f"expected at most 1 arguments, got {len(args)}")
+        raise TypeError(f"{_TOO_MANY}{len(args)}")
     if args or kwargs:
         ordered_update(self, *args, **kwargs)
 
@@ -166,6 +169,8 @@ def ordered_eq(self: Any, other: Any, /) -> Any:
 def ordered_repr(self: Any, /) -> str:
     if not dict.__len__(self):
         return f"{type_name(self)}()"
+    if SINCE_3_12:
+        return guarded_repr(self, "...", lambda: f"{type_name(self)}({dict.copy(self)!r})")
     return guarded_repr(self, "...", lambda: f"{type_name(self)}({list(self.items())!r})")
 
 
@@ -194,6 +199,8 @@ def default_missing(self: Any, key: Any, /) -> Any:
     factory = _factory(self)
     if factory is None:
         raise KeyError(key)
+    if _MISSING_KEEPS_A_VALUE:
+        return dict.setdefault(self, key, factory())
     self[key] = value = factory()
     return value
 
@@ -326,8 +333,15 @@ def view_xor(left: Any, right: Any, /) -> set[Any]:
 
 @table.polyfill(SimpleNamespace.__init__)
 def namespace_init(self: Any, /, *args: Any, **kwargs: Any) -> None:
-    if args:
+    if args and not SINCE_3_13:
         raise TypeError("no positional arguments expected")
+    if len(args) > 1:
+        raise TypeError(f"{type_name(self)} expected at most 1 argument, got {len(args)}")
+    if args:
+        fields = dict(args[0])
+        if not all(isinstance(name, str) for name in fields):
+            raise TypeError("keywords must be strings")
+        self.__dict__.update(fields)
     self.__dict__.update(kwargs)
 
 

@@ -9,7 +9,16 @@ from operator import index
 from typing import Any
 
 from ...core.tables import ModelTable
-from ._common import guarded_repr, has_special, join_reprs, read_field, type_name
+from ._common import (
+    SINCE_3_12,
+    SINCE_3_13,
+    SINCE_3_14,
+    guarded_repr,
+    has_special,
+    join_reprs,
+    read_field,
+    type_name,
+)
 
 table = ModelTable()
 
@@ -52,8 +61,8 @@ def _add_searches(base: Any) -> None:
             if position >= start and (item is value or item == value):
                 return position
             position += 1
-        if base is tuple:
-            raise ValueError("tuple.index(x): x not in tuple")
+        if base is tuple or SINCE_3_14:
+            raise ValueError(f"{base.__name__}.index(x): x not in {base.__name__}")
         raise ValueError(f"{value!r} is not in {base.__name__}")
 
 
@@ -140,7 +149,7 @@ def list_remove(self: list[Any], value: Any, /) -> None:
 
 @table.polyfill(list.sort)
 def list_sort(self: list[Any], /, *, key: Any = None, reverse: Any = False) -> None:
-    reverse = index(reverse)
+    reverse = bool(reverse) if SINCE_3_12 else index(reverse)
     items = list.copy(self)
     list.clear(self)  # What a key function or a comparison sees of the list meanwhile.
     try:
@@ -197,7 +206,9 @@ class _Sorter:
     def make_run(self, start: int, at_least: int) -> int:
         """Sort the rows from `start` up to `at_least`, or as far as they are in order. Return that end."""
         rows, stop, length = self.rows, start + 1, len(self.rows)
-        if stop < length:
+        if SINCE_3_13:
+            stop = self.find_run(start)
+        elif stop < length:
             falling = bool(rows[stop][0] < rows[start][0])
             stop += 1
             while stop < length and bool(rows[stop][0] < rows[stop - 1][0]) is falling:
@@ -215,6 +226,35 @@ class _Sorter:
             rows.insert(low, rows.pop(stop))
             stop += 1
         return stop
+
+    def find_run(self, start: int) -> int:
+        """Since 3.13 a falling run may hold ties, and may go on as a rising one once it is turned round."""
+        rows = self.rows
+        stop = self.rise(start + 1)
+        if stop == len(rows) or (stop > start + 1 and rows[start][0] < rows[stop - 1][0]):
+            return stop
+        self.turn(start, stop)
+        ties, stop = stop, stop + 1  # Ties are turned twice, which keeps their order.
+        while stop < len(rows):
+            if rows[stop][0] < rows[stop - 1][0]:
+                self.turn(ties, stop)
+                ties = stop
+            elif rows[stop - 1][0] < rows[stop][0]:
+                break
+            stop += 1
+        self.turn(ties, stop)
+        self.turn(start, stop)
+        return self.rise(stop)
+
+    def rise(self, stop: int) -> int:
+        rows = self.rows
+        while stop < len(rows) and not rows[stop][0] < rows[stop - 1][0]:
+            stop += 1
+        return stop
+
+    def turn(self, start: int, stop: int) -> None:
+        if stop > start + 1:
+            self.rows[start:stop] = self.rows[start:stop][::-1]
 
     def merge_at(self, edges: list[int], at: int) -> None:
         """Merge the two runs that meet at `edges[at]`."""
@@ -305,7 +345,7 @@ def deque_remove(self: deque[Any], value: Any, /) -> None:
             raise IndexError("deque mutated during iteration") from None
         if found:
             return deque.__delitem__(self, position)
-    raise ValueError(f"{value!r} is not in deque")
+    raise ValueError("deque.remove(x): x not in deque" if SINCE_3_14 else f"{value!r} is not in deque")
 
 
 @table.polyfill(deque.extend)

@@ -9,6 +9,9 @@ from ._common import guarded_repr, join_reprs, type_name
 
 table = ModelTable()
 
+# Whether repr goes through a subclass's __iter__, which changed in patch releases.
+_SHOWS_ITERATION = "1" not in repr(type("Hiding", (set,), {"__iter__": lambda self: iter(())})({1}))
+
 
 @table.polyfill(set.__repr__, frozenset.__repr__)
 def set_repr(self: Any, /) -> str:
@@ -18,7 +21,7 @@ def set_repr(self: Any, /) -> str:
     def render() -> str:
         if not base.__len__(self):
             return f"{name}()"
-        display = "{" + join_reprs(list(self)) + "}"
+        display = "{" + join_reprs(list(self if _SHOWS_ITERATION else base.__iter__(self))) + "}"
         return display if type(self) is set else f"{name}({display})"
 
     return guarded_repr(self, f"{name}(...)", render)

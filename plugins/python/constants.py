@@ -29,6 +29,7 @@ from ...variables import (
     Variable,
 )
 from ...variables.values import NONE, NOT_IMPLEMENTED
+from ..polyfills.builtins import sum_complex
 from ..polyfills.builtins import table as polyfills
 
 table = ModelTable()
@@ -97,7 +98,7 @@ fold_methods(
     table, int, bool, float, complex, str, bytes, bytearray, range, slice, types.NoneType, types.EllipsisType
 )
 fold_methods(table, types.NotImplementedType, types.CodeType, types.GenericAlias, types.UnionType)
-fold_functions(table, chr, ord, hex, oct, bin, ascii, bytearray, complex, bytes, compile)
+fold_functions(table, chr, ord, hex, oct, bin, ascii, bytearray, complex, bytes, compile, sum_complex)
 fold_functions(
     table,
     *[
