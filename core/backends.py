@@ -33,9 +33,29 @@ def prepare_for_compiler(t: Tracer) -> None:
     t.guards.append((called(settings.check), HOLDS, None))
 
 
+def _static_context(mode: Any, inputs: list[Any]) -> Any:
+    """Given a real tensor, AOTAutograd makes each size a symbol of its own unless it is told otherwise."""
+    from torch._dynamo.source import ConstantSource
+    from torch._guards import TracingContext
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, StatefulSymbolicContext
+
+    def static(tensor: torch.Tensor, name: str) -> Any:
+        return StatefulSymbolicContext(
+            dynamic_sizes=[DimDynamic.STATIC] * tensor.dim(),
+            view_base_context=None if tensor._base is None else static(tensor._base, f"{name}_base"),
+            tensor_source=ConstantSource(name),
+        )
+
+    context = TracingContext(mode)
+    for index, value in enumerate(inputs):
+        if isinstance(value, torch.Tensor):
+            context.tensor_to_context[value] = static(value, f"input{index}")
+    return context
+
+
 def compile_capture(capture: Capture, backend: Callable[..., Any], inputs: list[Any]) -> None:
     from torch._functorch import config
-    from torch._guards import TracingContext, detect_fake_mode, tracing
+    from torch._guards import detect_fake_mode, tracing
 
     started = time.perf_counter()
     module = capture._flat_module()  # Its own copy: some compilers rewrite the graph in place.
@@ -45,7 +65,7 @@ def compile_capture(capture: Capture, backend: Callable[..., Any], inputs: list[
     with contextlib.ExitStack() as stack:
         stack.enter_context(modes.restored_on_error())
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
-        stack.enter_context(tracing(TracingContext(mode)))
+        stack.enter_context(tracing(_static_context(mode, inputs)))
         if symbolic:
             # The backward may add guards too, and they must be known before the next call.
             stack.enter_context(config.patch(force_non_lazy_backward_lowering=True))

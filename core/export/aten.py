@@ -15,6 +15,7 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.fx.node import map_aggregate, map_arg
+from torch.utils._pytree import tree_map
 
 from ..errors import UnsupportedOperation
 from ..tensors import inference, metadata, modes
@@ -23,6 +24,7 @@ from ..tensors.fx import Lowering
 from ..tensors.graph import Graph, Node, map_nodes
 from ..tensors.metadata import TensorMeta
 from ..tensors.shapes import Shapes
+from . import recorder
 
 aten = torch.ops.aten
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -61,7 +63,7 @@ class AtenLowering(Lowering):
         self.constants: list[tuple[fx.Node, torch.Tensor]] = []
         self.root_graph: fx.Graph | None = None
         self._stacks[None] = {"L__self__": ("", self.class_label(root_class))}
-        self._templates: dict[Any, fx.GraphModule] = {}
+        self._templates: dict[Any, fx.Graph] = {}
         self._descriptions: dict[int, tuple[Any, Any]] = {}
 
     def class_label(self, cls: type) -> str:
@@ -82,13 +84,12 @@ class AtenLowering(Lowering):
             else getattr(target, "__name__", str(target))
         )
 
-    def fresh(self, value: Any) -> Any:
+    def fresh(self, value: Any, mode: Any = None) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
         meta = TensorMeta(*metadata.fields_of(value), *[value._has_symbolic_sizes_strides])
-        return metadata.make_fake(
-            self.mode, attrs.evolve(meta, requires_grad=False, is_leaf=True, inference=False), faithful=True
-        )
+        plain = attrs.evolve(meta, requires_grad=False, is_leaf=True, inference=False)
+        return metadata.make_fake(mode or self.mode, plain, faithful=True)
 
     def lower(
         self,
@@ -171,11 +172,11 @@ class AtenLowering(Lowering):
         template = self._templates.get(tuple(key))
         if template is None:
             before = self.shapes.env.unbacked_symint_counter, self.shapes.env.unbacked_symfloat_counter
-            template = self._trace(node, pattern, [self.fresh(operand.meta["val"]) for operand in operands])
+            template = self._trace(node, pattern, [operand.meta["val"] for operand in operands])
             if before == (self.shapes.env.unbacked_symint_counter, self.shapes.env.unbacked_symfloat_counter):
                 self._templates[tuple(key)] = template
-        copies: dict[fx.Node, Any] = dict(zip(template.graph.find_nodes(op="placeholder"), operands))
-        for step in template.graph.nodes:
+        copies: dict[fx.Node, Any] = dict(zip(template.find_nodes(op="placeholder"), operands))
+        for step in template.nodes:
             if step.op == "call_function":
                 made = copies[step] = result.create_node(
                     step.op, step.target, *map_arg((step.args, step.kwargs), copies.__getitem__)
@@ -185,10 +186,10 @@ class AtenLowering(Lowering):
                     {name: step.meta[name] for name in ("unbacked_bindings", "torch_fn") if name in step.meta}
                 )
             elif step.op == "get_attr":
-                copies[step] = self._constant(result, getattr(template, step.target))
+                copies[step] = self._constant(result, step.meta["constant"])
         return map_arg(step.args[0], copies.__getitem__)
 
-    def _trace(self, node: Node, pattern: Any, examples: list[Any]) -> fx.GraphModule:
+    def _trace(self, node: Node, pattern: Any, values: list[Any]) -> fx.Graph:
         def operation(*operands: Any) -> Any:
             args, kwargs = _walk(pattern, lambda arg: operands[arg.index] if type(arg) is _Slot else arg, [])
             answer = (
@@ -207,10 +208,12 @@ class AtenLowering(Lowering):
                 contextlib.nullcontext() if self.shapes.has_unbacked else env.suppress_guards(),
                 self.shapes.inferring(),
                 node.modes.applied(),
-                self.mode,
                 torch._C.DisableTorchFunctionSubclass(),
             ):
-                return make_fx(operation, pre_dispatch=True)(*examples)
+                ordinary = not self.shapes.has_unbacked and not any(type(arg) is Graph for arg in node.args)
+                return (self._record(operation, values) if ordinary else None) or self._make_fx(
+                    operation, values
+                )
         except Exception as error:
             name = getattr(node.target, "__name__", node.target)
             refusal = UnsupportedOperation(
@@ -219,6 +222,27 @@ class AtenLowering(Lowering):
             )
             refusal.location = node.location
             raise refusal from error
+
+    def _record(self, operation: Any, values: list[Any]) -> fx.Graph | None:
+        quick = self.shapes.mode  # It has our quick rules, which the program's own mode must not.
+        examples = [self.fresh(value, quick) for value in values]
+        quick.observing = True
+        try:
+            with quick:
+                graph = recorder.record(operation, examples)
+        finally:
+            quick.observing = False
+        for node in graph.nodes if graph is not None else ():
+            node.meta["val"] = tree_map(self.fresh, node.meta.get("val"))
+        return graph
+
+    def _make_fx(self, operation: Any, values: list[Any]) -> fx.Graph:
+        examples = list(map(self.fresh, values))
+        with self.mode, fx._lazy_graph_module._use_lazy_graph_module(True):
+            module = make_fx(operation, pre_dispatch=True)(*examples)
+        for node in module.graph.find_nodes(op="get_attr"):
+            node.meta["constant"] = getattr(module, node.target)
+        return module.graph
 
     def _constant(self, result: fx.Graph, tensor: Any) -> fx.Node:
         """A tensor that an operation made from Python data: an input of the program, or spelled out in

@@ -49,9 +49,8 @@ def fake_mode(shapes: Any) -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    return FakeTensorMode(
-        shape_env=ShapeEnv() if shapes is None else shapes.env, allow_non_fake_inputs=True, static_shapes=True
-    )
+    env = ShapeEnv() if shapes is None else shapes.env
+    return FakeTensorMode(shape_env=env, allow_non_fake_inputs=True, static_shapes=True)
 
 
 class Lowering:

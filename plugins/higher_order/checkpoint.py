@@ -56,7 +56,8 @@ def _handler(
         hint = "Pass use_reentrant=False."
         raise api.Unsupported("A reentrant checkpoint drops the gradients of tensors in containers.", hint)
     like = [_reentrant_result(t, leaf, tensors) for leaf in computed] if reentrant else computed
-    run = functools.partial(_run, settings, len(tensors) if reentrant else len(body.captured))
+    # torch checks that its inputs are not written before the backward, which the block's own buffers are.
+    run = functools.partial(_run, settings, len(tensors) if reentrant or body.mutates else len(body.captured))
     results = api.call_higher_order(
         t, tag_activation_checkpoint, [body, *tensors, *body.captured], like, run=run
     )

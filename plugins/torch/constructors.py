@@ -76,8 +76,10 @@ table.polyfill(torch.Size.__mul__, torch.Size.__rmul__)(
 )
 table.polyfill(torch.Size.__repr__)(lambda self, /: f"torch.Size({list(self)})")
 table.polyfill(torch.Size.__reduce__)(lambda self, /: (torch.Size, (tuple(self),)))
-if "__hash__" in vars(torch.Size):
-    table.polyfill(torch.Size.__hash__)(lambda self, /: hash(tuple(self)))
+for _name in {"__hash__", *[op.method for op in operators.COMPARISONS.values()]} & vars(torch.Size).keys():
+    table.add(
+        vars(torch.Size)[_name], lambda t, /, *args, name=_name: calls.call_real(t, vars(tuple)[name], *args)
+    )
 
 _LEGACY_TYPES: list[Any] = [cls for cls in torch._tensor_classes if not cls.is_sparse]
 for _cls in torch.Tensor, *_LEGACY_TYPES:
