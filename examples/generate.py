@@ -1,6 +1,6 @@
 """Generate text with a traced distilgpt2, and check that eager generates the same.
 
-It needs `transformers`, and downloads the model from the Hugging Face Hub on its first run.
+It needs `transformers` from the `dev` extra, and downloads the model from the Hugging Face Hub.
 """
 
 import argparse
@@ -27,8 +27,8 @@ def greedy(model, prompt, count):
     """Yields each new token. The KV cache is an ordinary object that every call changes."""
     tokens, cache = prompt, None
     for _ in range(count):
-        output = model(input_ids=tokens, past_key_values=cache, use_cache=True)
-        tokens, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
+        output = model(input_ids=tokens, cache=cache, use_cache=True)
+        tokens, cache = output.logits[:, -1:].argmax(-1), output.cache
         yield tokens.item()
 
 
