@@ -1,0 +1,165 @@
+"""Times each case for treetrace and for PyTorch. `python -m bench.run` pairs the two into a table.
+
+This process never traces anything. Each side of a case is timed in a fork of it, and the seconds are
+handed to pytest-benchmark through a clock of our own.
+"""
+
+import gc
+import time
+import timeit
+from collections.abc import Callable
+from typing import Any
+
+import oracle
+import pytest
+import torch
+import torch._dynamo  # Imported once here, rather than by each fork.
+import treetrace
+
+from . import workloads
+from .forking import forked
+from .workloads import MODELS, Workload
+
+ROUNDS = {"treetrace": 2, "pytorch": 1}
+PROGRAMS = {
+    "python_only": (1000,),
+    "nested_conds": (4,),
+    "tree_map": (1000, 10000),
+    "value_branches": (2, 20),
+    "layers": (20, 200),
+    "loop": (200, 2000),
+}
+
+Start = Callable[[str, Workload], Callable[[], Any]]
+
+
+class ReportedTime:
+    """A clock that moves only by what a forked process has measured."""
+
+    now = 0.0
+
+    def read(self) -> float:
+        return self.now
+
+    def record(self, benchmark: Any, rounds: list[float]) -> None:
+        left = iter(rounds)
+
+        def advance() -> None:
+            self.now += next(left)
+
+        benchmark.pedantic(advance, rounds=len(rounds))
+
+
+clock = ReportedTime()
+pytestmark = pytest.mark.benchmark(timer=clock.read)
+both_sides = pytest.mark.parametrize("side", ROUNDS)
+torch.set_num_threads(1)
+
+
+def tracing(**options: Any) -> Start:
+    def start(side: str, work: Workload) -> Callable[[], Any]:
+        if side == "treetrace":
+            traced = treetrace.trace(work.fn, **options)
+        else:
+            traced = torch.compile(work.for_pytorch or work.fn, fullgraph=True, **options)
+        return lambda: traced(**work.inputs)
+
+    return start
+
+
+def exporting(side: str, work: Workload) -> Callable[[], Any]:
+    export = treetrace.export if side == "treetrace" else torch.export.export
+    return lambda: export(work.fn, (), work.inputs)
+
+
+def stubbed(graph: torch.fx.GraphModule, _: Any) -> Callable[..., Any]:
+    """A backend that runs the graph once, and from then on only hands back that result."""
+    kept = []
+
+    def run(*inputs: Any) -> Any:
+        if not kept:
+            kept.append(graph(*inputs))
+        return kept[0]
+
+    return run
+
+
+def check(work: Workload, result: Any) -> None:
+    if isinstance(result, torch.export.ExportedProgram):
+        result = result.module()(**work.inputs)
+    oracle.assert_same((work.plain or work.fn)(**work.inputs), result)
+
+
+def first_calls(side: str, start: Start, work: Workload) -> list[float]:
+    """Each round starts from a process that has paid for its imports but has never seen `work`."""
+
+    def one_round(checked: bool) -> float:
+        job = start(side, work)
+        gc.collect()
+        began = time.process_time()
+        result = job()
+        spent = time.process_time() - began
+        if checked:
+            check(work, result)
+        return spent
+
+    def all_rounds() -> list[float]:
+        start(side, workloads.unrelated_module())()
+        return [forked(lambda i=i: one_round(checked=i == 0)) for i in range(ROUNDS[side])]
+
+    return forked(all_rounds)
+
+
+def later_calls(job: Callable[[], Any], work: Workload) -> list[float]:
+    def all_rounds() -> list[float]:
+        for _ in range(3):
+            result = job()
+        check(work, result)
+        timer = timeit.Timer(job, timer=time.process_time)
+        number = 1
+        while timer.timeit(number) < 0.02:
+            number *= 2
+        return [seconds / number for seconds in timer.repeat(7, number)]
+
+    return forked(all_rounds)
+
+
+def report(benchmark: Any, kind: str, name: str, side: str, rounds: list[float]) -> None:
+    benchmark.group = f"{kind} {name}"
+    benchmark.extra_info.update(kind=kind, name=name, side=side)
+    clock.record(benchmark, rounds)
+
+
+@both_sides
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("kind", ["capture", "dynamic", "export"])
+def test_model(benchmark, kind, name, side):
+    start = exporting if kind == "export" else tracing(backend="eager", dynamic=kind == "dynamic")
+    report(benchmark, kind, name, side, first_calls(side, start, workloads.model(name)))
+
+
+@both_sides
+@pytest.mark.parametrize("name", [*MODELS, "add"])
+def test_cached(benchmark, name, side):
+    work = workloads.add() if name == "add" else workloads.model(name)
+    job = tracing(backend=stubbed, dynamic=False)(side, work)
+    report(benchmark, "cached", "x + y" if name == "add" else name, side, later_calls(job, work))
+
+
+@both_sides
+@pytest.mark.parametrize("name", MODELS)
+def test_whole(benchmark, name, side):
+    work = workloads.model(name)
+    fn = treetrace.trace(work.fn) if side == "treetrace" else work.fn
+    report(benchmark, "whole", name, side, later_calls(lambda: fn(**work.inputs), work))
+
+
+@both_sides
+@pytest.mark.parametrize("name, size", [(name, size) for name, sizes in PROGRAMS.items() for size in sizes])
+def test_program(benchmark, name, size, side):
+    work = getattr(workloads, name)(size)
+    if name == "python_only" and side == "treetrace":
+        count = forked(lambda: treetrace.capture(work.fn, (), work.inputs).stats.instructions)
+        benchmark.extra_info["instructions"] = count
+    rounds = first_calls(side, tracing(backend="eager", dynamic=False), work)
+    report(benchmark, "program", f"{name}({size})", side, rounds)
