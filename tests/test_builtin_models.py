@@ -15,6 +15,7 @@ import itertools
 import os
 import random
 import re
+import sys
 import types
 import warnings
 
@@ -26,7 +27,7 @@ from treetrace.plugins import python, stdlib
 CALLS = int(os.environ.get("TREETRACE_MODEL_CALLS", "2"))
 PRELUDE = """
 import abc, collections, contextvars, functools, io, logging, random, re, struct, threading, types, typing
-import weakref
+import itertools, weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 
 Point = collections.namedtuple("Point", "x y")
@@ -108,6 +109,7 @@ RARE = """
     functools.lru_cache(lambda *args: 1); weakref.ref(KEPT); io.StringIO("a b"); io.BytesIO(b"a b")
     io.TextIOWrapper(io.BytesIO()); random.Random(0); re.compile("a"); re.match("(a)", "a")
     struct.Struct("b"); threading.Lock(); threading.RLock(); threading.local(); contextvars.ContextVar("v")
+    itertools.count(2)
     ExceptionGroup("a", [KeyError(1), ValueError(2)]); OSError(2, "a", "b"); StopIteration(1)
     SyntaxError("a", ("b", 1, 2, "c")); UnicodeDecodeError("a", b"b", 0, 1, "c")
     UnicodeEncodeError("a", "b", 0, 1, "c"); UnicodeTranslateError("a", 0, 1, "c")
@@ -152,7 +154,8 @@ GOOD = """
     mappingproxy.__lt__ mappingproxy.__le__: types.MappingProxyType(Counter("a")); Counter("aa")
     mappingproxy.__gt__ mappingproxy.__ge__: types.MappingProxyType(Counter("a")); Counter("aa")
     OrderedDict.__delitem__ OrderedDict.move_to_end: OrderedDict(a=1, b=2); "a"
-    operator.getitem operator.delitem heapq._heapreplace_max list.remove: [3, 1, 2]; 1
+    operator.getitem operator.delitem list.remove: [3, 1, 2]; 1
+    heapq._heapreplace_max heapq.heapreplace_max: [3, 1, 2]; 1
     operator.lshift: 1; 2
     operator.matmul: Thing(); 2
     list.__add__: [1]; [2]
@@ -189,7 +192,8 @@ GOOD = {
 COVERED_BY = {
     "case_class_statement": "__build_class__",
     "case_abstract_classes": "abc._abc_*",
-    "case_type_expressions": "typing.* collections.abc._CallableGenericAlias GenericAlias.__*check__",
+    "case_type_expressions": "typing.* collections.abc._CallableGenericAlias GenericAlias.__*check__ "
+    "Generic.* TypeVar.* Union.__*item__ Union.__mro_entries__",
     "case_pickling_protocol": "OrderedDict.__reduce__ defaultdict.__reduce__ deque.__reduce__",
     "case_cache_made_inside": "functools._lru_cache_wrapper",
     "case_frames": "sys._getframe frame.* traceback.clear_frames",
@@ -201,9 +205,12 @@ COVERED_BY = {
     "case_iteration_by_index": "iterator",
     "case_counting_elements": "collections._count_elements",
     "refusable_results_that_only_c_can_hold": "code.co_* GenericAlias.__iter__ *IO.__setstate__ "
-    "Struct.pack_into BytesIO.getbuffer Pattern.scanner Struct.iter_unpack string.formatter_*",
+    "Struct.pack_into BytesIO.getbuffer Pattern.scanner Struct.iter_unpack string.formatter_* "
+    "*.__*buffer__",
 }
 PATTERNS = [*" ".join(COVERED_BY.values()).split(), "treetrace.*"]  # Our own callables are no builtins.
+if sys.version_info >= (3, 14):  # The first has no good call, and `catch_warnings` must pair the others.
+    PATTERNS += ["NotImplementedType.__bool__", "warnings._*lock*"]
 
 NAMESPACE = {"__name__": "pool"}
 exec(PRELUDE, NAMESPACE)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,10 +33,11 @@ MADE_INSIDE: Any = object()
 class Key:
     """A key that is not a constant. Unless it goes `by_identity`, comparing it runs the interpreter."""
 
-    __slots__ = ("by_identity", "hash", "tracer", "variable")
+    __slots__ = ("answers", "by_identity", "hash", "tracer", "variable")
 
     def __init__(self, tracer: Tracer, variable: Variable, hash: int, by_identity: bool) -> None:
         self.tracer, self.variable, self.hash, self.by_identity = tracer, variable, hash, by_identity
+        self.answers: dict[Any, bool] | None = None
 
     def __hash__(self) -> int:
         return self.hash
@@ -45,7 +48,26 @@ class Key:
                 return True
             if self.by_identity and other.by_identity:
                 return False
-        return operators.equal(self.tracer, self.variable, key_variable(other))
+        answers = other.answers if type(other) is Key and other.answers is not None else self.answers
+        if answers is None:
+            return operators.equal(self.tracer, self.variable, key_variable(other))
+        pair = id(self), id(other)
+        if pair not in answers:
+            answers[pair] = operators.equal(self.tracer, self.variable, key_variable(other))
+        return answers[pair]
+
+
+@contextlib.contextmanager
+def one_search(t: Tracer, variable: Variable) -> Iterator[Any]:
+    """A host key for a read and then a write, where CPython searches, and so calls `__eq__`, only once."""
+    key = host_key(t, variable)
+    if type(key) is Key:
+        key.answers = {}
+    try:
+        yield key
+    finally:
+        if type(key) is Key:
+            key.answers = None
 
 
 def host_key(t: Tracer, variable: Variable) -> Any:

@@ -124,7 +124,7 @@ def _add_binary(cls: type, name: str, function: Callable[..., Any], reflected: b
 
     @table.model(descriptor)
     def model(t: Tracer, self: Variable, other: Variable, modulus: Variable = NONE, /) -> Variable:
-        if not issubclass(other.cls, accepted):
+        if modulus is NONE and not issubclass(other.cls, accepted):
             return NOT_IMPLEMENTED
         operands = _plain(self), _plain(other)
         if modulus is NONE and any(type(operand) is SymNumberVariable for operand in operands):

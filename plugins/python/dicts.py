@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core.bytecode.expressions import mapping_pairs
+from ...core.errors import Unsupported
 from ...core.protocol import attributes, calls, classes, exceptions, iteration, operators
-from ...core.protocol.keys import host_key, key_variable
-from ...core.state import dicts, reads
+from ...core.protocol.keys import host_key, key_variable, one_search
+from ...core.state import collections, dicts, reads
 from ...core.state.writes import will_mutate, write_slot
 from ...core.tables import Field, ModelTable
 from ...core.tracer import Tracer
@@ -19,11 +20,13 @@ from ...variables import (
     ConstDictVariable,
     IteratorVariable,
     ObjectVariable,
+    SetVariable,
     TupleVariable,
     Variable,
     ViewVariable,
 )
 from ...variables.values import FALSE, NONE, TRUE
+from ..polyfills.mappings import dict_fromkeys
 
 table = ModelTable()
 Mapping = ConstDictVariable
@@ -42,8 +45,11 @@ def _new(t: Tracer, cls: Variable, /, *args: Variable, **kwargs: Variable) -> Va
 @table.model(dict.__init__, dict.update)
 def _update(t: Tracer, self: Mapping, other: Variable | None = None, /, **kwargs: Variable) -> None:
     pairs = [] if other is None else mapping_pairs(t, other)
+    size = len(other.entries) if isinstance(other, Mapping) else None
     for key, value in pairs or ():
         dicts.store(t, self, key, value)
+        if isinstance(other, Mapping) and other.complete and len(other.entries) != size:
+            raise Unsupported("A dict changes while another is updated from it.")
     for index, pair in enumerate(iteration.iterate(t, other)) if pairs is None and other else ():
         if not iteration.is_iterable(t, pair):
             raise exceptions.error(
@@ -66,6 +72,15 @@ def _dict(t: Tracer, other: Variable | None = None, /, **kwargs: Variable) -> Va
     made = ConstDictVariable(dict, {})
     _update(t, made, other, **kwargs)
     return made
+
+
+@table.model(vars(dict)["fromkeys"])
+def _from_keys(t: Tracer, cls: Any, iterable: Any, value: Variable = NONE, /) -> Variable:
+    if getattr(cls, "real", None) is not dict or iterable.cls not in (dict, set, frozenset):
+        return calls.call_real(t, dict_fromkeys, cls, iterable, value)
+    # These already know the hashes of their keys.
+    known = collections.members_in_order if isinstance(iterable, SetVariable) else dicts.complete
+    return ConstDictVariable(dict, dict.fromkeys(known(t, iterable), value))
 
 
 table.add(dict.copy, lambda t, self, /: _dict(t, self))
@@ -115,10 +130,10 @@ def _delete_item(t: Tracer, self: Mapping, key: Variable, /) -> None:
 
 @table.model(dict.setdefault)
 def _set_default(t: Tracer, self: Mapping, key: Variable, default: Variable = NONE, /) -> Variable:
-    where = host_key(t, key)
-    found = dicts.lookup(t, self, where)
-    if found is None:
-        dicts.store(t, self, where, default)
+    with one_search(t, key) as where:
+        found = dicts.lookup(t, self, where)
+        if found is None:
+            dicts.store(t, self, where, default)
     return found or default
 
 
@@ -133,11 +148,11 @@ def _pop(t: Tracer, self: Mapping, key: Variable, default: Variable | None = Non
         if default is None:
             raise exceptions.error(t, KeyError, key)
         return default
-    where = host_key(t, key)
-    found = dicts.lookup(t, self, where) or default
-    if found is None:
-        raise exceptions.error(t, KeyError, key)
-    dicts.delete(t, self, where)
+    with one_search(t, key) as where:
+        found = dicts.lookup(t, self, where) or default
+        if found is None:
+            raise exceptions.error(t, KeyError, key)
+        dicts.delete(t, self, where)
     return found
 
 

@@ -69,6 +69,11 @@ def _add_function_field(field: Any, initial: Callable[..., Variable], accepted: 
     def set_(t: Tracer, function: UserFunctionVariable, value: Variable | None) -> None:
         if field.__name__ == "__annotations__" and operators.is_none(value or NONE):
             value = ConstDictVariable(dict, {})
+        if field.__name__ == "__annotate__":
+            if value is None or not (operators.is_none(value) or calls.is_callable(t, value)):
+                raise exceptions.error(t, TypeError, "__annotate__ must be callable or None")
+            if not operators.is_none(value) and (function.slots or {}).get(_FUNCTION["__annotations__"]):
+                raise Unsupported("A function that has annotations is given another `__annotate__`.")
         if not issubclass((value or NONE).cls, accepted):
             kind = "string" if accepted is str else getattr(accepted, "__args__", [accepted])[0].__name__
             raise exceptions.error(t, TypeError, f"{field.__name__} must be set to a {kind} object")

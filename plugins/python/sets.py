@@ -34,11 +34,14 @@ def _host(t: Tracer, iterable: Variable) -> Any:
 
 def _member(t: Tracer, item: Variable) -> Any:
     """A set that is looked for counts as the frozenset with its members."""
-    return (
-        frozenset(members_of(t, item))
-        if isinstance(item, SetVariable) and item.cls is set
-        else host_key(t, item)
-    )
+    if isinstance(item, SetVariable) and issubclass(item.cls, set):
+        try:
+            return host_key(t, item)
+        except exceptions.Raised as raised:
+            if not exceptions.is_a(raised, TypeError):
+                raise
+        return frozenset(members_of(t, item))
+    return host_key(t, item)
 
 
 def _add_method(base: type, name: str, changes: bool = False) -> None:
@@ -95,10 +98,21 @@ def _change(t: Tracer, self: SetVariable, method: Any, *args: Any) -> Any:
 
 table.add(set.add, lambda t, self, item, /: _change(t, self, set.add, host_key(t, item)))
 table.add(set.discard, lambda t, self, item, /: _change(t, self, set.discard, _member(t, item)))
-table.add(set.remove, lambda t, self, item, /: _change(t, self, set.remove, _member(t, item)))
 table.add(
     set.__new__, lambda t, cls, /, *args, **kwargs: SetVariable(classes.subtype_to_make(t, cls, set), set())
 )
+
+
+@table.model(set.remove)
+def _remove(t: Tracer, self: SetVariable, item: Variable, /) -> None:
+    members, key = members_of(t, self), _member(t, item)
+    will_mutate(t, self)
+    try:
+        members.remove(key)
+    except KeyError as error:
+        if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
+            raise  # It came from our own code, through a key.
+        raise exceptions.error(t, KeyError, item) from None
 
 
 @table.model(set.pop)

@@ -76,12 +76,6 @@ table.represent(
     VariableKind(rebuild=lambda t, self: (_make_partial, [attributes.class_of(t, self), *_parts(t, self)])),
     _PARTIAL,
 )
-if "__get__" in vars(_PARTIAL):
-    table.polyfill(_PARTIAL.__get__)(
-        lambda self, obj, owner=None, /: (
-            self if obj is None or _PARTIAL_IS_NO_METHOD else types.MethodType(self, obj)
-        )
-    )
 
 
 @table.polyfill(_PARTIAL.__repr__)
@@ -244,6 +238,18 @@ def _bind(t: Tracer, self: Variable, obj: Variable, owner: Variable | None = Non
     if obj.cls is types.NoneType and (owner is None or owner.cls is types.NoneType):
         raise exceptions.error(t, TypeError, "__get__(None, None) is invalid")
     return self if obj.cls is types.NoneType else calls.call_real(t, types.MethodType, self, obj)
+
+
+def _bind_partial(t: Tracer, self: Variable, obj: Variable, owner: Variable | None = None, /) -> Variable:
+    if _PARTIAL_IS_NO_METHOD and obj.cls is not types.NoneType:
+        raise Unsupported(
+            "A partial is used as a method, which Python 3.13 warns of.", "Make it a staticmethod."
+        )
+    return _bind(t, self, obj, owner)
+
+
+if "__get__" in vars(_PARTIAL):
+    table.add(_PARTIAL.__get__, _bind_partial)
 
 
 @table.model(Wrapper)

@@ -21,6 +21,7 @@ from ...core.tables import Field, ModelTable, VariableKind
 from ...core.tracer import Tracer
 from ...variables import BoxedVariable, ConstantVariable, ConstDictVariable, ObjectVariable, Source, Variable
 from ...variables.values import NONE
+from ..python.containers import position
 
 table = ModelTable()
 _typing: Any = typing
@@ -59,6 +60,15 @@ def _import(
     return imports.import_module(t, folding.scalar(t, name), None, folding.to_python(t, fromlist), 0)
 
 
+_inspect: Any = inspect
+if hasattr(inspect, "_shadowed_dict_from_weakref_mro_tuple"):
+    # `getattr_static` caches by weak references, whose hashes no guard can follow. This skips the cache.
+    _uncached = _inspect._shadowed_dict_from_weakref_mro_tuple.__wrapped__
+    table.polyfill(_inspect._shadowed_dict)(
+        lambda klass: _uncached(*[lambda base=base: base for base in _inspect._static_getmro(klass)])
+    )
+
+
 def _frame_at(t: Tracer, frame: Any, depth: int) -> Variable:
     while frame is not None and (frame.function.globals.fixed or (depth := depth - 1) >= 0):
         frame = frame.caller
@@ -69,9 +79,7 @@ def _frame_at(t: Tracer, frame: Any, depth: int) -> Variable:
     return made
 
 
-table.add(
-    sys._getframe, lambda t, depth=None, /: _frame_at(t, t.frame, folding.scalar(t, depth) if depth else 0)
-)
+table.add(sys._getframe, lambda t, depth=None, /: _frame_at(t, t.frame, position(t, depth) if depth else 0))
 if hasattr(sys, "_getframemodulename"):
     table.polyfill(sys._getframemodulename)(lambda depth=0: sys._getframe(depth).f_globals.get("__name__"))
 _FRAME_FIELDS: dict[str, Callable[..., Variable]] = {

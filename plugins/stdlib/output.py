@@ -129,6 +129,8 @@ def _warn(
     stacklevel: Variable = _ONE,
     source: Variable = NONE,
 ) -> None:
+    if getattr(warnings, "_use_context", False):
+        raise Unsupported("Warnings are filtered by context, with `-X context_aware_warnings`.")
     if not issubclass(message.cls, str | Warning):
         raise Unsupported("The message of a warning is neither a str nor a Warning.", "Pass its `str`.")
     if issubclass(message.cls, Warning):
@@ -167,13 +169,19 @@ def _warn(
     defer(t, f"warn {pattern_text[:60]!r}", _issue, message, category, *where, names)
 
 
-table.model(
-    *[
-        getattr(warnings, name)
-        for name in ("_filters_mutated", "_filters_mutated_lock_held", "_acquire_lock", "_release_lock")
-        if hasattr(warnings, name)
-    ]
-)(lambda t: None)
+def _step_lock(t: Tracer, step: int) -> None:
+    depth = t.memo.get("warnings lock", 0)
+    if step <= 0 and not depth:
+        raise Unsupported("The lock of `warnings` is used, but the trace did not acquire it.")
+    t.memo["warnings lock"] = depth + step
+
+
+if hasattr(warnings, "_acquire_lock"):
+    table.add(_warnings._acquire_lock, lambda t: _step_lock(t, 1))
+    table.add(_warnings._filters_mutated_lock_held, lambda t: _step_lock(t, 0))
+    table.add(_warnings._release_lock, lambda t: _step_lock(t, -1))
+else:
+    table.add(_warnings._filters_mutated, lambda t: None)
 
 
 @table.model(logging.Logger.isEnabledFor)
