@@ -27,7 +27,12 @@ def prepare_for_compiler(t: Tracer) -> None:
         for symbol in list(t.shapes.sources):
             if t.shapes.env.replace(symbol) == symbol:
                 formulas.node_for(t, symbol)
-    if any(isinstance(v, TensorVariable) and v.storage and v.storage.written for v in t.outside.values()):
+    written = [
+        v for v in t.outside.values() if isinstance(v, TensorVariable) and v.storage and v.storage.written
+    ]
+    for tensor in written if t.shapes is not None and t.shapes.sources else ():
+        inputs.require_unshared(t, tensor, "is written in place by a graph with dynamic shapes")
+    if written:
         inputs.guard_sharing(t)
     settings = torch._C._dynamo.guards.GlobalStateGuard()
     t.guards.append((called(settings.check), HOLDS, None))

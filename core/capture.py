@@ -45,7 +45,12 @@ class Recapture:
     new: str
 
     def __str__(self) -> str:
-        return f"`{self.guard.subject}` changed from {self.old} to {self.new} (the guard: {self.guard})"
+        change = f"`{self.guard.subject}` changed from {self.old} to {self.new}"
+        return (
+            change
+            if len(self.old) > 30 and self.old in str(self.guard)
+            else f"{change} (the guard: {self.guard})"
+        )
 
 
 class Capture:

@@ -9,11 +9,12 @@ from typing import Any
 
 from ..core.errors import Unsupported
 from ..core.hookspecs import hookimpl
-from ..core.protocol import exceptions, folding
+from ..core.protocol import exceptions, folding, operators
 from ..core.state import reads
 from ..core.tables import Field, VariableKind
 from ..core.tracer import Tracer
-from ..variables import NativeVariable, ObjectVariable, TupleVariable, Variable
+from ..variables import NativeVariable, ObjectVariable, TensorVariable, TupleVariable, Variable
+from ..variables.values import NOT_IMPLEMENTED
 
 # What is not a function of its arguments alone.
 _IMPURE = (
@@ -31,6 +32,7 @@ _IMPURE = (
     "print",
     "datetime",
 )
+_OPERATORS = {op.method for op in (*operators.BINARY.values(), *operators.COMPARISONS.values())}
 _LARGEST_GUARDED = 2**20
 
 
@@ -63,7 +65,11 @@ def _known(t: Tracer, value: Variable) -> Variable:
 
 
 def _folded(function: Any) -> Callable[..., Variable]:
+    defers = getattr(function, "__name__", None) in _OPERATORS
+
     def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+        if defers and len(args) == 2 and isinstance(args[1], TensorVariable):
+            return NOT_IMPLEMENTED  # A tensor's `__array_priority__` makes NumPy give it the operator.
         bridge = folding.Bridge(t, proxies=False)
         values, named = (
             [bridge.over(_known(t, arg)) for arg in args],

@@ -76,6 +76,8 @@ OLD_STYLES = {
     "data": lambda: write_data,
     "new": lambda: lambda x: x.data.new(x.size(0), 2).fill_(1).type_as(x).type(torch.LongTensor),
     "numpy on sizes": lambda: lambda x: x / np_root(x),
+    "numpy scalar first": lambda: lambda x: numpy.sqrt(x.size(1)) * x,
+    "moved to its own device": lambda: lambda x, layer=nn.Linear(3, 2): layer.to(x.device)(x),
     "FloatTensor": lambda: lambda x: x * torch.FloatTensor([2]) + torch.FloatTensor(3).zero_(),
     "LSTM": lambda: nn.LSTM(3, 2),
     "GRU": lambda: nn.GRU(3, 2, bidirectional=True),
@@ -97,6 +99,14 @@ def test_old_styles(name):
         return [f(torch.rand(size, 3)) for size in (2, 2, 4)]
 
     oracle.check(scenario)
+
+
+def test_packed_sequences_are_right_or_refused():
+    def fn(x, rnn):
+        packed = nn.utils.rnn.pack_padded_sequence(x, [3, 2], batch_first=True)
+        return rnn(packed)[1]
+
+    oracle.check(lambda wrap: wrap(fn)(torch.rand(2, 3, 4), nn.GRU(4, 2)), refusable=True)
 
 
 def test_capture_leaves_a_training_model_alone():

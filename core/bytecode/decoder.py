@@ -149,7 +149,7 @@ class Code:
             steps.append(("CALL_KW", argument))
         after = self.at(following)
         for step in reversed(steps[1:]):
-            after = _step(offset, *step, after)
+            after = _step(offset, step[0], step[1], after)
         return _step(offset, steps[0][0], steps[0][1], after, inst)
 
     def _jump(self, offset: int, name: str, distance: int, following: int) -> tuple[str, Any]:

@@ -30,7 +30,7 @@ def joint_graph(program: ExportedProgram) -> torch.fx.GraphModule:
     graph = module.graph
     for node, spec in zip(graph.find_nodes(op="placeholder"), joint.graph_signature.input_specs):
         if spec.kind is InputKind.CONSTANT_TENSOR:  # The caller has no way to pass these.
-            module.register_buffer(node.name, joint.constants[spec.target])  # type: ignore[]
+            module.register_buffer(node.name, joint.constants[spec.target])
             with graph.inserting_before(next(other for other in graph.nodes if other.op != "placeholder")):
                 node.replace_all_uses_with(graph.get_attr(node.name), propagate_meta=True)
             graph.erase_node(node)

@@ -17,8 +17,7 @@ class Writer:
 
     def literal(self, value: Any) -> str:
         """An expression for this very object."""
-        kind = type(value)
-        if value is None or kind is bool or (kind is int and -6 < value < 257):
+        if value is None or type(value) is bool:
             return repr(value)
         name = self._names.get(id(value))
         if name is None:

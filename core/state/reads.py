@@ -181,7 +181,7 @@ def read_namespace(t: Tracer, namespace: dict[str, Any], source: Source) -> Cons
     if isinstance(known, ConstDictVariable):
         pin(t, known) if known.source.form not in _CERTAIN else None  # type: ignore[union-attr]
         return known
-    return adopt(t, ConstDictVariable(type(namespace), {}, False), namespace, source)  # type: ignore[no-any-return]
+    return adopt(t, ConstDictVariable(type(namespace), {}, False), namespace, source)
 
 
 _CERTAIN = PINNED, sources.GLOBALS, sources.CLASS_DICT
@@ -311,7 +311,7 @@ def _read_method(t: Tracer, value: Any, source: Source) -> Variable:
         value.__self__,
         Source(ATTRIBUTE, source, "__self__", "self" if source.form is sources.ROOT else None),
     )
-    return adopt(t, MethodVariable(types.MethodType, function, receiver), value, source)  # type: ignore[no-any-return]
+    return adopt(t, MethodVariable(types.MethodType, function, receiver), value, source)
 
 
 def _read_slice(t: Tracer, value: slice, source: Source) -> Variable:
@@ -352,7 +352,7 @@ def _read_dict(t: Tracer, value: Any, source: Source) -> Variable:
 def _read_view(t: Tracer, value: Any, source: Source) -> Variable:
     t.guards.append((source, TYPE, type(value)))
     mapping = read(t, behind(value), called(behind, source))
-    return adopt(t, ViewVariable(type(value), mapping), value, source)  # type: ignore[no-any-return]
+    return adopt(t, ViewVariable(type(value), mapping), value, source)
 
 
 def _read_instance(t: Tracer, value: Any, source: Source) -> Variable:
@@ -370,7 +370,8 @@ def _read_instance(t: Tracer, value: Any, source: Source) -> Variable:
         return _read_container(t, value, source)
     t.guards.append((source, TYPE, cls))
     variable = kind.read(t, value, source) if kind.read else kind.variable(cls)
-    return adopt(t, variable, value, source) if isinstance(variable, ObjectVariable) else variable
+    is_new = isinstance(variable, ObjectVariable) and variable.source is None
+    return adopt(t, variable, value, source) if is_new else variable  # type: ignore[type-var]
 
 
 _CONTAINERS = torch.Tensor, dict, tuple, list, deque, set, frozenset, *BOXED
@@ -393,7 +394,7 @@ def _read_container(t: Tracer, value: Any, source: Source) -> Variable:
     else:
         unbox = next(_UNBOX[base] for base in BOXED if issubclass(cls, base))
         variable = BoxedVariable(cls, UnreadConstant(unbox(value), called(unbox, source), t.guard_value))
-    return adopt(t, variable, value, source)  # type: ignore[no-any-return]
+    return adopt(t, variable, value, source)
 
 
 def _refuse(t: Tracer, value: Any, source: Source) -> Variable:

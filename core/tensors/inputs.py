@@ -104,14 +104,13 @@ def guard_sharing(t: Tracer) -> None:
     )
 
 
-def require_unshared(t: Tracer, tensor: TensorVariable) -> None:
-    """An input has come to require grad, which would spread to any other that is a view of the same
-    tensor.
-    """
-    guard_sharing(t)
+def require_unshared(t: Tracer, tensor: TensorVariable, why: str) -> None:
+    """Refuse if an input shares memory with another. `why` says what is done to it."""
     for row, other in t.tensor_guards:
-        if other is not tensor.real and metadata.storage_id(other) == metadata.storage_id(tensor.real):
-            raise UnsupportedValue(
-                f"`{tensor.source}` is written in place with a gradient, "
-                f"and shares memory with `{row.source}`."
-            )
+        if (
+            other is not tensor.real
+            and other.numel()
+            and metadata.storage_id(other) == metadata.storage_id(tensor.real)
+        ):
+            reason = f"`{tensor.source}` {why}, and shares memory with `{row.source}`."
+            raise UnsupportedValue(reason, "Pass a clone of one of them.")

@@ -181,6 +181,8 @@ def observing_mode() -> Any:
                     )
                 if self.quick and (result := shortcuts.answer(self, func, args, kwargs)) is not None:
                     return result
+            if func is torch.ops.aten._pack_padded_sequence.default:
+                raise NotImplementedError("torch's fake kernel gives the batch sizes a wrong dtype")
             if func is torch.ops.aten.convolution.default and self.shape_env is not None:
                 with self.shape_env.suppress_guards():  # It asks about sizes only to choose among kernels.
                     return self.dispatch(func, types, args, kwargs)

@@ -289,7 +289,10 @@ def _apply_writes(
         if gained_history:
             root = tensor.base or tensor
             if root.source is not None:
-                t.final_checks.append(functools.partial(inputs.require_unshared, t, root))
+                # It would spread to any other input that is a view of the same tensor.
+                why = "comes to require grad in place"
+                t.final_checks.append(functools.partial(inputs.require_unshared, t, root, why))
+                t.final_checks.append(functools.partial(inputs.guard_sharing, t))
             for other in root, *[view for view in tensor.storage.views or () if view.base is root]:
                 if not other.meta.requires_grad:
                     set_meta(t, other, metadata.changed(t, other.meta, requires_grad=True, is_leaf=False))

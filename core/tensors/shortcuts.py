@@ -93,7 +93,7 @@ def _pointwise(mode: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
         (value.dtype, min(value.dim(), 1)) if isinstance(value, torch.Tensor) else value for value in values
     ]
     dtype = _result_dtype(func, torch.get_default_dtype(), tuple(kwargs), *described)
-    return None if shape is None or dtype is None else _new(mode, shape, dtype, tensors[0].fake_device)  # type: ignore[attr-defined]
+    return None if shape is None or dtype is None else _new(mode, shape, dtype, tensors[0].fake_device)
 
 
 def _alike(first: Any, *others: Any) -> bool:

@@ -7,14 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._functorch.eager_transforms
 
 from ...core.bytecode import frames
-from ...core.errors import UnsupportedValue
+from ...core.errors import UnsupportedCall, UnsupportedValue
 from ...core.protocol import attributes, calls, folding, imports
 from ...core.state import reads
-from ...core.tables import ModelTable
+from ...core.tables import ModelTable, VariableKind
 from ...core.tracer import Tracer
-from ...variables import ConstantVariable, ObjectVariable, Variable
+from ...variables import ConstantVariable, ObjectVariable, Source, Variable
 from ...variables.values import FALSE, TRUE
 
 table = ModelTable()
@@ -91,3 +92,51 @@ def _constant_result(function: Any) -> Callable[..., Variable]:
         return bridge.back(bridge.run(function, *values, **named), pin=True)
 
     return model
+
+
+def _read_script(t: Tracer, value: Any, source: Source) -> Variable:
+    reason = f"`{source}` is TorchScript, which has no bytecode to trace."
+    raise UnsupportedValue(reason, "Trace the module or function from before it was scripted.")
+
+
+table.represent(
+    VariableKind(read=_read_script), torch.jit.ScriptModule, torch._C.ScriptFunction, torch._C.ScriptMethod
+)
+
+
+def _refuse(reason: str, hint: str, *targets: Any) -> None:
+    """Name the feature, where inlining would stop at some C function deep inside it."""
+
+    @table.model(*targets)
+    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+        raise UnsupportedCall(reason, hint)
+
+
+_transforms: Any = torch._functorch.eager_transforms
+_refuse(
+    "A torch.func transform other than vmap is used.",
+    "Return the loss, and differentiate it outside.",
+    *[
+        getattr(_transforms, name)
+        for name in (
+            "grad_impl",
+            "grad_and_value_impl",
+            "vjp",
+            "jvp",
+            "_vjp_with_argnums",
+            "_jvp_with_argnums",
+        )
+    ],
+)
+_refuse(
+    "A module has a full backward hook.",
+    "Remove the hook, or register it on a module around the traced one.",
+    torch.utils.hooks.BackwardHook,
+)
+_refuse(
+    "The random generator is seeded or set inside the traced function.",
+    "Seed it before the call.",
+    torch.manual_seed,
+    torch.seed,
+    torch.set_rng_state,
+)

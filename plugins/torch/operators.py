@@ -33,6 +33,7 @@ _QUERIES = _LAYOUT_QUERIES | set(
     is_inference is_same_size get_device result_type can_cast promote_types has_names dense_dim
     broadcast_shapes is_distributed cudnn_is_acceptable _use_cudnn_rnn_flatten_weight
     _is_functional_tensor
+    _has_compatible_shallow_copy_type
     """.split()
 )
 # These reach what a graph does not hold: memory, the autograd engine, or Python objects.

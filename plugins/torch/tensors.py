@@ -147,6 +147,8 @@ def _set_grad(t: Tracer, tensor: TensorVariable, value: Variable | None) -> None
 
 
 def _set_data(t: Tracer, tensor: TensorVariable, value: Variable | None) -> None:
+    if value is tensor:
+        return
     if not (isinstance(value, TensorVariable) and t.options.eager and t.scope is None):
         raise Unsupported(
             "`.data` is assigned to.", "Write in place instead: `with torch.no_grad(): x.copy_(y)`."
