@@ -204,13 +204,21 @@ def native_getter(owner: type) -> Callable[..., Variable | None]:
     return _GETTERS.get(owner, generic_get)
 
 
+def _slot_owner(method: Any, name: str, cls: type) -> Any:
+    """The C type whose slot `method` is. None for another, as in `__setattr__ = dict.__setitem__`."""
+    if method.cls is types.WrapperDescriptorType and method.value.__name__ == name:
+        owner = method.value.__objclass__
+        return owner if type.__subclasscheck__(owner, cls) else None
+    return None
+
+
 def getter_of(t: Tracer, kind: ClassVariable) -> Any:
     """The function that looks up attributes for instances of a class."""
     if kind.getter is not None:
         return kind.getter
     method = lookup(t, kind.real, "__getattribute__")
-    if isinstance(method, ConstantVariable) and method.cls is types.WrapperDescriptorType:
-        kind.getter = native_getter(method.value.__objclass__)
+    if owner := _slot_owner(method, "__getattribute__", kind.real):
+        kind.getter = native_getter(owner)
     else:
         kind.getter = _custom_get
     return kind.getter
@@ -257,10 +265,11 @@ def missing(t: Tracer, obj: Variable, name: str) -> exceptions.Raised:
 
 def assign(t: Tracer, obj: Variable, name: str, value: Variable | None) -> None:
     """`obj.name = value`, or `del obj.name` for None."""
-    method = lookup(t, obj.cls, "__delattr__" if value is None else "__setattr__")
+    slot = "__delattr__" if value is None else "__setattr__"
+    method = lookup(t, obj.cls, slot)
     assert method is not None
-    if type(method) is ConstantVariable and method.cls is types.WrapperDescriptorType:
-        native_getter(method.value.__objclass__)
+    if owner := _slot_owner(method, slot, obj.cls):
+        native_getter(owner)
         generic_set(t, obj, name, value)
     else:
         calls.call_special(t, method, obj, ConstantVariable(name), *([value] if value else []))

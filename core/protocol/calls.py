@@ -100,7 +100,7 @@ def call_native(t: Tracer, target: Any, args: list[Variable], kwargs: Keywords) 
     row = t.models.get(id(target))
     model = row[0] if row else model_of(t, target)
     if type(target) in _METHOD_TYPES and not (args and issubclass(args[0].cls, target.__objclass__)):
-        raise _wrong_receiver(t, target, args)
+        raise wrong_receiver(t, target, args)
     if model is None:
         return _call_polyfilled_class(t, target, args, kwargs)
     return run_model(t, model, target, args, kwargs)
@@ -117,7 +117,7 @@ def run_model(t: Tracer, model: Any, target: Any, args: list[Variable], kwargs: 
     raise _wrong_arguments(t, target, args, kwargs)
 
 
-def _wrong_receiver(t: Tracer, target: Any, args: list[Variable]) -> exceptions.Raised:
+def wrong_receiver(t: Tracer, target: Any, args: list[Variable]) -> exceptions.Raised:
     name, owner = target.__name__, target.__objclass__.__name__
     if not args:
         return exceptions.error(t, TypeError, f"unbound method {owner}.{name}() needs an argument")

@@ -374,6 +374,11 @@ def _require_python_state(kind: type) -> None:
 
 def _slot_names(kind: type) -> list[str]:
     # copyreg has a function for this, but it caches its answer on the class: a side effect.
+    cached = kind.__dict__.get("__slotnames__", MISSING)
+    if cached is not MISSING:
+        if not isinstance(cached, list):
+            refuse("`__slotnames__` is not a list.")
+        return list(cached)
     names = []
     for base in kind.__mro__:
         declared = base.__dict__.get("__slots__", ())

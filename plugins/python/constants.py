@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ...core.errors import Unsupported
 from ...core.protocol import attributes, calls, classes, exceptions, folding, iteration, operators
 from ...core.state import reads
 from ...core.tables import ModelTable, VariableKind
@@ -29,6 +30,7 @@ from ...variables import (
     Variable,
 )
 from ...variables.values import NONE, NOT_IMPLEMENTED
+from ..polyfills._common import SINCE_3_14
 from ..polyfills.builtins import sum_complex
 from ..polyfills.builtins import table as polyfills
 
@@ -349,7 +351,11 @@ table.add(operator.delitem, lambda t, obj, key, /: operators.set_item(t, obj, ke
 def _pow(t: Tracer, /, base: Variable, exp: Variable, mod: Variable = NONE) -> Variable:
     if operators.is_none(mod):
         return operators.binary(t, operators.BINARY["**"], base, exp)
-    if type(base) is ObjectVariable and (method := attributes.lookup(t, base.cls, "__pow__")):
+    if SINCE_3_14 and isinstance(attributes.lookup(t, exp.cls, "__rpow__"), ObjectVariable):
+        raise Unsupported("`pow` is given a modulus, and an exponent that has its own `__rpow__`.")
+    if type(base) in (ObjectVariable, BoxedVariable) and (
+        method := attributes.lookup(t, base.cls, "__pow__")
+    ):
         if (result := calls.call_special(t, method, base, exp, mod)).cls is not types.NotImplementedType:
             return result
     return folding.fold(t, pow, [base, exp, mod], {})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 import types
 from collections import deque
@@ -18,13 +19,16 @@ from ...variables import (
     ConstantVariable,
     IteratorVariable,
     ListVariable,
+    ObjectVariable,
     SliceVariable,
     Source,
+    TensorVariable,
     TupleVariable,
     Variable,
 )
 from ...variables.sources import ITEM, called
 from ...variables.values import NONE
+from ..polyfills._common import Iterator, complaint
 
 table = ModelTable()
 
@@ -181,14 +185,49 @@ for _base in list, deque:
     _add_changing(_base)
 
 
+def _asks_length(build: type) -> bool:
+    """Whether `build(iterable)` asks for the length of `iterable`, which varies between releases."""
+    probe = type("Probe", (), {"__iter__": lambda self: iter(()), "__len__": lambda self: -1})
+    return bool(complaint(build, probe()))
+
+
+_ASKS_LENGTH = {base: _asks_length(base) for base in (list, tuple)}
+
+
+def _sized_up(t: Tracer, base: type, iterable: Variable) -> Variable:
+    """C asks an iterable for its length, to make room. Where Python code answers, that can be noticed."""
+    if not _ASKS_LENGTH[base] or isinstance(iterable, TensorVariable | ConstantVariable):
+        return iterable
+    method = attributes.lookup(t, iterable.cls, "__len__") or attributes.lookup(
+        t, iterable.cls, "__length_hint__"
+    )
+    if not isinstance(method, ObjectVariable):
+        return iterable
+    iterator = iteration.get_iterator(t, iterable)
+    calls.call_real(t, operator.length_hint, iterable)
+    return calls.call_real(t, _Rest, iterator) if type(iterator) is ObjectVariable else iterator
+
+
+class _Rest(Iterator):
+    """Spares an iterator a second call of its `__iter__`."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+
+    def __next__(self) -> Any:
+        return next(self.source)
+
+
 @table.model(list)
 def _list(t: Tracer, iterable: Variable | None = None, /) -> Variable:
-    return ListVariable(list, [] if iterable is None else iteration.unpack(t, iterable))
+    return ListVariable(list, [] if iterable is None else iteration.unpack(t, _sized_up(t, list, iterable)))
 
 
 @table.model(tuple)
 def _tuple(t: Tracer, iterable: Variable | None = None, /) -> Variable:
-    return TupleVariable(tuple, ()) if iterable is None else iteration.as_tuple(t, iterable)
+    return (
+        TupleVariable(tuple, ()) if iterable is None else iteration.as_tuple(t, _sized_up(t, tuple, iterable))
+    )
 
 
 @table.model(tuple.__new__)
@@ -223,7 +262,10 @@ table.add(list.copy, lambda t, self, /: ListVariable(list, list(items_of(t, self
 
 @table.model(list.extend)
 def _extend(t: Tracer, self: ListVariable, iterable: Variable, /) -> None:
-    for item in list(items_of(t, self)) if iterable is self else iteration.iterate(t, iterable):
+    items = (
+        list(items_of(t, self)) if iterable is self else iteration.iterate(t, _sized_up(t, list, iterable))
+    )
+    for item in items:
         collections.append(t, self, item)
     t.check_size(len(self.items or ()))
 

@@ -22,6 +22,8 @@ from ...variables.values import NONE
 
 table = ModelTable()
 
+_FORGETFUL = ImportError, AttributeError, NameError  # `__init__` clears the fields that it is not given.
+
 
 def _fill_special_fields(
     t: Tracer, exception: ObjectVariable, base: type, args: Sequence[Variable], kwargs: dict[str, Variable]
@@ -37,6 +39,8 @@ def _fill_special_fields(
     for field in exceptions.special_fields(base):
         if field.__get__(real) is not None:
             write_slot(t, exception, field, bridge.back(field.__get__(real)))
+        elif issubclass(base, _FORGETFUL):
+            write_slot(t, exception, field, NONE)
 
 
 def _parses_in_init(t: Tracer, cls: type) -> bool:
@@ -74,6 +78,9 @@ def _add_class(base: Any) -> None:
             and not issubclass(base, AttributeError | NameError | BaseExceptionGroup)
         ):
             _fill_special_fields(t, self, base, args, kwargs)
+        elif issubclass(base, _FORGETFUL):
+            for field in exceptions.special_fields(base):
+                write_slot(t, self, field, NONE)
 
     def text(t: Tracer, self: ObjectVariable, /) -> Variable:
         bridge, real = folding.Bridge(t), base.__new__(base)

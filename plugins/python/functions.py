@@ -123,11 +123,12 @@ def _get(t: Tracer, self: Variable, obj: Variable, owner: Variable = NONE, /) ->
     if self.cls is types.ClassMethodDescriptorType or (
         self.cls in _C_CALLABLES and not operators.is_none(obj)
     ):
-        wanted = folding.scalar(t, self).__objclass__
-        if not issubclass(kind.real if self.cls is types.ClassMethodDescriptorType else obj.cls, wanted):
-            raise exceptions.error(
-                t, TypeError, f"the descriptor for '{wanted.__name__}' objects doesn't apply here"
-            )
+        real, by_class = folding.scalar(t, self), self.cls is types.ClassMethodDescriptorType
+        if by_class and not issubclass(kind.real, real.__objclass__):
+            text = f"descriptor '{real.__name__}' requires a subtype of '{real.__objclass__.__name__}'"
+            raise exceptions.error(t, TypeError, f"{text} but received '{kind.real.__name__}'")
+        if not by_class and not issubclass(obj.cls, real.__objclass__):
+            raise calls.wrong_receiver(t, real, [obj])
     return attributes.bind(t, self, None if operators.is_none(obj) else obj, kind)
 
 
@@ -225,9 +226,13 @@ def _combined_hash(receiver: object, function: object) -> int:
 
 for _cls in types.MethodType, types.BuiltinMethodType, types.MethodWrapperType:
     _add_method_type(_cls)
-table.polyfill(types.MethodType.__repr__)(
-    lambda self, /: f"<bound method {getattr(self.__func__, '__qualname__', '?')} of {self.__self__!r}>"
-)
+
+
+@table.polyfill(types.MethodType.__repr__)
+def _method_repr(self: Any, /) -> str:
+    function = self.__func__
+    name = getattr(function, "__qualname__" if hasattr(function, "__qualname__") else "__name__", None)
+    return f"<bound method {name if isinstance(name, str) else '?'} of {self.__self__!r}>"
 
 
 def _set_contents(t: Tracer, cell: CellVariable, value: Variable | None) -> None:
