@@ -157,6 +157,7 @@ GOOD = """
     operator.getitem operator.delitem list.remove: [3, 1, 2]; 1
     heapq._heapreplace_max heapq.heapreplace_max: [3, 1, 2]; 1
     operator.lshift: 1; 2
+    partial.__get__: functools.partial(max); None; int
     operator.matmul: Thing(); 2
     list.__add__: [1]; [2]
     bytes.fromhex: bytes; "61"

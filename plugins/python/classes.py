@@ -5,6 +5,7 @@ from __future__ import annotations
 import _abc  # type: ignore[import-not-found, unused-ignore]
 import builtins
 import types
+from inspect import TPFLAGS_IS_ABSTRACT
 from typing import Any
 
 from ...core.bytecode import frames
@@ -138,6 +139,21 @@ def _add_real_field(field: Any) -> None:
 
 for _name in "name qualname base basicsize itemsize dictoffset weakrefoffset flags text_signature".split():
     _add_real_field(_TYPE[f"__{_name}__"])
+
+
+_real_flags = table.rows[id(_TYPE["__flags__"])][1].get
+
+
+def _flags(t: Tracer, cls: Any) -> Variable:
+    """Setting `__abstractmethods__` sets a flag, but the trace's writes do not reach the real class."""
+    flags: Variable = _real_flags(t, cls)
+    if cls.source is not None and "__abstractmethods__" not in (cls.dict.changes or ()):
+        return flags
+    abstract = operators.truth(t, dicts.lookup(t, cls.dict, "__abstractmethods__") or NONE)
+    return ConstantVariable(folding.scalar(t, flags) & ~TPFLAGS_IS_ABSTRACT | abstract * TPFLAGS_IS_ABSTRACT)
+
+
+table.add(_TYPE["__flags__"], Field(_flags))
 
 
 def _add_stored_field(name: str) -> None:

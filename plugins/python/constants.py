@@ -139,6 +139,14 @@ def _add_unary(cls: type, name: str, function: Callable[..., Any]) -> None:
 
     @table.model(descriptor)
     def model(t: Tracer, self: Variable, /, *args: Variable) -> Variable:
+        if (
+            function is format
+            and type(self) is BoxedVariable
+            and len(args) == 1
+            and issubclass(args[0].cls, str)
+        ):
+            if not folding.scalar(t, args[0]):
+                return operators.to_text(t, self, "__str__")
         if type(self) is not SymNumberVariable:
             return folding.fold(t, descriptor, [_plain(self), *args], {})
         if function in (repr, format):

@@ -75,9 +75,11 @@ def _dict(t: Tracer, other: Variable | None = None, /, **kwargs: Variable) -> Va
 
 
 @table.model(vars(dict)["fromkeys"])
-def _from_keys(t: Tracer, cls: Any, iterable: Any, value: Variable = NONE, /) -> Variable:
-    if getattr(cls, "real", None) is not dict or iterable.cls not in (dict, set, frozenset):
-        return calls.call_real(t, dict_fromkeys, cls, iterable, value)
+def _from_keys(t: Tracer, cls: Any, /, *args: Any) -> Variable:
+    plain = getattr(cls, "real", None) is dict and len(args) in (1, 2)
+    if not plain or args[0].cls not in (dict, set, frozenset):
+        return calls.call_real(t, dict_fromkeys, cls, *args)
+    iterable, value = (*args, NONE)[:2]
     # These already know the hashes of their keys.
     known = collections.members_in_order if isinstance(iterable, SetVariable) else dicts.complete
     return ConstDictVariable(dict, dict.fromkeys(known(t, iterable), value))
@@ -117,7 +119,7 @@ def _get(t: Tracer, self: Mapping, key: Variable, default: Variable = NONE, /) -
     return dicts.lookup(t, self, host_key(t, key)) or default
 
 
-@table.model(*_methods("__setitem__"))
+@table.model(OrderedDict.__setitem__)
 def _set_item(t: Tracer, self: Mapping, key: Variable, value: Variable, /) -> None:
     dicts.store(t, self, host_key(t, key), value)
 
@@ -190,6 +192,33 @@ def _move_to_end(t: Tracer, self: Mapping, /, key: Variable, last: Variable = TR
     will_mutate(t, self)
     entries.move_to_end(where, operators.truth(t, last))  # type: ignore[attr-defined]
     self.reordered = self.source is not None
+
+
+def _spare_ordered(name: str) -> None:
+    """A method of dict changes an OrderedDict behind the back of its own list of keys."""
+    general = table.rows[id(vars(dict)[name])][1]
+
+    @table.model(vars(dict)[name])
+    def model(t: Tracer, self: Mapping, /, *args: Variable, **kwargs: Variable) -> Variable:
+        if self.cls is not dict and issubclass(self.cls, OrderedDict):
+            raise Unsupported(
+                f"`dict.{name}` is used on an OrderedDict.", "Use the OrderedDict's own method."
+            )
+        return calls.run_model(t, general, vars(dict)[name], [self, *args], kwargs)
+
+
+for _name in "__delitem__", "pop", "popitem", "clear", "setdefault", "update":
+    _spare_ordered(_name)
+
+
+@table.model(dict.__setitem__)
+def _set_plain_item(t: Tracer, self: Mapping, key: Variable, value: Variable, /) -> None:
+    where = host_key(t, key)
+    if self.cls is not dict and issubclass(self.cls, OrderedDict) and not dicts.contains(t, self, where):
+        raise Unsupported(
+            "`dict.__setitem__` adds a key to an OrderedDict.", "Use the OrderedDict's own method."
+        )
+    dicts.store(t, self, where, value)
 
 
 def _pair(t: Tracer, mapping: Mapping, key: Any) -> Variable:
