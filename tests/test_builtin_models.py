@@ -157,6 +157,9 @@ GOOD = """
     operator.getitem operator.delitem list.remove: [3, 1, 2]; 1
     heapq._heapreplace_max heapq.heapreplace_max: [3, 1, 2]; 1
     operator.lshift: 1; 2
+    Union.__or__ Union.__ror__: int | None; str
+    UnionType.__or__ UnionType.__ror__: int | None; str
+    GenericAlias.__or__ GenericAlias.__ror__: list[int]; str
     partial.__get__: functools.partial(max); None; int
     operator.matmul: Thing(); 2
     list.__add__: [1]; [2]

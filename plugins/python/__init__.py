@@ -6,7 +6,8 @@ from ..polyfills import sets as set_polyfills
 from . import classes, constants, containers, dicts, errors, functions, iterators, objects, sets
 
 _POLYFILLS = builtins, functools, itertools, mappings, operator, sequences, set_polyfills
-_MODELS = classes, constants, containers, dicts, errors, functions, iterators, objects, sets
+_MODELS = constants, classes, containers, dicts, errors, functions, iterators, objects, sets
 
+# A later row replaces an earlier one.
 table = ModelTable()
 table.include(*[module.table for module in (*_POLYFILLS, *_MODELS)])

@@ -100,13 +100,17 @@ def _real_classes(function: Any) -> Any:
     return model
 
 
+# Their results keep the arguments, so these must not be given proxies.
 for _function in (
     types.GenericAlias,
     CALLABLE_ALIAS,
     _TYPE["__or__"],
     _TYPE["__ror__"],
-    types.UnionType.__or__,
-    types.UnionType.__ror__,
+    *[
+        vars(cls)[name]
+        for cls in (types.UnionType, types.GenericAlias)
+        for name in ("__or__", "__ror__", "__getitem__")
+    ],
 ):
     table.add(_function, _real_classes(_function))
 

@@ -191,7 +191,7 @@ def _asks_length(build: type) -> bool:
     return bool(complaint(build, probe()))
 
 
-_ASKS_LENGTH = {base: _asks_length(base) for base in (list, tuple)}
+_ASKS_LENGTH: dict[type, bool] = {base: _asks_length(base) for base in (list, tuple)}
 
 
 def _sized_up(t: Tracer, base: type, iterable: Variable) -> Variable:

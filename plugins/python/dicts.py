@@ -81,7 +81,7 @@ def _from_keys(t: Tracer, cls: Any, /, *args: Any) -> Variable:
         return calls.call_real(t, dict_fromkeys, cls, *args)
     iterable, value = (*args, NONE)[:2]
     # These already know the hashes of their keys.
-    known = collections.members_in_order if isinstance(iterable, SetVariable) else dicts.complete
+    known: Any = collections.members_in_order if isinstance(iterable, SetVariable) else dicts.complete
     return ConstDictVariable(dict, dict.fromkeys(known(t, iterable), value))
 
 
