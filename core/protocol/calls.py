@@ -168,6 +168,10 @@ def _call_polyfilled_class(t: Tracer, target: Any, args: list[Variable], kwargs:
             return _new_record(t, owner, args[1])
     if is_class_polyfill(model):
         if name == "__new__" and isinstance(obj, ClassVariable):
+            if kwargs and isinstance(attributes.lookup(t, obj.real, "__init__"), UserFunctionVariable):
+                raise UnsupportedCall(
+                    f"A subclass of `{name_of(owner)}` takes keywords in its own `__init__`."
+                )
             return BoxedVariable(obj.real, call(t, reads.read_fixed(t, model.replacement), args[1:], kwargs))
         if isinstance(obj, BoxedVariable) and hasattr(model.replacement, str(name)):
             if getattr(model.replacement, str(name)) is not getattr(object, str(name), None):

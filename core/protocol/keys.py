@@ -83,7 +83,9 @@ def host_key(t: Tracer, variable: Variable) -> Any:
     if isinstance(variable, SymNumberVariable):
         return numbers.specialize(t, variable)
     if variable.cls is tuple:
-        return tuple([host_key(t, item) for item in variable.items])  # type: ignore[attr-defined]
+        host = tuple([host_key(t, item) for item in variable.items])  # type: ignore[attr-defined]
+        t.memo["tuple behind", id(host)] = host, original_tuple(t, variable)
+        return host
     if variable.cls is frozenset and isinstance(variable, SetVariable):
         return collections.members_of(t, variable)
     if _goes_by_identity(t, variable):
@@ -136,10 +138,19 @@ def key_variable(key: Any) -> Variable:
     if kind is Key:
         return key.variable  # type: ignore[no-any-return]
     if kind is tuple:
-        return TupleVariable(tuple, tuple(map(key_variable, key)))
+        made = TupleVariable(tuple, tuple(map(key_variable, key)))
+        made.real = key  # For `original_tuple`.
+        return made
     if kind is frozenset:
         return SetVariable(frozenset, key)
     return NONE if key is None else ConstantVariable(key)
+
+
+def original_tuple(t: Tracer, variable: Any) -> Any:
+    """A tuple comes out of a dict or set as a new Variable. This is the one that went in."""
+    if variable.source is not None or variable.real is None:
+        return variable
+    return t.memo.get(("tuple behind", id(variable.real)), (None, variable))[1]
 
 
 def locate(key: Any) -> Any:

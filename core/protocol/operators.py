@@ -28,7 +28,7 @@ from ..errors import DataDependent, Unsupported
 from ..state import dicts
 from ..state.guards import IS, IS_NOT
 from ..tensors import numbers
-from . import attributes, calls, classes, exceptions, folding, iteration
+from . import attributes, calls, classes, exceptions, folding, iteration, keys
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -171,6 +171,10 @@ def identical(t: Tracer, left: Variable, right: Variable) -> bool:
         require_known_identity(right)
         if isinstance(left, TupleVariable) and left.cls is tuple and not left.items and not right.items:  # type: ignore[attr-defined]
             return True
+        if left.cls is tuple:
+            first, second = keys.original_tuple(t, left), keys.original_tuple(t, right)
+            if first is not left or second is not right:
+                return identical(t, first, second)
         if left.source is None or right.source is None:
             return False
         answer = left.real is right.real

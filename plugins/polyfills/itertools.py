@@ -279,16 +279,21 @@ class Pairwise(Iterator):
     def __init__(self, iterable: Any, /) -> None:
         self.source = iter(iterable)
         self.last = MISSING
+        self.running = False
 
     def __next__(self) -> tuple[Any, Any]:
         if self.source is None:
             raise StopIteration
+        if self.running:
+            refuse("A `pairwise` is advanced by its own source.")
+        self.running = True
         try:
             first = next(self.source) if self.last is MISSING else self.last
             self.last = next(self.source)
         except BaseException:
             self.source = None
             raise
+        self.running = False
         return first, self.last
 
 
