@@ -8,65 +8,47 @@ if _sys.implementation.name != "cpython" or not (3, 11) <= _sys.version_info[:2]
         f"{_sys.implementation.name} {_sys.version.split()[0]}."
     )
 
-from . import _plugins, plugin_api, pytree
-from ._control_flow import cond, map, scan, while_loop
-from ._entry import aot_compile, capture, explain, export, joint_graph, trace
-from ._plugins import register_plugin, unregister_plugin
-from .core.capture import Capture
-from .core.errors import (
-    BranchMismatch,
-    ConstraintViolation,
-    DataDependent,
-    GraphFailed,
-    LimitExceeded,
-    PluginError,
-    SideEffect,
-    TooManyCaptures,
-    TraceError,
-    Unsupported,
-    UnsupportedCall,
-    UnsupportedOperation,
-    UnsupportedValue,
-)
-from .core.hookspecs import hookimpl
-from .core.limits import limits
-from .core.tensors.dims import Dim, dims
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
+
+from . import pytree as pytree
 from .pytree._registry import set_plugin_resolver as _set_plugin_resolver
 
-__version__ = "0.1.0"
-__all__ = [
-    "BranchMismatch",
-    "Capture",
-    "ConstraintViolation",
-    "DataDependent",
-    "Dim",
-    "GraphFailed",
-    "LimitExceeded",
-    "PluginError",
-    "SideEffect",
-    "TooManyCaptures",
-    "TraceError",
-    "Unsupported",
-    "UnsupportedCall",
-    "UnsupportedOperation",
-    "UnsupportedValue",
-    "aot_compile",
-    "capture",
-    "cond",
-    "dims",
-    "explain",
-    "export",
-    "hookimpl",
-    "joint_graph",
-    "limits",
-    "map",
-    "plugin_api",
-    "pytree",
-    "register_plugin",
-    "scan",
-    "trace",
-    "unregister_plugin",
-    "while_loop",
-]
+if _TYPE_CHECKING:
+    from ._public import *  # noqa: F403
 
-_set_plugin_resolver(lambda cls: _plugins.current().pytree_node(cls))
+__version__ = "0.1.0"
+
+
+_SUBMODULES = "core", "plugin_api", "plugins", "variables"
+
+
+def _load() -> _Any:
+    public = _import_module("._public", __name__)
+    globals().update({name: getattr(public, name) for name in public.__all__}, __all__=public.__all__)
+    return public
+
+
+def _plugin_node(cls: type) -> _Any:
+    from ._plugins import current
+
+    return current().pytree_node(cls)
+
+
+_set_plugin_resolver(_plugin_node)
+
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _Any:
+        # Submodules are asked for here before they are imported, also while the public names load.
+        if name == "__all__" or not (name.startswith("_") or name in _SUBMODULES):
+            _load()
+        elif name in _SUBMODULES:
+            return _import_module(f".{name}", __name__)
+        if name not in globals():
+            raise AttributeError(f"module 'treetrace' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*_load().__all__, "__version__"]

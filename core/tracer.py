@@ -115,4 +115,4 @@ class Tracer:
 
     def check_size(self, count: int) -> None:
         if count > limits.items:
-            raise LimitExceeded(f"A container grew past limits.items ({limits.items:,}).")
+            raise LimitExceeded(f"A container, string or int grew past limits.items ({limits.items:,}).")

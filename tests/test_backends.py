@@ -78,7 +78,7 @@ def test_a_write_reaches_an_aliased_input(backend, dynamic, order):
             results[name] = traced(a, b), a, b, base
         return results
 
-    oracle.check(scenario, backend=backend, dynamic=dynamic)
+    oracle.check(scenario, backend=backend, dynamic=dynamic, refusable=bool(dynamic))
 
 
 def test_a_callable_is_asked_once_for_each_capture():

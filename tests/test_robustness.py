@@ -176,3 +176,40 @@ def test_a_subclass_is_captured_or_refused(cls):
 
 def test_vmap():
     oracle.check(lambda wrap: wrap(lambda x: torch.vmap(torch.dot)(x, x))(torch.rand(3, 2)))
+
+
+def doubling_text(x):
+    text = "ab"
+    while True:
+        text += text
+
+
+def squaring(x):
+    number = 3
+    while True:
+        number *= number
+
+
+def growing_shapes(x):
+    while True:
+        x = x.new_zeros(len(x) + 1)
+
+
+@pytest.mark.parametrize("fn", [doubling_text, squaring, growing_shapes])
+def test_endless_growth_is_refused(fn, monkeypatch):
+    monkeypatch.setattr(treetrace.limits, "items", 10_000)
+    monkeypatch.setattr(treetrace.limits, "distinct_operations", 50)
+    with pytest.raises(treetrace.LimitExceeded, match="limits.(items|distinct_operations)"):
+        treetrace.trace(fn)(torch.ones(1))
+
+
+def test_a_replaced_submodule_is_let_go():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    traced = treetrace.trace(model)
+    for _ in range(3):
+        traced(torch.ones(2))
+    old = weakref.ref(model[0].weight)
+    model[0] = torch.nn.Linear(2, 3)
+    traced(torch.ones(2))
+    gc.collect()
+    assert old() is None

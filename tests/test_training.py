@@ -115,3 +115,35 @@ def test_capture_leaves_a_training_model_alone():
     before = {name: value.clone() for name, value in model.state_dict().items()}, torch.get_rng_state()
     treetrace.capture(model, (x,))
     oracle.assert_same(before, (dict(model.state_dict()), torch.get_rng_state()))
+
+
+def test_an_attention_kernel_region_holds_and_is_left_on_an_error():
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    def fn(x, index):
+        with sdpa_kernel(SDPBackend.MATH):
+            out = nn.functional.scaled_dot_product_attention(x, x, x)
+            return out, out.stride(), x.index_select(0, index)
+
+    def scenario(wrap):
+        f, x = wrap(fn), torch.rand(2, 3, 4, 8).transpose(1, 2)
+        results = [f(x, torch.tensor([0]))]
+        for _ in range(2):
+            with pytest.raises((IndexError, RuntimeError)):
+                f(x, torch.tensor([9]))
+            results.append(torch.backends.cuda.flash_sdp_enabled())
+        return results
+
+    oracle.check(scenario)
+
+
+def test_inference_mode_is_left_on_an_error():
+    def fn(x, index):
+        with torch.inference_mode():
+            return x.index_select(0, index)
+
+    f = treetrace.trace(fn)
+    for _ in range(3):
+        with pytest.raises(IndexError):
+            f(torch.ones(2), torch.tensor([9]))
+        assert not torch.is_inference_mode_enabled() and torch.is_grad_enabled()

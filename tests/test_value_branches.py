@@ -502,3 +502,14 @@ def test_a_mixture_of_experts_captures_whole():
         assert_close(ours, plain)
         skipped.add(tuple(gradient is None for gradient in plain[1]))
     assert len(traced.captures) == 1 and len(skipped) > 1
+
+
+def test_a_literal_tensor_that_a_loop_changes_is_read_in_each_round():
+    def fn(x):
+        step = torch.tensor(1.0)
+        while x.sum() < 100:
+            x = x + step.item()
+            step.mul_(2)
+        return x
+
+    assert torch.equal(treetrace.trace(fn)(torch.zeros(2)), fn(torch.zeros(2)))

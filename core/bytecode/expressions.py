@@ -41,7 +41,13 @@ def take(stack: Stack, count: int) -> list[Any]:
 @handles("BINARY_OP")
 def binary_op(t: Tracer, f: Frame, stack: Stack, symbol: str) -> None:
     right = stack.pop()
-    stack[-1] = operators.binary(t, operators.BINARY[symbol], stack[-1], right)
+    result: Any = operators.binary(t, operators.BINARY[symbol], stack[-1], right)
+    stack[-1] = result
+    if type(result) is ConstantVariable:  # Doubling would use up memory long before it used up instructions.
+        if result.cls is int:
+            t.check_size(result.value.bit_length())
+        elif result.cls is str or result.cls is bytes:
+            t.check_size(len(result.value) // 10)
 
 
 @handles("COMPARE_OP")

@@ -15,6 +15,8 @@ from .guard_code import TENSORS_DIFFER, Evaluation, Fetch, GuardWriter
 from .guards import Guard, Row, TensorRow
 from .watches import Watcher, dict_version
 
+_MOST_PATIENCE = 4096
+
 
 def tensor_check(rows: list[TensorRow], tensors: list[torch.Tensor]) -> Any:
     """torch's C++ check of the metadata of many tensors at once. It does not keep them."""
@@ -36,7 +38,7 @@ class Checker:
         self._watched: list[tuple[dict[Any, Any], int, Source]] = []
         self._anchored: list[Source] = []
         self._volatile: set[Source] = set()
-        self._patience = self._misses_left = 1
+        self._patience = self._calls_until_watching = 1
         self._shapes, self._shape_rows = shapes, 0
         self.refresh_shape_guards()
 
@@ -66,12 +68,14 @@ class Checker:
         watcher.check_tensors(self.check_tensors, tensors)
         quick = watcher.finish(watcher.pack(self.inputs))
         self._watched, self._anchored = watcher.watched(), [source for source, _ in watcher.anchors]
-        quick.__globals__["fall_back"] = weakref.WeakMethod(self._check_fully)
+        quick.__globals__["fall_back"] = weakref.WeakMethod(self._fall_back)
         self.fetch = quick
         return inputs
 
     def _stop_watching(self) -> None:
+        """This also lets go of every object that was watched."""
         self.fetch, self._watched = self._check_fully, []
+        self._patience = self._calls_until_watching = min(2 * self._patience, _MOST_PATIENCE)
 
     def _check_fully(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._full is None:
@@ -81,16 +85,17 @@ class Checker:
             self._full = writer.finish(writer.pack(self.inputs))
         result = self._full(fn, args, kwargs)
         if type(result) is list:
-            self._misses_left -= 1
-            if self._misses_left <= 0:  # Watch again, but not what keeps changing, and ever less readily.
-                changed = [
-                    source for mapping, version, source in self._watched if dict_version(mapping) != version
-                ]
-                self._volatile.update(changed or (self._anchored if self._patience > 2 else ()))
-                self._patience = self._misses_left = 2 * self._patience
-                self._stop_watching()
+            self._calls_until_watching -= 1
+            if self._calls_until_watching <= 0:
                 self.fetch = self._check_and_watch
         return result
+
+    def _fall_back(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A watch has failed. Watch again later, ever less readily, and not what keeps changing."""
+        changed = [source for mapping, version, source in self._watched if dict_version(mapping) != version]
+        self._volatile.update(changed or (self._anchored if self._patience > 2 else ()))
+        self._stop_watching()
+        return self._check_fully(fn, args, kwargs)
 
     def explain(
         self, failed: int, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -115,6 +115,8 @@ class Watcher(GuardWriter):
             or (form is sources.ATTRIBUTE and source.key in _NEVER_REASSIGNED)
         )
         value = self.values[source]
+        if form is sources.FIELD and source.key.__get__(container) is not value:
+            return False  # A getter that makes a new object each time.
         # What hangs from the traced object lives as long as it does. A global or a cell may be rebound to
         # drop its value.
         if (

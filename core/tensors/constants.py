@@ -52,7 +52,8 @@ class Evaluator:
 
 
 def data_of(t: Tracer, tensor: TensorVariable) -> torch.Tensor | None:
-    if tensor.node is None or not (tensor.node.constant and tensor.storage.constant):
+    # A loop's body may write the tensor further down, after which the next round would read other data.
+    if t.scope is not None or tensor.node is None or not (tensor.node.constant and tensor.storage.constant):
         return None
     evaluator = t.evaluator = t.evaluator or Evaluator()
     evaluator.catch_up(t.root_graph.nodes)

@@ -12,6 +12,7 @@ import torch
 from torch.utils._device import DeviceContext
 
 from ..errors import Unsupported
+from . import executor
 from .graph import Node, emit
 
 if TYPE_CHECKING:
@@ -26,7 +27,23 @@ enter_inference, exit_inference = (
     torch.autograd.grad_mode._enter_inference_mode,
     torch.autograd.grad_mode._exit_inference_mode,
 )
-SWITCHES = set_grad, enter_autocast, exit_autocast, enter_inference, exit_inference
+
+
+class AttentionKernels:
+    """An entered `sdpa_kernel` region."""
+
+    def __init__(self, backends: Any, set_priority: bool) -> None:
+        from torch.nn.attention import sdpa_kernel
+
+        self.stack = contextlib.ExitStack()
+        self.stack.enter_context(sdpa_kernel(list(backends), set_priority))
+
+    def leave(self) -> None:
+        self.stack.close()
+
+
+SWITCHES: tuple[Any, ...] = set_grad, enter_autocast, exit_autocast, enter_inference, exit_inference
+SWITCHES += AttentionKernels, AttentionKernels.leave
 
 
 def _autocast_state() -> tuple[tuple[str, bool, torch.dtype], ...]:
@@ -64,6 +81,7 @@ class Modes:
     grad: bool
     inference: bool
     autocast: tuple[tuple[str, torch.dtype, bool, bool], ...] = ()  # The regions that the trace has entered.
+    attention: tuple[Any, ...] = ()
 
     def changed(self, **changes: Any) -> Modes:
         return _intern(*attrs.astuple(attrs.evolve(self, **changes), recurse=False))
@@ -74,6 +92,8 @@ class Modes:
             if self.inference != torch.is_inference_mode_enabled():
                 stack.enter_context(torch.inference_mode(self.inference))
             stack.enter_context(torch.set_grad_enabled(self.grad))
+            if self.attention:
+                stack.callback(AttentionKernels(*self.attention).leave)
             for device, dtype, enabled, _ in self.autocast:
                 stack.enter_context(torch.autocast(device, dtype, enabled, cache_enabled=False))
             yield
@@ -95,7 +115,7 @@ def current_modes() -> Modes:
             "The call is made under a dispatch mode, a torch.func transform or a JIT trace.",
             "Call the plain function there.",
         )
-    return _intern(ambient, ambient[0], ambient[1], ())
+    return _intern(ambient, ambient[0], ambient[1], (), ())
 
 
 def switch_grad(t: Tracer, enabled: bool) -> None:
@@ -110,6 +130,8 @@ def enter_region(t: Tracer, enter: Any, *args: Any) -> tuple[Node, Modes]:
     node = emit(t, enter, *args)
     if enter is enter_autocast:
         t.modes = before.changed(autocast=(*before.autocast, args))
+    elif enter is AttentionKernels:
+        t.modes = before.changed(attention=args)
     else:
         t.modes = before.changed(inference=args[0], grad=not args[0])
     t.regions.append(node)
@@ -122,6 +144,9 @@ def exit_region(t: Tracer, node: Node, before: Modes) -> None:
     if node.target is enter_autocast:
         emit(t, exit_autocast, node)
         t.modes = t.modes.changed(autocast=before.autocast)
+    elif node.target is AttentionKernels:
+        emit(t, AttentionKernels.leave, node)
+        t.modes = t.modes.changed(attention=before.attention)
     else:
         emit(t, exit_inference, node)
         t.modes = t.modes.changed(inference=before.inference, grad=before.grad)
@@ -141,12 +166,10 @@ def restored_on_error() -> Iterator[None]:
         torch.is_autocast_cache_enabled(),
         _autocast_depth(),
     )
-    inference = torch.is_inference_mode_enabled()
     try:
         yield
     except BaseException as error:
-        if inference != torch.is_inference_mode_enabled():
-            _leave_inference_regions(error)
+        _leave_regions(error)
         while _autocast_depth() > depth:
             if not torch.autocast_decrement_nesting():
                 torch.clear_autocast_cache()
@@ -158,13 +181,16 @@ def restored_on_error() -> Iterator[None]:
         raise
 
 
-def _leave_inference_regions(error: BaseException) -> None:
-    """Only the objects that entered them can; the frames of the failed graph still hold those."""
+def _leave_regions(error: BaseException) -> None:
+    """Only the objects that entered them can, and the frames of the failed graph still hold those."""
     entered, traceback = [], error.__traceback__
     while traceback is not None:
-        names = traceback.tb_frame.f_locals
-        values = names.get("values") if type(names.get("values")) is dict else names
-        entered += [value for value in values.values() if type(value) is _C._InferenceMode]  # type: ignore[union-attr]
+        frame = traceback.tb_frame
+        if frame.f_code.co_filename.startswith(("<treetrace", "<eval_with_key", executor.__file__)):
+            held = frame.f_locals.get("values", frame.f_locals)
+            entered += [
+                value for value in held.values() if type(value) in (_C._InferenceMode, AttentionKernels)
+            ]
         traceback = traceback.tb_next
     for region in reversed(entered):
-        exit_inference(region)
+        region.leave() if type(region) is AttentionKernels else exit_inference(region)

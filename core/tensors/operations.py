@@ -27,7 +27,8 @@ from ...variables import (
 )
 from ...variables.sources import ATTRIBUTE, Source
 from ...variables.values import NONE, NOT_IMPLEMENTED
-from ..errors import DataDependent, SideEffect, UnsupportedOperation, UnsupportedValue
+from ..errors import DataDependent, LimitExceeded, SideEffect, UnsupportedOperation, UnsupportedValue
+from ..limits import limits
 from ..protocol import exceptions, folding, operators
 from ..state import collections, dicts, reads
 from ..state.guards import IS
@@ -219,6 +220,10 @@ def _work_out(
     if key in memo:
         return memo[key]  # type: ignore[no-any-return]
     t.memo_misses += 1
+    if t.memo_misses > limits.distinct_operations:
+        raise LimitExceeded(
+            f"The program ran past limits.distinct_operations ({limits.distinct_operations:,})."
+        )
     if outcome.repeatable and not (t.scope and operands.symbolic and shapes.of(t).has_unbacked):
         if len(memo) >= _MOST_OUTCOMES and memo is _memo:
             memo.clear()

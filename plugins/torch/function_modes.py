@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._device import _device_constructors
 
 from ...core.errors import Unsupported
 from ...core.protocol import attributes, calls, folding
@@ -95,7 +96,7 @@ def through_modes(function: Any, model: Callable[..., Any]) -> Callable[..., Any
 class DefaultDevice(TorchFunctionMode):
     """`with torch.device(...)`. It is traced like a mode of the user's."""
 
-    constructors = frozenset(torch.utils._device._device_constructors())
+    constructors = frozenset(_device_constructors())
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

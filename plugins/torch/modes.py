@@ -7,14 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn import attention
 
 from ...core.errors import SideEffect, Unsupported
 from ...core.protocol import attributes, calls, exceptions, folding, iteration, operators
 from ...core.state import reads
-from ...core.tables import ModelTable
+from ...core.tables import ModelTable, VariableKind
 from ...core.tensors import modes
 from ...core.tracer import Tracer
-from ...variables import ConstantVariable, Variable
+from ...variables import ConstantVariable, ConstDictVariable, Variable
 from ...variables.values import FALSE, NONE
 from .function_modes import DefaultDevice
 
@@ -37,6 +38,8 @@ _READERS = (
 
 def _querying(function: Callable[..., Any]) -> Callable[..., Variable]:
     def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+        if t.modes.attention and "sdp" in function.__name__:
+            raise Unsupported("The attention kernels are asked about inside an `sdpa_kernel` region.")
         values = [folding.to_python(t, arg) for arg in (*args, *kwargs.values())]
         folding.Bridge(t).run(function, *values)
         return reads.query(t, function, *values)
@@ -112,6 +115,34 @@ _add_region(
     lambda self: self,
 )
 _add_region(torch.inference_mode, modes.enter_inference, ("mode",), lambda self: NONE)
+
+
+class _SdpaKernel:
+    def __init__(self, backends: Any, set_priority: bool = False) -> None:
+        self.backends = tuple(backends) if isinstance(backends, list) else (backends,)
+        self.set_priority = set_priority
+
+    def __enter__(self) -> Any: ...
+
+    def __exit__(self, *exception: Any) -> None: ...
+
+
+@table.model(attention.sdpa_kernel)
+def _sdpa_kernel(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+    if not t.options.eager:
+        raise Unsupported(
+            "`sdpa_kernel` is entered inside a graph for a compiler.", "Enter it around the call."
+        )
+    return calls.call(t, reads.read_fixed(t, _SdpaKernel), list(args), kwargs)
+
+
+table.represent(VariableKind(constant=True, pinned=True), attention.SDPBackend)
+_add_region(
+    _SdpaKernel,
+    modes.AttentionKernels,
+    ("backends", "set_priority"),
+    lambda self: ConstDictVariable(dict, {}),
+)
 
 
 def _add_autocast_query(function: Any, position: int, fixed_device: str | None) -> None:

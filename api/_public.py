@@ -1,0 +1,60 @@
+"""The public names. `treetrace` loads this when one of them is first used, so that importing it is quick."""
+
+from . import plugin_api, pytree
+from ._control_flow import cond, map, scan, while_loop
+from ._entry import aot_compile, capture, explain, export, joint_graph, trace
+from ._plugins import register_plugin, unregister_plugin
+from .core.capture import Capture
+from .core.errors import (
+    BranchMismatch,
+    ConstraintViolation,
+    DataDependent,
+    GraphFailed,
+    LimitExceeded,
+    PluginError,
+    SideEffect,
+    TooManyCaptures,
+    TraceError,
+    Unsupported,
+    UnsupportedCall,
+    UnsupportedOperation,
+    UnsupportedValue,
+)
+from .core.hookspecs import hookimpl
+from .core.limits import limits
+from .core.tensors.dims import Dim, dims
+
+__all__ = [
+    "BranchMismatch",
+    "Capture",
+    "ConstraintViolation",
+    "DataDependent",
+    "Dim",
+    "GraphFailed",
+    "LimitExceeded",
+    "PluginError",
+    "SideEffect",
+    "TooManyCaptures",
+    "TraceError",
+    "Unsupported",
+    "UnsupportedCall",
+    "UnsupportedOperation",
+    "UnsupportedValue",
+    "aot_compile",
+    "capture",
+    "cond",
+    "dims",
+    "explain",
+    "export",
+    "hookimpl",
+    "joint_graph",
+    "limits",
+    "map",
+    "plugin_api",
+    "pytree",
+    "register_plugin",
+    "scan",
+    "trace",
+    "unregister_plugin",
+    "while_loop",
+]
