@@ -85,14 +85,12 @@ def _sum_numbers(source: Any, total: Any) -> tuple[Any, bool]:
             term = item if type(item) is float else int.__float__(item)
             before, total, additions = total, total + term, additions + 1
             if type(item) is float or SINCE_3_14:
-                # The rounding error, found with no comparison, which on symbolic floats would be a guard.
-                part = total - before
-                error = error + ((before - (total - part)) + (term - part))
-        if additions > 1:
-            if math.isfinite(error):
-                total = total - (0.0 - error)  # In this form, a zero error keeps the sign of a zero total.
-            elif math.isfinite(total):
-                refuse("`sum` adds floats at the very end of their range.")
+                # Chosen by arithmetic: on symbolic floats, a branch would be a guard.
+                first = float(abs(before) >= abs(term))
+                large, small = before * first + term * (1 - first), term * first + before * (1 - first)
+                error = error + ((large - total) + small)
+        if additions > 1 and math.isfinite(error):
+            total = total - (0.0 - error)  # In this form, a zero error keeps the sign of a zero total.
         if item is MISSING:
             return total, True
         total = total + item
