@@ -59,3 +59,10 @@ def root_name(fn: Any) -> str:
     if isinstance(fn, types.FunctionType | types.MethodType):
         return fn.__name__ if fn.__name__.isidentifier() else "fn"
     return "self" if isinstance(fn, torch.nn.Module) else "fn"
+
+
+def in_order(fn: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Keyword arguments in the order of the parameters."""
+    function, _ = underlying(fn)
+    names = list(inspect.signature(function).parameters) if function else []
+    return {name: kwargs[name] for name in names if name in kwargs} | kwargs

@@ -17,9 +17,10 @@ from .control.subgraphs import is_dynamic
 from .errors import SideEffect, Unsupported, UnsupportedValue
 from .protocol import calls, exceptions, folding, iteration
 from .registry import PluginSet
-from .signatures import argument_names
+from .signatures import argument_names, in_order
 from .state import reads
 from .state.effects import Replay
+from .state.guards import LENGTH
 from .state.rebuild import Builder
 from .tensors import constraints, inputs, numbers, specs
 from .tensors.fx import Lowering, fake_mode, identifier, module_path
@@ -48,7 +49,7 @@ def capture(
     def finish(traced: Traced) -> Capture:
         if traced.raised:
             raise _as_real_error(traced)
-        module = Whole.of(fn, args, kwargs, traced).module() if same_signature else None
+        module = Whole.of(fn, args, in_order(fn, kwargs), traced).module() if same_signature else None
         made = Capture(fn, traced, flat_result=not same_signature)
         made._module, made._first_values = module, None
         return made
@@ -107,7 +108,11 @@ class Whole:
                         t,
                         leaf,
                         sources.called(
-                            _leaf_at, Source(sources.ARGUMENTS), Source(sources.KEYWORDS), len(arguments)
+                            _leaf_at,
+                            Source(sources.ARGUMENTS),
+                            Source(sources.KEYWORDS),
+                            tuple(kwargs),
+                            len(arguments),
                         ),
                     )
                     inputs.meta_of(t, known)
@@ -133,14 +138,26 @@ class Whole:
             _rebuilt(t, structure),
         )
 
+    def _is_built_in(self, value: Any) -> bool:
+        """Whether the graph depends on this constant argument."""
+        if type(value) not in (int, float, bool, str, type(None)):
+            return False
+        rows = (row for row in self.traced.tracer.guards if row[2] is value and row[1] is not LENGTH)
+        return any(source.root.form in (sources.ARGUMENTS, sources.KEYWORDS) for source, *_ in rows)
+
     def module(self) -> fx.GraphModule:
         t = self.traced.tracer
         graph, root, lowering = fx.Graph(), torch.nn.Module(), Lowering(fake_mode(t.shapes))
         values: dict[Any, Any] = {}
+        checks = []
         for name, value, node in self.arguments:
-            values[node] = lowering.placeholder(
-                graph, attrs.evolve(node, name=name) if node else Node(t.graph, value=value, name=name), name
-            )
+            like = attrs.evolve(node, name=name) if node else Node(t.graph, value=value, name=name)
+            made = values[node] = lowering.placeholder(graph, like, name)
+            if name in self.names:
+                made.target = name  # fx would rename an argument called `input`.
+            if self._is_built_in(value):
+                message = f"This graph was captured for {name}={value!r}."
+                checks.append(f"if repr({made.name}) != {repr(value)!r}: raise ValueError({message!r})\n")
         for source, tensor, node in self.state:
             name = identifier(module_path(source))
             while hasattr(root, name):
@@ -159,7 +176,7 @@ class Whole:
             and _is_plain(self.out_spec)
         ):
             graph.output(torch_pytree.tree_unflatten(outputs, self.out_spec))
-            return fx.GraphModule(root, graph)
+            return _with_checks(root, graph, checks)
         graph.output(outputs)
         arguments, keywords = self.in_spec.children()
         by_position = torch_pytree.TreeSpec(tuple, None, [*arguments.children(), *keywords.children()])
@@ -172,15 +189,20 @@ class Whole:
                 )
             )
         )
-        return fx.GraphModule(root, graph)
+        return _with_checks(root, graph, checks)
+
+
+def _with_checks(root: torch.nn.Module, graph: fx.Graph, lines: list[str]) -> fx.GraphModule:
+    graph.on_generate_code(lambda _: lambda body: [*lines, *body])
+    return fx.GraphModule(root, graph)
 
 
 def _is_plain(spec: Any) -> bool:
     return spec.is_leaf() or (spec.type is tuple and all(map(_is_plain, spec.children())))
 
 
-def _leaf_at(args: Any, kwargs: Any, index: int) -> Any:
-    return torch_pytree.tree_leaves((args, kwargs))[index]
+def _leaf_at(args: Any, kwargs: Any, order: tuple[str, ...], index: int) -> Any:
+    return torch_pytree.tree_leaves((args, {name: kwargs[name] for name in order}))[index]
 
 
 def _has_paths(value: Any) -> bool:

@@ -140,3 +140,17 @@ def test_same_signature():
     graph = capture(fn, ({"x": X},), {"y": X + 1}).graph_module
     assert_same(fn({"x": -X}, y=X), graph({"x": -X}, y=X))
     assert set(graph.parameters()) == set(model.parameters())
+
+
+def test_a_same_signature_graph_keeps_the_order_and_names_of_parameters():
+    x = torch.ones(2)
+    module = treetrace.capture(lambda input, b: input - b, (), {"b": x, "input": x + 1}).graph_module
+    assert module(3 * x, x).tolist() == module(b=x, input=3 * x).tolist() == [2, 2]
+
+
+def test_a_same_signature_graph_rejects_another_constant():
+    x = torch.ones(2)
+    module = treetrace.capture(lambda x, k, unused: {"y": x * k}, (x, 2, "a")).graph_module
+    assert module(x, 2, "b")["y"].tolist() == [2, 2]
+    with pytest.raises(ValueError, match="k=2"):
+        module(x, 3, "a")

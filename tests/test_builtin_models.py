@@ -27,7 +27,7 @@ from treetrace.plugins import python, stdlib
 CALLS = int(os.environ.get("TREETRACE_MODEL_CALLS", "2"))
 PRELUDE = """
 import abc, collections, contextvars, functools, io, logging, random, re, struct, threading, types, typing
-import itertools, weakref
+import datetime, itertools, weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 
 Point = collections.namedtuple("Point", "x y")
@@ -105,6 +105,7 @@ RARE = """
     reversed([1, 2]); reversed({1: 2}); reversed({1: 2}.values()); reversed({1: 2}.items()); iter((1, 2))
     reversed(deque([1])); iter(deque([1])); iter(b"ab"); iter(bytearray(b"a")); iter("ab"); iter("é")
     iter({1: 2}); iter({1: 2}.values()); iter({1: 2}.items()); iter(OrderedDict(a=1)); iter({1})
+    datetime.timedelta(3)
     iter(range(3)); iter(range(2**70, 2**70 + 2)); iter([1, 2, 0].pop, 1); functools.partial(max, 1)
     functools.lru_cache(lambda *args: 1); weakref.ref(KEPT); io.StringIO("a b"); io.BytesIO(b"a b")
     io.TextIOWrapper(io.BytesIO()); random.Random(0); re.compile("a"); re.match("(a)", "a")

@@ -309,3 +309,12 @@ def test_aot_compile(tmp_path, device):
     assert [file.name for file in tmp_path.iterdir()] == ["bert.pt2"]
     with pytest.raises(ValueError, match=".pt2"):
         treetrace.aot_compile(model, (), example, path=tmp_path / "bert.so")
+
+
+def test_numbers_read_from_tensors_and_int_carries():
+    def fn(x):
+        count, doubled = treetrace.while_loop(lambda n, y: n < 3, lambda n, y: (n + 1, y * 2), (0, x))
+        return doubled / x.max().item() + count
+
+    x = torch.rand(3)
+    close(saved_and_loaded(treetrace.export(fn, (torch.ones(3),))).module()(x), fn(x))

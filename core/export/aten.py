@@ -210,7 +210,10 @@ class AtenLowering(Lowering):
                 node.modes.applied(),
                 torch._C.DisableTorchFunctionSubclass(),
             ):
-                ordinary = not self.shapes.has_unbacked and not any(type(arg) is Graph for arg in node.args)
+                at_run_time = (
+                    self.shapes.has_unbacked or env.unbacked_symfloat_counter or isinstance(node.value, type)
+                )
+                ordinary = not at_run_time and not any(type(arg) is Graph for arg in node.args)
                 return (self._record(operation, values) if ordinary else None) or self._make_fx(
                     operation, values
                 )
@@ -253,7 +256,9 @@ class AtenLowering(Lowering):
             result is not self.root_graph and tensor.numel() > _LARGEST_SPELLED_CONSTANT
         ):
             raise UnsupportedOperation(
-                "An operation holds a constant that a program cannot.", "Make it a buffer."
+                "An operation holds a tensor that a program cannot: a large "
+                "constant in a branch, or a vmap's batch.",
+                "Make the constant a buffer, or write the batched operations out.",
             )
         value = self.fresh(tensor)
         if result is self.root_graph:
@@ -290,6 +295,10 @@ class AtenLowering(Lowering):
         args, kwargs = map_nodes((node.args, node.kwargs or {}), convert)
         if node.value is None:
             return self._add(result, node.target, args, kwargs, None)
+        # The serializer cannot write a plain int among tensors, as a loop's first carries may hold.
+        args = tuple(
+            tuple(self._as_node(result, part) for part in arg) if type(arg) is tuple else arg for arg in args
+        )
         examples = map_arg(
             args,
             lambda arg: (
@@ -299,6 +308,14 @@ class AtenLowering(Lowering):
         with inference.quietly(), self.mode, node.modes.applied(), torch.no_grad():
             value = node.target(*map_aggregate(examples, lambda arg: arg))
         return self._add(result, node.target, args, kwargs, value)
+
+    def _as_node(self, result: fx.Graph, value: Any) -> Any:
+        if type(value) is not int:
+            return value
+        with self.mode:
+            example = torch.empty((), dtype=torch.int64)
+        tensor = self._add(result, aten.scalar_tensor.default, (value,), {"dtype": torch.int64}, example)
+        return self._add(result, aten.item.default, (tensor,), {}, self.shapes.env.create_unbacked_symint())
 
     def _subgraph(self, graph: Graph, values: dict[Node, Any], stack: tuple[Any, ...]) -> fx.GraphModule:
         root, result, inner = torch.nn.Module(), fx.Graph(), {}

@@ -11,7 +11,7 @@ import torch
 
 from ... import pytree
 from ..errors import BadShapeSpec
-from ..signatures import argument_names, underlying
+from ..signatures import argument_names, in_order, underlying
 from .dims import Dim, Hint, adopt
 
 # Called with the path, the tensor, an axis and its entry; returns the entry for a rewritten spec.
@@ -61,8 +61,7 @@ def _by_name(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[di
         given[rest] = (*given.get(rest, ()), value) if bracket else value
     function, _ = underlying(fn)
     names = list(inspect.signature(function).parameters) if function else []
-    ordered = sorted(kwargs, key=lambda name: names.index(name) if name in names else len(names))
-    return given | {name: kwargs[name] for name in ordered}, names
+    return given | in_order(fn, kwargs), names
 
 
 def walk(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any, visit: Visitor) -> Any:

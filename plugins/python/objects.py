@@ -233,12 +233,6 @@ table.add(hash, lambda t, obj, /: ConstantVariable(keys.hash_of(t, obj)))
 table.add(repr, lambda t, obj, /: operators.to_text(t, obj, "__repr__"))
 
 
-@table.model(id)
-def _id(t: Tracer, obj: Variable, /) -> Variable:
-    operators.require_known_identity(obj)
-    return reads.address_of(t, obj)
-
-
 @table.model(format)
 def _format(t: Tracer, obj: Variable, spec: Variable = _NO_SPEC, /) -> Variable:
     if not issubclass(spec.cls, str):

@@ -1,7 +1,15 @@
 """The parts of the standard library that are written in C, or that reach outside the program."""
 
 from ...core.tables import ModelTable
-from . import caching, introspection, output, randomness, text, threads
+from . import caching, introspection, output, randomness, text, threads, values
 
 table = ModelTable()
-table.include(caching.table, introspection.table, output.table, randomness.table, text.table, threads.table)
+table.include(
+    caching.table,
+    introspection.table,
+    output.table,
+    randomness.table,
+    text.table,
+    threads.table,
+    values.table,
+)

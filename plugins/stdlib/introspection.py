@@ -174,6 +174,18 @@ def _was_let_go(t: Tracer, source: Source) -> bool:
     )
 
 
+@table.model(id)
+def _id(t: Tracer, obj: Variable, /) -> Variable:
+    operators.require_known_identity(obj)
+    if isinstance(obj, ObjectVariable) and obj.source is None and not (t.frame and obj in t.frame.locals):
+        # It may die at once, and CPython may then give the next of its type the same address.
+        if not _is_in_use(t, obj) and t.memo.setdefault(("id of a temporary", id(obj.cls)), obj) is not obj:
+            raise Unsupported(
+                "`id` is taken of two temporary objects, which may or may not share an address."
+            )
+    return reads.address_of(t, obj)
+
+
 def _is_in_use(t: Tracer, target: Variable) -> bool:
     """Whether a running frame still reaches `target`, so that it is certainly alive."""
     pending: list[Any] = []

@@ -6,10 +6,13 @@ import collections.abc
 import contextlib
 import contextvars
 import copy
+import datetime
 import functools
 import gc
 import io
+import json
 import logging
+import operator
 import random
 import threading
 import types
@@ -631,3 +634,21 @@ def case_unused_division_still_raises(wrap):
 def case_symbolic_int_outgrows_64_bits(wrap):
     f = wrap(lambda x, n: (x * (n % 7), n * n, n + 0.5))
     return [f(torch.ones(1), n) for n in (1, 2, 2**70, -(2**70))]
+
+
+def refusable_ids_of_temporaries(wrap):
+    """CPython gives a new tuple the address of the one that has just died."""
+    return wrap(lambda: len(set(map(id, zip("ab", "cd")))))()
+
+
+def case_getters_made_outside(wrap):
+    """An itemgetter or attrgetter from outside is read, and may differ between calls."""
+    f = wrap(lambda x, get: get(x))
+    getters = operator.itemgetter(0), operator.itemgetter(1), operator.attrgetter("T", "ndim")
+    return [f(torch.eye(2), get) for get in getters]
+
+
+def case_json_and_durations(wrap):
+    """JSON text and timedeltas are made of constants."""
+    f = wrap(lambda text, span: json.dumps({**json.loads(text), "s": (span * 2).total_seconds()}))
+    return [f(f'{{"a": {n}}}', datetime.timedelta(seconds=n)) for n in (1, 2)]
