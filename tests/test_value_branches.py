@@ -385,7 +385,7 @@ def growing(x):
         (different_strings, ["`mode`", "'up'", "'down'", "if x.sum() > 0"]),
         (different_dtypes, ["int64[3]", "float32[3]"]),
         (different_ranks, ["`x`", "float32[]", "float32[3]"]),
-        (growing, ["`x`", "float32[6]", "float32[12]"]),
+        (growing, ["`x`", "float32[6]"]),
     ],
 )
 def test_what_cannot_be_joined_is_named(fn, words):

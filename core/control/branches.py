@@ -211,6 +211,11 @@ def _conditional(
         return _conditional(t, f, answer, true, false, None)
 
     join = joins.Join(t, "The two sides of this branch", born)
+    join.names = {
+        (id(a), id(b)): name
+        for name, a, b in zip(f.code.names, first.state.locals, second.state.locals)
+        if a and b
+    }
     plans: list[Any] = [join.plan(first.returned, second.returned, "the returned value")]
     if first.returned is None:
         assert meeting is not None

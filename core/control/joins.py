@@ -79,10 +79,13 @@ class Join:
     born: int
     leaves: list[tuple[Variable, Variable]] = attrs.Factory(list)
     paths: list[str] = attrs.Factory(list)
+    # Newer compilers copy a short `return` into both sides, so a local may be met only as part of that.
+    names: dict[tuple[int, int], str] = attrs.Factory(dict)
     _partners: dict[int, tuple[Any, Plan]] = attrs.Factory(dict)
 
     def plan(self, first: Any, second: Any, path: str) -> Plan:
         """A function that builds the joined value from the joined leaves."""
+        path = self.names.get((id(first), id(second)), path)
         if same_value(first, second):
             return lambda joined: first
         if first is None or second is None:

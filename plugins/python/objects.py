@@ -247,8 +247,11 @@ table.add(globals, lambda t: t.frame.function.globals)
 
 @table.model(locals)
 def _locals(t: Tracer) -> Variable:
-    frame = t.frame
-    assert frame is not None
+    assert t.frame is not None
+    return locals_of(t, t.frame)
+
+
+def locals_of(t: Tracer, frame: frames.Frame) -> Variable:
     if frame.namespace is not None:
         return frame.namespace
     if t.branches:

@@ -22,6 +22,7 @@ from ...core.tracer import Tracer
 from ...variables import BoxedVariable, ConstantVariable, ConstDictVariable, ObjectVariable, Source, Variable
 from ...variables.values import NONE
 from ..python.containers import position
+from ..python.objects import locals_of
 
 table = ModelTable()
 _typing: Any = typing
@@ -88,6 +89,10 @@ _FRAME_FIELDS: dict[str, Callable[..., Variable]] = {
     "f_lineno": lambda t, frame: ConstantVariable(frame.location().line),
     "f_back": lambda t, frame: _caller_of(t, frame),
 }
+
+
+if sys.version_info < (3, 13):  # Later it is a live view, through which a frame can be changed.
+    _FRAME_FIELDS["f_locals"] = locals_of
 
 
 def _caller_of(t: Tracer, frame: Any) -> Variable:
@@ -214,3 +219,7 @@ table.polyfill(weakref.ref.__eq__)(
         else NotImplemented
     )
 )
+
+
+if hasattr(typing, "_generic_init_subclass"):  # From 3.12 the method is C that only calls this.
+    table.polyfill(vars(typing.Generic)["__init_subclass__"])(_typing._generic_init_subclass)
