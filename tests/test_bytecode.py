@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import treetrace
+from treetrace.core import tracing  # noqa: F401  (It registers the handlers.)
 from treetrace.core.bytecode import decoder, flow, versions
 
 REAL = {name for name, number in opcode.opmap.items() if number < 256 and not name.startswith("INSTRUMENTED")}
