@@ -183,7 +183,8 @@ def _throw(
         exception = value if issubclass(value.cls, kind.real) else calls.call(t, kind, arguments)
     elif issubclass(kind.cls, BaseException) and not operators.is_none(value):
         raise exceptions.error(t, TypeError, "instance exception may not have a separate value")
-    if exception is not kind and not issubclass(exception.cls, BaseException):
+    is_class = isinstance(kind, ClassVariable) and issubclass(kind.real, BaseException)
+    if is_class and not issubclass(exception.cls, BaseException):
         raise Unsupported("An exception class makes something that is not an exception.")
     if not (isinstance(exception, ObjectVariable) and issubclass(exception.cls, BaseException)):
         text = "exceptions must be classes or instances deriving from BaseException"

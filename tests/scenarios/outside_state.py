@@ -652,3 +652,20 @@ def case_json_and_durations(wrap):
     """JSON text and timedeltas are made of constants."""
     f = wrap(lambda text, span: json.dumps({**json.loads(text), "s": (span * 2).total_seconds()}))
     return [f(f'{{"a": {n}}}', datetime.timedelta(seconds=n)) for n in (1, 2)]
+
+
+def refusable_throwing_a_class_that_makes_no_exception(wrap):
+    """CPython has its own complaint for a class whose `__new__` gives something else."""
+
+    class Odd(Exception):
+        def __new__(cls):
+            return cls
+
+    def fn():
+        generator = (n for n in range(2))
+        try:
+            generator.throw(Odd)
+        except TypeError as error:
+            return str(error)
+
+    return wrap(fn)()
