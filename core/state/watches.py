@@ -67,6 +67,7 @@ class Watcher(GuardWriter):
         self.dicts: dict[int, tuple[dict[Any, Any], int, Source]] = {}
         self.empty: list[Any] = []
         self.instances: dict[int, Any] = {}
+        self.checked_tensors: frozenset[int] = frozenset()
         self.namespaces: list[tuple[Any, Any]] = []
         self.anchors: list[tuple[Source, weakref.ref[Any]]] = []
 
@@ -229,14 +230,8 @@ class Watcher(GuardWriter):
         ]
         self.lines += [f" if {test}: return {CHANGED}" for test in tests]
         owners = [(self.values[base], value) for base, value in self.namespaces if base not in anchored]
-        instances = [
-            value for value in self.instances.values() if not isinstance(value, torch.Tensor)
-        ]  # Their check has the type.
-        instances += [
-            value
-            for value in self.instances.values()
-            if isinstance(value, torch.Tensor) and id(value) not in self.checked_tensors
-        ]
+        # The check of a tensor's metadata covers its type.
+        instances = [value for key, value in self.instances.items() if key not in self.checked_tensors]
         bulk = [
             (
                 dict_version,
@@ -263,8 +258,6 @@ class Watcher(GuardWriter):
             self.lines.insert(0, f" if {' or '.join(tests)}: return {CHANGED}")
             self.row_of_line.insert(0, 0)
         return super().finish(result)
-
-    checked_tensors: frozenset[int] = frozenset()
 
     def watched(self) -> list[tuple[dict[Any, Any], int, Source]]:
         return list(self.dicts.values())

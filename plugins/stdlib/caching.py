@@ -130,10 +130,6 @@ def _use(wrapper: Any, args: Any, kwargs: Any) -> None:
     wrapper(*args, **dict(kwargs))
 
 
-def _tuple_of(*parts: Any) -> tuple[Any, ...]:
-    return parts
-
-
 def _locate(t: Tracer, value: Variable) -> Any:
     """The real argument, and how a guard gets it. None if that takes the user's `__hash__`, or it is new."""
     located = keys.locate(keys.host_key(t, value))
