@@ -10,6 +10,8 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2
+	TREETRACE_CHECK_MEMO=1 $(BIN)/python -m pytest -q -n 2 tests/test_scenarios.py tests/test_training.py \
+		-k "not watch"
 
 # For example: make test-matrix VERSIONS="3.13 3.14" PYTEST_ARGS=tests/test_api.py
 test-matrix:

@@ -12,7 +12,7 @@ import torch
 from . import _plugins
 from ._traced import TracedFunction, TracedModule
 from .core import standalone
-from .core.cache import Settings
+from .core.cache import NamedBackend, Settings
 from .core.capture import Capture
 from .core.errors import TraceError, presented
 from .core.registry import PluginSet
@@ -47,7 +47,7 @@ def _backend(backend: Backend, plugins: Callable[[], PluginSet]) -> Callable[...
     found = plugins().manager.hook.treetrace_backend(name=backend)
     if found is None:
         raise ValueError(f"There is no backend called {backend!r}. Try 'eager', 'aot_eager' or 'inductor'.")
-    return found  # type: ignore[no-any-return]
+    return NamedBackend(backend, found)
 
 
 def _check_spec(dynamic_shapes: object) -> None:
@@ -136,6 +136,9 @@ def trace(  # type: ignore[misc]
     """
     chosen = settings(backend, dynamic, dynamic_shapes, plugins, max_captures, fallback)
     return functools.partial(_wrap, chosen) if fn is _NOTHING else _wrap(chosen, fn)
+
+
+trace.__module__ = "treetrace"  # Pickles name it.
 
 
 def _wrap(chosen: Settings, fn: Any) -> Any:

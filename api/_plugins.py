@@ -65,25 +65,30 @@ def current() -> PluginSet:
     return plugins
 
 
+class _WithOwn:
+    """Gives the global plugins and a traced function's `own`: the same set until the global ones change."""
+
+    def __init__(self, own: list[object]) -> None:
+        self.own = own
+        self._known = self._joined(current())
+
+    def _joined(self, shared: PluginSet) -> tuple[PluginSet, PluginSet]:
+        named = [(plugin_name(plugin), plugin) for plugin in self.own]
+        return shared, PluginSet(shared.built_in, [*shared.outside_plugins, *named])
+
+    def __call__(self) -> PluginSet:
+        shared = current()
+        if self._known[0] is not shared:
+            self._known = self._joined(shared)
+        return self._known[1]
+
+
 def provider(extra: Iterable[object]) -> Callable[[], PluginSet]:
-    """A function that gives the plugins for one traced function: the same set until the global ones
-    change.
-    """
+    """A function that gives the plugins for one traced function."""
     if isinstance(extra, str) or not isinstance(extra, Iterable):
         raise TypeError(f"`plugins` must be a list of plugins, not {extra!r}.")
-    own = [(plugin_name(plugin), plugin) for plugin in extra]
-    if not own:
-        return current
-    known: list[Any] = [None, None]
-
-    def plugins() -> PluginSet:
-        shared = current()
-        if known[0] is not shared:
-            known[:] = shared, PluginSet(shared.built_in, [*shared.outside_plugins, *own])
-        return known[1]  # type: ignore[no-any-return]
-
-    plugins()
-    return plugins
+    own = list(extra)
+    return _WithOwn(own) if own else current
 
 
 def register_plugin(plugin: Any, name: str | None = None) -> Any:

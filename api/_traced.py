@@ -10,12 +10,16 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
-from .core.cache import Cache, Settings
+from .core.cache import Cache, NamedBackend, Settings
 from .core.capture import Capture
 from .core.errors import TraceError, presented
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+# Pickles without a version call `TracedModule(module, Settings)`, so those names must stay importable, with
+# `_plugins.current`, `core.tensors.dims.Dim` and `core.tensors.dims.Hint`.
+_PICKLE_VERSION = 1
 
 
 class TracedFunction(Generic[P, R]):
@@ -90,10 +94,45 @@ class TracedModule(torch.nn.Module):
         delattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TracedModule, (self.__wrapped__, self._cache.settings)
+        from ._entry import trace
+
+        return (
+            trace,
+            (self.__wrapped__,),
+            {"version": _PICKLE_VERSION, "options": _options(self._cache.settings)},
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from ._entry import settings
+
+        if state["version"] > _PICKLE_VERSION:
+            raise ValueError(
+                f"This traced module is stored in version {state['version']} of the format, but this "
+                f"treetrace reads up to version {_PICKLE_VERSION}. Upgrade treetrace."
+            )
+        vars(self)["_cache"] = Cache(self.__wrapped__, settings(**state["options"]))
+
+    def __copy__(self) -> TracedModule:
+        return TracedModule(self.__wrapped__, self._cache.settings)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> TracedModule:
+        return TracedModule(copy.deepcopy(self.__wrapped__, memo), self._cache.settings)
 
     def __repr__(self) -> str:
         return f"Traced({self.__wrapped__!r})"
+
+
+def _options(settings: Settings) -> dict[str, Any]:
+    """The arguments of `trace` that give these settings."""
+    backend = settings.backend
+    return {
+        "backend": backend.name if isinstance(backend, NamedBackend) else backend or "eager",
+        "dynamic": settings.dynamic,
+        "dynamic_shapes": settings.dynamic_shapes,
+        "plugins": list(getattr(settings.plugins, "own", ())),
+        "max_captures": settings.max_captures,
+        "fallback": settings.fallback,
+    }
 
 
 def _delegate(name: str) -> None:

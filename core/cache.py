@@ -23,6 +23,17 @@ logger = logging.getLogger("treetrace")
 
 
 @attrs.frozen
+class NamedBackend:
+    """A backend that was asked for by name, which is how it is pickled."""
+
+    name: str
+    compile: Callable[..., Any]
+
+    def __call__(self, graph_module: Any, example_inputs: list[Any]) -> Any:
+        return self.compile(graph_module, example_inputs)
+
+
+@attrs.frozen
 class Settings:
     backend: Callable[..., Any] | None  # None is our own executor.
     dynamic: bool | None

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from treetrace.core.cache import Cache
+from treetrace.core.tensors.executor import Executable
 
 pytest.register_assert_rewrite("oracle")
 torch.set_num_threads(1)
@@ -28,3 +30,18 @@ def modes_are_restored():
     torch.set_autocast_enabled("cpu", before["autocast"])
     torch.set_default_dtype(before["dtype"])
     assert after == before
+
+
+@pytest.fixture
+def warm(monkeypatch):
+    """Even the first call of a capture goes the way of later ones: by the watch, and in compiled code."""
+    capture_call = Cache._capture
+
+    def capture_and_watch(cache, args, kwargs):
+        capture, values = capture_call(cache, args, kwargs)
+        for _ in range(2):  # The first check writes the watch, and the second uses it.
+            fetched = capture._checker.fetch(cache.fn, args, kwargs)
+        return capture, fetched if type(fetched) is list else values
+
+    monkeypatch.setattr(Cache, "_capture", capture_and_watch)
+    monkeypatch.setattr(Executable, "interpreted_runs", 0)

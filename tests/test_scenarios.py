@@ -20,6 +20,11 @@ def test_scenario(name):
     oracle.check(SCENARIOS[name], refusable=":refusable_" in name)
 
 
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_scenario_with_the_watch_and_the_compiled_executor(name, warm):
+    oracle.check(SCENARIOS[name], refusable=":refusable_" in name)
+
+
 def test_the_oracle_notices_a_difference():
     answers = iter([[1, {"a": 2.0}], [1, {"a": 2}]])
     with pytest.raises(AssertionError, match="int instead of float"):

@@ -20,6 +20,9 @@ class Hint(enum.Enum):
 
     __str__ = __repr__
 
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return getattr, (Dim, self.name)
+
 
 AUTOMATIC = Hint.SEEN_TO_CHANGE
 
@@ -100,6 +103,9 @@ class Dim:
             if bound is not None
         ]
         return f'Dim("{self._name}"{"".join(bounds)})'
+
+
+Dim.__module__ = "treetrace"  # Pickles name it.
 
 
 def dims(*names: str, min: int | None = None, max: int | None = None) -> tuple[Dim, ...]:

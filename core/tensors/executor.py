@@ -17,11 +17,13 @@ _NODES = "__treetrace_nodes__"
 class Executable:
     """Calling it runs the graph on its parameters, and gives a tuple."""
 
+    interpreted_runs = 1  # Compiling costs more than one run saves.
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.run: Callable[..., Any] = self._first_run
         self._subgraphs: dict[Graph, Executable] = {}
-        self._has_run = False
+        self._runs = 0
 
     def __call__(self, *inputs: Any) -> Any:
         return self.run(*inputs)
@@ -45,10 +47,10 @@ class Executable:
         return steps[::-1]
 
     def _first_run(self, *inputs: Any) -> Any:
-        if self._has_run:
+        if self._runs >= self.interpreted_runs:
             self.run = self._compile()
             return self.run(*inputs)
-        self._has_run = True
+        self._runs += 1
         values: dict[Any, Any] = dict(zip(self.graph.parameters, inputs))
 
         def fetch(arg: Any) -> Any:

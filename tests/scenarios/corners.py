@@ -170,7 +170,7 @@ def case_cached_property_is_filled_once(wrap):
     return f(obj) is f(obj), obj.calls
 
 
-def refusable_operations_that_sometimes_return_their_input(wrap):
+def case_operations_that_sometimes_return_their_input(wrap):
     f = wrap(lambda x: [y is x for y in (x.contiguous(), x.float(), x.flatten(), +x, x.to("cpu"), x.conj())])
     return [
         f(x) for x in (torch.ones(2), torch.ones(3), torch.ones(8)[::2], torch.ones(5), torch.ones(2, 2).T)
@@ -193,7 +193,7 @@ def case_symbolic_numbers_in_tensor_operations(wrap):
     return [f(torch.arange(1.0, 6.0), *pair) for pair in pairs]
 
 
-def refusable_symbolic_index_falls_out_of_range(wrap):
+def case_symbolic_index_falls_out_of_range(wrap):
     def fn(x, n):
         try:
             return x[n]
@@ -250,14 +250,14 @@ def refusable_version_and_inference_flags(wrap):
     return out, wrap(lambda x: x.is_inference())(made)
 
 
-def refusable_default_device_changes_between_calls(wrap):
+def case_default_device_changes_between_calls(wrap):
     f = wrap(lambda: torch.ones(1).device.type)
     before = f()
     with torch.device("meta"):
         return before, f()
 
 
-def refusable_backend_flags_change_between_calls(wrap):
+def case_backend_flags_change_between_calls(wrap):
     f = wrap(lambda: (torch.backends.mkldnn.enabled, torch.is_anomaly_enabled()))
     before = f()
     with torch.autograd.set_detect_anomaly(True):

@@ -188,14 +188,14 @@ def case_mutable_default_argument_persists(wrap):
     return [f(torch.ones(2) * i) for i in (1, 2, 3)], fn.__defaults__
 
 
-def refusable_callers_iterator_is_advanced(wrap):
+def case_callers_iterator_is_advanced(wrap):
     """next() on an iterator made outside consumes one item per call."""
     f = wrap(lambda x, it: x * next(it))
     iterators = [iter([2, 3, 4, 5]), itertools.count(10)]
     return [[f(torch.ones(2), it) for _ in range(3)] + [next(it)] for it in iterators]
 
 
-def refusable_callers_list_iterator_is_advanced(wrap):
+def case_callers_list_iterator_is_advanced(wrap):
     """A loop that breaks leaves the caller's list iterator just past that item."""
 
     def fn(x, it):
@@ -304,7 +304,7 @@ def case_mutations_before_an_exception_are_kept(wrap):
     return out, x, log
 
 
-def refusable_kernel_error_inside_no_grad_restores_grad_mode(wrap):
+def case_kernel_error_inside_no_grad_restores_grad_mode(wrap):
     """An operation that fails inside `with no_grad()` does not leave gradients disabled."""
 
     def fn(table, index):
@@ -372,7 +372,7 @@ def refusable_manual_seed_inside(wrap):
     return f(torch.ones(2)), torch.rand(1), f(torch.ones(2)), torch.rand(1)
 
 
-def refusable_python_random_stream(wrap):
+def case_python_random_stream(wrap):
     """random.random() is drawn once per call from the global stream."""
     f = wrap(lambda x: x * random.random() + random.randint(0, 100))
     return [f(torch.ones(2)) for _ in range(3)], random.random()
@@ -400,7 +400,7 @@ def refusable_clock_is_not_frozen(wrap):
     return out
 
 
-def refusable_print_shows_values_at_that_moment(wrap):
+def case_print_shows_values_at_that_moment(wrap):
     """print runs once per call and shows a tensor and a list as they were at that line."""
 
     def fn(x):
@@ -415,7 +415,7 @@ def refusable_print_shows_values_at_that_moment(wrap):
     return out, text.getvalue()
 
 
-def refusable_warning_is_issued_on_every_call(wrap):
+def case_warning_is_issued_on_every_call(wrap):
     """warnings.warn reaches the caller's filter on each call."""
 
     def fn(x):
@@ -429,7 +429,7 @@ def refusable_warning_is_issued_on_every_call(wrap):
     return out, sum(str(w.message) == "scenario warning" for w in caught)
 
 
-def refusable_logging_is_not_dropped(wrap):
+def case_logging_is_not_dropped(wrap):
     """A log record is emitted once per call."""
     text, logger = io.StringIO(), logging.Logger("scenario")
     logger.addHandler(logging.StreamHandler(text))
@@ -509,7 +509,7 @@ def case_autograd_function_uses_its_own_backward(wrap):
     return out
 
 
-def refusable_autograd_function_backward_reads_later_state(wrap):
+def case_autograd_function_backward_reads_later_state(wrap):
     """A custom backward reads Python state when backward() runs, not when forward did."""
     config = {"scale": 1}
 

@@ -203,7 +203,7 @@ def case_dtype_argument_changes_between_calls(wrap):
     return [f(torch.arange(3.0), kind) for kind in (torch.int32, torch.float64, torch.bool)]
 
 
-def refusable_memoised_helper_keeps_its_first_answer(wrap):
+def case_memoised_helper_keeps_its_first_answer(wrap):
     """A cached helper returns its stored result even after the state it read has changed."""
     settings = {"base": 2.0}
 
@@ -232,7 +232,7 @@ def refusable_python_shuffle_is_fresh_on_every_call(wrap):
     return [f(torch.arange(6.0)) for _ in range(4)]
 
 
-def refusable_private_random_generator_advances(wrap):
+def case_private_random_generator_advances(wrap):
     """A random.Random held by the caller moves on by one draw for each call."""
     dice = random.Random(11)
 

@@ -465,7 +465,7 @@ def case_environment_variable(wrap):
     return out, f(torch.ones(2))
 
 
-def refusable_context_variable(wrap):
+def case_context_variable(wrap):
     """A ContextVar's value is never baked into a capture."""
     scale = contextvars.ContextVar("scale", default=1)
     f = wrap(lambda x: x * scale.get())

@@ -10,7 +10,7 @@ import torch
 import torch.utils._pytree as pytree
 
 
-def refusable_warning_is_issued_on_every_call(wrap):
+def case_warning_is_issued_on_every_call(wrap):
     """A warning in the function reaches the caller on each call, or is refused."""
 
     def fn(x, legacy):

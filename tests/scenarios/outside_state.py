@@ -352,7 +352,7 @@ def case_logged_tensor_is_changed_afterwards(wrap):
     return text.getvalue()
 
 
-def refusable_closed_stream_is_written_to(wrap):
+def case_closed_stream_is_written_to(wrap):
     def fn(stream):
         try:
             stream.write("a")
@@ -365,7 +365,7 @@ def refusable_closed_stream_is_written_to(wrap):
     return before, f(stream)
 
 
-def refusable_random_draw_with_a_bad_range(wrap):
+def case_random_draw_with_a_bad_range(wrap):
     def fn(n):
         try:
             return random.randrange(n)
@@ -390,7 +390,7 @@ def case_warning_becomes_an_error_inside_and_outside(wrap):
     return out
 
 
-def refusable_warning_filter_is_installed(wrap):
+def case_warning_filter_is_installed(wrap):
     def fn():
         warnings.simplefilter("error")
         try:
@@ -403,7 +403,7 @@ def refusable_warning_filter_is_installed(wrap):
         return wrap(fn)()
 
 
-def refusable_exception_being_handled_by_the_caller(wrap):
+def case_exception_being_handled_by_the_caller(wrap):
     def fn():
         try:
             raise ValueError
@@ -418,7 +418,7 @@ def refusable_exception_being_handled_by_the_caller(wrap):
         return before, f()
 
 
-def refusable_iterators_from_outside(wrap):
+def case_iterators_from_outside(wrap):
     def fn(a, b):
         return next(a, None), next(b, None)
 
@@ -470,7 +470,7 @@ def case_slot_is_set_and_deleted(wrap):
     return wrap(fn)(obj), hasattr(obj, "a")
 
 
-def refusable_class_of_an_object_is_assigned(wrap):
+def case_class_of_an_object_is_assigned(wrap):
     class Other:
         size = 2
 
@@ -518,7 +518,7 @@ def refusable_view_learns_that_its_base_requires_grad(wrap):
     return f(torch.ones(2), torch.ones(2), weight), f(x, x[:], weight)
 
 
-def refusable_facts_about_a_tensor_beyond_its_shape(wrap):
+def case_facts_about_a_tensor_beyond_its_shape(wrap):
     f = wrap(lambda x: (x.is_leaf, x.grad_fn is None, x.storage_offset(), x.grad is None if x.is_leaf else 0))
     leaf = torch.ones(2, requires_grad=True)
     out = [f(leaf), f(leaf * 2), f(torch.ones(3, requires_grad=True)[1:])]
@@ -544,7 +544,7 @@ def case_containers_of_constants_are_fresh_in_each_call(wrap):
     return f()
 
 
-def refusable_native_object_keeps_its_state_when_it_leaves(wrap):
+def case_native_object_keeps_its_state_when_it_leaves(wrap):
     def fn():
         stream = io.StringIO("ab")
         stream.read(1)
@@ -575,7 +575,7 @@ def case_print_options_change_between_calls(wrap):
         torch.set_printoptions(profile="default")
 
 
-def refusable_effects_come_before_a_failing_operation(wrap):
+def case_effects_come_before_a_failing_operation(wrap):
     def fn(x, index, log):
         log.append("before")
         picked = x[index]

@@ -294,7 +294,7 @@ def case_id_looks_up_a_table_made_outside(wrap):
     return f(a), f(b), f(c), f(a)
 
 
-def refusable_returned_id_is_real(wrap):
+def case_returned_id_is_real(wrap):
     """An id() that escapes is that of this call's object."""
 
     def fn(x):
@@ -399,7 +399,7 @@ def case_cond_draws_random_numbers_in_one_branch(wrap):
     return [f(torch.ones(2) * sign) for sign in (-1, 1, -1, 1)], torch.rand(1)
 
 
-def refusable_cond_branches_differ_in_size(wrap):
+def case_cond_branches_differ_in_size(wrap):
     """The size of a cond's result is that of the branch taken in this call."""
 
     def fn(x):
@@ -410,7 +410,7 @@ def refusable_cond_branches_differ_in_size(wrap):
     return f(torch.ones(4)), f(-torch.ones(4))
 
 
-def refusable_cond_with_python_predicate_has_side_effects(wrap):
+def case_cond_with_python_predicate_has_side_effects(wrap):
     """With a Python predicate, only the taken branch's append happens."""
     log = []
 

@@ -228,7 +228,7 @@ def case_caller_reshapes_a_captured_tensor_in_place(wrap):
     return first, f(torch.ones(2))
 
 
-def refusable_resize_in_place(wrap):
+def case_resize_in_place(wrap):
     """resize_ and resize_as_ change the shape seen afterwards."""
 
     def fn(x):
@@ -241,7 +241,7 @@ def refusable_resize_in_place(wrap):
     return f(torch.arange(6.0)), f(torch.arange(5.0))
 
 
-def refusable_out_argument_is_resized(wrap):
+def case_out_argument_is_resized(wrap):
     """An empty out= tensor takes the shape of the result."""
 
     def fn(x):
@@ -424,7 +424,7 @@ def refusable_data_dependent_error_is_caught(wrap):
     return f(torch.eye(2)), f(-torch.eye(2))
 
 
-def refusable_item_is_read_on_every_call(wrap):
+def case_item_is_read_on_every_call(wrap):
     """item() gives this call's Python number."""
 
     def fn(x):
@@ -435,20 +435,20 @@ def refusable_item_is_read_on_every_call(wrap):
     return [f(torch.tensor(values)) for values in ([1.0, 2.0], [8.0, 4.0], [1, 5])]
 
 
-def refusable_tolist_gives_split_sizes(wrap):
+def case_tolist_gives_split_sizes(wrap):
     """Lengths read from a tensor decide the shapes of the pieces."""
     f = wrap(lambda x, lengths: [piece.sum() for piece in x.split(lengths.tolist())])
     return [f(torch.arange(5.0), torch.tensor(lengths)) for lengths in ([2, 3], [4, 1], [0, 5])]
 
 
-def refusable_nonzero_and_unique_lengths(wrap):
+def case_nonzero_and_unique_lengths(wrap):
     """Two data-dependent operations on equal-shaped inputs have their own lengths."""
     f = wrap(lambda a, b: (len(a.nonzero()), len(b.nonzero()), a.unique().numel(), b.bincount()))
     a, b = torch.tensor([0, 0, 3]), torch.tensor([1, 2, 4])
     return f(a, b), f(b, a)
 
 
-def refusable_tensor_value_used_as_a_size(wrap):
+def case_tensor_value_used_as_a_size(wrap):
     """A 0-d tensor used as a slice bound or a size is read on each call."""
 
     def fn(x, n):
@@ -458,13 +458,13 @@ def refusable_tensor_value_used_as_a_size(wrap):
     return [f(torch.arange(5.0), torch.tensor(n)) for n in (2, 4, 0)]
 
 
-def refusable_one_hot_infers_its_width(wrap):
+def case_one_hot_infers_its_width(wrap):
     """one_hot without num_classes has a width that depends on the data."""
     f = wrap(lambda labels: F.one_hot(labels).shape[-1] * labels)
     return f(torch.tensor([0, 2])), f(torch.tensor([5, 1]))
 
 
-def refusable_literal_tensor_is_changed_before_item(wrap):
+def case_literal_tensor_is_changed_before_item(wrap):
     """A tensor made from a literal stops being a known constant once data is added to it."""
 
     def fn(x):
@@ -476,19 +476,19 @@ def refusable_literal_tensor_is_changed_before_item(wrap):
     return f(torch.ones(2)), f(torch.ones(2) * 3)
 
 
-def refusable_tensor_equality_as_a_python_bool(wrap):
+def case_tensor_equality_as_a_python_bool(wrap):
     """torch.equal, allclose and `in` depend on the data."""
     f = wrap(lambda a, b: (torch.equal(a, b), torch.allclose(a, b), 1.0 in b))
     return f(torch.ones(2), torch.ones(2)), f(torch.ones(2), torch.zeros(2))
 
 
-def refusable_sparse_layout(wrap):
+def case_sparse_layout(wrap):
     """A sparse tensor is not mistaken for a dense one of the same shape and dtype."""
     f = wrap(lambda x: ((x * 2).is_sparse, (x * 2).to_dense()))
     return f(torch.eye(2)), f(torch.eye(2).to_sparse())
 
 
-def refusable_dropout_under_a_value_branch_keeps_its_mask(wrap):
+def case_dropout_under_a_value_branch_keeps_its_mask(wrap):
     """The gradient of a branch chosen by value uses the mask that its forward drew."""
 
     def fn(x):
@@ -502,7 +502,7 @@ def refusable_dropout_under_a_value_branch_keeps_its_mask(wrap):
     return out, x.grad
 
 
-def refusable_weight_of_the_branch_not_taken_gets_no_gradient(wrap):
+def case_weight_of_the_branch_not_taken_gets_no_gradient(wrap):
     """A weight used only on the side that did not run keeps `grad is None`."""
     used, unused = (torch.ones(2, requires_grad=True) for _ in range(2))
 
@@ -513,7 +513,7 @@ def refusable_weight_of_the_branch_not_taken_gets_no_gradient(wrap):
     return used.grad, unused.grad
 
 
-def refusable_value_loop_that_never_runs_passes_the_gradient_through(wrap):
+def case_value_loop_that_never_runs_passes_the_gradient_through(wrap):
     """A loop on a tensor's value that makes no round leaves the gradient at one."""
 
     def fn(x):
