@@ -22,7 +22,7 @@ from .core.errors import (
 )
 from .core.hookspecs import hookimpl
 from .core.limits import limits
-from .core.tensors.dims import Dim, dims
+from .core.sizes.dims import Dim, dims
 
 __all__ = [
     "BranchMismatch",

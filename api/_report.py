@@ -18,20 +18,19 @@ import torch
 from torch.fx.graph import magic_methods
 
 from .core import tracing
-from .core.backends import prepare_for_compiler
 from .core.cache import Settings, trace_as_dynamically_as_possible
 from .core.capture import Capture
 from .core.errors import ConstraintViolation, TraceError, Unsupported
+from .core.ir import guards
+from .core.ir.graph import Graph, Node
+from .core.ir.metadata import TensorMeta
 from .core.locations import Location, is_library, short_path
+from .core.lower.compilers import prepare_for_compiler
+from .core.lower.fx import identifier
+from .core.options import Options
 from .core.protocol import exceptions
 from .core.signatures import underlying
-from .core.state import guards
-from .core.tensors import constraints, specs
-from .core.tensors.fx import identifier
-from .core.tensors.graph import Graph, Node
-from .core.tensors.metadata import TensorMeta
-from .core.tensors.policy import ShapePolicy
-from .core.tracer import Options
+from .core.sizes import constraints, specs
 from .variables import Source, sources
 
 # What a terminal gets. The page has everything.
@@ -139,7 +138,9 @@ class Report:
 
 def report(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings) -> Report:
     """Capture as the first call of a traced function would, short of compiling and running."""
-    policy = ShapePolicy(settings.dynamic, specs.declare(fn, args, kwargs, settings.dynamic_shapes))
+    policy = attrs.evolve(
+        settings.first_policy(), declared=specs.declare(fn, args, kwargs, settings.dynamic_shapes)
+    )
     options = Options(settings.plugins(), policy, eager=settings.backend is None)
     found = Findings(_title(fn))
 
@@ -178,15 +179,18 @@ def _title(fn: Any) -> str:
 def _describe(title: str, capture: Capture, traced: tracing.Traced) -> Findings:
     t = traced.tracer
     writer = _GraphWriter(t.shapes)
-    writer.names.update({node: str(source) for node, source, _ in t.inputs})
+    writer.names.update({node: str(source) for node, source, _ in t.recording.inputs})
     writer.taken.update(writer.names.values())
-    graph = writer.items(t.root_graph, 0)
+    graph = writer.items(t.recording.root, 0)
     if traced.raised:
         graph[-1] = Step("", f"raise {exceptions.describe(traced.result)}")  # type: ignore[arg-type]
     return Findings(
         title,
         graph,
-        [(str(source), writer.value(node.value), _origin(source, real)) for node, source, real in t.inputs],
+        [
+            (str(source), writer.value(node.value), _origin(source, real))
+            for node, source, real in t.recording.inputs
+        ],
         _group_guards(capture.guards),
         [str(effect) for effect in capture.effects],
         list(writer.sizes()),

@@ -5,37 +5,13 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from ..variables import TensorVariable
-from ..variables.sources import called
-from .state.guards import HOLDS
-from .tensors import formulas, inputs, modes
-from .tensors.fx import fake_mode
-
-if TYPE_CHECKING:
-    from .capture import Capture
-    from .tracer import Tracer
-
-
-def prepare_for_compiler(t: Tracer) -> None:
-    """Guard what compilers assume and our own executor does not."""
-    if t.shapes is not None:
-        # Without an input of its own for each symbol, a hit in Inductor's disk cache drops its guards.
-        for symbol in list(t.shapes.sources):
-            if t.shapes.env.replace(symbol) == symbol:
-                formulas.node_for(t, symbol)
-    written = [
-        v for v in t.outside.values() if isinstance(v, TensorVariable) and v.storage and v.storage.written
-    ]
-    for tensor in written if t.shapes is not None and t.shapes.sources else ():
-        inputs.require_unshared(t, tensor, "is written in place by a graph with dynamic shapes")
-    if written:
-        inputs.guard_sharing(t)
-    settings = torch._C._dynamo.guards.GlobalStateGuard()
-    t.guards.append((called(settings.check), HOLDS, None))
+from .capture import Capture
+from .lower.fx import fake_mode
+from .runtime.unwinding import restored_on_error
 
 
 def _static_context(mode: Any, inputs: list[Any]) -> Any:
@@ -68,7 +44,7 @@ def compile_capture(capture: Capture, backend: Callable[..., Any], inputs: list[
     mode = detect_fake_mode(examples) or fake_mode(capture._shapes)
     symbolic = capture._shapes is not None and bool(capture._shapes.sources)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(modes.restored_on_error())
+        stack.enter_context(restored_on_error())
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
         stack.enter_context(tracing(_static_context(mode, inputs)))
         if symbolic:
@@ -78,6 +54,6 @@ def compile_capture(capture: Capture, backend: Callable[..., Any], inputs: list[
         compiled = backend(module, given)
     if not callable(compiled):
         raise TypeError(f"The backend returned {compiled!r}, which is not callable.")
-    capture._compiled = compiled
+    capture._runner.compiled = compiled
     capture._checker.refresh_shape_guards()
     capture.stats.seconds["compile"] = time.perf_counter() - started

@@ -10,14 +10,15 @@ from typing import Any
 import attrs
 
 from . import failures, tracing
-from .backends import compile_capture, prepare_for_compiler
+from .backends import compile_capture
 from .capture import Capture, Recapture
 from .errors import LimitExceeded, TooManyCaptures, Unsupported
+from .lower.compilers import prepare_for_compiler
+from .options import Options
 from .registry import PluginSet
 from .signatures import root_name
-from .tensors import constraints, specs
-from .tensors.policy import ShapePolicy
-from .tracer import Options
+from .sizes import constraints, specs
+from .sizes.policy import ShapePolicy
 
 logger = logging.getLogger("treetrace")
 
@@ -42,6 +43,10 @@ class Settings:
     max_captures: int
     fallback: bool
 
+    def first_policy(self) -> ShapePolicy:
+        """A compiler takes a float as a constant."""
+        return ShapePolicy(self.dynamic, float_operands=self.backend is None)
+
 
 def trace_as_dynamically_as_possible(
     fn: Any, args: Any, kwargs: Any, options: Options, finish: Callable[[tracing.Traced], Capture]
@@ -54,7 +59,13 @@ def trace_as_dynamically_as_possible(
         if isinstance(refusal, LimitExceeded) or not (policy.dynamic or policy.numbers or policy.sizes):
             raise
     return tracing.trace_call(
-        fn, args, kwargs, attrs.evolve(options, policy=ShapePolicy(False, policy.declared)), finish
+        fn,
+        args,
+        kwargs,
+        attrs.evolve(
+            options, policy=ShapePolicy(False, policy.declared, float_operands=policy.float_operands)
+        ),
+        finish,
     )
 
 
@@ -68,7 +79,7 @@ class Cache:
     def reset(self) -> None:
         self.captures: tuple[Capture, ...] = ()  # Replaced, never changed, so that calls need no lock.
         self.by_recency: tuple[Capture, ...] = ()
-        self.policy = ShapePolicy(self.settings.dynamic)
+        self.policy = self.settings.first_policy()
         self.plugins: PluginSet | None = None
         self.refused = False
 
@@ -86,11 +97,11 @@ class Cache:
                 return fn(*args, **kwargs)
             capture, values = found
         try:
-            out = capture._run_graph(values)
+            out = capture._runner.run_graph(values)
         except Exception as error:
             failure = error
         else:
-            return capture._finish(out, values)
+            return capture._runner.replay(out, values)
         try:
             return failures.handle(
                 capture, failure, values, (args, kwargs), self._declared(args, kwargs).declared
@@ -148,7 +159,7 @@ class Cache:
         capture = trace_as_dynamically_as_possible(self.fn, args, kwargs, options, finish)
         values, capture._first_values = capture._first_values or [], None
         if settings.backend is not None:
-            compile_capture(capture, settings.backend, values[capture._given_count :])
+            compile_capture(capture, settings.backend, values[len(capture._segment.given) :])
         capture.recapture = why
         if why is not None:
             logger.info("Recaptured `%s`: %s", root_name(self.fn), why)

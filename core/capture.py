@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable
 from typing import Any
 
 import attrs
 import torch
 
-from ..variables import Source
-from .state.checker import Checker
-from .state.effects import Effect, Replay
-from .state.guard_code import is_trivial
-from .state.guards import EQUALS, SAME_BITS, Guard
-from .state.rebuild import Builder
-from .tensors import modes
-from .tensors.executor import Executable
-from .tensors.fx import Lowering, fake_mode
-from .tensors.policy import VARIED, ShapePolicy
+from .ir.guards import EQUALS, SAME_BITS, Guard
+from .ir.segment import Effect
+from .lower.fx import Lowering, fake_mode
+from .lower.segments import segment_of
+from .runtime.checker import Checker
+from .runtime.guard_code import is_trivial
+from .runtime.runner import Runner
+from .sizes.policy import VARIED, ShapePolicy
 from .tracing import Traced
 
 
@@ -64,44 +61,26 @@ class Capture:
 
     stats: Stats
 
-    def __init__(self, fn: Any, traced: Traced, flat_result: bool = False) -> None:
+    def __init__(
+        self, fn: Any, traced: Traced, flat_result: bool = False, also: list[Any] | None = None
+    ) -> None:
         started, t = time.perf_counter(), traced.tracer
-        builder = Builder(t, outputs_inputs=flat_result)
-        result = builder.ref(traced.result)
-        effects = Replay(builder).write()
-        if t.modes.grad != t.modes.ambient[0]:
-            effects.append(Effect(f"turn gradients {'on' if t.modes.grad else 'off'}"))
-        builder.lines.append(f"{'raise' if traced.raised else 'return'} {result}")
-        t.root_graph.outputs = list(builder.outputs)
-
-        self.effects = tuple(effects)
+        segment, values = segment_of(traced, flat_result, also)
+        self.effects = segment.effects
         self._fn = fn
+        self._segment = segment
         self._options = attrs.evolve(t.options, policy=attrs.evolve(t.options.policy, declared={}))
-        self._graph = t.root_graph
         self._shapes = t.shapes
-        self._finish = builder.compile("replay", "out, given")
-        self._symbolic_numbers = t.symbolic_numbers
-        self._plugins = sorted(filter(None, t.plugins_used))
-        self._switches_modes = t.switched_modes
-        self._executable = Executable(t.root_graph)
-        self._compiled: Callable[..., Any] | None = None
+        self._symbolic_numbers = t.recording.symbolic_numbers
+        self._plugins = sorted(filter(None, t.thread.plugins_used))
+        self._runner = Runner(segment)
+        self._checker = Checker(segment, [real for _, real in t.guards.tensors], t.shapes)
         self._module: torch.fx.GraphModule | None = None
-        self._given_count = len(builder.given)
-        self._inputs: list[Source] = [source for _, source, _ in t.inputs]
-        # This call's values, held only until it has run.
-        self._first_values: list[Any] | None = [value for *_, value in (*builder.given, *t.inputs)]
-        self._checker = Checker(
-            t.guards, t.tensor_guards, [source for source, _ in builder.given] + self._inputs, t.shapes
-        )
-        seconds = {"interpret": traced.seconds - t.inference_time, "infer": t.inference_time}
+        self._first_values: list[Any] | None = values  # This call's, held only until it has run.
+        seconds = {"interpret": traced.seconds - t.inference.seconds, "infer": t.inference.seconds}
         seconds["finish"] = time.perf_counter() - started
-        self.stats = Stats(
-            t.instructions,
-            t.node_count,
-            len(self._checker.rows) + len(t.tensor_guards),
-            t.memo_misses,
-            seconds,
-        )
+        guards = len(self._checker.rows) + len(segment.tensor_guards)
+        self.stats = Stats(t.thread.instructions, t.recording.node_count, guards, t.inference.misses, seconds)
 
     @property
     def graph_module(self) -> torch.fx.GraphModule:
@@ -111,9 +90,9 @@ class Capture:
         return self._module
 
     def _flat_module(self) -> torch.fx.GraphModule:
-        for node, source in zip(self._graph.inputs, self._inputs):
+        for node, source in zip(self._segment.graph.inputs, self._segment.inputs):
             node.name = str(source).removeprefix("self.")
-        return Lowering(fake_mode(self._shapes)).module(self._graph)
+        return Lowering(fake_mode(self._shapes)).module(self._segment.graph)
 
     @functools.cached_property
     def guards(self) -> tuple[Guard, ...]:
@@ -130,7 +109,7 @@ class Capture:
         values = self._checker.fetch(self._fn, args, kwargs)
         if type(values) is not list:
             raise ValueError(f"This capture does not fit the call: {self._why_not(values, args, kwargs)}")
-        return values[self._given_count :]
+        return values[len(self._segment.given) :]
 
     def _why_not(self, failed: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recapture:
         return Recapture(*self._checker.explain(failed, self._fn, args, kwargs))
@@ -144,13 +123,6 @@ class Capture:
         return policy.having_seen(
             [*seen, *[(source, VARIED) for source in self._symbolic_numbers]], self._checker.tensors
         )
-
-    def _run_graph(self, values: list[Any], run: Any = None) -> Any:
-        run = run or self._compiled or self._executable.run
-        if self._switches_modes:
-            with modes.restored_on_error():
-                return run(*values[self._given_count :])
-        return run(*values[self._given_count :])
 
     def __repr__(self) -> str:
         return f"<Capture: {self.stats.nodes} nodes, {self.stats.guards} guards, {len(self.effects)} effects>"

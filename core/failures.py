@@ -9,11 +9,10 @@ import torch
 
 from .bytecode.decoder import decoded
 from .capture import Capture
-from .control.checks import CheckFailed
 from .errors import GraphFailed, TraceError, Unsupported
-from .tensors.executor import failed_node
-from .tensors.graph import Node
-from .tensors.shapes import AssumptionFailed
+from .ir.assertions import AssumptionFailed, CheckFailed
+from .ir.graph import Node
+from .runtime.executor import failed_node
 from .tracing import Traced, trace_call
 
 
@@ -24,7 +23,9 @@ def _matters(node: Node) -> bool:
 
 
 def _can_run_twice(capture: Capture, until: float) -> bool:
-    return not any(node.serial < until and (node.writes or node.random) for node in capture._graph.walk())
+    return not any(
+        node.serial < until and (node.writes or node.random) for node in capture._segment.graph.walk()
+    )
 
 
 def handle(
@@ -35,9 +36,11 @@ def handle(
     """
     if isinstance(error, TraceError):
         raise error
-    if capture._compiled is not None:
+    if capture._runner.compiled is not None:
         error = _locate(capture, error, values)
-    node = failed_node(error, capture._graph)
+        if isinstance(error, TraceError):
+            raise error
+    node = failed_node(error, capture._segment.graph)
     if isinstance(error, AssumptionFailed):
         _refuse("Sizes that come from the data do not agree as the trace had to assume.", node, None)
     if node is None or not (isinstance(error, CheckFailed) or _matters(node)):
@@ -48,38 +51,38 @@ def handle(
     options = attrs.evolve(capture._options, policy=policy, failure=(node.serial, error))
 
     def finish(traced: Traced) -> tuple[Capture, bool]:
-        return Capture(capture._fn, traced), traced.tracer.modes.grad
+        return Capture(capture._fn, traced), traced.tracer.recording.modes.grad
 
     try:
         aftermath, grad = trace_call(capture._fn, *call, options, finish)
     except Unsupported as refusal:
         _refuse(refusal.reason, node, error)
     values, out = aftermath._first_values or [], ()
-    if aftermath._graph.outputs or any(
-        later.serial > node.serial and later.writes for later in aftermath._graph.walk()
+    if aftermath._segment.graph.outputs or any(
+        later.serial > node.serial and later.writes for later in aftermath._segment.graph.walk()
     ):
         if not _can_run_twice(capture, node.serial):
             _refuse(
                 "What follows needs values from the failed graph, which cannot be run twice.", node, error
             )
         try:
-            out = aftermath._run_graph(values)
+            out = aftermath._runner.run_graph(values)
         except Exception as again:
             _refuse("Another operation fails on the way out.", node, again)
     torch.set_grad_enabled(grad)
-    return aftermath._finish(out, values)
+    return aftermath._runner.replay(out, values)
 
 
 def _locate(capture: Capture, error: Exception, values: list[Any]) -> Exception:
     """Compiled code does not say which node failed. Our own executor does, if it can have a turn."""
     if _can_run_twice(capture, float("inf")):
         try:
-            capture._run_graph(values, capture._executable.run)
+            capture._runner.run_graph(values, compiled=False)
         except Exception as located:
             return located
         raise error
     checks = torch.ops.aten._assert_async.msg, torch.ops.aten._assert_scalar.default
-    for node in capture._graph.walk():
+    for node in capture._segment.graph.walk():
         if node.target in checks or _matters(node):
             _refuse("The compiled graph does not say where, so what follows is unknown.", node, error)
     raise error

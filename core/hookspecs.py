@@ -10,7 +10,7 @@ import pluggy
 if TYPE_CHECKING:
     from ..pytree import NodeDef
     from .capture import Capture
-    from .control.branches import ControlFlow
+    from .control.sides import ControlFlow
     from .tables import Model, VariableKind
 
 hookspec = pluggy.HookspecMarker("treetrace")

@@ -14,7 +14,7 @@ class Limits:
         5_000_000  # In one container. A string may have ten times as many characters, an int as many bits.
     )
     depth: int = 4_000  # Of calls. `sys.getrecursionlimit()` applies too.
-    branches: int = 2_000  # Branches and loops on run-time values.
+    branches: int = 10_000  # Branches and loops on run-time values.
 
 
 limits = Limits()

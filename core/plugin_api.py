@@ -25,16 +25,18 @@ from ..variables import (
     UserFunctionVariable,
     Variable,
 )
-from .control.branches import ControlFlow
-from .control.joins import require_joinable, same_value
+from .control.matching import require_joinable, same_value
+from .control.sides import ControlFlow
 from .control.subgraphs import (
     Subgraph,
     call_higher_order,
     extending,
     flatten,
     gradient_sources,
+    inline,
     output_path,
     require_same_structure,
+    result_like,
     set_outputs,
     share_captured,
     speculate_subgraph,
@@ -50,18 +52,21 @@ from .errors import (
     UnsupportedValue,
     refuse,
 )
+from .heap import reads
+from .heap.reads import query
 from .hookspecs import hookimpl
-from .protocol import attributes, calls, operators
+from .ir import metadata
+from .ir.graph import Node
+from .ir.metadata import TensorMeta
+from .protocol import attributes, calls, numbers, operators
+from .protocol.events import defer
 from .protocol.exceptions import error
 from .protocol.folding import from_python, pure, to_python
 from .protocol.iteration import unpack
-from .state import reads
-from .state.reads import query
-from .state.writes import defer
+from .recording import eager_only, emit
 from .tables import Field, Model, ModelTable, Polyfill, VariableKind
-from .tensors import inputs, metadata, numbers, operations, shapes
-from .tensors.graph import Node, emit
-from .tensors.metadata import TensorMeta
+from .tensors import inputs, operations
+from .tensors.operands import call_node, lowered
 from .tracer import Tracer
 
 __all__ = [
@@ -88,6 +93,7 @@ __all__ = [
     "call_higher_order",
     "call_opaque",
     "defer",
+    "eager_only",
     "error",
     "extending",
     "flatten",
@@ -96,6 +102,7 @@ __all__ = [
     "grad_enabled",
     "gradient_sources",
     "hookimpl",
+    "inline",
     "is_eager",
     "is_outer",
     "is_standalone",
@@ -211,17 +218,20 @@ def as_callable(t: Tracer, model: Callable[..., Variable]) -> Variable:
 
 def grad_enabled(t: Tracer) -> bool:
     """The grad mode at this point of the program."""
-    return t.modes.grad
+    return t.recording.modes.grad
 
 
 def is_eager(t: Tracer) -> bool:
-    """Whether the eager backend will run this graph. If not, nodes must be what torch's compilers expect."""
+    """Whether the eager backend will run this graph. If not, nodes must be what torch's compilers expect.
+
+    A model can do without asking, by `eager_only` and by `for_compiler`.
+    """
     return t.options.eager
 
 
 def is_standalone(t: Tracer) -> bool:
     """Whether the graph is for `export`, or for `capture` with the function's own signature."""
-    return t.options.whole
+    return t.options.standalone
 
 
 def known_truth(t: Tracer, value: Variable) -> bool | None:
@@ -276,10 +286,11 @@ def speculate_closure(
     def is_leaf(t: Tracer, node: Variable) -> Variable:
         if not isinstance(node, ObjectVariable) or isinstance(node, TupleVariable | TensorVariable):
             return from_python(t, False)
-        if node.born >= t.floor and node in seen:
+        floor = t.journal.seal.floor if t.journal.seal else 0
+        if node.born >= floor and node in seen:
             raise UnsupportedValue(f"The result of `{name}` holds one {node.cls.__name__} twice.")
         seen.add(node)
-        return from_python(t, node.born < t.floor)
+        return from_python(t, node.born < floor)
 
     def body(t: Tracer, /, *operands: Variable) -> Variable:
         found[:] = unpack(t, call(t, tree_flatten, call(t, fn, *operands), as_callable(t, is_leaf)))
@@ -298,8 +309,9 @@ def is_outer(subgraph: Subgraph, value: Variable) -> bool:
 
 def by_reference(t: Tracer, container: Variable) -> Variable:
     """An operand or output through which the eager backend gets an outside container itself, not a copy."""
-    if not isinstance(container, ObjectVariable) or container.source is None or not is_eager(t):
+    if not isinstance(container, ObjectVariable) or container.source is None:
         raise UnsupportedValue(f"An op would get a copy of a {container.cls.__name__}.", "Use a tuple.")
+    eager_only(t, UnsupportedValue(f"An op would get a copy of a {container.cls.__name__}.", "Use a tuple."))
     handle = ObjectVariable(container.cls)
     handle.source, handle.real = container.source, container.real
     return handle
@@ -343,6 +355,7 @@ def call_opaque(
     returns: Variable | None = None,
     writes: Sequence[Variable] = (),
     run: Callable[..., Any] | None = None,
+    for_compiler: Callable[..., Sequence[Variable] | None] | None = None,
 ) -> Variable:
     """Add one node that calls `op(*args, **kwargs)`, for an `op` that cannot run on fake tensors.
 
@@ -350,53 +363,24 @@ def call_opaque(
     outside object may be one too. The result is like `returns`: None, a tensor from `tensor_like`, a
     number, or a tuple or list of those. `writes` are the tensors whose data it may change. The node keeps its
     place even if its result is unused. If `run` is given, the eager backend calls it in place of `op`.
+    `for_compiler` is as for `call_higher_order`.
     """
-    if t.function_modes:
+    if t.recording.function_modes:
         raise Unsupported(f"`{calls.name_of(op)}` is called under a TorchFunctionMode.")
-    node = emit(t, op, _operand(t, tuple(args)), _operand(t, dict(kwargs or {})))
-    node.args, node.kwargs = node.args
-    node.run = run
+    node = call_node(t, op, *args, kwargs=kwargs)
+    node.run, node.elsewhere = run, for_compiler
     written = [tensor for tensor in writes if isinstance(tensor, TensorVariable)]
-    node.writes = tuple(t.graph.local(_operand(t, tensor)) for tensor in written)
+    node.writes = tuple(lowered(t, tensor) for tensor in written)
     for tensor in written:
-        tensor.storage.written = True
-    if t.scope is not None:
-        t.scope.written += written
+        operations.note_write(t, tensor)
     return _result(t, node, returns or from_python(t, None))
 
 
-def _operand(t: Tracer, arg: Any) -> Any:
-    if isinstance(arg, TupleVariable | ListVariable):
-        arg = (tuple if isinstance(arg, TupleVariable) else list)(unpack(t, arg))
-    if isinstance(arg, tuple | list):
-        return type(arg)([_operand(t, part) for part in arg])
-    if isinstance(arg, dict):
-        return {key: _operand(t, part) for key, part in arg.items()}
-    if isinstance(arg, TensorVariable):
-        inputs.meta_of(t, arg)
-        arg.storage.constant = False
-        return arg.node
-    if isinstance(arg, SymNumberVariable):
-        return numbers.node_of(t, arg)
-    if type(arg) is ObjectVariable and arg.source is not None and is_eager(t):
-        return inputs.opaque_input(t, arg)
-    return to_python(t, arg) if isinstance(arg, Variable) else arg
-
-
 def _result(t: Tracer, node: Node, like: Variable) -> Variable:
-    if isinstance(like, TensorVariable):
-        meta = inputs.meta_of(t, like)
-        result = operations.new_tensor(
-            node, shapes.of(t).bind_sizes(node, meta, renew=True) if meta.symbolic else meta
-        )
-        result.ambiguous = like.ambiguous
-        return result
-    if isinstance(like, TupleVariable | ListVariable):
-        parts = [
-            (emit(t, operator.getitem, node, i, pure=True), item) for i, item in enumerate(unpack(t, like))
-        ]
-        items = [_result(t, *part) for part in parts]
-        values = [part.value for part, _ in parts]
-        node.value = values if isinstance(like, ListVariable) else tuple(values)
-        return ListVariable(list, items) if isinstance(like, ListVariable) else make_tuple(items)
-    return numbers.computed(t, node, like.cls) if like.cls in (int, float, bool) else like
+    if not isinstance(like, TupleVariable | ListVariable):
+        return result_like(t, node, like)
+    parts = [(emit(t, operator.getitem, node, i, pure=True), item) for i, item in enumerate(unpack(t, like))]
+    items = [_result(t, *part) for part in parts]
+    values = [part.value for part, _ in parts]
+    node.value = values if isinstance(like, ListVariable) else tuple(values)
+    return ListVariable(list, items) if isinstance(like, ListVariable) else make_tuple(items)

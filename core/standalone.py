@@ -11,22 +11,24 @@ from torch import fx
 from torch.fx.graph import _PyTreeCodeGen, _PyTreeInfo
 from torch.utils import _pytree as torch_pytree
 
-from ..variables import Source, TensorVariable, Variable, sources
+from ..variables import Source, Variable, sources
 from .capture import Capture
 from .control.subgraphs import is_dynamic
 from .errors import SideEffect, Unsupported, UnsupportedValue
+from .heap import reads
+from .ir.graph import Node
+from .ir.guards import LENGTH
+from .lower.effects import effects_of
+from .lower.fx import Lowering, fake_mode, identifier, module_path
+from .lower.rebuild import Builder
+from .options import Options
 from .protocol import calls, exceptions, folding, iteration
 from .registry import PluginSet
 from .signatures import argument_names, in_order
-from .state import reads
-from .state.effects import Replay
-from .state.guards import LENGTH
-from .state.rebuild import Builder
-from .tensors import constraints, inputs, numbers, specs
-from .tensors.fx import Lowering, fake_mode, identifier, module_path
-from .tensors.graph import Node
-from .tensors.policy import ShapePolicy
-from .tracer import Options
+from .sizes import constraints, specs
+from .sizes.policy import ShapePolicy
+from .tensors import inputs
+from .tensors.operands import lowered
 from .tracing import Traced, trace_call
 
 T = TypeVar("T")
@@ -49,13 +51,18 @@ def capture(
     def finish(traced: Traced) -> Capture:
         if traced.raised:
             raise _as_real_error(traced)
-        module = Whole.of(fn, args, in_order(fn, kwargs), traced).module() if same_signature else None
-        made = Capture(fn, traced, flat_result=not same_signature)
-        made._module, made._first_values = module, None
+        whole = Whole.of(fn, args, in_order(fn, kwargs), traced) if same_signature else None
+        made = Capture(fn, traced, flat_result=not same_signature, also=whole and whole.results)
+        made._module, made._first_values = whole and whole.module(), None
         return made
 
     made = trace_once(
-        fn, args, kwargs, spec, Options(plugins, ShapePolicy(), eager=eager, whole=same_signature), finish
+        fn,
+        args,
+        kwargs,
+        spec,
+        Options(plugins, ShapePolicy(), eager=eager, standalone=same_signature),
+        finish,
     )
     plugins.manager.hook.treetrace_captured(capture=made)
     return made
@@ -80,8 +87,8 @@ class Whole:
         t = traced.tracer
         if traced.raised:
             raise _as_real_error(traced)
-        effects = Replay(Builder(t)).write()
-        if effects or t.modes.grad != t.modes.ambient[0]:
+        effects = effects_of(t)
+        if effects or t.recording.modes.grad != t.recording.modes.ambient[0]:
             listed = ", ".join(map(str, effects[:3])) or "leave grad mode changed"
             raise SideEffect(
                 f"The function has side effects that a graph cannot hold: {listed}.",
@@ -104,7 +111,7 @@ class Whole:
                             "Pass a clone, so that the graph tells them apart.",
                         )
                     taken.add(id(leaf))
-                    known: Any = t.outside.get(id(leaf)) or reads.read(
+                    known: Any = t.heap.outside.get(id(leaf)) or reads.read(
                         t,
                         leaf,
                         sources.called(
@@ -116,9 +123,9 @@ class Whole:
                         ),
                     )
                     inputs.meta_of(t, known)
-                    node = next(node for node, _, real in t.inputs if real is leaf)
+                    node = next(node for node, _, real in t.recording.inputs if real is leaf)
                 arguments.append((identifier(name + torch_pytree.keystr(path)), leaf, node))
-        state = [(source, real, node) for node, source, real in t.inputs if id(real) not in taken]
+        state = [(source, real, node) for node, source, real in t.recording.inputs if id(real) not in taken]
         for source, real, _ in state:
             if not isinstance(real, torch.Tensor) or source.root.form in (
                 sources.ARGUMENTS,
@@ -142,7 +149,7 @@ class Whole:
         """Whether the graph depends on this constant argument."""
         if type(value) not in (int, float, bool, str, type(None)):
             return False
-        rows = (row for row in self.traced.tracer.guards if row[2] is value and row[1] is not LENGTH)
+        rows = (row for row in self.traced.tracer.guards.rows if row[2] is value and row[1] is not LENGTH)
         return any(source.root.form in (sources.ARGUMENTS, sources.KEYWORDS) for source, *_ in rows)
 
     def module(self) -> fx.GraphModule:
@@ -151,7 +158,7 @@ class Whole:
         values: dict[Any, Any] = {}
         checks = []
         for name, value, node in self.arguments:
-            like = attrs.evolve(node, name=name) if node else Node(t.graph, value=value, name=name)
+            like = attrs.evolve(node, name=name) if node else Node(t.recording.graph, value=value, name=name)
             made = values[node] = lowering.placeholder(graph, like, name)
             if name in self.names:
                 made.target = name  # fx would rename an argument called `input`.
@@ -167,8 +174,8 @@ class Whole:
             )
             values[node] = graph.get_attr(name)
             values[node].meta["example_value"] = lowering.example(node.value)
-        t.root_graph.outputs = self.results
-        outputs = lowering.body(t.root_graph, root, graph, values, ())
+        t.recording.root.outputs = self.results
+        outputs = lowering.body(t.recording.root, root, graph, values, ())
         names = [identifier(name) for name in self.names]
         if (
             self.in_spec.num_leaves == len(names)
@@ -221,14 +228,9 @@ def _numbered(value: Any) -> list[tuple[Any, Any]]:
 
 
 def _result_leaf(t: Any, leaf: Variable) -> Any:
-    if isinstance(leaf, TensorVariable):
-        inputs.meta_of(t, leaf)
-        return leaf.node
     if is_dynamic(leaf) or leaf.cls in (int, float, bool, str, type(None)):
-        return numbers.node_of(t, leaf)
-    if leaf.cls in (torch.dtype, torch.device) and not t.options.exporting:
-        return folding.scalar(t, leaf)
-    if leaf.cls is torch.Size and not t.options.exporting:
+        return lowered(t, leaf)
+    if leaf.cls in (torch.dtype, torch.device, torch.Size) and not t.options.exporting:
         return folding.to_python(t, leaf)
     hint = "Return tensors in tuples, lists and dicts, or register the class with torch.utils._pytree."
     raise UnsupportedValue(

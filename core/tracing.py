@@ -13,15 +13,18 @@ from typing import Any, TypeVar
 import attrs
 
 from ..variables import Source, Variable, sources
+from ..variables.choices import NeedsCase
 from .bytecode import expressions, names, patterns, statements  # noqa: F401  (They register the handlers.)
-from .errors import LimitExceeded, SideEffect, TraceError, Unsupported
+from .errors import DataDependent, LimitExceeded, SideEffect, TraceError, Unsupported
+from .heap import reads
+from .ir import modes
+from .ir.guards import EQUALS, LENGTH, NAMES
+from .options import Options
 from .protocol import calls, exceptions, generators
 from .signatures import argument_names, root_name
-from .state import aliases, reads
-from .state.guards import EQUALS, LENGTH, NAMES
-from .tensors import modes
-from .tensors.shapes import Restart
-from .tracer import Options, Tracer
+from .sizes.shapes import Restart
+from .tensors import regions
+from .tracer import Tracer
 
 T = TypeVar("T")
 
@@ -70,25 +73,38 @@ def trace_call(
     """
     with _room_to_work():
         while True:
-            t = Tracer(options, modes.current_modes(), real_recursion_limit())
+            t = Tracer(options, regions.current_modes(), real_recursion_limit())
             try:
                 return finish(_interpret(t, fn, args, kwargs))
             except Restart as restart:
                 options = attrs.evolve(options, policy=restart.policy)
+            except NeedsCase as need:
+                if options.by_cases or not isinstance(need.refusal, DataDependent):
+                    raise _located(need.refusal, t) from None
+                options = attrs.evolve(options, by_cases=True)
             except RecursionError:
                 raise LimitExceeded("Objects or calls nest too deeply to follow.") from None
             except TraceError as refusal:
-                refusal.location = refusal.location or t.last_location
+                _located(refusal, t)
                 raise
             finally:
                 t.release()
 
 
+def _located(refusal: Exception, t: Tracer) -> Exception:
+    if isinstance(refusal, TraceError):
+        refusal.location = refusal.location or t.last_location
+    return refusal
+
+
 def _interpret(t: Tracer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
-    started, start_modes = time.perf_counter(), t.modes
+    started, start_modes = time.perf_counter(), t.recording.modes
     positional, keywords = Source(sources.ARGUMENTS), Source(sources.KEYWORDS)
-    t.guards += (positional, LENGTH, len(args)), (keywords, NAMES, list(kwargs))
-    t.guards.append((sources.called(modes.torch_modes), EQUALS, start_modes.ambient))
+    if t.options.by_cases:
+        t.paths.expect_cases()
+    t.guards.add(positional, LENGTH, len(args))
+    t.guards.add(keywords, NAMES, list(kwargs))
+    t.guards.add(sources.called(modes.torch_modes), EQUALS, start_modes.ambient)
     function = reads.read(t, fn, Source(sources.ROOT, label=root_name(fn)))
     labels = argument_names(fn, len(args))
     arg_variables = [
@@ -102,14 +118,13 @@ def _interpret(t: Tracer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     except exceptions.Raised as escaped:
         result, raised = escaped.exception, True
     generators.close_abandoned(t)
-    if t.regions or t.function_modes:
+    if t.recording.regions or t.recording.function_modes:
         raise SideEffect(
             "An autocast, inference or TorchFunctionMode region is still open at the end.",
             "Use a `with` block.",
         )
-    for check in t.final_checks:
+    for check in t.heap.final_checks:
         check()
-    aliases.guard_distinctness(t)
-    if t.options.failure is not None and t.injected is None:
+    if t.options.failure is not None and t.paths.injected is None:
         raise Unsupported("The call cannot be traced again to find out what becomes of the error.")
     return Traced(t, arg_variables, kwarg_variables, result, raised, time.perf_counter() - started)

@@ -47,11 +47,9 @@ def _collective(function: Callable[..., Any]) -> api.Model:
         name, given = function.__name__, _bind(t, function, args, kwargs)
         if "async_op" in given and api.known_truth(t, given["async_op"]) is not False:
             raise api.Unsupported(f"`{name}` is asynchronous.", "Leave out async_op=True.")
-        if not api.is_eager(t):
-            raise api.Unsupported(
-                f"`{name}` must run in the same order on every rank, and a compiler may move or drop it.",
-                'Use `trace` with backend="eager", or call it outside the traced function.',
-            )
+        reason = f"`{name}` must run in the same order on every rank, and a compiler may move or drop it."
+        hint = 'Use `trace` with backend="eager", or call it outside the traced function.'
+        api.eager_only(t, api.Unsupported(reason, hint))
         written = api.flatten(t, next(iter(given.values())))[0]
         result = api.call_opaque(t, function, args, kwargs, writes=written)
         if api.grad_enabled(t) and any(api.requires_grad(t, value) for value in given.values()):

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core.errors import Unsupported
+from ..core.heap import reads
 from ..core.hookspecs import hookimpl
 from ..core.protocol import exceptions, folding, operators
-from ..core.state import reads
 from ..core.tables import Field, VariableKind
 from ..core.tracer import Tracer
 from ..variables import NativeVariable, ObjectVariable, TensorVariable, TupleVariable, Variable
 from ..variables.values import NOT_IMPLEMENTED
+from .torch.constructors import TENSORS_ON
 
 # What is not a function of its arguments alone.
 _IMPURE = (
@@ -50,11 +51,7 @@ def _known(t: Tracer, value: Variable) -> Variable:
         or value.source is None
     ):
         return value
-    if (
-        value.real.nbytes > _LARGEST_GUARDED
-        or value.real.dtype.hasobject
-        or ("shares memory", value) in t.memo
-    ):
+    if value.real.nbytes > _LARGEST_GUARDED or value.real.dtype.hasobject or TENSORS_ON.of(t, value):
         raise Unsupported(
             f"NumPy computes with `{value.source}`, whose data cannot be guarded.", "Make it a tensor."
         )

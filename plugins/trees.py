@@ -11,10 +11,10 @@ from typing import Any
 from torch.utils import _pytree as torch_pytree
 
 from .. import pytree
+from ..core.heap import reads
 from ..core.hookspecs import hookimpl
+from ..core.ir.guards import EQUALS
 from ..core.protocol import folding
-from ..core.state import reads
-from ..core.state.guards import EQUALS
 from ..core.tables import ModelTable, VariableKind
 from ..core.tracer import Tracer
 from ..pytree import _registry
@@ -38,7 +38,7 @@ def _optree_table() -> ModelTable:
     from .polyfills import optree as polyfills
 
     def read(t: Tracer, real: Any, source: Source) -> Variable:
-        t.guards.append((source, EQUALS, real))
+        t.guards.add(source, EQUALS, real)
         return reads.read_fixed(t, polyfills.from_real(real))
 
     result = ModelTable()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from treetrace.core.cache import Cache
-from treetrace.core.tensors.executor import Executable
+from treetrace.core.runtime.executor import Executable
 
 pytest.register_assert_rewrite("oracle")
 torch.set_num_threads(1)

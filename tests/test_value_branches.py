@@ -171,6 +171,10 @@ def while_with_a_counter(x, w):
     return x * count
 
 
+def counting_after_a_step(x, w):
+    return while_with_a_counter(x * w, w)
+
+
 def while_true_with_break(x, w):
     while True:
         x = x / w
@@ -294,7 +298,9 @@ def test_one_capture_matches_plain_python(fn):
     assert len(traced.captures) == 1
 
 
-@pytest.mark.parametrize("fn", [if_else, choosing_integers, on_an_item, raising, mask, while_after_a_step])
+@pytest.mark.parametrize(
+    "fn", [if_else, choosing_integers, on_an_item, raising, mask, while_after_a_step, counting_after_a_step]
+)
 def test_aot_eager_matches_plain_python(fn):
     assert_same(treetrace.trace(fn, backend="aot_eager"), fn)
 
@@ -309,7 +315,6 @@ def test_loops_under_aot_eager_without_gradients(fn):
     "fn, reason",
     [
         (one_sided_gradient, "zeros, not None"),
-        (while_with_a_counter, "carries an int"),
         (dropout_in_a_branch, "random numbers"),
     ],
 )
@@ -384,27 +389,14 @@ def growing(x):
     [
         (different_strings, ["`mode`", "'up'", "'down'", "if x.sum() > 0"]),
         (different_dtypes, ["int64[3]", "float32[3]"]),
-        (different_ranks, ["`x`", "float32[]", "float32[3]"]),
-        (growing, ["`x`", "float32[6]"]),
+        (different_ranks, ["float32[]", "float32[3]"]),
+        (growing, ["a loop", "shapes"]),
     ],
 )
-def test_what_cannot_be_joined_is_named(fn, words):
+def test_what_a_standalone_graph_cannot_join_is_named(fn, words):
     with pytest.raises(treetrace.BranchMismatch) as refusal:
-        treetrace.trace(fn)(torch.ones(3))
+        treetrace.export(fn, (torch.ones(3),))
     assert [word for word in words if word not in str(refusal.value)] == []
-
-
-def test_a_branch_may_not_change_outer_state():
-    log = []
-
-    def logging(x):
-        if x.sum() > 0:
-            log.append(x)
-        return x
-
-    with pytest.raises(treetrace.SideEffect, match=r"(?s)`log`.*log\.append\(x\)"):
-        treetrace.trace(logging)(torch.ones(3))
-    assert log == []
 
 
 def repeated(x, count):

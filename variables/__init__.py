@@ -1,10 +1,12 @@
 """The values of a traced program. These classes hold state; `treetrace.core` gives them behaviour."""
 
+from .choices import ChoiceVariable
 from .containers import ConstDictVariable, ListVariable, SetVariable, TupleVariable, ViewVariable
 from .objects import (
     BoxedVariable,
     CellVariable,
     ClassVariable,
+    FrameVariable,
     GeneratorVariable,
     IteratorVariable,
     MethodVariable,
@@ -12,24 +14,35 @@ from .objects import (
     ObjectVariable,
     SuperVariable,
     TensorVariable,
+    TracebackVariable,
     TreeSpecVariable,
     UserFunctionVariable,
 )
 from .sources import Source
-from .values import ConstantVariable, RuntimeTextVariable, SliceVariable, SymNumberVariable, Variable
+from .values import (
+    ConstantVariable,
+    OpaqueVariable,
+    RuntimeTextVariable,
+    SliceVariable,
+    SymNumberVariable,
+    Variable,
+)
 
 __all__ = [
     "BoxedVariable",
     "CellVariable",
+    "ChoiceVariable",
     "ClassVariable",
     "ConstDictVariable",
     "ConstantVariable",
+    "FrameVariable",
     "GeneratorVariable",
     "IteratorVariable",
     "ListVariable",
     "MethodVariable",
     "NativeVariable",
     "ObjectVariable",
+    "OpaqueVariable",
     "RuntimeTextVariable",
     "SetVariable",
     "SliceVariable",
@@ -37,6 +50,7 @@ __all__ = [
     "SuperVariable",
     "SymNumberVariable",
     "TensorVariable",
+    "TracebackVariable",
     "TreeSpecVariable",
     "TupleVariable",
     "UserFunctionVariable",

@@ -3,29 +3,39 @@
 from __future__ import annotations
 
 import builtins
-import itertools
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from .values import UNREAD, Variable
+from .values import UNREAD, Variable, tick
 
 if TYPE_CHECKING:
+    from ..core.bytecode.decoder import Code
+    from ..core.bytecode.frames import Frame
+    from ..core.heap.images import Image
+    from ..core.ir.graph import Node
+    from ..core.ir.metadata import Storage, TensorMeta
+    from ..core.locations import Location
+    from ..core.tables import Model
+    from .choices import Cases
     from .containers import ConstDictVariable
-
-tick = itertools.count(1).__next__
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
 class ObjectVariable(Variable):
     """Any instance: its `__dict__`, and its C-level fields by descriptor. Both are read on first use."""
 
-    real: Any = attrs.field(default=None, init=False)
+    real: Any = attrs.field(default=None, init=False)  # The object itself, if one exists while tracing.
     dict: ConstDictVariable | None = attrs.field(default=None, init=False)
     slots: builtins.dict[Any, Variable] | None = attrs.field(default=None, init=False)
-    # Zero for an outside object. "May this branch change it?" is one comparison with this.
+    # What an outside object held in each slot that has been written.
+    original_slots: builtins.dict[Any, Variable] | None = attrs.field(default=None, init=False)
+    # Zero for an outside object. "Must the journal save it?" is one comparison with this.
     born: int = attrs.field(factory=tick, init=False)
+    # Set only while the object is divided: its contents in each case, or why they are lost.
+    undecided: Cases[Image] | Exception = attrs.field(init=False)
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
@@ -54,7 +64,8 @@ class ClassVariable(ObjectVariable):
     mro: list[ClassVariable] | None = None
     bases: list[ClassVariable] | None = None
     lookups: dict[str, Variable | None] = attrs.Factory(dict)
-    getter: Any = None
+    getter: Callable[..., Variable | None] | None = None
+    stand_in: type | None = None  # For an outside class that one made in the trace derives from.
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
@@ -67,11 +78,11 @@ class CellVariable(ObjectVariable):
 class UserFunctionVariable(ObjectVariable):
     """A Python function. For an outside one these fields are filled by its first call."""
 
-    code: Any = None
-    globals: Any = None
-    builtins: Any = None
-    closure: list[CellVariable] | None = None
-    model: Any = UNREAD
+    code: Code | None = None
+    globals: ConstDictVariable = attrs.field(default=UNREAD)
+    builtins: ConstDictVariable = attrs.field(default=UNREAD)
+    closure: Sequence[CellVariable] = ()
+    model: Model | Variable | None = UNREAD
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
@@ -97,15 +108,19 @@ class IteratorVariable(ObjectVariable):
     host: Iterator[Any]
     convert: Callable[[Any], Variable] | None = None
     steps: int = 0
-    private: bool = False  # Only a `for` loop holds it.
+    walks: ObjectVariable | None = None  # The container, if it can change.
+    storage: Sized | None = None  # What `host` runs over. A rollback gives the container another.
+    size: int = 0  # Of the storage, at the start.
+    backward: bool = False
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
 class GeneratorVariable(ObjectVariable):
     """A generator or coroutine: a suspended frame, or none once it has finished."""
 
-    frame: Any
+    frame: Frame | None
     handled: Variable
+    code: types.CodeType
     started: bool = False
     running: bool = False
     steps: int = 0
@@ -115,8 +130,20 @@ class GeneratorVariable(ObjectVariable):
 class TensorVariable(ObjectVariable):
     """A tensor. An outside one has no node or metadata until it is used."""
 
-    node: Any = None
-    meta: Any = None
-    storage: Any = None
+    node: Node = attrs.field(default=None)
+    meta: TensorMeta = attrs.field(default=None)
+    storage: Storage = attrs.field(default=None)
     base: TensorVariable | None = None
     ambiguous: bool = False  # At run time it may or may not be the same object as another.
+    twins: tuple[TensorVariable, ...] = ()  # Those that it may be, and those that may be it.
+    cases: Cases[Variable] | None = None  # For an ambiguous one that a branch chose.
+
+
+@attrs.define(eq=False, weakref_slot=False, repr=False)
+class FrameVariable(ObjectVariable):
+    frame: Frame
+
+
+@attrs.define(eq=False, weakref_slot=False, repr=False)
+class TracebackVariable(ObjectVariable):
+    location: Location | None

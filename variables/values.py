@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 
 from .sources import Source
+
+if TYPE_CHECKING:
+    import torch
+
+    from ..core.ir.graph import Node
+    from .choices import Cases
+    from .objects import TensorVariable
+
+    Symbolic: TypeAlias = torch.SymInt | torch.SymBool | torch.SymFloat
+
+
+tick = itertools.count(1).__next__
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
@@ -80,17 +93,28 @@ class SymNumberVariable(Variable):
     With a `hint` it is known when a call starts, so a guard can test it. Without, the graph computes it.
     """
 
-    hint: Any = None
-    symbolic: Any = None  # A SymInt or SymBool. Floats have none: algebra on them is not exact.
+    hint: int | float | None = None
+    symbolic: Symbolic | None = None  # Floats have none: algebra on them is not exact.
     recipe: tuple[Callable[..., Any], tuple[Variable, ...]] | None = None
-    node: Any = None
+    node: Node | None = None
+    cases: Cases[Variable] | None = None  # The two numbers that a branch chose between.
+    read_from: TensorVariable | None = None
+    guarded: bool = False  # A guard holds it to its hint.
+    born: int = attrs.field(factory=tick, init=False)
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
-class RuntimeTextVariable(Variable):
+class OpaqueVariable(Variable):
+    """A Python object that only the running graph has."""
+
+    node: Node
+
+
+@attrs.define(eq=False, weakref_slot=False, repr=False)
+class RuntimeTextVariable(OpaqueVariable):
     """A string that the graph computes, such as a formatted tensor. It can be joined, printed or returned."""
 
-    node: Any
+    recipe: tuple[Callable[..., str], tuple[Variable, ...]] | None = None
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)

@@ -81,7 +81,7 @@ def _step(offset: int, name: str, arg: Any, following: Any, into: Instruction | 
 
 def _decode_and_retry(t: Any, frame: Any, stack: Any, inst: Instruction) -> Instruction:
     frame.code.decode(inst)
-    t.instructions -= 1
+    t.thread.instructions -= 1
     return inst
 
 

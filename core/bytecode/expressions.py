@@ -18,8 +18,9 @@ from ...variables import (
     Variable,
 )
 from ...variables.values import FALSE, NONE, TRUE
-from ..protocol import attributes, calls, exceptions, folding, iteration, keys, operators
-from ..state import collections, dicts, reads
+from ..heap import reads
+from ..heap.journal import will_mutate
+from ..protocol import attributes, calls, collections, dicts, exceptions, folding, iteration, keys, operators
 from .decoder import decoded, handles
 from .frames import Frame
 from .names import Stack
@@ -235,6 +236,7 @@ def dict_merge(t: Tracer, f: Frame, stack: Stack, depth: int) -> None:
     else:
         repeated = [key for key, _ in pairs if key in entries]
         if not repeated:
+            will_mutate(t, stack[-depth])
             return entries.update(pairs)  # type: ignore[no-any-return]
         complaint = f"got multiple values for keyword argument '{repeated[0]}'"
     raise exceptions.error(t, TypeError, f"{_callee(t, stack[-depth - 2] or stack[-depth - 3])} {complaint}")

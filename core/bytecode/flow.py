@@ -1,8 +1,9 @@
-"""Static facts about a code object: where two paths meet again, and which locals are still needed there."""
+"""Static facts about a code object: its loops, where two paths meet again, and which locals are still needed there."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections import defaultdict
 
 from .decoder import Code, Instruction
 
@@ -28,6 +29,8 @@ class Flow:
         self.order = sorted(self.successors, key=lambda inst: -inst.offset)
         self._post_dominators = self._find_post_dominators()
         self._live = self._find_live_locals()
+        self.loops = self._find_loops()
+        self.meeting_point = functools.cache(self._meeting_point)
 
     def _find_post_dominators(self) -> dict[Instruction, int]:
         """For each instruction, a bit for each that every path to a return goes through.
@@ -63,12 +66,44 @@ class Flow:
                 changed, live[inst] = changed or needed != live[inst], needed
         return live
 
+    def _find_loops(self) -> dict[Instruction, set[Instruction]]:
+        """The instructions of each loop by its head, the smallest first."""
+        comes_from = defaultdict(list)
+        for inst, successors in self.successors.items():
+            for successor in filter(None, [*successors, self.handler.get(inst)]):
+                comes_from[successor].append(inst)
+        loops: dict[Instruction, set[Instruction]] = {}
+        for back in (inst for inst in self.order if inst.name == "LOOP"):
+            head, pending = back.next, [back]
+            body = {head}
+            while pending:
+                if (inst := pending.pop()) not in body:
+                    body.add(inst)
+                    pending += comes_from[inst]
+            # A jump back from a handler at the end of the code can be reached without passing its target.
+            if head is self.code.entry or self.code.entry not in body:
+                loops.setdefault(head, set()).update(body)
+        return dict(sorted(loops.items(), key=lambda loop: len(loop[1])))
+
+    def heads_around(self, inst: Instruction) -> list[Instruction]:
+        """The heads of the loops that hold `inst`, innermost first."""
+        return [head for head, body in self.loops.items() if inst in body]
+
+    def exits_of(self, head: Instruction) -> list[Instruction]:
+        """The tests that can end a loop without an exception."""
+        body = self.loops[head]
+        return [
+            inst
+            for inst in body
+            if any(after not in body and not self.only_raises(after) for after in self.successors[inst])
+        ]
+
     def only_raises(self, start: Instruction) -> bool:
         return self._post_dominators[start] == -1 and not any(
-            inst.name == "LOOP" for inst in self.reachable([start], ())
+            inst.name == "LOOP" for inst in self._reachable(start)
         )
 
-    def meeting_point(self, branch: Instruction) -> Instruction | None:
+    def _meeting_point(self, branch: Instruction) -> Instruction | None:
         """The first instruction that both sides of a branch reach, or None if each returns on its own."""
         later = self._post_dominators[branch] & ~(1 << self.order.index(branch))
         return next((inst for inst in self.order if later > 0 and self._post_dominators[inst] == later), None)
@@ -76,21 +111,14 @@ class Flow:
     def live_at(self, inst: Instruction) -> int:
         return self._live[inst]
 
-    def reachable(
-        self, starts: Iterable[Instruction], walls: Iterable[Instruction | None]
-    ) -> set[Instruction]:
-        """Every instruction on a path from `starts`. A wall is reached, but not passed."""
-        blocked, seen, pending = set(walls), set(), list(starts)
+    def _reachable(self, start: Instruction) -> set[Instruction]:
+        seen, pending = set(), [start]
         while pending:
             inst = pending.pop()
             if inst not in seen:
                 seen.add(inst)
-                pending += [] if inst in blocked else self.successors[inst]
+                pending += self.successors[inst]
         return seen
-
-    def enclosing_for_loops(self, inst: Instruction) -> list[Instruction]:
-        loops = [other for other in self.order if other.name == "FOR_ITER"]
-        return [loop for loop in loops if inst in self.reachable([loop.next], [loop, loop.arg])]
 
 
 def flow_of(code: Code) -> Flow:

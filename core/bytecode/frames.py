@@ -20,10 +20,10 @@ from ...variables import (
 )
 from ...variables.sources import ATTRIBUTE, CELL, PINNED
 from ...variables.values import UNREAD
+from ..heap import reads
+from ..ir.guards import IS
 from ..locations import Location
-from ..protocol import exceptions
-from ..state import dicts, reads
-from ..state.guards import IS
+from ..protocol import dicts, exceptions
 from . import interpreter
 from .decoder import Code, Instruction, decoded
 
@@ -48,7 +48,6 @@ class Frame:
     called_from: Location | None = None
     namespace: Variable | None = None  # Of a class body.
     suspended: bool = False
-    loop: Any = None  # The loop on a run-time value whose round is being traced.
     delegation: Instruction | None = None  # Where a `yield from` goes on when its delegate ends.
 
     def location(self) -> Location:
@@ -67,9 +66,9 @@ def prepare(t: Tracer, function: UserFunctionVariable) -> Code:
     assert source is not None
     function.globals, function.builtins = reads.read_globals(t, real)
     if not function.globals.fixed:
-        t.guards.append((Source(ATTRIBUTE, source, "__code__"), IS, real.__code__))
+        t.guards.add(Source(ATTRIBUTE, source, "__code__"), IS, real.__code__)
     if source.form is not PINNED:
-        t.guards.append((Source(ATTRIBUTE, source, "__globals__"), IS, real.__globals__))
+        t.guards.add(Source(ATTRIBUTE, source, "__globals__"), IS, real.__globals__)
     function.closure = []
     for index, (cell, name) in enumerate(zip(real.__closure__ or (), real.__code__.co_freevars)):
         function.closure.append(reads.read(t, cell, Source(CELL, source, index, name)))  # type: ignore[arg-type]

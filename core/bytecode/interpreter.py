@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import sys
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
 
-from ...variables import Variable
+import attrs
+
+from ...variables import ChoiceVariable, GeneratorVariable, Variable
+from ...variables.choices import NeedsCase
 from ...variables.values import NONE
 from ..errors import LimitExceeded, TraceError
 from ..limits import limits
 from ..protocol import exceptions
+from ..tables import Model
 from .decoder import HANDLED, LOAD_CONST, LOAD_FAST, POP_TOP, PUSH_NULL, RETURN_VALUE, STORE_FAST, Instruction
 
 if TYPE_CHECKING:
@@ -18,81 +23,117 @@ if TYPE_CHECKING:
 
 # Handlers jump here to leave the frame with the value on top of the stack.
 LEAVE = Instruction(-1, "RETURN_VALUE", RETURN_VALUE)
-STOPPED = Variable(object)
+
+
+@attrs.define(eq=False)
+class Thread:
+    """The calls in progress."""
+
+    most_depth: int
+    frame: Frame | None = None
+    outermost: Frame | None = None
+    depth: int = 0
+    instructions: int = 0
+    # The exception being handled: one for each running generator.
+    handled: list[Variable] = attrs.Factory(lambda: [NONE])
+    callers_exception: BaseException | None = attrs.Factory(sys.exception)
+    generators: list[GeneratorVariable] = attrs.Factory(list)
+    models: dict[int, tuple[Model | None, object]] = attrs.Factory(dict)  # By the id of the callable.
+    plugins_used: set[str | None] = attrs.Factory(set)
 
 
 def run(t: Tracer, frame: Frame, inst: Instruction, thrown: exceptions.Raised | None = None) -> Variable:
     """Run `frame` from `inst` until it returns or yields."""
-    if t.depth >= t.most_depth:
-        raise LimitExceeded(f"Calls nest deeper than {t.most_depth:,} (limits.depth, or Python's own limit).")
-    if t.outermost is None:
-        t.outermost = frame
-    frame.caller, frame.called_from, t.frame = t.frame, None, frame
-    t.depth += 1
+    thread = t.thread
+    if thread.depth >= thread.most_depth:
+        reason = f"Calls nest deeper than {thread.most_depth:,} (limits.depth, or Python's own limit)."
+        raise LimitExceeded(reason)
+    if thread.outermost is None:
+        thread.outermost = frame
+    frame.caller, frame.called_from, thread.frame = thread.frame, None, frame
+    thread.depth += 1
     try:
-        return execute(t, frame, inst if thrown is None else _unwind(frame, thrown, None))
+        execute(t, frame, inst if thrown is None else _unwind(frame, thrown, None))
+        return frame.stack.pop()  # type: ignore[no-any-return]
     except TraceError as refusal:
         if refusal.location is None:
             refusal.location = frame.location()
         raise
+    except NeedsCase as need:
+        if isinstance(need.refusal, TraceError) and need.refusal.location is None:
+            need.refusal.location = frame.location()
+        raise
     finally:
-        t.frame = frame.caller
-        t.depth -= 1
+        thread.frame = frame.caller
+        thread.depth -= 1
 
 
 def beneath(t: Tracer, frame: Frame, action: Callable[[], Variable]) -> Variable:
     """Do `action` as if `frame` were running it, for a model that stands for part of a function."""
-    frame.caller, t.frame = t.frame, frame
-    t.depth += 1
+    frame.caller, t.thread.frame = t.thread.frame, frame
+    t.thread.depth += 1
     try:
         return action()
     finally:
-        t.frame = frame.caller
-        t.depth -= 1
+        t.thread.frame = frame.caller
+        t.thread.depth -= 1
 
 
-def execute(t: Tracer, frame: Frame, inst: Instruction, stop: Any = None, barrier: Any = None) -> Variable:
-    """Run the current frame.
+def execute(
+    t: Tracer,
+    frame: Frame,
+    inst: Instruction,
+    stops: Collection[Instruction] = (),
+    barrier: int | None = None,
+) -> Instruction:
+    """Run `inst`, and go on to the next of `stops`, which is returned. LEAVE has its value on the stack.
 
-    Gives STOPPED on reaching `stop`. An exception bound for `barrier` is not handled.
+    An exception that is bound for the handler at `barrier` is not handled.
     """
-    stack, values, count = frame.stack, frame.locals, 0
+    stack, values, count, thread = frame.stack, frame.locals, 0, t.thread
+    by_cases = t.paths.by_cases
     while True:
         try:
-            while inst is not stop:
+            while True:
                 count += 1
                 op = inst.op
                 if op == HANDLED:
                     frame.inst = inst
-                    inst = inst.run(t, frame, stack, inst.arg) or inst.next
-                    continue
-                if op == LOAD_FAST:
+                    if by_cases:
+                        inst = t.paths.step(frame, inst)
+                    else:
+                        inst = inst.run(t, frame, stack, inst.arg) or inst.next
+                elif op == LOAD_FAST:
                     value = values[inst.arg]
-                    if value is None:
+                    if value is None or (by_cases and type(value) is ChoiceVariable):
                         frame.inst = inst
-                        raise unbound(t, frame, inst.arg)
-                    stack.append(value)
-                elif op == LOAD_CONST:
-                    stack.append(inst.arg)
-                elif op == STORE_FAST:
-                    values[inst.arg] = stack.pop()
-                elif op == PUSH_NULL:
-                    stack.append(None)
-                elif op == RETURN_VALUE:
-                    t.instructions += count
-                    if t.instructions > limits.instructions:
-                        t.check_progress()
-                    return stack.pop()  # type: ignore[no-any-return]
-                elif op == POP_TOP:
-                    stack.pop()
+                        inst = t.paths.step(frame, inst)
+                    else:
+                        stack.append(value)
+                        inst = inst.next
                 else:
-                    t.instructions, count = t.instructions + count, 0
-                    t.check_progress()
-                inst = inst.next
-            t.instructions += count
-            return STOPPED
+                    if op == LOAD_CONST:
+                        stack.append(inst.arg)
+                    elif op == STORE_FAST:
+                        values[inst.arg] = stack.pop()
+                    elif op == PUSH_NULL:
+                        stack.append(None)
+                    elif op == RETURN_VALUE:
+                        thread.instructions += count
+                        if thread.instructions > limits.instructions:
+                            t.check_progress()
+                        return LEAVE
+                    elif op == POP_TOP:
+                        stack.pop()
+                    else:
+                        thread.instructions, count = thread.instructions + count, 0
+                        t.check_progress()
+                    inst = inst.next
+                if stops and inst in stops:
+                    thread.instructions += count
+                    return inst
         except exceptions.Raised as raised:
-            t.instructions, count = t.instructions + count, 0
+            thread.instructions, count = thread.instructions + count, 0
             inst = _unwind(frame, raised, barrier)
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ...variables import ConstantVariable, ConstDictVariable, Variable
+from ...variables import ChoiceVariable, ConstantVariable, ConstDictVariable, Variable
+from ...variables.choices import ask_for_case
 from ...variables.values import ABSENT, UNREAD
 from ..errors import Unsupported
-from ..protocol import attributes, exceptions, folding, imports, operators
-from ..state import dicts, reads
-from ..state.writes import will_mutate
+from ..heap import reads
+from ..heap.journal import will_mutate
+from ..protocol import attributes, dicts, exceptions, folding, imports, operators
 from .decoder import handles
 from .frames import Frame, new_cell
 from .interpreter import unbound
@@ -40,10 +41,20 @@ def load_real(t: Tracer, f: Frame, stack: Stack, value: object) -> None:
     stack.append(reads.read_fixed(t, value))
 
 
+@handles("LOAD_FAST")
+def load_fast(t: Tracer, f: Frame, stack: Stack, index: int) -> None:
+    """The interpreter's loop does this itself, unless the name may be unbound."""
+    value = f.locals[index]
+    if value is None:
+        raise unbound(t, f, index)
+    if type(value) is ChoiceVariable and None in value.possible:
+        ask_for_case(value)
+    stack.append(value)
+
+
 @handles("DELETE_FAST")
 def delete_fast(t: Tracer, f: Frame, stack: Stack, index: int) -> None:
-    if f.locals[index] is None:
-        raise unbound(t, f, index)
+    load_fast(t, f, [], index)
     f.locals[index] = None
 
 
@@ -60,7 +71,7 @@ def make_cell(t: Tracer, f: Frame, stack: Stack, index: int) -> None:
 
 @handles("COPY_FREE_VARS")
 def copy_free_vars(t: Tracer, f: Frame, stack: Stack, count: int) -> None:
-    f.locals[-count:] = f.function.closure  # type: ignore[assignment]
+    f.locals[-count:] = f.function.closure
 
 
 @handles("LOAD_DEREF")

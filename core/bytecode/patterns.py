@@ -8,9 +8,9 @@ from ...variables import ClassVariable, ConstantVariable, ObjectVariable, TupleV
 from ...variables.sources import called
 from ...variables.values import FALSE, NONE, TRUE
 from ..errors import Unsupported
+from ..heap import reads
+from ..ir.guards import EQUALS
 from ..protocol import attributes, calls, classes, exceptions, keys, operators
-from ..state import reads
-from ..state.guards import EQUALS
 from .decoder import handles
 from .expressions import take
 from .frames import Frame
@@ -32,7 +32,7 @@ def _kind_of_collection(t: Tracer, subject: Variable) -> int:
             continue
         flags = _collection_flags(base.real)
         if not reads.is_immutable(base.real):
-            t.guards.append((called(_collection_flags, base.real), EQUALS, flags))
+            t.guards.add(called(_collection_flags, base.real), EQUALS, flags)
         if flags:
             return flags
     return 0

@@ -7,13 +7,12 @@ import inspect
 import types
 from typing import TYPE_CHECKING, Any
 
-from ...variables import ClassVariable, GeneratorVariable, IteratorVariable, ObjectVariable, Variable
+from ...variables import ClassVariable, GeneratorVariable, ObjectVariable, Variable
 from ...variables.values import FALSE, NONE, TRUE
-from ..control import branches
 from ..errors import Unsupported
+from ..heap import reads
+from ..heap.writes import write_slot
 from ..protocol import attributes, calls, exceptions, generators, iteration, operators
-from ..state import reads
-from ..state.writes import write_slot
 from . import groups
 from .decoder import Instruction, handles
 from .expressions import take
@@ -38,7 +37,7 @@ def pop_jump_if_false(t: Tracer, f: Frame, stack: Stack, target: Instruction) ->
     answer = value is TRUE or (value is not FALSE and operators.decide(t, value))
     if answer is True:
         return None
-    return target if answer is False else branches.fork(t, f, answer, value)
+    return target if answer is False else t.paths.fork(f, answer, value)
 
 
 @handles("POP_JUMP_IF_TRUE")
@@ -47,7 +46,7 @@ def pop_jump_if_true(t: Tracer, f: Frame, stack: Stack, target: Instruction) -> 
     answer = value is TRUE or (value is not FALSE and operators.decide(t, value))
     if answer is False:
         return None
-    return target if answer is True else branches.fork(t, f, answer, value)
+    return target if answer is True else t.paths.fork(f, answer, value)
 
 
 @handles("JUMP_IF_FALSE_OR_POP", "JUMP_IF_TRUE_OR_POP")
@@ -55,7 +54,7 @@ def jump_or_pop(t: Tracer, f: Frame, stack: Stack, target: Instruction) -> Jump:
     value = stack.pop()
     answer = operators.decide(t, value)
     if not isinstance(answer, bool):
-        return branches.fork(t, f, answer, value)
+        return t.paths.fork(f, answer, value)
     if answer is not (f.inst.name == "JUMP_IF_TRUE_OR_POP"):
         return None
     stack.append(value)
@@ -74,10 +73,7 @@ def pop_jump_if_not_none(t: Tracer, f: Frame, stack: Stack, target: Instruction)
 
 @handles("GET_ITER")
 def get_iter(t: Tracer, f: Frame, stack: Stack, _: None) -> None:
-    iterable = stack[-1]
-    iterator = stack[-1] = iteration.get_iterator(t, iterable)
-    if type(iterator) is IteratorVariable and iterator is not iterable:
-        iterator.private = reads.is_immutable(iterable.cls)
+    stack[-1] = iteration.get_iterator(t, stack[-1])
 
 
 @handles("FOR_ITER")
@@ -96,11 +92,10 @@ def return_generator(t: Tracer, f: Frame, stack: Stack, _: None) -> Jump:
     if real.co_flags & inspect.CO_ASYNC_GENERATOR:
         raise Unsupported("An async generator cannot be traced.")
     generator = GeneratorVariable(
-        types.CoroutineType if real.co_flags & inspect.CO_COROUTINE else types.GeneratorType, f, NONE
+        types.CoroutineType if real.co_flags & inspect.CO_COROUTINE else types.GeneratorType, f, NONE, real
     )
-    generator.real = real
     if real.co_exceptiontable:  # Without a handler, closing it runs nothing.
-        t.generators.append(generator)
+        t.thread.generators.append(generator)
     stack.append(generator)
     return LEAVE
 
@@ -150,7 +145,7 @@ def _special(t: Tracer, obj: Variable, name: str, complaint: str) -> Variable:
 @handles("GET_AWAITABLE")
 def get_awaitable(t: Tracer, f: Frame, stack: Stack, _: None) -> None:
     value = stack[-1]
-    if not (isinstance(value, GeneratorVariable) and value.real.co_flags & _AWAITABLE):
+    if not (isinstance(value, GeneratorVariable) and value.code.co_flags & _AWAITABLE):
         stack[-1] = calls.call(
             t, _special(t, value, "__await__", "object {} can't be used in 'await' expression"), []
         )
@@ -205,13 +200,13 @@ def reraise(t: Tracer, f: Frame, stack: Stack, _: int) -> None:
 
 @handles("PUSH_EXC_INFO")
 def push_exc_info(t: Tracer, f: Frame, stack: Stack, _: None) -> None:
-    stack.insert(-1, t.handled[-1])
-    t.handled[-1] = stack[-1]
+    stack.insert(-1, t.thread.handled[-1])
+    t.thread.handled[-1] = stack[-1]
 
 
 @handles("POP_EXCEPT")
 def pop_except(t: Tracer, f: Frame, stack: Stack, _: None) -> None:
-    t.handled[-1] = stack.pop()
+    t.thread.handled[-1] = stack.pop()
 
 
 @handles("CHECK_EXC_MATCH")
@@ -232,7 +227,7 @@ def check_eg_match(t: Tracer, f: Frame, stack: Stack, _: None) -> None:
     match, rest = split.items
     stack += rest, match
     if not operators.is_none(match):
-        t.handled[-1] = match
+        t.thread.handled[-1] = match
 
 
 @handles("PREP_RERAISE_STAR")

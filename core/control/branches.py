@@ -1,357 +1,196 @@
 """A jump that only the running graph can decide.
 
-The frame is forked and joined here; a plugin makes the node.
+Each side is traced under a checkpoint and rolled back, and `joins` makes one state of the two. A side stops
+where the two meet, or at the head of a loop around it. So a `break` leaves two paths: one at the loop's exit,
+and one at its head. The one at the head is taken round under its condition, and joined again, until only one
+is left. The rounds thus follow each other in the graph, and do not nest.
 """
 
 from __future__ import annotations
 
 import contextlib
-import copy
+import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import attrs
 
-from ...variables import (
-    CellVariable,
-    IteratorVariable,
-    SymNumberVariable,
-    TensorVariable,
-    TupleVariable,
-    Variable,
-)
-from ...variables.objects import tick
-from ...variables.values import FALSE, UNREAD
-from ..bytecode import interpreter
+from ...variables import ObjectVariable, SymNumberVariable, Variable
+from ...variables.choices import Condition
+from ...variables.values import tick
 from ..bytecode.decoder import Instruction
 from ..bytecode.flow import flow_of
-from ..errors import BranchMismatch, DataDependent, LimitExceeded, Unsupported
+from ..errors import (
+    BranchMismatch,
+    DataDependent,
+    LimitExceeded,
+    SideEffect,
+    Unsupported,
+    UnsupportedOperation,
+)
 from ..limits import limits
-from ..protocol import exceptions
-from ..state.writes import will_mutate
-from . import checks, joins, subgraphs
-from .subgraphs import Subgraph
+from . import checks, joins, loops, subgraphs
+from .sides import Side, control_flow, trace_side
+from .states import PARTED, Path, run_to
 
 if TYPE_CHECKING:
     from ..bytecode.frames import Frame
     from ..tracer import Tracer
 
-# For "if": (tracer, predicate, true side, false side) -> the joined `outputs` of the sides.
-# For "while": (tracer, trace_round, carries) -> the final carries. The first carry is a bool tensor that
-# says whether to go on, and `trace_round(carries)` traces one round into a Subgraph.
-ControlFlow: TypeAlias = Callable[..., list[Variable]]
+
+Action: TypeAlias = Callable[[], list[Path]]
+
+# For a `while` that cannot be one node, but whose test on Python values may end it.
+_MOST_UNROLLED = 256
 
 
-@attrs.frozen
-class Loop:
-    """A loop whose round is being traced. The frame's last local says whether another round follows."""
-
-    test: Instruction
-    exit: Instruction
-    goes_on_if: bool
-
-
-@attrs.frozen
-class Side:
-    start: Instruction
-    truth: bool
-    pushed: tuple[Variable, ...]
-
-
-@attrs.define
-class State:
-    """A frame's values. Its own cells count as locals, since they are how a comprehension sees those."""
-
-    locals: list[Any]
-    stack: list[Any]
-    contents: dict[CellVariable, Any]
-
-    @classmethod
-    def of(cls, f: Frame) -> State:
-        shared = {id(cell) for cell in f.function.closure or ()}
-        cells = [
-            value
-            for value in f.locals
-            if isinstance(value, CellVariable) and value.source is None and id(value) not in shared
-        ]
-        return cls(list(f.locals), list(f.stack), {cell: cell.content for cell in cells})
-
-    def restore(self, t: Tracer, f: Frame) -> None:
-        f.locals[:], f.stack[:] = self.locals, self.stack
-        for cell, content in self.contents.items():
-            if cell.content is not content:
-                will_mutate(t, cell)
-                cell.content = content
-
-
-@attrs.frozen
-class Ending:
-    subgraph: Subgraph
-    state: State | None = None
-    returned: Variable | None = None
-    raised: bool = False
-
-
-def _hook(t: Tracer, construct: str) -> ControlFlow:
-    handler = t.plugins.manager.hook.treetrace_control_flow(construct=construct)
-    if handler is None:
-        raise DataDependent(
-            f"This `{construct}` depends on the data in a tensor, and no plugin captures those."
-        )
-    return handler  # type: ignore[no-any-return]
-
-
-def fork(t: Tracer, f: Frame, answer: SymNumberVariable, value: Variable) -> Instruction:
+def jump(t: Tracer, f: Frame, test: SymNumberVariable, value: Variable) -> Instruction:
     """Deal with the conditional jump that `f` is at, and return the instruction to go on from."""
-    inst, flow, loop = f.inst, flow_of(f.code), f.loop
-    if loop is not None and loop.test is inst:
-        f.locals[-1] = checks.as_flag(t, answer, loop.goes_on_if)
-        return loop.exit  # type: ignore[no-any-return]
-    t.branches += 1
-    if t.branches > limits.branches:
-        raise LimitExceeded(
-            f"The program has more than limits.branches ({limits.branches:,}) branches on tensor values."
-        )
+    inst, flow = f.inst, flow_of(f.code)
     jumps_if = "TRUE" in inst.name
-    taken, fallen = (
-        Side(inst.arg, jumps_if, (value,) * inst.name.endswith("OR_POP")),
-        Side(inst.next, not jumps_if, ()),
+    pushed = {jumps_if: [value] * inst.name.endswith("OR_POP"), not jumps_if: []}
+    starts = {jumps_if: inst.arg, not jumps_if: inst.next}
+    fork = Fork(t, f, _handler_at(f, inst))
+
+    def side(truth: bool) -> list[Path]:
+        f.stack += pushed[truth]
+        start = starts[truth].next if starts[truth].name == "LOOP" else starts[truth]
+        return [Path.here(t, f, start)] if start in fork.stops else fork.run(start)
+
+    for truth in True, False:
+        if flow.only_raises(starts[not truth]):
+            exception = None
+            if t.options.standalone:  # Its check has no way back to Python, so it needs the words now.
+                with contextlib.suppress(Unsupported):
+                    exception = fork.trace(
+                        Condition(test, not truth), functools.partial(side, not truth)
+                    ).raised
+            taken = truth if checks.require(t, test, truth, exception) else not truth
+            f.stack += pushed[taken]
+            return starts[taken]  # type: ignore[no-any-return]
+    t.paths.forked.add(inst)
+    return fork.finish(
+        fork.split(Condition(test), functools.partial(side, True), functools.partial(side, False))
     )
-    for failing, passing in (taken, fallen), (fallen, taken):
-        if flow.only_raises(failing.start):
-            return _check(t, f, answer, passing, failing)
-
-    meeting = flow.meeting_point(inst)
-    walls = [inst, meeting, loop and loop.test, *flow.enclosing_for_loops(inst)]
-    repeating = [side for side in (taken, fallen) if inst in flow.reachable([side.start], walls)]
-    if len(repeating) == 1:
-        return _loop(t, f, answer, repeating[0], fallen if repeating[0] is taken else taken)
-    if repeating:
-        hint = "Give the loop one test, at its top."
-        raise DataDependent("Both sides of this branch loop back to it without meeting first.", hint)
-    if loop is not None and loop.test in flow.reachable([taken.start, fallen.start], [meeting]):
-        meeting = loop.exit
-    return _conditional(t, f, answer, *((taken, fallen) if jumps_if else (fallen, taken)), meeting)
 
 
-def _check(t: Tracer, f: Frame, answer: SymNumberVariable, passing: Side, failing: Side) -> Instruction:
-    message = None
-    if not t.options.eager and t.options.whole:
-        with contextlib.suppress(Unsupported):
-            message = _speculate(t, f, answer, failing, None).returned
-    side = passing if checks.require(t, answer, passing.truth, message) else failing
-    f.stack += side.pushed
-    return side.start
-
-
-def _private_copy(value: Any) -> Any:
-    """Each side gets its own position in a `for` loop, so that one may go on while the other breaks."""
-    if isinstance(value, IteratorVariable) and value.private:
-        with contextlib.suppress(TypeError):
-            return IteratorVariable(value.cls, copy.copy(value.host), value.convert, value.steps, True)
-    return value
-
-
-def _run_until(t: Tracer, f: Frame, start: Instruction, stop: Instruction | None) -> Variable | None:
-    """Run part of the current frame. Gives what it returns, or None on reaching `stop`."""
-    if t.depth >= t.most_depth:
-        raise LimitExceeded(f"Branches nest deeper than {t.most_depth:,}.")
-    inst, handler = f.inst, f.code.handler_at(f.inst.offset)
-    t.depth += 1
-    try:
-        result = interpreter.execute(t, f, start, stop, handler and handler.target)
-    except Unsupported as refusal:
-        refusal.location = refusal.location or f.location()
-        raise
-    finally:
-        t.depth -= 1
-        f.inst = inst
-    if f.suspended:
-        raise DataDependent("Whether this generator yields depends on the data in a tensor.")
-    return None if result is interpreter.STOPPED else result
-
-
-def _speculate(
-    t: Tracer, f: Frame, answer: SymNumberVariable, side: Side, stop: Instruction | None
-) -> Ending:
-    before, handled = State.of(f), t.handled[-1]
-    subgraph = subgraphs.new_subgraph(t, f"{str(side.truth).lower()}_graph")
-    try:
-        with subgraphs.tracing_into(t, subgraph, "A branch on a tensor's value"):
-            checks.assume(t, answer, side.truth)
-            f.stack[:] = [*map(_private_copy, f.stack), *side.pushed]
-            try:
-                returned = _run_until(t, f, side.start, stop)
-                ending = Ending(subgraph, State.of(f), returned)
-            except exceptions.Raised as raised:
-                if t.injected is not None:
-                    raise
-                ending = Ending(subgraph, None, raised.exception, raised=True)
-            before.restore(t, f)
-    finally:
-        if t.injected is None:
-            before.restore(t, f)
-            t.handled[-1] = handled
-    return ending
-
-
-def _conditional(
-    t: Tracer, f: Frame, answer: SymNumberVariable, true: Side, false: Side, meeting: Instruction | None
+def by_cases(
+    t: Tracer, f: Frame, test: SymNumberVariable, on_raise: Callable[[ObjectVariable], None]
 ) -> Instruction:
-    born, predicate, endings = tick(), checks.predicate_of(t, answer), []
-    for side, other in (true, false), (false, true):
-        endings.append(_speculate(t, f, answer, side, meeting))
-        if endings[-1].raised:
-            return _check(t, f, answer, other, side)
-    first, second = endings
-    assert first.state is not None and second.state is not None
-    if (first.returned is None) is not (second.returned is None):
-        if f.loop is not None:
-            raise DataDependent("A loop on a tensor's value is left by `return`.", "Leave it with `break`.")
-        return _conditional(t, f, answer, true, false, None)
+    """Run the instruction that `f` is at, once where `test` holds and once where it does not."""
+    fork = Fork(t, f, None, on_raise)
+    again = functools.partial(fork.run, f.inst)
+    return fork.finish(fork.split(Condition(test), again, again))
 
-    join = joins.Join(t, "The two sides of this branch", born)
-    join.names = {
-        (id(a), id(b)): name
-        for name, a, b in zip(f.code.names, first.state.locals, second.state.locals)
-        if a and b
-    }
-    plans: list[Any] = [join.plan(first.returned, second.returned, "the returned value")]
-    if first.returned is None:
-        assert meeting is not None
-        live = flow_of(f.code).live_at(meeting)
-        if f.loop is not None:
-            live |= 1 << len(f.locals) - 1 | (
-                flow_of(f.code).live_at(f.loop.test) if meeting is f.loop.exit else 0
+
+def _handler_at(f: Frame, inst: Instruction) -> int | None:
+    handler = f.code.handler_at(inst.offset)
+    return handler and handler.target
+
+
+class Fork:
+    """An exception that is bound for the handler at `barrier` ends a side, and makes the branch a check."""
+
+    def __init__(
+        self,
+        t: Tracer,
+        f: Frame,
+        barrier: int | None,
+        on_raise: Callable[[ObjectVariable], None] | None = None,
+    ) -> None:
+        self.t, self.f, self.barrier, self.on_raise = t, f, barrier, on_raise
+        self.flow, self.region = flow_of(f.code), t.paths.regions.get(f)
+        self.outer = self.region.stops if self.region else frozenset()
+        self.heads = self.flow.heads_around(f.inst)
+        self.meeting = self.flow.meeting_point(f.inst)
+        self.stops = self.outer | frozenset(filter(None, [self.meeting, *self.heads]))
+
+    def run(self, start: Instruction) -> list[Path]:
+        return run_to(self.t, self.f, start, self.stops, self.barrier)
+
+    def trace(self, condition: Condition, action: Action) -> Side:
+        t = self.t
+        subgraph = subgraphs.new_subgraph(t, f"{str(condition.truth).lower()}_graph")
+
+        def assuming() -> list[Path]:
+            checks.assume(t, condition.test, condition.truth)
+            return action()
+
+        return trace_side(t, self.f, subgraph, assuming)
+
+    def split(self, condition: Condition, action: Action, otherwise: Action) -> list[Path]:
+        """Trace `action` where `condition` holds and `otherwise` where it does not, as one node."""
+        t, test = self.t, condition.test
+        t.paths.forks += 1
+        if t.paths.forks > limits.branches:
+            reason = (
+                f"The program has more than limits.branches ({limits.branches:,}) branches on tensor values."
             )
-        for index, (a, b) in enumerate(zip(first.state.locals, second.state.locals)):
-            name = f.code.names[index] if index < len(f.code.names) else "the loop's test"
-            a, b = (
-                checks.as_flag_in(t, ending.subgraph, value) if index >= len(f.code.names) else value
-                for ending, value in ((first, a), (second, b))
-            )
-            plans.append(join.plan(a, b, name) if live >> index & 1 or a is b else lambda joined: None)
-        plans += [join.plan(a, b, "the expression") for a, b in zip(first.state.stack, second.state.stack)]
-    cells = {
-        cell: _plan_cell(f, join, cell, a, second.state.contents.get(cell))
-        for cell, a in first.state.contents.items()
-        if cell.born < born
-    }
+            raise LimitExceeded(reason)
+        actions = {condition.truth: action, not condition.truth: otherwise}
+        if test in t.paths.facts:
+            return actions[t.paths.facts[test]]()
+        make_node, predicate = control_flow(t, "if"), checks.predicate_of(t, test)
+        began, resolved, sides = tick(), len(t.paths.resolved), []
+        for truth in True, False:
+            sides.append(self.trace(Condition(test, truth), actions[truth]))
+            if (exception := sides[-1].raised) is not None:
+                if self.on_raise is not None:
+                    self.on_raise(exception)
+                passes = checks.require(t, test, not truth, exception if t.options.standalone else None)
+                return actions[passes is not truth]()
+        join = joins.Join(t, self.f, test, sides, began, t.paths.resolved[resolved:])
+        return join.finish(functools.partial(make_node, t, predicate))
 
-    for ending, leaves in zip(endings, zip(*join.leaves) if join.leaves else ((), ())):
-        ending.subgraph.outputs, ending.subgraph._paths = list(leaves), join.paths
-    joined = _hook(t, "if")(t, predicate, first.subgraph, second.subgraph)
-    returned, *values = [plan(joined) for plan in plans]
-    contents = {cell: plan(joined) for cell, plan in cells.items()}
-    if returned is not None:
-        State(f.locals, [returned], contents).restore(t, f)
-        return interpreter.LEAVE
-    State(values[: len(f.locals)], values[len(f.locals) :], contents).restore(t, f)
-    return meeting  # type: ignore[return-value]
+    def finish(self, paths: list[Path]) -> Instruction:
+        """Take the paths on until they are one, or until each is where an enclosing branch stops."""
+        t, f = self.t, self.f
+        places = [place for place in (*self.heads, self.meeting) if place not in self.outer]
+        unrolled: dict[Instruction, tuple[Unsupported, int]] = {}
+        while len(paths) > 1 and (
+            path := next((p for place in places for p in paths if p.at is place), None)
+        ):
+            inner = self.heads[: self.heads.index(path.at)] if path.at in self.heads else self.heads[:0]
+            self.stops = self.stops.difference(inner).union(self.outer)
+            self.barrier, self.on_raise = _handler_at(f, path.at), None
+            if path.at in unrolled:
+                refusal, rounds = unrolled[path.at]
+                if rounds > _MOST_UNROLLED:
+                    raise refusal
+                unrolled[path.at] = refusal, rounds + 1
+            elif self._is_open_ended(path):
+                try:
+                    paths = self._advance(paths, path, functools.partial(loops.roll, t, f, path.at, self.run))
+                    continue
+                except (BranchMismatch, DataDependent, SideEffect, UnsupportedOperation) as refusal:
+                    if t.paths.injected is not None or self._ends_only_on_data(path.at):
+                        raise
+                    unrolled[path.at] = refusal, 0
+            paths = self._advance(paths, path, functools.partial(self.run, path.at))
+        if len(paths) > 1:
+            assert self.region is not None
+            self.region.paths = paths
+            return PARTED
+        paths[0].enter(t, f)
+        return paths[0].at
 
+    def _advance(self, paths: list[Path], path: Path, action: Action) -> list[Path]:
+        others = [other for other in paths if other is not path]
+        if len(others) == 1:
+            others = [attrs.evolve(others[0], when=None)]
 
-def _plan_cell(f: Frame, join: joins.Join, cell: CellVariable, first: Any, second: Any) -> joins.Plan:
-    """It is not known whether a cell is read again, so one that cannot be joined is refused only then."""
-    try:
-        if UNREAD not in (first, second):
-            return join.plan(first, second, f.code.names[f.locals.index(cell)])
-    except BranchMismatch as refusal:
-        refusal.location, cell.real = f.location(), refusal
-    return lambda joined: UNREAD
+        def go_on() -> list[Path]:
+            path.enter(self.t, self.f)
+            return action()
 
+        assert path.when is not None
+        return self.split(path.when, go_on, lambda: others)
 
-def _leaves(value: Any) -> list[Variable]:
-    if isinstance(value, TupleVariable):
-        return [leaf for item in value.items for leaf in _leaves(item)]
-    return (
-        [value]
-        if isinstance(value, TensorVariable) or (value is not None and value.cls in subgraphs.NUMBER_TYPES)
-        else []
-    )
+    def _is_open_ended(self, path: Path) -> bool:
+        """Whether `path` is at the head of a loop whose rounds cannot be counted now."""
+        return path.at in self.heads and (
+            path.at.name != "FOR_ITER" or path.values[-1] in self.t.paths.endless
+        )
 
-
-def _refilled(value: Any, leaves: Any) -> Any:
-    if isinstance(value, TupleVariable):
-        return TupleVariable(value.cls, tuple(_refilled(item, leaves) for item in value.items))
-    return next(leaves) if _leaves(value) else value
-
-
-def _require_same_form(t: Tracer, before: Any, after: Any, name: str) -> None:
-    what = "Two rounds of this loop"
-    if (
-        isinstance(before, TupleVariable)
-        and after is not None
-        and after.cls is before.cls
-        and len(after.items) == len(before.items)
-    ):
-        for index, pair in enumerate(zip(before.items, after.items)):
-            _require_same_form(t, *pair, f"{name}[{index}]")
-    elif _leaves(before) and not isinstance(before, TupleVariable) and after is not None:
-        joins.require_joinable(t, before, after, what, lambda: name)
-    elif not joins.same_value(before, after):
-        raise joins.mismatch(t, what, name, before, after)
-
-
-def _loop(t: Tracer, f: Frame, answer: SymNumberVariable, body: Side, leaving: Side) -> Instruction:
-    """A test at the bottom of a round: the value that it will test next is carried along with the locals."""
-    flow, test, before = flow_of(f.code), f.inst, State.of(f)
-    inside = flow.reachable([body.start], [test, leaving.start])
-    live = flow.live_at(test)
-    stored = sorted(
-        {
-            inst.arg
-            for inst in inside
-            if (inst.name == "STORE_FAST" and live >> inst.arg & 1)
-            or (inst.name == "STORE_DEREF" and f.locals[inst.arg] in before.contents)
-        }
-    )
-
-    def get(index: int) -> Any:
-        return f.locals[index].content if f.locals[index] in before.contents else f.locals[index]
-
-    def put(leaves: list[Variable]) -> None:
-        rest = iter(leaves)
-        for index, value in zip(stored, start):
-            if f.locals[index] in before.contents:
-                will_mutate(t, f.locals[index])
-                f.locals[index].content = _refilled(value, rest)
-            else:
-                f.locals[index] = _refilled(value, rest)
-
-    def trace_round(carries: list[Variable]) -> Subgraph:
-        subgraph, outer = subgraphs.new_subgraph(t, "body_graph"), f.loop
-        subgraph._paths = [
-            "the loop's test",
-            *[f.code.names[index] for index, value in zip(stored, start) for _ in _leaves(value)],
-        ]
-        with subgraphs.tracing_into(t, subgraph, "A loop on a tensor's value"):
-            put([subgraphs.add_operand(t, subgraph, carry, loops=True) for carry in carries][1:])
-            f.locals.append(FALSE)
-            f.loop = Loop(test, leaving.start, body.truth)
-            try:
-                if _run_until(t, f, body.start, leaving.start) is not None:
-                    raise DataDependent(
-                        "A loop on a tensor's value is left by `return`.", "Leave it with `break`."
-                    )
-            except exceptions.Raised as raised:
-                if t.injected is not None:
-                    raise
-                raise Unsupported(
-                    f"A round of this loop raises {exceptions.describe(raised.exception)}"
-                ) from None
-            finally:
-                f.loop = outer
-                flag = f.locals.pop()
-            for index, value in zip(stored, start):
-                _require_same_form(t, value, get(index), f.code.names[index])
-            subgraph.outputs = [
-                checks.as_flag_in(t, subgraph, flag),
-                *[leaf for index in stored for leaf in _leaves(get(index))],
-            ]
-            before.restore(t, f)
-        return subgraph
-
-    start = [get(index) for index in stored]
-    first = checks.as_flag(t, answer, body.truth)
-    put(_hook(t, "while")(t, trace_round, [first, *[leaf for value in start for leaf in _leaves(value)]])[1:])
-    return leaving.start
+    def _ends_only_on_data(self, head: Instruction) -> bool:
+        return all(inst in self.t.paths.forked or inst is head for inst in self.flow.exits_of(head))

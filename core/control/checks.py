@@ -3,68 +3,77 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
 from ...variables import ConstantVariable, ObjectVariable, SymNumberVariable, TensorVariable, Variable
-from ..protocol import calls, exceptions
-from ..state import reads
-from ..tensors import numbers, operations, shapes
-from ..tensors.graph import emit
-from . import subgraphs
+from ...variables.choices import Condition
+from ..ir import assertions
+from ..protocol import exceptions, numbers
+from ..recording import emit
+from ..sizes import formulas, shapes
+from ..tensors.operands import Operands
+from ..tensors.operations import call_operation
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
 
 
-class CheckFailed(Exception):
-    """The data takes the path on which the program raises. `failures` finds out with what."""
-
-
-def _check(condition: Any, message: str) -> None:
-    if not condition:
-        raise CheckFailed(message)
-
-
 def _tensor_behind(t: Tracer, answer: SymNumberVariable) -> TensorVariable | None:
     """The bool tensor that `answer` was just read from. Any later, it might have been written since."""
-    node, nodes = answer.node, t.graph.nodes
-    return t.memo.get(("read from", answer)) if node is not None and nodes and nodes[-1] is node else None
+    node, nodes = answer.node, t.recording.graph.nodes
+    return answer.read_from if node is not None and nodes and nodes[-1] is node else None
 
 
 def predicate_of(t: Tracer, answer: SymNumberVariable) -> Variable:
     tensor = _tensor_behind(t, answer)
-    return tensor or (answer if answer.symbolic is not None else as_flag(t, answer, True))
+    return tensor or answer
 
 
-def as_flag(t: Tracer, answer: Variable, wanted: bool) -> Variable:
+def as_flag(t: Tracer, answer: SymNumberVariable, wanted: bool) -> TensorVariable:
     """A 0-d bool tensor: whether `answer` is `wanted`."""
-    flag = _tensor_behind(t, answer) if isinstance(answer, SymNumberVariable) else None
+    flag: Any = _tensor_behind(t, answer)
     if flag is None:
-        flag = calls.call(
-            t, reads.read_fixed(t, torch.scalar_tensor), [answer], {"dtype": ConstantVariable(torch.bool)}
-        )  # type: ignore[assignment]
+        options = {"dtype": ConstantVariable(torch.bool), "device": ConstantVariable(torch.device("cpu"))}
+        flag = call_operation(t, torch.scalar_tensor, [answer], dict(options))
     elif flag.meta.shape:
-        flag = calls.call_real(t, torch.squeeze, flag)  # type: ignore[assignment]
-    assert flag is not None
-    return flag if wanted else calls.call_real(t, torch.logical_not, flag)
-
-
-def as_flag_in(t: Tracer, subgraph: subgraphs.Subgraph, value: Variable) -> Variable:
-    with subgraphs.extending(t, subgraph):
-        return value if isinstance(value, TensorVariable) else as_flag(t, value, True)
+        flag = call_operation(t, torch.squeeze, [flag], {})
+    return cast(TensorVariable, flag if wanted else call_operation(t, torch.logical_not, [flag], {}))
 
 
 def assume(t: Tracer, answer: SymNumberVariable, truth: bool) -> None:
     """Let the algebra use a fact that the graph has made sure of."""
+    t.paths.facts[answer] = truth
+    if answer.cases is not None:  # If only one of its cases can have this truth, that is the case.
+        for side in True, False:
+            other, case = answer.cases.given(not side), answer.cases.given(side)
+            if isinstance(other, ConstantVariable) and bool(other.value) is not truth:
+                for implied, known in (answer.cases.test, side), (case, truth):
+                    if isinstance(implied, SymNumberVariable) and implied not in t.paths.facts:
+                        assume(t, implied, known)
     if answer.symbolic is not None:
         state = shapes.of(t)
-        state.check_assumptions()
+        formulas.check_assumptions(t)
         torch._check(answer.symbolic if truth else torch.sym_not(answer.symbolic))
         state.checked.update(
             fact.expr for facts in state.env.deferred_runtime_asserts.values() for fact in facts
         )
+
+
+def forget_facts(t: Tracer, count: int) -> None:
+    """Keep only the first `count`."""
+    while len(t.paths.facts) > count:
+        t.paths.facts.popitem()
+
+
+def as_bool(t: Tracer, condition: Condition) -> Variable:
+    if condition.truth:
+        return condition.test
+    answer = numbers.apply(t, operator.not_, condition.test)
+    if node := getattr(answer, "node", None):
+        node.pure = True
+    return answer
 
 
 def require(t: Tracer, answer: SymNumberVariable, truth: bool, exception: Variable | None = None) -> bool:
@@ -78,23 +87,24 @@ def require(t: Tracer, answer: SymNumberVariable, truth: bool, exception: Variab
         else "A check on a tensor's value failed"
     )
     if answer.symbolic is None:
-        target, condition = torch.ops.aten._assert_async.msg, as_flag(t, answer, truth).node  # type: ignore[attr-defined]
+        target, condition = torch.ops.aten._assert_async.msg, as_flag(t, answer, truth).node
     else:
         target = torch.ops.aten._assert_scalar.default
-        condition = numbers.node_of(t, answer if truth else numbers.apply(t, operator.not_, answer))
-    if t.options.failure is not None and t.options.failure[0] == t.node_count:
-        t.injected = answer
-        t.node_count += 1
+        condition = formulas.node_of(t, answer if truth else numbers.apply(t, operator.not_, answer))
+    if t.options.failure is not None and t.options.failure[0] == t.recording.node_count:
+        t.paths.injected = answer
+        t.recording.node_count += 1
         return False
-    emit(t, target, condition, message).run = _check
+    emit(t, target, condition, message).run = assertions.check
     assume(t, answer, truth)
     return True
 
 
 def read_scalar(t: Tracer, tensor: TensorVariable, cls: type) -> SymNumberVariable:
     """`tensor.item()`, which is of type `cls`."""
-    operands = operations.Operands(t, None)
-    number = numbers.computed(t, emit(t, "item", operands.lower(tensor), pure=cls is bool), cls)
-    if cls is bool:
-        t.memo["read from", number] = tensor
+    frame = t.thread.frame
+    number = t.paths.read_ahead.get((tensor, frame and frame.inst, len(t.recording.written)))
+    if number is None:
+        number = numbers.computed(t, emit(t, "item", Operands(t).lower(tensor), pure=cls is bool), cls)
+        number.read_from = tensor
     return number

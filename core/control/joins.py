@@ -1,156 +1,392 @@
-"""Matching the values that two paths give, down to the leaves in which they differ."""
+"""Making one state of the two sides of a branch.
+
+Paths that end at the same instruction become one, place by place:
+
+- two tensors or numbers of one kind become a result of the branch's node;
+- two objects that the sides made become one new object, if they are alike and each is used only there;
+- an older object gets the join of its two images, or is divided if they have no common form;
+- anything else becomes a choice.
+"""
 
 from __future__ import annotations
 
-import types
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import attrs
+import torch
 
 from ...variables import (
+    CellVariable,
+    ChoiceVariable,
     ConstantVariable,
-    ConstDictVariable,
-    IteratorVariable,
-    ListVariable,
     ObjectVariable,
+    OpaqueVariable,
+    SymNumberVariable,
     TensorVariable,
     TupleVariable,
     Variable,
 )
-from ..errors import BranchMismatch
-from ..protocol import classes
-from ..state.guards import bits
-from ..tensors import inputs
-from .subgraphs import NUMBER_TYPES, describe, is_dynamic
+from ...variables.choices import Cases, Condition, is_undecided
+from ...variables.containers import Either
+from ...variables.values import ABSENT, FALSE, TRUE, UNREAD
+from ..errors import BranchMismatch, SideEffect
+from ..heap import images, reads
+from ..heap.identity import make_twins
+from ..heap.images import Image
+from ..ir import metadata
+from ..sizes import shapes
+from ..tensors import lists
+from ..tensors.operands import lowered
+from . import checks, subgraphs
+from .alignment import (
+    align,
+    blank_like,
+    can_be_merged,
+    differ_in_length,
+    is_same_constant,
+    is_same_image,
+    labels_of,
+    name_in,
+)
+from .matching import mismatch
+from .outlets import Outlet, stand_in
+from .sides import Side
+from .states import Path, is_live, name_at
+from .subgraphs import Subgraph
 
 if TYPE_CHECKING:
+    from ..bytecode.frames import Frame
     from ..tracer import Tracer
 
-Plan = Callable[[list[Variable]], Any]
+
+_WHAT = "The two sides of this branch"
 
 
-def same_value(first: Variable | None, second: Variable | None) -> bool:
-    if first is second:
-        return True
-    if not (
-        isinstance(first, ConstantVariable)
-        and isinstance(second, ConstantVariable)
-        and first.cls is second.cls
-    ):
-        return False
-    return (
-        bits(first.value) == bits(second.value)
-        if first.cls in (float, complex)
-        else bool(first.value == second.value)
-    )
+@attrs.define(eq=False)
+class Pair:
+    """Two leaves, and the Variable that stands for both. It is filled in once the node exists."""
+
+    first: Variable
+    second: Variable
+    joined: Variable
+    name: str
+    shared: bool = False  # The program may hold one of the two by another way.
 
 
-def mismatch(
-    t: Tracer, what: str, path: str, first: Variable | None, second: Variable | None
-) -> BranchMismatch:
-    return BranchMismatch(
-        f"{what} give different values for `{path}`: {describe(t, first)} and {describe(t, second)}."
-    )
-
-
-def require_joinable(
-    t: Tracer, first: Variable, second: Variable, what: str, path: Callable[[], str]
-) -> None:
-    """Refuse unless both are numbers of one type, or tensors of one dtype, rank and device."""
-    if isinstance(first, TensorVariable) and isinstance(second, TensorVariable):
-        kinds = [
-            (meta.dtype, meta.device, len(meta.shape), meta.layout)
-            for meta in (inputs.meta_of(t, first), inputs.meta_of(t, second))
-        ]
-        if kinds[0] == kinds[1]:
-            return
-    elif first.cls is second.cls and first.cls in NUMBER_TYPES:
-        return
-    raise mismatch(t, what, path(), first, second)
-
-
-@attrs.define
 class Join:
-    """Objects made since `born` are joined part by part. Older ones must be the very same on both sides."""
+    """Objects born since `began` belong to the sides. `resolved` were replaced by their cases in them."""
 
-    t: Tracer
-    what: str
-    born: int
-    leaves: list[tuple[Variable, Variable]] = attrs.Factory(list)
-    paths: list[str] = attrs.Factory(list)
-    # Newer compilers copy a short `return` into both sides, so a local may be met only as part of that.
-    names: dict[tuple[int, int], str] = attrs.Factory(dict)
-    _partners: dict[int, tuple[Any, Plan]] = attrs.Factory(dict)
+    def __init__(
+        self, t: Tracer, f: Frame, test: SymNumberVariable, sides: list[Side], began: int, resolved: list[Any]
+    ) -> None:
+        self.t, self.f, self.test, self.sides, self.began = t, f, test, sides, began
+        self.rejoined: dict[tuple[Any, Any], Variable] = {}
+        for value in resolved:
+            cases = getattr(value, "undecided", None) if type(value) is ChoiceVariable else None
+            cases = value.cases if type(value) is TensorVariable and value.meta is not None else cases
+            if cases is not None and cases.test is test:
+                self.rejoined[cases.if_true, cases.if_false] = value
+        self.apart: set[Variable] = set()  # Objects that may not be merged.
+        self.pairs: dict[tuple[Variable, Variable], Pair] = {}
+        self.kept: tuple[list[Variable], list[Variable]] = [], []  # What each side alone must give out.
+        self.images: tuple[list[Image], list[Image]] = [], []
+        self.outlets = [Outlet(t, side.subgraph, began, []) for side in sides]
 
-    def plan(self, first: Any, second: Any, path: str) -> Plan:
-        """A function that builds the joined value from the joined leaves."""
-        path = self.names.get((id(first), id(second)), path)
-        if same_value(first, second):
-            return lambda joined: first
+    def finish(self, make_node: Callable[[Subgraph, Subgraph], list[Variable]]) -> list[Path]:
+        t, ends = self.t, [{path.at: path for path in side.paths} for side in self.sides]
+        places = list(ends[0] | ends[1])
+        paths = [self._path(*[end.get(at) for end in ends]) for at in places]
+        if len(places) > 1:
+            conditions = [
+                self._condition(*[end.get(at) for end in ends])
+                for at in places[: 1 if len(places) == 2 else None]
+            ]
+            paths = [
+                attrs.evolve(path, when=when) for path, when in zip(paths, [*conditions, ~conditions[0]])
+            ]
+        for index, side in enumerate(self.sides):
+            held = [(event.args, [condition.test for condition in event.when]) for event in side.events]
+            self._keep(index, held, side.paths[0])
+            when = Condition(self.test, not index)
+            t.journal.events += [attrs.evolve(event, when=(when, *event.when)) for event in side.events]
+        if self.pairs or any(side.subgraph._graph.nodes for side in self.sides):
+            self._emit(make_node)
+        return paths
+
+    def _keep(self, index: int, roots: Any, path: Path) -> list[Variable]:
+        found = self.outlets[index].reach([roots], path.images)
+        self.kept[index].extend(found)
+        return found
+
+    def _path(self, first: Path | None, second: Path | None) -> Path:
         if first is None or second is None:
-            raise mismatch(self.t, self.what, path, first, second)
-        if is_dynamic(first) or is_dynamic(second) or first.cls is second.cls is bool:
-            require_joinable(self.t, first, second, self.what, lambda: path)
-            if (first, second) not in self.leaves:
-                self.leaves.append((first, second))
-                self.paths.append(path)
-            index = self.leaves.index((first, second))
-            return lambda joined: joined[index]
-        if first.cls is second.cls and isinstance(first, ObjectVariable):
-            partner, plan = self._partners.get(id(first)) or self._partners.get(id(second)) or (None, None)
-            if plan is None:
-                return self._container(first, second, path)
-            if partner == (first, second):
-                return plan
-        raise mismatch(self.t, self.what, path, first, second)
+            path, index = cast(Path, first or second), int(first is None)
+            if not self.sides[index].idle:
+                self._keep(index, (path.values, *path.images.values()), path)
+                self.images[index].extend(path.images.values())
+            return attrs.evolve(path, when=None)
+        if first.modes != second.modes:
+            raise SideEffect("A branch on a tensor's value leaves grad mode or autocast changed.")
+        while True:
+            merge = _Merge(self, (first, second))
+            path = merge.path()
+            clashes = {obj for obj in merge.merged if len(merge.uses[obj]) > 1}
+            if not clashes:
+                break
+            self.apart |= clashes
+        for key, pair in merge.pairs.items():
+            self.pairs[key] = pair
+            pair.shared |= any(len(merge.uses[leaf]) > 1 for leaf in key)
+            if isinstance(pair.joined, SymNumberVariable) or self._is_ambiguous(pair):
+                self.t.paths.expect_cases()
+                pair.joined.cases = Cases(self.test, *key, mismatch(self.t, _WHAT, pair.name, *key))  # type: ignore[attr-defined]
+                for index, side in enumerate((first, second)):
+                    self._keep(index, key[index], side)
+        for index in 0, 1:
+            self.kept[index].extend(merge.kept[index])
+            self.images[index].extend(merge.images[index])
+        return path
 
-    def _container(self, first: Any, second: Any, path: str) -> Plan:
-        if (
-            isinstance(first, IteratorVariable)
-            and first.private
-            and second.private
-            and first.steps == second.steps
-        ):
-            return lambda joined: first
-        fresh = min(first.born, second.born) >= self.born
-        if (
-            isinstance(first, TupleVariable)
-            and len(first.items) == len(second.items)
-            and not (first.dict or second.dict)
-        ):
-            parts = [
-                self.plan(a, b, f"{path}[{i}]") for i, (a, b) in enumerate(zip(first.items, second.items))
-            ]
-            return lambda joined: TupleVariable(first.cls, tuple(part(joined) for part in parts))
-        plain = type(first) in (ListVariable, ConstDictVariable, ObjectVariable)
-        if not (
-            fresh
-            and plain
-            and classes.native_base(first.cls).__module__
-            in ("builtins", "collections", types.SimpleNamespace.__module__)
-        ):
-            raise mismatch(self.t, self.what, path, first, second)
-        filled: list[tuple[Any, Any, Plan]] = []
+    def _is_ambiguous(self, pair: Pair) -> bool:
+        return isinstance(pair.joined, TensorVariable) and (
+            pair.shared
+            or any(
+                (leaf.base or leaf).born < self.began
+                or leaf.ambiguous
+                or leaf.dict
+                or leaf.slots
+                or leaf.cls is not torch.Tensor
+                for leaf in cast(list[TensorVariable], [pair.first, pair.second])
+            )
+        )
 
-        def build(joined: list[Variable]) -> Any:
-            while filled:  # The first side's object becomes the joined one.
-                table, key, part = filled.pop()
-                table[key] = part(joined)
+    def _condition(self, first: Path | None, second: Path | None) -> Condition:
+        """When the joined path is taken."""
+        answers: list[Variable] = []
+        for path, side in zip((first, second), self.sides):
+            if path is None or path.when is None:
+                answers.append(FALSE if path is None else TRUE)
+            else:
+                with subgraphs.extending(self.t, side.subgraph):
+                    answers.append(checks.as_bool(self.t, path.when))
+        if answers in ([TRUE, FALSE], [FALSE, TRUE]):
+            return Condition(self.test, answers[0] is TRUE)
+        key = answers[0], answers[1]
+        pair = self.pairs.setdefault(key, Pair(*key, SymNumberVariable(bool), "the way out"))
+        return Condition(cast(SymNumberVariable, pair.joined))
+
+    def _emit(self, make_node: Callable[[Subgraph, Subgraph], list[Variable]]) -> None:
+        t, pairs = self.t, list(self.pairs.values())
+        true, false = (side.subgraph for side in self.sides)
+        true.outputs, false.outputs = [pair.first for pair in pairs], [pair.second for pair in pairs]
+        outlets = []
+        for index, (own, other) in enumerate([(true, false), (false, true)]):
+            outlets.append(Outlet(t, own, self.began, own.outputs))
+            outlets[-1].take_out(self.kept[index], self.images[index])
+            with subgraphs.extending(t, other):
+                other.outputs += [stand_in(t, leaf) for leaf in own.outputs[len(other.outputs) :]]
+        true._paths = false._paths = [pair.name for pair in pairs] + ["a value"] * (
+            len(true.outputs) - len(pairs)
+        )
+        results, sizes = make_node(true, false), {}
+        for pair, result in zip(pairs, results):
+            self._fill(pair, result, sizes)
+        for outlet in outlets:
+            outlet.rebind(results)
+
+    def _fill(self, pair: Pair, result: Any, sizes: dict[tuple[str, str], Any]) -> None:
+        t, joined, state = self.t, pair.joined, shapes.of(self.t)
+        both: list[Any] = [pair.first, pair.second]
+        if isinstance(joined, TensorVariable):
+            # Sizes that are equal in each side are equal after it.
+            shape = list(result.meta.shape)
+            for axis, ends in enumerate(zip(*[leaf.meta.shape for leaf in both])):
+                if str(shape[axis]) != str(ends[0]) and type(shape[axis]) is not int:
+                    self._bound(shape[axis], ends)
+                    shape[axis] = sizes.setdefault((str(ends[0]), str(ends[1])), shape[axis])
+            joined.node, joined.meta, joined.storage = result.node, result.meta, result.storage
+            if str(shape) != str(list(result.meta.shape)):
+                changed = shapes.changed(
+                    t, result.meta, shape=shape, strides=metadata.contiguous_strides(shape), vague=True
+                )
+                joined.meta = joined.node.value = changed
+            if joined.cases is not None or result.ambiguous:
+                make_twins(joined, both)
+            return
+        joined.node = lowered(t, result)  # type: ignore[attr-defined]
+        if isinstance(joined, SymNumberVariable) and joined.cls is int:
+            joined.symbolic = result.symbolic
+            if result.symbolic.node._expr in state.nodes:
+                self._bound(
+                    result.symbolic,
+                    [leaf.value if isinstance(leaf, ConstantVariable) else leaf.symbolic for leaf in both],
+                )
+
+    def _bound(self, symbol: Any, ends: Iterable[Any]) -> None:
+        state = shapes.of(self.t)
+        lows, highs = zip(*map(state.bounds, ends))
+        if symbol.node._expr.is_Symbol and not symbol.node.has_hint():
+            state.restrict(symbol, min(lows), max(highs))
+
+
+class _Merge:
+    """One attempt at joining two paths. It notes how each object of the sides is used."""
+
+    def __init__(self, join: Join, paths: tuple[Path, Path]) -> None:
+        self.join, self.t, self.paths = join, join.t, paths
+        self.done: dict[tuple[Any, Any], Any] = {}
+        self.pairs: dict[tuple[Variable, Variable], Pair] = {}
+        self.uses: dict[Variable, set[object]] = defaultdict(set)
+        self.merged: list[Variable] = []
+        self.kept: tuple[list[Variable], list[Variable]] = [], []
+        self.images: tuple[list[Image], list[Image]] = [], []
+        self.names: dict[tuple[Any, Any], str] = {}
+
+    def path(self) -> Path:
+        (first, second), f, began = self.paths, self.join.f, self.join.began
+        # Newer compilers copy a short `return` into both sides, so a local may be met only as part of that.
+        self.names = dict(zip(zip(first.values, second.values), f.code.names))
+        values = tuple(
+            self.value(a, b, name_at(f, first.at, index)) if a is b or is_live(f, first.at, index) else None
+            for index, (a, b) in enumerate(zip(first.values, second.values))
+        )
+        changed = first.images | second.images
+        for obj in changed:
+            if obj.born < began:
+                changed[obj] = self.contents(obj, first.image_of(obj), second.image_of(obj))
+        for index, side in enumerate(self.join.sides):
+            for variable in self.join.outlets[index].reach(
+                [event.args for event in side.events], self.paths[index].images
+            ):
+                self.uses[variable].add(None)
+        return Path(first.at, values, first.modes, changed)
+
+    def keep(self, first: Any, second: Any) -> None:
+        """Both stay what they are, each for its own case."""
+        self.t.paths.expect_cases()
+        for index, (root, path, side) in enumerate(zip((first, second), self.paths, self.join.sides)):
+            if not side.idle:
+                for variable in self.join.outlets[index].reach([root], path.images):
+                    self.kept[index].append(variable)
+                    self.uses[variable].add(None)
+                    self.images[index].extend(filter(None, [path.images.get(variable)]))  # type: ignore[call-overload]
+
+    def value(self, first: Any, second: Any, name: str) -> Any:
+        if first is second or is_same_constant(first, second):
             return first
+        key = first, second
+        if key in self.join.rejoined:
+            return self.join.rejoined[key]
+        if key not in self.done:
+            self.done[key] = self._joined(first, second, self.names.get(key, name))
+        return self.done[key]
 
-        self._partners[id(first)] = self._partners[id(second)] = (first, second), build
-        for ours, theirs in zip(_tables(first), _tables(second)):
-            names = [
-                list(table) if isinstance(table, dict) else list(range(len(table)))
-                for table in (ours, theirs)
-            ]
-            if names[0] != names[1]:
-                raise BranchMismatch(f"{self.what} give `{path}` different parts: {names[0]} and {names[1]}.")
-            filled += [(ours, key, self.plan(ours[key], theirs[key], f"{path}[{key!r}]")) for key in names[0]]
-        return build
+    def _joined(self, first: Any, second: Any, name: str) -> Any:
+        t, key = self.t, (first, second)
+        kind = lists.kind_of(t, first)
+        if kind is not None and kind == lists.kind_of(t, second):
+            return self._leaf(first, second, name)
+        if first is not None and second is not None and self._is_own(first) and self._is_own(second):
+            merged = self._merged(first, second, name) if can_be_merged(first, second) else None
+            if merged is not None:
+                return merged
+        self.keep(first, second)
+        return ChoiceVariable(Cases(self.join.test, *key, mismatch(t, _WHAT, name, *key)))
+
+    def _is_own(self, value: Any) -> bool:
+        """Whether nothing but this path can hold the object. A plain tuple's identity is nobody's business."""
+        if not issubclass(type(value), ObjectVariable) or value in self.join.apart:
+            return False
+        return value.born >= self.join.began or (type(value) is TupleVariable and value.cls is tuple)
+
+    def _leaf(self, first: Any, second: Any, name: str) -> Variable:
+        key = first, second
+        if first.cls is bool and [getattr(leaf, "value", None) for leaf in key] == [True, False]:
+            self.t.paths.expect_cases()
+            return self.join.test
+        pair = self.join.pairs.get(key)
+        if pair is None:
+            joined: Variable = SymNumberVariable(first.cls)
+            if isinstance(first, TensorVariable):
+                joined = TensorVariable(first.cls if first.cls is second.cls else torch.Tensor)
+            elif isinstance(first, OpaqueVariable):
+                joined = type(first)(first.cls, first.node)
+            pair = Pair(first, second, joined, name)
+        self.pairs[key] = pair
+        for leaf in key:
+            self.uses[leaf].add(key)
+            if base := getattr(leaf, "base", None):
+                self.uses[base].add(key)
+        return pair.joined
+
+    def _merged(self, first: ObjectVariable, second: ObjectVariable, name: str) -> Variable | None:
+        t = self.t
+        one, other = align(
+            t, blank_like(first), self.paths[0].image_of(first), self.paths[1].image_of(second)
+        )
+        if not _can_be_zipped(one, other) and not differ_in_length(one, other):
+            return None
+        merged = self.done[first, second] = blank_like(first)
+        for obj in first, second:
+            if obj.cls is not tuple:
+                self.uses[obj].add((first, second))
+                self.merged.append(obj)
+        if first.dict is not None or second.dict is not None:
+            namespace = self.value(reads.instance_dict(t, first), reads.instance_dict(t, second), name)
+            if is_undecided(namespace):
+                self.join.apart |= {first, second}
+                self.uses[first].add(None)
+            else:
+                merged.dict, namespace.holder = (
+                    namespace,
+                    merged if first.dict and first.dict.holder else None,
+                )
+        images.restore(t, merged, self._aligned(one, other, name) or one)
+        return merged
+
+    def contents(self, obj: ObjectVariable, first: Image, second: Image) -> Image:
+        if is_same_image(first, second):
+            return first
+        name = name_in(self.join.f, obj)
+        one, other = align(self.t, obj, first, second)
+        joined = self._aligned(one, other, name)
+        if joined is not None and not (
+            issubclass(type(obj), CellVariable) and any(map(images.is_open, joined.items))
+        ):
+            return joined
+        self.keep(first, second)
+        for index, image in enumerate((first, second)):
+            self.images[index].append(image)
+        refusal = BranchMismatch(f"{_WHAT} leave `{name}` with contents that cannot be joined.")
+        refusal.location = self.t.location()
+        return Image(divided=Cases(self.join.test, first, second, refusal))
+
+    def _aligned(self, first: Image, second: Image, name: str) -> Image | None:
+        if _can_be_zipped(first, second):
+            return first.with_parts(list(map(self.value, first.parts, second.parts, labels_of(first, name))))
+        if not differ_in_length(first, second):
+            return None
+        start = _common(first.items, second.items)
+        end = _common(first.items[start:][::-1], second.items[start:][::-1])
+        one, other = (image.items[start : len(image.items) - end] for image in (first, second))
+        refusal = BranchMismatch(f"{_WHAT} give `{name}` different lengths.")
+        refusal.location = self.t.location()
+        self.keep(one, other)
+        middle = [Either(self.join.test, one, other, refusal)] * bool(one or other)
+        return attrs.evolve(first, items=(*first.items[:start], *middle, *first.items[start + len(one) :]))
 
 
-def _tables(variable: Any) -> list[Any]:
-    contents = variable.entries if isinstance(variable, ConstDictVariable) else getattr(variable, "items", ())
-    return [contents, variable.dict.entries if variable.dict else {}, variable.slots or {}]
+def _can_be_zipped(first: Image, second: Image) -> bool:
+    """A slot that is filled on one side only cannot hold a choice."""
+    return first.is_like(second) and all(
+        (a is ABSENT) is (b is ABSENT) and a is not UNREAD is not b
+        for a, b in zip(first.slots.values(), second.slots.values())
+    )
+
+
+def _common(first: Sequence[Any], second: Sequence[Any]) -> int:
+    return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))

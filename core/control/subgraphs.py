@@ -15,18 +15,26 @@ from ...variables import (
     ConstantVariable,
     ConstDictVariable,
     ListVariable,
-    ObjectVariable,
+    OpaqueVariable,
     SymNumberVariable,
     TensorVariable,
     TupleVariable,
     Variable,
 )
+from ...variables.choices import is_undecided
+from ...variables.values import tick
 from ..errors import BranchMismatch, SideEffect, Unsupported
-from ..protocol import calls, exceptions, folding, iteration
-from ..state.writes import no_side_effects
-from ..tensors import inputs, metadata, numbers, operations, shapes
-from ..tensors.graph import Graph, Node, emit
-from ..tensors.metadata import Storage
+from ..heap.journal import no_side_effects
+from ..ir import metadata
+from ..ir.graph import COND, Graph, Node, copy_nodes
+from ..ir.metadata import Storage
+from ..protocol import calls, exceptions, folding, iteration, numbers
+from ..recording import adding_to, emit
+from ..sizes import shapes
+from ..tensors import inputs
+from ..tensors.inputs import new_tensor
+from ..tensors.operands import call_node, lowered
+from . import checks
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -52,16 +60,18 @@ class Subgraph:
     @property
     def captured(self) -> tuple[Variable, ...]:
         """The tensors and numbers that it reads from closures, globals and modules, to pass on to its op."""
-        return tuple(map(_handle, self._graph.captured))
+        return tuple(map(handle_of, self._graph.captured))
 
     @property
     def is_random(self) -> bool:
         return any(node.random for node in self._graph.walk())
 
 
-def _handle(node: Node) -> Variable:
+def handle_of(node: Node) -> Variable:
     if isinstance(node.value, metadata.TensorMeta):
         return TensorVariable(torch.Tensor, node, node.value, Storage())
+    if isinstance(node.value, type) and node.value not in NUMBER_TYPES:
+        return OpaqueVariable(node.value, node)
     return (
         SymNumberVariable(node.value if node.value in (float, bool) else int, node=node)
         if isinstance(node.value, type)
@@ -70,36 +80,48 @@ def _handle(node: Node) -> Variable:
 
 
 @contextlib.contextmanager
-def tracing_into(t: Tracer, subgraph: Subgraph, what: str) -> Iterator[None]:
-    """Nodes go to `subgraph`, and older objects must be left as they are. `what` names the body in errors."""
-    outer, modes, regions = t.graph, t.modes, list(t.regions)
-    t.graph = subgraph._graph
+def tracing_into(t: Tracer, subgraph: Subgraph) -> Iterator[None]:
+    """Nodes go to `subgraph`, and what is learnt about sizes holds only there."""
+    written, first = t.recording.written, len(t.recording.written)
+    subgraph._first_born = subgraph._first_born or tick()
+    with adding_to(t, subgraph._graph), shapes.of(t).local_knowledge():
+        yield
+    written[first:] = [tensor for tensor in written[first:] if not is_made_in(subgraph, tensor)]
+    subgraph._graph.mutates = subgraph.mutates = subgraph._graph.mutates or len(written) > first
+
+
+@contextlib.contextmanager
+def _as_body(t: Tracer, subgraph: Subgraph, what: str) -> Iterator[None]:
+    """The body of an op must leave older objects, and the modes, as they are. `what` names it in errors."""
+    recording, facts = t.recording, len(t.paths.facts)
+    modes, regions = recording.modes, recording.regions
     try:
-        with no_side_effects(t, what) as scope, shapes.of(t).local_knowledge():
-            subgraph._first_born = subgraph._first_born or t.floor
+        with tracing_into(t, subgraph), no_side_effects(t, what):
             yield
-            if t.modes is not modes:
+            if recording.modes is not modes:
                 raise SideEffect(f"{what} leaves grad mode or autocast changed.")
     finally:
-        t.graph = outer
-        if t.injected is None:
-            t.modes, t.regions = modes, regions
-    foreign = [tensor for tensor in scope.written if not is_made_in(subgraph, tensor)]
-    subgraph.mutates = subgraph.mutates or bool(foreign)
-    if t.scope is not None:
-        t.scope.written += foreign
+        checks.forget_facts(t, facts)
+        if t.paths.injected is None:
+            recording.modes, recording.regions = modes, regions
 
 
 def is_made_in(subgraph: Subgraph, tensor: TensorVariable) -> bool:
     """Whether the memory of `tensor` is the subgraph's own."""
-    root = tensor.base or tensor
+    root = None if is_undecided(tensor) else tensor.base or tensor
     return (
-        root.born >= subgraph._first_born and not root.ambiguous and root.node not in subgraph._graph.inputs
+        root is not None
+        and not is_undecided(root)
+        and (
+            root.born >= subgraph._first_born
+            and not root.ambiguous
+            and root.node not in subgraph._graph.inputs
+        )
     )
 
 
 def new_subgraph(t: Tracer, name: str) -> Subgraph:
-    return Subgraph(Graph(t.graph, name))
+    return Subgraph(Graph(t.recording.graph, name))
 
 
 def is_dynamic(value: Variable) -> bool:
@@ -111,10 +133,10 @@ def add_operand(t: Tracer, subgraph: Subgraph, like: Variable, loops: bool = Fal
     subgraph.operands.append(like)
     node = subgraph._graph.add_input(None)
     if not isinstance(like, TensorVariable):
-        return numbers.computed(t, node, like.cls)
+        return result_like(t, node, like)
     meta = inputs.meta_of(t, like)
     like.storage.constant = False
-    operand = operations.new_tensor(node, meta, like.storage)
+    operand = new_tensor(node, meta, like.storage)
     operand.ambiguous = loops
     return operand
 
@@ -152,7 +174,7 @@ def speculate_subgraph(
         ),
     )
     subgraph, what = new_subgraph(t, name), f"The function given as `{name}`"
-    with tracing_into(t, subgraph, what):
+    with _as_body(t, subgraph, what):
         inner = [
             add_operand(t, subgraph, leaf, numbers_vary)
             if isinstance(leaf, TensorVariable) or (numbers_vary and leaf.cls in NUMBER_TYPES)
@@ -163,12 +185,14 @@ def speculate_subgraph(
         try:
             result = calls.call(t, fn, iteration.unpack(t, positional), dict(named.entries))  # type: ignore[attr-defined]
         except exceptions.Raised as raised:
-            if t.injected is not None:
+            if t.paths.injected is not None:
                 raise
             refusal = Unsupported(
                 f"{what} raises {exceptions.describe(raised.exception)}", "Make it work on these operands."
             )
-            refusal.location = getattr((raised.exception.slots or {}).get(exceptions.TRACEBACK), "real", None)
+            refusal.location = getattr(
+                (raised.exception.slots or {}).get(exceptions.TRACEBACK), "location", None
+            )
             raise refusal from None
         subgraph.outputs, subgraph._structure = flatten(t, result)
     set_outputs(t, subgraph, [leaf for leaf in subgraph.outputs if is_dynamic(leaf)])
@@ -212,20 +236,15 @@ def _difference(first: pytree.TreeSpec, second: pytree.TreeSpec) -> str:
     return f"One is {first!r} and the other {second!r}."
 
 
-@contextlib.contextmanager
-def extending(t: Tracer, subgraph: Subgraph) -> Iterator[None]:
+def extending(t: Tracer, subgraph: Subgraph) -> contextlib.AbstractContextManager[None]:
     """Add more operations to the end of a subgraph."""
-    outer, t.graph = t.graph, subgraph._graph
-    try:
-        yield
-    finally:
-        t.graph = outer
+    return adding_to(t, subgraph._graph)
 
 
 def set_outputs(t: Tracer, subgraph: Subgraph, values: Sequence[Variable], *, single: bool = False) -> None:
     """Choose what the graph of `subgraph` returns: these tensors and numbers, in a tuple unless `single`."""
     with extending(t, subgraph):
-        subgraph._graph.outputs = [_lower(t, value, local=True) for value in values]
+        subgraph._graph.outputs = [lowered(t, value) for value in values]
     subgraph._graph.single_output = single
 
 
@@ -242,33 +261,26 @@ def gradient_sources(t: Tracer, subgraph: Subgraph) -> frozenset[object]:
 
     They are only for comparing.
     """
-    found, seen, pending = set(), set(), list(subgraph._graph.captured)
+    found, seen, pending = set(), set(), list(subgraph._graph.outputs)
     while pending:
         node = pending.pop()
-        if node not in seen and getattr(node.value, "requires_grad", isinstance(node.value, tuple | list)):
-            seen.add(node)
-            lifted = [outer for outer, inner in node.graph.captured.items() if inner is node]
-            pending += lifted or node.inputs
-            found.update([node] * (not lifted and not node.inputs))
+        if type(node) is not Node or node in seen:
+            continue
+        seen.add(node)
+        if not getattr(node.value, "requires_grad", isinstance(node.value, tuple | list)):
+            continue
+        whole = node.args[0] if node.target is operator.getitem else None
+        if type(whole) is Node and whole.target is COND and whole.run is None:
+            pending += [body.outputs[node.args[1]] for body in whole.bodies]
+        elif node.target is not None:
+            pending += node.inputs
+        elif lifted := [outer for outer, inner in node.graph.captured.items() if inner is node]:
+            pending += lifted
+        elif getattr(getattr(node.graph.starts.get(node), "value", None), "requires_grad", False):
+            pending.append(node.graph.starts[node])
+        elif node not in subgraph._graph.inputs:
+            found.add(node)
     return frozenset(found)
-
-
-def _lower(t: Tracer, arg: Any, local: bool = False) -> Any:
-    if isinstance(arg, Subgraph):
-        return arg._graph
-    if isinstance(arg, tuple | list):
-        return type(arg)([_lower(t, part) for part in arg])
-    if isinstance(arg, TensorVariable):
-        inputs.meta_of(t, arg)
-        arg.storage.constant = False
-        arg = arg.node
-    elif isinstance(arg, SymNumberVariable):
-        arg = numbers.node_of(t, arg)
-    elif type(arg) is ObjectVariable and arg.source is not None and t.options.eager:
-        arg = inputs.opaque_input(t, arg)
-    elif isinstance(arg, Variable):
-        return folding.to_python(t, arg)
-    return t.graph.local(arg) if local and type(arg) is Node else arg
 
 
 def tensor_like(
@@ -294,7 +306,7 @@ def tensor_like(
         changes |= {"shape": sizes, "strides": metadata.contiguous_strides(sizes)}
     if requires_grad is not None:
         changes |= {"requires_grad": requires_grad, "is_leaf": not requires_grad}
-    described = TensorVariable(torch.Tensor, None, metadata.changed(t, meta, **changes), Storage())
+    described = TensorVariable(torch.Tensor, None, shapes.changed(t, meta, **changes), Storage())
     for other in may_be:
         assert isinstance(other, TensorVariable)
         other.storage.constant = False
@@ -304,12 +316,7 @@ def tensor_like(
 
 def _is_visible(t: Tracer, tensor: TensorVariable | None) -> bool:
     """Whether the program can still hold `tensor` itself, now that the subgraphs have ended."""
-    graph: Graph | None = t.graph
-    while tensor is not None and tensor.node is not None and graph is not None:
-        if tensor.node.graph is graph:
-            return True
-        graph = graph.parent
-    return False
+    return tensor is not None and tensor.node is not None and t.recording.graph.sees(tensor.node)
 
 
 def _size(t: Tracer, size: Variable) -> Any:
@@ -323,40 +330,61 @@ def call_higher_order(
     returns: Sequence[Variable],
     *,
     run: Callable[..., Any] | None = None,
+    for_compiler: Callable[..., Sequence[Variable] | None] | None = None,
 ) -> list[Variable]:
     """Add one node that calls `op(*args)` and gives a tuple with an item like each of `returns`.
 
     `args` holds Subgraphs, Variables and constants, also in tuples and lists. A Subgraph is
     passed as a callable. If `run` is given, the eager backend calls it in place of `op`.
+
+    For any other backend, and for a standalone graph, `for_compiler(tracer, *args)` is called once tracing
+    has ended. It may refuse, add to the Subgraphs, or add other nodes and return their results.
     """
-    subgraphs = [arg for arg in args if isinstance(arg, Subgraph)]
-    node = emit(t, op, *_lower(t, list(args)))
-    node.run, node.random = run, any(subgraph.is_random for subgraph in subgraphs)
-    node.writes = tuple(node.inputs) if any(subgraph.mutates for subgraph in subgraphs) else ()
+    bodies = [arg for arg in args if isinstance(arg, Subgraph)]
+    node = call_node(t, op, *args)
+    node.run, node.random, node.elsewhere = run, any(body.is_random for body in bodies), for_compiler
+    node.writes = tuple(node.inputs) if any(body.mutates for body in bodies) else ()
     results: list[Variable] = []
     values = []
     for index, like in enumerate(returns):
         part = emit(t, operator.getitem, node, index, pure=True)
-        if isinstance(like, TensorVariable):
-            meta = inputs.meta_of(t, like)
-            like.storage.constant = False
-            if meta.symbolic:
-                meta = shapes.of(t).bind_sizes(part, meta, renew=True)
-            result = operations.new_tensor(part, meta, like.storage)
-            result.ambiguous = (
-                like.ambiguous or (like.node is not None and like.node.target is None) or _is_visible(t, like)
-            )
-            results.append(result)
-        else:
-            results.append(numbers.computed(t, part, like.cls) if like.cls in NUMBER_TYPES else like)
+        result = result_like(t, part, like)
+        if isinstance(like, TensorVariable) and isinstance(result, TensorVariable):
+            like.storage.constant, result.storage = False, like.storage
+            result.ambiguous |= (like.node is not None and like.node.target is None) or _is_visible(t, like)
+        results.append(result)
         values.append(part.value)
     node.value = tuple(values)
     return results
 
 
-def describe(t: Tracer, value: Variable | None) -> str:
-    if isinstance(value, TensorVariable):
-        return f"a tensor {inputs.meta_of(t, value)}"
-    if isinstance(value, ConstantVariable):
-        return repr(value.value)
-    return "unbound" if value is None else f"a {value.cls.__name__}"
+def result_like(t: Tracer, node: Node, like: Variable) -> Variable:
+    """The Variable for what `node` gives, which is described by `like`."""
+    if isinstance(like, TensorVariable):
+        meta = inputs.meta_of(t, like)
+        result = new_tensor(node, shapes.of(t).bind_sizes(node, meta, renew=True) if meta.symbolic else meta)
+        result.ambiguous = like.ambiguous
+        return result
+    if isinstance(like, OpaqueVariable):
+        node.value = like.cls
+        return type(like)(like.cls, node)
+    return numbers.computed(t, node, like.cls) if like.cls in NUMBER_TYPES else like
+
+
+def view_of(graph: Graph) -> Subgraph:
+    """A finished subgraph, as a plugin sees one."""
+    outputs = [
+        handle_of(output) if type(output) is Node else ConstantVariable(output) for output in graph.outputs
+    ]
+    return Subgraph(graph, list(map(handle_of, graph.inputs)), outputs, graph.mutates)
+
+
+def inline(t: Tracer, subgraph: Subgraph, operands: Sequence[Variable]) -> list[Variable]:
+    """Add a copy of a finished subgraph's nodes to the current graph, on these operands. Gives its outputs."""
+    graph, here = subgraph._graph, t.recording.graph
+    known = dict(zip(graph.inputs, [lowered(t, operand) for operand in operands]))
+    known |= {inner: here.local(outer) for outer, inner in graph.captured.items()}
+    outputs = copy_nodes(graph, here, known)
+    if graph.mutates:
+        here.mutates = True
+    return [handle_of(output) if type(output) is Node else ConstantVariable(output) for output in outputs]

@@ -18,12 +18,14 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.utils._pytree import tree_map
 
 from ..errors import UnsupportedOperation
-from ..tensors import inference, metadata, modes
-from ..tensors.executor import Executable
-from ..tensors.fx import Lowering
-from ..tensors.graph import Graph, Node, map_nodes
-from ..tensors.metadata import TensorMeta
-from ..tensors.shapes import Shapes
+from ..ir import metadata, modes
+from ..ir.graph import Graph, Node, map_nodes
+from ..ir.metadata import TensorMeta
+from ..lower.fx import Lowering
+from ..runtime.executor import Executable
+from ..sizes.fakes import make_fake
+from ..sizes.shapes import Shapes
+from ..tensors import inference
 from . import recorder
 
 aten = torch.ops.aten
@@ -89,7 +91,7 @@ class AtenLowering(Lowering):
             return value
         meta = TensorMeta(*metadata.fields_of(value), *[value._has_symbolic_sizes_strides])
         plain = attrs.evolve(meta, requires_grad=False, is_leaf=True, inference=False)
-        return metadata.make_fake(mode or self.mode, plain, faithful=True)
+        return make_fake(mode or self.mode, plain, faithful=True)
 
     def lower(
         self,

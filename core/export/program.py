@@ -16,17 +16,22 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind, Outpu
 
 from ...variables import ConstDictVariable, TensorVariable
 from ...variables.values import ABSENT
+from ..heap import reads
+from ..heap.writes import changed_entries
+from ..ir import metadata, modes
+from ..ir.graph import Node
+from ..ir.metadata import TensorMeta
+from ..lower.fx import fake_mode, identifier, module_path
+from ..lower.segments import fit_graph
+from ..options import Options
 from ..protocol import calls
+from ..recording import emit
 from ..registry import PluginSet
+from ..sizes import formulas, shapes
+from ..sizes.policy import ShapePolicy
 from ..standalone import Whole, trace_once
-from ..state import reads
-from ..state.writes import changed_entries
-from ..tensors import formulas, inputs, metadata, modes, shapes
-from ..tensors.fx import fake_mode, identifier, module_path
-from ..tensors.graph import Node, emit
-from ..tensors.metadata import TensorMeta
-from ..tensors.policy import ShapePolicy
-from ..tracer import Options, Tracer
+from ..tensors import inputs
+from ..tracer import Tracer
 from ..tracing import Traced
 from .aten import AtenLowering
 
@@ -44,6 +49,7 @@ def export(
     def finish(traced: Traced) -> ExportedProgram:
         _write_rebound_buffers(traced.tracer)
         whole = Whole.of(fn, args, kwargs, traced)
+        whole.results[:] = fit_graph(traced.tracer, whole.results)
         _assert_conditions(traced.tracer)
         return _Builder(fn, whole).program((args, kwargs))
 
@@ -52,7 +58,7 @@ def export(
         args,
         kwargs,
         spec,
-        Options(plugins, ShapePolicy(), eager=False, whole=True, exporting=True),
+        Options(plugins, ShapePolicy(), eager=False, standalone=True, exporting=True),
         finish,
     )
 
@@ -60,19 +66,15 @@ def export(
 def _write_rebound_buffers(t: Tracer) -> None:
     """`self.total = self.total + x` is a Python effect, but for a buffer a write in place does as well."""
     writes = []
-    for table in list(t.mutated.values()):
-        if (
-            isinstance(table, ConstDictVariable)
-            and table.source is not None
-            and table.source.key == "_buffers"
-        ):
+    for table in list(t.heap.mutated.values()):
+        if type(table) is ConstDictVariable and table.source is not None and table.source.key == "_buffers":
             for name, new, _ in list(changed_entries(table)):
-                old = t.outside.get(id(table.real.get(name, ABSENT))) or reads.read_fixed(
+                old = t.heap.outside.get(id(table.real.get(name, ABSENT))) or reads.read_fixed(
                     t, table.real.get(name)
                 )
                 if (
                     isinstance(old, TensorVariable)
-                    and isinstance(new, TensorVariable)
+                    and type(new) is TensorVariable
                     and str(inputs.meta_of(t, old)) == str(inputs.meta_of(t, new))
                 ):
                     writes.append((old, calls.call_method(t, calls.call_method(t, new, "detach"), "clone")))
@@ -95,7 +97,7 @@ def _assert_conditions(t: Tracer) -> None:
         and state.env.var_to_range[symbol].lower == 2
         and state.env.replace(symbol) == symbol
     ]
-    before = len(t.root_graph.nodes)
+    before = len(t.recording.root.nodes)
     for fact in dict.fromkeys(facts):
         if fact.free_symbols and (
             isinstance(fact, sympy.Ge)
@@ -108,7 +110,7 @@ def _assert_conditions(t: Tracer) -> None:
                 formulas.node_for(t, fact),
                 f"The input sizes must satisfy {fact}",
             )
-    for node in t.root_graph.nodes[before:]:
+    for node in t.recording.root.nodes[before:]:
         node.location = t.last_location
 
 
@@ -159,7 +161,7 @@ class _Builder:
                 while name in self.state_dict or name in self.constants or name in self.module._modules:
                     name += "_"
                 written = (
-                    any(node in other.writes for other in self.t.root_graph.nodes)
+                    any(node in other.writes for other in self.t.recording.root.nodes)
                     or getattr(source.base, "key", None) == "_buffers"
                 )
                 kind = (
@@ -203,8 +205,8 @@ class _Builder:
         t, root, env = self.t, torch.nn.Module(), shapes.of(self.t).env
         self._inputs()
         ranges = self._input_ranges()
-        t.root_graph.outputs = self.whole.results
-        outputs = tuple(self.lowering.body(t.root_graph, root, self.graph, self.values, ()))
+        t.recording.root.outputs = self.whole.results
+        outputs = tuple(self.lowering.body(t.recording.root, root, self.graph, self.values, ()))
         self.graph.output(outputs)
         signature: Any = kinds.ExportGraphSignature(
             self._order_inputs(),
@@ -212,8 +214,8 @@ class _Builder:
         )
         module: Any = fx._lazy_graph_module._LazyGraphModule(root, self.graph)
         switches = (
-            {node.target for node in t.root_graph.walk() if node.target in modes.SWITCHES}
-            if t.switched_modes
+            {node.target for node in t.recording.root.walk() if node.target in modes.SWITCHES}
+            if t.recording.switched_modes
             else set()
         )
         if switches - {modes.enter_autocast, modes.exit_autocast}:

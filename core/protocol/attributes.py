@@ -14,14 +14,16 @@ from ...variables import (
     MethodVariable,
     ObjectVariable,
     SuperVariable,
+    TensorVariable,
     TupleVariable,
     UserFunctionVariable,
     Variable,
 )
 from ...variables.values import ABSENT, NONE, UNREAD
 from ..errors import UnsupportedCall
-from ..state import dicts, reads
-from . import calls, classes, exceptions, fields
+from ..heap import reads
+from ..heap.identity import require_known_identity, twins_of
+from . import calls, classes, dicts, exceptions, fields
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -48,7 +50,7 @@ _KNOWN_MODULES |= {"_contextvars", "_random", "_collections", "decimal", "dateti
 
 
 def class_of(t: Tracer, obj: Variable) -> ClassVariable:
-    return t.classes.get(id(obj.cls)) or reads.class_variable(t, obj.cls)
+    return t.heap.classes.get(id(obj.cls)) or reads.class_variable(t, obj.cls)
 
 
 def type_name(obj: Variable) -> str:
@@ -60,7 +62,7 @@ def type_name(obj: Variable) -> str:
 
 def lookup(t: Tracer, cls: type, name: str) -> Variable | None:
     """Find `name` along the MRO of `cls`."""
-    kind = t.classes.get(id(cls)) or reads.class_variable(t, cls)
+    kind = t.heap.classes.get(id(cls)) or reads.class_variable(t, cls)
     found = kind.lookups.get(name, UNREAD)
     return _search(t, kind, name) if found is UNREAD else found
 
@@ -134,6 +136,10 @@ def generic_get(t: Tracer, kind: ClassVariable, obj: Any, name: str) -> Variable
                 value = dicts.lookup(t, namespace, name)  # type: ignore[assignment]
             if value is not None and value is not ABSENT:
                 return value
+    if found is None and type(obj) is TensorVariable and obj.ambiguous:
+        for twin in twins_of(obj):
+            if not twin.ambiguous and generic_get(t, class_of(t, twin), twin, name):
+                require_known_identity(obj)
     return found and bind(t, found, obj, kind)
 
 
@@ -226,7 +232,7 @@ def getter_of(t: Tracer, kind: ClassVariable) -> Any:
 
 def get(t: Tracer, obj: Variable, name: str, required: bool = True) -> Variable:
     """`obj.name`. Unless it is `required`, a plainly missing one gives ABSENT: raising costs more."""
-    kind = t.classes.get(id(obj.cls)) or reads.class_variable(t, obj.cls)
+    kind = t.heap.classes.get(id(obj.cls)) or reads.class_variable(t, obj.cls)
     try:
         found: Variable | None = (kind.getter or getter_of(t, kind))(t, kind, obj, name)
         if found is not None:

@@ -20,7 +20,7 @@ from ...variables import (
 from ...variables.values import NONE, UNREAD
 from ..bytecode import frames, interpreter
 from ..errors import UnsupportedCall
-from ..state import reads
+from ..heap import reads
 from ..tables import Polyfill
 from . import attributes, classes, exceptions, folding, imports, iteration
 
@@ -33,11 +33,11 @@ _METHOD_TYPES = types.MethodDescriptorType, types.WrapperDescriptorType
 
 
 def model_of(t: Tracer, target: object) -> Any:
-    row = t.models.get(id(target))
+    row = t.thread.models.get(id(target))
     if row is None:
         answer = t.plugins.model(target)
-        t.plugins_used.add(answer.plugin)
-        row = t.models[id(target)] = answer.value, target
+        t.thread.plugins_used.add(answer.plugin)
+        row = t.thread.models[id(target)] = answer.value, target
     return row[0]
 
 
@@ -97,7 +97,7 @@ def call_module_getattr(t: Tracer, fallback: Variable, module: ObjectVariable, n
 
 
 def call_native(t: Tracer, target: Any, args: list[Variable], kwargs: Keywords) -> Variable:
-    row = t.models.get(id(target))
+    row = t.thread.models.get(id(target))
     model = row[0] if row else model_of(t, target)
     if type(target) in _METHOD_TYPES and not (args and issubclass(args[0].cls, target.__objclass__)):
         raise wrong_receiver(t, target, args)

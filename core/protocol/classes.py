@@ -5,6 +5,8 @@ from __future__ import annotations
 import types
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from ...variables import (
     CellVariable,
     ClassVariable,
@@ -13,6 +15,7 @@ from ...variables import (
     ObjectVariable,
     Source,
     SuperVariable,
+    TensorVariable,
     TupleVariable,
     UserFunctionVariable,
     Variable,
@@ -20,9 +23,11 @@ from ...variables import (
 from ...variables.sources import ATTRIBUTE
 from ...variables.values import NONE
 from ..errors import Unsupported, UnsupportedValue
-from ..state import dicts, reads
-from ..state.guards import IS
-from . import attributes, calls, exceptions, folding, operators
+from ..heap import reads
+from ..heap.identity import require_known_class
+from ..heap.journal import will_mutate
+from ..ir.guards import IS
+from . import attributes, calls, dicts, exceptions, folding, operators
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -35,7 +40,7 @@ def mro_of(t: Tracer, cls: ClassVariable) -> list[ClassVariable]:
     if cls.mro is None:
         real = _real_mro(cls.real)
         if cls.dict is not None and not cls.dict.fixed:
-            t.guards.append((Source(ATTRIBUTE, cls.source, "__mro__"), IS, real))
+            t.guards.add(Source(ATTRIBUTE, cls.source, "__mro__"), IS, real)
         cls.mro = [reads.class_variable(t, base) for base in real]
     return cls.mro
 
@@ -98,6 +103,8 @@ def is_instance(t: Tracer, obj: Variable, cls: Variable) -> bool:
     if isinstance(cls, ClassVariable):
         if obj.cls is cls.real:
             return True
+        if type(obj) is TensorVariable and obj.ambiguous and issubclass(cls.real, torch.Tensor):
+            require_known_class(obj)
         if cls.cls is type:
             return plain_instance_check(t, cls, obj)
     return _check(t, obj, cls, "__instancecheck__", is_instance)
@@ -175,13 +182,11 @@ def _stand_in(t: Tracer, cls: ClassVariable) -> type:
     """A real class with the layout and ancestry of `cls`, but none of its code."""
     if cls.source is None or is_written_in_c(cls.real):
         return cls.real  # type: ignore[no-any-return]
-    key = "stand-in", cls
-    if key not in t.queries:
+    if cls.stand_in is None:
         slots = {name: value for name, value in vars(cls.real).items() if name == "__slots__"}
-        made = type(cls.real.__name__, tuple(_stand_in(t, base) for base in bases_of(t, cls)), slots)
-        t.queries[key] = ConstantVariable(made)
-        t.classes[id(made)] = cls
-    return t.queries[key].value  # type: ignore[attr-defined, no-any-return]
+        cls.stand_in = type(cls.real.__name__, tuple(_stand_in(t, base) for base in bases_of(t, cls)), slots)
+        t.heap.classes[id(cls.stand_in)] = cls
+    return cls.stand_in
 
 
 def make_class(
@@ -198,8 +203,8 @@ def make_class(
     entries = dict(dicts.pairs(t, body))
     cell = entries.pop("__classcell__", None)
     dict_cell = entries.pop("__classdictcell__", None)
-    if "__module__" not in entries and t.frame is not None:
-        entries["__module__"] = dicts.lookup(t, t.frame.function.globals, "__name__") or NONE
+    if "__module__" not in entries and t.thread.frame is not None:
+        entries["__module__"] = dicts.lookup(t, t.thread.frame.function.globals, "__name__") or NONE
     bridge = folding.Bridge(t)
     layout = {
         key: bridge.over(entries[key])
@@ -223,13 +228,14 @@ def make_class(
         if isinstance(entries.get(key), UserFunctionVariable):
             entries[key] = calls.call_real(t, wrapper, entries[key])
 
-    cls = t.classes[id(real)] = ClassVariable(meta.real)
+    cls = t.heap.classes[id(real)] = ClassVariable(meta.real)
     cls.real, cls.dict = real, ConstDictVariable(dict, entries, owner=cls)
     cls.mro = [reads.class_variable(t, base) for base in real.__mro__]
     cls.bases = bases or [reads.class_variable(t, object)]
     if isinstance(dict_cell, CellVariable):
         dict_cell.content = cls.dict
     if isinstance(cell, CellVariable):
+        will_mutate(t, cell)
         cell.content = cls
     elif cell is not None:
         raise exceptions.error(t, TypeError, f"__classcell__ must be a nonlocal cell, not {cell.cls!r}")

@@ -6,11 +6,18 @@ import sys
 import types
 from typing import TYPE_CHECKING, Any
 
-from ...variables import ClassVariable, ConstantVariable, ObjectVariable, TupleVariable, Variable
+from ...variables import (
+    ClassVariable,
+    ConstantVariable,
+    ObjectVariable,
+    TracebackVariable,
+    TupleVariable,
+    Variable,
+)
 from ...variables.sources import called
 from ...variables.values import FALSE, NONE, TRUE
-from ..state import reads
-from ..state.writes import write_slot
+from ..heap import reads
+from ..heap.writes import write_slot
 from . import attributes, calls, classes, folding, operators
 
 if TYPE_CHECKING:
@@ -82,12 +89,12 @@ def from_real(t: Tracer, real: BaseException, bridge: folding.Bridge | None = No
 
 def current(t: Tracer) -> Variable:
     """`sys.exception()`, which may be one that the caller of the traced function is handling."""
-    for exception in reversed(t.handled):
+    for exception in reversed(t.thread.handled):
         if exception.cls is not types.NoneType:
             return exception
-    if sys.exception not in t.queries:
-        t.queries[sys.exception] = reads.read(t, t.callers_exception, called(sys.exception))
-    return t.queries[sys.exception]
+    if (sys.exception,) not in t.heap.queries:
+        t.heap.queries[sys.exception,] = reads.read(t, t.thread.callers_exception, called(sys.exception))
+    return t.heap.queries[sys.exception,]
 
 
 def throw(t: Tracer, exception: ObjectVariable) -> Raised:
@@ -110,8 +117,7 @@ def rethrow(t: Tracer, exception: ObjectVariable) -> Raised:
     if exception.slots is None:
         exception.slots = {}
     # Not logged: a traceback cannot be rebuilt, so this only makes `__traceback__` not None.
-    exception.slots[TRACEBACK] = traceback = ObjectVariable(types.TracebackType)
-    traceback.real = t.location()
+    exception.slots[TRACEBACK] = TracebackVariable(types.TracebackType, t.location())
     return Raised(exception)
 
 

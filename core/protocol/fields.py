@@ -19,9 +19,9 @@ from ...variables import (
     ViewVariable,
 )
 from ...variables.values import NONE
-from ..errors import UnsupportedCall
-from ..state import reads
-from ..state.writes import write_slot
+from ..errors import SideEffect, UnsupportedCall
+from ..heap import reads
+from ..heap.writes import write_slot
 from ..tables import Field
 from . import attributes, calls, classes, exceptions, folding
 
@@ -93,6 +93,8 @@ def set_(t: Tracer, field: Any, obj: Variable, value: Variable | None) -> None:
         if not isinstance(value, ConstDictVariable):
             text = f"__dict__ must be set to a dictionary, not a '{attributes.type_name(value)}'"
             raise exceptions.error(t, TypeError, text)
+        if t.recording.in_subgraph and obj.born < t.journal.floor:
+            raise SideEffect("An object is given another `__dict__` under a branch, or in the body of an op.")
         write_slot(t, obj, field, value)
         obj.dict = value
     elif _is_python_slot(field):

@@ -26,10 +26,9 @@ from ...variables import (
 )
 from ...variables.values import BY_IDENTITY, BY_VALUE, FALSE, NONE, TRUE
 from ..errors import DataDependent, TraceError, UnsupportedValue
-from ..state import collections, dicts, reads
-from ..state.writes import will_mutate
-from ..tensors import numbers
-from . import attributes, calls, classes, exceptions, keys
+from ..heap import reads
+from ..heap.journal import will_mutate
+from . import attributes, calls, classes, collections, dicts, exceptions, keys, numbers
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -55,6 +54,8 @@ def scalar(t: Tracer, variable: Variable) -> Any:
     if isinstance(variable, SymNumberVariable):
         return numbers.specialize(t, variable)
     if isinstance(variable, RuntimeTextVariable):
+        if variable.recipe is not None and all(map(numbers.has_few_values, variable.recipe[1])):
+            return variable.recipe[0](*[scalar(t, part) for part in variable.recipe[1]])
         raise DataDependent("This string is made from the data in a tensor, so it cannot be inspected.")
     raise UnsupportedValue(f"A constant is needed here, not a {variable.cls.__name__}.")
 
@@ -145,6 +146,8 @@ class Bridge:
             raise UnsupportedValue(
                 f"C code is given the {cls.__name__} `{variable.source}`, whose state is not guarded."
             )
+        if cls is range and isinstance(variable, BoxedVariable):  # Its ends are run-time numbers.
+            return range(*self.over(variable.payload))
         base = classes.native_base(cls)
         exact = cls is base and isinstance(
             variable, TupleVariable | ListVariable | ConstDictVariable | SetVariable
@@ -245,7 +248,9 @@ class Bridge:
         if kind.native:
             return NativeVariable(cls, value)
         if cls.__module__ == "builtins" and cls.__name__.endswith("iterator"):
-            return IteratorVariable(cls, value, self.back)
+            return IteratorVariable(
+                cls, iter(list(value)) if cls.__name__ == "callable_iterator" else value, self.back
+            )
         if pin or kind.pinned:
             return reads.read_fixed(t, value)
         raise UnsupportedValue(f"A C function returns a {cls.__name__}, which cannot be represented.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import types
 from typing import TYPE_CHECKING
 
@@ -9,8 +10,10 @@ from ...variables import GeneratorVariable, ObjectVariable, Variable
 from ...variables.values import NONE
 from ..bytecode import interpreter
 from ..errors import SideEffect, Unsupported
-from ..state import reads
-from ..state.writes import no_side_effects, will_mutate, write_slot
+from ..heap import images, reads
+from ..heap.journal import no_side_effects, will_mutate
+from ..heap.writes import write_slot
+from ..locations import Location
 from . import attributes, calls, exceptions, iteration, operators
 
 if TYPE_CHECKING:
@@ -41,7 +44,7 @@ def resume(
     will_mutate(t, generator)
     generator.steps += 1
     generator.started = generator.running = True
-    t.handled.append(generator.handled)
+    t.thread.handled.append(generator.handled)
     frame.suspended = False
     try:
         if thrown is None:
@@ -62,7 +65,7 @@ def resume(
         raise replacement from None
     finally:
         generator.running = False
-        generator.handled = t.handled.pop()
+        generator.handled = t.thread.handled.pop()
     if not frame.suspended:
         generator.frame = None
     return result, not frame.suspended
@@ -108,6 +111,7 @@ def throw(
                     "Looking up `close` on a generator's delegate raises, which Python only reports."
                 ) from None
             raise
+        will_mutate(t, generator)
         generator.running = True
         try:
             if method is not None:
@@ -143,23 +147,21 @@ def close(t: Tracer, generator: GeneratorVariable) -> Variable:
 
 def close_abandoned(t: Tracer) -> None:
     """CPython closes a generator as it is dropped. We cannot tell when that is, so it must not matter."""
-    for generator in list(t.generators):
-        frame = generator.frame
-        if frame is None or not generator.started:
-            continue
-        nodes, location = t.node_count, frame.location()
-        try:
-            with no_side_effects(t, "Its clean-up") as scope:
-                close(t, generator)
-                for key, (variable, *_) in list(scope.touched.items()):
-                    if isinstance(variable, GeneratorVariable):
-                        del scope.touched[key]
-            if t.node_count == nodes:
-                continue
-        except (SideEffect, exceptions.Raised):
-            pass
-        error = Unsupported(
-            "A generator is left suspended here, and closing it has effects.", "Exhaust or close() it."
-        )
-        error.location = location
-        raise error
+    for generator in list(t.thread.generators):
+        for _ in images.each_case(t, generator):
+            if generator.frame is not None and generator.started:
+                _close_unnoticed(t, generator, generator.frame.location())
+
+
+def _close_unnoticed(t: Tracer, generator: GeneratorVariable, location: Location) -> None:
+    nodes = t.recording.node_count
+    with contextlib.suppress(SideEffect, exceptions.Raised):
+        with no_side_effects(t, "Its clean-up", but=(GeneratorVariable,)):
+            close(t, generator)
+        if t.recording.node_count == nodes:
+            return
+    error = Unsupported(
+        "A generator is left suspended here, and closing it has effects.", "Exhaust or close() it."
+    )
+    error.location = location
+    raise error

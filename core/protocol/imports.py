@@ -9,12 +9,13 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from ...variables import ConstantVariable, ObjectVariable, Variable
+from ...variables.choices import is_undecided
 from ...variables.sources import called, pinned
 from ...variables.values import ABSENT
 from ..errors import TraceError, Unsupported
-from ..state import dicts, reads
-from ..state.guards import IS
-from . import attributes, exceptions, keys
+from ..heap import reads
+from ..ir.guards import IS
+from . import attributes, dicts, exceptions, keys
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -38,7 +39,7 @@ def import_module(t: Tracer, name: str, package: str | None, names: Any, level: 
     except ModuleNotFoundError as error:
         if error.name is None or can_be_found(error.name):
             raise Unsupported(f"Importing {name!r} fails in a way that cannot be guarded: {error}") from None
-        t.guards.append((called(can_be_found, error.name), IS, False))
+        t.guards.add(called(can_be_found, error.name), IS, False)
         raise exceptions.throw(t, exceptions.from_real(t, error)) from None
     except Exception as error:
         raise Unsupported(f"Importing {name!r} raises {type(error).__name__}: {error}") from None
@@ -50,10 +51,14 @@ def import_module(t: Tracer, name: str, package: str | None, names: Any, level: 
 
 def _forget_absences(t: Tracer) -> None:
     """An import adds names to `sys.modules` and to packages, which may have been seen to be missing."""
-    for variable in t.outside.values():
-        if isinstance(variable.real, types.ModuleType) and variable.dict is not None:
+    for variable in t.heap.outside.values():
+        if (
+            isinstance(variable.real, types.ModuleType)
+            and not is_undecided(variable)
+            and variable.dict is not None
+        ):
             _refresh(variable.dict)
-    _refresh(t.outside.get(id(sys.modules)))
+    _refresh(t.heap.outside.get(id(sys.modules)))
 
 
 def _refresh(namespace: Any) -> None:
@@ -91,10 +96,10 @@ def cached_attribute(t: Tracer, obj: ObjectVariable, name: str) -> Variable | No
     """Really get an attribute that is loaded on first use, and so from now on no longer missing."""
     assert obj.source is not None
     if not hasattr(obj.real, name):
-        t.guards.append((called(hasattr, obj.source, name), IS, False))
+        t.guards.add(called(hasattr, obj.source, name), IS, False)
         return None
     if obj.dict is not None:
-        t.guards[:] = [row for row in t.guards if not (row[0] is obj.dict.source and row[2] == name)]
+        t.guards.withdraw(obj.dict.source, name)
         _refresh(obj.dict)
     _forget_absences(t)
     return reads.read(t, getattr(obj.real, name), called(getattr, obj.source, name))

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from ...variables import ConstantVariable, GeneratorVariable, IteratorVariable, TupleVariable, Variable
-from ..state import collections
-from ..state.writes import will_mutate
-from . import attributes, calls, exceptions, generators, operators
+from ...variables import (
+    ConstantVariable,
+    ConstDictVariable,
+    GeneratorVariable,
+    IteratorVariable,
+    ListVariable,
+    ObjectVariable,
+    SetVariable,
+    TupleVariable,
+    Variable,
+)
+from ..errors import Unsupported
+from ..heap.journal import will_mutate
+from . import attributes, calls, collections, dicts, exceptions, generators, operators
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -32,8 +43,10 @@ def get_iterator(t: Tracer, obj: Variable) -> Variable:
 def advance(t: Tracer, iterator: Variable) -> Variable | None:
     """The next item, or None at the end."""
     if type(iterator) is IteratorVariable:
-        if iterator.born < t.floor:
+        if iterator.born < t.journal.floor:
             will_mutate(t, iterator)
+        if t.journal.rolled_back and iterator.walks is not None:
+            _find_place(t, iterator)
         iterator.steps += 1
         try:
             item: Any = next(iterator.host, _END)
@@ -51,6 +64,51 @@ def advance(t: Tracer, iterator: Variable) -> Variable | None:
         if exceptions.is_a(raised, StopIteration):
             return None
         raise
+
+
+def over(
+    cls: type, container: ObjectVariable, storage: Any, convert: Any = None, backward: bool = False
+) -> IteratorVariable:
+    """An iterator over the storage of a container."""
+    walks = None if isinstance(storage, tuple | frozenset) else container
+    return IteratorVariable(
+        cls,
+        reversed(storage) if backward else iter(storage),
+        convert,
+        0,
+        walks,
+        storage,
+        len(storage),
+        backward,
+    )
+
+
+def _find_place(t: Tracer, iterator: IteratorVariable) -> None:
+    """After a rollback, move the iterator to the same place in the container's present storage."""
+    container = iterator.walks
+    if isinstance(container, ListVariable):
+        storage = collections.items_of(t, container)
+    elif isinstance(container, SetVariable):
+        storage = collections.members_in_order(t, container)
+    else:
+        storage = dicts.complete(t, cast(ConstDictVariable, container))
+    if storage is iterator.storage:
+        return
+    host: Any = reversed(storage) if iterator.backward else iter(storage)
+    if isinstance(container, ListVariable) and type(storage) is list:
+        place = iterator.host.__reduce__()[2:]
+        if not place:  # It has ended, and stays so.
+            return
+        host.__setstate__(*place)
+    elif iterator.steps > iterator.size:
+        host = iter(())
+    elif len(storage) != iterator.size:
+        raise Unsupported(
+            "A container changes size under a branch on a tensor's value, while it is iterated."
+        )
+    else:
+        next(itertools.islice(host, iterator.steps, iterator.steps), None)
+    iterator.host, iterator.storage = host, storage
 
 
 def next_of(t: Tracer, iterator: Variable) -> Variable:

@@ -19,9 +19,10 @@ from ...variables import (
 )
 from ...variables.sources import PINNED, called
 from ...variables.values import NONE, IdVariable
-from ..state import collections, reads
-from ..tensors import numbers
-from . import attributes, calls, exceptions, folding, operators
+from ..heap import reads
+from ..heap.identity import require_known_identity
+from ..heap.images import HostKey
+from . import attributes, calls, collections, exceptions, folding, numbers, operators
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -30,10 +31,10 @@ NEEDS_ALL_KEYS: Any = object()
 MADE_INSIDE: Any = object()
 
 
-class Key:
+class Key(HostKey):
     """A key that is not a constant. Unless it goes `by_identity`, comparing it runs the interpreter."""
 
-    __slots__ = ("answers", "by_identity", "hash", "tracer", "variable")
+    __slots__ = ("answers", "by_identity", "hash", "tracer")
 
     def __init__(self, tracer: Tracer, variable: Variable, hash: int, by_identity: bool) -> None:
         self.tracer, self.variable, self.hash, self.by_identity = tracer, variable, hash, by_identity
@@ -76,7 +77,7 @@ def host_key(t: Tracer, variable: Variable) -> Any:
         return variable.value  # type: ignore[attr-defined]
     if isinstance(variable, IdVariable):
         _note_hashed(t, variable.target)
-        t.queries["ids as keys", id(variable.target)] = variable
+        t.heap.ids_as_keys.append(variable)
         return Key(t, variable, hash(variable.unread[0]), False)
     if isinstance(variable, ConstantVariable):
         return variable.value
@@ -84,7 +85,7 @@ def host_key(t: Tracer, variable: Variable) -> Any:
         return numbers.specialize(t, variable)
     if variable.cls is tuple:
         host = tuple([host_key(t, item) for item in variable.items])  # type: ignore[attr-defined]
-        t.memo["tuple behind", id(host)] = host, original_tuple(t, variable)
+        t.heap.tuples_as_keys[id(host)] = host, original_tuple(t, variable)
         return host
     if variable.cls is frozenset and isinstance(variable, SetVariable):
         return collections.members_of(t, variable)
@@ -101,8 +102,8 @@ def host_key(t: Tracer, variable: Variable) -> Any:
 
 def _note_hashed(t: Tracer, variable: Variable) -> None:
     if isinstance(variable, ObjectVariable) and variable.source is not None:
-        t.hashed[id(variable)] = variable
-    operators.require_known_identity(variable)
+        t.heap.hashed[id(variable)] = variable
+    require_known_identity(variable)
 
 
 def _goes_by_identity(t: Tracer, variable: Variable) -> bool:
@@ -138,9 +139,7 @@ def key_variable(key: Any) -> Variable:
     if kind is Key:
         return key.variable  # type: ignore[no-any-return]
     if kind is tuple:
-        made = TupleVariable(tuple, tuple(map(key_variable, key)))
-        made.real = key  # For `original_tuple`.
-        return made
+        return TupleVariable(tuple, tuple(map(key_variable, key)), key)
     if kind is frozenset:
         return SetVariable(frozenset, key)
     return NONE if key is None else ConstantVariable(key)
@@ -148,9 +147,7 @@ def key_variable(key: Any) -> Variable:
 
 def original_tuple(t: Tracer, variable: Any) -> Any:
     """A tuple comes out of a dict or set as a new Variable. This is the one that went in."""
-    if variable.source is not None or variable.real is None:
-        return variable
-    return t.memo.get(("tuple behind", id(variable.real)), (None, variable))[1]
+    return t.heap.tuples_as_keys.get(id(variable.host_key), (None, variable))[1]
 
 
 def locate(key: Any) -> Any:

@@ -22,13 +22,13 @@ from ...variables import (
     TupleVariable,
     Variable,
 )
+from ...variables.choices import NeedsCase
 from ...variables.sources import PINNED, called
 from ...variables.values import FALSE, TRUE, IdVariable
 from ..errors import DataDependent, Unsupported
-from ..state import dicts
-from ..state.guards import IS, IS_NOT
-from ..tensors import numbers
-from . import attributes, calls, classes, exceptions, folding, iteration, keys
+from ..heap.identity import require_known_identity
+from ..ir.guards import IS, IS_NOT
+from . import attributes, calls, classes, dicts, exceptions, folding, iteration, keys, numbers
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -155,16 +155,11 @@ def equal(t: Tracer, left: Variable, right: Variable) -> bool:
     return left is right or truth(t, compare(t, _EQ, left, right))
 
 
-def require_known_identity(value: Variable) -> None:
-    if isinstance(value, TensorVariable) and value.ambiguous:
-        raise DataDependent("Which object this tensor is depends on the branch that runs.", "Clone it first.")
-
-
 def identical(t: Tracer, left: Variable, right: Variable) -> bool:
     """`left is right`."""
     if left is right:
         return True
-    if left.cls is not right.cls:
+    if left.cls is not right.cls and not (type(left) is TensorVariable is type(right)):
         return False
     if isinstance(left, ObjectVariable) and isinstance(right, ObjectVariable):
         require_known_identity(left)
@@ -179,7 +174,7 @@ def identical(t: Tracer, left: Variable, right: Variable) -> bool:
             return False
         answer = left.real is right.real
         if left.source.form is not PINNED or right.source.form is not PINNED:
-            t.guards.append((left.source, IS if answer else IS_NOT, right.source))
+            t.guards.add(left.source, IS if answer else IS_NOT, right.source)
         return answer
     if not isinstance(left, ConstantVariable | SymNumberVariable):
         return False
@@ -189,9 +184,7 @@ def identical(t: Tracer, left: Variable, right: Variable) -> bool:
         and (left.source or right.source)
         and (first == second or first != first)
     ):
-        t.guards.append(
-            (called(operator.is_, left.source or first, right.source or second), IS, first is second)
-        )
+        t.guards.add(called(operator.is_, left.source or first, right.source or second), IS, first is second)
     return first is second
 
 
@@ -232,7 +225,8 @@ def truth(t: Tracer, value: Variable) -> bool:
     answer = decide(t, value)
     if isinstance(answer, bool):
         return answer
-    raise DataDependent("A truth value is needed here, but it depends on the data in a tensor.")
+    refusal = DataDependent("A truth value is needed here, but it depends on the data in a tensor.")
+    raise NeedsCase(answer, refusal) if answer is value or answer.symbolic is not None else refusal
 
 
 def to_bool(t: Tracer, value: Variable, negate: bool = False) -> Variable:
@@ -272,7 +266,7 @@ def index(t: Tracer, value: Variable) -> Variable:
                 t, TypeError, f"__index__ returned non-int (type {attributes.type_name(value)})"
             )
     if isinstance(value, SymNumberVariable):
-        return numbers.apply(t, int, value)
+        return value if value.cls is int else numbers.apply(t, int, value)
     return ConstantVariable(int(folding.scalar(t, value)))
 
 
@@ -351,9 +345,5 @@ def to_text(t: Tracer, obj: Variable, name: str, *args: Variable) -> Variable:
 
 def concatenate(t: Tracer, parts: list[Variable]) -> Variable:
     if any(type(part) is RuntimeTextVariable for part in parts):
-        return numbers.runtime_text(t, _joined, *parts)
+        return calls.call_real(t, str.join, ConstantVariable(""), TupleVariable(tuple, tuple(parts)))
     return ConstantVariable("".join([folding.scalar(t, part) for part in parts]))
-
-
-def _joined(*parts: str) -> str:
-    return "".join(parts)

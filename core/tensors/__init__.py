@@ -1,1 +1,1 @@
-"""The graph, and the metadata of the tensors and numbers in it."""
+"""Tensor operations: their operands, and what they give."""

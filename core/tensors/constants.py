@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ...variables import TensorVariable
-from .executor import run_node
-from .graph import Node
+from ..ir.graph import Node
+from ..ir.metadata import TensorMeta
+from ..runtime.executor import run_node
 from .inference import quietly
-from .metadata import TensorMeta
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -53,8 +53,12 @@ class Evaluator:
 
 def data_of(t: Tracer, tensor: TensorVariable) -> torch.Tensor | None:
     # A loop's body may write the tensor further down, after which the next round would read other data.
-    if t.scope is not None or tensor.node is None or not (tensor.node.constant and tensor.storage.constant):
+    if (
+        t.recording.in_subgraph
+        or tensor.node is None
+        or not (tensor.node.constant and tensor.storage.constant)
+    ):
         return None
-    evaluator = t.evaluator = t.evaluator or Evaluator()
-    evaluator.catch_up(t.root_graph.nodes)
+    evaluator = t.inference.evaluator = t.inference.evaluator or Evaluator()
+    evaluator.catch_up(t.recording.root.nodes)
     return evaluator.values.get(tensor.node) if evaluator.reliable else None

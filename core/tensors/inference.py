@@ -12,17 +12,31 @@ import attrs
 import torch
 
 from ..errors import DataDependent, UnsupportedOperation
+from ..ir import assertions, metadata
+from ..ir.graph import Node, map_nodes
+from ..ir.metadata import TensorMeta
 from ..protocol import exceptions
-from . import metadata, shapes
-from .graph import Node, map_nodes
-from .metadata import TensorMeta
+from ..sizes import shapes
+from ..sizes.fakes import make_fake, set_flags, with_history
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
+    from .constants import Evaluator
 
 _LARGEST_SAMPLE = 2**24
 _TRIAL_FLOATS = 0.125, 0.875, 7.5
 _DATA_DEPENDENT = "GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException"
+
+
+@attrs.define(eq=False)
+class Inference:
+    """What one capture has worked out about operations. Symbolic answers mean nothing to another."""
+
+    memo: dict[tuple[Any, ...], Outcome] = attrs.Factory(dict)
+    metas: dict[tuple[Any, ...], TensorMeta] = attrs.Factory(dict)
+    evaluator: Evaluator | None = None
+    misses: int = 0
+    seconds: float = 0.0
 
 
 @attrs.frozen
@@ -42,7 +56,8 @@ class Outcome:
     writes: tuple[int, ...] = ()
     random: bool = False
     repeatable: bool = True  # False if it makes sizes that only the data decides.
-    sampled: bool = False  # It was learnt by trial, so the graph must check it.
+    # If it was learnt by trial, the graph must check it, and a compiler gets this refusal.
+    sampled: Exception | None = attrs.field(default=None, eq=False)
 
 
 @attrs.frozen
@@ -93,8 +108,8 @@ def infer(t: Tracer, call: Call, symbolic: bool) -> Outcome:
             except Exception as error:
                 failure = error
         refusal = _refusal(call, failure)
-        if t.options.eager and (outcome := _whatever_the_floats(t, call)) is not None:
-            return outcome
+        if (outcome := _whatever_the_floats(t, call)) is not None:
+            return attrs.evolve(outcome, sampled=refusal)
         if symbolic:
             raise NeedsConstants(refusal)
         found = _from_samples(t, call, failure)
@@ -102,7 +117,7 @@ def infer(t: Tracer, call: Call, symbolic: bool) -> Outcome:
         raise exceptions.throw(t, exceptions.from_real(t, found))
     if found is None:
         raise refusal
-    return found
+    return attrs.evolve(found, sampled=refusal)
 
 
 def _whatever_the_floats(t: Tracer, call: Call) -> Outcome | None:
@@ -119,7 +134,7 @@ def _whatever_the_floats(t: Tracer, call: Call) -> Outcome | None:
             outcomes.append(_run_on_fakes(t, attrs.evolve(call, args=args, kwargs=kwargs), faithful=True))
     if len(outcomes) < 2 or any(outcome != outcomes[0] for outcome in outcomes):
         return None
-    return attrs.evolve(outcomes[0], sampled=True)
+    return outcomes[0]
 
 
 def _replacing(nodes: list[Node], value: float) -> Callable[[Any], Any]:
@@ -140,12 +155,12 @@ def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome:
     mode, metas = state.mode, list(call.tensors.values())
     vague = any(meta.vague for meta in metas)
     with state.inferring():
-        fakes = [metadata.make_fake(mode, meta, faithful) for meta in metas]
+        fakes = [make_fake(mode, meta, faithful) for meta in metas]
         storages = [metadata.storage_id(fake) for fake in fakes]
         mode.written, mode.random, mode.observing = set(), False, True
         unbacked = state.env.unbacked_symint_counter
         try:
-            with t.modes.applied(), mode:
+            with t.recording.modes.applied(), mode:
                 result = call.run(fakes, state.stand_in)
         finally:
             mode.observing = False
@@ -155,7 +170,7 @@ def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome:
                 if value.is_nested or value.is_quantized or value.is_mkldnn:
                     raise NotImplementedError("nested, quantized and MKLDNN tensors are not supported")
                 meta, storage = (
-                    metadata.intern(t, *metadata.fields_of(value, vague)),
+                    shapes.intern(t, *metadata.fields_of(value, vague)),
                     metadata.storage_id(value),
                 )
                 same = next((index for index, fake in enumerate(fakes) if fake is value), None)
@@ -172,7 +187,7 @@ def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome:
             if index in writes or fake.requires_grad != meta.requires_grad or fake is result:
                 fields = list(metadata.fields_of(fake, meta.vague or (vague and index in writes)))
                 fields[5] = not fake.requires_grad or (fake.is_leaf and meta.is_leaf)
-                if (after := metadata.intern(t, *fields)) is not meta:
+                if (after := shapes.intern(t, *fields)) is not meta:
                     updates.append((index, after))
         repeatable = unbacked == state.env.unbacked_symint_counter and not isinstance(result, torch.SymFloat)
         return Outcome(describe(result), tuple(updates), writes, mode.random, repeatable)
@@ -191,56 +206,78 @@ def sample(meta: TensorMeta, fill: int) -> torch.Tensor:
         span = 1 + sum((size - 1) * stride for size, stride in zip(meta.shape, meta.strides))
         memory = torch.full((max(span, 0),), fill, dtype=meta.dtype, device=meta.device)
         tensor = memory.new_empty(0).set_(memory.untyped_storage(), 0, meta.shape, meta.strides)
-        metadata.set_flags(tensor, meta)
-        return tensor.requires_grad_(meta.requires_grad) if meta.is_leaf else metadata.with_history(tensor)
+        set_flags(tensor, meta)
+        return tensor.requires_grad_(meta.requires_grad) if meta.is_leaf else with_history(tensor)
 
 
 def _from_samples(t: Tracer, call: Call, failure: Exception) -> Outcome | Exception | None:
-    """Fake tensors may fail for reasons of their own, so the real operation is tried on made-up data.
+    """Ask the real kernel, on made-up data, what fake tensors could not say. None if it cannot say either.
 
-    It gives an error that does not depend on the data, or the form of a result whose sizes are unknown.
+    If it succeeds, that gives the form of the result, which the graph checks. If it fails alike on ones and
+    on zeros, and fake tensors rejected the operands too, then the error does not depend on the data.
     """
-    metas = list(call.tensors.values())
-    name = getattr(call.function, "_qualified_op_name", None) or getattr(call.function, "_name", "aten::")
-    if not name.startswith("aten::") or "storage" in str(failure):
-        return None  # A custom op's body is the user's code, and a sample has no storage around it.
-    a_limit = isinstance(failure, NotImplementedError) or type(failure).__name__.startswith(
-        ("Unsupported", *_DATA_DEPENDENT)
-    )
-    if sum(metadata.numel(meta) for meta in metas if meta.device.type != "meta") > _LARGEST_SAMPLE:
+    if not _can_be_sampled(call, failure):
+        return None
+    rejected = not _is_limit_of_fakes(failure)
+    if (
+        sum(metadata.numel(meta) for meta in call.tensors.values() if meta.device.type != "meta")
+        > _LARGEST_SAMPLE
+    ):
         return (
             failure
-            if not a_limit and type(failure) in (RuntimeError, IndexError, ValueError, TypeError)
+            if rejected and type(failure) in (RuntimeError, IndexError, ValueError, TypeError)
             else None
         )
     errors = []
     for fill in 1, 0:
-        tensors = [sample(meta, fill) for meta in metas]
-        before = [
-            (metadata.fields_of(tensor), 0 if tensor.is_inference() else tensor._version)
-            for tensor in tensors
-        ]
+        tensors = [sample(meta, fill) for meta in call.tensors.values()]
+        before = list(map(_Observed.of, tensors))
         try:
-            with torch.random.fork_rng(devices=[]), t.modes.applied():
+            with torch.random.fork_rng(devices=[]), t.recording.modes.applied():
                 result = call.run(
                     tensors, lambda node: torch.Generator() if node.value is torch.Generator else node.value
                 )
         except Exception as error:
             errors.append(error.with_traceback(None))
-            continue
-        after = [
-            (metadata.fields_of(tensor), 0 if tensor.is_inference() else tensor._version)
-            for tensor in tensors
-        ]
-        if not t.options.eager or [fields for fields, _ in before] != [fields for fields, _ in after]:
-            return None
-        try:
-            described = _unsized(t, result, tensors)
-        except NotImplementedError:
-            return None
-        writes = tuple(index for index, pair in enumerate(zip(before, after)) if pair[0] != pair[1])
-        return Outcome(described, (), writes, random=True, repeatable=False, sampled=True)
-    return errors[0] if not a_limit and str(errors[0]) == str(errors[1]) else None
+        else:
+            return _sampled_outcome(t, result, tensors, before)
+    return errors[0] if rejected and str(errors[0]) == str(errors[1]) else None
+
+
+def _can_be_sampled(call: Call, failure: Exception) -> bool:
+    """A custom op's body is the user's code, and a sample has no larger storage around it to reach into."""
+    name = getattr(call.function, "_qualified_op_name", None) or getattr(call.function, "_name", "aten::")
+    return name.startswith("aten::") and "storage" not in str(failure)
+
+
+def _is_limit_of_fakes(failure: Exception) -> bool:
+    """Whether fake tensors gave up, as opposed to finding fault with the operands."""
+    return isinstance(failure, NotImplementedError) or type(failure).__name__.startswith(
+        ("Unsupported", *_DATA_DEPENDENT)
+    )
+
+
+@attrs.frozen
+class _Observed:
+    fields: tuple[Any, ...]
+    version: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> _Observed:
+        return cls(metadata.fields_of(tensor), 0 if tensor.is_inference() else tensor._version)
+
+
+def _sampled_outcome(
+    t: Tracer, result: Any, tensors: list[torch.Tensor], before: list[_Observed]
+) -> Outcome | None:
+    after = list(map(_Observed.of, tensors))
+    if any(old.fields != new.fields for old, new in zip(before, after)):
+        return None  # What an operand is resized to may depend on the data.
+    writes = tuple(index for index, (old, new) in enumerate(zip(before, after)) if old.version != new.version)
+    try:
+        return Outcome(_unsized(t, result, tensors), (), writes, random=True, repeatable=False)
+    except NotImplementedError:
+        return None
 
 
 def _unsized(t: Tracer, value: Any, tensors: list[torch.Tensor]) -> Any:
@@ -254,7 +291,7 @@ def _unsized(t: Tracer, value: Any, tensors: list[torch.Tensor]) -> Any:
     shared = storages.index(metadata.storage_id(value)) if metadata.storage_id(value) in storages else None
     shape = [shapes.of(t).unbacked_size() for _ in value.shape]
     strides = metadata.contiguous_strides(shape) if value.layout is torch.strided else ()
-    meta = metadata.intern(t, shape, strides, *metadata.fields_of(value, vague=True)[2:])
+    meta = shapes.intern(t, shape, strides, *metadata.fields_of(value, vague=True)[2:])
     return Result(
         meta, shared if any(value is tensor for tensor in tensors) else None, shared, value._is_view()
     )
@@ -285,12 +322,12 @@ def form_of(result: Any) -> Any:
 
 def check_form(result: Any, form: Any) -> None:
     if isinstance(form, list):
-        shapes.holds(len(result) == len(form))
+        assertions.holds(len(result) == len(form))
         for pair in zip(result, form):
             check_form(*pair)
     elif isinstance(form, tuple):
         dtype, *sizes = form
-        shapes.holds(result.dtype is dtype and result.dim() == len(sizes))
-        shapes.holds(all(size in (None, actual) for size, actual in zip(sizes, result.shape)))
+        assertions.holds(result.dtype is dtype and result.dim() == len(sizes))
+        assertions.holds(all(size in (None, actual) for size, actual in zip(sizes, result.shape)))
     else:
-        shapes.holds(type(result) is form)
+        assertions.holds(type(result) is form)

@@ -1,4 +1,4 @@
-"""Outside tensors and objects becoming inputs of the graph."""
+"""Where tensors come from: outside ones become inputs of the graph, and nodes give new ones."""
 
 from __future__ import annotations
 
@@ -6,32 +6,21 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ...variables import ObjectVariable, Source, TensorVariable
+from ...variables import TensorVariable
 from ...variables.sources import called
 from ..errors import UnsupportedValue
-from ..state.guards import EQUALS, TensorRow
-from . import metadata, shapes
-from .graph import Node
-from .metadata import Storage, TensorMeta
+from ..heap.identity import ask_which
+from ..ir import metadata
+from ..ir.graph import Node
+from ..ir.guards import EQUALS, TensorRow
+from ..ir.metadata import Storage, TensorMeta
+from ..recording import add_input
+from ..sizes import shapes
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
 
 _C: Any = torch._C
-
-
-def add_input(t: Tracer, source: Source, real: Any, value: Any) -> Node:
-    node = t.root_graph.add_input(value)
-    t.inputs.append((node, source, real))
-    return node
-
-
-def opaque_input(t: Tracer, variable: ObjectVariable) -> Node:
-    """An outside object that operations take as it is, such as a random generator."""
-    key = "input", variable
-    if key not in t.memo:
-        t.memo[key] = add_input(t, variable.source, variable.real, variable.cls)  # type: ignore[arg-type]
-    return t.memo[key]  # type: ignore[no-any-return]
 
 
 def _require_plain(tensor: TensorVariable) -> None:
@@ -56,6 +45,15 @@ def _require_plain(tensor: TensorVariable) -> None:
         )
 
 
+def is_plain(tensor: TensorVariable) -> bool:
+    """Whether an outside tensor can be an input."""
+    try:
+        _require_plain(tensor)
+    except UnsupportedValue:
+        return False
+    return True
+
+
 def sparse_form(tensor: torch.Tensor) -> tuple[Any, ...]:
     return *metadata.fields_of(tensor), tensor.dense_dim()
 
@@ -64,11 +62,12 @@ def meta_of(t: Tracer, tensor: TensorVariable) -> TensorMeta:
     """The metadata of a tensor. The first use of an outside one guards it and makes it an input."""
     if tensor.meta is None:
         real, source = tensor.real, tensor.source
-        assert source is not None
+        if source is None:
+            ask_which(tensor, "A tensor that a branch chose may have been reshaped in place since.")
         _require_plain(tensor)
         meta = metadata.intern_static(metadata.fields_of(real))
         if meta.layout is not torch.strided:
-            t.guards.append((called(sparse_form, source), EQUALS, (*metadata.fields_of(real), 0)))
+            t.guards.add(called(sparse_form, source), EQUALS, (*metadata.fields_of(real), 0))
             if real.dense_dim():
                 raise UnsupportedValue(f"`{source}` is a hybrid sparse tensor.", "Pass a dense one.")
         elif t.options.policy.varies and (axes := t.options.policy.dynamic_axes(tensor)):
@@ -76,9 +75,9 @@ def meta_of(t: Tracer, tensor: TensorVariable) -> TensorMeta:
             sizes, strides = (
                 tuple(n if type(n) is int else None for n in ns) for ns in (meta.shape, meta.strides)
             )
-            t.tensor_guards.append((TensorRow(source, tensor.cls, static, sizes, strides), real))
+            t.guards.add_tensor(TensorRow(source, tensor.cls, static, sizes, strides), real)
         else:
-            t.tensor_guards.append((TensorRow(source, tensor.cls, meta, meta.shape, meta.strides), real))
+            t.guards.add_tensor(TensorRow(source, tensor.cls, meta, meta.shape, meta.strides), real)
         tensor.meta, tensor.storage, tensor.node = meta, Storage(), add_input(t, source, real, meta)
         if meta.symbolic:
             shapes.of(t).note_sizes(tensor.node, meta)
@@ -98,15 +97,15 @@ def sharing(*tensors: torch.Tensor) -> list[Any]:
 
 def guard_sharing(t: Tracer) -> None:
     """Guard which inputs share memory."""
-    rows = t.tensor_guards
-    t.guards.append(
-        (called(sharing, *[row.source for row, _ in rows]), EQUALS, sharing(*[real for _, real in rows]))
+    rows = t.guards.tensors
+    t.guards.add(
+        called(sharing, *[row.source for row, _ in rows]), EQUALS, sharing(*[real for _, real in rows])
     )
 
 
 def require_unshared(t: Tracer, tensor: TensorVariable, why: str) -> None:
     """Refuse if an input shares memory with another. `why` says what is done to it."""
-    for row, other in t.tensor_guards:
+    for row, other in t.guards.tensors:
         if (
             other is not tensor.real
             and other.numel()
@@ -114,3 +113,8 @@ def require_unshared(t: Tracer, tensor: TensorVariable, why: str) -> None:
         ):
             reason = f"`{tensor.source}` {why}, and shares memory with `{row.source}`."
             raise UnsupportedValue(reason, "Pass a clone of one of them.")
+
+
+def new_tensor(node: Node, meta: TensorMeta, storage: Storage | None = None) -> TensorVariable:
+    node.value = meta
+    return TensorVariable(torch.Tensor, node, meta, storage or Storage(node.constant))

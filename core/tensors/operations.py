@@ -7,36 +7,34 @@ import operator
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
 from ...variables import (
-    BoxedVariable,
-    ClassVariable,
     ConstantVariable,
-    ConstDictVariable,
     ListVariable,
-    NativeVariable,
-    ObjectVariable,
     SliceVariable,
-    SymNumberVariable,
     TensorVariable,
     TupleVariable,
     Variable,
 )
 from ...variables.sources import ATTRIBUTE, Source
 from ...variables.values import NONE, NOT_IMPLEMENTED
-from ..errors import DataDependent, LimitExceeded, SideEffect, UnsupportedOperation, UnsupportedValue
+from ..errors import DataDependent, LimitExceeded, SideEffect, UnsupportedOperation
+from ..heap.identity import ask_which, twins_of
+from ..heap.journal import will_mutate
+from ..ir.graph import Graph, Node
+from ..ir.guards import IS
+from ..ir.metadata import Storage, TensorMeta
 from ..limits import limits
-from ..protocol import exceptions, folding, operators
-from ..state import collections, dicts, reads
-from ..state.guards import IS
-from ..state.writes import will_mutate
-from . import inference, inputs, metadata, numbers, shapes
-from .graph import Node, add_node, emit
+from ..protocol import collections, exceptions, folding, numbers
+from ..recording import add_node, adding_to, eager_only, emit
+from ..sizes import formulas, shapes
+from . import inference, inputs, lists
 from .inference import Outcome, Result, Several
-from .metadata import Storage, TensorMeta
+from .inputs import new_tensor
+from .operands import Operands, RunTimeOperand, call_node
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -44,98 +42,6 @@ if TYPE_CHECKING:
 _MOST_OUTCOMES = 20_000
 _memo: dict[tuple[Any, ...], Outcome] = {}
 check_memo = bool(os.environ.get("TREETRACE_CHECK_MEMO"))  # Compare every answer with torch's own.
-
-
-class NotAnOperand(UnsupportedValue):
-    """An argument is something that a graph cannot hold."""
-
-
-class Operands:
-    """Lowers arguments to nodes and constants, and builds the memo's key in the same pass."""
-
-    __slots__ = ("inputs", "key", "numbers", "symbolic", "t", "tensors")
-
-    def __init__(self, t: Tracer, function: Any) -> None:
-        self.t = t
-        self.key: list[Any] = [function, t.modes]
-        self.tensors: dict[Node, TensorVariable] = {}
-        self.numbers: list[SymNumberVariable] = []
-        self.inputs: list[Node] = []
-        self.symbolic = False
-
-    def lower(self, value: Any) -> Any:
-        kind, t = type(value), self.t
-        if kind is TensorVariable:
-            meta = value.meta or inputs.meta_of(t, value)
-            node = value.node if value.node.graph is t.graph else t.graph.local(value.node)
-            if node in self.tensors:
-                self.key.append(list(self.tensors).index(node))
-            else:
-                self.tensors[node] = value
-                self.inputs.append(node)
-                self.key.append(meta)
-                self.symbolic |= meta.symbolic
-            return node
-        if kind is ConstantVariable or isinstance(value, ConstantVariable):
-            self.key += value.cls, value.value
-            return value.value
-        if kind is TupleVariable or kind is ListVariable:
-            items = collections.items_of(t, value)
-            self.key += value.cls if value.cls is torch.Size else kind, len(items)
-            lowered = [self.lower(item) for item in items]
-            if value.cls is torch.Size and not any(type(item) is Node for item in lowered):
-                return torch.Size(lowered)
-            return tuple(lowered) if kind is TupleVariable else lowered
-        if kind is SliceVariable:
-            self.key.append(slice)
-            bounds = [
-                operators.index(t, part) if type(part) is TensorVariable else part for part in value.parts
-            ]
-            return slice(*map(self.lower, bounds))
-        if kind is SymNumberVariable:
-            return self._number(value)
-        return self._other(value)
-
-    def _number(self, number: SymNumberVariable) -> Any:
-        t = self.t
-        if numbers.is_settled(t, number):
-            return self.lower(ConstantVariable(numbers.specialize(t, number)))
-        node = t.graph.local(numbers.node_of(t, number))
-        self.key.append(number.cls if number.symbolic is None else (number.symbolic.node.expr,))
-        self.inputs.append(node)
-        self.numbers.append(number)
-        self.symbolic = True
-        return node
-
-    def _other(self, value: Any) -> Any:
-        t = self.t
-        if isinstance(value, BoxedVariable) and issubclass(value.cls, reads.BOXED):
-            return self.lower(value.payload)
-        if isinstance(value, ClassVariable) and value.source is not None:
-            self.key.append(value.real)
-            return value.real
-        if isinstance(value, ConstDictVariable) and all(type(key) is str for key in dicts.complete(t, value)):
-            self.key += dict, *value.entries
-            return {key: self.lower(item) for key, item in dicts.pairs(t, value)}
-        if isinstance(value, NativeVariable) and hasattr(value.value, "__array_interface__"):
-            array = value.value.copy()
-            value.value.flags.writeable = (
-                False  # A tensor may share its memory, which the copy would not show.
-            )
-            self.key += array.shape, array.strides, array.dtype.str
-            node = emit(t, type(array).copy, array, value=array)
-            node.constant = True
-        elif (
-            isinstance(value, ObjectVariable)
-            and value.source is not None
-            and issubclass(value.cls, torch.Generator)
-        ):
-            self.key.append(value.cls)
-            node = t.graph.local(inputs.opaque_input(t, value))
-        else:
-            raise NotAnOperand(f"A {value.cls.__name__} is passed to a tensor operation.")
-        self.inputs.append(node)
-        return node
 
 
 def call_operation(
@@ -153,12 +59,15 @@ def call_operation(
     A `query` reads only metadata: its answer is used as it is, and no node is made.
     """
     operands = Operands(t, function)
-    lowered = tuple([operands.lower(arg) for arg in args])
     named = {}
-    for name, arg in kwargs.items():
-        operands.key.append(name)
-        named[name] = operands.lower(arg)
-    memo, key = t.memo if operands.symbolic else _memo, tuple(operands.key)
+    try:
+        lowered = tuple([operands.lower(arg) for arg in args])
+        for name, arg in kwargs.items():
+            operands.key.append(name)
+            named[name] = operands.lower(arg)
+    except RunTimeOperand as found:
+        return _call_on_list(t, function, args, kwargs, target, found.sequence)
+    memo, key = t.inference.memo if operands.symbolic else _memo, tuple(operands.key)
     outcome = memo.get(key)
     if outcome is None or check_memo:
         try:
@@ -166,6 +75,8 @@ def call_operation(
         except inference.NeedsConstants as needs:
             if not _fix_symbols(t, operands):
                 raise needs.refusal from None
+            args = [_with_constants(arg, operands.fixed) for arg in args]
+            kwargs = {name: _with_constants(arg, operands.fixed) for name, arg in kwargs.items()}
             return call_operation(t, function, args, kwargs, target, query=query, reflected=reflected)
     result = outcome.result
     if result is NotImplemented:
@@ -178,17 +89,82 @@ def call_operation(
     tensors = list(operands.tensors.values())
     node.random = outcome.random
     node.constant = (
-        not operands.symbolic and not outcome.random and t.graph is t.root_graph and _all_constant(operands)
+        not operands.symbolic
+        and not outcome.random
+        and t.recording.graph is t.recording.root
+        and _all_constant(operands)
     )
     if outcome.writes or outcome.updates:
         _apply_writes(t, node, outcome, operands, tensors)
     if outcome.sampled:
         check = emit(t, inference.check_form, node, inference.form_of(result))
         node.constant = check.constant = False
+        node.elsewhere = outcome.sampled
     variable = _wrap(t, node, result, tensors, outcome.repeatable)
     if operands.symbolic or not outcome.repeatable:
-        shapes.of(t).check_assumptions()
+        formulas.check_assumptions(t)
     return variable
+
+
+def _with_constants(arg: Variable, fixed: dict[Variable, Any]) -> Variable:
+    if not fixed or arg in fixed:
+        return ConstantVariable(fixed[arg]) if fixed else arg
+    if isinstance(arg, SliceVariable):
+        start, stop, step = (_with_constants(part, fixed) for part in arg.parts)
+        return SliceVariable(slice, (start, stop, step))
+    if isinstance(arg, TupleVariable | ListVariable) and arg.items is not None:
+        return _sequence(arg.cls, [_with_constants(item, fixed) for item in arg.items])
+    return arg
+
+
+def _call_on_list(
+    t: Tracer,
+    function: Any,
+    args: Sequence[Variable],
+    kwargs: dict[str, Variable],
+    target: Any,
+    sequence: ListVariable,
+) -> Variable:
+    """An operation on a list of run-time length gives what it would for two items and for three, where
+    those agree. The graph checks that.
+    """
+    metas = []
+    with adding_to(t, Graph(t.recording.graph)):
+        for count in 2, 3:
+            items = [lists.item_like(t, sequence, emit(t, operator.pos)) for _ in range(count)]
+            given = [
+                ListVariable(list, items) if arg is sequence else arg for arg in (*args, *kwargs.values())
+            ]
+            if all(arg is not sequence for arg in (*args, *kwargs.values())):
+                collections.items_of(t, sequence)  # It is nested, so it can only go by cases.
+            with shapes.of(t).local_knowledge():
+                trial = call_operation(
+                    t, function, given[: len(args)], dict(zip(kwargs, given[len(args) :])), target
+                )
+            if (
+                not isinstance(trial, TensorVariable)
+                or trial.base
+                or any(node.writes for node in t.recording.graph.nodes)
+            ):
+                raise DataDependent("This operation cannot take a list whose length depends on the data.")
+            metas.append(trial.meta)
+        random = any(node.random for node in t.recording.graph.nodes)
+    node, meta = call_node(t, target or function, *args, kwargs=kwargs), lists.widened(t, metas)
+    node.random = random
+    emit(t, inference.check_form, node, inference.form_of(Result(meta)))
+    return new_tensor(node, shapes.of(t).bind_sizes(node, meta))
+
+
+def note_write(t: Tracer, tensor: TensorVariable) -> None:
+    """The data of `tensor` is changed in place."""
+    tensor.storage.written = True
+    t.recording.written.append(tensor)
+    root = tensor.base or tensor
+    if root.ambiguous and any(twin.source is not None for twin in twins_of(root)):
+        hint = 'Clone it first, or use backend="eager".'
+        eager_only(
+            t, SideEffect("A tensor that a branch chose, perhaps an input, is written in place.", hint)
+        )
 
 
 def _all_constant(operands: Operands) -> bool:
@@ -211,20 +187,22 @@ def _work_out(
     except exceptions.Raised:
         for tensor in operands.tensors.values():  # Whether an in-place operation fails depends on this.
             if tensor.source is not None and tensor.meta.requires_grad:
-                t.guards.append((Source(ATTRIBUTE, tensor.source, "is_leaf"), IS, tensor.real.is_leaf))
+                t.guards.add(Source(ATTRIBUTE, tensor.source, "is_leaf"), IS, tensor.real.is_leaf)
         raise
     finally:
-        t.inference_time += time.perf_counter() - started
+        t.inference.seconds += time.perf_counter() - started
     if check_memo and not operands.symbolic and outcome.repeatable:
         _compare_with_fresh_run(t, call, memo.get(key, outcome))
     if key in memo:
         return memo[key]  # type: ignore[no-any-return]
-    t.memo_misses += 1
-    if t.memo_misses > limits.distinct_operations:
+    t.inference.misses += 1
+    if t.inference.misses > limits.distinct_operations:
         raise LimitExceeded(
             f"The program ran past limits.distinct_operations ({limits.distinct_operations:,})."
         )
-    if outcome.repeatable and not (t.scope and operands.symbolic and shapes.of(t).has_unbacked):
+    if outcome.repeatable and not (
+        t.recording.in_subgraph and operands.symbolic and shapes.of(t).has_unbacked
+    ):
         if len(memo) >= _MOST_OUTCOMES and memo is _memo:
             memo.clear()
         # A custom op's fake implementation can be replaced, so what it said is kept for one capture only.
@@ -261,8 +239,11 @@ def _fix_symbols(t: Tracer, operands: Operands) -> bool:
             shape, strides = (
                 [shapes.fixed_if_backed(n) for n in ns] for ns in (tensor.meta.shape, tensor.meta.strides)
             )
-            fixed = metadata.changed(t, tensor.meta, shape=shape, strides=strides)
+            fixed = shapes.changed(t, tensor.meta, shape=shape, strides=strides)
             progress, tensor.meta = progress or fixed is not tensor.meta, fixed
+    for number in operands.numbers if not progress else ():
+        if number.hint is None and numbers.has_few_values(number):
+            operands.fixed[number], progress = numbers.specialize(t, number), True
     return progress
 
 
@@ -284,9 +265,8 @@ def _apply_writes(
     node.writes = tuple(list(operands.tensors)[index] for index in outcome.writes)
     for index in outcome.writes:
         storage = tensors[index].storage
-        storage.constant, storage.written = storage.constant and node.constant, True
-        if t.scope is not None:
-            t.scope.written.append(tensors[index])
+        storage.constant = storage.constant and node.constant
+        note_write(t, tensors[index])
     for index, meta in outcome.updates:
         tensor = tensors[index]
         gained_history = meta.requires_grad and not meta.is_leaf and not tensor.meta.requires_grad
@@ -296,30 +276,35 @@ def _apply_writes(
             if root.source is not None:
                 # It would spread to any other input that is a view of the same tensor.
                 why = "comes to require grad in place"
-                t.final_checks.append(functools.partial(inputs.require_unshared, t, root, why))
-                t.final_checks.append(functools.partial(inputs.guard_sharing, t))
+                t.heap.final_checks.append(functools.partial(inputs.require_unshared, t, root, why))
+                t.heap.final_checks.append(functools.partial(inputs.guard_sharing, t))
             for other in root, *[view for view in tensor.storage.views or () if view.base is root]:
                 if not other.meta.requires_grad:
-                    set_meta(t, other, metadata.changed(t, other.meta, requires_grad=True, is_leaf=False))
+                    set_meta(t, other, shapes.changed(t, other.meta, requires_grad=True, is_leaf=False))
 
 
 def set_meta(t: Tracer, tensor: TensorVariable, meta: TensorMeta) -> None:
-    reshaped = str(meta) != str(tensor.meta)
+    """Change the metadata of a tensor in place. Those that may be the same object become uncertain."""
+    reshaped, seal = str(meta) != str(tensor.meta), t.journal.seal
     if tensor.ambiguous and reshaped:
-        raise DataDependent(
-            "A tensor that a branch chose is reshaped in place.", "Use the form that is not in place."
+        ask_which(
+            tensor, "A tensor that a branch chose is reshaped in place.", "Use the form that is not in place."
         )
-    if t.scope is not None and tensor.born < t.floor:
+    if seal is not None and tensor.born < seal.floor:
         if reshaped:
-            raise SideEffect(f"{t.scope.what} reshapes, in place, a tensor that was made outside it.")
-        meta = metadata.changed(t, meta, vague=True)
+            raise SideEffect(f"{seal.what} reshapes, in place, a tensor that was made outside it.")
+        meta = lists.widened(t, [meta, tensor.meta], vague=True)
+    for twin in twins_of(tensor) if tensor.twins else ():
+        if twin.meta is not None and (twin.ambiguous or tensor.ambiguous):
+            learns = meta.requires_grad or twin.meta.requires_grad
+            will_mutate(t, twin)
+            # Without metadata, it can only be used case by case.
+            twin.meta = cast(
+                TensorMeta,
+                None if reshaped else shapes.changed(t, twin.meta, vague=True, requires_grad=learns),
+            )
     will_mutate(t, tensor)
     tensor.meta = meta
-
-
-def new_tensor(node: Node, meta: TensorMeta, storage: Storage | None = None) -> TensorVariable:
-    node.value = meta
-    return TensorVariable(torch.Tensor, node, meta, storage or Storage(node.constant))
 
 
 def _wrap(t: Tracer, node: Node, result: Any, tensors: list[TensorVariable], repeatable: bool) -> Variable:
@@ -334,13 +319,14 @@ def _wrap(t: Tracer, node: Node, result: Any, tensors: list[TensorVariable], rep
                 origin.meta = meta
             node.value = origin.meta
             if origin.node.graph is node.graph and origin.node.constant is node.constant:
+                t.recording.renamed.append((origin, origin.node))
                 origin.node = node
             return origin
         view = new_tensor(node, meta, origin.storage)
         view.ambiguous = result.same_as is not None
         if result.is_view:
             view.base = origin.base or origin
-            if not meta.requires_grad and t.modes.grad:
+            if not meta.requires_grad and t.recording.modes.grad:
                 origin.storage.views = origin.storage.views or []
                 origin.storage.views.append(view)
         return view

@@ -128,9 +128,14 @@ def _handler(
     like = [_result_like(t, leaves[index], index not in inert) for index in returned]
     plan = _Plan(api.to_python(t, cls), layout, len(args), len(forward.captured))
     graphs = [forward, *[arg if api.is_tensor(arg) else None for arg in args], *forward.captured]
-    if not api.is_eager(t):  # A compiler traces the backward once, so what that reads must be guarded now.
-        graphs += _trace_backward(t, plan, cls, needs, leaves, like)
-    results = api.call_higher_order(t, _applier(plan), graphs, like)
+    kept = [api.tensor_like(t, leaf) if api.is_tensor(leaf) else leaf for leaf in leaves]
+
+    def with_backward(t: api.Tracer, *given: Any) -> list[api.Variable]:
+        """A compiler traces the backward once, so what that reads must be guarded."""
+        backward = _trace_backward(t, plan, cls, needs, kept, like)
+        return api.call_higher_order(t, _applier(plan), [*given, *backward], like)
+
+    results = api.call_higher_order(t, _applier(plan), graphs, like, for_compiler=with_backward)
     dirty = layout[1].get("mark_dirty", ())
     results = [
         api.written_in_place(t, leaves[index], result)

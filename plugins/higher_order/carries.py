@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+from typing import Any
 
 import torch
 
@@ -41,21 +42,41 @@ def fresh(t: api.Tracer, values: list[api.Variable]) -> list[api.Variable]:
     ]
 
 
-def return_plainly(
-    t: api.Tracer, body: api.Subgraph, values: list[api.Variable], op: str, single: bool = False
-) -> None:
-    """Make `body` return `values`. For a compiler, refuse what torch's operator gets wrong."""
-    if not api.is_eager(t):
-        if body.mutates:
-            raise api.SideEffect(
-                f"The body of a {op} writes into a tensor that it did not make.",
-                'Use backend="eager", or return a new tensor.',
-            )
-        if body.is_random and any(api.requires_grad(t, value) for value in values):
-            hint = 'Use backend="eager", or run under torch.no_grad().'
-            raise api.Unsupported(
-                f"A {op} draws random numbers, and torch's backward would draw others.", hint
-            )
-        with api.extending(t, body):
-            values = fresh(t, values)
-    api.set_outputs(t, body, values, single=single)
+def return_fresh(t: api.Tracer, body: api.Subgraph, op: str, single: bool = False) -> None:
+    """Make the outputs of `body` what torch's operator wants, and refuse what that gets wrong."""
+    if body.mutates:
+        raise api.SideEffect(
+            f"The body of a {op} writes into a tensor that it did not make.",
+            'Use backend="eager", or return a new tensor.',
+        )
+    if body.is_random and any(api.requires_grad(t, value) for value in body.outputs):
+        hint = 'Use backend="eager", or run under torch.no_grad().'
+        raise api.Unsupported(f"A {op} draws random numbers, and torch's backward would draw others.", hint)
+    with api.extending(t, body):
+        body.outputs = fresh(t, body.outputs)
+    api.set_outputs(t, body, body.outputs, single=single)
+
+
+def packed(value: Any, as_floats: bool) -> Any:
+    """torch's operators take no float or bool, and their backward takes only tensors of floats."""
+    if not isinstance(value, torch.Tensor):
+        value = torch.scalar_tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64)
+    if as_floats and not (value.is_floating_point() or value.is_complex()):
+        return value.long().view(torch.float64)  # The bits are only copied, so none is lost.
+    return value
+
+
+def _unpacked(value: torch.Tensor, kind: Any) -> Any:
+    if value.is_floating_point() and kind is not float:
+        value = value.detach().view(torch.int64)
+    if isinstance(kind, torch.dtype):
+        return value.to(kind)
+    return value.detach().item() == 1 if kind is bool else value.detach().item()
+
+
+def unpacked(t: api.Tracer, value: api.Variable, original: api.Variable) -> api.Variable:
+    """Undo `packed` for a value like `original`."""
+    if not api.is_tensor(original):
+        return api.call(t, _unpacked, value, original.cls)
+    dtype = api.tensor_info(t, original).dtype
+    return value if dtype is api.tensor_info(t, value).dtype else api.call(t, _unpacked, value, dtype)

@@ -30,22 +30,21 @@ def _handler(
     reentrant = settings.get("use_reentrant") is not False
     # Only a reentrant checkpoint tells its arguments from what it closes over: it detaches them.
     tensors = [arg for arg in args if api.is_tensor(arg)] if reentrant else []
-    if reentrant and (kwargs or not api.is_eager(t) or len(set(tensors)) != len(tensors)):
-        raise api.Unsupported(
-            "A reentrant checkpoint needs the eager backend, and distinct positional arguments.",
-            "Pass use_reentrant=False.",
-        )
+    if reentrant:
+        reason = "A reentrant checkpoint needs the eager backend, and distinct positional arguments."
+        refusal = api.Unsupported(reason, "Pass use_reentrant=False.")
+        if kwargs or len(set(tensors)) != len(tensors):
+            raise refusal
+        api.eager_only(t, refusal)
 
     def block(t: api.Tracer, /, *operands: api.Variable) -> api.Variable:
         inner = dict(zip(tensors, operands))
         return api.call(t, function, *[inner.get(arg, arg) for arg in args], **kwargs)
 
     body = api.speculate_closure(t, api.as_callable(t, block), tensors, name="checkpoint_body")
-    if body.mutates and not api.is_eager(t):
-        raise api.SideEffect(
-            "A checkpointed block writes into a tensor, which would not happen twice once compiled.",
-            'Use backend="eager".',
-        )
+    if body.mutates:
+        reason = "A checkpointed block writes into a tensor, which would not happen twice once compiled."
+        api.eager_only(t, api.SideEffect(reason, 'Use backend="eager".'))
     computed = [
         leaf
         for leaf in dict.fromkeys(body.outputs)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...core import plugin_api as api
-from .carries import batching, return_plainly
+from .carries import batching, packed, return_fresh, unpacked
 
 COND = torch.ops.higher_order.cond
 spellings = api.ModelTable()
@@ -64,15 +64,13 @@ def _handler(
     known = None if api.is_standalone(t) and api.is_symbolic(pred) else api.known_truth(t, pred)
     if known is not None:
         return api.call(t, true_fn if known else false_fn, *api.unpack(t, operands))
-    if batching.get() and api.is_eager(t):
-        raise api.Unsupported("cond is called under vmap.", "Use torch.where.")
     # The operands are lifted like anything else that a branch uses, so each keeps its identity.
     true, false = (
         api.speculate_subgraph(t, api.call(t, _bind, fn, operands), name=name)
         for fn, name in ((true_fn, "true_graph"), (false_fn, "false_graph"))
     )
     api.require_same_structure(t, true, false, "The branches of cond")
-    return api.unflatten(t, true, _join(t, pred, true, false, zero_gradients=true_fn.cls is _ZeroGradients))
+    return api.unflatten(t, true, _join(t, pred, true, false, true_fn.cls is _ZeroGradients, batching.get()))
 
 
 def _bind(fn: Any, operands: Any) -> Any:
@@ -82,13 +80,20 @@ def _bind(fn: Any, operands: Any) -> Any:
 def _if_statement(
     t: api.Tracer, pred: api.Variable, true: api.Subgraph, false: api.Subgraph
 ) -> list[api.Variable]:
-    if batching.get() and not api.is_eager(t):  # torch's cond would batch what plain Python rejects.
-        raise api.DataDependent("This branch is under vmap, and depends on the data in a tensor.")
+    if batching.get():  # torch's cond would batch what plain Python rejects.
+        api.eager_only(
+            t, api.DataDependent("This branch is under vmap, and depends on the data in a tensor.")
+        )
     return _join(t, pred, true, false, zero_gradients=False)
 
 
 def _join(
-    t: api.Tracer, pred: api.Variable, true: api.Subgraph, false: api.Subgraph, zero_gradients: bool
+    t: api.Tracer,
+    pred: api.Variable,
+    true: api.Subgraph,
+    false: api.Subgraph,
+    zero_gradients: bool,
+    batched: bool = False,
 ) -> list[api.Variable]:
     pairs = list(zip(true.outputs, false.outputs))
     varying = [
@@ -99,70 +104,60 @@ def _join(
     for index in varying:
         path = functools.partial(api.output_path, t, true, index)
         api.require_joinable(t, *pairs[index], "The branches of cond", path)
-    eager = api.is_eager(t)
-    sides = [[side.outputs[index] for index in varying] for side in (true, false)]
-    for side, values in zip((true, false), sides):
-        api.set_outputs(t, side, values)  # So that what is merely passed on counts as captured.
-    learns = api.grad_enabled(t) and any(
-        api.requires_grad(t, value) for value in (*true.captured, *false.captured)
-    )
-    originals = list(sides[0])
-    if not eager:
-        _require_faithful(t, true, false, originals, one_sided=learns and not zero_gradients)
-    as_floats = learns and not api.is_standalone(t)
-    for side, values in zip((true, false), sides):
-        with api.extending(t, side):
-            if not eager:
-                values[:] = [api.call(t, _packed, value, as_floats) for value in values]
-            returned = values if values or eager else [api.call(t, torch.zeros, ())]
-        return_plainly(t, side, returned, "branch")
-    like = [_either(t, first, second, learns and zero_gradients) for first, second in zip(*sides)]
-    run = _run_with_zero_gradients if learns and zero_gradients else _run
+    for side in true, false:
+        api.set_outputs(t, side, [side.outputs[index] for index in varying])
+    ties = zero_gradients and _learns(t, true, false)
     joined = api.call_higher_order(
-        t, COND, [pred, true, false, api.share_captured(true, false)], like, run=run
+        t,
+        COND,
+        [pred, true, false, api.share_captured(true, false)],
+        [_either(t, *pairs[index], ties) for index in varying],
+        run=_refuse_batched if batched else _run_with_zero_gradients if ties else None,
+        for_compiler=functools.partial(_for_compiler, zero_gradients),
     )
-    for place, original in enumerate(originals):
-        if sides[0][place] is not original:
-            dtype = api.tensor_info(t, original).dtype if api.is_tensor(original) else None
-            joined[place] = api.call(t, _unpacked, joined[place], dtype)
     results = dict(zip(varying, joined))
     return [results.get(index, pair[0]) for index, pair in enumerate(pairs)]
 
 
-def _packed(value: Any, as_floats: bool) -> Any:
-    """torch's cond cannot join a plain int with a symbolic one, and its backward takes only floats."""
-    if not isinstance(value, torch.Tensor):
-        value = torch.scalar_tensor(value, dtype=torch.int64)
-    if as_floats and not (value.is_floating_point() or value.is_complex()):
-        return value.long().view(torch.float64)  # The bits are only copied, so none is lost.
-    return value
+def _learns(t: api.Tracer, *sides: api.Subgraph) -> bool:
+    return api.grad_enabled(t) and any(
+        api.requires_grad(t, value) for side in sides for value in side.captured
+    )
 
 
-def _unpacked(value: torch.Tensor, dtype: torch.dtype | None) -> Any:
-    if value.is_floating_point():
-        value = value.detach().view(torch.int64)
-    return value.item() if dtype is None else value.to(dtype)
-
-
-def _require_faithful(
-    t: api.Tracer, true: api.Subgraph, false: api.Subgraph, like: list[api.Variable], one_sided: bool
-) -> None:
-    """Refuse what torch's own operator cannot do."""
-    if any(not api.is_tensor(value) and value.cls is not int for value in like):
-        raise api.Unsupported(
-            "A float or a bool differs between two branches, which only the eager backend can run.",
-            "Keep it in a tensor.",
-        )
-    if (
-        one_sided
-        and not api.is_standalone(t)
-        and api.gradient_sources(t, true) != api.gradient_sources(t, false)
-    ):
-        hint = 'Use backend="eager", or run under torch.no_grad().'
+def _for_compiler(
+    zero_gradients: bool,
+    t: api.Tracer,
+    pred: api.Variable,
+    true: api.Subgraph,
+    false: api.Subgraph,
+    captured: Any,
+) -> list[api.Variable]:
+    learns, originals = _learns(t, true, false) and not api.is_standalone(t), list(true.outputs)
+    if learns and not zero_gradients and api.gradient_sources(t, true) != api.gradient_sources(t, false):
         raise api.Unsupported(
             "Only one branch uses a tensor that requires grad; torch's cond would give it zeros, not None.",
-            hint,
+            'Use backend="eager", or run under torch.no_grad().',
         )
+    for side in true, false:
+        with api.extending(t, side):
+            side.outputs = [api.call(t, packed, value, learns) for value in side.outputs] or [
+                api.call(t, torch.zeros, ())
+            ]
+        return_fresh(t, side, "branch")
+    like = [_either(t, *pair, False) for pair in zip(true.outputs, false.outputs)]
+    if not api.is_tensor(pred) and not api.is_standalone(t):
+        pred = api.call(t, torch.scalar_tensor, pred, dtype=torch.bool)
+    joined = api.call_higher_order(t, COND, [pred, true, false, api.share_captured(true, false)], like)
+    # Once one result requires grad, torch's cond says so of all.
+    return [
+        unpacked(
+            t,
+            api.call(t, torch.detach, result) if learns and not api.requires_grad(t, result) else result,
+            original,
+        )
+        for result, original in zip(joined, originals)
+    ]
 
 
 def _either(t: api.Tracer, first: api.Variable, second: api.Variable, learns: bool) -> api.Variable:
@@ -173,15 +168,15 @@ def _either(t: api.Tracer, first: api.Variable, second: api.Variable, learns: bo
     shape = [size if one.same_size(other, axis) else None for axis, size in enumerate(one.shape)]
     learns = learns and (one.dtype.is_floating_point or one.dtype.is_complex)
     alike = one.same_layout(other) and None not in shape
-    resized = None if None not in shape and api.is_eager(t) else shape
+    resized = shape if None in shape else None
     requires_grad = learns or one.requires_grad or other.requires_grad
     return api.tensor_like(
         t, first, resized, requires_grad=requires_grad, vague=not alike or one.vague, may_be=(first, second)
     )
 
 
-def _run(pred: Any, true: Callable[..., Any], false: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
-    return (true if pred else false)(*operands)
+def _refuse_batched(*args: Any) -> Any:
+    raise api.Unsupported("cond is called under vmap.", "Use torch.where.")
 
 
 class _Tie(torch.autograd.Function):
@@ -204,7 +199,7 @@ class _Tie(torch.autograd.Function):
 def _run_with_zero_gradients(
     pred: Any, true: Callable[..., Any], false: Callable[..., Any], operands: tuple[Any, ...]
 ) -> Any:
-    results = _run(pred, true, false, operands)
+    results = (true if pred else false)(*operands)
     tensors = [result for result in results if isinstance(result, torch.Tensor)]
     tied = iter(
         _Tie.apply(

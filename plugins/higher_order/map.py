@@ -10,7 +10,7 @@ from torch._higher_order_ops.map import map as torch_map
 
 from ... import pytree
 from ...core import plugin_api as api
-from .carries import return_plainly, row_like, stack_like
+from .carries import return_fresh, row_like, stack_like
 
 MAP = torch.ops.higher_order.map_impl
 spellings = api.ModelTable()
@@ -47,11 +47,19 @@ def _handler(t: api.Tracer, f: api.Variable, xs: api.Variable, args: api.Variabl
     )
     if not all(map(api.is_tensor, body.outputs)):
         raise api.UnsupportedValue("A result of map's function is not a tensor.")
-    return_plainly(t, body, body.outputs, "map")
+    api.set_outputs(t, body, body.outputs)
     like = [stack_like(t, output, api.tensor_info(t, rows[0]).shape[0]) for output in body.outputs]
     return api.unflatten(
-        t, body, api.call_higher_order(t, MAP, [body, rows, list(body.captured)], like, run=_run)
+        t,
+        body,
+        api.call_higher_order(
+            t, MAP, [body, rows, list(body.captured)], like, run=_run, for_compiler=_for_compiler
+        ),
     )
+
+
+def _for_compiler(t: api.Tracer, body: api.Subgraph, *operands: Any) -> None:
+    return_fresh(t, body, "map")
 
 
 def _run(body: Callable[..., Any], xs: list[torch.Tensor], captured: list[Any]) -> Any:

@@ -10,7 +10,7 @@ from torch._higher_order_ops.scan import scan as torch_scan
 
 from ... import pytree
 from ...core import plugin_api as api
-from .carries import return_plainly, row_like, stack_like
+from .carries import return_fresh, row_like, stack_like
 
 SCAN = torch.ops.higher_order.scan
 spellings = api.ModelTable()
@@ -54,11 +54,9 @@ def _handler(
 ) -> api.Variable:
     (start, carry_structure), (rows, row_structure) = api.flatten(t, init), api.flatten(t, xs)
     if api.unpack(t, extra) or not all(
-        api.is_tensor(leaf) or (api.is_eager(t) and leaf.cls in (int, float, bool)) for leaf in start
+        api.is_tensor(leaf) or leaf.cls in (int, float, bool) for leaf in start
     ):
-        raise api.UnsupportedValue(
-            "scan carries something other than tensors.", "Close over what does not change."
-        )
+        raise _not_tensors()
     length = api.tensor_info(t, rows[0]).shape[0]
     row = api.unflatten(t, row_structure, [row_like(t, leaf) for leaf in rows])
 
@@ -85,13 +83,29 @@ def _handler(
     stacked = [output for output in outputs if api.is_tensor(output)]
     if any(not api.is_tensor(output) and output.cls is not type(None) for output in outputs):
         raise api.UnsupportedValue("An output of scan's function is not a tensor.")
-    return_plainly(t, body, [*body.outputs[: len(start)], *stacked], "scan")
+    api.set_outputs(t, body, [*body.outputs[: len(start)], *stacked])
     like += [stack_like(t, output, length) for output in stacked]
-    results = iter(api.call_higher_order(t, SCAN, [body, start, rows, body.captured], like, run=_run))
+    results = iter(
+        api.call_higher_order(
+            t, SCAN, [body, start, rows, body.captured], like, run=_run, for_compiler=_for_compiler
+        )
+    )
     leaves = [next(results) for _ in start] + [
         next(results) if api.is_tensor(output) else output for output in outputs
     ]
     return api.unflatten(t, body, leaves)
+
+
+def _for_compiler(t: api.Tracer, body: api.Subgraph, *operands: Any) -> None:
+    if not all(map(api.is_tensor, body.operands)):
+        raise _not_tensors()
+    return_fresh(t, body, "scan")
+
+
+def _not_tensors() -> api.Unsupported:
+    return api.UnsupportedValue(
+        "scan carries something other than tensors.", "Close over what does not change."
+    )
 
 
 def _run(body: Callable[..., Any], carries: Any, xs: list[torch.Tensor], captured: tuple[Any, ...]) -> Any:

@@ -222,30 +222,52 @@ def _emit_launch(
     from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
 
     kernel, annotations = layers[0], layers[-1].fn.__annotations__
-    if not api.is_eager(t) and (len(layers) > 2 or (configs and given.keys() & {"num_warps", "num_stages"})):
+    if len(layers) > 2 or (configs and given.keys() & {"num_warps", "num_stages"}):
         hint = 'Use backend="eager", or put @triton.heuristics above @triton.autotune.'
-        raise api.Unsupported("An autotuned Triton kernel has heuristics or launch options of its own.", hint)
+        reason = "An autotuned Triton kernel has heuristics or launch options of its own."
+        api.eager_only(t, api.Unsupported(reason, hint))
 
-    def varies(name: str, value: api.Variable) -> bool:
+    def emit(varying: dict[str, api.Variable], grids: Any, for_compiler: Any = None) -> None:
+        constants = {name: api.to_python(t, value) for name, value in given.items() if name not in varying}
+        operands = {
+            "kernel_idx": kernel_side_table.add_kernel(kernel),
+            "constant_args_idx": kernel_side_table.add_constant_args(constants),
+            "grid": grids,
+            "tma_descriptor_metadata": {},
+            "kwargs": varying,
+        }
+        # Which pointers a kernel stores through is known only to Triton's compiler, so any may be.
+        written = [leaf for value in varying.values() for leaf in api.flatten(t, value)[0]]
+        run = functools.partial(_run, kernel, constants, list(given)[:positional], configs)
+        api.call_opaque(
+            t,
+            triton_kernel_wrapper_mutation,
+            (),
+            operands,
+            writes=written,
+            run=run,
+            for_compiler=for_compiler,
+        )
+
+    def is_ordinary(name: str) -> bool:
+        return name in layers[-1].arg_names and "constexpr" not in str(annotations.get(name))
+
+    def with_more_constants(
+        t: api.Tracer, /, *, grid: Any, kwargs: Any, **indices: Any
+    ) -> list[api.Variable]:
         """Compilers want everything but tensors and ordinary ints as constants."""
-        if api.is_eager(t):
-            return any(api.is_tensor(leaf) or api.is_symbolic(leaf) for leaf in api.flatten(t, value)[0])
-        ordinary = name in layers[-1].arg_names and "constexpr" not in str(annotations.get(name))
-        return api.is_tensor(value) or (api.is_symbolic(value) and value.cls is int and ordinary)
+        wanted = [
+            name
+            for name in kwargs
+            if api.is_tensor(given[name]) or (given[name].cls is int and is_ordinary(name))
+        ]
+        emit({name: kwargs[name] for name in wanted}, grid)
+        return []
 
-    varying = {name: value for name, value in given.items() if varies(name, value)}
-    constants = {name: api.to_python(t, value) for name, value in given.items() if name not in varying}
-    operands = {
-        "kernel_idx": kernel_side_table.add_kernel(kernel),
-        "constant_args_idx": kernel_side_table.add_constant_args(constants),
-        "grid": grids,
-        "tma_descriptor_metadata": {},
-        "kwargs": varying,
-    }
-    # Which pointers a kernel stores through is known only to Triton's compiler, so any may be.
-    written = [leaf for value in varying.values() for leaf in api.flatten(t, value)[0]]
-    run = functools.partial(_run, kernel, constants, list(given)[:positional], configs)
-    api.call_opaque(t, triton_kernel_wrapper_mutation, (), operands, writes=written, run=run)
+    def varies(value: api.Variable) -> bool:
+        return any(api.is_tensor(leaf) or api.is_symbolic(leaf) for leaf in api.flatten(t, value)[0])
+
+    emit({name: value for name, value in given.items() if varies(value)}, grids, with_more_constants)
 
 
 def _run(

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._higher_order_ops.while_loop import while_loop as torch_while_loop
 
 from ...core import plugin_api as api
-from .carries import fresh, return_plainly
+from .carries import fresh, packed, return_fresh, unpacked
 
 WHILE_LOOP = torch.ops.higher_order.while_loop
 spellings = api.ModelTable()
@@ -79,86 +80,114 @@ def _handler(
         return subgraph
 
     flat_test = api.as_callable(t, lambda t, *carries: api.call(t, test, *operands(list(carries))))
-    return api.unflatten(t, structure, _loop(t, flat_test, trace_round, start))
+    return api.unflatten(t, structure, _loop(t, flat_test, trace_round, start, may_skip=True))
 
 
 def _while_statement(
     t: api.Tracer, trace_round: Callable[..., api.Subgraph], start: list[api.Variable]
 ) -> list[api.Variable]:
-    return _loop(t, api.as_callable(t, lambda t, flag, *rest: flag), trace_round, start)
+    return _loop(t, api.as_callable(t, lambda t, flag, *rest: flag), trace_round, start, may_skip=False)
 
 
 def _loop(
-    t: api.Tracer, test: api.Variable, trace_round: Callable[..., api.Subgraph], start: list[api.Variable]
+    t: api.Tracer,
+    test_fn: api.Variable,
+    trace_round: Callable[..., api.Subgraph],
+    start: list[api.Variable],
+    may_skip: bool,
 ) -> list[api.Variable]:
-    if not api.is_eager(t):
-        if any(not api.is_tensor(value) and value.cls is not int for value in start):
-            raise api.Unsupported(
-                "A loop carries a float or a bool, which only the eager backend can run.",
-                "Keep it in a tensor.",
-            )
-        start = fresh(t, start)
     body, like = api.settle_carries(t, trace_round, start, "Two rounds of the loop")
-    if api.is_eager(t) or not any(api.requires_grad(t, value) for value in like):
-        return _emit(t, test, body, start, like)
-
-    if not (api.is_standalone(t) or all(map(api.is_tensor, start))):
-        hint = 'Keep it in a tensor, or use backend="eager".'
-        raise api.Unsupported("A loop carries an int, which torch's backward cannot.", hint)
-    skipping = api.as_callable(t, lambda t: api.make_tuple(start))
-    one_sided = not api.gradient_sources(t, body) <= api.gradient_sources(
-        t, api.speculate_subgraph(t, skipping)
+    test = api.speculate_subgraph(t, test_fn, like, name="cond_graph", numbers_vary=True)
+    api.set_outputs(t, body, body.outputs)
+    api.set_outputs(t, test, test.outputs, single=True)
+    args = [test, body, tuple(start), api.share_captured(test, body)]
+    return api.call_higher_order(
+        t, WHILE_LOOP, args, like, for_compiler=functools.partial(_for_compiler, may_skip)
     )
 
-    # torch's backward is wrong for a loop of no rounds, and for a carry that starts without requiring grad.
-    anchor = next(value for value in (*start, *body.captured) if api.requires_grad(t, value))
-    start = [
-        api.call(t, _depending_on, value, anchor)
-        if api.requires_grad(t, end) and not api.requires_grad(t, value)
-        else value
-        for value, end in zip(start, like)
-    ]
+
+def _for_compiler(
+    may_skip: bool, t: api.Tracer, test: api.Subgraph, body: api.Subgraph, first: Any, captured: Any
+) -> list[api.Variable]:
+    """The loop is traced again from its finished subgraphs, on carries that torch's operator takes."""
+    kinds = body.operands
+    learns = api.grad_enabled(t) and any(api.requires_grad(t, value) for value in kinds)
+    return_fresh(t, body, "loop")
+    return_fresh(t, test, "loop", single=True)
+    for before, after in zip(kinds, body.outputs):
+        infos = [api.tensor_info(t, value) for value in (before, after) if api.is_tensor(value)]
+        if infos and not all(
+            infos[0].same_size(infos[1], axis, guard=True) for axis in range(len(infos[0].shape))
+        ):
+            hint = 'Keep its shape fixed, by padding, or use backend="eager".'
+            raise api.BranchMismatch(
+                f"Two rounds of a loop give a tensor the shapes {infos[0]} and {infos[1]}.", hint
+            )
+
+    def pack(values: Sequence[Any]) -> list[api.Variable]:
+        return [api.call(t, packed, value, False) for value in values]
+
+    def unpack(values: Sequence[api.Variable]) -> list[api.Variable]:
+        return [unpacked(t, *pair) for pair in zip(values, kinds)]
+
+    def goes_on(t: api.Tracer, *carries: api.Variable) -> api.Variable:
+        return api.inline(t, test, unpack(carries))[0]
+
+    def round_(t: api.Tracer, *carries: api.Variable) -> api.Variable:
+        return api.make_tuple(pack(api.inline(t, body, unpack(carries))))
 
     def looping(t: api.Tracer) -> api.Variable:
-        body, like = api.settle_carries(t, trace_round, start, "Two rounds of the loop")
-        return api.make_tuple(_emit(t, test, body, start, like))
+        new_test, new_body = (
+            api.speculate_subgraph(t, api.as_callable(t, model), start, name=name)
+            for model, name in ((goes_on, "cond_graph"), (round_, "body_graph"))
+        )
+        api.set_outputs(t, new_test, new_test.outputs, single=True)
+        args = [new_test, new_body, tuple(start), api.share_captured(new_test, new_body)]
+        return api.make_tuple(
+            api.call_higher_order(t, WHILE_LOOP, args, [api.tensor_like(t, value) for value in start])
+        )
 
-    goes_on = api.call(t, test, *start)
-    if one_sided and not api.is_standalone(t):
-        api.call(t, _require_a_round, goes_on)
-        return api.unpack(t, looping(t))
-    return api.unpack(t, api.call(t, torch.cond, goes_on, api.as_callable(t, looping), skipping))
+    def detached(values: Sequence[api.Variable]) -> list[api.Variable]:
+        """Once one result requires grad, torch's operator says so of all."""
+        return [
+            value if api.requires_grad(t, kind) else api.call(t, torch.detach, value)
+            for value, kind in zip(values, kinds)
+        ]
+
+    start = fresh(t, pack(first))
+    if not learns:
+        return unpack(api.unpack(t, looping(t)))
+    # torch's backward is wrong for a carry that starts without requiring grad, and for a loop of no rounds.
+    reached = api.gradient_sources(
+        t, api.speculate_subgraph(t, api.as_callable(t, lambda t: api.make_tuple(start)))
+    )
+    anchor = next(value for value in (*start, *captured) if api.requires_grad(t, value))
+    start = [
+        api.call(t, _depending_on, value, anchor)
+        if api.requires_grad(t, kind) and not api.requires_grad(t, value)
+        else value
+        for value, kind in zip(start, kinds)
+    ]
+    if may_skip:
+        enters = goes_on(t, *start)
+        if api.gradient_sources(t, body) <= reached or api.is_standalone(t):
+            skipping = api.as_callable(t, lambda t: api.make_tuple(start))
+            return unpack(
+                detached(
+                    api.unpack(t, api.call(t, torch.cond, enters, api.as_callable(t, looping), skipping))
+                )
+            )
+        api.call_opaque(t, torch.ops.aten._assert_async.msg, [enters, _NO_ROUND], run=_require_a_round)
+    return unpack(detached(api.unpack(t, looping(t))))
 
 
-def _require_a_round(goes_on: torch.Tensor) -> None:
-    """A branch that ends in `raise` is a check, so only a call that makes no round is refused."""
-    if not goes_on:
-        api.refuse("The loop makes no round, and torch's backward would give zeros, not None.")
-        raise AssertionError
+_NO_ROUND = "The loop makes no round, and torch's backward would give zeros, not None."
+
+
+def _require_a_round(enters: torch.Tensor, reason: str) -> None:
+    if not enters:
+        raise api.Unsupported(reason, 'Use backend="eager".')
 
 
 def _depending_on(value: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
     return value + anchor.reshape(-1)[:0].sum().to(value.dtype)
-
-
-def _emit(
-    t: api.Tracer,
-    test_fn: api.Variable,
-    body: api.Subgraph,
-    start: list[api.Variable],
-    like: list[api.Variable],
-) -> list[api.Variable]:
-    test = api.speculate_subgraph(t, test_fn, like, name="cond_graph", numbers_vary=True)
-    return_plainly(t, body, body.outputs, "loop")
-    return_plainly(t, test, test.outputs, "loop", single=True)
-    return api.call_higher_order(
-        t, WHILE_LOOP, [test, body, tuple(start), api.share_captured(test, body)], like, run=_run
-    )
-
-
-def _run(
-    test: Callable[..., Any], body: Callable[..., Any], carries: tuple[Any, ...], captured: tuple[Any, ...]
-) -> Any:
-    while test(*carries, *captured):
-        carries = body(*carries, *captured)
-    return carries

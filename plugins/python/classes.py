@@ -10,8 +10,9 @@ from typing import Any
 
 from ...core.bytecode import frames
 from ...core.errors import Unsupported
-from ...core.protocol import attributes, calls, classes, exceptions, folding, iteration, operators
-from ...core.state import dicts, reads
+from ...core.heap import reads
+from ...core.heap.identity import require_known_class
+from ...core.protocol import attributes, calls, classes, dicts, exceptions, folding, iteration, operators
 from ...core.tables import Field, ModelTable
 from ...core.tracer import Tracer
 from ...variables import (
@@ -35,6 +36,7 @@ _TYPE = vars(type)
 @table.model(type)
 def _type(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
     if len(args) == 1 and not kwargs:
+        require_known_class(args[0])
         return attributes.class_of(t, args[0])
     if len(args) != 3:
         raise exceptions.error(
@@ -134,7 +136,7 @@ def _add_real_field(field: Any) -> None:
         return reads.read_slot(t, cls, field)
 
     def set_(t: Tracer, cls: ClassVariable, value: Variable | None) -> None:
-        if cls.source is not None or value is None or t.scope is not None:
+        if cls.source is not None or value is None or t.recording.in_subgraph:
             raise Unsupported(f"`{field.__name__}` of the class `{cls.real.__name__}` is changed.")
         folding.Bridge(t).run(field.__set__, cls.real, folding.to_python(t, value))
 
@@ -250,7 +252,7 @@ def _build_class(
 
 @table.model(super)
 def _super(t: Tracer, start: Variable | None = None, receiver: Variable | None = None, /) -> Variable:
-    frame = t.frame
+    frame = t.thread.frame
     if start is None and frame is not None:
         code = frame.code
         if not code.argument_count:
@@ -354,7 +356,7 @@ def _abc_subclass_check(t: Tracer, cls: ClassVariable, other: Variable, /) -> Va
         return verdict if verdict.cls is bool else TRUE
     if cls.source is None:
         family: list[Any] = [
-            kin for kin in list(t.classes.values()) if kin.source is None and cls in (kin.mro or ())
+            kin for kin in list(t.heap.classes.values()) if kin.source is None and cls in (kin.mro or ())
         ]
         registered = [
             item for kin in family for item in getattr(kin.dict.entries.get("_abc_impl"), "items", ())

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from ...core.errors import Unsupported
-from ...core.protocol import attributes, calls, classes, exceptions, folding, iteration, operators
-from ...core.state import reads
+from ...core.heap import reads
+from ...core.protocol import attributes, calls, classes, exceptions, folding, iteration, numbers, operators
 from ...core.tables import ModelTable, VariableKind
-from ...core.tensors import numbers
+from ...core.tensors.operands import runtime_text
 from ...core.tracer import Tracer
 from ...variables import (
     BoxedVariable,
@@ -27,6 +27,7 @@ from ...variables import (
     SliceVariable,
     SymNumberVariable,
     TensorVariable,
+    TupleVariable,
     Variable,
 )
 from ...variables.values import NONE, NOT_IMPLEMENTED
@@ -156,7 +157,7 @@ def _add_unary(cls: type, name: str, function: Callable[..., Any]) -> None:
 
 def _text_of(t: Tracer, function: Callable[..., str], number: SymNumberVariable, *args: Variable) -> Variable:
     if number.hint is None:
-        return numbers.runtime_text(t, function, number, *args)
+        return runtime_text(t, function, number, *args)
     return folding.fold(t, function, [number, *args], {})
 
 
@@ -298,7 +299,7 @@ def _add_text_operation(name: str, function: Callable[..., str]) -> None:
             for part in parts
         )
         if late and not kwargs and (name != "__add__" or args[1].cls is str):
-            return numbers.runtime_text(t, function, *args)
+            return runtime_text(t, function, *args)
         return folding.fold(t, descriptor, args, kwargs)
 
 
@@ -311,12 +312,10 @@ def _join(t: Tracer, self: Variable, iterable: Variable, /) -> Variable:
     if not iteration.is_iterable(t, iterable):
         raise exceptions.error(t, TypeError, "can only join an iterable")
     parts = iteration.as_tuple(t, iterable)
-    if any(type(part) is RuntimeTextVariable for part in parts.items):
-        return operators.concatenate(t, [piece for part in parts.items for piece in (self, part)][1:])
+    if any(type(part) is RuntimeTextVariable for part in (self, *parts.items)):
+        if all(issubclass(part.cls, str) for part in parts.items):
+            return runtime_text(t, str.join, self, TupleVariable(tuple, tuple(map(_plain, parts.items))))
     return folding.fold(t, str.join, [self, parts], {})
-
-
-fold_functions(table, range)
 
 
 @table.model(slice)

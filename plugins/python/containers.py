@@ -9,19 +9,32 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from ...core.errors import Unsupported
-from ...core.protocol import attributes, calls, classes, exceptions, folding, iteration, keys, operators
-from ...core.state import collections, reads
-from ...core.state.collections import items_of, items_to_change
+from ...core.errors import DataDependent, Unsupported
+from ...core.heap import reads
+from ...core.protocol import (
+    attributes,
+    calls,
+    classes,
+    collections,
+    exceptions,
+    folding,
+    iteration,
+    keys,
+    numbers,
+    operators,
+)
+from ...core.protocol.collections import items_of, items_to_change
 from ...core.tables import Field, ModelTable
+from ...core.tensors import inputs, lists
+from ...core.tensors.operands import is_long_or_unknown
 from ...core.tracer import Tracer
 from ...variables import (
     ConstantVariable,
-    IteratorVariable,
     ListVariable,
     ObjectVariable,
     SliceVariable,
     Source,
+    SymNumberVariable,
     TensorVariable,
     TupleVariable,
     Variable,
@@ -29,6 +42,7 @@ from ...variables import (
 from ...variables.sources import ITEM, called
 from ...variables.values import NONE
 from ..polyfills._common import Iterator, complaint
+from .ranges import by_index
 
 table = ModelTable()
 
@@ -71,6 +85,16 @@ def _subscript(t: Tracer, base: type, index: Variable) -> Any:
     return position(t, index)
 
 
+def _has_run_time_length(t: Tracer, sequence: Any) -> bool:
+    return sequence.items is None and is_long_or_unknown(sequence)
+
+
+def _each_position(t: Tracer, index: SymNumberVariable, length: int) -> Variable:
+    """An index that the graph computes is traced once for each item, and once beyond each end."""
+    refusal = DataDependent("Which item of a Python sequence is taken depends on the data in a tensor.")
+    return ConstantVariable(numbers.one_of(t, index, -length - 1, length, refusal))
+
+
 def _made(base: type, items: Any) -> Variable:
     return TupleVariable(tuple, items) if base is tuple else ListVariable(list, items)
 
@@ -91,14 +115,31 @@ def _add_reading(base: Any) -> None:
     def length(t: Tracer, self: Any, /) -> Variable:
         if collections.is_untouched(self):
             return reads.read(t, len(self.real), called(len, self.source))
-        return ConstantVariable(len(items_of(t, self)))
+        return (
+            lists.length(t, self)
+            if _has_run_time_length(t, self)
+            else ConstantVariable(len(items_of(t, self)))
+        )
 
     @table.model(base.__iter__)
     def iterate(t: Tracer, self: Any, /) -> Variable:
-        return IteratorVariable(forward, iter(items_of(t, self)))
+        if _has_run_time_length(t, self):
+            return calls.call_real(t, by_index, self)
+        return iteration.over(forward, self, items_of(t, self))
 
     @table.model(base.__getitem__)
     def get(t: Tracer, self: Any, index: Variable, /) -> Variable:
+        if index.cls is int and _has_run_time_length(t, self):
+            return lists.item_at(t, self, index)
+        if type(index) is TensorVariable and not inputs.meta_of(t, index).dtype.is_floating_point:
+            index = operators.index(t, index)
+        if (
+            isinstance(index, SymNumberVariable)
+            and index.cls is int
+            and index.hint is None
+            and index.cases is None
+        ):
+            index = _each_position(t, index, len(items_of(t, self)))
         where = _subscript(t, base, index)
         if type(where) is slice:
             items = on_host(t, base.__getitem__, items_of(t, self), where)
@@ -118,7 +159,8 @@ def _add_reading(base: Any) -> None:
     if base is not tuple:
         backward = type(reversed(base()))
         table.add(
-            base.__reversed__, lambda t, self, /: IteratorVariable(backward, reversed(items_of(t, self)))
+            base.__reversed__,
+            lambda t, self, /: iteration.over(backward, self, items_of(t, self), backward=True),
         )
 
 

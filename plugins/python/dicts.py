@@ -9,16 +9,16 @@ from typing import Any
 
 from ...core.bytecode.expressions import mapping_pairs
 from ...core.errors import Unsupported
-from ...core.protocol import attributes, calls, classes, exceptions, iteration, operators
+from ...core.heap import reads
+from ...core.heap.journal import will_mutate
+from ...core.heap.writes import write_slot
+from ...core.protocol import attributes, calls, classes, collections, dicts, exceptions, iteration, operators
 from ...core.protocol.keys import host_key, key_variable, one_search
-from ...core.state import collections, dicts, reads
-from ...core.state.writes import will_mutate, write_slot
 from ...core.tables import Field, ModelTable
 from ...core.tracer import Tracer
 from ...variables import (
     ConstantVariable,
     ConstDictVariable,
-    IteratorVariable,
     ObjectVariable,
     SetVariable,
     TupleVariable,
@@ -240,8 +240,9 @@ def _add_walks(base: Any, part: str) -> None:
 
         def walk(t: Tracer, self: Any, /) -> Variable:
             mapping = self.mapping if isinstance(self, ViewVariable) else self
-            return IteratorVariable(
-                cls, order(dicts.complete(t, mapping)), lambda key: convert(t, mapping, key)
+            entries = dicts.complete(t, mapping)
+            return iteration.over(
+                cls, mapping, entries, lambda key: convert(t, mapping, key), order is reversed
             )
 
         return walk

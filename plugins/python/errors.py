@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...core.errors import Unsupported
+from ...core.heap import reads
+from ...core.heap.writes import write_slot
 from ...core.protocol import attributes, calls, classes, exceptions, folding, iteration, operators
 from ...core.protocol.exceptions import ARGS, CAUSE, CONTEXT, SUPPRESS, TRACEBACK
-from ...core.state import reads
-from ...core.state.writes import write_slot
 from ...core.tables import Field, ModelTable
 from ...core.tracer import Tracer
 from ...variables import ConstantVariable, ObjectVariable, TupleVariable, Variable

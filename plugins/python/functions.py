@@ -9,9 +9,10 @@ from typing import Any
 
 from ...core.bytecode import frames
 from ...core.errors import Unsupported
-from ...core.protocol import attributes, calls, classes, exceptions, fields, folding, operators
-from ...core.state import dicts, reads
-from ...core.state.writes import will_mutate, write_slot
+from ...core.heap import reads
+from ...core.heap.journal import will_mutate
+from ...core.heap.writes import Note, write_slot
+from ...core.protocol import attributes, calls, classes, dicts, exceptions, fields, folding, operators
 from ...core.tables import Field, ModelTable, VariableKind
 from ...core.tracer import Tracer
 from ...variables import (
@@ -331,6 +332,8 @@ def _bind_class(t: Tracer, self: ObjectVariable, obj: Variable, owner: Variable 
 
 
 _ACCESSORS = property.fget, property.fset, property.fdel
+_DOC_IS_GETTERS: Note[bool | None] = Note(None)
+_NAME: Note[Variable | None] = Note(None)
 _PROPERTY_DOC = vars(property)["__doc__"]
 table.add(
     property.__new__,
@@ -364,7 +367,7 @@ def _init_property(
     for field, value in zip((*_ACCESSORS, _PROPERTY_DOC), (fget, fset, fdel, doc)):
         write_slot(t, self, field, value)
     inherited = operators.is_none(doc) and not operators.is_none(fget) and attributes.find(t, fget, "__doc__")
-    t.memo["doc of getter", self] = bool(inherited)
+    _DOC_IS_GETTERS.set(t, bool(inherited), self)
     if isinstance(inherited, Variable):
         write_slot(t, self, _PROPERTY_DOC, inherited) if self.cls is property else attributes.assign(
             t, self, "__doc__", inherited
@@ -380,7 +383,7 @@ def _name_property(t: Tracer, self: ObjectVariable, /, *args: Variable) -> None:
         raise exceptions.error(
             t, TypeError, f"__set_name__() takes 2 positional arguments but {len(args)} were given"
         )
-    t.memo["name", self] = args[1]
+    _NAME.set(t, args[1], self)
 
 
 def _use_property(t: Tracer, self: ObjectVariable, index: int, obj: Variable, *args: Variable) -> Variable:
@@ -389,8 +392,8 @@ def _use_property(t: Tracer, self: ObjectVariable, index: int, obj: Variable, *a
         return calls.call(t, accessor, [obj, *args])
     # A real property that is just as empty words the error.
     empty: Any = self.real if self.source is not None else property()
-    if ("name", self) in t.memo and self.source is None:
-        empty.__set_name__(None, folding.scalar(t, t.memo["name", self]))
+    if (name := _NAME.get(t, self)) and self.source is None:
+        empty.__set_name__(None, folding.scalar(t, name))
     shell = type(obj.cls.__name__, (), {"__qualname__": obj.cls.__qualname__})()
     folding.Bridge(t).run(
         getattr(property, ("__get__", "__set__", "__delete__")[index]), empty, shell, *[None] * len(args)
@@ -412,13 +415,13 @@ def _add_copier(index: int, name: str) -> None:
     @table.model(vars(property)[name])
     def copy(t: Tracer, self: ObjectVariable, function: Variable, /) -> Variable:
         parts = [_slot(t, self, field) for field in (*_ACCESSORS, _PROPERTY_DOC)]
-        from_getter = t.memo.get(("doc of getter", self))
+        from_getter = _DOC_IS_GETTERS.get(t, self)
         if from_getter is None:
             from_getter = operators.identical(t, parts[3], attributes.find(t, parts[0], "__doc__") or NONE)
         parts[index] = parts[index] if operators.is_none(function) else function
         made = calls.call(t, attributes.class_of(t, self), [*parts[:3], NONE if from_getter else parts[3]])
-        if ("name", self) in t.memo:
-            t.memo["name", made] = t.memo["name", self]
+        if (known := _NAME.get(t, self)) and isinstance(made, ObjectVariable):
+            _NAME.set(t, known, made)
         return made
 
 

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core.errors import Unsupported, UnsupportedValue
-from ...core.protocol import attributes, calls, exceptions, generators, iteration, operators
-from ...core.state import collections, reads
-from ...core.state.guards import EQUALS
+from ...core.heap import reads
+from ...core.ir.guards import EQUALS
+from ...core.protocol import attributes, calls, collections, exceptions, generators, iteration, operators
 from ...core.tables import Field, ModelTable, VariableKind
 from ...core.tracer import Tracer
 from ...variables import (
@@ -89,13 +89,18 @@ def _place(iterator: Any) -> Any:
 def _read_iterator(t: Tracer, value: Any, source: Source) -> Variable:
     """An outside iterator over a sequence: a new one at the same place. Its steps are replayed."""
     sequence: Any = reads.read(t, _walked(value), called(_walked, source))
-    t.guards.append((called(_place, source), EQUALS, _place(value)))
+    t.guards.add(called(_place, source), EQUALS, _place(value))
     containers = isinstance(sequence, ListVariable | TupleVariable)
     host = value.__reduce__()[0](collections.items_of(t, sequence) if containers else sequence.value)
     if _place(value) not in ((), (None,)):
         host.__setstate__(*_place(value))
     iterator = IteratorVariable(type(value), host, None if containers else ConstantVariable)
-    t.queries["walked", iterator] = sequence
+    if isinstance(sequence, ListVariable):
+        iterator.walks, iterator.storage, iterator.backward = (
+            sequence,
+            sequence.items,
+            type(value) is not type(iter([])),
+        )
     return iterator
 
 
@@ -133,7 +138,7 @@ def _read_counter(t: Tracer, value: Any, source: Source) -> Variable:
             raise UnsupportedValue(f"The counter `{source}` does not count in ints.")
         return number
 
-    return IteratorVariable(type(value), itertools.count(), item)
+    return IteratorVariable(type(value), iter(range(sys.maxsize)), item)
 
 
 table.represent(VariableKind(read=_read_counter), itertools.count)
@@ -207,7 +212,7 @@ def _add_generator_fields(cls: Any, prefix: str, delegate: str) -> None:
     getters: dict[str, Callable[[GeneratorVariable], Any]] = {
         "running": lambda self: self.running,
         "suspended": lambda self: self.frame is not None and self.started and not self.running,
-        "code": lambda self: self.real,
+        "code": lambda self: self.code,
     }
     for name, getter in getters.items():
         table.add(

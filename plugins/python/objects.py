@@ -10,9 +10,10 @@ from typing import Any
 from ...core.bytecode import frames
 from ...core.bytecode.decoder import decoded
 from ...core.errors import Unsupported, UnsupportedCall, refuse
-from ...core.protocol import attributes, calls, classes, exceptions, folding, keys, operators
-from ...core.state import dicts, reads
-from ...core.state.writes import write_slot
+from ...core.heap import reads
+from ...core.heap.journal import will_mutate
+from ...core.heap.writes import write_slot
+from ...core.protocol import attributes, calls, classes, dicts, exceptions, folding, keys, operators
 from ...core.tables import Field, ModelTable
 from ...core.tracer import Tracer
 from ...variables import (
@@ -148,7 +149,8 @@ def _set_class(t: Tracer, obj: Any, cls: Variable | None) -> None:
             f"`__class__` is changed from {obj.cls.__name__} to {cls.real.__name__}, "
             "which may be laid out differently."
         )
-    if obj.source is not None or t.scope is not None:
+    will_mutate(t, obj)
+    if obj.source is not None:
         obj.slots = {_CLASS: attributes.class_of(t, obj), **(obj.slots or {})}
         write_slot(t, obj, _CLASS, cls)
     obj.cls = cls.real
@@ -242,19 +244,19 @@ def _format(t: Tracer, obj: Variable, spec: Variable = _NO_SPEC, /) -> Variable:
     return operators.to_text(t, obj, "__format__", spec)
 
 
-table.add(globals, lambda t: t.frame.function.globals)
+table.add(globals, lambda t: t.thread.frame.function.globals)
 
 
 @table.model(locals)
 def _locals(t: Tracer) -> Variable:
-    assert t.frame is not None
-    return locals_of(t, t.frame)
+    assert t.thread.frame is not None
+    return locals_of(t, t.thread.frame)
 
 
 def locals_of(t: Tracer, frame: frames.Frame) -> Variable:
     if frame.namespace is not None:
         return frame.namespace
-    if t.branches:
+    if t.paths.forks:
         raise Unsupported(
             "`locals()` follows a branch on a tensor's value, "
             "which drops the locals that are not read by name."
@@ -304,7 +306,7 @@ def _add_evaluation(function: Any) -> None:
 
     @table.model(function)
     def model(t: Tracer, source: Variable, names: Any = NONE, local: Any = NONE, /) -> Variable:
-        assert t.frame is not None
+        assert t.thread.frame is not None
         if not (operators.is_none(names) or isinstance(names, ConstDictVariable)):
             raise Unsupported(f"`{mode}` is given globals that are not a dict.")
         if not operators.is_none(local) and attributes.lookup(t, local.cls, "__getitem__") is None:
@@ -315,7 +317,7 @@ def _add_evaluation(function: Any) -> None:
                 compile, code.lstrip() if mode == "eval" else code, "<string>", mode, 0, True
             )
         if operators.is_none(names):
-            names, local = t.frame.function.globals, _locals(t) if operators.is_none(local) else local
+            names, local = t.thread.frame.function.globals, _locals(t) if operators.is_none(local) else local
         if code.co_freevars:
             raise Unsupported(f"`{mode}` is given code with free variables.")
         provided: Any = dicts.lookup(t, names, "__builtins__")

@@ -5,14 +5,13 @@ from __future__ import annotations
 import types
 from typing import Any
 
-from ...core.protocol import calls, classes, exceptions, iteration
+from ...core.heap.journal import will_mutate
+from ...core.protocol import calls, classes, collections, dicts, exceptions, iteration
+from ...core.protocol.collections import members_of
 from ...core.protocol.keys import Key, hash_of, host_key, key_variable
-from ...core.state import collections, dicts
-from ...core.state.collections import members_of
-from ...core.state.writes import will_mutate
 from ...core.tables import ModelTable
 from ...core.tracer import Tracer
-from ...variables import ConstantVariable, ConstDictVariable, IteratorVariable, SetVariable, Variable
+from ...variables import ConstantVariable, ConstDictVariable, SetVariable, Variable
 from ...variables.values import NOT_IMPLEMENTED
 from .containers import on_host
 
@@ -78,8 +77,8 @@ for _base in set, frozenset:
     )
     table.add(
         _base.__iter__,
-        lambda t, self, /: IteratorVariable(
-            type(iter(set())), iter(collections.members_in_order(t, self)), key_variable
+        lambda t, self, /: iteration.over(
+            type(iter(set())), self, collections.members_in_order(t, self), key_variable
         ),
     )
     table.add(

@@ -1,13 +1,14 @@
 """The parts of the standard library that are written in C, or that reach outside the program."""
 
 from ...core.tables import ModelTable
-from . import caching, introspection, output, randomness, text, threads, values
+from . import caching, introspection, output, partials, randomness, text, threads, values
 
 table = ModelTable()
 table.include(
     caching.table,
     introspection.table,
     output.table,
+    partials.table,
     randomness.table,
     text.table,
     threads.table,

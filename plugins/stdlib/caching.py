@@ -1,91 +1,47 @@
-"""`functools.partial` and `functools.lru_cache`."""
+"""`functools.lru_cache`.
+
+The real cache is never touched while tracing. A call is one of three things:
+
+- a hit: the entry is read under a guard;
+- a miss whose function only gives a lasting value. Hit or miss, the answer is that value, so the capture serves
+  both, and a real call keeps the cache up to date;
+- any other miss: the capture is for calls in which the entry is missing, and stores the traced result.
+"""
 
 from __future__ import annotations
 
 import functools
 import gc
 import types
+from collections.abc import Callable
 from typing import Any
 
+import attrs
+
 from ...core.errors import SideEffect, Unsupported
-from ...core.protocol import attributes, calls, classes, exceptions, folding, keys
-from ...core.state import dicts, reads
-from ...core.state.guards import HOLDS
-from ...core.state.writes import Event, write_slot
-from ...core.tables import ModelTable, VariableKind
+from ...core.heap import reads
+from ...core.heap.journal import Event
+from ...core.heap.writes import Knowledge
+from ...core.ir.guards import HOLDS
+from ...core.protocol import calls, dicts, folding, keys
+from ...core.protocol.events import defer
+from ...core.tables import ModelTable
 from ...core.tracer import Tracer
 from ...variables import (
     BoxedVariable,
     ConstantVariable,
     ConstDictVariable,
     ObjectVariable,
+    Source,
     TupleVariable,
     Variable,
 )
 from ...variables.sources import called
 from ...variables.values import TRUE
+from .partials import bind_as_method
 
 table = ModelTable()
-_PARTIAL: Any = functools.partial
-_PARTS = _PARTIAL.func, _PARTIAL.args, _PARTIAL.keywords
-_PARTIAL_IS_NO_METHOD = not hasattr(functools, "Placeholder")
 Wrapper: Any = functools._lru_cache_wrapper
-
-
-def _parts(t: Tracer, partial: ObjectVariable) -> list[Any]:
-    function, args, keywords = (reads.read_slot(t, partial, field) for field in _PARTS)
-    if any(arg.cls.__name__ == "_PlaceholderType" for arg in args.items):  # type: ignore[union-attr]
-        raise Unsupported("A partial has a Placeholder among its arguments.")
-    return [function, args, keywords]
-
-
-@table.model(_PARTIAL.__new__)
-def _new_partial(t: Tracer, cls: Variable, /, *args: Variable, **kwargs: Variable) -> Variable:
-    made = ObjectVariable(classes.subtype_to_make(t, cls, _PARTIAL))
-    if not args or not calls.is_callable(t, args[0]):
-        raise exceptions.error(
-            t,
-            TypeError,
-            "the first argument must be callable" if args else "type 'partial' takes at least one argument",
-        )
-    function, *bound = args
-    names = (
-        function.cls is _PARTIAL and isinstance(function, ObjectVariable) and reads.instance_dict(t, function)
-    )
-    if isinstance(function, ObjectVariable) and names and dicts.is_empty(t, names):
-        function, earlier, keywords = _parts(t, function)
-        bound, kwargs = [*earlier.items, *bound], dict(dicts.pairs(t, keywords)) | kwargs
-    for field, value in zip(
-        _PARTS, (function, TupleVariable(tuple, tuple(bound)), ConstDictVariable(dict, kwargs))
-    ):
-        write_slot(t, made, field, value)
-    return made
-
-
-@table.model(vars(_PARTIAL)["__call__"])
-def _call_partial(t: Tracer, self: ObjectVariable, /, *args: Variable, **kwargs: Variable) -> Variable:
-    function, bound, keywords = _parts(t, self)
-    return calls.call(t, function, [*bound.items, *args], dict(dicts.pairs(t, keywords)) | kwargs)
-
-
-def _make_partial(cls: Any, function: Any, args: Any, keywords: Any) -> Any:
-    return _PARTIAL.__new__(cls, function, *args, **keywords)
-
-
-table.represent(
-    VariableKind(rebuild=lambda t, self: (_make_partial, [attributes.class_of(t, self), *_parts(t, self)])),
-    _PARTIAL,
-)
-
-
-@table.polyfill(_PARTIAL.__repr__)
-def _partial_repr(self: Any, /) -> str:
-    parts = [
-        repr(self.func),
-        *map(repr, self.args),
-        *[f"{name}={value!r}" for name, value in self.keywords.items()],
-    ]
-    return f"{'functools.' * (type(self) is _PARTIAL)}{type(self).__name__}({', '.join(parts)})"
 
 
 def _internals(wrapper: Any) -> tuple[Any, dict[Any, Any], Any]:
@@ -130,81 +86,6 @@ def _use(wrapper: Any, args: Any, kwargs: Any) -> None:
     wrapper(*args, **dict(kwargs))
 
 
-def _locate(t: Tracer, value: Variable) -> Any:
-    """The real argument, and how a guard gets it. None if that takes the user's `__hash__`, or it is new."""
-    located = keys.locate(keys.host_key(t, value))
-    return None if located is keys.NEEDS_ALL_KEYS or located is keys.MADE_INSIDE else located
-
-
-@table.model(vars(Wrapper)["__call__"])
-def _call_cached(t: Tracer, self: ObjectVariable, /, *args: Variable, **kwargs: Variable) -> Variable:
-    if isinstance(self, BoxedVariable):
-        return calls.call(t, self.payload, list(args), kwargs)
-    wrapper = reads.pin(t, self)
-    function, options = reads.read_fixed(t, _internals(wrapper)[0]), wrapper.cache_parameters()
-    if options["maxsize"] == 0:
-        return calls.call(t, function, list(args), kwargs)
-    pairs = [TupleVariable(tuple, (ConstantVariable(name), value)) for name, value in kwargs.items()]
-    given = TupleVariable(tuple, args), TupleVariable(tuple, tuple(pairs))
-    located = [_locate(t, part) for part in given]
-    if None in located:
-        reason = (
-            f"`{self.source}` is an lru_cache, and is called with an object that has its own hash or is new."
-        )
-        raise Unsupported(reason)
-    (real_args, real_kwargs), paths = zip(*located)
-    exact = options["typed"] or (len(args) == 1 and not kwargs and args[0].cls in (int, str))
-    key = (
-        *[keys.host_key(t, part) for part in given],
-        exact and tuple(id(arg.cls) for arg in (*args, *kwargs.values())),
-    )
-    # What this call has added, each with whether it is pure.
-    added = t.memo.setdefault(("lru_cache", self), {})
-    found = _cached(wrapper, real_args, real_kwargs)
-
-    if key in added or found is not _MISS:
-        result, pure = added.get(key) or (reads.read(t, found, called(_cached, wrapper, *paths)), False)
-        if added and not pure and reads.query(t, _overflows, wrapper, len(added)) is TRUE:
-            raise Unsupported(
-                f"The lru_cache `{self.source}` drops entries within one call.", "Raise its maxsize."
-            )
-        # A hit runs none of the user's code, and keeps the counts and the order true.
-        t.events.append(Event(_use, (self, *given), "", early=pure or key not in added))
-        return result
-
-    effects = t.node_count, sum(not event.early for event in t.events)
-    result = calls.call(t, function, list(args), kwargs)
-    value = _lasting_value(t, result)
-    pure = (
-        value is not _MISS
-        and not t.mutated
-        and effects == (t.node_count, sum(not event.early for event in t.events))
-    )
-    added[key] = result, pure
-    if pure:
-        # Hit or miss, the answer is the same, so the real call may fill the cache under this capture.
-        t.guards.append((called(_agrees, wrapper, *paths, value), HOLDS, None))
-        t.events.append(Event(_use, (self, *given), "", early=True))
-    elif t.scope is not None:
-        raise SideEffect(f"{t.scope.what} fills the lru_cache `{self.source}`.", "Call it once beforehand.")
-    else:
-        t.guards.append((called(_is_missing, wrapper, *paths), HOLDS, None))
-        t.events.append(Event(_store, (self, *given, result), f"fill the lru_cache {self.source}"))
-    return result
-
-
-def _lasting_value(t: Tracer, result: Any) -> Any:
-    """The real result, if it is an immutable constant or an outside object."""
-    if isinstance(result, ObjectVariable) and result.source is not None and result.cls is not tuple:
-        return reads.pin(t, result)
-    try:
-        value = folding.to_python(t, result)
-        hash(value)
-    except (Unsupported, TypeError):
-        return _MISS
-    return value
-
-
 def _overflows(wrapper: Any, added: int) -> bool:
     info = wrapper.cache_info()
     return info.maxsize is not None and info.currsize + added > info.maxsize
@@ -229,23 +110,122 @@ def _store(wrapper: Any, args: Any, kwargs: Any, result: Any) -> None:
         function.__code__, function.__kwdefaults__ = code, defaults
 
 
-@table.model(Wrapper.__get__)
-def _bind(t: Tracer, self: Variable, obj: Variable, owner: Variable | None = None, /) -> Variable:
-    if obj.cls is types.NoneType and (owner is None or owner.cls is types.NoneType):
-        raise exceptions.error(t, TypeError, "__get__(None, None) is invalid")
-    return self if obj.cls is types.NoneType else calls.call_real(t, types.MethodType, self, obj)
+@attrs.frozen
+class _Call:
+    """A call to an outside cache."""
+
+    cache: ObjectVariable
+    given: tuple[Variable, Variable]  # The arguments, and the pairs of keyword arguments.
+    real: tuple[Any, Any]
+    paths: tuple[Any, Any]  # How a guard gets the same.
+    key: Any  # Equal for two calls exactly if the cache takes them for one.
+
+    def guard(self, question: Callable[..., Any], *more: Any) -> Source:
+        return called(question, self.cache.real, *self.paths, *more)
+
+    def use(self, t: Tracer, early: bool) -> None:
+        """A real call, which keeps the counts and the order of the entries true."""
+        t.journal.events.append(Event(_use, (self.cache, *self.given), "", early))
 
 
-def _bind_partial(t: Tracer, self: Variable, obj: Variable, owner: Variable | None = None, /) -> Variable:
-    if _PARTIAL_IS_NO_METHOD and obj.cls is not types.NoneType:
-        raise Unsupported(
-            "A partial is used as a method, which Python 3.13 warns of.", "Make it a staticmethod."
+def _describe(
+    t: Tracer, cache: ObjectVariable, args: tuple[Variable, ...], kwargs: dict[str, Variable]
+) -> _Call:
+    pairs = [TupleVariable(tuple, (ConstantVariable(name), value)) for name, value in kwargs.items()]
+    given = TupleVariable(tuple, args), TupleVariable(tuple, tuple(pairs))
+    host_keys = [keys.host_key(t, part) for part in given]
+    located = list(map(keys.locate, host_keys))
+    if any(place is keys.NEEDS_ALL_KEYS or place is keys.MADE_INSIDE for place in located):
+        reason = (
+            f"`{cache.source}` is an lru_cache, and is called with an object that has its own hash or is new."
         )
-    return _bind(t, self, obj, owner)
+        raise Unsupported(reason)
+    by_type = cache.real.cache_parameters()["typed"] or (
+        len(args) == 1 and not kwargs and args[0].cls in (int, str)
+    )
+    key = *host_keys, tuple(id(arg.cls) for arg in (*args, *kwargs.values()) if by_type)
+    real, paths = zip(*located)
+    return _Call(cache, given, real, paths, key)
 
 
-if "__get__" in vars(_PARTIAL):
-    table.add(_PARTIAL.__get__, _bind_partial)
+@table.model(vars(Wrapper)["__call__"])
+def _call_cached(t: Tracer, self: ObjectVariable, /, *args: Variable, **kwargs: Variable) -> Variable:
+    if isinstance(self, BoxedVariable):
+        return calls.call(t, self.payload, list(args), kwargs)
+    wrapper = reads.pin(t, self)
+    run = functools.partial(calls.call, t, reads.read_fixed(t, _internals(wrapper)[0]), list(args), kwargs)
+    if wrapper.cache_parameters()["maxsize"] == 0:
+        return run()
+    call, misses = _describe(t, self, args, kwargs), _MISSES.of(t, self)
+    if call.key in misses.lasting:
+        call.use(t, early=True)
+        return misses.lasting[call.key]
+    stored = dicts.lookup(t, misses.stored, call.key)
+    found = _MISS if stored else _cached(wrapper, *call.real)
+    if stored is None and found is _MISS:
+        return _miss(t, call, misses, run)
+    added = len(misses.lasting) + len(misses.stored.entries)
+    if added and reads.query(t, _overflows, wrapper, added) is TRUE:
+        raise Unsupported(
+            f"The lru_cache `{self.source}` drops entries within one call.", "Raise its maxsize."
+        )
+    call.use(t, early=stored is None)
+    return stored or reads.read(t, found, call.guard(_cached))
+
+
+@attrs.frozen
+class _Misses:
+    """The entries that a trace has found missing from one cache."""
+
+    stored: ConstDictVariable  # It is journalled, since only some paths may store an entry.
+    lasting: dict[Any, Variable] = attrs.Factory(dict)  # These hold on every path.
+
+
+def _no_misses(t: Tracer) -> _Misses:
+    stored = ConstDictVariable(dict, {})
+    stored.born = 0  # Like the cache, it is older than any branch.
+    t.heap.private.append(stored)
+    return _Misses(stored)
+
+
+_MISSES = Knowledge(_no_misses)
+
+
+def _miss(t: Tracer, call: _Call, misses: _Misses, run: Callable[[], Variable]) -> Variable:
+    def effects() -> tuple[int, int]:
+        return t.recording.node_count, sum(not event.early for event in t.journal.events)
+
+    before, result = effects(), run()
+    value = _lasting_value(t, result)
+    # A real call runs before the replay, and so would not see what the trace has changed.
+    if value is not _MISS and effects() == before and not t.heap.mutated:
+        misses.lasting[call.key] = result
+        t.guards.add(call.guard(_agrees, value), HOLDS)
+        call.use(t, early=True)
+        return result
+    if t.journal.seal is not None:
+        raise SideEffect(
+            f"{t.journal.seal.what} fills the lru_cache `{call.cache.source}`.", "Call it once beforehand."
+        )
+    dicts.store(t, misses.stored, call.key, result)
+    t.guards.add(call.guard(_is_missing), HOLDS)
+    defer(t, f"fill the lru_cache {call.cache.source}", _store, call.cache, *call.given, result)
+    return result
+
+
+table.add(Wrapper.__get__, bind_as_method)
+
+
+def _lasting_value(t: Tracer, result: Any) -> Any:
+    """The real result, if it is an immutable constant or an outside object."""
+    if isinstance(result, ObjectVariable) and result.source is not None and result.cls is not tuple:
+        return reads.pin(t, result)
+    try:
+        value = folding.to_python(t, result)
+        hash(value)
+    except (Unsupported, TypeError):
+        return _MISS
+    return value
 
 
 @table.model(Wrapper)

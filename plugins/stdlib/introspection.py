@@ -13,13 +13,23 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core import tracing
-from ...core.bytecode import frames
 from ...core.errors import Unsupported, UnsupportedValue
+from ...core.heap import images, reads
+from ...core.heap.identity import require_known_identity
+from ...core.heap.writes import Knowledge, Note
 from ...core.protocol import attributes, exceptions, folding, imports, operators
-from ...core.state import reads
 from ...core.tables import Field, ModelTable, VariableKind
 from ...core.tracer import Tracer
-from ...variables import BoxedVariable, ConstantVariable, ConstDictVariable, ObjectVariable, Source, Variable
+from ...variables import (
+    BoxedVariable,
+    ConstantVariable,
+    ConstDictVariable,
+    FrameVariable,
+    ObjectVariable,
+    Source,
+    Variable,
+)
+from ...variables.choices import is_undecided
 from ...variables.values import NONE
 from ..python.containers import position
 from ..python.objects import locals_of
@@ -75,12 +85,12 @@ def _frame_at(t: Tracer, frame: Any, depth: int) -> Variable:
         frame = frame.caller
     if frame is None:
         raise Unsupported("The program looks at the frames of its caller.")
-    made = ObjectVariable(types.FrameType)
-    made.real = frame
-    return made
+    return FrameVariable(types.FrameType, frame)
 
 
-table.add(sys._getframe, lambda t, depth=None, /: _frame_at(t, t.frame, position(t, depth) if depth else 0))
+table.add(
+    sys._getframe, lambda t, depth=None, /: _frame_at(t, t.thread.frame, position(t, depth) if depth else 0)
+)
 if hasattr(sys, "_getframemodulename"):
     table.polyfill(sys._getframemodulename)(lambda depth=0: sys._getframe(depth).f_globals.get("__name__"))
 _FRAME_FIELDS: dict[str, Callable[..., Variable]] = {
@@ -102,9 +112,9 @@ def _caller_of(t: Tracer, frame: Any) -> Variable:
 
 
 def _own_frame(frame: Any) -> Any:
-    if not isinstance(frame.real, frames.Frame):
+    if not isinstance(frame, FrameVariable):
         raise Unsupported("The program looks into a frame that is not running.")
-    return frame.real
+    return frame.frame
 
 
 for _name, _getter in _FRAME_FIELDS.items():
@@ -140,6 +150,10 @@ for _cls in typing.TypeVar, typing.ParamSpec, typing.TypeVarTuple:
 table.add(_typing._idfunc, lambda t, value, /: value) if hasattr(typing, "_idfunc") else None
 
 
+_CALLBACK: Note[Variable] = Note(NONE)
+_TEMPORARIES: Knowledge[set[Variable]] = Knowledge(lambda t: set())  # Of a class: those whose `id` was taken.
+
+
 @table.model(weakref.ref)
 def _new_reference(t: Tracer, target: Variable, callback: Variable = NONE, /) -> Variable:
     if not operators.is_none(callback) and target.source is None:
@@ -152,7 +166,7 @@ def _new_reference(t: Tracer, target: Variable, callback: Variable = NONE, /) ->
             t, TypeError, f"cannot create weak reference to '{attributes.type_name(target)}' object"
         )
     made = BoxedVariable(weakref.ref, target)
-    t.memo["callback", made] = callback
+    _CALLBACK.set(t, callback, made)
     return made
 
 
@@ -172,7 +186,7 @@ def _dereference(t: Tracer, self: ObjectVariable, /) -> Variable:
 
 def _was_let_go(t: Tracer, source: Source) -> bool:
     """Whether the trace has changed something on the path to an outside object."""
-    changed = {variable.source: variable for variable in t.mutated.values()}
+    changed = {variable.source: variable for variable in t.heap.mutated.values()}
     steps = [(changed[step.base], step.key) for step in source.inward() if step.base in changed]
     return any(
         not isinstance(holder, ConstDictVariable) or key in (holder.changes or ()) for holder, key in steps
@@ -181,35 +195,35 @@ def _was_let_go(t: Tracer, source: Source) -> bool:
 
 @table.model(id)
 def _id(t: Tracer, obj: Variable, /) -> Variable:
-    operators.require_known_identity(obj)
-    if isinstance(obj, ObjectVariable) and obj.source is None and not (t.frame and obj in t.frame.locals):
+    require_known_identity(obj)
+    if (
+        isinstance(obj, ObjectVariable)
+        and obj.source is None
+        and not (t.thread.frame and obj in t.thread.frame.locals)
+    ):
         # It may die at once, and CPython may then give the next of its type the same address.
-        if not _is_in_use(t, obj) and t.memo.setdefault(("id of a temporary", id(obj.cls)), obj) is not obj:
-            raise Unsupported(
-                "`id` is taken of two temporary objects, which may or may not share an address."
-            )
+        if not _is_in_use(t, obj):
+            temporaries = _TEMPORARIES.of(t, attributes.class_of(t, obj))
+            temporaries.add(obj)
+            if len(temporaries) > 1:
+                raise Unsupported(
+                    "`id` is taken of two temporary objects, which may or may not share an address."
+                )
     return reads.address_of(t, obj)
 
 
 def _is_in_use(t: Tracer, target: Variable) -> bool:
-    """Whether a running frame still reaches `target`, so that it is certainly alive."""
-    pending: list[Any] = []
-    seen, frame = set(), t.frame
+    """Whether a running frame still reaches `target` in every case, so that it is certainly alive."""
+    roots, frame = [], t.thread.frame
     while frame is not None:
-        pending, frame = pending + frame.locals + frame.stack, frame.caller
-    while pending:
-        value = pending.pop()
-        if value is target:
-            return True
-        if isinstance(value, ObjectVariable) and id(value) not in seen:
-            seen.add(id(value))
-            pending += [value.dict, getattr(value, "content", None), *(value.slots or {}).values()]
-            pending += [*(getattr(value, "items", None) or ()), *getattr(value, "entries", {}).values()]
-    return False
+        roots, frame = [*roots, *frame.locals, *frame.stack], frame.caller
+    return target in images.reachable(
+        roots, lambda holder: not is_undecided(holder) and holder.cls is not weakref.ref
+    )
 
 
 table.represent(
-    VariableKind(rebuild=lambda t, self: (weakref.ref, [self.payload, t.memo["callback", self]])), weakref.ref
+    VariableKind(rebuild=lambda t, self: (weakref.ref, [self.payload, _CALLBACK.get(t, self)])), weakref.ref
 )
 table.polyfill(weakref.ref.__hash__)(lambda self, /: hash(self()))
 table.polyfill(weakref.ref.__eq__)(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import logging
 import sys
@@ -11,9 +10,10 @@ import warnings
 from typing import Any
 
 from ...core.errors import Unsupported, refuse
-from ...core.protocol import attributes, calls, classes, exceptions, folding, operators
-from ...core.state import dicts, reads
-from ...core.state.writes import changed_entries, defer, is_changed
+from ...core.heap import reads
+from ...core.heap.writes import Note, changed_entries, effects_on_objects
+from ...core.protocol import attributes, calls, classes, dicts, exceptions, folding, operators
+from ...core.protocol.events import defer
 from ...core.tables import ModelTable, VariableKind
 from ...core.tracer import Tracer
 from ...variables import (
@@ -74,7 +74,7 @@ for _method in io.StringIO.write, io.TextIOWrapper.write, io.TextIOWrapper.flush
 
 def _caller(t: Tracer, level: int) -> Any:
     """The frame of the program that is `level` calls up, counting from 1. None beyond the traced function."""
-    frame = t.frame
+    frame = t.thread.frame
     while frame is not None and (frame.function.globals.fixed or (level := level - 1) > 0):
         frame = frame.caller
     return frame
@@ -141,12 +141,12 @@ def _warn(
         raise exceptions.error(
             t, TypeError, f"category must be a Warning subclass, not '{attributes.type_name(category)}'"
         )
-    frame: Any = _caller(t, folding.scalar(t, stacklevel)) or t.outermost
+    frame: Any = _caller(t, folding.scalar(t, stacklevel)) or t.thread.outermost
     place, names = frame.location(), frame.function.globals
     module = dicts.lookup(t, names, "__name__") or ConstantVariable("<string>")
     where = ConstantVariable(place.file), ConstantVariable(place.line)
-    settings, filters = t.outside.get(id(vars(warnings))), t.outside.get(id(warnings.filters))
-    if id(filters) in t.mutated or (
+    settings, filters = t.heap.outside.get(id(vars(warnings))), t.heap.outside.get(id(warnings.filters))
+    if id(filters) in t.heap.mutated or (
         isinstance(settings, ConstDictVariable) and any(changed_entries(settings))
     ):
         calls.call_real(t, _issue_inside, message, category, *where, module)
@@ -169,11 +169,14 @@ def _warn(
     defer(t, f"warn {pattern_text[:60]!r}", _issue, message, category, *where, names)
 
 
+_LOCK_DEPTH = Note(0)
+
+
 def _step_lock(t: Tracer, step: int) -> None:
-    depth = t.memo.get("warnings lock", 0)
+    depth = _LOCK_DEPTH.get(t)
     if step <= 0 and not depth:
         raise Unsupported("The lock of `warnings` is used, but the trace did not acquire it.")
-    t.memo["warnings lock"] = depth + step
+    _LOCK_DEPTH.set(t, depth + step)
 
 
 if hasattr(warnings, "_acquire_lock"):
@@ -186,7 +189,7 @@ else:
 
 @table.model(logging.Logger.isEnabledFor)
 def _is_enabled(t: Tracer, self: ObjectVariable, level: Variable, /) -> Variable:
-    if self.source is None or id(self.dict) in t.mutated:
+    if self.source is None or id(self.dict) in t.heap.mutated:
         raise Unsupported("A logger is made or changed inside the trace.", "Set it up outside.")
     return reads.query(t, logging.Logger.isEnabledFor, self, folding.scalar(t, level))
 
@@ -222,9 +225,7 @@ _LIBRARIES = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
 
 
 def _require_no_changes(t: Tracer, logger: Variable) -> None:
-    if any(map(functools.partial(is_changed, t), t.mutated.values())) and operators.truth(
-        t, reads.query(t, _runs_user_code, logger)
-    ):
+    if effects_on_objects(t) and operators.truth(t, reads.query(t, _runs_user_code, logger)):
         raise Unsupported(
             f"`{logger.source}` has a handler of your own, which would see the call's changes out of order.",
             "Log outside the traced function.",
@@ -244,7 +245,7 @@ def _log(
 ) -> None:
     if any(operators.truth(t, options.get(name, NONE)) for name in ("exc_info", "stack_info")):
         raise Unsupported("A log record asks for a traceback, which a trace does not have.")
-    frame = t.frame
+    frame = t.thread.frame
     while frame is not None and frame.caller is not None and frame.code.real.co_filename == logging.__file__:
         frame = frame.caller
     for _ in range(folding.scalar(t, options.get("stacklevel", _ONE)) - 1):
@@ -252,7 +253,7 @@ def _log(
     assert frame is not None
     if not (_as_it_is_now(t, msg) and _as_it_is_now(t, args)):
         msg, args = calls.call_real(t, _formatted, msg, args), TupleVariable(tuple, ())
-    t.final_checks.append(lambda: _require_no_changes(t, self))
+    t.heap.final_checks.append(lambda: _require_no_changes(t, self))
     place = frame.location()
     where = map(ConstantVariable, (place.file, place.line, place.code.co_name))
     defer(t, f"log to {self.source}", _emit, self, level, msg, args, options.get("extra", NONE), *where)

@@ -6,13 +6,21 @@ import random
 from typing import Any
 
 from ...core.errors import UnsupportedCall
+from ...core.protocol import numbers
+from ...core.recording import opaque_input
 from ...core.tables import ModelTable
-from ...core.tensors import inputs, numbers
-from ...core.tensors.graph import emit
+from ...core.tensors.operands import call_node
 from ...core.tracer import Tracer
 from ...variables import ObjectVariable, Variable
 
 table = ModelTable()
+
+
+def _refusal() -> UnsupportedCall:
+    reason = (
+        "A number is drawn with `random`, which needs the eager backend and a plain generator from outside."
+    )
+    return UnsupportedCall(reason, "Draw it with torch.")
 
 
 def _add_draw(name: str, cls: type) -> None:
@@ -20,14 +28,10 @@ def _add_draw(name: str, cls: type) -> None:
 
     @table.model(method)
     def model(t: Tracer, self: ObjectVariable, /, *args: Variable) -> Variable:
-        if self.source is None or self.cls is not random.Random or not t.options.eager:
-            raise UnsupportedCall(
-                "A number is drawn with `random`, which needs the eager backend "
-                "and a plain generator from outside.",
-                "Draw it with torch.",
-            )
-        node = emit(t, method, inputs.opaque_input(t, self), *[numbers.node_of(t, arg) for arg in args])
-        node.random = True
+        if self.source is None or self.cls is not random.Random:
+            raise _refusal()
+        node = call_node(t, method, opaque_input(t, self), *args)
+        node.random, node.elsewhere = True, _refusal()
         return numbers.computed(t, node, cls)
 
 

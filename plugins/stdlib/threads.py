@@ -8,9 +8,9 @@ import threading
 from typing import Any
 
 from ...core.errors import Unsupported
+from ...core.heap import reads
+from ...core.heap.writes import Note, Slot, write_slot
 from ...core.protocol import classes, exceptions, folding
-from ...core.state import reads
-from ...core.state.writes import Slot, write_slot
 from ...core.tables import Field, ModelTable
 from ...core.tracer import Tracer
 from ...variables import (
@@ -63,6 +63,7 @@ table.add(
 )
 
 
+_USED = Note(False)
 _UNSET = contextvars.Token.MISSING
 
 
@@ -107,9 +108,9 @@ def _set(t: Tracer, self: ObjectVariable, value: Variable, /) -> Variable:
 @table.model(contextvars.ContextVar.reset)
 def _reset(t: Tracer, self: ObjectVariable, token: Any, /) -> None:
     parts: Any = token.payload if type(token) is BoxedVariable and token.cls is contextvars.Token else None
-    if parts is None or parts.items[0] is not self or ("used", token) in t.memo:
+    if parts is None or parts.items[0] is not self or _USED.get(t, token):
         raise Unsupported("A ContextVar is reset with a token that is used up, or from outside the trace.")
-    t.memo["used", token] = True
+    _USED.set(t, True, token)
     write_slot(t, self, _VALUE, parts.items[1])
 
 

@@ -8,8 +8,8 @@ import operator
 from typing import Any
 
 from ...core.errors import Unsupported
+from ...core.heap import reads
 from ...core.protocol import calls, folding, iteration
-from ...core.state import reads
 from ...core.tables import ModelTable, VariableKind
 from ...core.tracer import Tracer
 from ...variables import BoxedVariable, Source, Variable

@@ -11,8 +11,8 @@ import torch._functorch.eager_transforms
 
 from ...core.bytecode import frames
 from ...core.errors import UnsupportedCall, UnsupportedValue
+from ...core.heap import reads
 from ...core.protocol import attributes, calls, folding, imports
-from ...core.state import reads
 from ...core.tables import ModelTable, VariableKind
 from ...core.tracer import Tracer
 from ...variables import ConstantVariable, ObjectVariable, Source, Variable

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 
 from ...core.errors import Unsupported
+from ...core.heap import reads
+from ...core.heap.journal import will_mutate
+from ...core.heap.writes import Knowledge
+from ...core.ir import metadata
 from ...core.protocol import attributes, calls, exceptions, folding, iteration, operators
-from ...core.state import reads
-from ...core.state.writes import will_mutate
+from ...core.recording import eager_only, emit, opaque_input
+from ...core.sizes import shapes
 from ...core.tables import ModelTable, VariableKind
-from ...core.tensors import inputs, metadata
-from ...core.tensors.graph import emit
 from ...core.tracer import Tracer
 from ...variables import ClassVariable, ObjectVariable, TensorVariable, TupleVariable, Variable
 from ...variables.values import FALSE, NONE
@@ -112,15 +114,11 @@ def _make_subclass(
         raise Unsupported(f"A tensor of the subclass {cls.real.__name__} is made.", "Use a plain tensor.")
     made = calls.call_method(t, data, "detach")
     assert isinstance(made, TensorVariable)
-    if not t.options.eager and operators.truth(t, require_grad):
-        raise Unsupported(
-            "A Parameter is made inside the function, which only the eager backend can do.",
-            "Make it in __init__.",
-        )
-    if t.options.eager:
-        made.node.run = _parameter
-        if operators.truth(t, require_grad):
-            calls.call_method(t, made, "requires_grad_")
+    made.node.run = _parameter
+    if operators.truth(t, require_grad):
+        reason = "A Parameter is made inside the function, which only the eager backend can do."
+        eager_only(t, Unsupported(reason, "Make it in __init__."))
+        calls.call_method(t, made, "requires_grad_")
     made.cls = torch.nn.Parameter
     return made
 
@@ -129,6 +127,7 @@ def _parameter(data: torch.Tensor) -> torch.Tensor:
     return torch.nn.Parameter(data.detach(), requires_grad=False)
 
 
+TENSORS_ON: Knowledge[list[Variable]] = Knowledge(lambda t: [])  # Those made on the data of an outside array.
 _from_inside_array = operation(torch.from_numpy, "from_numpy")
 
 
@@ -142,8 +141,8 @@ def _from_numpy(t: Tracer, array: Variable, /) -> Variable:
         )
     if array.cls.__name__ != "ndarray":
         raise exceptions.error(t, TypeError, f"expected np.ndarray (got {attributes.type_name(array)})")
-    t.memo["shares memory", array] = True
-    return calls.call_method(t, reads.query(t, torch.from_numpy, array), "detach")
+    TENSORS_ON.of(t, array).append(tensor := reads.query(t, torch.from_numpy, array))
+    return calls.call_method(t, tensor, "detach")
 
 
 def _settings(lazy: torch.Tensor) -> tuple[Any, ...]:
@@ -160,8 +159,10 @@ def _materialize(
     t: Tracer, self: TensorVariable, /, shape: Variable, device: Variable = NONE, dtype: Variable = NONE
 ) -> None:
     """A lazy module's parameter gets its shape when the graph runs, like any other write to a tensor."""
-    if self.source is None or not t.options.eager or t.scope is not None:
-        raise Unsupported("A lazy parameter is materialised.", "Run the module once before tracing it.")
+    refusal = Unsupported("A lazy parameter is materialised.", "Run the module once before tracing it.")
+    if self.source is None or t.recording.in_subgraph:
+        raise refusal
+    eager_only(t, refusal)
     own_dtype, own_device, requires_grad = iteration.unpack(t, reads.query(t, _settings, self))
     options = {
         "dtype": own_dtype if operators.is_none(dtype) else dtype,
@@ -169,8 +170,8 @@ def _materialize(
     }
     like: Any = calls.call(t, reads.read_fixed(t, torch.empty), [shape], options)
     will_mutate(t, self)
-    self.meta = metadata.changed(t, like.meta, requires_grad=operators.truth(t, requires_grad))
-    self.node = emit(t, _materialized, inputs.opaque_input(t, self), like.node, value=self.meta)
+    self.meta = shapes.changed(t, like.meta, requires_grad=operators.truth(t, requires_grad))
+    self.node = emit(t, _materialized, opaque_input(t, self), like.node, value=self.meta)
     self.node.writes, self.storage = (self.node,), metadata.Storage()
     self.cls = self.cls.cls_to_become  # type: ignore[attr-defined]
 

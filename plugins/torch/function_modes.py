@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
 from ...core.errors import Unsupported
-from ...core.protocol import attributes, calls, folding
-from ...core.state import collections, reads
+from ...core.heap import reads
+from ...core.protocol import attributes, calls, collections, folding
 from ...core.tensors import inputs
 from ...core.tracer import Tracer
 from ...variables import TensorVariable, Variable
@@ -71,8 +71,8 @@ def dispatch(
     kwargs: dict[str, Variable],
 ) -> Variable:
     """Give a call to the innermost mode, which is off while it runs."""
-    passed, modes = _as_torch_passes_it(t, function, args, kwargs), t.function_modes
-    t.function_modes = modes[:-1] if passed else []
+    passed, modes = _as_torch_passes_it(t, function, args, kwargs), t.recording.function_modes
+    t.recording.function_modes = modes[:-1] if passed else ()
     try:
         result = (
             calls.call_method(t, modes[-1], "__torch_function__", *passed)
@@ -80,7 +80,7 @@ def dispatch(
             else beneath(t, *args, **kwargs)
         )
     finally:
-        t.function_modes = modes
+        t.recording.function_modes = modes
     if passed and result.cls is type(NotImplemented):
         raise Unsupported("A TorchFunctionMode returns NotImplemented.")
     return result
@@ -88,7 +88,11 @@ def dispatch(
 
 def through_modes(function: Any, model: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Any:
-        return dispatch(t, function, model, args, kwargs) if t.function_modes else model(t, *args, **kwargs)
+        return (
+            dispatch(t, function, model, args, kwargs)
+            if t.recording.function_modes
+            else model(t, *args, **kwargs)
+        )
 
     return guarded
 

@@ -10,12 +10,17 @@ import torch
 from torch.nn import attention
 
 from ...core.errors import SideEffect, Unsupported
+from ...core.heap import reads
+from ...core.heap.writes import Note
+from ...core.ir import modes
+from ...core.ir.graph import Node
+from ...core.ir.modes import Modes
 from ...core.protocol import attributes, calls, exceptions, folding, iteration, operators
-from ...core.state import reads
+from ...core.recording import eager_only
 from ...core.tables import ModelTable, VariableKind
-from ...core.tensors import modes
+from ...core.tensors import regions
 from ...core.tracer import Tracer
-from ...variables import ConstantVariable, ConstDictVariable, Variable
+from ...variables import ConstantVariable, ConstDictVariable, ObjectVariable, Variable
 from ...variables.values import FALSE, NONE
 from .function_modes import DefaultDevice
 
@@ -38,7 +43,7 @@ _READERS = (
 
 def _querying(function: Callable[..., Any]) -> Callable[..., Variable]:
     def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
-        if t.modes.attention and "sdp" in function.__name__:
+        if t.recording.modes.attention and "sdp" in function.__name__:
             raise Unsupported("The attention kernels are asked about inside an `sdpa_kernel` region.")
         values = [folding.to_python(t, arg) for arg in (*args, *kwargs.values())]
         folding.Bridge(t).run(function, *values)
@@ -68,9 +73,9 @@ for _function in (
     torch.accelerator.is_available,
 ):
     table.add(_function, _querying(_function))
-table.add(_C.is_grad_enabled, lambda t: ConstantVariable(t.modes.grad))
-table.add(_C.is_inference_mode_enabled, lambda t: ConstantVariable(t.modes.inference))
-table.add(_C.get_default_dtype, lambda t: ConstantVariable(t.modes.ambient[2]))
+table.add(_C.is_grad_enabled, lambda t: ConstantVariable(t.recording.modes.grad))
+table.add(_C.is_inference_mode_enabled, lambda t: ConstantVariable(t.recording.modes.inference))
+table.add(_C.get_default_dtype, lambda t: ConstantVariable(t.recording.modes.ambient[2]))
 table.model(_C._get_tracing_state)(lambda t: NONE)
 table.model(_C._is_tracing, _C._are_functorch_transforms_active)(
     lambda t: FALSE
@@ -86,26 +91,31 @@ def _set_grad_enabled(t: Tracer, /, enabled: Variable) -> None:
             "set_grad_enabled(): argument 'enabled' (position 1) must be "
             f"bool, not {attributes.type_name(enabled)}",
         )
-    modes.switch_grad(t, operators.truth(t, enabled))
+    regions.switch_grad(t, operators.truth(t, enabled))
+
+
+_ENTERED: Note[tuple[tuple[Node, Modes], ...]] = Note(())  # Of a context manager.
 
 
 def _add_region(
     cls: Any, enter: Any, arguments: tuple[str, ...], result: Callable[[Variable], Variable]
 ) -> None:
     @table.model(cls.__enter__)
-    def enter_region(t: Tracer, self: Variable, /) -> Variable:
+    def enter_region(t: Tracer, self: ObjectVariable, /) -> Variable:
         values = [folding.to_python(t, attributes.get(t, self, name)) for name in arguments]
-        t.memo.setdefault(("entered", self), []).append(modes.enter_region(t, enter, *values))
+        _ENTERED.set(t, (*_ENTERED.get(t, self), regions.enter_region(t, enter, *values)), self)
         return result(self)
 
     @table.model(cls.__exit__)
-    def exit_region(t: Tracer, self: Variable, /, *exception: Variable) -> None:
-        if not t.memo.get(("entered", self)):
+    def exit_region(t: Tracer, self: ObjectVariable, /, *exception: Variable) -> None:
+        entered = _ENTERED.get(t, self)
+        if not entered:
             raise SideEffect(
                 f"A `{cls.__name__}` region is left that was entered outside the trace.",
                 "Use a `with` block.",
             )
-        modes.exit_region(t, *t.memo["entered", self].pop())
+        _ENTERED.set(t, entered[:-1], self)
+        regions.exit_region(t, *entered[-1])
 
 
 _add_region(
@@ -129,10 +139,9 @@ class _SdpaKernel:
 
 @table.model(attention.sdpa_kernel)
 def _sdpa_kernel(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
-    if not t.options.eager:
-        raise Unsupported(
-            "`sdpa_kernel` is entered inside a graph for a compiler.", "Enter it around the call."
-        )
+    eager_only(
+        t, Unsupported("`sdpa_kernel` is entered inside a graph for a compiler.", "Enter it around the call.")
+    )
     return calls.call(t, reads.read_fixed(t, _SdpaKernel), list(args), kwargs)
 
 
@@ -149,7 +158,7 @@ def _add_autocast_query(function: Any, position: int, fixed_device: str | None) 
     @table.model(function)
     def model(t: Tracer, /, device_type: Variable | None = None) -> Variable:
         device = folding.scalar(t, device_type) if device_type else fixed_device
-        for region in reversed(t.modes.autocast):
+        for region in reversed(t.recording.modes.autocast):
             if device is None or region[0] == device:
                 return ConstantVariable(region[position])
         return _querying(function)(t, *([device_type] if device_type else []))
@@ -168,14 +177,14 @@ table.polyfill(_C._is_any_autocast_enabled)(
 
 @table.model(_C._push_on_torch_function_stack)
 def _push_mode(t: Tracer, mode: Variable, /) -> None:
-    t.function_modes = [*t.function_modes, mode]
+    t.recording.function_modes = (*t.recording.function_modes, mode)
 
 
 @table.model(_C._pop_torch_function_stack)
 def _pop_mode(t: Tracer) -> Variable:
-    if not t.function_modes:
+    if not t.recording.function_modes:
         raise Unsupported("A TorchFunctionMode is left that was entered outside the trace.")
-    *t.function_modes, mode = t.function_modes
+    mode, t.recording.function_modes = t.recording.function_modes[-1], t.recording.function_modes[:-1]
     return mode
 
 
@@ -185,17 +194,17 @@ table.add(
 table.add(torch.device.__exit__, lambda t, self, /, *exception: _pop_mode(t) and None)
 table.add(
     _C._len_torch_function_stack,
-    lambda t: ConstantVariable(len(t.modes.ambient[4] or ()) + len(t.function_modes)),
+    lambda t: ConstantVariable(len(t.recording.modes.ambient[4] or ()) + len(t.recording.function_modes)),
 )
 table.add(
     _C._is_torch_function_mode_enabled,
-    lambda t: ConstantVariable(bool(t.modes.ambient[4] or t.function_modes)),
+    lambda t: ConstantVariable(bool(t.recording.modes.ambient[4] or t.recording.function_modes)),
 )
 
 
 @table.model(torch.get_default_device)
 def _default_device(t: Tracer) -> Variable:
-    devices = [mode for mode in t.function_modes if mode.cls is DefaultDevice]
+    devices = [mode for mode in t.recording.function_modes if mode.cls is DefaultDevice]
     return attributes.get(t, devices[-1], "device") if devices else reads.query(t, torch.get_default_device)
 
 
@@ -204,7 +213,7 @@ def _overrides_torch(t: Tracer, /, *args: Variable) -> Variable:
     for arg in args:
         if not issubclass(arg.cls, torch.Tensor) and attributes.lookup(t, arg.cls, "__torch_function__"):
             raise Unsupported(f"A {arg.cls.__name__} takes over torch's functions with `__torch_function__`.")
-    if any(mode.cls is not DefaultDevice for mode in t.function_modes):
+    if any(mode.cls is not DefaultDevice for mode in t.recording.function_modes):
         raise Unsupported(
             "Under a TorchFunctionMode, a function that is not one of "
             "torch's operations asks to be overridden."

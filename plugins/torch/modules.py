@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from ...core.bytecode import frames, interpreter
-from ...core.protocol import attributes, calls
-from ...core.state import dicts, reads
+from ...core.heap import reads
+from ...core.protocol import attributes, calls, dicts
 from ...core.tables import ModelTable
 from ...core.tracer import Tracer
 from ...variables import ConstantVariable, MethodVariable, UserFunctionVariable, Variable
@@ -34,7 +34,7 @@ _FORWARD_CALL = next(
 
 def _original(t: Tracer, function: Any) -> tuple[UserFunctionVariable, bool]:
     """The function's Variable, and whether its code is still what torch gave it."""
-    variable: Any = t.outside.get(id(function)) or reads.read_fixed(t, function)
+    variable: Any = t.heap.outside.get(id(function)) or reads.read_fixed(t, function)
     return variable, (variable.code or frames.prepare(t, variable)).real is _CODES[function]
 
 
@@ -70,7 +70,7 @@ def _call(t: Tracer, self: Variable, /, *args: Variable, **kwargs: Variable) -> 
         if (
             attributes.generic_get(t, kind, self, "_compiled_call_impl") is NONE
             and type(method) is MethodVariable
-            and method.function is t.outside.get(id(_INNER))
+            and method.function is t.heap.outside.get(id(_INNER))
             and method.receiver is self
             and _original(t, _INNER)[1]
             and _all_empty(t, [attributes.generic_get(t, kind, self, name) for name in _HOOKS])

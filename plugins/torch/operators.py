@@ -11,11 +11,14 @@ import torch
 
 from ...core.bytecode import frames
 from ...core.errors import DataDependent, UnsupportedCall, UnsupportedOperation
+from ...core.heap import reads
+from ...core.heap.identity import ask_which
 from ...core.protocol import attributes, calls
 from ...core.protocol.operators import BINARY, COMPARISONS
-from ...core.state import reads
-from ...core.tensors import inputs, shapes
-from ...core.tensors.operations import NotAnOperand, call_operation
+from ...core.sizes import shapes
+from ...core.tensors import inputs
+from ...core.tensors.operands import NotAnOperand
+from ...core.tensors.operations import call_operation
 from ...core.tracer import Tracer
 from ...variables import ConstantVariable, ObjectVariable, TensorVariable, Variable
 from ...variables.values import NOT_IMPLEMENTED
@@ -93,7 +96,7 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
     ordinary = not (is_python or query or symbol or name in _BEYOND_A_GRAPH or name.startswith("squeeze"))
 
     def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
-        if t.function_modes:
+        if t.recording.function_modes:
             return function_modes.dispatch(t, function, model, args, kwargs)
         if not ordinary:
             if name in _BEYOND_A_GRAPH:
@@ -105,7 +108,7 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
                 require_known_layout(t, args[0])
             elif name.startswith("squeeze"):
                 _decide_ones(t, args, kwargs)
-            if is_python and t.frame is None:
+            if is_python and t.thread.frame is None:
                 return frames.inline(t, reads.read_fixed(t, function), list(args), kwargs)  # type: ignore[arg-type]
         try:
             if symbol is not None and not kwargs and (not reflected or type(args[-1]) is not TensorVariable):
@@ -155,8 +158,10 @@ def require_known_layout(t: Tracer, tensor: Variable) -> None:
     if isinstance(tensor, TensorVariable):
         meta = inputs.meta_of(t, tensor)
         if meta.vague:
-            raise DataDependent(
-                "The strides of this tensor depend on the data.", "Call .contiguous() without asking first."
+            ask_which(
+                tensor,
+                "The strides of this tensor depend on the data.",
+                "Call .contiguous() without asking first.",
             )
         if meta.symbolic:
             shapes.of(t).require_honest_strides(meta)

@@ -10,9 +10,10 @@ import torch
 
 from ...core.control import checks
 from ...core.errors import DataDependent
-from ...core.protocol import calls, folding, operators
+from ...core.ir import metadata
+from ...core.protocol import calls, folding, numbers, operators
 from ...core.tables import ModelTable
-from ...core.tensors import constants, inference, metadata, numbers
+from ...core.tensors import constants, inference
 from ...core.tensors.inputs import meta_of
 from ...core.tracer import Tracer
 from ...variables import ConstantVariable, TensorVariable, Variable

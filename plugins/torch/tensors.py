@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from ...core.errors import DataDependent, Unsupported, UnsupportedCall, refuse
-from ...core.protocol import calls, exceptions, keys, operators
-from ...core.state import reads
-from ...core.state.writes import write_slot
+from ...core.bytecode import frames
+from ...core.errors import Unsupported, UnsupportedCall, refuse
+from ...core.heap import reads
+from ...core.heap.identity import ask_which
+from ...core.heap.writes import write_slot
+from ...core.ir import metadata
+from ...core.protocol import calls, exceptions, keys, numbers, operators
+from ...core.recording import eager_only, emit
+from ...core.sizes import shapes
 from ...core.tables import Field, ModelTable
-from ...core.tensors import metadata, numbers, operations
-from ...core.tensors.graph import emit
+from ...core.tensors import operations
 from ...core.tensors.inputs import meta_of
+from ...core.tensors.operands import runtime_text
 from ...core.tensors.operations import call_operation
 from ...core.tracer import Tracer
-from ...variables import ConstantVariable, ObjectVariable, TensorVariable, TupleVariable, Variable
+from ...variables import (
+    ConstantVariable,
+    ObjectVariable,
+    TensorVariable,
+    TupleVariable,
+    UserFunctionVariable,
+    Variable,
+)
 from ...variables.values import NONE
+from ..python.ranges import counting
 from .function_modes import through_modes
 from .operators import operation, require_known_layout
 
@@ -77,7 +91,7 @@ _any_size = operation(Base.size, "size", method=True)
 
 @table.model(Base.size)
 def _size(t: Tracer, self: TensorVariable, /, *args: Variable, **kwargs: Variable) -> Variable:
-    if not (kwargs or t.function_modes):
+    if not (kwargs or t.recording.function_modes):
         shape = meta_of(t, self).shape
         if not args:
             return shape_of(t, self)
@@ -97,7 +111,7 @@ _add_method(Base.dim, lambda t, self, /: ConstantVariable(len(meta_of(t, self).s
 def _certain_meta(t: Tracer, tensor: TensorVariable) -> metadata.TensorMeta:
     meta = meta_of(t, tensor)
     if meta.vague and meta.requires_grad:
-        raise DataDependent("Whether this tensor requires grad depends on the branch that runs.")
+        ask_which(tensor, "Whether this tensor requires grad depends on the branch that runs.")
     return meta
 
 
@@ -106,7 +120,7 @@ def _from_outside(t: Tracer, tensor: TensorVariable) -> bool:
     return (
         tensor.source is not None
         and meta_of(t, tensor).requires_grad == tensor.real.requires_grad
-        and id(tensor) not in t.mutated
+        and id(tensor) not in t.heap.mutated
     )
 
 
@@ -149,17 +163,19 @@ def _set_grad(t: Tracer, tensor: TensorVariable, value: Variable | None) -> None
 def _set_data(t: Tracer, tensor: TensorVariable, value: Variable | None) -> None:
     if value is tensor:
         return
-    if not (isinstance(value, TensorVariable) and t.options.eager and t.scope is None):
-        raise Unsupported(
-            "`.data` is assigned to.", "Write in place instead: `with torch.no_grad(): x.copy_(y)`."
-        )
+    refusal = Unsupported(
+        "`.data` is assigned to.", "Write in place instead: `with torch.no_grad(): x.copy_(y)`."
+    )
+    if not isinstance(value, TensorVariable) or t.recording.in_subgraph:
+        raise refusal
+    eager_only(t, refusal)
     old, new = meta_of(t, tensor), meta_of(t, value)
     if old.device.type != new.device.type or old.layout is not new.layout:
         raise Unsupported("`.data` is given a tensor of another kind.")
     node = emit(t, setattr, tensor.node, "data", value.node)
     node.writes, tensor.storage.constant, value.storage.constant = (tensor.node,), False, False
     operations.set_meta(
-        t, tensor, metadata.changed(t, new, requires_grad=old.requires_grad, is_leaf=old.is_leaf)
+        t, tensor, shapes.changed(t, new, requires_grad=old.requires_grad, is_leaf=old.is_leaf)
     )
     tensor.storage = value.storage
 
@@ -211,6 +227,18 @@ def _length(t: Tracer, self: TensorVariable, /) -> Variable:
     return numbers.from_symbolic(t, shape[0])
 
 
+def _rows(tensor: torch.Tensor) -> Any:
+    return counting(0, tensor.shape[0], 1, functools.partial(tensor.select, 0))
+
+
+@table.model(Tensor.__iter__)
+def _iterate(t: Tracer, self: TensorVariable, /) -> Variable:
+    length = next(iter(meta_of(t, self).shape), 0)
+    if type(length) is not int and length.node.expr.free_symbols and not length.node.has_hint():
+        return calls.call_real(t, _rows, self)
+    return frames.inline(t, cast(UserFunctionVariable, reads.read_fixed(t, Tensor.__iter__)), [self], {})
+
+
 @table.model(Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 def _backward(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
     hint = (
@@ -237,7 +265,7 @@ def _deep_copy(self: Any, memo: dict[int, Any], /) -> Any:
 
 def _add_text(method: Any, function: Callable[..., str]) -> None:
     def model(t: Tracer, self: TensorVariable, /, *args: Variable) -> Variable:
-        return numbers.runtime_text(t, function, self, *args)
+        return runtime_text(t, function, self, *args)
 
     table.add(method, model)
 

@@ -1,0 +1,159 @@
+"""Running an instruction that may meet a value which depends on an earlier branch.
+
+The instruction runs under a checkpoint. If it asks for a case, it is undone, and the frame forks on the
+test of that earlier branch. In each side the test is a known fact, so the value is replaced by its case.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any, cast
+
+import attrs
+
+from ...variables import (
+    ConstantVariable,
+    MethodVariable,
+    ObjectVariable,
+    SliceVariable,
+    SymNumberVariable,
+    TensorVariable,
+    Variable,
+)
+from ...variables.choices import NeedsCase, is_undecided
+from ..bytecode.decoder import Instruction
+from ..errors import DataDependent
+from ..heap import images
+from ..heap.journal import rewrite
+from ..ir import assertions
+from ..ir.graph import Node
+from ..protocol import numbers
+from ..sizes import shapes
+from . import branches, checks
+from .states import Path, Yields
+
+if TYPE_CHECKING:
+    from ..bytecode.frames import Frame
+    from ..tracer import Tracer
+
+
+def step(t: Tracer, f: Frame, inst: Instruction) -> Instruction:
+    """Run `inst`, and give the instruction to go on from."""
+    journal, paths = t.journal, t.paths
+    while True:
+        before, mark, facts = Path.here(t, f, inst), t.recording.mark(), len(paths.facts)
+        began = journal.checkpoint().floor
+        paths.steps.append(began)
+        try:
+            following: Instruction = inst.run(t, f, f.stack, inst.arg) or inst.next
+        except NeedsCase as asked:
+            need = asked.with_traceback(None)
+        except BaseException:
+            journal.commit()
+            raise
+        else:
+            journal.commit()
+            return following
+        finally:
+            paths.steps.pop()
+        journal.rollback(t)
+        before.enter(t, f)
+        f.inst, t.inference.evaluator = inst, None
+        checks.forget_facts(t, facts)
+        dropped = t.recording.drop_since(mark)
+        tensor = need.test.read_from
+        lost = not _outlives(t, need.test, began, dropped)
+        if lost and tensor is not None and tensor.born < began and not dropped[:-1]:
+            return _read_ahead(t, f, inst, tensor, need.test.cls)
+        # What a dropped check has taught the algebra cannot be taken back.
+        if lost or any(node.run in (assertions.holds, assertions.check) for node in dropped):
+            raise need.refusal
+        if need.at_most is not None or need.test not in paths.facts:
+            return _fork(t, f, need)
+        if need.subject is None or not _resolve(t, f, need.subject, paths.facts[need.test]):
+            raise need.refusal
+
+
+def _outlives(t: Tracer, number: SymNumberVariable, began: int, dropped: list[Node]) -> bool:
+    """Whether the graph can still compute a number, now that the instruction has been undone."""
+    if number.born < began or number.symbolic is None or number.node is not None:
+        return number.born < began
+    state, expression = shapes.of(t), number.symbolic.node.expr
+    return state.is_bound(expression) and all(
+        state.nodes.get(symbol) not in dropped for symbol in expression.free_symbols
+    )
+
+
+def _read_ahead(t: Tracer, f: Frame, inst: Instruction, tensor: TensorVariable, cls: type) -> Instruction:
+    """The instruction needs the case of a number that it reads from a tensor, so that is read first."""
+    key = tensor, inst, len(t.recording.written)
+    if key in t.paths.read_ahead:
+        raise DataDependent(f"Python needs this {cls.__name__} now, but it depends on the data in a tensor.")
+    t.paths.read_ahead[key] = checks.read_scalar(t, tensor, cls)
+    try:
+        return step(t, f, inst)
+    finally:
+        del t.paths.read_ahead[key]
+
+
+def _fork(t: Tracer, f: Frame, need: NeedsCase) -> Instruction:
+    """An instruction further out gets the question instead, if this one cannot finish in every case."""
+    test, can_pass_on = need.test, bool(t.paths.steps) and t.paths.steps[-1] > need.test.born
+    if need.ends_loop:
+        if f.inst.name != "FOR_ITER":
+            raise need
+        t.paths.endless.add(f.stack[-1])
+    if need.at_most is not None:
+        test = cast(SymNumberVariable, numbers.apply(t, operator.le, test, ConstantVariable(need.at_most)))
+
+    def on_raise(exception: ObjectVariable) -> None:
+        if can_pass_on and not issubclass(exception.cls, NameError):  # A caller may catch it.
+            raise need
+
+    try:
+        return branches.by_cases(t, f, test, on_raise)
+    except Yields:
+        if can_pass_on:
+            raise need from None
+        raise
+
+
+def _resolve(t: Tracer, f: Frame, subject: Any, truth: bool) -> bool:
+    """Put the case of `subject` wherever this frame can find it. False if it is nowhere."""
+    t.paths.resolved.append(subject)
+    if issubclass(type(subject), ObjectVariable) and is_undecided(subject):
+        rewrite(t, subject, subject.undecided.given(truth))
+        return True
+    case = (subject.undecided if is_undecided(subject) else subject.cases).given(truth)
+
+    def replaced(part: Any) -> Any:
+        if type(part) is MethodVariable and subject in (part.function, part.receiver):
+            return MethodVariable(part.cls, replaced(part.function), replaced(part.receiver))
+        if type(part) is SliceVariable and subject in part.parts:
+            return SliceVariable(slice, tuple(map(replaced, part.parts)))
+        return case if part is subject else part
+
+    def may_hold(variable: Variable) -> bool:
+        return not is_undecided(variable) and (variable.source is None or id(variable) in t.heap.mutated)
+
+    here = Path.here(t, f, f.inst)
+    values = tuple(map(replaced, here.values))
+    found = values != here.values
+    attrs.evolve(here, values=values).enter(t, f)
+    roots = (
+        values,
+        f.function,
+        f.namespace,
+        t.heap.notes,
+        *t.heap.mutated.values(),
+        *t.heap.classes.values(),
+        *t.heap.private,
+    )
+    for holder in list(images.reachable(roots, may_hold)):
+        if may_hold(holder) and isinstance(holder, ObjectVariable):
+            image = images.capture(holder)
+            parts = list(map(replaced, image.parts))
+            if parts != image.parts:
+                rewrite(t, holder, image.with_parts(parts))
+                found = True
+    return found

@@ -1,0 +1,258 @@
+"""A loop whose number of rounds depends on the data, as one node.
+
+The caller has made sure of at least one round. The node carries whether another follows, the template's
+carries, and whatever the round's ways out of the loop hold. So the state after the loop is that of the last
+round's exits, with their nodes replaced by the loop's results.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
+
+import attrs
+import torch
+
+from ...variables import (
+    ChoiceVariable,
+    ConstantVariable,
+    SymNumberVariable,
+    TensorVariable,
+    TupleVariable,
+    Variable,
+)
+from ...variables.choices import Cases, alternatives, is_undecided
+from ...variables.containers import Run
+from ...variables.values import tick
+from ..bytecode.decoder import Instruction
+from ..errors import BranchMismatch, DataDependent, GraphFailed, Unsupported
+from ..heap import images
+from ..heap.identity import make_twins
+from ..heap.journal import Event, label_of
+from ..ir import metadata
+from ..ir.metadata import Storage
+from ..protocol import exceptions, numbers
+from ..recording import emit
+from ..sizes import shapes
+from ..tensors import lists
+from ..tensors.inputs import new_tensor
+from ..tensors.operands import call_node, lowered, select
+from ..tensors.operations import call_operation
+from . import checks, subgraphs
+from .alignment import is_same_image
+from .carries import Carry, Leaf, Size, Template, alternative_for
+from .matching import mismatch
+from .outlets import Outlet, stand_in
+from .sides import ControlFlow, Side, control_flow, trace_side
+from .states import Path
+from .subgraphs import Subgraph
+
+if TYPE_CHECKING:
+    from ..bytecode.frames import Frame
+    from ..tracer import Tracer
+
+
+_MOST_TRIALS = 16
+
+
+@attrs.define(eq=False)
+class Round:
+    """One trial of a loop's round."""
+
+    side: Side
+    operands: dict[tuple[Carry, int | None], Variable]  # By the alternative, or None for which one it is.
+
+    def back_at(self, head: Instruction) -> Path | None:
+        return next((path for path in self.side.paths if path.at is head), None)
+
+
+def roll(t: Tracer, f: Frame, head: Instruction, run: Callable[[Instruction], list[Path]]) -> list[Path]:
+    """The ways out of the loop at `head`, where the frame now is. `run(head)` traces one round."""
+    make_node, template = control_flow(t, "while"), Template(t, f, Path.here(t, f, head))
+    outer, samples, had_events = t.paths.round_began, None, False
+    try:
+        for trial in range(_MOST_TRIALS):
+            round_ = _trace_round(t, f, template, functools.partial(run, head))
+            again, had_events = round_.back_at(head), bool(round_.side.events)
+            if again is None and not trial:
+                return run(head)
+            if again is None:
+                reason = (
+                    round_.side.raised
+                    and f"A round of this loop raises {exceptions.describe(round_.side.raised)}"
+                )
+                raise Unsupported(reason or "The rounds of this loop cannot be told apart.")
+            before, samples = samples, _forms(t, template.runs)
+            if not template.widen(again) and (before == samples or not template.runs):
+                return _emit(t, make_node, template, round_, again)
+    except exceptions.Raised:
+        if t.paths.injected is not None and (template.images or had_events):
+            raise GraphFailed(
+                "The error is in a loop that changes Python state, in an unknown round."
+            ) from None
+        raise
+    finally:
+        t.paths.round_began = outer
+    raise BranchMismatch("What this loop carries keeps changing its form.")
+
+
+def _forms(t: Tracer, runs: list[Run]) -> list[set[str]]:
+    """What a round may assume of the items of growing lists, without the names of its own symbols."""
+
+    def form(item: Variable) -> str:
+        leaves = [
+            leaf
+            for leaf in images.reachable([item], lambda part: type(part) is TupleVariable)
+            if not is_undecided(leaf)
+        ]
+        metas = [getattr(leaf, "meta", None) for leaf in leaves]
+        layouts = [meta and (meta.strides, meta.requires_grad, meta.vague) for meta in metas]
+        return re.sub(r"\bu\d+", "u", f"{leaves}{list(map(str, metas))}{layouts}")
+
+    return [set(map(form, run.samples)) for run in runs]
+
+
+def _trace_round(t: Tracer, f: Frame, template: Template, run: Callable[[], list[Path]]) -> Round:
+    subgraph, operands = subgraphs.new_subgraph(t, "body_graph"), {}
+    template.began = t.paths.round_began = tick()
+    sizes: dict[Size, Any] = {}
+
+    def value_of(carry: Carry) -> Variable | None:
+        cases: list[Any] = list(carry.alternatives)
+        for index, leaf in enumerate(cases):
+            if type(leaf) is Leaf:
+                cases[index] = operands[carry, index] = _operand(t, subgraph, leaf, sizes)
+                if isinstance(cases[index], TensorVariable):
+                    starts = [case for _, case in alternatives(carry.start) if type(case) is TensorVariable]
+                    make_twins(cases[index], starts)
+        value: Variable | None = cases[-1]
+        if len(cases) > 1:
+            t.paths.expect_cases()
+            which = operands[carry, None] = subgraphs.add_operand(t, subgraph, ConstantVariable(0))
+            refusal = mismatch(t, "Two rounds of this loop", carry.name, *cases[:2])
+            for index in reversed(range(len(cases) - 1)):
+                test = numbers.apply(t, operator.eq, which, ConstantVariable(index))
+                value = ChoiceVariable(Cases(cast(SymNumberVariable, test), cases[index], value, refusal))
+        return value
+
+    def action() -> list[Path]:
+        subgraph._graph.add_input(None)  # Whether to go on, which only the loop's node reads.
+        remade = template.enter({carry: value_of(carry) for carry in template.carries()})
+        contents = {obj: images.capture(obj) for obj in remade}
+        paths = run()
+        for obj, image in contents.items():
+            # In the first round the program has the older object, which may have other names.
+            if not all(is_same_image(image, path.image_of(obj)) for path in paths):
+                raise BranchMismatch(f"A loop on a tensor's value both changes and replaces {label_of(obj)}.")
+        return paths
+
+    return Round(trace_side(t, f, subgraph, action), operands)
+
+
+def _operand(t: Tracer, subgraph: Subgraph, leaf: Leaf, sizes: dict[Size, Any]) -> Variable:
+    state = shapes.of(t)
+    if leaf.meta is None:
+        operand = subgraphs.add_operand(t, subgraph, leaf.sample)
+        if isinstance(operand, SymNumberVariable) and operand.cls is int:
+            state.restrict(operand.symbolic, leaf.low)
+        return operand
+    node, meta, shape = subgraph._graph.add_input(None), leaf.meta, list(leaf.meta.shape)
+    for axis, size in leaf.sizes.items():
+        if size not in sizes:
+            symbol = sizes[size] = state.unbacked_size()
+            state.restrict(symbol, size.low)
+            state.nodes[symbol.node.expr] = emit(t, "size", node, axis, value=symbol, pure=True)
+        shape[axis] = sizes[size]
+    if leaf.sizes:
+        meta = shapes.changed(t, meta, shape=shape, strides=metadata.contiguous_strides(shape))
+    operand = new_tensor(node, meta)
+    operand.ambiguous = True
+    return operand
+
+
+def _as_carried(
+    t: Tracer, carry: Carry, index: int | None, value: Variable | None, like: Variable
+) -> Variable:
+    """The part of `value` that one input of a round takes: an alternative, or the number of the present one."""
+    if type(value) is ChoiceVariable and isinstance(cases := value.undecided, Cases):
+        sides = [_as_carried(t, carry, index, cases.given(truth), like) for truth in (True, False)]
+        node = call_node(t, select, cases.test, *sides, pure=True)
+        node.elsewhere = cases.refusal
+        return (
+            subgraphs.result_like(t, node, like)
+            if not isinstance(like, TensorVariable)
+            else new_tensor(node, like.meta)
+        )
+    present = alternative_for(t, carry, value)
+    if index is None:
+        return ConstantVariable(present)
+    return cast(Variable, value) if present == index else stand_in(t, like)
+
+
+def _described(t: Tracer, value: Variable, like: Variable) -> Variable:
+    """`value` with the metadata of `like`, which fits it too. So a plugin finds the carries settled."""
+    if not isinstance(like, TensorVariable):
+        return value
+    return TensorVariable(torch.Tensor, lowered(t, value), like.meta, Storage())
+
+
+def _emit(t: Tracer, make_node: ControlFlow, template: Template, round_: Round, again: Path) -> list[Path]:
+    body, operands = round_.side.subgraph, round_.operands
+    exits = [path for path in round_.side.paths if path is not again]
+    if again.when is None:
+        raise DataDependent("This loop never ends once it has gone round.")
+    if len(exits) == 1:
+        exits = [attrs.evolve(exits[0], when=None)]
+    with subgraphs.extending(t, body):
+        flag = checks.as_flag(t, again.when.test, again.when.truth)
+        ends = [_as_carried(t, *key, key[0].end, like) for key, like in operands.items()]
+    _replay_each_round(t, round_.side, template.began)
+    outlet = Outlet(t, body, template.began, [flag, *ends])
+    for path in exits:
+        roots = path.values, path.when and path.when.test, *path.images.values()
+        outlet.take_out(outlet.reach([roots], path.images), path.images.values())
+    extra = outlet.leaves[1 + len(ends) :]
+    for leaf in extra:
+        body._graph.add_input(leaf.meta if isinstance(leaf, TensorVariable) else leaf.cls)
+    likes = [flag, *operands.values(), *extra]
+    starts = [
+        call_operation(t, torch.ones, [TupleVariable(tuple, ())], _flag_options(flag)),
+        *[_as_carried(t, *key, key[0].start, like) for key, like in operands.items()],
+        *[stand_in(t, leaf) for leaf in extra],
+    ]
+    body._graph.inputs[0].value = flag.meta
+    body.operands = [_described(t, *pair) for pair in zip(starts, likes)]
+    with subgraphs.extending(t, body):
+        body.outputs = [_described(t, *pair) for pair in zip(outlet.leaves, likes)]
+    body._paths = ["the loop's test", *[carry.name for carry, _ in operands], *["a value"] * len(extra)]
+    outlet.rebind(make_node(t, lambda carries: body, list(body.operands)))
+    for run in template.runs:
+        run.open = False
+    return exits
+
+
+def _flag_options(flag: TensorVariable) -> dict[str, Variable]:
+    return {"dtype": ConstantVariable(torch.bool), "device": ConstantVariable(flag.meta.device)}
+
+
+def _replay_each_round(t: Tracer, side: Side, began: int) -> None:
+    """The graph lists the events of each round with their arguments, and one event makes those calls."""
+    if not side.events:
+        return
+    due = lists.new_run(t, f"has the side effect: {side.events[0].text or 'use a cache'}")
+    t.paths.round_began = began
+    with subgraphs.extending(t, side.subgraph):
+        for event in side.events:
+            conditions = [(condition.test, condition.truth) for condition in event.when]
+            lists.append(t, due, (conditions, event.function, event.args))
+    text = ", ".join(dict.fromkeys(event.text for event in side.events if event.text))
+    t.journal.events.append(Event(_call_each, (due.items,), text and f"in each round, {text}"))
+
+
+def _call_each(due: list[tuple[Any, Callable[..., Any], tuple[Any, ...]]]) -> None:
+    for conditions, function, args in due:
+        if all(bool(test) is truth for test, truth in conditions):
+            function(*args)

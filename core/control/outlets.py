@@ -1,0 +1,173 @@
+"""Getting values out of a subgraph, although only some of its runs make them.
+
+The Variables stay as they are, but for their nodes, which become results of the subgraph's op. A run that
+does not make a value gives a stand-in, at which nothing looks.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import attrs
+import torch
+
+from ...variables import (
+    ConstantVariable,
+    ObjectVariable,
+    OpaqueVariable,
+    RuntimeTextVariable,
+    SymNumberVariable,
+    TensorVariable,
+    Variable,
+)
+from ..heap import images
+from ..heap.images import Image
+from ..ir import metadata
+from ..ir.graph import Node
+from ..ir.metadata import Storage, TensorMeta
+from ..protocol import numbers
+from ..recording import emit
+from ..sizes import shapes
+from ..tensors.inputs import new_tensor
+from ..tensors.operands import call_node, lowered
+from .subgraphs import Subgraph
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+
+@attrs.define(eq=False)
+class Outlet:
+    """`leaves` are the outputs of a subgraph, which grow as more is taken out."""
+
+    t: Tracer
+    subgraph: Subgraph
+    began: int
+    leaves: list[Variable]
+    _places: dict[Node, int] = attrs.Factory(dict)
+    _moved: dict[Any, int] = attrs.Factory(dict)  # The Variables whose node is in the subgraph.
+    _sizes: dict[Any, tuple[int, int, Any]] = attrs.Factory(dict)  # By symbol: the leaf, its axis, the size.
+    _symbols: dict[Any, int] = attrs.Factory(dict)
+    _formulas: list[SymNumberVariable] = attrs.Factory(list)
+
+    def __attrs_post_init__(self) -> None:
+        self._places = {
+            node: index for index, leaf in enumerate(self.leaves) if (node := getattr(leaf, "node", None))
+        }
+
+    def is_young(self, variable: Variable) -> bool:
+        """Whether it may hold something that the subgraph made."""
+        return (
+            not issubclass(type(variable), ObjectVariable | SymNumberVariable) or variable.born >= self.began
+        )  # type: ignore[attr-defined]
+
+    def reach(self, roots: Iterable[Any], overlay: Mapping[ObjectVariable, Image]) -> list[Variable]:
+        return [
+            variable
+            for variable in images.reachable(roots, self.is_young, overlay)
+            if self.is_young(variable)
+        ]
+
+    def take_out(self, variables: Iterable[Variable], changed: Iterable[Image] = ()) -> None:
+        for variable in variables:
+            kind = type(variable)
+            if issubclass(kind, TensorVariable):
+                self._tensor(variable)
+            elif kind is SymNumberVariable:
+                self._number(cast(SymNumberVariable, variable))
+            elif issubclass(kind, OpaqueVariable):
+                self._move(variable, cast(OpaqueVariable, variable))
+        for image in changed:
+            for meta in image.form:
+                if type(meta) is TensorMeta:
+                    self._take_symbols([*meta.shape, *meta.strides])
+
+    def _is_inside(self, node: Node | None) -> bool:
+        return node is not None and node.graph is self.subgraph._graph
+
+    def _move(
+        self, variable: Variable, leaf: TensorVariable | SymNumberVariable | OpaqueVariable
+    ) -> int | None:
+        if not self._is_inside(leaf.node):
+            return None
+        self._moved[variable] = self._place(leaf)
+        return self._moved[variable]
+
+    def _place(self, leaf: Any) -> int:
+        if leaf.node not in self._places:
+            self._places[leaf.node] = len(self.leaves)
+            self.leaves.append(leaf)
+        return self._places[leaf.node]
+
+    def _tensor(self, tensor: Any) -> None:
+        node, meta = (object.__getattribute__(tensor, name) for name in ("node", "meta"))
+        if not self._is_inside(node):
+            return
+        place = self._move(tensor, TensorVariable(torch.Tensor, node, meta or node.value, Storage()))
+        for axis, size in enumerate(meta.shape if meta else ()):
+            if type(size) is not int and self._is_inside(shapes.of(self.t).nodes.get(size.node.expr)):
+                self._sizes.setdefault(size.node.expr, (cast(int, place), axis, size))
+        self._take_symbols([*meta.shape, *meta.strides] if meta else [])
+
+    def _number(self, number: SymNumberVariable) -> None:
+        if number.symbolic is None:
+            self._move(number, number)
+        else:
+            self._take_symbols([number.symbolic])
+            if self._is_inside(number.node):
+                self._formulas.append(number)
+
+    def _take_symbols(self, numbers: list[Any]) -> None:
+        nodes = shapes.of(self.t).nodes
+        for number in numbers:
+            for symbol in (
+                () if type(number) is int else number.node._expr.free_symbols | number.node.expr.free_symbols
+            ):
+                if symbol not in self._sizes and self._is_inside(nodes.get(symbol)):
+                    self._symbols[symbol] = self._place(SymNumberVariable(int, node=nodes[symbol]))
+
+    def rebind(self, results: Sequence[Variable]) -> None:
+        """`results` are what the op gives for the leaves."""
+        t, symbols = self.t, shapes.of(self.t).nodes
+        for variable, place in self._moved.items():
+            variable.node = lowered(t, results[place])
+            if type(variable) in (SymNumberVariable, RuntimeTextVariable):
+                variable.recipe = None
+        for symbol, place in self._symbols.items():
+            symbols[symbol] = emit(
+                t, operator.pos, lowered(t, results[place]), value=symbols[symbol].value, pure=True
+            )
+        for symbol, (place, axis, size) in self._sizes.items():
+            symbols[symbol] = emit(t, "size", lowered(t, results[place]), axis, value=size, pure=True)
+        for number in self._formulas:
+            number.node = number.recipe = None
+
+
+def stand_in(t: Tracer, leaf: Variable) -> Variable:
+    """Something of the kind of `leaf` in the current graph. The eager backend spends nothing on it."""
+    if isinstance(leaf, OpaqueVariable):
+        return type(leaf)(leaf.cls, emit(t, leaf.cls, pure=True))
+    if not isinstance(leaf, TensorVariable):
+        return ConstantVariable(leaf.cls())
+    meta, state = leaf.meta, shapes.of(t)
+    # torch's operators take a size of 0 or 1 for a special case.
+    shape = [size if type(size) is int or state.is_bound(size.node.expr) else 2 for size in meta.shape]
+    sizes = [numbers.from_symbolic(t, size) for size in shape]
+    node = call_node(t, torch.zeros, sizes, kwargs={"dtype": meta.dtype, "device": meta.device}, pure=True)
+    node.run = _nothing
+    plain = {"requires_grad": False, "is_leaf": True, "vague": False}
+    return new_tensor(
+        node, shapes.changed(t, meta, shape=shape, strides=metadata.contiguous_strides(shape), **plain)
+    )
+
+
+def _nothing(sizes: list[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return _empty(len(sizes))
+
+
+@functools.cache
+def _empty(rank: int) -> torch.Tensor:
+    return torch.empty([0] * rank, device="cpu")

@@ -1,0 +1,1 @@
+"""Outside state and its changes: guarded reads, and the journal of writes."""

@@ -1,0 +1,50 @@
+"""Tensors that a branch or a loop has chosen, and that may therefore be one of several objects."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NoReturn
+
+from ...variables import TensorVariable, Variable
+from ...variables.choices import NeedsCase
+from ..errors import DataDependent
+
+
+def require_known_identity(value: Variable) -> None:
+    if isinstance(value, TensorVariable) and value.ambiguous:
+        ask_which(value, "Which object this tensor is depends on the branch that runs.", "Clone it first.")
+
+
+def ask_which(tensor: TensorVariable, reason: str, hint: str | None = None) -> NoReturn:
+    """Go on separately for each tensor that this one may be, or refuse if those are not known."""
+    refusal = DataDependent(reason, hint)
+    raise refusal if tensor.cases is None else NeedsCase(tensor.cases.test, refusal, tensor)
+
+
+def make_twins(chosen: TensorVariable, candidates: Iterable[TensorVariable]) -> None:
+    """Note that `chosen` may be one of `candidates`, or a view of the same tensor."""
+    chosen.ambiguous = True
+    for candidate in candidates:
+        for twin in filter(None, (candidate, candidate.base)):
+            chosen.twins += (twin,)
+            twin.twins += (chosen,)
+
+
+def twins_of(tensor: TensorVariable) -> list[TensorVariable]:
+    """Every other tensor that may be the same object."""
+    found, pending = {tensor: None}, [tensor]
+    while pending:
+        for twin in object.__getattribute__(pending.pop(), "twins"):
+            if twin not in found:
+                found[twin] = None
+                if object.__getattribute__(twin, "ambiguous"):  # Two that are certain are distinct.
+                    pending.append(twin)
+    return list(found)[1:]
+
+
+def require_known_class(value: Variable) -> None:
+    """A tensor that may be a Parameter or a plain one is otherwise traced as the plain one."""
+    if isinstance(value, TensorVariable) and any(
+        object.__getattribute__(twin, "cls") is not value.cls for twin in value.twins if value.ambiguous
+    ):
+        require_known_identity(value)

@@ -1,0 +1,141 @@
+"""The journal: every change to an older object can be undone, and told apart from the rest.
+
+Whoever is about to change a Variable calls `will_mutate`. Under a checkpoint, that saves an image of the
+object, once. Objects made since the checkpoint need no saving, since nothing older can reach them after a
+rollback.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from ...variables import ObjectVariable, Variable
+from ...variables.choices import Condition
+from ...variables.values import tick
+from ..errors import SideEffect
+from ..locations import Location
+from . import images
+from .images import Image
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+
+@attrs.frozen
+class Event:
+    """A call that is put off until the graph has run, such as a print."""
+
+    function: Callable[..., Any]
+    args: tuple[Variable, ...]
+    text: str
+    early: bool = False  # It must see outside state as it was before the call.
+    when: tuple[Condition, ...] = ()  # Outermost first.
+
+
+@attrs.frozen
+class Diff:
+    """What has happened since a checkpoint."""
+
+    images: dict[ObjectVariable, Image]
+    events: list[Event]
+
+
+@attrs.define(eq=False)
+class Checkpoint:
+    floor: int
+    event_count: int
+    saved: dict[ObjectVariable, tuple[Image, Location | None]] = attrs.Factory(dict)
+
+
+@attrs.frozen
+class Seal:
+    """A body that may have no effect on what was born before `floor`."""
+
+    what: str
+    floor: int
+
+
+@attrs.define(eq=False)
+class Journal:
+    floor: int = 1  # Objects born before this are older than the last checkpoint. Outside ones always are.
+    checkpoints: list[Checkpoint] = attrs.Factory(list)
+    events: list[Event] = attrs.Factory(list)
+    seal: Seal | None = None
+    rolled_back: bool = False
+
+    def checkpoint(self) -> Checkpoint:
+        """Each is ended by one `commit` or `rollback`, the latest first."""
+        self.floor = tick()
+        self.checkpoints.append(Checkpoint(self.floor, len(self.events)))
+        return self.checkpoints[-1]
+
+    def _close(self) -> Checkpoint:
+        closed = self.checkpoints.pop()
+        self.floor = self.checkpoints[-1].floor if self.checkpoints else 1
+        return closed
+
+    def save(self, t: Tracer, obj: ObjectVariable) -> None:
+        if self.checkpoints and obj not in (saved := self.checkpoints[-1].saved):
+            saved[obj] = images.capture(obj), t.location()
+
+    def diff(self) -> Diff:
+        latest = self.checkpoints[-1]
+        return Diff({obj: images.capture(obj) for obj in latest.saved}, self.events[latest.event_count :])
+
+    def commit(self) -> None:
+        """Keep the changes. The checkpoint before can still undo them."""
+        closed = self._close()
+        for obj, saved in closed.saved.items() if self.checkpoints else ():
+            if obj.born < self.floor:
+                self.checkpoints[-1].saved.setdefault(obj, saved)
+
+    def rollback(self, t: Tracer) -> None:
+        closed, self.rolled_back = self._close(), True
+        del self.events[closed.event_count :]
+        for obj, (image, _) in closed.saved.items():
+            images.restore(t, obj, image)
+
+
+def will_mutate(t: Tracer, variable: ObjectVariable) -> None:
+    journal = t.journal
+    if variable.born < journal.floor:
+        if variable.source is not None:
+            t.heap.mutated[id(variable)] = variable
+        journal.save(t, variable)
+
+
+def rewrite(t: Tracer, variable: ObjectVariable, image: Image) -> None:
+    """Give an object these contents, as a write like any other."""
+    will_mutate(t, variable)
+    t.journal.rolled_back = True
+    images.restore(t, variable, image)
+
+
+@contextlib.contextmanager
+def no_side_effects(t: Tracer, what: str, but: tuple[type, ...] = ()) -> Iterator[None]:
+    """Refuse if, on leaving, any object made before entering has changed. `what` names the region."""
+    journal = t.journal
+    checkpoint = journal.checkpoint()
+    outer, journal.seal = journal.seal, Seal(what, checkpoint.floor)
+    try:
+        yield
+    finally:
+        journal.seal = outer
+        journal.commit()
+    for variable, (before, location) in checkpoint.saved.items():
+        if not issubclass(type(variable), but) and images.has_changed(variable, before):
+            error = SideEffect(f"{what} changes {label_of(variable)}, which was made outside it.")
+            error.location = location
+            raise error
+
+
+def label_of(variable: ObjectVariable) -> str:
+    return (
+        f"`{variable.source}`"
+        if variable.source
+        else f"a {object.__getattribute__(variable, 'cls').__name__}"
+    )

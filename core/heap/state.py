@@ -1,0 +1,58 @@
+"""What a trace knows of the world outside it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from ...variables import ClassVariable, ConstDictVariable, ObjectVariable, Source, Variable
+from ...variables.values import IdVariable
+from ..ir.guards import Row, TensorRow, Test, equality_for
+
+
+@attrs.define(eq=False)
+class Heap:
+    """Tables are keyed by the id of a real object, except `hashed` and `mutated`, by that of its Variable."""
+
+    outside: dict[int, ObjectVariable] = attrs.Factory(dict)
+    classes: dict[int, ClassVariable] = attrs.Factory(dict)
+    fixed_namespaces: dict[int, ConstDictVariable] = attrs.Factory(dict)
+    hashed: dict[int, ObjectVariable] = attrs.Factory(dict)
+    mutated: dict[int, ObjectVariable] = attrs.Factory(dict)  # On any path, so perhaps with no net change.
+    queries: dict[tuple[Any, ...], Variable] = attrs.Factory(dict)
+    ids_as_keys: list[IdVariable] = attrs.Factory(list)
+    addressed: list[Variable] = attrs.Factory(list)  # Kept, so that no later Variable takes their address.
+    tuples_as_keys: dict[int, tuple[object, Variable]] = attrs.Factory(dict)
+    final_checks: list[Callable[[], None]] = attrs.Factory(list)
+    knowledge: dict[tuple[object, Variable], object] = attrs.Factory(dict)
+    private: list[ObjectVariable] = attrs.Factory(list)  # Containers that only a model holds.
+    notes: ObjectVariable = attrs.Factory(lambda: ObjectVariable(object))  # Those about the whole trace.
+
+
+@attrs.define(eq=False)
+class Guards:
+    """The conditions under which the trace is right. A rollback keeps them: they decided what was traced."""
+
+    _rows: list[Row] = attrs.Factory(list)
+    tensors: list[tuple[TensorRow, torch.Tensor]] = attrs.Factory(list)
+
+    @property
+    def rows(self) -> Sequence[Row]:
+        return self._rows
+
+    def add(self, source: Source | None, test: Test, expected: Any = None) -> None:
+        assert source is not None
+        self._rows.append((source, test, expected))
+
+    def add_tensor(self, row: TensorRow, real: torch.Tensor) -> None:
+        self.tensors.append((row, real))
+
+    def fix_value(self, variable: Variable, value: Any) -> None:
+        self.add(variable.source, equality_for(value), value)
+
+    def withdraw(self, source: Source | None, key: str) -> None:
+        """Forget that a namespace lacked `key`, which an import has added since."""
+        self._rows = [row for row in self._rows if not (row[0] is source and row[2] == key)]

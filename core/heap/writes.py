@@ -1,0 +1,149 @@
+"""Writes to C-level fields and to plugins' notes, and the net change of an outside object.
+
+Real objects are never touched: Variables change, and the net change is replayed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+
+import attrs
+
+from ...variables import (
+    CellVariable,
+    ConstantVariable,
+    ConstDictVariable,
+    IteratorVariable,
+    ListVariable,
+    ObjectVariable,
+    SetVariable,
+    Variable,
+)
+from ...variables.choices import is_undecided
+from ...variables.containers import Change, Part
+from ...variables.values import ABSENT, UNREAD
+from .identity import require_known_identity
+from .images import Private, unchanged
+from .journal import will_mutate
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+
+T = TypeVar("T")
+
+
+@attrs.frozen(eq=False)
+class Slot:
+    """State that is not an attribute, but is read and replayed like one.
+
+    `get` and `set` take the real object.
+    """
+
+    __name__: str = attrs.field(alias="name")
+    get: Callable[[Any], Any]
+    set: Callable[[Any, Any], Any] | None = None
+
+    def __get__(self, obj: object, owner: object = None) -> Any:
+        return self.get(obj)
+
+    def __set__(self, obj: object, value: object) -> None:
+        assert self.set is not None
+        self.set(obj, value)
+
+
+def write_slot(t: Tracer, obj: ObjectVariable, field: Any, value: Variable | None) -> None:
+    require_known_identity(obj)
+    will_mutate(t, obj)
+    if obj.slots is None:
+        obj.slots = {}
+    if obj.source is not None:
+        obj.original_slots = {field: obj.slots.get(field, UNREAD), **(obj.original_slots or {})}
+    obj.slots[field] = value or ABSENT
+
+
+@attrs.frozen(eq=False)
+class Note(Private, Generic[T]):
+    """What a model remembers about an object, or about the whole trace. It is journalled like a slot."""
+
+    default: T
+
+    def get(self, t: Tracer, about: ObjectVariable | None = None) -> T:
+        found = ((about or t.heap.notes).slots or {}).get(self, ABSENT)
+        if found is ABSENT:
+            return self.default
+        return cast(T, found.value if isinstance(found, Noted) else found)
+
+    def set(self, t: Tracer, value: T, about: ObjectVariable | None = None) -> None:
+        """A value that is not a Variable must be immutable, and hold none."""
+        obj = about or t.heap.notes
+        if obj.born < t.journal.floor:
+            t.journal.save(t, obj)
+        obj.slots = {**(obj.slots or {}), self: value if isinstance(value, Variable) else Noted(value)}
+
+
+@attrs.frozen(eq=False)
+class Knowledge(Generic[T]):
+    """What a model learns about an object that holds on every path, so that a rollback keeps it."""
+
+    initial: Callable[[Tracer], T]
+
+    def of(self, t: Tracer, about: ObjectVariable) -> T:
+        if (self, about) not in t.heap.knowledge:
+            t.heap.knowledge[self, about] = self.initial(t)
+        return cast(T, t.heap.knowledge[self, about])
+
+
+class Noted(ConstantVariable):
+    __slots__ = ()
+
+
+def changed_slots(obj: ObjectVariable) -> dict[Any, Variable]:
+    slots = {field: value for field, value in (obj.slots or {}).items() if not isinstance(field, Private)}
+    if obj.source is None:
+        return {field: value for field, value in slots.items() if value is not ABSENT}
+    originals = obj.original_slots or {}
+    return {
+        field: value
+        for field, value in slots.items()
+        if field in originals and not unchanged(originals[field], value)
+    }
+
+
+def changed_entries(mapping: ConstDictVariable) -> Iterator[tuple[Any, Variable, Change]]:
+    for key, change in (mapping.changes or {}).items():
+        value = (mapping.open_entries or {}).get(key) or mapping.entries.get(key, ABSENT)
+        if not unchanged(change.original, value) or (change.moved and value is not ABSENT):
+            yield key, value, change
+
+
+def changed_items(sequence: ListVariable) -> tuple[int | None, list[Part]]:
+    """How many items of an outside list stay (None for all), and what comes after them."""
+    if sequence.items is None:
+        return None if sequence.keeps_original else 0, sequence.appended or []
+    assert sequence.original is not None
+    items, kept = list(sequence.items), 0
+    for before, after in zip(sequence.original, items):
+        if not unchanged(before, after):
+            break
+        kept += 1
+    return None if kept == len(sequence.original) else kept, [*items[kept:]]
+
+
+def effects_on_objects(t: Tracer) -> bool:
+    """Whether any outside object is left other than it was."""
+    for obj in t.heap.mutated.values():
+        if is_undecided(obj) or changed_slots(obj) or (isinstance(obj, IteratorVariable) and obj.steps):
+            return True
+        if isinstance(obj, ConstDictVariable) and (obj.reordered or any(changed_entries(obj))):
+            return True
+        if isinstance(obj, ListVariable) and changed_items(obj) != (None, []):
+            return True
+        if isinstance(obj, SetVariable) and set(obj.members or ()) != set(obj.original or ()):
+            return True
+        if isinstance(obj, CellVariable) and not (
+            obj.content is obj.original or unchanged(obj.original, obj.content)
+        ):
+            return True
+    return False

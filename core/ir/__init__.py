@@ -1,0 +1,1 @@
+"""What a capture is made of, as plain data: nodes, guards, effects and segments."""

@@ -1,0 +1,152 @@
+"""The graph while tracing. Its nodes cost a tenth of fx's, which `lower/fx.py` makes from them on demand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+import torch
+
+from ..errors import Unsupported
+from ..locations import Location
+from .metadata import TensorMeta
+from .modes import Modes
+
+COND = torch.ops.higher_order.cond
+WHILE_LOOP = torch.ops.higher_order.while_loop
+
+# What is known of a result: its metadata, its symbol or its type. A constant stands for itself.
+Value: TypeAlias = (
+    "TensorMeta | torch.SymInt | torch.SymBool | torch.SymFloat | type | Sequence[Value] | float | None"
+)
+
+
+@attrs.define(eq=False, weakref_slot=False, repr=False)
+class Node:
+    """A call, or an input if it has no target. A string target is a method of the first argument."""
+
+    graph: Graph
+    target: Callable[..., Any] | str | None = None
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] | None = None
+    inputs: Sequence[Node] = ()  # The nodes among the arguments.
+    value: Value = None
+    location: Location | None = None
+    serial: int = -1
+    modes: Modes = attrs.field(default=None)  # An input has none.
+    run: Callable[..., Any] | None = None  # What our own executor calls instead of the target.
+    name: str | None = None
+    pure: bool = False  # It may be left out if its result is unused.
+    constant: bool = False  # Its result depends on no input.
+    writes: tuple[Node, ...] = ()
+    random: bool = False
+    after_effects: bool = False  # Python effects were due when it was reached.
+    # For targets other than our own executor: the refusal that they get, or what emits their form of it.
+    elsewhere: Exception | Callable[..., Any] | None = None
+
+    @property
+    def bodies(self) -> list[Graph]:
+        return [arg for arg in self.args if type(arg) is Graph]
+
+
+@attrs.define(eq=False, repr=False)
+class Graph:
+    parent: Graph | None = None
+    name: str = "forward"
+    inputs: list[Node] = attrs.Factory(list)
+    # A node of the parent, and the input that stands for it.
+    captured: dict[Node, Node] = attrs.Factory(dict)
+    nodes: list[Node] = attrs.Factory(list)
+    outputs: list[Any] = attrs.Factory(list)
+    numbers: dict[Any, Node] = attrs.Factory(dict)
+    single_output: bool = False
+    starts: dict[Node, Any] = attrs.Factory(dict)  # In a loop's body: what each input is in the first round.
+    mutates: bool = False  # It writes into a tensor that it did not make.
+
+    def add_input(self, value: Value, name: str | None = None) -> Node:
+        node = Node(self, value=value, name=name)
+        self.inputs.append(node)
+        return node
+
+    def local(self, node: Node) -> Node:
+        """`node` as this graph sees it. One from an enclosing graph is lifted to an input at each level."""
+        if node.graph is self:
+            return node
+        if self.parent is None:
+            raise Unsupported("A value that was computed inside a branch is used outside it.")
+        outer = self.parent.local(node)
+        if outer not in self.captured:
+            self.captured[outer] = Node(self, value=outer.value, name=outer.name)
+        return self.captured[outer]
+
+    def sees(self, node: Node) -> bool:
+        """Whether `node` is in this graph, or in one that encloses it."""
+        graph: Graph | None = self
+        while graph is not None and graph is not node.graph:
+            graph = graph.parent
+        return graph is not None
+
+    @property
+    def parameters(self) -> list[Node]:
+        return [*self.inputs, *self.captured.values()]
+
+    def live_nodes(self) -> list[Node]:
+        needed, kept = {output for output in self.outputs if type(output) is Node}, []
+        for node in reversed(self.nodes):
+            if not node.pure or node in needed:
+                needed.update(node.inputs)
+                kept.append(node)
+        return kept[::-1]
+
+    def used(self) -> set[Node]:
+        """The nodes and parameters that a node or an output reads."""
+        return {part for node in self.nodes for part in node.inputs} | {
+            part for part in self.outputs if type(part) is Node
+        }
+
+    def walk(self) -> Iterator[Node]:
+        """Every call, including those of subgraphs."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+
+def map_nodes(arg: Any, convert: Callable[[Any], Any]) -> Any:
+    """Apply `convert` to each Node and Graph in an argument."""
+    kind = type(arg)
+    if kind is Node or kind is Graph:
+        return convert(arg)
+    if kind is tuple or kind is list:
+        return kind([convert(part) if type(part) is Node else map_nodes(part, convert) for part in arg])
+    if kind is dict:
+        return {key: map_nodes(part, convert) for key, part in arg.items()}
+    if kind is slice:
+        return slice(*map_nodes((arg.start, arg.stop, arg.step), convert))
+    return arg
+
+
+def copy_nodes(source: Graph, target: Graph, known: dict[Node, Any]) -> list[Any]:
+    """Append a copy of each node to `target`, given what stands for the parameters. Gives the outputs."""
+
+    def convert(arg: Any) -> Any:
+        if type(arg) is Node:
+            return known[arg]
+        body = Graph(target, arg.name, single_output=arg.single_output, mutates=arg.mutates)
+        inner = {node: attrs.evolve(node, graph=body) for node in arg.parameters}
+        body.inputs = [inner[node] for node in arg.inputs]
+        body.captured = {known[outer]: inner[node] for outer, node in arg.captured.items()}
+        body.outputs = copy_nodes(arg, body, inner)
+        return body
+
+    def nodes(originals: Sequence[Node]) -> tuple[Node, ...]:
+        return tuple(known[node] for node in originals if type(known.get(node)) is Node)
+
+    for node in source.live_nodes():
+        args, kwargs = map_nodes((node.args, node.kwargs), convert)
+        known[node] = attrs.evolve(
+            node, graph=target, args=args, kwargs=kwargs, inputs=nodes(node.inputs), writes=nodes(node.writes)
+        )
+        target.nodes.append(known[node])
+    return [known[output] if type(output) is Node else output for output in source.outputs]

@@ -1,0 +1,83 @@
+"""What is known about a tensor without its data."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import attrs
+import torch
+
+_MOST_METAS = 50_000
+_static: dict[tuple[Any, ...], TensorMeta] = {}
+
+
+@attrs.frozen(eq=False)
+class TensorMeta:
+    """Interned, so that the memo's keys hash by identity. Sizes and strides are ints or SymInts."""
+
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    is_leaf: bool
+    layout: torch.layout = torch.strided
+    conj: bool = False
+    neg: bool = False
+    inference: bool = False
+    vague: bool = False  # Its strides and requires_grad are those of one branch out of several.
+    symbolic: bool = False
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.shape))}]"
+
+
+@attrs.define(eq=False, weakref_slot=False)
+class Storage:
+    """What the tensors that may share memory have in common."""
+
+    constant: bool = False
+    views: list[Any] | None = None
+    written: bool = False
+
+
+def intern_static(fields: tuple[Any, ...]) -> TensorMeta:
+    meta = _static.get(fields)
+    if meta is None:
+        if len(_static) >= _MOST_METAS:
+            _static.clear()
+        meta = _static[fields] = TensorMeta(*fields)
+    return meta
+
+
+def fields_of(tensor: torch.Tensor, vague: bool = False) -> tuple[Any, ...]:
+    layout = tensor.layout
+    strides = tensor.stride() if layout is torch.strided else ()
+    flags = tensor.is_conj(), tensor.is_neg(), tensor.is_inference(), vague
+    return (
+        tuple(tensor.shape),
+        strides,
+        tensor.dtype,
+        tensor.device,
+        tensor.requires_grad,
+        tensor.is_leaf,
+        layout,
+        *flags,
+    )
+
+
+def contiguous_strides(shape: Any) -> tuple[Any, ...]:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step = step * (max(size, 1) if type(size) is int else size)
+    return tuple(reversed(strides))
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+
+
+def numel(meta: TensorMeta) -> Any:
+    return math.prod(meta.shape)

@@ -1,0 +1,95 @@
+"""torch's thread-wide modes, and the calls with which a graph switches them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import torch
+from torch.utils._device import DeviceContext
+
+_C: Any = torch._C
+_AUTOCAST_DEVICES = "cpu", "cuda", "mps", "xpu"
+
+set_grad = _C._set_grad_enabled
+enter_autocast, exit_autocast = torch.amp._enter_autocast, torch.amp._exit_autocast  # type: ignore[attr-defined]
+enter_inference, exit_inference = (
+    torch.autograd.grad_mode._enter_inference_mode,
+    torch.autograd.grad_mode._exit_inference_mode,
+)
+
+
+class AttentionKernels:
+    """An entered `sdpa_kernel` region."""
+
+    def __init__(self, backends: Any, set_priority: bool) -> None:
+        from torch.nn.attention import sdpa_kernel
+
+        self.stack = contextlib.ExitStack()
+        self.stack.enter_context(sdpa_kernel(list(backends), set_priority))
+
+    def leave(self) -> None:
+        self.stack.close()
+
+
+SWITCHES: tuple[Any, ...] = set_grad, enter_autocast, exit_autocast, enter_inference, exit_inference
+SWITCHES += AttentionKernels, AttentionKernels.leave
+
+
+def autocast_state() -> tuple[tuple[str, bool, torch.dtype], ...]:
+    return tuple(
+        (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+        for device in _AUTOCAST_DEVICES
+    )
+
+
+def _function_modes() -> tuple[Any, ...]:
+    stack = [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+    return tuple(mode.device if type(mode) is DeviceContext else type(mode) for mode in stack)
+
+
+def torch_modes() -> tuple[Any, ...]:
+    """All that can change what a tensor operation gives.
+
+    It runs before every call, so the usual case is quick.
+    """
+    return (
+        _C.is_grad_enabled(),
+        _C.is_inference_mode_enabled(),
+        _C.get_default_dtype(),
+        _C._is_any_autocast_enabled() and autocast_state(),
+        _C._len_torch_function_stack() and _function_modes(),
+        _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or _C._is_tracing(),
+    )
+
+
+@attrs.frozen(eq=False)
+class Modes:
+    """Interned, so that identity is equality."""
+
+    ambient: tuple[Any, ...]
+    grad: bool
+    inference: bool
+    autocast: tuple[tuple[str, torch.dtype, bool, bool], ...] = ()  # The regions that the trace has entered.
+    attention: tuple[Any, ...] = ()
+
+    def changed(self, **changes: Any) -> Modes:
+        return intern_modes(*attrs.astuple(attrs.evolve(self, **changes), recurse=False))
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.inference != torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(self.inference))
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            if self.attention:
+                stack.callback(AttentionKernels(*self.attention).leave)
+            for device, dtype, enabled, _ in self.autocast:
+                stack.enter_context(torch.autocast(device, dtype, enabled, cache_enabled=False))
+            yield
+
+
+intern_modes = functools.lru_cache(maxsize=1024)(Modes)

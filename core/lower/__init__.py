@@ -1,0 +1,1 @@
+"""Making a finished trace fit for what will run it."""

@@ -1,0 +1,191 @@
+"""Our graph as a `torch.fx.GraphModule`."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import operator
+import re
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..ir.graph import Graph, Node, map_nodes
+from ..ir.metadata import TensorMeta
+from ..locations import Location
+from ..sizes.fakes import make_fake
+
+_LITERALS = (
+    type(None),
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    type(...),
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+    torch.Size,
+)
+
+
+def identifier(text: str) -> str:
+    name = re.sub(r"\W+", "_", text).strip("_") or "value"
+    return f"v_{name}" if name[0].isdigit() else name
+
+
+def module_path(source: Any) -> str:
+    """`self.layers[0].mlp` as `layers.0.mlp`."""
+    text = re.sub(r"\['?([^\]']*)'?\]", r".\1", str(source))
+    return text.partition(".")[2] if text.partition(".")[0] == "self" else text
+
+
+def fake_mode(shapes: Any) -> Any:
+    """A mode for the example values of one graph. It shares the capture's symbols."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    env = ShapeEnv() if shapes is None else shapes.env
+    return FakeTensorMode(shape_env=env, allow_non_fake_inputs=True, static_shapes=True)
+
+
+class Lowering:
+    """Makes fx nodes with their metadata. Subclasses change what a call becomes."""
+
+    value_key = "example_value"
+
+    def __init__(self, mode: Any) -> None:
+        self.mode = mode
+        self._stacks: dict[Location | None, dict[str, tuple[str, Any]]] = {None: {}}
+        self._traces: dict[Any, str] = {}
+        self._calls: collections.Counter[str] = collections.Counter()
+
+    def example(self, value: Any) -> Any:
+        if isinstance(value, TensorMeta):
+            return make_fake(self.mode, value)
+        if isinstance(value, tuple | list):
+            return type(value)(map(self.example, value))
+        if value is float or value is bool:
+            with self.mode.shape_env.ignore_fresh_unbacked_symbols():
+                return (
+                    self.mode.shape_env.create_unbacked_symfloat()
+                    if value is float
+                    else self.mode.shape_env.create_unbacked_symbool()
+                )
+        return value if isinstance(value, torch.SymInt | torch.SymBool | torch.SymFloat | int) else None
+
+    def module(self, graph: Graph, enclosing: tuple[Any, ...] = ()) -> fx.GraphModule:
+        root, result = torch.nn.Module(), fx.Graph()
+        values = {
+            node: self.placeholder(result, node, f"arg{index}") for index, node in enumerate(graph.parameters)
+        }
+        outputs = self.body(graph, root, result, values, enclosing)
+        result.output(outputs[0] if graph.single_output else tuple(outputs))
+        return fx.GraphModule(root, result)
+
+    def placeholder(self, result: fx.Graph, node: Node, default: str) -> fx.Node:
+        made = result.create_node("placeholder", identifier(node.name or default))
+        made.target = made.name  # Unique, and no keyword.
+        made.meta[self.value_key] = self.example(node.value)
+        return made
+
+    def body(
+        self,
+        graph: Graph,
+        root: torch.nn.Module,
+        result: fx.Graph,
+        values: dict[Node, Any],
+        enclosing: tuple[Any, ...],
+    ) -> list[Any]:
+        for node in graph.live_nodes():
+            name = identifier(
+                node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "call")
+            )
+            label = self.source_label(node.target)
+            last = next(reversed(result.nodes), None)
+            values[node] = self.lower(root, result, node, values, (*enclosing, (name, label)))
+            made = list(itertools.takewhile(functools.partial(operator.is_not, last), reversed(result.nodes)))
+            for part in made:
+                if part.op != "placeholder":
+                    part.meta["source_fn_stack"] = [*enclosing, (made[0].name, label)]
+                    part.meta["nn_module_stack"] = dict(self.module_stack(node.location))
+                    part.meta["stack_trace"] = self.stack_trace(node.location)
+        return map_nodes(graph.outputs, values.__getitem__)  # type: ignore[no-any-return]
+
+    def lower(
+        self,
+        root: torch.nn.Module,
+        result: fx.Graph,
+        node: Node,
+        values: dict[Node, Any],
+        stack: tuple[Any, ...],
+    ) -> Any:
+        def convert(arg: Any) -> Any:
+            return (
+                values[arg]
+                if type(arg) is Node
+                else self.attribute(root, result, arg.name, self.module(arg, stack))
+            )
+
+        args, kwargs = self.literals(root, result, map_nodes((node.args, node.kwargs or {}), convert))
+        made = result.create_node(
+            "call_method" if isinstance(node.target, str) else "call_function", node.target, args, kwargs
+        )
+        made.meta[self.value_key] = self.example(node.value)
+        return made
+
+    def attribute(self, root: torch.nn.Module, result: fx.Graph, name: str, value: Any) -> fx.Node:
+        name = f"{name}_{sum(key.rpartition('_')[0] == name for key in (*vars(root), *root._modules))}"
+        setattr(root, name, value)
+        return result.create_node("get_attr", name)
+
+    def literals(self, root: torch.nn.Module, result: fx.Graph, arg: Any) -> Any:
+        """fx writes constants with repr, so those that would not read back become attributes."""
+        if type(arg) in (tuple, list):
+            return type(arg)([self.literals(root, result, part) for part in arg])
+        if type(arg) is dict:
+            return {key: self.literals(root, result, part) for key, part in arg.items()}
+        if type(arg) in _LITERALS or isinstance(arg, fx.Node | slice | torch._ops.OperatorBase):
+            return arg
+        if type(arg).__module__ == "numpy" and not arg.shape:
+            return arg.item()
+        return list(arg) if type(arg) is range else self.attribute(root, result, "constant", arg)
+
+    def source_label(self, target: Any) -> Any:
+        return target
+
+    def stack_trace(self, location: Location | None) -> str:
+        """Formatted once for each chain of calls, and each place in it."""
+        if location is None:
+            return ""
+        if location not in self._traces:
+            key = location.code, location.offset
+            if key not in self._traces:
+                ours = location not in location.in_program()
+                self._traces[key] = "" if ours else Location(*key, None).stack_trace()
+            self._traces[location] = self.stack_trace(location.caller) + self._traces[key]
+        return self._traces[location]
+
+    def module_stack(self, location: Location | None) -> dict[str, tuple[str, Any]]:
+        pending = []
+        while location not in self._stacks:
+            assert location is not None
+            pending.append(location)
+            location = location.caller
+        stack = self._stacks[location]
+        for place in reversed(pending):
+            if place.owner is not None:
+                source, cls = place.owner
+                path = module_path(source) if source else cls.__name__
+                key = identifier(f"L__self__{path}") if path else "L__self__"
+                earlier, self._calls[path] = self._calls[path], self._calls[path] + 1
+                stack = {**stack, f"{key}@{earlier}" if earlier else key: (path, self.class_label(cls))}
+            self._stacks[place] = stack
+        return stack
+
+    def class_label(self, cls: type) -> Any:
+        return cls

@@ -1,0 +1,176 @@
+"""The pass for compilers and standalone graphs: what torch's operators would get wrong is corrected or refused.
+
+Tracing records what the program does. A node that needs more says so in `elsewhere`.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ...variables import Variable
+from ..control import subgraphs
+from ..errors import Unsupported
+from ..ir import modes
+from ..ir.graph import COND, WHILE_LOOP, Graph, Node, map_nodes
+from ..ir.metadata import TensorMeta
+from ..recording import adding_to
+from ..tensors.operands import lowered
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+
+def legalise(t: Tracer) -> None:
+    recording = t.recording
+    if recording.eager_only is not None:
+        raise recording.eager_only
+    final = recording.modes
+    _legalise(t, recording.root)
+    recording.modes = final
+    if recording.switched_modes and any(node.target in (COND, WHILE_LOOP) for node in recording.root.nodes):
+        _switch_gradients(recording.root, final.ambient[0], final.grad)
+
+
+def _legalise(t: Tracer, graph: Graph) -> None:
+    graph.outputs = _legalise_from(t, graph, 0, graph.outputs)
+
+
+def _legalise_from(t: Tracer, graph: Graph, start: int, outputs: list[Any]) -> list[Any]:
+    nodes, graph.nodes[start:] = graph.nodes[start:], []
+    graph.numbers = {key: node for key, node in graph.numbers.items() if node.target is None}
+    replaced: dict[Node, Any] = {}
+    results: dict[Node, Sequence[Variable]] = {}
+    for node in nodes:
+        if node.target is operator.getitem and node.args[0] in results:
+            with adding_to(t, graph):
+                replaced[node] = lowered(t, results[node.args[0]][node.args[1]])
+            continue
+        if replaced:
+            _rewire(node, replaced)
+        for body in node.bodies:
+            body.starts = dict(zip(body.inputs, node.args[2])) if node.target is WHILE_LOOP else {}
+            _legalise(t, body)
+        if node.target in (COND, WHILE_LOOP):
+            _pass_numbers_as_tensors(t, node)
+        try:
+            made = _correct(t, node)
+        except Unsupported as refusal:
+            refusal.location = refusal.location or node.location
+            raise
+        if made is None:
+            graph.nodes.append(node)
+        else:
+            results[node] = made
+    return [replaced.get(output, output) if type(output) is Node else output for output in outputs]
+
+
+def _rewire(node: Node, replaced: dict[Node, Any]) -> None:
+    node.args, node.kwargs = map_nodes((node.args, node.kwargs), lambda part: replaced.get(part, part))
+    node.inputs, node.writes = (
+        [replaced.get(part, part) for part in parts] for parts in (node.inputs, node.writes)
+    )  # type: ignore[assignment]
+    for body in node.bodies:
+        body.captured = {replaced.get(outer, outer): inner for outer, inner in body.captured.items()}
+
+
+def _pass_numbers_as_tensors(t: Tracer, node: Node) -> None:
+    """torch's operators take no float or bool as an operand."""
+    tensors = {}
+    for outer in node.args[-1]:
+        kind = getattr(
+            getattr(getattr(outer, "value", None), "node", None), "pytype", getattr(outer, "value", None)
+        )
+        if kind is bool or kind is float:
+            dtype, cpu = torch.bool if kind is bool else torch.float64, torch.device("cpu")
+            meta = TensorMeta((), (), dtype, cpu, False, True)
+            tensors[outer] = Node(
+                node.graph,
+                torch.scalar_tensor,
+                (outer,),
+                {"dtype": dtype, "device": cpu},
+                [outer],
+                meta,
+                node.location,
+                node.serial,
+                node.modes,
+                pure=True,
+            )
+            node.graph.nodes.append(tensors[outer])
+    for body in node.bodies:
+        for outer in filter(body.captured.__contains__, tensors):
+            inner, parameter = body.captured[outer], Node(body, value=tensors[outer].value)
+            inner.target, inner.args, inner.inputs, inner.pure = "item", (parameter,), [parameter], True
+            inner.modes, inner.location, body.captured[outer] = node.modes, node.location, parameter
+            body.nodes.insert(0, inner)
+    pred = node.args[0]
+    _rewire(node, tensors)
+    if type(pred) is Node:
+        node.args, node.inputs = (pred, *node.args[1:]), [pred, *node.inputs]
+
+
+def _correct(t: Tracer, node: Node) -> Sequence[Variable] | None:
+    if node.elsewhere is None:
+        return None
+    if isinstance(node.elsewhere, Exception):
+        raise node.elsewhere
+    graph, first = node.graph, t.recording.node_count
+    start, learns = len(graph.nodes), t.recording.switched_modes and _learns(node)
+    t.recording.modes = node.modes.changed(grad=True) if learns else node.modes
+    args, kwargs = map_nodes(
+        (node.args, node.kwargs or {}),
+        lambda part: subgraphs.handle_of(part) if type(part) is Node else subgraphs.view_of(part),
+    )
+    correct, node.elsewhere = node.elsewhere, None
+    with adding_to(t, graph):
+        made = correct(t, *args, **kwargs)
+    added = Graph(nodes=[*graph.nodes[start:], node])
+    ready = {*graph.nodes, *graph.parameters}
+    if any(part not in ready for new in graph.nodes[start:] for part in new.inputs):
+        raise Unsupported(
+            "The backward of this call reads a tensor that is computed after it.", 'Use backend="eager".'
+        )
+    if any(new.elsewhere for new in graph.nodes[start:]):  # It has used other ops that need this pass.
+        assert made is not None
+        made = _legalise_tail(t, graph, start, made)
+        added.nodes[:-1] = graph.nodes[start:]
+    for new in added.walk():
+        if new.serial >= first:  # A failure there is one of the node that it stands for.
+            new.serial, new.location, new.after_effects = node.serial, node.location, node.after_effects
+    return made
+
+
+def _legalise_tail(t: Tracer, graph: Graph, start: int, results: Sequence[Variable]) -> list[Variable]:
+    with adding_to(t, graph):
+        outputs = _legalise_from(t, graph, start, [lowered(t, result) for result in results])
+    return [subgraphs.handle_of(output) for output in outputs]
+
+
+def _learns(node: Node) -> bool:
+    """Whether a branch or a loop gives something that requires grad, whatever the mode at its start."""
+    results = node.value if node.target in (COND, WHILE_LOOP) and isinstance(node.value, tuple) else ()
+    return not node.modes.inference and any(getattr(value, "requires_grad", False) for value in results)
+
+
+def _switch_gradients(graph: Graph, first: bool, last: bool) -> None:
+    """A side of a branch may end in another grad mode than it began in, and torch's operators cannot follow
+    that. So the switches are made anew, from the mode that each node was traced in.
+    """
+    nodes, graph.nodes = [node for node in graph.nodes if node.target is not modes.set_grad], []
+    now: bool | None = first
+    for node in *nodes, None:
+        wanted = last if node is None else node.modes.grad or _learns(node)
+        if wanted != now and (node is None or node.target is not operator.getitem or not node.pure):
+            like = node or next(reversed(nodes), Node(graph))
+            graph.nodes.append(
+                Node(graph, modes.set_grad, (wanted,), location=like.location, modes=like.modes)
+            )
+            now = wanted
+        if node is not None:
+            graph.nodes.append(node)
+            for body in node.bodies if node.target in (COND, WHILE_LOOP) else ():
+                _switch_gradients(body, wanted, wanted)
+            now = None if node.target in (modes.enter_inference, modes.exit_inference) else now

@@ -1,0 +1,60 @@
+"""From a finished trace to its Segment."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ..heap import aliases
+from ..ir.segment import Effect, Segment
+from ..tracing import Traced
+from .effects import Replay
+from .legalise import legalise
+from .prune import prune
+from .rebuild import Builder
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+
+def fit_graph(t: Tracer, outputs: list[Any]) -> list[Any]:
+    """Make the graph one that its target can run. Gives what has become of `outputs`."""
+    root = t.recording.root
+    root.outputs = outputs
+    if t.paths.forks or not t.options.eager:
+        prune(root)
+    if not t.options.eager:
+        legalise(t)
+    return root.outputs
+
+
+def segment_of(
+    traced: Traced, flat_result: bool = False, also: list[Any] | None = None
+) -> tuple[Segment, list[Any]]:
+    """The segment, and this call's values for its `given` and its `inputs`.
+
+    The nodes in `also` are kept as outputs would be, and the list is updated with what becomes of them.
+    """
+    t, recording = traced.tracer, traced.tracer.recording
+    builder = Builder(t, outputs_inputs=flat_result)
+    result = builder.ref(traced.result)
+    effects = Replay(builder).write()
+    if recording.modes.grad != recording.modes.ambient[0]:
+        effects.append(Effect(f"turn gradients {'on' if recording.modes.grad else 'off'}"))
+    builder.lines.append(f"{'raise' if traced.raised else 'return'} {result}")
+    outputs, count = fit_graph(t, [*builder.outputs, *(also or ())]), len(builder.outputs)
+    recording.root.outputs = outputs[:count]
+    if also:
+        also[:] = outputs[count:]
+    aliases.guard_distinctness(t)
+    segment = Segment(
+        list(t.guards.rows),
+        [row for row, _ in t.guards.tensors],
+        [source for source, _ in builder.given],
+        [source for _, source, _ in recording.inputs],
+        recording.root,
+        tuple(effects),
+        builder.compile("replay", "out, given"),
+        recording.switched_modes,
+        frozenset(variable.source for variable in t.heap.mutated.values() if variable.source),
+    )
+    return segment, [value for *_, value in (*builder.given, *recording.inputs)]

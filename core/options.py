@@ -1,0 +1,21 @@
+"""What a capture is asked for."""
+
+from __future__ import annotations
+
+import attrs
+
+from .registry import PluginSet
+from .sizes.policy import ShapePolicy
+
+
+@attrs.frozen
+class Options:
+    """All that decides what a call is captured as, besides the call itself."""
+
+    plugins: PluginSet
+    policy: ShapePolicy
+    eager: bool = True  # Our own executor runs the graph. Only `lower/` and outside plugins may ask.
+    standalone: bool = False  # No guard function runs before the graph, so none computes numbers for it.
+    exporting: bool = False
+    by_cases: bool = False  # Every instruction can be undone from the start, and not only after a join.
+    failure: tuple[int, BaseException] | None = None  # Pretend that the node with this serial raises.

@@ -1,0 +1,143 @@
+"""The storage of lists, deques and sets."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, cast
+
+from ...variables import ListVariable, SetVariable, Source, TupleVariable, Variable
+from ...variables.choices import NeedsCase
+from ...variables.containers import Either, Part, Run
+from ...variables.sources import ITEM, Form, called
+from ..errors import DataDependent, Unsupported
+from ..heap import reads
+from ..heap.journal import label_of, will_mutate
+from ..ir.guards import EQUALS, IS, LENGTH
+from ..protocol import keys
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+_CONTENTS = Form("[*{1}.__iter__({0})]", "{0}")
+
+
+def _read_contents(t: Tracer, container: ListVariable | SetVariable, base: Any) -> list[Variable]:
+    values, source = [*base.__iter__(container.real)], container.source
+    if container.cls is not list:
+        source = Source(_CONTENTS, source, base)
+    t.guards.add(source, LENGTH, len(values))  # type: ignore[arg-type]
+    return [reads.read(t, value, Source(ITEM, source, index)) for index, value in enumerate(values)]
+
+
+def items_of(t: Tracer, sequence: ListVariable | TupleVariable) -> Any:
+    """The real list, tuple or deque of Variables that a sequence keeps."""
+    if sequence.items is None:
+        if issubclass(sequence.cls, deque):
+            bound = deque.maxlen.__get__(sequence.real)
+            t.guards.add(called(deque.maxlen.__get__, sequence.source), EQUALS, bound)
+            sequence.items = deque(_original_items(t, sequence, deque), bound)
+        else:
+            items = list(_in_this_case(t, parts_of_list(t, sequence)))
+            if has_stretches(sequence):
+                will_mutate(t, sequence)
+            sequence.items, sequence.appended = items, None
+    return sequence.items
+
+
+def _original_items(t: Tracer, sequence: ListVariable, base: type) -> list[Variable]:
+    if sequence.original is None:
+        sequence.original = _read_contents(t, sequence, base)
+    return sequence.original
+
+
+def has_stretches(sequence: ListVariable) -> bool:
+    """Whether the length of a list depends on the data."""
+    return sequence.items is None and any(type(part) in (Either, Run) for part in sequence.appended or ())
+
+
+def parts_of_list(t: Tracer, sequence: ListVariable) -> list[Part]:
+    if sequence.items is not None:
+        return list(sequence.items)
+    kept = _original_items(t, sequence, list) if sequence.keeps_original and sequence.source else []
+    return [*kept, *(sequence.appended or ())]
+
+
+def _in_this_case(t: Tracer, parts: Iterable[Part]) -> Iterator[Variable]:
+    for part in parts:
+        if type(part) is Run:
+            hint = "Stack it, index it, loop over it or return it."
+            raise DataDependent("The length of this list depends on a loop on a tensor's value.", hint)
+        if type(part) is not Either:
+            yield cast(Variable, part)
+        elif part.test not in t.paths.facts:
+            raise NeedsCase(part.test, part.refusal)
+        else:
+            yield from _in_this_case(t, part.if_true if t.paths.facts[part.test] else part.if_false)
+
+
+def items_to_change(t: Tracer, sequence: ListVariable) -> Any:
+    items = items_of(t, sequence)
+    will_mutate(t, sequence)
+    return items
+
+
+def append(t: Tracer, sequence: ListVariable, item: Variable) -> None:
+    if sequence.born < t.journal.floor:
+        will_mutate(t, sequence)
+    if sequence.items is not None:
+        sequence.items.append(item)
+    elif sequence.appended and type(last := sequence.appended[-1]) is Run and last.open:
+        t.paths.append(last, item)
+    else:
+        sequence.appended = sequence.appended or []
+        sequence.appended.append(item)
+
+
+def is_untouched(sequence: ListVariable | TupleVariable) -> bool:
+    """Whether this is an outside list that can still be read one item at a time."""
+    return (
+        sequence.items is None
+        and sequence.cls is list
+        and not sequence.appended
+        and sequence.original is None
+    )
+
+
+def set_base(cls: type) -> Any:
+    return set if issubclass(cls, set) else frozenset
+
+
+def members_of(t: Tracer, container: SetVariable) -> Any:
+    """The real set of host keys that a set keeps."""
+    if container.members is None:
+        base = set_base(container.cls)
+        container.original = [keys.host_key(t, member) for member in _read_contents(t, container, base)]
+        container.members = base(container.original)
+    return container.members
+
+
+def members_in_order(t: Tracer, container: SetVariable) -> Any:
+    """Something that iterates as the set would. An outside set's order depends on its history."""
+    members = members_of(t, container)
+    if container.original is None and not container.shuffled or list(members) == container.original:
+        return members
+    if container.original is not None and id(container) not in t.heap.mutated:
+        return container.original
+    if len(members) > 1:
+        reason = f"The order of {label_of(container)} is unknown once the trace has changed it."
+        raise Unsupported(reason, "Use a dict or a list where the order matters.")
+    return members
+
+
+def has_member(t: Tracer, container: SetVariable, key: Any) -> bool:
+    if container.members is None:
+        located = keys.locate(key)
+        if located is not keys.NEEDS_ALL_KEYS:
+            if located is keys.MADE_INSIDE:
+                return False
+            test = set_base(container.cls).__contains__
+            answer: bool = test(container.real, located[0])
+            t.guards.add(called(test, container.source, located[1]), IS, answer)
+            return answer
+    return key in members_of(t, container)

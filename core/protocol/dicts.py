@@ -1,0 +1,212 @@
+"""The storage of dicts and namespaces. Keys here are host keys, as `protocol.keys` makes them."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from ...variables import ChoiceVariable, ConstantVariable, ConstDictVariable, ObjectVariable, Source, Variable
+from ...variables.choices import ask_for_case, is_undecided
+from ...variables.containers import Change
+from ...variables.sources import DICT_ITEM, ITEM, Form, called
+from ...variables.values import ABSENT, UNREAD
+from ..heap import reads
+from ..heap.journal import will_mutate
+from ..ir.guards import DICT_HAS, DICT_LACKS, EMPTY, HAS, KEYS, LACKS, LENGTH, NOT_EMPTY
+from ..protocol import keys
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+_PAIRS = Form("[*{1}.items({0})]", "list({0}.items())")
+_KEYS = Form("{1}.keys({0})", "{0}")
+_raw_get = dict.get
+
+
+def lookup(t: Tracer, mapping: ConstDictVariable, key: Any) -> Variable | None:
+    found = mapping.entries.get(key)
+    if found is None:
+        return None if mapping.complete else _read_entry(t, mapping, key)
+    if found is ABSENT:
+        return None
+    return _read_entry(t, mapping, key) if found is UNREAD else found
+
+
+def contains(t: Tracer, mapping: ConstDictVariable, key: Any) -> bool:
+    found = mapping.entries.get(key)
+    if found is None:
+        return not mapping.complete and _read_entry(t, mapping, key, value_too=False) is not None
+    if mapping.open_entries and key in mapping.open_entries:
+        ask_for_case(mapping.open_entries[key])
+    return found is not ABSENT
+
+
+def _read_entry(t: Tracer, mapping: ConstDictVariable, key: Any, value_too: bool = True) -> Variable | None:
+    if mapping.open_entries and key in mapping.open_entries:
+        ask_for_case(mapping.open_entries[key])
+    real_key = path = key
+    if type(key) is not str:
+        located = keys.locate(key)
+        if located is keys.NEEDS_ALL_KEYS:
+            complete(t, mapping)
+            return lookup(t, mapping, key)
+        if located is keys.MADE_INSIDE:
+            return None
+        real_key, path = located
+    value = _raw_get(mapping.real, real_key, ABSENT)
+    source: Any = mapping.source
+    plain = mapping.cls is dict or mapping.cls is OrderedDict
+    if value is ABSENT:
+        mapping.entries[key] = ABSENT
+        if not mapping.fixed:
+            t.guards.add(source, LACKS if plain else DICT_LACKS, path)
+        return None
+    if mapping.fixed:
+        found = reads.read_fixed(t, value)
+    elif value_too:
+        found = reads.read(t, value, Source(ITEM if plain else DICT_ITEM, source, path))
+    else:
+        t.guards.add(source, HAS if plain else DICT_HAS, path)
+        found = UNREAD
+    mapping.entries[key] = found
+    return found
+
+
+def complete(t: Tracer, mapping: ConstDictVariable) -> dict[Any, Variable]:
+    """Read all the keys, in order. Values may still be UNREAD."""
+    if mapping.open_entries:
+        ask_for_case(next(iter(mapping.open_entries.values())))
+    if mapping.complete:
+        return mapping.entries
+    base: Any = OrderedDict if issubclass(mapping.cls, OrderedDict) else dict
+    real_keys, known, entries = [*base.keys(mapping.real)], mapping.entries, base()
+    if all(type(key) is str for key in real_keys):
+        t.guards.add(Source(_KEYS, mapping.source, base), KEYS, real_keys)
+        for key in real_keys:
+            entries[key] = UNREAD
+    else:
+        pairs = Source(_PAIRS, mapping.source, base)
+        t.guards.add(pairs, LENGTH, len(real_keys))
+        for index, (key, value) in enumerate([*base.items(mapping.real)]):
+            pair = Source(ITEM, pairs, index)
+            host_key = keys.host_key(t, reads.read(t, key, Source(ITEM, pair, 0)))
+            by_key = type(host_key) is not keys.Key and type(host_key) is not tuple
+            entries[host_key] = UNREAD if by_key else reads.read(t, value, Source(ITEM, pair, 1))
+    changes = mapping.changes or {}
+    for key, value in known.items():
+        if key in entries and key not in changes:
+            entries[key] = value
+    for key, change in changes.items():
+        if change.moved:
+            entries.pop(key, None)
+        if known[key] is not ABSENT:
+            entries[key] = known[key]
+    mapping.entries, mapping.complete = entries, True
+    return entries  # type: ignore[no-any-return]
+
+
+def pairs(t: Tracer, mapping: ConstDictVariable) -> Iterator[tuple[Any, Any]]:
+    for key, value in list(complete(t, mapping).items()):
+        yield key, _read_entry(t, mapping, key) if value is UNREAD else value
+
+
+def length(t: Tracer, mapping: ConstDictVariable) -> Variable | int:
+    if mapping.complete or mapping.changes:
+        return len(complete(t, mapping))
+    mapping.measured = True
+    return reads.read(t, dict.__len__(mapping.real), called(dict.__len__, mapping.source))
+
+
+def is_empty(t: Tracer, mapping: ConstDictVariable) -> bool:
+    if mapping.complete or mapping.changes or mapping.cls not in (dict, OrderedDict):
+        return not complete(t, mapping)
+    if not mapping.measured or not mapping.real:
+        mapping.measured = True
+        if not mapping.real:
+            t.guards.add(mapping.source, EMPTY)  # type: ignore[arg-type]
+            mapping.entries, mapping.complete = mapping.cls(), True
+            return True
+    t.guards.add(mapping.source, NOT_EMPTY)  # type: ignore[arg-type]
+    return False
+
+
+def _will_change(t: Tracer, mapping: ConstDictVariable, key: Any) -> Change | None:
+    will_mutate(t, mapping)
+    if mapping.owner is not None:
+        for cls in t.heap.classes.values():
+            if not is_undecided(cls):
+                cls.lookups.pop(key, None)
+                cls.getter = None
+    if mapping.source is None:
+        return None
+    if not mapping.complete and type(key) is not str and keys.locate(key) is keys.NEEDS_ALL_KEYS:
+        complete(t, mapping)
+    if mapping.changes is None:
+        mapping.changes = {}
+    change = mapping.changes.get(key)
+    if change is None:
+        original = mapping.entries.get(key, ABSENT if mapping.complete else UNREAD)
+        change = mapping.changes[key] = Change(original)
+    return change
+
+
+def _notice_restoring(
+    t: Tracer, mapping: ConstDictVariable, key: Any, value: Variable, change: Change
+) -> None:
+    """If a write puts back what the dict held before the call, read that after all: then there is no
+    effect.
+    """
+    before = _raw_get(mapping.real, key, ABSENT) if type(key) is str else ABSENT
+    known = type(value) is ConstantVariable or (
+        not is_undecided(value) and isinstance(value, ObjectVariable) and value.source is not None
+    )
+    if known and before is reads.current_value(value):
+        change.original = reads.read(t, before, Source(DICT_ITEM, mapping.source, key))
+        if isinstance(change.original, ConstantVariable):
+            _ = change.original.value
+
+
+def _close_entry(t: Tracer, mapping: ConstDictVariable, key: Any, choice: ChoiceVariable) -> None:
+    """An open entry is overwritten. Its case matters only if it decides the order of the keys."""
+    is_last = key == next(reversed(mapping.changes or mapping.entries))
+    if mapping.source is None:
+        keeps_place = is_last
+    elif type(key) is str and not mapping.reordered:
+        existed = dict.__contains__(mapping.real, key)
+        t.guards.add(mapping.source, DICT_HAS if existed else DICT_LACKS, key)
+        keeps_place = ABSENT not in choice.possible if existed else is_last
+    else:
+        keeps_place = False
+    if not keeps_place:
+        ask_for_case(choice)
+    will_mutate(t, mapping)
+    mapping.open_entries = {
+        name: other for name, other in (mapping.open_entries or {}).items() if name != key
+    }
+
+
+def store(t: Tracer, mapping: ConstDictVariable, key: Any, value: Variable) -> None:
+    if mapping.open_entries and key in mapping.open_entries:
+        _close_entry(t, mapping, key, mapping.open_entries[key])
+    if mapping.born < t.journal.floor or mapping.owner is not None:
+        rewritten = key in (mapping.changes or ())
+        change = _will_change(t, mapping, key)
+        if change and change.original is UNREAD and (rewritten or t.journal.seal or t.options.standalone):
+            _notice_restoring(t, mapping, key, value, change)
+        if change and change.moved and mapping.entries.get(key, ABSENT) is ABSENT:
+            mapping.changes[key] = mapping.changes.pop(key)  # type: ignore[index, union-attr]
+    mapping.entries[key] = value
+
+
+def delete(t: Tracer, mapping: ConstDictVariable, key: Any) -> bool:
+    if not contains(t, mapping, key):
+        return False
+    change = _will_change(t, mapping, key)
+    if change:
+        change.moved = True
+    if mapping.complete:
+        del mapping.entries[key]
+    else:
+        mapping.entries[key] = ABSENT
+    return True

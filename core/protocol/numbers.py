@@ -1,0 +1,243 @@
+"""Symbolic numbers. They behave as Python's do: what sympy cannot do exactly, Python itself computes."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ...variables import ConstantVariable, Source, SymNumberVariable, Variable
+from ...variables.choices import NeedsCase
+from ..errors import DataDependent
+from ..ir.graph import Node
+from ..ir.guards import IS, TYPE, equality_for
+from ..protocol import folding
+from ..sizes import formulas, shapes
+from . import operators
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+_MOST_VALUES = 256
+_COMPARISONS = {operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge}
+_EXACT = {operator.add, operator.sub, operator.mul, operator.neg, torch.sym_max, torch.sym_min, *_COMPARISONS}
+_DIVISIONS = {operator.floordiv, operator.mod}
+_LOGIC: dict[Any, Any] = {
+    operator.not_: torch.sym_not,
+    operator.and_: operator.and_,
+    operator.or_: operator.or_,
+}
+_NO_CHANGE_TO_AN_INT = {int, operator.pos, operator.index, math.floor, math.ceil, math.trunc, round}
+# Forms that also take SymInts, as a graph must when a backend traces it again.
+
+
+def symbolic_input(t: Tracer, value: int | float, source: Source) -> SymNumberVariable:
+    number = SymNumberVariable(
+        type(value), value, shapes.of(t).new_symbol(value, source) if type(value) is int else None
+    )
+    number.source = source
+    t.recording.symbolic_numbers.append(source)
+    return number
+
+
+def from_symbolic(t: Tracer, value: Any) -> Variable:
+    """The Variable for an int, a SymInt or the like."""
+    if not isinstance(value, torch.SymInt | torch.SymBool | torch.SymFloat):
+        return ConstantVariable(value)
+    cls, expression = value.node.pytype, value.node.expr
+    if not expression.free_symbols:
+        return ConstantVariable(cls(expression))
+    hint = value.node.hint
+    return SymNumberVariable(cls, None if hint is None else cls(hint), value)
+
+
+def computed(t: Tracer, node: Node, cls: type) -> SymNumberVariable:
+    """The number that `node` gives when the graph runs."""
+    number = SymNumberVariable(cls, node=node)
+    node.value = cls
+    if cls is int:
+        state = shapes.of(t)
+        node.value = number.symbolic = state.env.create_unbacked_symint()
+        state.env.pending_fresh_unbacked_symbols.clear()
+        state.nodes[number.symbolic.node.expr] = node
+    return number
+
+
+def is_settled(t: Tracer, number: SymNumberVariable) -> bool:
+    """Whether an operation should be given this number as a constant."""
+    if number.hint is None or number.cls is int:
+        return number.symbolic is not None and not number.symbolic.node.expr.free_symbols
+    # Operators take no symbolic bool.
+    return number.cls is bool or number.guarded or not t.options.policy.float_operands
+
+
+def specialize(t: Tracer, number: SymNumberVariable) -> Any:
+    """The present value of a number, under a guard that it stays so."""
+    if number.symbolic is not None and not number.symbolic.node.expr.free_symbols:
+        return number.cls(number.symbolic.node.expr)
+    if number.hint is None:
+        return _in_this_case(t, number)
+    if number.symbolic is not None:
+        return number.cls(number.symbolic)
+    if not number.guarded:
+        number.guarded = True
+        if (
+            t.options.standalone and number.recipe
+        ):  # Only the ShapeEnv's guards become constraints on the Dims.
+            for part in number.recipe[1]:
+                folding.scalar(t, part)
+        t.guards.add(
+            formulas.source_of(t, number),
+            IS if number.cls is bool else equality_for(number.hint),
+            number.hint,
+        )
+    return number.hint
+
+
+def has_few_values(number: Variable) -> bool:
+    """Whether a number that the graph computes is known to be one of a few, so that each can be traced."""
+    if not isinstance(number, SymNumberVariable):
+        return isinstance(number, ConstantVariable)
+    if number.cls is bool or number.cases is not None or number.hint is not None:
+        return True
+    if number.cls is not int or number.symbolic is None:
+        return False
+    known = number.symbolic.node.shape_env.bound_sympy(number.symbolic.node.expr)
+    return bool(known.upper - known.lower < _MOST_VALUES)
+
+
+def _in_this_case(t: Tracer, number: SymNumberVariable) -> Any:
+    refusal = DataDependent(
+        f"Python needs this {number.cls.__name__} now, but it depends on the data in a tensor."
+    )
+    if not has_few_values(number):
+        raise refusal
+    if number.cls is bool:
+        answer = decide(t, number)
+        if isinstance(answer, bool):
+            return answer
+        raise NeedsCase(answer, refusal)
+    if number.cases is None:
+        low, high = shapes.of(t).bounds(number.symbolic)
+        return one_of(t, number, int(low), int(high), refusal)
+    if number.cases.test not in t.paths.facts:
+        raise NeedsCase(number.cases.test, refusal)
+    return folding.scalar(t, number.cases.given(t.paths.facts[number.cases.test]))
+
+
+def one_of(t: Tracer, number: SymNumberVariable, low: int, high: int, refusal: Exception) -> int:
+    """The value of an int in this case, found by halving. One beyond the bounds counts as the nearer bound."""
+    while low < high:
+        middle = (low + high) // 2
+        below = operators.decide(t, apply(t, operator.le, number, ConstantVariable(middle)))
+        if not isinstance(below, bool):
+            raise NeedsCase(number, refusal, at_most=middle)
+        low, high = (low, middle) if below else (middle + 1, high)
+    return low
+
+
+def decide(t: Tracer, number: SymNumberVariable) -> bool | SymNumberVariable:
+    truth = number if number.cls is bool else apply(t, operator.ne, number, ConstantVariable(0))
+    if not isinstance(truth, SymNumberVariable):
+        return bool(folding.scalar(t, truth))
+    if truth.hint is not None:
+        return bool(specialize(t, truth))
+    if truth in t.paths.facts:
+        return t.paths.facts[truth]
+    if number.cases is not None and number.cases.test in t.paths.facts:
+        return operators.decide(t, number.cases.given(t.paths.facts[number.cases.test]))
+    if truth.symbolic is not None:
+        known = truth.symbolic.node.shape_env._maybe_evaluate_static(truth.symbolic.node.expr)
+        if known is not None:
+            return bool(known)
+    return truth
+
+
+def _algebra(t: Tracer, function: Any, operands: tuple[Any, ...]) -> Any:
+    """The result as a SymInt or SymBool, where sympy gives exactly what Python would."""
+    values = [part.symbolic if isinstance(part, SymNumberVariable) else part.value for part in operands]
+    kinds = {part.cls for part in operands}
+    if any(value is None for value in values):
+        return None
+    if kinds == {bool} and function in _LOGIC:
+        return _LOGIC[function](*values)
+    if kinds == {int}:
+        if function in _EXACT:
+            return function(*values)
+        if function in _NO_CHANGE_TO_AN_INT and len(values) == 1:
+            return values[0]
+        if function is operator.pow and type(values[1]) is int and 0 <= values[1] <= 8:
+            return function(*values)
+        if function in _DIVISIONS and getattr(operands[1], "hint", 0) is not None and values[1] != 0:
+            return function(*values)
+    if (
+        t.options.exporting
+        and bool not in kinds
+        and all(getattr(part, "hint", 0) is not None for part in operands)
+    ):
+        # An exported program has no guard function to compute in, so here torch's float algebra is used.
+        try:
+            result = formulas.TRACEABLE.get(function, function)(*values)
+        except (TypeError, ArithmeticError, ValueError):
+            return None
+        return result if isinstance(result, torch.SymInt | torch.SymFloat | torch.SymBool) else None
+    return None
+
+
+def apply(t: Tracer, function: Callable[..., Any], *operands: Variable) -> Variable:
+    """`function(*operands)`, for a pure function of numbers."""
+    parts: Any = tuple(
+        part if isinstance(part, SymNumberVariable) else ConstantVariable(folding.scalar(t, part))
+        for part in operands
+    )
+    symbols = [part for part in parts if isinstance(part, SymNumberVariable)]
+    if symbols and (result := _algebra(t, function, parts)) is not None:
+        number = from_symbolic(t, result)
+        if isinstance(number, SymNumberVariable) and (
+            number.cls is float or any(part.cls is float for part in parts)
+        ):
+            number.recipe = function, parts
+        return number
+    if any(part.hint is None for part in symbols):
+        return _at_run_time(t, function, parts)
+    try:
+        hint = function(*[part.hint if isinstance(part, SymNumberVariable) else part.value for part in parts])
+    except Exception:
+        hint = None
+    if not symbols or type(hint) not in (int, float, bool):
+        return folding.fold(t, function, [ConstantVariable(folding.scalar(t, part)) for part in parts], {})
+    number = SymNumberVariable(type(hint), hint, recipe=(function, parts))
+    source = formulas.source_of(t, number)
+    t.guards.add(source, TYPE, number.cls)  # Evaluating it also fails the guard on a division by zero.
+    if number.cls is int:
+        state = shapes.of(t)
+        number.symbolic = state.new_symbol(hint, source)
+        state.derived[number.symbolic.node.expr] = number
+    return number
+
+
+def _at_run_time(t: Tracer, function: Callable[..., Any], parts: tuple[Any, ...]) -> Variable:
+    unknown = DataDependent(
+        f"The type of `{function.__name__}` of these numbers depends on the data in a tensor."
+    )
+    if (
+        function is operator.pow
+        and parts[0].cls is not float
+        and parts[1].cls is int
+        and isinstance(parts[1], SymNumberVariable)
+    ):
+        raise unknown
+    try:
+        cls = type(
+            function(*[part.cls(1) if isinstance(part, SymNumberVariable) else part.value for part in parts])
+        )
+    except Exception:
+        raise unknown from None
+    if cls not in (int, float, bool):
+        raise unknown
+    number = computed(t, formulas.follow_recipe(t, SymNumberVariable(cls, recipe=(function, parts))), cls)
+    number.recipe = function, parts
+    return number

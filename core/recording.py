@@ -1,0 +1,121 @@
+"""The graph while it is being traced, and the one way to add to it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from ..variables import ObjectVariable, Source, TensorVariable, Variable
+from .errors import LimitExceeded, Unsupported
+from .ir.graph import Graph, Node, Value, map_nodes
+from .ir.modes import Modes
+from .limits import limits
+
+if TYPE_CHECKING:
+    from .tracer import Tracer
+
+
+@attrs.define(eq=False)
+class Recording:
+    modes: Modes
+    regions: tuple[Node, ...] = ()  # The nodes that entered the regions which are open.
+    function_modes: tuple[Variable, ...] = ()
+    switched_modes: bool = False
+    root: Graph = attrs.Factory(Graph)
+    graph: Graph = attrs.Factory(lambda self: self.root, takes_self=True)  # Where nodes go now.
+    node_count: int = 0
+    inputs: list[tuple[Node, Source, Any]] = attrs.Factory(list)
+    opaque_inputs: dict[Variable, Node] = attrs.Factory(dict)
+    symbolic_numbers: list[Source] = attrs.Factory(list)
+    written: list[TensorVariable] = attrs.Factory(list)  # Those whose data is changed in place, in order.
+    renamed: list[tuple[TensorVariable, Node]] = attrs.Factory(list)  # With the node that each had before.
+    eager_only: Exception | None = None  # The refusal for any other target, if no one node is the cause.
+
+    @property
+    def in_subgraph(self) -> bool:
+        return self.graph is not self.root
+
+    def mark(self) -> tuple[int, int]:
+        return len(self.graph.nodes), len(self.renamed)
+
+    def drop_since(self, mark: tuple[int, int]) -> list[Node]:
+        """Take back the nodes that the current graph has gained."""
+        graph, (nodes, renamed) = self.graph, mark
+        dropped, graph.nodes[nodes:] = graph.nodes[nodes:], []
+        while len(self.renamed) > renamed:
+            tensor, tensor.node = self.renamed.pop()
+        graph.numbers = {key: node for key, node in graph.numbers.items() if node not in dropped}
+        return dropped
+
+
+def add_node(
+    t: Tracer,
+    target: Callable[..., Any] | str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any] | None,
+    inputs: Sequence[Node],
+    value: Value,
+) -> Node:
+    """Append a call whose arguments are already local to the current graph."""
+    recording = t.recording
+    serial = recording.node_count
+    recording.node_count += 1
+    if serial > limits.nodes:
+        raise LimitExceeded(f"The graph grew past limits.nodes ({limits.nodes:,}).")
+    if t.options.failure is not None:
+        t.paths.replay_failure(serial, target)
+    node = Node(recording.graph, target, args, kwargs, inputs, value, t.location(), serial, recording.modes)
+    if t.heap.mutated or t.journal.events:
+        node.after_effects = True
+    recording.graph.nodes.append(node)
+    return node
+
+
+def emit(
+    t: Tracer, target: Callable[..., Any] | str, *args: Any, value: Value = None, pure: bool = False
+) -> Node:
+    """Append a call on nodes of any enclosing graph."""
+    inputs = []
+
+    def localise(part: Any) -> Any:
+        if type(part) is Node:
+            part = t.recording.graph.local(part)
+            inputs.append(part)
+        return part
+
+    node = add_node(t, target, map_nodes(args, localise), None, inputs, value)
+    node.pure = pure
+    return node
+
+
+@contextlib.contextmanager
+def adding_to(t: Tracer, graph: Graph) -> Iterator[None]:
+    outer, t.recording.graph = t.recording.graph, graph
+    try:
+        yield
+    finally:
+        t.recording.graph = outer
+
+
+def add_input(t: Tracer, source: Source, real: Any, value: Value) -> Node:
+    node = t.recording.root.add_input(value)
+    t.recording.inputs.append((node, source, real))
+    return node
+
+
+def opaque_input(t: Tracer, variable: ObjectVariable) -> Node:
+    """An outside object that operations take as it is, such as a random generator."""
+    known = t.recording.opaque_inputs
+    if variable not in known:
+        assert variable.source is not None
+        known[variable] = add_input(t, variable.source, variable.real, type(variable.real))
+    return known[variable]
+
+
+def eager_only(t: Tracer, refusal: Unsupported) -> None:
+    """Note that only the eager backend can do what the program does here. Any other gets `refusal`."""
+    if t.recording.eager_only is None:
+        refusal.location, t.recording.eager_only = refusal.location or t.location(), refusal

@@ -1,0 +1,1 @@
+"""What a cached call runs. Nothing here knows the tracer."""

@@ -1,0 +1,166 @@
+"""The eager backend.
+
+A graph is interpreted the first time, and compiled to straight-line Python if run again.
+"""
+
+from __future__ import annotations
+
+import keyword
+from collections.abc import Callable
+from typing import Any
+
+from ..ir.graph import COND, WHILE_LOOP, Graph, Node, map_nodes
+from .codegen import Writer
+
+_NODES = "__treetrace_nodes__"
+
+
+class Executable:
+    """Calling it runs the graph on its parameters, and gives a tuple.
+
+    `take` does the same with a list, which it empties, so that each value is freed after its last use.
+    """
+
+    interpreted_runs = 1  # Compiling costs more than one run saves.
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.take: Callable[[list[Any]], Any] = self._interpret
+        self._subgraphs: dict[Graph, Executable] = {}
+        self._runs = 0
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.take(list(inputs))
+
+    def _subgraph(self, graph: Graph) -> Executable:
+        return self._subgraphs.get(graph) or self._subgraphs.setdefault(graph, Executable(graph))
+
+    def _schedule(self) -> tuple[list[tuple[Node, list[Node]]], list[Node]]:
+        """Each node with the values that are last used there, and the parameters that are never used."""
+        used = {output for output in self.graph.outputs if type(output) is Node}
+        steps = []
+        for node in reversed(self.graph.live_nodes()):
+            dying = [] if node in used else [node]
+            for operand in node.inputs:
+                if operand not in used:
+                    used.add(operand)
+                    dying.append(operand)
+            steps.append((node, dying))
+        return steps[::-1], [node for node in self.graph.parameters if node not in used]
+
+    def _interpret(self, inputs: list[Any]) -> Any:
+        if self._runs >= self.interpreted_runs:
+            self.take = self._compile()
+            return self.take(inputs)
+        self._runs += 1
+        values: dict[Any, Any] = dict(zip(self.graph.parameters, inputs))
+        steps, unused = self._schedule()
+        inputs.clear()
+        for node in unused:
+            del values[node]
+
+        def fetch(arg: Any) -> Any:
+            return values[arg] if type(arg) is Node else self._subgraph(arg)
+
+        for node, dying in steps:
+            if run := _taker(node):
+                args = [list(arg) if type(arg) is tuple else arg for arg in map_nodes(node.args, fetch)]
+                for operand in dying:
+                    values.pop(operand, None)
+                values[node] = run(*args)
+            else:
+                values[node] = run_node(node, fetch)
+            for operand in dying:
+                values.pop(operand, None)
+        results = map_nodes(tuple(self.graph.outputs), fetch)
+        return results[0] if self.graph.single_output else results
+
+    def _compile(self) -> Callable[..., Any]:
+        writer, (steps, unused), parameters = Writer(), self._schedule(), self.graph.parameters
+        names = {node: f"v{index}" for index, node in enumerate([*parameters, *self.graph.nodes])}
+
+        def spell(arg: Any) -> str:
+            kind = type(arg)
+            if kind is Node:
+                return names[arg]
+            if kind is tuple or kind is list:
+                parts = "".join([spell(part) + "," for part in arg])
+                return f"({parts})" if kind is tuple else f"[{parts}]"
+            if kind is dict:
+                return (
+                    "{" + "".join([f"{writer.equal(key)}: {spell(part)}," for key, part in arg.items()]) + "}"
+                )
+            if kind is slice and any(type(part) is Node for part in (arg.start, arg.stop, arg.step)):
+                return f"slice{spell((arg.start, arg.stop, arg.step))}"
+            return writer.equal(self._subgraph(arg) if kind is Graph else arg)
+
+        def drop(nodes: list[Node]) -> str:
+            return f"; del {', '.join([names[node] for node in nodes])}" if nodes else ""
+
+        writer.lines.append(f"{spell(parameters)} = inputs; inputs.clear(){drop(unused)}")
+        for node, dying in steps:
+            if run := _taker(node):
+                args = spell([list(arg) if type(arg) is tuple else arg for arg in node.args])
+                before, after = [part for part in dying if part is not node], [node] * (node in dying)
+                line = f"inputs = {args}{drop(before)}; {names[node]} = {writer.literal(run)}(*inputs){drop(after)}"
+            else:
+                target, parts = node.run or node.target, [spell(arg) for arg in node.args]
+                callee = f"{parts.pop(0)}.{target}" if type(target) is str else writer.literal(target)
+                parts += [
+                    f"{key}={spell(arg)}"
+                    if key.isidentifier() and not keyword.iskeyword(key)
+                    else f"**{spell({key: arg})}"
+                    for key, arg in (node.kwargs or {}).items()
+                ]
+                line = f"{names[node]} = {callee}({', '.join(parts)}){drop(dying)}"
+            writer.lines.append(line)
+        outputs = self.graph.outputs
+        writer.lines.append(f"return {spell(outputs[0] if self.graph.single_output else tuple(outputs))}")
+        writer.namespace[_NODES] = [None, *[node for node, _ in steps]]
+        return writer.compile("graph", "inputs")
+
+
+def _taker(node: Node) -> Callable[..., Any] | None:
+    """How to run torch's `cond` or `while_loop` as plain Python. The function empties the lists it is given."""
+    if node.run is not None:
+        return None
+    return _branch if node.target is COND else _loop if node.target is WHILE_LOOP else None
+
+
+def _branch(pred: Any, true: Executable, false: Executable, operands: list[Any]) -> Any:
+    return (true if pred else false).take(operands)
+
+
+def _loop(test: Executable, body: Executable, carries: list[Any], captured: list[Any]) -> Any:
+    while test.take(carries + captured):
+        carries += captured
+        carries += body.take(carries)
+    results = tuple(carries)
+    carries.clear()
+    captured.clear()
+    return results
+
+
+def run_node(node: Node, fetch: Callable[[Any], Any]) -> Any:
+    args = [fetch(arg) if type(arg) is Node else map_nodes(arg, fetch) for arg in node.args]
+    target = node.run or node.target
+    if type(target) is str:
+        target = getattr(args.pop(0), target)
+    return target(*args, **map_nodes(node.kwargs, fetch)) if node.kwargs else target(*args)
+
+
+def failed_node(error: BaseException, graph: Graph) -> Node | None:
+    """The innermost node of `graph` that `error` came through."""
+    found, traceback = None, error.__traceback__
+    while traceback is not None:
+        frame, node = traceback.tb_frame, None
+        if frame.f_code in (run_node.__code__, Executable._interpret.__code__):
+            node = frame.f_locals.get("node")
+        elif _NODES in frame.f_globals and traceback.tb_lineno - 2 < len(frame.f_globals[_NODES]):
+            node = frame.f_globals[_NODES][traceback.tb_lineno - 2]
+        owner = node and node.graph
+        while owner is not None and owner is not graph:
+            owner = owner.parent
+        found = found if owner is None else node
+        traceback = traceback.tb_next
+    return found

@@ -1,0 +1,55 @@
+"""Putting back the modes that a failed graph has switched."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from ..ir.modes import AttentionKernels, autocast_state, exit_inference, set_grad
+from . import executor
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return int(torch.autocast_decrement_nesting())
+
+
+@contextlib.contextmanager
+def restored_on_error() -> Iterator[None]:
+    """A graph switches modes with plain calls, so an error in the middle would leave them switched."""
+    grad, autocast, cache, depth = (
+        torch.is_grad_enabled(),
+        autocast_state(),
+        torch.is_autocast_cache_enabled(),
+        _autocast_depth(),
+    )
+    try:
+        yield
+    except BaseException as error:
+        _leave_regions(error)
+        while _autocast_depth() > depth:
+            if not torch.autocast_decrement_nesting():
+                torch.clear_autocast_cache()
+        for device, enabled, dtype in autocast:
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+        torch.set_autocast_cache_enabled(cache)
+        set_grad(grad)
+        raise
+
+
+def _leave_regions(error: BaseException) -> None:
+    """Only the objects that entered them can, and the frames of the failed graph still hold those."""
+    entered, traceback = [], error.__traceback__
+    while traceback is not None:
+        frame = traceback.tb_frame
+        if frame.f_code.co_filename.startswith(("<treetrace", "<eval_with_key", executor.__file__)):
+            held = frame.f_locals.get("values", frame.f_locals)
+            entered += [
+                value for value in held.values() if type(value) in (torch._C._InferenceMode, AttentionKernels)
+            ]
+        traceback = traceback.tb_next
+    for region in reversed(entered):
+        region.leave() if type(region) is AttentionKernels else exit_inference(region)

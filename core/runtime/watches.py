@@ -1,0 +1,263 @@
+"""A quicker check for calls in which nothing has changed.
+
+Most guards are about a model's dicts, and CPython gives each dict a new version whenever it changes.
+So once the guards have held, comparing versions in bulk stands for them. Any difference falls back on
+the full check, so a watch can only save time.
+"""
+
+from __future__ import annotations
+
+import operator
+import types
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ...variables import Source, sources
+from ..ir import guards
+from ..ir.guards import Row
+from .guard_code import Evaluation, Fetch, GuardWriter
+
+dict_version = torch._C._dynamo.guards.dict_version
+CHANGED = "fall_back()(fn, args, kwargs)"  # The owner of the function supplies this name.
+
+_ALWAYS_THE_SAME = sources.ROOT, sources.PINNED, sources.GLOBALS, sources.CLASS_DICT
+_FRESH_EACH_TIME = sources.CALL, sources.FORMULA, sources.ARGUMENTS, sources.KEYWORDS
+_OF_THE_OBJECT = guards.IS, guards.IS_NOT, guards.NONE_OF, guards.EQUALS, guards.SAME_BITS
+_OF_THE_CONTENTS = (
+    guards.HAS,
+    guards.LACKS,
+    guards.DICT_HAS,
+    guards.DICT_LACKS,
+    guards.NOT_EMPTY,
+    guards.LENGTH,
+)
+_NEVER_REASSIGNED = "__self__", "__func__"
+# Holding one of these keeps nothing of the user's alive that the guards do not already.
+_LIGHT = (
+    type,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.CodeType,
+    types.ModuleType,
+    str,
+    int,
+    float,
+    type(None),
+)
+
+
+def _is_light(value: Any) -> bool:
+    if type(value) is types.FunctionType:
+        return "<locals>" not in value.__code__.co_qualname or "__wrapped__" in vars(value)
+    return isinstance(value, _LIGHT) or (type(value) in (dict, OrderedDict, tuple) and not value)
+
+
+class Watcher(GuardWriter):
+    """Checks the rows on one call, and meanwhile writes the function for the calls after it."""
+
+    def __init__(self, values: Evaluation, volatile: set[Source], on_release: Callable[[Any], None]) -> None:
+        super().__init__()
+        self.values, self.volatile, self.on_release = values, volatile, on_release
+        self.settled: dict[Source, bool] = {}
+        self.held: set[Source] = set()  # Sources beneath which any value may be kept.
+        self.dicts: dict[int, tuple[dict[Any, Any], int, Source]] = {}
+        self.empty: list[Any] = []
+        self.instances: dict[int, Any] = {}
+        self.checked_tensors: frozenset[int] = frozenset()
+        self.namespaces: list[tuple[Any, Any]] = []
+        self.anchors: list[tuple[Source, weakref.ref[Any]]] = []
+
+    def _watch(self, source: Source) -> bool:
+        mapping = self.values[source]
+        if not isinstance(mapping, dict) or source in self.volatile:
+            return False
+        if id(mapping) not in self.dicts:
+            self.dicts[id(mapping)] = mapping, dict_version(mapping), source
+        return True
+
+    def is_settled(self, source: Source) -> bool:
+        """Whether the value at `source` stays the same object for as long as the watches hold."""
+        known = self.settled.get(source)
+        if known is None:
+            known = self.settled[source] = self._settle(source)
+        return known
+
+    def _settle(self, source: Source) -> bool:
+        form, base = source.form, source.base
+        if form in _ALWAYS_THE_SAME:
+            if form is sources.ROOT or form is sources.CLASS_DICT:
+                self.held.add(source)
+            return True
+        if (
+            form is sources.ATTRIBUTE
+            and source.key in ("__mro__", "__globals__")
+            and base is not None
+            and self.is_settled(base)
+        ):
+            if source.key == "__mro__":
+                self.lines.append(
+                    f" if {self._expression_for(source)} is not "
+                    f"{self.literal(self.values[source])}: return {CHANGED}"
+                )
+            return True
+        if form in _FRESH_EACH_TIME or base is None or type(source.key) is Source:
+            return False
+        if not self.is_settled(base):
+            return self._anchor(source)
+        container = self.values[base]
+        is_item = form is sources.ITEM or form is sources.DICT_ITEM
+        fixed = (
+            (is_item and (type(container) is tuple or self._watch(base)))
+            or form is sources.CELL
+            or (form is sources.ATTRIBUTE and source.key in _NEVER_REASSIGNED)
+        )
+        value = self.values[source]
+        if form is sources.FIELD and source.key.__get__(container) is not value:
+            return False  # A getter that makes a new object each time.
+        # What hangs from the traced object lives as long as it does. A global or a cell may be rebound to
+        # drop its value.
+        if (
+            base in self.held
+            and form is not sources.CONTENTS
+            and not any(value is anchor() for _, anchor in self.anchors)
+        ):
+            self.held.add(source)
+        elif not (_is_light(value) or form is sources.CELL):
+            return self._anchor(source)
+        if form is sources.INSTANCE_DICT:
+            self.namespaces.append((base, value))
+        elif not fixed:
+            if (
+                source in self.volatile
+                or not (is_item or form in (sources.ATTRIBUTE, sources.FIELD, sources.CONTENTS))
+                or base in self.volatile
+                and not isinstance(value, torch.nn.Module | dict | torch.Tensor)
+            ):
+                return False
+            self.lines.append(
+                f" if {self._expression_for(source)} is not {self.literal(value)}: return {CHANGED}"
+            )
+        return True
+
+    def _anchor(self, source: Source) -> bool:
+        """A module that may be dropped is held weakly, and what hangs from it only until it dies."""
+        value = self.values[source]
+        if not isinstance(value, torch.nn.Module) or source in self.volatile:
+            return False
+        anchor = weakref.ref(value, self.on_release)
+        self.settled[source] = False
+        self.lines.append(f" if {self.value(source)} is not {self.literal(anchor)}(): return {CHANGED}")
+        self.anchors.append((source, anchor))
+        self.held.add(source)
+        return True
+
+    def _expression_for(self, source: Source) -> str:
+        for operand in source.operands():
+            self.value(operand)
+        return self._expression(source)
+
+    def value(self, source: Source) -> str:
+        if source not in self.locals:
+            if self.is_settled(source) and source not in self.locals:
+                self.locals[source] = self.literal(self.values[source])
+            elif source not in self.locals:
+                self.locals[source] = self._read(self._expression_for(source))
+        return self.locals[source]
+
+    def covers(self, row: Row) -> bool:
+        source, test, expected = row
+        others = expected if test is guards.NONE_OF else [expected] if type(expected) is Source else ()
+        if not self.is_settled(source) or not all(map(self.is_settled, others)):
+            return False
+        if test is guards.TYPE:
+            if not expected.__flags__ & 1 << 8:  # Only between mutable classes can `__class__` be assigned.
+                if source in self.locals:
+                    return False
+                self.instances[id(self.values[source])] = self.values[source]
+            return True
+        if test is guards.EMPTY:
+            self.empty.append(self.values[source])
+            return True
+        return test in _OF_THE_OBJECT or (
+            test in _OF_THE_CONTENTS and (type(self.values[source]) is tuple or self._watch(source))
+        )
+
+    def verify(self, rows: Sequence[Row]) -> int | None:
+        """The number of the first row that fails now, if any."""
+        for number, row in enumerate(rows):
+            try:
+                covered = self.covers(row) or self._covers_keys(row)
+                if self.values.fails(row):
+                    return number
+            except Exception:
+                return number
+            if not covered:
+                self.check([row], [number])
+        return None
+
+    def _covers_keys(self, row: Row) -> bool:
+        """An OrderedDict can be reordered without a new version, so this is for plain dicts alone."""
+        source = row[0]
+        return (
+            row[1] is guards.KEYS
+            and source.key is dict
+            and source.base is not None
+            and self.is_settled(source.base)
+            and self._watch(source.base)
+        )
+
+    def pack(self, wanted: Sequence[Source]) -> str:
+        parts: list[Any] = []
+        for source in wanted:
+            if not self.is_settled(source) or any(source is anchored for anchored, _ in self.anchors):
+                parts.append(self.value(source))
+            elif parts and type(parts[-1]) is list:
+                parts[-1].append(self.values[source])
+            else:
+                parts.append([self.values[source]])
+        return f"[{', '.join(part if type(part) is str else '*' + self.literal(part) for part in parts)}]"
+
+    def finish(self, result: str) -> Fetch:
+        anchored = {source for source, _ in self.anchors}
+        tests = [
+            f"{self.value(base)}.__dict__ is not {self.literal(value)}"
+            for base, value in self.namespaces
+            if base in anchored
+        ]
+        self.lines += [f" if {test}: return {CHANGED}" for test in tests]
+        owners = [(self.values[base], value) for base, value in self.namespaces if base not in anchored]
+        # The check of a tensor's metadata covers its type.
+        instances = [value for key, value in self.instances.items() if key not in self.checked_tensors]
+        bulk = [
+            (
+                dict_version,
+                [mapping for mapping, _, _ in self.dicts.values()],
+                [version for _, version, _ in self.dicts.values()],
+            ),
+            (type, instances, list(map(type, instances))),
+        ]
+        tests = [
+            f"[*map({self.literal(function)}, {self.literal(objects)})] != {self.literal(wanted)}"
+            for function, objects, wanted in bulk
+            if objects
+        ]
+        if self.empty:
+            tests.append(f"any({self.literal(self.empty)})")
+        if owners:
+            getter, same = self.literal(operator.attrgetter("__dict__")), self.literal(operator.is_)
+            tests.append(
+                f"not all(map({same}, map({getter}, "
+                f"{self.literal([owner for owner, _ in owners])}), "
+                f"{self.literal([value for _, value in owners])}))"
+            )
+        if tests:
+            self.lines.insert(0, f" if {' or '.join(tests)}: return {CHANGED}")
+            self.row_of_line.insert(0, 0)
+        return super().finish(result)
+
+    def watched(self) -> list[tuple[dict[Any, Any], int, Source]]:
+        return list(self.dicts.values())

@@ -1,0 +1,1 @@
+"""Symbolic sizes: which are dynamic, their algebra, and fake tensors that have them."""

@@ -1,0 +1,301 @@
+"""Holding a trace to its declared Dims, and working out the least change to them that would do."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from ..errors import ConstraintViolation
+from . import specs
+from .dims import Dim, Hint
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+_FAR = 2**20  # Stands for "no upper bound" when trying sizes.
+_LONGEST_PERIOD = 1024
+_POINTS = 4000
+
+
+@attrs.define
+class Range:
+    """What one symbol may be."""
+
+    name: str
+    example: int
+    low: int
+    high: int | None
+    original: Dim | None = None
+
+    def points(self, near: set[int], count: int) -> list[int]:
+        top = max(_FAR, 4 * max(near, default=0)) if self.high is None else self.high
+        spread = [*range(self.low, self.low + count), *range(top - 2, top + 1), self.example]
+        return sorted(
+            n for n in {*spread, *[n + step for n in near for step in (-1, 0, 1)]} if self.low <= n <= top
+        )
+
+
+class Repair:
+    """Narrows ranges, and ties symbols to others, until every fact holds throughout."""
+
+    def __init__(self, ranges: dict[Any, Range]) -> None:
+        self.ranges = ranges
+        self.all_ranges = dict(ranges)
+        self.solved: dict[Any, Any] = {}
+
+    def holds(self, fact: Any, **changed: Range) -> bool:
+        """By trial: ShapeEnv has already failed to prove it.
+
+        A false yes is still caught by a guard or an assertion.
+        """
+        import sympy
+
+        symbols = sorted(fact.free_symbols, key=str)
+        if not symbols:
+            return bool(fact)
+        test, near = _as_function(fact, symbols), {abs(int(n)) for n in fact.atoms(sympy.Integer)}
+        near |= (
+            {n // m for n in near for m in near if m} | {n * m for n in near for m in near}
+            if len(near) < 8
+            else set()
+        )
+        count = max(4, min(300, int(_POINTS ** (1 / len(symbols)))))
+        axes = [changed.get(symbol.name, self.ranges[symbol]).points(near, count) for symbol in symbols]
+        return all(itertools.starmap(test, itertools.islice(itertools.product(*axes), 50 * _POINTS)))
+
+    def satisfy(self, fact: Any) -> bool:
+        """Returns whether anything had to change."""
+        changed = False
+        while not self.holds(fact := fact.xreplace(self.solved)):
+            changed, symbols = True, sorted(fact.free_symbols, key=list(self.ranges).index, reverse=True)
+            if not any(
+                fix(fact, symbol) for fix in (self._tie, self._stride, self._narrow) for symbol in symbols
+            ):
+                if len(symbols) == 1 or not self._narrow_all(fact, symbols):
+                    self._replace(symbols[0], self.ranges[symbols[0]].example)
+        return changed
+
+    def _replace(self, symbol: Any, expression: Any) -> None:
+        import sympy
+
+        step = {symbol: sympy.sympify(expression)}
+        self.solved = {known: value.xreplace(step) for known, value in self.solved.items()} | step
+        del self.ranges[symbol]
+
+    def _tie(self, fact: Any, symbol: Any) -> bool:
+        """`j = 2*k + 1`."""
+        import sympy
+
+        if (
+            not isinstance(fact, sympy.Eq)
+            or len(fact.free_symbols) != 2
+            or not (fact.lhs - fact.rhs).is_polynomial()
+        ):
+            return False
+        (other,) = fact.free_symbols - {symbol}
+        for solution in sympy.solve(fact, symbol):
+            offset, scale = solution.subs(other, 0), solution.diff(other)
+            if offset.is_Integer and scale.is_Integer and scale >= 1:
+                self._inherit_bounds(self.ranges[other], self.ranges[symbol], int(scale), int(offset))
+                self._replace(symbol, solution)
+                return True
+        return False
+
+    def _inherit_bounds(self, root: Range, derived: Range, scale: int, offset: int) -> None:
+        root.low = max(root.low, -((offset - derived.low) // scale))
+        if derived.high is not None:
+            root.high = min(root.high or derived.high * _FAR, (derived.high - offset) // scale)
+
+    def _stride(self, fact: Any, symbol: Any) -> bool:
+        """`n = 4*_n`."""
+        import sympy
+
+        if (fact.lhs - fact.rhs).is_polynomial() if fact.is_Relational else False:
+            return False
+        old = self.ranges[symbol]
+        numbers = {abs(int(n)) for n in fact.atoms(sympy.Integer)} - {0}
+        limit = math.lcm(*numbers) if numbers else 1
+        for period in (n for n in range(2, min(limit, _LONGEST_PERIOD) + 1) if limit % n == 0):
+            quotient, offset = divmod(old.example, period)
+            root = sympy.Symbol(f"{symbol.name}_", integer=True)
+            self.ranges[root] = self.all_ranges[root] = Range(f"_{old.name}", quotient, 0, None)
+            self._inherit_bounds(self.ranges[root], old, period, offset)
+            if self.holds(fact.xreplace({symbol: period * root + offset})):
+                self._replace(symbol, period * root + offset)
+                return True
+            del self.ranges[root], self.all_ranges[root]
+        return False
+
+    def _narrow(self, fact: Any, symbol: Any) -> bool:
+        """`Dim("batch", max=16)`: the widest range around the example, with the other symbols left alone."""
+        full = self.ranges[symbol]
+
+        def works(low: int, high: int | None) -> bool:
+            return self.holds(fact, **{symbol.name: attrs.evolve(full, low=low, high=high)})
+
+        if not works(full.example, full.example):
+            return False
+        low = _bisect(full.example, full.low, lambda n: works(n, full.example))
+        high = (
+            full.high
+            if works(low, full.high)
+            else _bisect(full.example, full.high or 2**62, lambda n: works(low, n))
+        )
+        if low == high:
+            self._replace(symbol, low)
+        full.low, full.high = low, high
+        return True
+
+    def _narrow_all(self, fact: Any, symbols: list[Any]) -> bool:
+        """No one symbol can do it. Start from the example, and let each in turn grow as far as it can."""
+        wide = {symbol: attrs.evolve(self.ranges[symbol]) for symbol in symbols}
+        for symbol in symbols:
+            self.ranges[symbol].low = self.ranges[symbol].high = wide[symbol].example
+        for symbol in symbols:
+            self.ranges[symbol].low, self.ranges[symbol].high = wide[symbol].low, wide[symbol].high
+            self._narrow(fact.xreplace(self.solved), symbol)
+        return True
+
+    def entry(self, symbol: Any) -> Dim | int:
+        """What to declare in place of the Dim of `symbol`."""
+        value = self.solved.get(symbol, symbol)
+        if not value.free_symbols:
+            return int(value)
+        (root,) = value.free_symbols
+        bounds, offset = self.ranges[root], int(value.subs(root, 0))
+        declared = bounds.original._min if bounds.original else None
+        low = bounds.low if bounds.low > max(declared or 0, 1) else declared
+        return Dim(bounds.name, min=low, max=bounds.high) * int(value.diff(root)) + offset
+
+
+def _bisect(good: int, limit: int, works: Callable[[int], bool]) -> int:
+    """The number nearest to `limit` that works, given that `good` does."""
+    while good != limit:
+        middle = (good + limit + (limit > good)) // 2
+        good, limit = (middle, limit) if works(middle) else (good, middle + (1 if limit < good else -1))
+    return good
+
+
+def _as_function(fact: Any, symbols: list[Any]) -> Callable[..., bool]:
+    import torch
+    from torch.utils._sympy.printers import PythonPrinter
+
+    test = eval(
+        f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(fact)}",
+        {"math": math, "torch": torch},
+    )
+
+    def safely(*values: int) -> bool:
+        try:
+            return bool(test(*values))
+        except ArithmeticError:
+            return False
+
+    return safely
+
+
+def enforce(
+    t: Tracer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any, *, strict: bool
+) -> None:
+    """Raise unless the trace holds for all declared sizes.
+
+    Unless `strict`, sizes 0 and 1 may need their own captures.
+    """
+    if not t.options.policy.declared:
+        return
+    examples: dict[str, tuple[Dim, int]] = {}
+
+    def note(path: str, tensor: Any, axis: int, entry: Any) -> None:
+        if isinstance(entry, Dim):
+            examples[entry._name] = entry.root, (tensor.shape[axis] - entry._offset) // entry._scale
+
+    specs.walk(fn, args, kwargs, spec, note)
+    state: Any = t.shapes
+    symbols = {name: symbolic.node._expr for name, symbolic in (state.named if state else {}).items()}
+    ranges = {}
+    for name, symbol in symbols.items():
+        dim, example = examples[name]
+        if strict or example > 1:
+            floor = 2 if example > 1 and (dim._lenient or not strict) else min(example, 1)
+            ranges[symbol] = Range(
+                name, example, max(int(state.declared_floor[symbol]), floor), dim._max, dim
+            )
+    before, repair, culprit = (
+        {symbol: attrs.evolve(bounds) for symbol, bounds in ranges.items()},
+        Repair(dict(ranges)),
+        None,
+    )
+    for guard, location in zip(state.env.guards, state.guard_locations) if state else ():
+        if guard.expr.free_symbols <= ranges.keys() and repair.satisfy(guard.expr):
+            culprit = culprit or (guard.expr, location)
+    fixes: dict[str, Any] = {}
+    if culprit is not None:
+        for symbol, bounds in repair.ranges.items():
+            if symbol in before and bounds.low == before[symbol].low:
+                bounds.low = 0  # It was only raised for the trial.
+        fixes = {name: repair.entry(symbol) for name, symbol in symbols.items() if symbol in before}
+        fixes = {name: entry for name, entry in fixes.items() if entry != examples[name][0]}
+    if strict:
+        fixes |= {
+            name: size
+            for name, (dim, size) in examples.items()
+            if dim._min != dim._max or dim._max is None
+            if name in t.options.policy.fixed_dims or size == 0
+        }
+    stuck = [
+        axis
+        for axis in (state.axes if state else ())
+        if axis.dim is Hint.DYNAMIC and (strict or axis.size > 1) and state.is_fixed(axis.expression)
+    ]
+    if fixes or stuck:
+        raise _violation(
+            t, lambda visit: specs.walk(fn, args, kwargs, spec, visit), fixes, stuck, culprit, symbols
+        )
+
+
+def _violation(
+    t: Tracer, walk: Any, fixes: dict[str, Any], stuck: list[Any], culprit: Any, symbols: dict[str, Any]
+) -> ConstraintViolation:
+    import sympy
+
+    tensors = {row.source: real for row, real in t.guards.tensors}
+    fixed_axes = {(id(tensors[axis.source.base]), axis.source.key) for axis in stuck}
+
+    def rewrite(path: str, tensor: Any, axis: int, entry: Any) -> Any:
+        if isinstance(entry, Dim) and entry._name in fixes:
+            return fixes[entry._name] * entry._scale + entry._offset
+        return Dim.STATIC if (id(tensor), axis) in fixed_axes else entry
+
+    roots = {entry.root for entry in fixes.values() if isinstance(entry, Dim) and entry._name not in symbols}
+    lines = [f"{root.name} = {root!r}" for root in sorted(roots, key=repr)]
+    lines += [
+        f"{name} = {entry.name if isinstance(entry, Dim) and entry._name != name else repr(entry)}"
+        for name, entry in sorted(fixes.items(), key=lambda fix: getattr(fix[1], "_name", None) != fix[0])
+    ]
+    lines += [f"Dim.STATIC for {axis.source}, which must be {axis.size}" for axis in stuck]
+    if culprit is None and stuck and t.shapes is not None:
+        pairs = zip(t.shapes.env.guards, t.shapes.guard_locations)
+        culprit = next(
+            ((guard.expr, place) for guard, place in pairs if stuck[0].expression in guard.expr.free_symbols),
+            None,
+        )
+        symbols = {**symbols, str(stuck[0].source): stuck[0].expression}
+    reason = "The program behaves differently at sizes 0 and 1, so one graph cannot cover the declared range."
+    if culprit is not None:
+        from torch.utils._sympy.printers import PythonPrinter
+
+        named = culprit[0].xreplace(
+            {symbol: sympy.Symbol(name, integer=True) for name, symbol in symbols.items()}
+        )
+        reason = (
+            f"The program needs `{PythonPrinter().doprint(named)}`, which the declared Dims do not promise."
+        )
+    error = ConstraintViolation(
+        reason, "\n  ".join(["Suggested fix, also in `error.dynamic_shapes`:", *lines]), walk(rewrite)
+    )
+    error.location = culprit and culprit[1]
+    return error

@@ -1,0 +1,112 @@
+"""Fake tensors made from metadata, and the mode that runs operations on them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+
+from ..ir.metadata import TensorMeta, storage_id
+
+_ROOMY_STORAGE = 2**48
+
+
+class _Computed(torch.autograd.Function):
+    """Gives a tensor a history, and leaves its layout alone."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, cause: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(tensor)
+        return tensor
+
+
+def with_history(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.enable_grad():
+        return _Computed.apply(tensor, tensor.new_empty((), requires_grad=True))  # type: ignore[no-any-return]
+
+
+def make_fake(mode: Any, meta: TensorMeta, faithful: bool = False) -> torch.Tensor:
+    """A fresh fake tensor.
+
+    A `faithful` one costs more: it has a history if it should, and room to be a view.
+    """
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    switch = meta.inference != torch.is_inference_mode_enabled()
+    with torch.inference_mode(meta.inference) if switch else contextlib.nullcontext():
+        if meta.layout is not torch.strided:
+            with mode:
+                dense = torch.empty(meta.shape, dtype=meta.dtype, device=meta.device)
+                return dense.to_sparse(layout=meta.layout).requires_grad_(meta.requires_grad)
+        data = torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device="meta")
+        if faithful and not meta.symbolic:
+            data.untyped_storage().resize_(_ROOMY_STORAGE)
+        set_flags(data, meta)
+        computed = faithful and not meta.is_leaf
+        fake = FakeTensor(mode, data, meta.device, requires_grad=meta.requires_grad and not computed)
+        return with_history(fake) if computed else fake
+
+
+def set_flags(tensor: torch.Tensor, meta: TensorMeta) -> None:
+    if meta.conj or meta.neg:
+        torch._C._set_conj(tensor, meta.conj)
+        torch._C._set_neg(tensor, meta.neg)
+
+
+@functools.cache
+def observing_mode() -> Any:
+    """The class of our fake mode.
+
+    Importing torch's takes a second, so that waits for the first tensor operation.
+    """
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    from . import shortcuts
+
+    class ObservingMode(FakeTensorMode):
+        """Notes what the ATen operators beneath one of the program's operations do besides computing."""
+
+        written: set[int] = set()
+        random = False
+        observing = False
+        quick = True
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is torch.ops.prim.device.default and not self.in_kernel_invocation:
+                return getattr(args[0], "fake_device", None) or self.dispatch(func, types, args, kwargs)
+            kwargs = kwargs or {}
+            if self.observing and isinstance(func, torch._ops.OpOverload):
+                positions, random = _behaviour(func)
+                self.random |= random
+                for index, name in positions:
+                    if name.startswith("running_") and any(arg is False for arg in args[3:6]):
+                        continue  # It is not training.
+                    given = args[index] if index < len(args) else kwargs.get(name)
+                    tensors = given if isinstance(given, list | tuple) else [given]
+                    self.written.update(
+                        storage_id(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)
+                    )
+                if self.quick and (result := shortcuts.answer(self, func, args, kwargs)) is not None:
+                    return result
+            if func is torch.ops.aten._pack_padded_sequence.default:
+                raise NotImplementedError("torch's fake kernel gives the batch sizes a wrong dtype")
+            if func is torch.ops.aten.convolution.default and self.shape_env is not None:
+                with self.shape_env.suppress_guards():  # It asks about sizes only to choose among kernels.
+                    return self.dispatch(func, types, args, kwargs)
+            return self.dispatch(func, types, args, kwargs)
+
+    return ObservingMode
+
+
+@functools.lru_cache(maxsize=4096)
+def _behaviour(op: Any) -> tuple[list[tuple[int, str]], bool]:
+    """The arguments that an operator may write, and whether its result is random."""
+    written = [
+        (index, argument.name)
+        for index, argument in enumerate(op._schema.arguments)
+        # The schemas of the batch norms do not admit to updating their statistics.
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_")
+    ]
+    return written, torch.Tag.nondeterministic_seeded in op.tags

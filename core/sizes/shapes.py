@@ -1,0 +1,374 @@
+"""Symbolic sizes. torch's ShapeEnv does the algebra; this ties its symbols to Sources and nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import torch
+
+from ...variables import Source
+from ...variables.sources import FORMULA, Form
+from ..ir import metadata
+from ..ir.graph import Node
+from ..ir.guards import HOLDS
+from ..ir.metadata import TensorMeta, intern_static
+from ..locations import Location
+from ..recording import emit
+from .dims import AUTOMATIC, Dim, Hint
+from .fakes import observing_mode
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+SIZE = Form("torch.Tensor.size({0}, {1})", "{0}.size({1})")
+STRIDE = Form("torch.Tensor.stride({0}, {1})", "{0}.stride({1})")
+# What a ShapeEnv learns. Learnt inside a branch, it holds only there.
+_KNOWLEDGE = "axioms", "var_to_range", "replacements", "divisible", "size_like"
+
+
+# These methods would take a fact that comes again for one that is still known.
+_REMEMBERS_WHAT_IT_LEARNT = "guard_or_defer_runtime_assert", "_maybe_guard_rel", "_inner_evaluate_expr"
+
+
+class Restart(BaseException):
+    """Trace again under another policy."""
+
+    def __init__(self, policy: Any) -> None:
+        self.policy = policy
+
+
+@attrs.frozen
+class Axis:
+    """An axis of an input whose size is symbolic."""
+
+    source: Source
+    dim: Dim | Hint
+    expression: Any
+    size: int
+
+
+def of(t: Tracer) -> Shapes:
+    if t.shapes is None:
+        t.shapes = Shapes(t)
+    return t.shapes
+
+
+def fixed_if_backed(size: Any) -> Any:
+    return size if type(size) is int or not size.node.has_hint() else int(size)
+
+
+@functools.cache
+def _environment() -> Any:
+    import sympy
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    class Environment(ShapeEnv):
+        """Operations ask whether a size is 1 mostly to choose strides.
+
+        That must not split a declared range.
+        """
+
+        may_be_one: frozenset[Any] = frozenset()
+
+        def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
+            if self.may_be_one and isinstance(orig_expr, sympy.Eq | sympy.Ne) and orig_expr.rhs == 1:
+                factors = set(sympy.Mul.make_args(orig_expr.lhs))
+                if factors <= self.may_be_one:
+                    return sympy.true if isinstance(orig_expr, sympy.Ne) else sympy.false
+            return super().evaluate_expr(orig_expr, *args, **kwargs)
+
+    return Environment
+
+
+class _NotedGuards(list[Any]):
+    """The ShapeEnv's guards, with the place in the program that asked for each."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self.shapes = shapes
+
+    def append(self, guard: Any) -> None:
+        super().append(guard)
+        self.shapes.guard_locations.append(self.shapes.t.location() if self.shapes.t else None)
+
+
+class Shapes:
+    def __init__(self, t: Tracer) -> None:
+        self.t = t
+        self.env = _environment()(duck_shape=False)
+        self.guard_locations: list[Location | None] = []
+        self.env.guards = _NotedGuards(self)
+        self.mode = observing_mode()(shape_env=self.env, allow_non_fake_inputs=True)
+        self.mode.cache_enabled = False  # Behind our memo it would only slow the misses.
+        self.sources: dict[
+            Any, Source
+        ] = {}  # For backed symbols: those whose value is known when a call starts.
+        self.backed: dict[Any, Any] = {}
+        self.nodes: dict[Any, Node] = {}
+        self.input_sizes: dict[Any, tuple[Node, int]] = {}
+        self.derived: dict[Any, Any] = {}
+        self.named: dict[str, Any] = {}
+        self.declared_floor: dict[Any, int] = {}
+        self.axes: list[Axis] = []
+        self.premises: list[Source] = []
+        self.oblivious: set[Any] = set()  # Declared symbols that may be 1.
+        self.checked: set[Any] = set()
+
+    @property
+    def has_unbacked(self) -> bool:
+        return bool(self.env.unbacked_symint_counter)
+
+    @contextlib.contextmanager
+    def inferring(self) -> Iterator[None]:
+        from torch.fx.experimental import _config
+
+        self.env.may_be_one = frozenset(self.oblivious)
+        try:
+            with _config.patch(backed_size_oblivious=True) if self.oblivious else contextlib.nullcontext():  # type: ignore[attr-defined]
+                yield
+        finally:
+            self.env.may_be_one = frozenset()
+            self.env.pending_fresh_unbacked_symbols.clear()
+
+    def stand_in(self, node: Node) -> Any:
+        """What a fake run is given for a node that is not a tensor."""
+        value = node.value
+        if value is float or value is bool:
+            return (
+                self.env.create_unbacked_symfloat() if value is float else self.env.create_unbacked_symbool()
+            )
+        return torch.Generator() if isinstance(value, type) and issubclass(value, torch.Generator) else value
+
+    def new_symbol(self, value: int, source: Source, low: int | None = None, high: int | None = None) -> Any:
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+        from torch.utils._sympy.numbers import int_oo
+
+        name = ConstantSource(f"size{len(self.sources)}")
+        positive = True if low is not None and low > 0 else None
+        symbol = self.env.create_symbol(
+            value, name, DimDynamic.DYNAMIC, positive=positive, do_not_specialize_zero_one=low != 2
+        )
+        if low is not None:
+            self.env.constrain_symbol_range(symbol, low, int_oo if high is None else high)
+        self.sources[symbol] = source
+        self.backed[symbol] = self.env.create_symintnode(symbol, hint=value)
+        return self.backed[symbol]
+
+    def _size(self, source: Source, size: int, dim: Dim | Hint) -> Any:
+        fixed = self.t.options.policy.fixed_dims
+        if dim is AUTOMATIC:
+            return self.new_symbol(size, source, 2)
+        if size == 0 or (dim._name if isinstance(dim, Dim) else str(source)) in fixed:
+            return size
+        if isinstance(dim, Hint):
+            root, symbolic = None, self.new_symbol(size, source, 1)
+        elif dim._name in self.named:
+            root, symbolic = dim, self.named[dim._name]
+            self.premises.append(
+                Source(
+                    FORMULA,
+                    None,
+                    ("{0} == {1}", source, self.source_of((symbolic * dim._scale + dim._offset).node._expr)),
+                )
+            )
+        else:
+            root, value, path = dim, (size - dim._offset) // dim._scale, source
+            if (dim._scale, dim._offset) != (1, 0):
+                path = Source(FORMULA, None, (f"(({{0}} - {dim._offset}) // {dim._scale})", source))
+                self.premises.append(
+                    Source(FORMULA, None, (f"({{0}} - {dim._offset}) % {dim._scale} == 0", source))
+                )
+            low = max(dim._min or 0, min(1, value), -((dim._offset - 1) // dim._scale))
+            if low == dim._max:
+                return size
+            symbolic = self.named[dim._name] = self.new_symbol(value, path, low, dim._max)
+            self.declared_floor[symbolic.node._expr] = low
+        if self.env.var_to_range[symbolic.node._expr].lower <= 1:
+            self.oblivious.add(symbolic.node._expr)
+        return symbolic if root is None else symbolic * root._scale + root._offset
+
+    def symbolic_meta(self, source: Source, meta: TensorMeta, axes: dict[int, Dim | Hint]) -> TensorMeta:
+        shape = list(meta.shape)
+        for axis, dim in axes.items():
+            path = Source(SIZE, source, axis)
+            shape[axis] = self._size(path, meta.shape[axis], dim)
+            if type(shape[axis]) is not int:
+                self.axes.append(Axis(path, dim, shape[axis].node._expr, meta.shape[axis]))
+        strides: list[Any] = list(meta.strides)
+        # From the innermost axis out: a stride that is the product of those within follows their sizes.
+        step: Any = 1
+        step_now = 1
+        for axis in sorted(range(len(shape)), key=lambda axis: (meta.strides[axis], -axis)):
+            path = Source(STRIDE, source, axis)
+            if meta.strides[axis] == step_now:
+                strides[axis] = step
+                if type(step) is not int:
+                    text = "({0} == {1} or {2} == 1)"
+                    self.premises.append(
+                        Source(
+                            FORMULA,
+                            None,
+                            (text, path, self.source_of(step.node._expr), Source(SIZE, source, axis)),
+                        )
+                    )
+            elif meta.strides[axis] > 1:
+                strides[axis] = self.new_symbol(meta.strides[axis], path, 2)
+            if meta.strides[axis]:
+                step, step_now = strides[axis] * shape[axis], meta.strides[axis] * meta.shape[axis]
+        return changed(self.t, meta, shape=shape, strides=strides)
+
+    def note_sizes(self, node: Node, meta: TensorMeta) -> None:
+        for axis, size in enumerate(meta.shape):
+            if type(size) is not int:
+                self.input_sizes.setdefault(size.node._expr, (node, axis))
+
+    def require_honest_strides(self, meta: TensorMeta) -> None:
+        """Python is about to see strides, which were worked out as if no declared size were 1."""
+        symbols = {
+            symbol
+            for size in (*meta.shape, *meta.strides)
+            if type(size) is not int
+            for symbol in size.node.expr.free_symbols
+        }
+        for symbol in symbols & self.oblivious:
+            if self.backed[symbol] == 1:
+                raise self.restart_without(symbol)
+
+    def restart_without(self, *symbols: Any) -> Restart:
+        names = {
+            axis.dim._name if isinstance(axis.dim, Dim) else str(axis.source)
+            for axis in self.axes
+            if axis.expression.free_symbols & set(symbols)
+        }
+        policy = self.t.options.policy
+        return Restart(attrs.evolve(policy, fixed_dims=policy.fixed_dims | names))
+
+    def source_of(self, expression: Any) -> Source:
+        """A Source that computes an expression of backed symbols."""
+        if expression in self.sources:
+            return self.sources[expression]
+        from torch.utils._sympy.printers import PythonPrinter
+
+        symbols = sorted(expression.free_symbols, key=str)
+        fields = {symbol.name: f"{{{index}}}" for index, symbol in enumerate(symbols)}
+        text = re.sub(r"\w+", lambda word: fields.get(word[0], word[0]), PythonPrinter().doprint(expression))
+        return Source(
+            FORMULA,
+            None,
+            (
+                text if expression.is_Relational else f"({text})",
+                *[self.sources[symbol] for symbol in symbols],
+            ),
+        )
+
+    def unbacked_size(self) -> Any:
+        size = self.env.create_unbacked_symint()
+        self.env.pending_fresh_unbacked_symbols.clear()
+        self.env._constrain_range_for_size(size.node.expr)
+        return size
+
+    def bind_sizes(self, node: Node, meta: TensorMeta, renew: bool = False) -> TensorMeta:
+        """Note that the sizes of this result which only the data decides can be read off it."""
+        shape = list(meta.shape)
+        for axis, size in enumerate(shape):
+            if type(size) is not int and not self.is_bound(size.node.expr):
+                if renew or not size.node.expr.is_Symbol:
+                    size = shape[axis] = self.unbacked_size()
+                self.nodes[size.node.expr] = emit(self.t, "size", node, axis, value=size, pure=True)
+        if all(type(stride) is int or self.is_bound(stride.node.expr) for stride in meta.strides):
+            return changed(self.t, meta, shape=shape)
+        return changed(self.t, meta, shape=shape, strides=metadata.contiguous_strides(shape), vague=True)
+
+    def is_fixed(self, symbol: Any) -> bool:
+        return not self.env.replace(symbol).free_symbols or bool(self.env.var_to_range[symbol].is_singleton())
+
+    def is_bound(self, expression: Any) -> bool:
+        """Whether the current graph can compute `expression`."""
+        graph, unbacked = self.t.recording.graph, expression.free_symbols - self.sources.keys()
+        return all(symbol in self.nodes and graph.sees(self.nodes[symbol]) for symbol in unbacked)
+
+    def bounds(self, number: Any) -> tuple[float, float]:
+        """The least and the greatest value that an int or a SymInt is known to have."""
+        if type(number) is int:
+            return number, number
+        known = self.env.bound_sympy(number.node.expr)
+        low, high = known.lower, known.upper
+        return int(low) if low.is_Integer else -math.inf, int(high) if high.is_Integer else math.inf
+
+    def restrict(self, number: Any, low: float, high: float = math.inf) -> None:
+        """State the bounds of a new unbacked symbol. They hold by construction, so nothing checks them."""
+        from torch.utils._sympy.numbers import int_oo
+        from torch.utils._sympy.value_ranges import ValueRanges
+
+        if low < high:
+            bounds = ValueRanges(-int_oo if low == -math.inf else low, int_oo if high == math.inf else high)
+            self.env.var_to_range[number.node._expr] &= bounds
+
+    @contextlib.contextmanager
+    def local_knowledge(self) -> Iterator[None]:
+        env = self.env
+        saved = {name: getattr(env, name).copy() for name in _KNOWLEDGE}
+        asserts = {symbol: list(facts) for symbol, facts in env.deferred_runtime_asserts.items()}
+        checked, count = set(self.checked), env.num_deferred_runtime_asserts
+        try:
+            yield
+        finally:
+            if env.num_deferred_runtime_asserts != count:
+                for name, before in saved.items():
+                    now = getattr(env, name)
+                    if name == "var_to_range":
+                        now.update(before)
+                    else:
+                        setattr(env, name, before)
+                env.deferred_runtime_asserts, self.checked = asserts, checked
+                env._replacements_version_counter += 1
+                env._version_counter += 1
+                env._prev_cache_key = env._get_key()
+                for name in _REMEMBERS_WHAT_IT_LEARNT:
+                    getattr(getattr(env, name, None), "cache_clear", tuple)()
+
+    def conditions(self) -> list[Any]:
+        """All that must hold of the backed symbols, as sympy relations."""
+        import sympy
+
+        facts = []
+        for symbol in self.sources:
+            bounds = self.env.var_to_range[symbol]
+            facts += [sympy.Ge(symbol, bounds.lower, evaluate=False)] if bounds.lower.is_Integer else []
+            facts += [sympy.Le(symbol, bounds.upper, evaluate=False)] if bounds.upper.is_Integer else []
+        return list(dict.fromkeys([*facts, *[guard.expr for guard in self.env.guards]]))
+
+    def guard_rows(self) -> list[Any]:
+        facts = [
+            fact
+            for fact in self.conditions()
+            if fact.free_symbols and fact.free_symbols <= self.sources.keys()
+        ]
+        return [(source, HOLDS, None) for source in [*self.premises, *map(self.source_of, facts)]]
+
+
+def _exact(size: Any) -> Any:
+    if type(size) is int:
+        return size
+    expression = size.node.expr
+    return int(expression) if expression.is_Integer else size
+
+
+def intern(t: Tracer, shape: Any, strides: Any, *rest: Any) -> TensorMeta:
+    shape, strides = tuple(map(_exact, shape)), tuple(map(_exact, strides))
+    if all(type(size) is int for size in (*shape, *strides)):
+        return intern_static((shape, strides, *rest))
+    key = *[size if type(size) is int else size.node.expr for size in (*shape, *strides)], *rest
+    return t.inference.metas.get(key) or t.inference.metas.setdefault(
+        key, TensorMeta(shape, strides, *rest, symbolic=True)
+    )  # type: ignore[misc]
+
+
+def changed(t: Tracer, meta: TensorMeta, **changes: Any) -> TensorMeta:
+    return intern(t, *attrs.astuple(attrs.evolve(meta, **changes), recurse=False)[:-1])

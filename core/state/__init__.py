@@ -1,1 +1,0 @@
-"""Outside state: guarded reads, logged writes, and the code that checks and replays them."""

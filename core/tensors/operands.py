@@ -1,0 +1,269 @@
+"""The one lowering of Variables to the arguments of a node."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import torch
+
+from ...variables import (
+    BoxedVariable,
+    ClassVariable,
+    ConstantVariable,
+    ConstDictVariable,
+    ListVariable,
+    NativeVariable,
+    ObjectVariable,
+    OpaqueVariable,
+    RuntimeTextVariable,
+    SliceVariable,
+    SymNumberVariable,
+    TensorVariable,
+    TupleVariable,
+    Variable,
+)
+from ...variables.containers import Either, Part, Run
+from ..errors import DataDependent, UnsupportedValue
+from ..heap import reads
+from ..ir.graph import Node
+from ..protocol import collections, dicts, folding, keys, numbers, operators
+from ..recording import add_node, eager_only, emit, opaque_input
+from ..sizes import formulas
+from . import inputs
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+_MOST_CASES = 32
+
+
+class NotAnOperand(UnsupportedValue):
+    """An argument is something that a graph cannot hold."""
+
+
+@attrs.define(eq=False)
+class RunTimeOperand(Exception):
+    """An argument is a list whose length only the running graph knows."""
+
+    sequence: ListVariable
+
+
+def is_long_or_unknown(sequence: ListVariable) -> bool:
+    """Whether a list's length depends on the data in more ways than are worth tracing one by one."""
+
+    def count(parts: Iterable[Part]) -> float:
+        cases: float = 1
+        for part in parts:
+            if type(part) is Run:
+                return math.inf
+            if type(part) is Either:
+                cases *= count(part.if_true) + count(part.if_false)
+        return cases
+
+    return sequence.items is None and count(sequence.appended or ()) > _MOST_CASES
+
+
+class Operands:
+    """Lowers arguments to nodes and constants, and builds the memo's key in the same pass."""
+
+    __slots__ = ("fixed", "graph", "inputs", "key", "numbers", "symbolic", "t", "tensors")
+
+    def __init__(self, t: Tracer, function: Any = None) -> None:
+        self.t, self.graph = t, t.recording.graph
+        self.key: list[Any] = [function, t.recording.modes]
+        self.tensors: dict[Node, TensorVariable] = {}
+        self.numbers: list[SymNumberVariable] = []
+        self.inputs: list[Node] = []
+        self.symbolic = False
+        self.fixed: dict[Variable, Any] = {}  # Run-time numbers whose value in this case has been needed.
+
+    def lower(self, value: Any) -> Any:
+        kind, t = type(value), self.t
+        if kind is TensorVariable:
+            meta = value.meta or inputs.meta_of(t, value)
+            node = value.node if value.node.graph is self.graph else self.graph.local(value.node)
+            if node in self.tensors:
+                self.key.append(list(self.tensors).index(node))
+            else:
+                self.tensors[node] = value
+                self.inputs.append(node)
+                self.key.append(meta)
+                self.symbolic |= meta.symbolic
+            return node
+        if kind is ConstantVariable or isinstance(value, ConstantVariable):
+            self.key += value.cls, value.value
+            return value.value
+        if kind is TupleVariable or kind is ListVariable:
+            if value.items is None and is_long_or_unknown(value):
+                return self._run_time_list(value)
+            items = collections.items_of(t, value)
+            self.key += value.cls if value.cls is torch.Size else kind, len(items)
+            lowered = [self.lower(item) for item in items]
+            if value.cls is torch.Size and not any(type(item) is Node for item in lowered):
+                return torch.Size(lowered)
+            return tuple(lowered) if kind is TupleVariable else lowered
+        if kind is SliceVariable:
+            self.key.append(slice)
+            bounds = [
+                operators.index(t, part) if type(part) is TensorVariable else part for part in value.parts
+            ]
+            return slice(*map(self.lower, bounds))
+        if kind is SymNumberVariable:
+            return self._number(value)
+        return self._other(value)
+
+    def _number(self, number: SymNumberVariable) -> Any:
+        t = self.t
+        if numbers.is_settled(t, number):
+            return self.lower(ConstantVariable(numbers.specialize(t, number)))
+        node = t.recording.graph.local(formulas.node_of(t, number))
+        self.key.append(number.cls if number.symbolic is None else (number.symbolic.node.expr,))
+        self.inputs.append(node)
+        self.numbers.append(number)
+        self.symbolic = True
+        return node
+
+    def _node(self, node: Node) -> Node:
+        self.inputs.append(self.graph.local(node))
+        return self.inputs[-1]
+
+    def _run_time_list(self, sequence: ListVariable) -> Node:
+        raise RunTimeOperand(sequence)
+
+    def _other(self, value: Any) -> Any:
+        t = self.t
+        if isinstance(value, BoxedVariable) and issubclass(value.cls, reads.BOXED):
+            return self.lower(value.payload)
+        if isinstance(value, ClassVariable) and value.source is not None:
+            self.key.append(value.real)
+            return value.real
+        if isinstance(value, ConstDictVariable) and all(type(key) is str for key in dicts.complete(t, value)):
+            self.key += dict, *value.entries
+            return {key: self.lower(item) for key, item in dicts.pairs(t, value)}
+        if isinstance(value, NativeVariable) and hasattr(value.value, "__array_interface__"):
+            array = value.value.copy()
+            value.value.flags.writeable = (
+                False  # A tensor may share its memory, which the copy would not show.
+            )
+            self.key += array.shape, array.strides, array.dtype.str
+            node = emit(t, type(array).copy, array, value=array)
+            node.constant = True
+        elif (
+            isinstance(value, ObjectVariable)
+            and value.source is not None
+            and issubclass(value.cls, torch.Generator)
+        ):
+            self.key.append(value.cls)
+            node = t.recording.graph.local(opaque_input(t, value))
+        else:
+            raise NotAnOperand(f"A {value.cls.__name__} is passed to a tensor operation.")
+        self.inputs.append(node)
+        return node
+
+
+class AnyOperands(Operands):
+    """For a node that is not inferred, and so may take more: subgraphs, text, and outside objects.
+
+    Plain containers may hold the Variables. What the node does with a tensor is unknown.
+    """
+
+    __slots__ = ()
+
+    def lower(self, value: Any) -> Any:
+        result = super().lower(value)
+        if type(value) is TensorVariable:
+            value.storage.constant = False
+        return result
+
+    def _number(self, number: SymNumberVariable) -> Any:
+        return self._node(formulas.node_of(self.t, number))
+
+    def _run_time_list(self, sequence: ListVariable) -> Node:
+        return self._node(self.joined(collections.parts_of_list(self.t, sequence)))
+
+    def _other(self, value: Any) -> Any:
+        t = self.t
+        if type(value) in (tuple, list):
+            return type(value)(map(self.lower, value))
+        if type(value) is dict:
+            return {key: self.lower(part) for key, part in value.items()}
+        if type(value) is Node:
+            return self._node(value)
+        if not isinstance(value, Variable):
+            return getattr(value, "_graph", value)  # A Subgraph, or a constant.
+        if isinstance(value, OpaqueVariable):
+            return self._node(value.node)
+        if (
+            type(value) is ObjectVariable
+            and value.source is not None
+            and not t.plugins.kind(value.cls).pinned
+        ):
+            eager_only(
+                t, UnsupportedValue(f"A graph for a compiler cannot take the object `{value.source}`.")
+            )
+            return self._node(opaque_input(t, value))
+        if isinstance(value, ConstDictVariable) and value.cls is dict:
+            return {
+                folding.to_python(t, keys.key_variable(key)): self.lower(item)
+                for key, item in dicts.pairs(t, value)
+            }
+        return folding.to_python(t, value)
+
+    def joined(self, parts: Iterable[Part]) -> Node:
+        """A node that gives a new list with these parts."""
+        stretches: list[Any] = []
+        for part in parts:
+            if type(part) is Either:
+                sides = self.joined(part.if_true), self.joined(part.if_false)
+                stretches.append(call_node(self.t, select, part.test, *sides, pure=True, lowering=type(self)))
+            else:
+                stretches.append(part.items if type(part) is Run else [part])
+        node = call_node(self.t, concatenated, *stretches, pure=True, lowering=type(self))
+        node.elsewhere = DataDependent("The length of a list depends on the data.", RUN_TIME_LIST_ADVICE)
+        return node
+
+
+RUN_TIME_LIST_ADVICE = 'Use backend="eager", or write into a tensor of fixed size.'
+
+
+def select(test: bool, if_true: Any, if_false: Any) -> Any:
+    return if_true if test else if_false
+
+
+def concatenated(*stretches: list[Any]) -> list[Any]:
+    return list(itertools.chain.from_iterable(stretches))
+
+
+def call_node(
+    t: Tracer,
+    target: Callable[..., Any] | str,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    pure: bool = False,
+    lowering: type[AnyOperands] = AnyOperands,
+) -> Node:
+    """Append a call that is not inferred."""
+    operands = lowering(t)
+    positional, named = operands.lower(args), operands.lower(dict(kwargs or {}))
+    node = add_node(t, target, positional, named, operands.inputs, None)
+    node.pure = pure
+    return node
+
+
+def lowered(t: Tracer, value: Variable) -> Any:
+    """A tensor, number or constant as an output of the current graph."""
+    return AnyOperands(t).lower(value)
+
+
+def runtime_text(t: Tracer, function: Callable[..., str], *args: Variable) -> Variable:
+    """A string that `function` makes from run-time values when the graph runs."""
+    node = call_node(t, function, *args, pure=True)
+    node.value = str
+    node.elsewhere = DataDependent(
+        "A string is made from the data in a tensor, which only the eager backend can do."
+    )
+    return RuntimeTextVariable(str, node, (function, args))

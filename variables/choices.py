@@ -1,0 +1,113 @@
+"""Values that depend on which side of a branch on data runs.
+
+Looking into one raises `NeedsCase`. The interpreter then undoes the current instruction, and runs it once for
+each case. So no other code has to know of these values, and none can mistake one for something else.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any, Generic, NoReturn, TypeVar
+
+import attrs
+
+from .values import ABSENT, UNREAD, SymNumberVariable, Variable
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class Condition:
+    """That a run-time bool has this truth."""
+
+    test: SymNumberVariable
+    truth: bool = True
+
+    def __invert__(self) -> Condition:
+        return Condition(self.test, not self.truth)
+
+
+@attrs.frozen(eq=False)
+class Cases(Generic[T]):
+    """One of two things, by a run-time bool. `refusal` is raised where that cannot be left open."""
+
+    test: SymNumberVariable
+    if_true: T
+    if_false: T
+    refusal: Exception
+
+    def given(self, truth: bool) -> T:
+        return self.if_true if truth else self.if_false
+
+
+@attrs.define(eq=False)
+class NeedsCase(BaseException):
+    """The current instruction cannot go on until it knows whether `test` holds."""
+
+    test: SymNumberVariable
+    refusal: Exception
+    subject: Variable | None = None  # What to replace by its case, once that is known.
+    at_most: int | None = None  # Then `test` is an int, and the question is whether it exceeds this.
+    ends_loop: bool = False  # `test` says whether an iterator has another item.
+
+
+_ALWAYS_KNOWN = frozenset({"source", "real", "born", "undecided", "possible"})
+
+
+def ask_for_case(value: Any) -> NoReturn:
+    undecided = value.undecided
+    raise NeedsCase(undecided.test, undecided.refusal, value) if isinstance(undecided, Cases) else undecided
+
+
+class Undecided:
+    """Makes every question about a Variable, `isinstance` included, ask for its case."""
+
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _ALWAYS_KNOWN:
+            return object.__getattribute__(self, name)
+        ask_for_case(self)
+
+    def __repr__(self) -> str:
+        return type(self).__name__
+
+
+class ChoiceVariable(Undecided, Variable):
+    """One of two Variables, where None stands for an unbound name. With only a refusal, the value is lost."""
+
+    __slots__ = ("possible", "undecided")
+    undecided: Cases[Variable | None] | Exception
+    possible: frozenset[Variable | None]  # Which of None, ABSENT and UNREAD it may be.
+
+    def __init__(self, undecided: Cases[Variable | None] | Exception) -> None:
+        self.source, self.undecided, self.possible = None, undecided, frozenset()
+        for case in (undecided.if_true, undecided.if_false) if isinstance(undecided, Cases) else ():
+            self.possible |= (
+                case.possible if type(case) is ChoiceVariable else {case} & {None, ABSENT, UNREAD}
+            )
+
+
+def is_undecided(value: object) -> bool:
+    """Whether looking into `value` would ask for its case."""
+    return issubclass(type(value), Undecided)
+
+
+@functools.cache
+def divided_class(cls: type) -> type:
+    """The class that an object's Variable has while its contents depend on the case."""
+    return type(f"Divided{cls.__name__}", (Undecided, cls), {"__slots__": ()})
+
+
+def alternatives(value: Variable | None) -> Iterator[tuple[tuple[Condition, ...], Variable | None]]:
+    """What `value` is in each of its cases, with the conditions for that."""
+    pending: list[tuple[tuple[Condition, ...], Variable | None]] = [((), value)]
+    while pending:
+        when, value = pending.pop()
+        if type(value) is ChoiceVariable and isinstance(cases := value.undecided, Cases):
+            pending += [
+                ((*when, Condition(cases.test, truth)), cases.given(truth)) for truth in (False, True)
+            ]
+        else:
+            yield when, value
