@@ -12,7 +12,8 @@ from .capture import Capture
 from .errors import GraphFailed, TraceError, Unsupported
 from .ir.assertions import AssumptionFailed, CheckFailed
 from .ir.graph import Node
-from .runtime.executor import failed_node
+from .runtime.executor import failed_node, live_values
+from .runtime.runner import Undone
 from .tracing import Traced, trace_call
 
 
@@ -46,7 +47,23 @@ def handle(
     if node is None or not (isinstance(error, CheckFailed) or _matters(node)):
         raise error
 
-    # Python state is as it was before the call, because effects come last. So the call can be traced again.
+    # Effects come last, so Python state is as it was before the call, and the call can be traced again.
+    undone = capture._runner.undo_early_writes(values, node.serial)
+    try:
+        aftermath, grad = _trace_again(capture, node, error, call, declared)
+        out = _outputs(capture, aftermath, node, error, undone)
+    except GraphFailed:
+        for redo in undone.redo if undone.has_stand_ins else ():
+            redo()
+        raise
+    torch.set_grad_enabled(grad)
+    return aftermath._runner.replay(out, aftermath._first_values or [])
+
+
+def _trace_again(
+    capture: Capture, node: Node, error: Exception, call: tuple[Any, Any], declared: dict[Any, Any]
+) -> tuple[Capture, bool]:
+    """The call with `error` raised at `node`, and the grad mode that it ends in."""
     policy = attrs.evolve(capture._options.policy, declared=declared)
     options = attrs.evolve(capture._options, policy=policy, failure=(node.serial, error))
 
@@ -54,23 +71,24 @@ def handle(
         return Capture(capture._fn, traced), traced.tracer.recording.modes.grad
 
     try:
-        aftermath, grad = trace_call(capture._fn, *call, options, finish)
+        return trace_call(capture._fn, *call, options, finish)
     except Unsupported as refusal:
         _refuse(refusal.reason, node, error)
-    values, out = aftermath._first_values or [], ()
-    if aftermath._segment.graph.outputs or any(
-        later.serial > node.serial and later.writes for later in aftermath._segment.graph.walk()
-    ):
-        if not _can_run_twice(capture, node.serial):
-            _refuse(
-                "What follows needs values from the failed graph, which cannot be run twice.", node, error
-            )
-        try:
-            out = aftermath._runner.run_graph(values)
-        except Exception as again:
-            _refuse("Another operation fails on the way out.", node, again)
-    torch.set_grad_enabled(grad)
-    return aftermath._runner.replay(out, values)
+
+
+def _outputs(capture: Capture, aftermath: Capture, node: Node, error: Exception, undone: Undone) -> Any:
+    """What the way out needs of its graph: left over from the failed run, or else computed again."""
+    graph = aftermath._segment.graph
+    left = live_values(error, capture._segment.graph) | undone.values if capture._options.eager else {}
+    is_left = all(output.serial < node.serial and output.serial in left for output in graph.outputs)
+    if is_left and not any(later.serial > node.serial and later.writes for later in graph.walk()):
+        return [left[output.serial] for output in graph.outputs]
+    if undone.has_stand_ins or not _can_run_twice(capture, node.serial):
+        _refuse("What follows needs values from the failed graph, which cannot be run twice.", node, error)
+    try:
+        return aftermath._runner.run_graph(aftermath._first_values or [])
+    except Exception as again:
+        _refuse("Another operation fails on the way out.", node, again)
 
 
 def _locate(capture: Capture, error: Exception, values: list[Any]) -> Exception:

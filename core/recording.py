@@ -32,6 +32,7 @@ class Recording:
     symbolic_numbers: list[Source] = attrs.Factory(list)
     written: list[TensorVariable] = attrs.Factory(list)  # Those whose data is changed in place, in order.
     renamed: list[tuple[TensorVariable, Node]] = attrs.Factory(list)  # With the node that each had before.
+    sure_of_gradient: frozenset[Node] = frozenset()  # The inputs that every path uses for some output.
     eager_only: Exception | None = None  # The refusal for any other target, if no one node is the cause.
 
     @property

@@ -148,11 +148,10 @@ def test_aot_eager(program):
         assert_close(outcome(traced, ops, scale=scale), outcome(program, PLAIN, scale=scale))
 
 
-def test_a_compiler_carries_an_int_only_without_gradients():
+@pytest.mark.parametrize("learns", [True, False])
+def test_a_compiler_carries_an_int(learns):
     traced = treetrace.trace(while_loop_with_an_int, backend="aot_eager")
-    with pytest.raises(treetrace.Unsupported, match="carries an int"):
-        outcome(traced, treetrace)
-    with torch.no_grad():
+    with torch.set_grad_enabled(learns):
         assert_close(outcome(traced, treetrace), outcome(while_loop_with_an_int, PLAIN))
 
 

@@ -22,7 +22,7 @@ from ...variables import (
 )
 from ...variables.choices import Cases, is_undecided
 from ...variables.sources import show
-from ...variables.values import ABSENT, UNREAD
+from ...variables.values import ABSENT, UNREAD, UnreadConstant
 from ..heap import images, reads
 from ..heap.images import Image
 from ..heap.journal import label_of
@@ -181,6 +181,15 @@ def is_same_constant(first: Any, second: Any) -> bool:
     """Comparing an outside constant that nothing has read would cost a guard on its value."""
     if type(first) is SymNumberVariable is type(second) and first.hint is not None is not second.hint:
         return first.symbolic is not None and str(first.symbolic) == str(second.symbolic)
+    if type(first) is UnreadConstant or type(second) is UnreadConstant:  # A number would be read anyway.
+        return (
+            same_value(first, second)
+            if all(
+                type(value) in (ConstantVariable, UnreadConstant) and value.cls in (int, float)
+                for value in (first, second)
+            )
+            else False
+        )
     return type(first) is type(second) in (ConstantVariable, Noted) and same_value(first, second)
 
 

@@ -100,6 +100,7 @@ class Fork:
     ) -> None:
         self.t, self.f, self.barrier, self.on_raise = t, f, barrier, on_raise
         self.flow, self.region = flow_of(f.code), t.paths.regions.get(f)
+        self.began = tick()
         self.outer = self.region.stops if self.region else frozenset()
         self.heads = self.flow.heads_around(f.inst)
         self.meeting = self.flow.meeting_point(f.inst)
@@ -139,7 +140,7 @@ class Fork:
                     self.on_raise(exception)
                 passes = checks.require(t, test, not truth, exception if t.options.standalone else None)
                 return actions[passes is not truth]()
-        join = joins.Join(t, self.f, test, sides, began, t.paths.resolved[resolved:])
+        join = joins.Join(t, self.f, test, sides, began, self.began, t.paths.resolved[resolved:])
         return join.finish(functools.partial(make_node, t, predicate))
 
     def finish(self, paths: list[Path]) -> Instruction:

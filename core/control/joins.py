@@ -11,8 +11,9 @@ Paths that end at the same instruction become one, place by place:
 from __future__ import annotations
 
 import itertools
+import math
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -78,12 +79,23 @@ class Pair:
 
 
 class Join:
-    """Objects born since `began` belong to the sides. `resolved` were replaced by their cases in them."""
+    """Objects born since `began` belong to the sides, and those since `forked` to the paths of this branch.
+
+    `resolved` are the values that the sides have replaced by their cases.
+    """
 
     def __init__(
-        self, t: Tracer, f: Frame, test: SymNumberVariable, sides: list[Side], began: int, resolved: list[Any]
+        self,
+        t: Tracer,
+        f: Frame,
+        test: SymNumberVariable,
+        sides: list[Side],
+        began: int,
+        forked: int,
+        resolved: list[Any],
     ) -> None:
         self.t, self.f, self.test, self.sides, self.began = t, f, test, sides, began
+        self.forked = forked
         self.rejoined: dict[tuple[Any, Any], Variable] = {}
         for value in resolved:
             cases = getattr(value, "undecided", None) if type(value) is ChoiceVariable else None
@@ -134,7 +146,7 @@ class Join:
         while True:
             merge = _Merge(self, (first, second))
             path = merge.path()
-            clashes = {obj for obj in merge.merged if len(merge.uses[obj]) > 1}
+            clashes = merge.clashes(path)
             if not clashes:
                 break
             self.apart |= clashes
@@ -234,7 +246,7 @@ class Join:
 
 
 class _Merge:
-    """One attempt at joining two paths. It notes how each object of the sides is used."""
+    """One attempt at joining two paths. It notes how each tensor of the sides is used."""
 
     def __init__(self, join: Join, paths: tuple[Path, Path]) -> None:
         self.join, self.t, self.paths = join, join.t, paths
@@ -264,6 +276,23 @@ class _Merge:
             ):
                 self.uses[variable].add(None)
         return Path(first.at, values, first.modes, changed)
+
+    def clashes(self, joined: Path) -> set[Variable]:
+        """The merged objects that the program could also reach as themselves."""
+        if not self.merged:
+            return set()
+
+        def may_hold(variable: Any) -> bool:
+            return (
+                getattr(variable, "born", math.inf) >= self.join.forked
+                if type(variable) is not ChoiceVariable
+                else True
+            )
+
+        older = [image for obj, image in joined.images.items() if obj.born < self.join.forked]
+        events = [event.args for side in self.join.sides for event in side.events]
+        reached = set(images.reachable([joined.values, older, events], may_hold, joined.images))
+        return {obj for obj, count in Counter(self.merged).items() if count > 1 or obj in reached}
 
     def keep(self, first: Any, second: Any) -> None:
         """Both stay what they are, each for its own case."""
@@ -301,7 +330,7 @@ class _Merge:
         """Whether nothing but this path can hold the object. A plain tuple's identity is nobody's business."""
         if not issubclass(type(value), ObjectVariable) or value in self.join.apart:
             return False
-        return value.born >= self.join.began or (type(value) is TupleVariable and value.cls is tuple)
+        return value.born >= self.join.forked or (type(value) is TupleVariable and value.cls is tuple)
 
     def _leaf(self, first: Any, second: Any, name: str) -> Variable:
         key = first, second
@@ -333,13 +362,11 @@ class _Merge:
         merged = self.done[first, second] = blank_like(first)
         for obj in first, second:
             if obj.cls is not tuple:
-                self.uses[obj].add((first, second))
                 self.merged.append(obj)
         if first.dict is not None or second.dict is not None:
             namespace = self.value(reads.instance_dict(t, first), reads.instance_dict(t, second), name)
             if is_undecided(namespace):
-                self.join.apart |= {first, second}
-                self.uses[first].add(None)
+                self.merged += first, second  # So that they clash.
             else:
                 merged.dict, namespace.holder = (
                     namespace,

@@ -171,3 +171,7 @@ def _nothing(sizes: list[int], dtype: torch.dtype, device: torch.device) -> torc
 @functools.cache
 def _empty(rank: int) -> torch.Tensor:
     return torch.empty([0] * rank, device="cpu")
+
+
+def is_stand_in(node: Node) -> bool:
+    return node.run is _nothing

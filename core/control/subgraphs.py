@@ -259,7 +259,7 @@ def share_captured(*subgraphs: Subgraph) -> tuple[Variable, ...]:
 def gradient_sources(t: Tracer, subgraph: Subgraph) -> frozenset[object]:
     """Tokens for the outermost inputs that a gradient could reach through `subgraph`.
 
-    They are only for comparing.
+    They are only for comparing. Once tracing has ended, those that every path reaches anyway are left out.
     """
     found, seen, pending = set(), set(), list(subgraph._graph.outputs)
     while pending:
@@ -280,7 +280,7 @@ def gradient_sources(t: Tracer, subgraph: Subgraph) -> frozenset[object]:
             pending.append(node.graph.starts[node])
         elif node not in subgraph._graph.inputs:
             found.add(node)
-    return frozenset(found)
+    return frozenset(found) - t.recording.sure_of_gradient
 
 
 def tensor_like(

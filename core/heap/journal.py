@@ -17,6 +17,7 @@ from ...variables import ObjectVariable, Variable
 from ...variables.choices import Condition
 from ...variables.values import tick
 from ..errors import SideEffect
+from ..ir.graph import Node
 from ..locations import Location
 from . import images
 from .images import Image
@@ -37,6 +38,18 @@ class Event:
 
 
 @attrs.frozen
+class Rebinding:
+    """An item of an outside dict or list is given tensors in place of others, which may thereby be freed."""
+
+    container: ObjectVariable
+    key: str | int
+    before: Variable
+    after: Variable
+    nodes: Node | tuple[Node, ...]
+    serial: int  # Of the next node.
+
+
+@attrs.frozen
 class Diff:
     """What has happened since a checkpoint."""
 
@@ -48,6 +61,7 @@ class Diff:
 class Checkpoint:
     floor: int
     event_count: int
+    rebinding_count: int
     saved: dict[ObjectVariable, tuple[Image, Location | None]] = attrs.Factory(dict)
 
 
@@ -64,13 +78,14 @@ class Journal:
     floor: int = 1  # Objects born before this are older than the last checkpoint. Outside ones always are.
     checkpoints: list[Checkpoint] = attrs.Factory(list)
     events: list[Event] = attrs.Factory(list)
+    rebindings: list[Rebinding] = attrs.Factory(list)
     seal: Seal | None = None
     rolled_back: bool = False
 
     def checkpoint(self) -> Checkpoint:
         """Each is ended by one `commit` or `rollback`, the latest first."""
         self.floor = tick()
-        self.checkpoints.append(Checkpoint(self.floor, len(self.events)))
+        self.checkpoints.append(Checkpoint(self.floor, len(self.events), len(self.rebindings)))
         return self.checkpoints[-1]
 
     def _close(self) -> Checkpoint:
@@ -95,7 +110,7 @@ class Journal:
 
     def rollback(self, t: Tracer) -> None:
         closed, self.rolled_back = self._close(), True
-        del self.events[closed.event_count :]
+        del self.events[closed.event_count :], self.rebindings[closed.rebinding_count :]
         for obj, (image, _) in closed.saved.items():
             images.restore(t, obj, image)
 

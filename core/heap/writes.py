@@ -18,6 +18,8 @@ from ...variables import (
     ListVariable,
     ObjectVariable,
     SetVariable,
+    TensorVariable,
+    TupleVariable,
     Variable,
 )
 from ...variables.choices import is_undecided
@@ -25,7 +27,7 @@ from ...variables.containers import Change, Part
 from ...variables.values import ABSENT, UNREAD
 from .identity import require_known_identity
 from .images import Private, unchanged
-from .journal import will_mutate
+from .journal import Rebinding, will_mutate
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -147,3 +149,19 @@ def effects_on_objects(t: Tracer) -> bool:
         ):
             return True
     return False
+
+
+def tensors_in(value: Variable | None) -> tuple[TensorVariable, ...]:
+    """`value` if it is a tensor in the graph, or its items if it is a plain tuple of such. Otherwise none."""
+    parts = value.items if type(value) is TupleVariable and value.cls is tuple else (value,)
+    plain = all(type(part) is TensorVariable and part.meta is not None for part in parts)
+    return cast(tuple[TensorVariable, ...], parts) if plain else ()
+
+
+def note_rebinding(
+    t: Tracer, container: ObjectVariable, key: str | int, before: Variable | None, after: Variable
+) -> None:
+    if before is not None and not t.recording.in_subgraph and tensors_in(before) and tensors_in(after):
+        nodes = tuple(tensor.node for tensor in tensors_in(after))
+        value = nodes if after.cls is tuple else nodes[0]
+        t.journal.rebindings.append(Rebinding(container, key, before, after, value, t.recording.node_count))

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from ...variables import Source
-from .graph import Graph
+from .graph import Graph, Node
 from .guards import Row, TensorRow
 
 
@@ -26,6 +26,17 @@ class Effect:
 
 
 @attrs.frozen(eq=False)
+class Rebound:
+    """An item of an outside dict or list whose large tensors the eager backend lets go of as it runs."""
+
+    container: int  # Its place in `given`.
+    key: str | int
+    store: Callable[[Any, Any, Any], None]
+    inputs: int | tuple[int, ...]  # Where the tensor or tuple that it holds at first is in `inputs`.
+    values: list[tuple[int, Node | tuple[Node, ...]]]  # Each that it gets, with the serial of the next node.
+
+
+@attrs.frozen(eq=False)
 class Segment:
     """If the guards hold, `replay(graph(*inputs), given)` does what the program does."""
 
@@ -38,3 +49,4 @@ class Segment:
     replay: Callable[[Any, list[Any]], Any]  # It makes the effects, and builds the result.
     switches_modes: bool
     changed: frozenset[Source]  # The outside objects that a call may change.
+    rebound: list[Rebound]

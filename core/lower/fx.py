@@ -7,6 +7,7 @@ import functools
 import itertools
 import operator
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -62,6 +63,9 @@ class Lowering:
         self.mode = mode
         self._stacks: dict[Location | None, dict[str, tuple[str, Any]]] = {None: {}}
         self._traces: dict[Any, str] = {}
+        self._numbers: dict[tuple[torch.nn.Module, str], Iterator[int]] = collections.defaultdict(
+            itertools.count
+        )
         self._calls: collections.Counter[str] = collections.Counter()
 
     def example(self, value: Any) -> Any:
@@ -139,7 +143,7 @@ class Lowering:
         return made
 
     def attribute(self, root: torch.nn.Module, result: fx.Graph, name: str, value: Any) -> fx.Node:
-        name = f"{name}_{sum(key.rpartition('_')[0] == name for key in (*vars(root), *root._modules))}"
+        name = f"{name}_{next(self._numbers[root, name])}"
         setattr(root, name, value)
         return result.create_node("get_attr", name)
 

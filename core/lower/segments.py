@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 from ..heap import aliases
 from ..ir.segment import Effect, Segment
 from ..tracing import Traced
+from . import gradients
 from .effects import Replay
 from .legalise import legalise
 from .prune import prune
+from .rebinding import early_writes
 from .rebuild import Builder
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ def fit_graph(t: Tracer, outputs: list[Any]) -> list[Any]:
     if t.paths.forks or not t.options.eager:
         prune(root)
     if not t.options.eager:
+        t.recording.sure_of_gradient = gradients.always_reached(root)
         legalise(t)
     return root.outputs
 
@@ -46,6 +49,7 @@ def segment_of(
     if also:
         also[:] = outputs[count:]
     aliases.guard_distinctness(t)
+    rebound = early_writes(t, builder) if t.options.eager and t.options.failure is None else []
     segment = Segment(
         list(t.guards.rows),
         [row for row, _ in t.guards.tensors],
@@ -56,5 +60,6 @@ def segment_of(
         builder.compile("replay", "out, given"),
         recording.switched_modes,
         frozenset(variable.source for variable in t.heap.mutated.values() if variable.source),
+        rebound,
     )
     return segment, [value for *_, value in (*builder.given, *recording.inputs)]

@@ -13,6 +13,7 @@ from ...variables.sources import DICT_ITEM, ITEM, Form, called
 from ...variables.values import ABSENT, UNREAD
 from ..heap import reads
 from ..heap.journal import will_mutate
+from ..heap.writes import note_rebinding
 from ..ir.guards import DICT_HAS, DICT_LACKS, EMPTY, HAS, KEYS, LACKS, LENGTH, NOT_EMPTY
 from ..protocol import keys
 
@@ -49,8 +50,14 @@ def _read_entry(t: Tracer, mapping: ConstDictVariable, key: Any, value_too: bool
     if type(key) is not str:
         located = keys.locate(key)
         if located is keys.NEEDS_ALL_KEYS:
-            complete(t, mapping)
-            return lookup(t, mapping, key)
+            found = complete(t, mapping).get(key)
+            if found is UNREAD:  # The key stands for a plain one, by which the entry can be read.
+                return _read_entry(
+                    t,
+                    mapping,
+                    next(known for known in mapping.entries if hash(known) == hash(key) and known == key),
+                )
+            return found
         if located is keys.MADE_INSIDE:
             return None
         real_key, path = located
@@ -191,6 +198,8 @@ def store(t: Tracer, mapping: ConstDictVariable, key: Any, value: Variable) -> N
         _close_entry(t, mapping, key, mapping.open_entries[key])
     if mapping.born < t.journal.floor or mapping.owner is not None:
         rewritten = key in (mapping.changes or ())
+        if mapping.source is not None and mapping.owner is None and type(key) is str:
+            note_rebinding(t, mapping, key, mapping.entries.get(key), value)
         change = _will_change(t, mapping, key)
         if change and change.original is UNREAD and (rewritten or t.journal.seal or t.options.standalone):
             _notice_restoring(t, mapping, key, value, change)

@@ -11,6 +11,7 @@ import torch
 from ...variables import (
     ConstantVariable,
     ObjectVariable,
+    RuntimeTextVariable,
     SetVariable,
     SymNumberVariable,
     TupleVariable,
@@ -22,7 +23,7 @@ from ...variables.values import NONE, IdVariable
 from ..heap import reads
 from ..heap.identity import require_known_identity
 from ..heap.images import HostKey
-from . import attributes, calls, collections, exceptions, folding, numbers, operators
+from . import attributes, calls, collections, exceptions, folding, operators
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -81,8 +82,8 @@ def host_key(t: Tracer, variable: Variable) -> Any:
         return Key(t, variable, hash(variable.unread[0]), False)
     if isinstance(variable, ConstantVariable):
         return variable.value
-    if isinstance(variable, SymNumberVariable):
-        return numbers.specialize(t, variable)
+    if isinstance(variable, SymNumberVariable | RuntimeTextVariable):
+        return folding.scalar(t, variable)
     if variable.cls is tuple:
         host = tuple([host_key(t, item) for item in variable.items])  # type: ignore[attr-defined]
         t.heap.tuples_as_keys[id(host)] = host, original_tuple(t, variable)

@@ -36,7 +36,7 @@ class Checker:
         self._full: Fetch | None = None
         self._watched: list[tuple[dict[Any, Any], int, Source]] = []
         self._anchored: list[Source] = []
-        self._volatile = set(segment.changed)
+        self._volatile = set(segment.changed)  # Containers whose version it is no use to watch.
         self._patience = self._calls_until_watching = 1
         self._shapes, self._shape_rows = shapes, 0
         self.refresh_shape_guards()

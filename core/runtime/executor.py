@@ -6,13 +6,14 @@ A graph is interpreted the first time, and compiled to straight-line Python if r
 from __future__ import annotations
 
 import keyword
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 from ..ir.graph import COND, WHILE_LOOP, Graph, Node, map_nodes
 from .codegen import Writer
 
-_NODES = "__treetrace_nodes__"
+_NODES, _NAMES = "__treetrace_nodes__", "__treetrace_names__"
 
 
 class Executable:
@@ -117,6 +118,7 @@ class Executable:
         outputs = self.graph.outputs
         writer.lines.append(f"return {spell(outputs[0] if self.graph.single_output else tuple(outputs))}")
         writer.namespace[_NODES] = [None, *[node for node, _ in steps]]
+        writer.namespace[_NAMES] = names
         return writer.compile("graph", "inputs")
 
 
@@ -151,16 +153,30 @@ def run_node(node: Node, fetch: Callable[[Any], Any]) -> Any:
 
 def failed_node(error: BaseException, graph: Graph) -> Node | None:
     """The innermost node of `graph` that `error` came through."""
-    found, traceback = None, error.__traceback__
-    while traceback is not None:
-        frame, node = traceback.tb_frame, None
-        if frame.f_code in (run_node.__code__, Executable._interpret.__code__):
+    found = None
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        node = None
+        if frame.f_code is Executable._interpret.__code__:
             node = frame.f_locals.get("node")
-        elif _NODES in frame.f_globals and traceback.tb_lineno - 2 < len(frame.f_globals[_NODES]):
-            node = frame.f_globals[_NODES][traceback.tb_lineno - 2]
+        elif 0 <= line - 2 < len(frame.f_globals.get(_NODES, ())):
+            node = frame.f_globals[_NODES][line - 2]
         owner = node and node.graph
         while owner is not None and owner is not graph:
             owner = owner.parent
         found = found if owner is None else node
-        traceback = traceback.tb_next
     return found
+
+
+def live_values(error: BaseException, graph: Graph) -> dict[int, Any]:
+    """What the nodes of `graph` had given, and the run still held, when `error` was raised. By serial."""
+    values: dict[Node, Any] = {}
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        held = frame.f_locals
+        if frame.f_code is Executable._interpret.__code__:
+            values |= held.get("values", {})
+        values |= {node: held[name] for node, name in frame.f_globals.get(_NAMES, {}).items() if name in held}
+    return {
+        node.serial: value
+        for node, value in values.items()
+        if node.graph is graph and node.target is not None
+    }

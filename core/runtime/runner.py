@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import heapq
+import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+import attrs
+import torch
+
+from ..ir.graph import Graph, Node
 from ..ir.segment import Segment
 from .executor import Executable
 from .unwinding import restored_on_error
@@ -12,18 +20,99 @@ from .unwinding import restored_on_error
 
 class Runner:
     def __init__(self, segment: Segment) -> None:
-        self.executable = Executable(segment.graph)
+        self.segment = segment
+        self.executable = Executable(_with_early_writes(segment) if segment.rebound else segment.graph)
         self.compiled: Callable[..., Any] | None = None
         self.replay = segment.replay
         self._given_count = len(segment.given)
-        self._switches_modes = segment.switches_modes
+        self._let_go = [self._given_count + place for cell in segment.rebound for place in _each(cell.inputs)]
 
     def run_graph(self, values: list[Any], compiled: bool = True) -> Any:
-        """`values` are those of the segment's `given` and `inputs`."""
-        if self._switches_modes:
+        """`values` are those of the segment's `given` and `inputs`. One that the run lets go of becomes Dropped."""
+        inputs = values[self._given_count :]
+        if self._let_go:
+            inputs += [values[cell.container] for cell in self.segment.rebound]
+            for place in self._let_go:
+                values[place] = Dropped.of(inputs[place - self._given_count])
+        if self.segment.switches_modes:
             with restored_on_error():
-                return self._run(values[self._given_count :], compiled)
-        return self._run(values[self._given_count :], compiled)
-
-    def _run(self, inputs: list[Any], compiled: bool) -> Any:
+                return self.compiled(*inputs) if compiled and self.compiled else self.executable.take(inputs)
         return self.compiled(*inputs) if compiled and self.compiled else self.executable.take(inputs)
+
+    def undo_early_writes(self, values: list[Any], until: int) -> Undone:
+        """After a run has failed at the node with serial `until`, put back what the call began with."""
+        undone = Undone()
+        for cell in self.segment.rebound:
+            made = [nodes for serial, nodes in cell.values if serial <= until]
+            if made:
+                container = values[cell.container]
+                now = (
+                    dict.get(container, cell.key)
+                    if isinstance(container, dict)
+                    else list.__getitem__(container, int(cell.key))
+                )
+                undone.values |= {node.serial: value for node, value in zip(_each(made[-1]), _each(now))}
+                undone.redo.append(functools.partial(cell.store, container, cell.key, now))
+                before = tuple(
+                    values[self._given_count + place].revived(undone) for place in _each(cell.inputs)
+                )
+                cell.store(container, cell.key, before if type(cell.inputs) is tuple else before[0])
+        return undone
+
+
+def _each(one_or_more: Any) -> tuple[Any, ...]:
+    return one_or_more if type(one_or_more) is tuple else (one_or_more,)
+
+
+@attrs.define
+class Undone:
+    values: dict[int, Any] = attrs.Factory(dict)  # What had been written, by the serial of its node.
+    redo: list[Callable[[], None]] = attrs.Factory(list)
+    has_stand_ins: bool = False  # Some tensors had been freed, and only their metadata is back.
+
+
+@attrs.frozen
+class Dropped:
+    tensor: weakref.ref[torch.Tensor]
+    fields: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Dropped:
+        return cls(
+            weakref.ref(tensor),
+            (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad),
+        )
+
+    def revived(self, undone: Undone) -> torch.Tensor:
+        tensor = self.tensor()
+        if tensor is None:
+            shape, strides, dtype, device, requires_grad = self.fields
+            tensor = torch.empty_strided(
+                shape, strides, dtype=dtype, device=device, requires_grad=requires_grad
+            )
+            undone.has_stand_ins = True
+        return tensor
+
+
+def _with_early_writes(segment: Segment) -> Graph:
+    """The same nodes with the writes among them, and each container as one more input."""
+    graph = segment.graph
+    containers, writes, present = [Node(graph) for _ in segment.rebound], [], {*graph.nodes, *graph.inputs}
+    for cell, container in zip(segment.rebound, containers):
+        cell.values[:] = [
+            (serial, nodes) for serial, nodes in cell.values if present.issuperset(_each(nodes))
+        ]
+        for serial, nodes in cell.values:
+            writes.append(
+                Node(
+                    graph,
+                    cell.store,
+                    (container, cell.key, nodes),
+                    None,
+                    [container, *_each(nodes)],
+                    serial=serial,
+                )
+            )
+    writes.sort(key=operator.attrgetter("serial"))
+    nodes = list(heapq.merge(writes, graph.nodes, key=operator.attrgetter("serial")))
+    return Graph(inputs=[*graph.inputs, *containers], nodes=nodes, outputs=graph.outputs)

@@ -12,7 +12,7 @@ import types
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -35,7 +35,8 @@ _OF_THE_CONTENTS = (
     guards.NOT_EMPTY,
     guards.LENGTH,
 )
-_NEVER_REASSIGNED = "__self__", "__func__"
+_NEVER_REASSIGNED = "__self__", "__func__", "__globals__"
+_OF_CODE = "__mro__", "__globals__"  # They live as long as the class or the function.
 # Holding one of these keeps nothing of the user's alive that the guards do not already.
 _LIGHT = (
     type,
@@ -87,61 +88,65 @@ class Watcher(GuardWriter):
         return known
 
     def _settle(self, source: Source) -> bool:
+        """A path is settled if its base is, its last step is made sure of, and its value may be kept.
+
+        A module is settled by an anchor instead, where one of those fails.
+        """
         form, base = source.form, source.base
         if form in _ALWAYS_THE_SAME:
             if form is sources.ROOT or form is sources.CLASS_DICT:
                 self.held.add(source)
             return True
-        if (
-            form is sources.ATTRIBUTE
-            and source.key in ("__mro__", "__globals__")
-            and base is not None
-            and self.is_settled(base)
-        ):
-            if source.key == "__mro__":
-                self.lines.append(
-                    f" if {self._expression_for(source)} is not "
-                    f"{self.literal(self.values[source])}: return {CHANGED}"
-                )
-            return True
         if form in _FRESH_EACH_TIME or base is None or type(source.key) is Source:
             return False
         if not self.is_settled(base):
             return self._anchor(source)
-        container = self.values[base]
-        is_item = form is sources.ITEM or form is sources.DICT_ITEM
-        fixed = (
-            (is_item and (type(container) is tuple or self._watch(base)))
-            or form is sources.CELL
-            or (form is sources.ATTRIBUTE and source.key in _NEVER_REASSIGNED)
-        )
-        value = self.values[source]
-        if form is sources.FIELD and source.key.__get__(container) is not value:
+        if form is sources.FIELD and source.key.__get__(self.values[base]) is not self.values[source]:
             return False  # A getter that makes a new object each time.
-        # What hangs from the traced object lives as long as it does. A global or a cell may be rebound to
-        # drop its value.
+        if self._keeps_changing(source):
+            return False
+        return self._make_sure_of_step(source) if self._may_keep(source) else self._anchor(source)
+
+    def _keeps_changing(self, source: Source) -> bool:
+        """Whether it is data in a container that calls change. The structure around that data seldom does."""
+        is_structure = isinstance(self.values[source], torch.nn.Module | dict) or source.form is sources.CELL
+        return source.base in self.volatile and not is_structure
+
+    def _may_keep(self, source: Source) -> bool:
+        """Whether holding the value keeps nothing alive that would otherwise die.
+
+        What hangs from the traced object lives as long as it does. A global or a cell may be rebound to drop
+        its value.
+        """
+        value, form = self.values[source], source.form
         if (
-            base in self.held
+            source.base in self.held
             and form is not sources.CONTENTS
             and not any(value is anchor() for _, anchor in self.anchors)
         ):
             self.held.add(source)
-        elif not (_is_light(value) or form is sources.CELL):
-            return self._anchor(source)
+            return True
+        return (
+            _is_light(value) or form is sources.CELL or (form is sources.ATTRIBUTE and source.key in _OF_CODE)
+        )
+
+    def _make_sure_of_step(self, source: Source) -> bool:
+        """See to it that a call falls back if the base no longer leads to this value. False if it cannot."""
+        form, base, value = source.form, cast(Source, source.base), self.values[source]
+        is_item = form is sources.ITEM or form is sources.DICT_ITEM
+        if form is sources.CELL or (form is sources.ATTRIBUTE and source.key in _NEVER_REASSIGNED):
+            return True
+        if is_item and (type(self.values[base]) is tuple or self._watch(base)):
+            return True
         if form is sources.INSTANCE_DICT:
-            self.namespaces.append((base, value))
-        elif not fixed:
-            if (
-                source in self.volatile
-                or not (is_item or form in (sources.ATTRIBUTE, sources.FIELD, sources.CONTENTS))
-                or base in self.volatile
-                and not isinstance(value, torch.nn.Module | dict | torch.Tensor)
-            ):
-                return False
+            self.namespaces.append((base, value))  # `finish` compares these in bulk.
+            return True
+        if is_item or form in (sources.ATTRIBUTE, sources.FIELD, sources.CONTENTS):
             self.lines.append(
                 f" if {self._expression_for(source)} is not {self.literal(value)}: return {CHANGED}"
             )
-        return True
+            return True
+        return False
 
     def _anchor(self, source: Source) -> bool:
         """A module that may be dropped is held weakly, and what hangs from it only until it dies."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -10,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from ..errors import ConstraintViolation
-from . import specs
+from ..locations import Location
+from . import shapes, specs
 from .dims import Dim, Hint
+from .shapes import Shapes
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -203,19 +206,47 @@ def enforce(
 ) -> None:
     """Raise unless the trace holds for all declared sizes.
 
-    Unless `strict`, sizes 0 and 1 may need their own captures.
+    Unless `strict`, sizes 0 and 1 may need their own captures. A declaration can be broken in three ways: a
+    guard narrows a Dim's range, a Dim had to be traced as a constant, or a `Dim.DYNAMIC` became one.
     """
     if not t.options.policy.declared:
         return
-    examples: dict[str, tuple[Dim, int]] = {}
+    walk, state = functools.partial(specs.walk, fn, args, kwargs, spec), shapes.of(t)
+    examples = _examples(walk)
+    symbols = {name: symbolic.node._expr for name, symbolic in state.named.items()}
+    fixes, culprit = _narrowed(state, _promised(state, symbols, examples, strict))
+    if strict:
+        fixes |= {
+            name: size
+            for name, (dim, size) in examples.items()
+            if (name in t.options.policy.fixed_dims or size == 0)
+            and (dim._max is None or dim._min != dim._max)
+        }
+    stuck = [
+        axis
+        for axis in state.axes
+        if axis.dim is Hint.DYNAMIC and (strict or axis.size > 1) and state.is_fixed(axis.expression)
+    ]
+    if fixes or stuck:
+        raise _violation(t, walk, fixes, stuck, culprit, symbols)
+
+
+def _examples(walk: Callable[[specs.Visitor], Any]) -> dict[str, tuple[Dim, int]]:
+    """Each declared root Dim by its name, with its value in this call."""
+    examples = {}
 
     def note(path: str, tensor: Any, axis: int, entry: Any) -> None:
         if isinstance(entry, Dim):
             examples[entry._name] = entry.root, (tensor.shape[axis] - entry._offset) // entry._scale
 
-    specs.walk(fn, args, kwargs, spec, note)
-    state: Any = t.shapes
-    symbols = {name: symbolic.node._expr for name, symbolic in (state.named if state else {}).items()}
+    walk(note)
+    return examples
+
+
+def _promised(
+    state: Shapes, symbols: dict[str, Any], examples: dict[str, tuple[Dim, int]], strict: bool
+) -> dict[Any, Range]:
+    """The range over which this capture must hold, for each symbol. Where 0 and 1 are excused, it starts at 2."""
     ranges = {}
     for name, symbol in symbols.items():
         dim, example = examples[name]
@@ -224,37 +255,28 @@ def enforce(
             ranges[symbol] = Range(
                 name, example, max(int(state.declared_floor[symbol]), floor), dim._max, dim
             )
-    before, repair, culprit = (
-        {symbol: attrs.evolve(bounds) for symbol, bounds in ranges.items()},
-        Repair(dict(ranges)),
-        None,
-    )
-    for guard, location in zip(state.env.guards, state.guard_locations) if state else ():
-        if guard.expr.free_symbols <= ranges.keys() and repair.satisfy(guard.expr):
+    return ranges
+
+
+def _narrowed(
+    state: Shapes, promised: dict[Any, Range]
+) -> tuple[dict[str, Any], tuple[Any, Location | None] | None]:
+    """What to declare instead, by name, so that every guard holds. And the first guard that does not."""
+    repair, culprit = Repair({symbol: attrs.evolve(bounds) for symbol, bounds in promised.items()}), None
+    for guard, location in zip(state.env.guards, state.guard_locations):
+        if guard.expr.free_symbols <= promised.keys() and repair.satisfy(guard.expr):
             culprit = culprit or (guard.expr, location)
-    fixes: dict[str, Any] = {}
-    if culprit is not None:
-        for symbol, bounds in repair.ranges.items():
-            if symbol in before and bounds.low == before[symbol].low:
-                bounds.low = 0  # It was only raised for the trial.
-        fixes = {name: repair.entry(symbol) for name, symbol in symbols.items() if symbol in before}
-        fixes = {name: entry for name, entry in fixes.items() if entry != examples[name][0]}
-    if strict:
-        fixes |= {
-            name: size
-            for name, (dim, size) in examples.items()
-            if dim._min != dim._max or dim._max is None
-            if name in t.options.policy.fixed_dims or size == 0
-        }
-    stuck = [
-        axis
-        for axis in (state.axes if state else ())
-        if axis.dim is Hint.DYNAMIC and (strict or axis.size > 1) and state.is_fixed(axis.expression)
-    ]
-    if fixes or stuck:
-        raise _violation(
-            t, lambda visit: specs.walk(fn, args, kwargs, spec, visit), fixes, stuck, culprit, symbols
-        )
+    if culprit is None:
+        return {}, None
+    for symbol, bounds in repair.ranges.items():
+        if symbol in promised and bounds.low == promised[symbol].low:
+            bounds.low = 0  # It was only raised for the trial.
+    entries = {symbol: repair.entry(symbol) for symbol in promised}
+    return {
+        promised[symbol].name: entry
+        for symbol, entry in entries.items()
+        if entry != promised[symbol].original
+    }, culprit
 
 
 def _violation(

@@ -139,8 +139,15 @@ def _for_compiler(
             "Only one branch uses a tensor that requires grad; torch's cond would give it zeros, not None.",
             'Use backend="eager", or run under torch.no_grad().',
         )
+    moved = [_varying_axes(t, *pair) for pair in zip(true.outputs, false.outputs)]
+    if learns and any(moved):
+        hint = 'Use backend="eager", or run under torch.no_grad().'
+        raise api.Unsupported(
+            "The branches give tensors of different sizes, which torch's backward cannot.", hint
+        )
     for side in true, false:
         with api.extending(t, side):
+            side.outputs = [api.call(t, _to_front, value, axes) for value, axes in zip(side.outputs, moved)]
             side.outputs = [api.call(t, packed, value, learns) for value in side.outputs] or [
                 api.call(t, torch.zeros, ())
             ]
@@ -149,6 +156,7 @@ def _for_compiler(
     if not api.is_tensor(pred) and not api.is_standalone(t):
         pred = api.call(t, torch.scalar_tensor, pred, dtype=torch.bool)
     joined = api.call_higher_order(t, COND, [pred, true, false, api.share_captured(true, false)], like)
+    joined = [api.call(t, _from_front, value, axes) for value, axes in zip(joined, moved)]
     # Once one result requires grad, torch's cond says so of all.
     return [
         unpacked(
@@ -158,6 +166,22 @@ def _for_compiler(
         )
         for result, original in zip(joined, originals)
     ]
+
+
+def _varying_axes(t: api.Tracer, first: api.Variable, second: api.Variable) -> tuple[int, ...]:
+    if not api.is_tensor(first):
+        return ()
+    one, other = api.tensor_info(t, first), api.tensor_info(t, second)
+    return tuple(axis for axis in range(len(one.shape)) if not one.same_size(other, axis))
+
+
+def _to_front(value: Any, axes: tuple[int, ...]) -> Any:
+    """torch's cond cannot join strides that depend on a size which differs between the branches."""
+    return value.movedim(axes, tuple(range(len(axes)))) if any(axes) else value
+
+
+def _from_front(value: Any, axes: tuple[int, ...]) -> Any:
+    return value.movedim(tuple(range(len(axes))), axes).contiguous() if any(axes) else value
 
 
 def _either(t: api.Tracer, first: api.Variable, second: api.Variable, learns: bool) -> api.Variable:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ...core.errors import DataDependent, Unsupported
 from ...core.heap import reads
+from ...core.heap.writes import note_rebinding
 from ...core.protocol import (
     attributes,
     calls,
@@ -203,6 +204,12 @@ def _add_changing(base: Any) -> None:
                     else "must assign iterable to extended slice",
                 )
             value = iteration.unpack(t, value)
+        elif (
+            base is list
+            and self.source is not None
+            and -len(items := items_of(t, self)) <= where < len(items)
+        ):
+            note_rebinding(t, self, where % len(items), items[where], value)
         on_host(t, base.__setitem__, items_to_change(t, self), where, value)
 
     @table.model(base.__delitem__)

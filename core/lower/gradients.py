@@ -1,0 +1,64 @@
+"""Which inputs get a gradient whatever the data.
+
+torch's operators give zeros to an input that only the path not taken uses, where Python leaves None. That
+makes no difference to an input that every path uses.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, TypeAlias
+
+from ..control.outlets import is_stand_in
+from ..ir.graph import COND, WHILE_LOOP, Graph, Node
+
+# The inputs that a value depends on in every call that uses it. None for a stand-in, which no call uses.
+Reached: TypeAlias = frozenset[Node] | None
+
+
+def always_reached(root: Graph) -> frozenset[Node]:
+    if not any(node.target in (COND, WHILE_LOOP) for node in root.nodes):
+        return frozenset()
+    known: dict[Any, Any] = {node: frozenset([node]) for node in root.inputs}
+    reached = zip(root.outputs, _follow(root, known))
+    return frozenset().union(*[found for output, found in reached if found and not _may_stand_in(output)])
+
+
+def _may_stand_in(output: Node) -> bool:
+    whole = output.args[0] if output.target is operator.getitem else None
+    sides = (
+        [body.outputs[output.args[1]] for body in whole.bodies]
+        if getattr(whole, "target", None) is COND
+        else []
+    )  # type: ignore[union-attr]
+    return any(type(side) is Node and is_stand_in(side) for side in sides)
+
+
+def _common(first: Reached, second: Reached) -> Reached:
+    return second if first is None else first if second is None else first & second
+
+
+def _follow(graph: Graph, known: dict[Any, Any]) -> list[Reached]:
+    """What each output depends on, given that of the inputs."""
+    known |= {inner: known[outer] for outer, inner in graph.captured.items()}
+
+    def of(value: Any) -> Any:
+        learns = type(value) is Node and getattr(
+            value.value, "requires_grad", type(value.value) in (tuple, list)
+        )
+        return None if type(value) is Node and is_stand_in(value) else known[value] if learns else frozenset()
+
+    for node in graph.nodes:
+        if node.target is COND and not any(body.inputs for body in node.bodies):
+            known[node] = list(map(_common, *[_follow(body, known) for body in node.bodies]))
+        elif node.target is WHILE_LOOP:
+            body, before, carries = node.args[1], None, list(map(of, node.args[2]))
+            while carries != before:
+                known |= dict(zip(body.inputs, carries))
+                before, carries = carries, list(map(_common, carries, _follow(body, known)))
+            known[node] = carries
+        elif node.target is operator.getitem and type(known.get(node.args[0])) is list:
+            known[node] = known[node.args[0]][node.args[1]]
+        else:
+            known[node] = frozenset().union(*filter(None, map(of, node.inputs)))
+    return list(map(of, graph.outputs))
