@@ -1,6 +1,6 @@
 """Pytrees.
 
-Their functions are simply inlined; this only names the specs, and reaches plugins' nodes and optree.
+Their functions are simply inlined; this only adds the models of specs, and reaches plugins' nodes and optree.
 """
 
 from __future__ import annotations
@@ -8,9 +8,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from torch.utils import _pytree as torch_pytree
-
-from .. import pytree
 from ..core.heap import reads
 from ..core.hookspecs import hookimpl
 from ..core.ir.guards import EQUALS
@@ -20,9 +17,10 @@ from ..core.tracer import Tracer
 from ..pytree import _registry
 from ..variables import ClassVariable, Source, TreeSpecVariable, Variable
 from ..variables.values import NONE
+from . import specs
 
 table = ModelTable()
-table.represent(VariableKind(variable=TreeSpecVariable), pytree.TreeSpec, torch_pytree.TreeSpec)
+table.include(specs.table)
 
 
 @table.model(_registry.plugin_node)

@@ -54,7 +54,11 @@ class NativeVariable(ObjectVariable):
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
 class TreeSpecVariable(ObjectVariable):
-    """The structure of a pytree."""
+    """The structure of a pytree, which `plugins.specs` compares and hashes without interpreting.
+
+    Its state is in its slots, as for any object. An outside one that holds only plain data has them all
+    filled when it is read, under one guard.
+    """
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
