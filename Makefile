@@ -24,11 +24,12 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# mypy needs the installed shape, so the five folders are linked into one package.
+# mypy and import-linter need the installed shape, so the five folders are linked into one package.
 typecheck: $(READY)
 	rm -rf build/typecheck && mkdir -p build/typecheck/treetrace
 	ln -s $(abspath $(wildcard api/*.py) core plugins pytree variables) build/typecheck/treetrace
 	cd build/typecheck && $(BIN)/mypy --config-file $(abspath pyproject.toml) --cache-dir $(abspath .mypy_cache) -p treetrace
+	cd build/typecheck && $(BIN)/lint-imports --config $(abspath pyproject.toml) --no-cache
 
 bench: $(READY)
 	$(BIN)/python -m bench.run

@@ -1,5 +1,7 @@
 """Capture PyTorch programs whole, as `torch.fx` graphs, with a symbolic bytecode interpreter."""
 
+from __future__ import annotations
+
 import sys as _sys
 
 if _sys.implementation.name != "cpython" or not (3, 11) <= _sys.version_info[:2] <= (3, 14):

@@ -1,5 +1,7 @@
 """`python -m treetrace`."""
 
+from __future__ import annotations
+
 from ._cli import main
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The public names. `treetrace` loads this when one of them is first used, so that importing it is quick."""
 
+from __future__ import annotations
+
 from . import plugin_api, pytree
 from ._control_flow import cond, map, scan, while_loop
 from ._entry import aot_compile, capture, explain, export, joint_graph, trace

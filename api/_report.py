@@ -17,7 +17,7 @@ import attrs
 import torch
 from torch.fx.graph import magic_methods
 
-from .core import tracing
+from .core import _torch, tracing
 from .core.cache import Settings, trace_as_dynamically_as_possible
 from .core.capture import Capture
 from .core.errors import ConstraintViolation, TraceError, Unsupported
@@ -222,7 +222,7 @@ class _GraphWriter:
         self.uses: collections.Counter[str] = collections.Counter()
         self.symbols: dict[str, str] = {}
         if shapes is not None:
-            declared = {symbolic.node._expr: name for name, symbolic in shapes.named.items()}
+            declared = {_torch.own_expression(symbolic): name for name, symbolic in shapes.named.items()}
             self.symbols = {str(s): declared.get(s, f"s{index}") for index, s in enumerate(shapes.sources)}
 
     def name(self, thing: Node | Graph, wish: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from . import _torch
 from .capture import Capture
 from .lower.fx import fake_mode
 from .runtime.unwinding import restored_on_error
@@ -16,18 +17,17 @@ from .runtime.unwinding import restored_on_error
 
 def _static_context(mode: Any, inputs: list[Any]) -> Any:
     """Given a real tensor, AOTAutograd makes each size a symbol of its own unless it is told otherwise."""
-    from torch._dynamo.source import ConstantSource
-    from torch._guards import TracingContext
     from torch.fx.experimental.symbolic_shapes import DimDynamic, StatefulSymbolicContext
 
     def static(tensor: torch.Tensor, name: str) -> Any:
+        base = _torch.base_of(tensor)
         return StatefulSymbolicContext(
             dynamic_sizes=[DimDynamic.STATIC] * tensor.dim(),
-            view_base_context=None if tensor._base is None else static(tensor._base, f"{name}_base"),
-            tensor_source=ConstantSource(name),
+            view_base_context=None if base is None else static(base, f"{name}_base"),
+            tensor_source=_torch.ConstantSource(name),
         )
 
-    context = TracingContext(mode)
+    context = _torch.TracingContext(mode)
     for index, value in enumerate(inputs):
         if isinstance(value, torch.Tensor):
             context.tensor_to_context[value] = static(value, f"input{index}")
@@ -35,21 +35,19 @@ def _static_context(mode: Any, inputs: list[Any]) -> Any:
 
 
 def compile_capture(capture: Capture, backend: Callable[..., Any], inputs: list[Any]) -> None:
-    from torch._functorch import config
-    from torch._guards import detect_fake_mode, tracing
 
     started = time.perf_counter()
     module = capture._flat_module()  # Its own copy: some compilers rewrite the graph in place.
     examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
-    mode = detect_fake_mode(examples) or fake_mode(capture._shapes)
+    mode = _torch.detect_fake_mode(examples) or fake_mode(capture._shapes)
     symbolic = capture._shapes is not None and bool(capture._shapes.sources)
     with contextlib.ExitStack() as stack:
         stack.enter_context(restored_on_error())
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
-        stack.enter_context(tracing(_static_context(mode, inputs)))
+        stack.enter_context(_torch.tracing_context(_static_context(mode, inputs)))
         if symbolic:
             # The backward may add guards too, and they must be known before the next call.
-            stack.enter_context(config.patch(force_non_lazy_backward_lowering=True))
+            stack.enter_context(_torch.functorch_config.patch(force_non_lazy_backward_lowering=True))
         given = [real if fake is None or not symbolic else fake for fake, real in zip(examples, inputs)]
         compiled = backend(module, given)
     if not callable(compiled):

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import attrs
 import torch
 
+from . import _torch
 from .bytecode.decoder import decoded
 from .capture import Capture
 from .errors import GraphFailed, TraceError, Unsupported
@@ -99,7 +100,7 @@ def _locate(capture: Capture, error: Exception, values: list[Any]) -> Exception:
         except Exception as located:
             return located
         raise error
-    checks = torch.ops.aten._assert_async.msg, torch.ops.aten._assert_scalar.default
+    checks = _torch.assert_async.msg, _torch.assert_scalar.default
     for node in capture._segment.graph.walk():
         if node.target in checks or _matters(node):
             _refuse("The compiled graph does not say where, so what follows is unknown.", node, error)

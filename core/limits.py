@@ -1,5 +1,7 @@
 """Bounds on one capture, so that an endless program is refused instead of hanging."""
 
+from __future__ import annotations
+
 import attrs
 
 

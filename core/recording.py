@@ -47,7 +47,8 @@ class Recording:
         graph, (nodes, renamed) = self.graph, mark
         dropped, graph.nodes[nodes:] = graph.nodes[nodes:], []
         while len(self.renamed) > renamed:
-            tensor, tensor.node = self.renamed.pop()
+            tensor, node = self.renamed.pop()
+            tensor.node = node
         graph.numbers = {key: node for key, node in graph.numbers.items() if node not in dropped}
         return dropped
 

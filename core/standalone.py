@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 import attrs
 import torch
 from torch import fx
-from torch.fx.graph import _PyTreeCodeGen, _PyTreeInfo
-from torch.utils import _pytree as torch_pytree
 
 from ..variables import Source, Variable, sources
+from . import _torch
 from .capture import Capture
 from .control.subgraphs import is_dynamic
 from .errors import SideEffect, Unsupported, UnsupportedValue
@@ -52,8 +51,8 @@ def capture(
         if traced.raised:
             raise _as_real_error(traced)
         whole = Whole.of(fn, args, in_order(fn, kwargs), traced) if same_signature else None
-        made = Capture(fn, traced, flat_result=not same_signature, also=whole and whole.results)
-        made._module, made._first_values = whole and whole.module(), None
+        made = Capture(fn, traced, flat_result=not same_signature, also=whole.results if whole else None)
+        made._module, made._first_values = whole.module() if whole else None, None
         return made
 
     made = trace_once(
@@ -94,14 +93,18 @@ class Whole:
                 f"The function has side effects that a graph cannot hold: {listed}.",
                 "Return the new values instead, or use `trace`.",
             )
-        leaves, structure = iteration.unpack(t, calls.call_real(t, torch_pytree.tree_flatten, traced.result))
+        leaves, structure = iteration.unpack(
+            t, calls.call_real(t, _torch.torch_pytree.tree_flatten, traced.result)
+        )
         results = [_result_leaf(t, leaf) for leaf in iteration.unpack(t, leaves)]
         names = [*argument_names(fn, len(args)), *kwargs]
         arguments: list[tuple[str, Any, Node | None]] = []
         taken = set()
         for name, value in zip(names, (*args, *kwargs.values())):
             for path, leaf in (
-                torch_pytree.tree_flatten_with_path(value)[0] if _has_paths(value) else _numbered(value)
+                _torch.torch_pytree.tree_flatten_with_path(value)[0]
+                if _has_paths(value)
+                else _numbered(value)
             ):
                 node = None
                 if isinstance(leaf, torch.Tensor):
@@ -124,7 +127,7 @@ class Whole:
                     )
                     inputs.meta_of(t, known)
                     node = next(node for node, _, real in t.recording.inputs if real is leaf)
-                arguments.append((identifier(name + torch_pytree.keystr(path)), leaf, node))
+                arguments.append((identifier(name + _torch.torch_pytree.keystr(path)), leaf, node))
         state = [(source, real, node) for node, source, real in t.recording.inputs if id(real) not in taken]
         for source, real, _ in state:
             if not isinstance(real, torch.Tensor) or source.root.form in (
@@ -141,7 +144,7 @@ class Whole:
             arguments,
             state,
             results,
-            torch_pytree.tree_structure((args, kwargs)),
+            _torch.torch_pytree.tree_structure((args, kwargs)),
             _rebuilt(t, structure),
         )
 
@@ -182,16 +185,18 @@ class Whole:
             and self.in_spec.num_nodes == len(names) + 3
             and _is_plain(self.out_spec)
         ):
-            graph.output(torch_pytree.tree_unflatten(outputs, self.out_spec))
+            graph.output(_torch.torch_pytree.tree_unflatten(outputs, self.out_spec))
             return _with_checks(root, graph, checks)
         graph.output(outputs)
         arguments, keywords = self.in_spec.children()
-        by_position = torch_pytree.TreeSpec(tuple, None, [*arguments.children(), *keywords.children()])
+        by_position = _torch.torch_pytree.TreeSpec(tuple, None, [*arguments.children(), *keywords.children()])
         graph.set_codegen(
-            _PyTreeCodeGen(
-                _PyTreeInfo(
+            _torch.PyTreeCodeGen(
+                _torch.PyTreeInfo(
                     names,
-                    torch_pytree.TreeSpec(tuple, None, [by_position, torch_pytree.tree_structure({})]),
+                    _torch.torch_pytree.TreeSpec(
+                        tuple, None, [by_position, _torch.torch_pytree.tree_structure({})]
+                    ),
                     self.out_spec,
                 )
             )
@@ -209,12 +214,12 @@ def _is_plain(spec: Any) -> bool:
 
 
 def _leaf_at(args: Any, kwargs: Any, order: tuple[str, ...], index: int) -> Any:
-    return torch_pytree.tree_leaves((args, {name: kwargs[name] for name in order}))[index]
+    return _torch.torch_pytree.tree_leaves((args, {name: kwargs[name] for name in order}))[index]
 
 
 def _has_paths(value: Any) -> bool:
     try:
-        torch_pytree.tree_flatten_with_path(value)
+        _torch.torch_pytree.tree_flatten_with_path(value)
     except ValueError:
         return False
     return True
@@ -222,8 +227,8 @@ def _has_paths(value: Any) -> bool:
 
 def _numbered(value: Any) -> list[tuple[Any, Any]]:
     return [
-        ((torch_pytree.SequenceKey(index),), leaf)
-        for index, leaf in enumerate(torch_pytree.tree_leaves(value))
+        ((_torch.torch_pytree.SequenceKey(index),), leaf)
+        for index, leaf in enumerate(_torch.torch_pytree.tree_leaves(value))
     ]
 
 

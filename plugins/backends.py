@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from ..core import _torch
 from ..core.hookspecs import hookimpl
 
 
 @hookimpl
 def treetrace_backend(name: str) -> Callable[..., Any] | None:
-    from torch._dynamo.backends import registry
 
-    return registry.lookup_backend(name) if name in registry.list_backends(exclude_tags=()) else None
+    return (
+        _torch.backend_registry.lookup_backend(name)
+        if name in _torch.backend_registry.list_backends(exclude_tags=())
+        else None
+    )

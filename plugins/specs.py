@@ -10,9 +10,9 @@ from typing import Any
 
 import attrs
 import torch
-from torch.utils import _pytree as torch_pytree
 
 from .. import pytree
+from ..core import _torch
 from ..core.bytecode import frames, interpreter
 from ..core.heap import reads
 from ..core.ir.guards import Test, bits
@@ -54,8 +54,10 @@ def _layout(cls: Any, context: str) -> Layout:
 # These go by the id of a class, because hashing the class could run its metaclass's code.
 _LAYOUTS = {
     id(pytree.TreeSpec): _layout(pytree.TreeSpec, "context"),
-    id(torch_pytree.TreeSpec): _layout(torch_pytree.TreeSpec, "_context"),
-    id(type(torch_pytree.treespec_leaf())): _layout(type(torch_pytree.treespec_leaf()), "_context"),
+    id(_torch.torch_pytree.TreeSpec): _layout(_torch.torch_pytree.TreeSpec, "_context"),
+    id(type(_torch.torch_pytree.treespec_leaf())): _layout(
+        type(_torch.torch_pytree.treespec_leaf()), "_context"
+    ),
 }
 _BY_VALUE = frozenset(map(id, (int, str, bytes, bool, types.NoneType, types.EllipsisType, torch.dtype)))
 _BY_BITS = frozenset(map(id, (float, complex)))
@@ -345,7 +347,7 @@ class _Walk:
             of_context = of_context if ours else _combine(self.hash(pair[0], depth + 1), of_context)
         elif ours:
             of_context = hash(())
-        elif node_type is None or any(node_type is builtin for builtin in torch_pytree.BUILTIN_TYPES):
+        elif node_type is None or any(node_type is builtin for builtin in _torch.torch_pytree.BUILTIN_TYPES):
             of_context = self.hash(context, depth + 1)
         else:
             self._require_plain(context)  # So it is not a ConstantNode, whose value would count.
@@ -391,7 +393,7 @@ def _or_inline(method: Any, answer: Callable[..., Variable]) -> Callable[..., Va
 
 
 table = ModelTable()
-for _cls in pytree.TreeSpec, torch_pytree.TreeSpec:
+for _cls in pytree.TreeSpec, _torch.torch_pytree.TreeSpec:
     table.represent(VariableKind(variable=TreeSpecVariable, read=_read_spec), _cls)
     table.add(_cls.__eq__, _or_inline(_cls.__eq__, _equals))
     table.add(_cls.__hash__, _or_inline(_cls.__hash__, _hash))

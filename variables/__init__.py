@@ -1,5 +1,7 @@
 """The values of a traced program. These classes hold state; `treetrace.core` gives them behaviour."""
 
+from __future__ import annotations
+
 from .choices import ChoiceVariable
 from .containers import ConstDictVariable, ListVariable, SetVariable, TupleVariable, ViewVariable
 from .objects import (

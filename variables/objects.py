@@ -83,8 +83,8 @@ class UserFunctionVariable(ObjectVariable):
     """A Python function. For an outside one these fields are filled by its first call."""
 
     code: Code | None = None
-    globals: ConstDictVariable = attrs.field(default=UNREAD)
-    builtins: ConstDictVariable = attrs.field(default=UNREAD)
+    globals: ConstDictVariable = attrs.field(default=None)
+    builtins: ConstDictVariable = attrs.field(default=None)
     closure: Sequence[CellVariable] = ()
     model: Model | Variable | None = UNREAD
 

@@ -1,4 +1,4 @@
-"""Static facts about a code object: its loops, where two paths meet again, and which locals are still needed there."""
+"""Static facts about a code object: its loops, where two paths meet, and which locals are needed there."""
 
 from __future__ import annotations
 

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import attrs
-import torch
 
 from ...variables import (
     CellVariable,
@@ -20,6 +19,7 @@ from ...variables import (
 )
 from ...variables.sources import ATTRIBUTE, CELL, PINNED
 from ...variables.values import UNREAD
+from .. import _torch
 from ..heap import reads
 from ..ir.guards import IS
 from ..locations import Location
@@ -34,7 +34,7 @@ CODE, DEFAULTS, KWDEFAULTS, NAME, QUALNAME = (
     vars(types.FunctionType)[name]
     for name in ("__code__", "__defaults__", "__kwdefaults__", "__name__", "__qualname__")
 )
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_MODULE_CALL = _torch.module_call_impl.__code__
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
@@ -76,6 +76,10 @@ def prepare(t: Tracer, function: UserFunctionVariable) -> Code:
     return code
 
 
+def code_of(t: Tracer, function: UserFunctionVariable) -> Code:
+    return function.code or prepare(t, function)
+
+
 def make_frame(
     t: Tracer, function: UserFunctionVariable, args: list[Variable], kwargs: dict[str, Variable]
 ) -> Frame:
@@ -95,7 +99,7 @@ def inline(
 def _bind(
     t: Tracer, function: UserFunctionVariable, args: list[Variable], kwargs: dict[str, Variable]
 ) -> list[Any]:
-    code: Code = function.code
+    code = code_of(t, function)
     count, named, given = code.argument_count, code.named_count, len(args)
     values: list[Any] = args[:count] + [None] * (count - given) + code.padding
     if code.takes_args:
@@ -122,16 +126,13 @@ def _bind(
 
 
 def _default(t: Tracer, function: UserFunctionVariable, index: int) -> Variable | None:
-    from_end = function.code.argument_count - index
+    code = code_of(t, function)
+    from_end = code.argument_count - index
     if from_end > 0:
         defaults = getattr(reads.read_slot(t, function, DEFAULTS), "items", ())
         return defaults[-from_end] if from_end <= len(defaults) else None
     by_name = reads.read_slot(t, function, KWDEFAULTS)
-    return (
-        dicts.lookup(t, by_name, function.code.names[index])
-        if isinstance(by_name, ConstDictVariable)
-        else None
-    )
+    return dicts.lookup(t, by_name, code.names[index]) if isinstance(by_name, ConstDictVariable) else None
 
 
 def signature_only(code: types.CodeType, defaults: Any, kwdefaults: Any, name: str) -> Callable[..., None]:
@@ -156,7 +157,7 @@ def signature_only(code: types.CodeType, defaults: Any, kwdefaults: Any, name: s
 def _bad_call(
     t: Tracer, function: UserFunctionVariable, args: list[Variable], kwargs: dict[str, Variable]
 ) -> BaseException:
-    code: Code = function.code
+    code = code_of(t, function)
     defaults = getattr(reads.read_slot(t, function, DEFAULTS), "items", None)
     kwdefaults = {
         code.names[i]: None for i in range(code.argument_count, code.named_count) if _default(t, function, i)

@@ -142,7 +142,8 @@ def _interleaved(first: list[Any], second: list[Any]) -> list[Any] | None:
     ours, theirs = ([(type(key), key) for key in keys if key in shared] for keys in (first, second))
     if ours != theirs:
         return None
-    order, rest = [], iter(second)
+    order: list[Any] = []
+    rest = iter(second)
     for key in first:
         if key in shared:
             order += itertools.takewhile(lambda other: other not in shared, rest)

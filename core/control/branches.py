@@ -85,7 +85,7 @@ def by_cases(
 
 def _handler_at(f: Frame, inst: Instruction) -> int | None:
     handler = f.code.handler_at(inst.offset)
-    return handler and handler.target
+    return handler.target if handler else None
 
 
 class Fork:

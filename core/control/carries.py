@@ -186,7 +186,7 @@ class Template:
             first, end
         ):
             return False
-        return first.cls is tuple or (first.source is None and end.born >= self.began)  # type: ignore[no-any-return]
+        return first.cls is tuple or (first.source is None and end.born >= self.began)
 
     def _object(self, template: Any, end: Any, name: str) -> Remade | None:
         if type(template) is not Remade:

@@ -9,6 +9,7 @@ import torch
 
 from ...variables import ConstantVariable, ObjectVariable, SymNumberVariable, TensorVariable, Variable
 from ...variables.choices import Condition
+from .. import _torch
 from ..ir import assertions
 from ..protocol import exceptions, numbers
 from ..recording import emit
@@ -55,7 +56,7 @@ def assume(t: Tracer, answer: SymNumberVariable, truth: bool) -> None:
     if answer.symbolic is not None:
         state = shapes.of(t)
         formulas.check_assumptions(t)
-        torch._check(answer.symbolic if truth else torch.sym_not(answer.symbolic))
+        _torch.check(answer.symbolic if truth else torch.sym_not(answer.symbolic))
         state.checked.update(
             fact.expr for facts in state.env.deferred_runtime_asserts.values() for fact in facts
         )
@@ -87,9 +88,9 @@ def require(t: Tracer, answer: SymNumberVariable, truth: bool, exception: Variab
         else "A check on a tensor's value failed"
     )
     if answer.symbolic is None:
-        target, condition = torch.ops.aten._assert_async.msg, as_flag(t, answer, truth).node
+        target, condition = _torch.assert_async.msg, as_flag(t, answer, truth).node
     else:
-        target = torch.ops.aten._assert_scalar.default
+        target = _torch.assert_scalar.default
         condition = formulas.node_of(t, answer if truth else numbers.apply(t, operator.not_, answer))
     if t.options.failure is not None and t.options.failure[0] == t.recording.node_count:
         t.paths.injected = answer
@@ -103,7 +104,7 @@ def require(t: Tracer, answer: SymNumberVariable, truth: bool, exception: Variab
 def read_scalar(t: Tracer, tensor: TensorVariable, cls: type) -> SymNumberVariable:
     """`tensor.item()`, which is of type `cls`."""
     frame = t.thread.frame
-    number = t.paths.read_ahead.get((tensor, frame and frame.inst, len(t.recording.written)))
+    number = t.paths.read_ahead.get((tensor, frame.inst if frame else None, len(t.recording.written)))
     if number is None:
         number = numbers.computed(t, emit(t, "item", Operands(t).lower(tensor), pure=cls is bool), cls)
         number.read_from = tensor

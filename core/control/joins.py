@@ -34,6 +34,7 @@ from ...variables import (
 from ...variables.choices import Cases, Condition, is_undecided
 from ...variables.containers import Either
 from ...variables.values import ABSENT, FALSE, TRUE, UNREAD
+from .. import _torch
 from ..errors import BranchMismatch, SideEffect
 from ..heap import images, reads
 from ..heap.identity import make_twins
@@ -204,7 +205,8 @@ class Join:
         true._paths = false._paths = [pair.name for pair in pairs] + ["a value"] * (
             len(true.outputs) - len(pairs)
         )
-        results, sizes = make_node(true, false), {}
+        results = make_node(true, false)
+        sizes: dict[tuple[str, str], Any] = {}
         for pair, result in zip(pairs, results):
             self._fill(pair, result, sizes)
         for outlet in outlets:
@@ -232,7 +234,7 @@ class Join:
         joined.node = lowered(t, result)  # type: ignore[attr-defined]
         if isinstance(joined, SymNumberVariable) and joined.cls is int:
             joined.symbolic = result.symbolic
-            if result.symbolic.node._expr in state.nodes:
+            if _torch.own_expression(result.symbolic) in state.nodes:
                 self._bound(
                     result.symbolic,
                     [leaf.value if isinstance(leaf, ConstantVariable) else leaf.symbolic for leaf in both],
@@ -241,7 +243,7 @@ class Join:
     def _bound(self, symbol: Any, ends: Iterable[Any]) -> None:
         state = shapes.of(self.t)
         lows, highs = zip(*map(state.bounds, ends))
-        if symbol.node._expr.is_Symbol and not symbol.node.has_hint():
+        if _torch.own_expression(symbol).is_Symbol and not symbol.node.has_hint():
             state.restrict(symbol, min(lows), max(highs))
 
 
@@ -327,7 +329,7 @@ class _Merge:
         return ChoiceVariable(Cases(self.join.test, *key, mismatch(t, _WHAT, name, *key)))
 
     def _is_own(self, value: Any) -> bool:
-        """Whether nothing but this path can hold the object. A plain tuple's identity is nobody's business."""
+        """Whether only this branch's paths can hold the object. A plain tuple's identity does not count."""
         if not issubclass(type(value), ObjectVariable) or value in self.join.apart:
             return False
         return value.born >= self.join.forked or (type(value) is TupleVariable and value.cls is tuple)

@@ -116,7 +116,8 @@ def _forms(t: Tracer, runs: list[Run]) -> list[set[str]]:
 
 
 def _trace_round(t: Tracer, f: Frame, template: Template, run: Callable[[], list[Path]]) -> Round:
-    subgraph, operands = subgraphs.new_subgraph(t, "body_graph"), {}
+    subgraph = subgraphs.new_subgraph(t, "body_graph")
+    operands: dict[tuple[Carry, int | None], Variable] = {}
     template.began = t.paths.round_began = tick()
     sizes: dict[Size, Any] = {}
 
@@ -176,7 +177,7 @@ def _operand(t: Tracer, subgraph: Subgraph, leaf: Leaf, sizes: dict[Size, Any]) 
 def _as_carried(
     t: Tracer, carry: Carry, index: int | None, value: Variable | None, like: Variable
 ) -> Variable:
-    """The part of `value` that one input of a round takes: an alternative, or the number of the present one."""
+    """What one input of a round takes of `value`: an alternative, or the number of the present one."""
     if type(value) is ChoiceVariable and isinstance(cases := value.undecided, Cases):
         sides = [_as_carried(t, carry, index, cases.given(truth), like) for truth in (True, False)]
         node = call_node(t, select, cases.test, *sides, pure=True)

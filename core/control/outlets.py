@@ -23,6 +23,7 @@ from ...variables import (
     TensorVariable,
     Variable,
 )
+from .. import _torch
 from ..heap import images
 from ..heap.images import Image
 from ..ir import metadata
@@ -58,11 +59,11 @@ class Outlet:
             node: index for index, leaf in enumerate(self.leaves) if (node := getattr(leaf, "node", None))
         }
 
-    def is_young(self, variable: Variable) -> bool:
+    def is_young(self, variable: Any) -> bool:
         """Whether it may hold something that the subgraph made."""
         return (
             not issubclass(type(variable), ObjectVariable | SymNumberVariable) or variable.born >= self.began
-        )  # type: ignore[attr-defined]
+        )
 
     def reach(self, roots: Iterable[Any], overlay: Mapping[ObjectVariable, Image]) -> list[Variable]:
         return [
@@ -124,7 +125,9 @@ class Outlet:
         nodes = shapes.of(self.t).nodes
         for number in numbers:
             for symbol in (
-                () if type(number) is int else number.node._expr.free_symbols | number.node.expr.free_symbols
+                ()
+                if type(number) is int
+                else _torch.own_expression(number).free_symbols | number.node.expr.free_symbols
             ):
                 if symbol not in self._sizes and self._is_inside(nodes.get(symbol)):
                     self._symbols[symbol] = self._place(SymNumberVariable(int, node=nodes[symbol]))

@@ -34,7 +34,7 @@ class Paths:
     forks: int = 0
     forked: set[Instruction] = attrs.Factory(set)
     endless: set[Variable] = attrs.Factory(set)  # Iterators whose length only the graph knows.
-    # Numbers that are read from a tensor before the instruction that needs their case, by the count of writes.
+    # Numbers read from a tensor before the instruction that needs their case. The int counts the writes.
     read_ahead: dict[tuple[TensorVariable, Instruction | None, int], SymNumberVariable] = attrs.Factory(dict)
     round_began: int = 0
     injected: Variable | None = None  # The failure being replayed, once it has been reached.

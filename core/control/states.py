@@ -68,7 +68,7 @@ class Region:
 
 
 def is_live(f: Frame, at: Instruction, index: int) -> bool:
-    """Whether the value at `index` of a Path may be read again. A cell's own readers are not in this frame."""
+    """Whether the value at `index` of a Path may be read again. Other frames may read a cell."""
     if index >= len(f.locals) or type(f.locals[index]) is CellVariable:
         return True
     return at is not LEAVE and bool(flow_of(f.code).live_at(at) >> index & 1)

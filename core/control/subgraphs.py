@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import attrs
 import torch
@@ -75,7 +75,7 @@ def handle_of(node: Node) -> Variable:
     return (
         SymNumberVariable(node.value if node.value in (float, bool) else int, node=node)
         if isinstance(node.value, type)
-        else SymNumberVariable(int, symbolic=node.value, node=node)
+        else SymNumberVariable(int, symbolic=cast(torch.SymInt, node.value), node=node)
     )
 
 
@@ -306,7 +306,7 @@ def tensor_like(
         changes |= {"shape": sizes, "strides": metadata.contiguous_strides(sizes)}
     if requires_grad is not None:
         changes |= {"requires_grad": requires_grad, "is_leaf": not requires_grad}
-    described = TensorVariable(torch.Tensor, None, shapes.changed(t, meta, **changes), Storage())
+    described = TensorVariable(torch.Tensor, meta=shapes.changed(t, meta, **changes), storage=Storage())
     for other in may_be:
         assert isinstance(other, TensorVariable)
         other.storage.constant = False
@@ -380,7 +380,7 @@ def view_of(graph: Graph) -> Subgraph:
 
 
 def inline(t: Tracer, subgraph: Subgraph, operands: Sequence[Variable]) -> list[Variable]:
-    """Add a copy of a finished subgraph's nodes to the current graph, on these operands. Gives its outputs."""
+    """Copy a finished subgraph's nodes into the current graph, on these operands. Gives its outputs."""
     graph, here = subgraph._graph, t.recording.graph
     known = dict(zip(graph.inputs, [lowered(t, operand) for operand in operands]))
     known |= {inner: here.local(outer) for outer, inner in graph.captured.items()}

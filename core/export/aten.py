@@ -15,8 +15,8 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.fx.node import map_aggregate, map_arg
-from torch.utils._pytree import tree_map
 
+from .. import _torch
 from ..errors import UnsupportedOperation
 from ..ir import metadata, modes
 from ..ir.graph import Graph, Node, map_nodes
@@ -73,7 +73,7 @@ class AtenLowering(Lowering):
 
     def source_label(self, target: Any) -> Any:
         """What `torch.export.save` can write down."""
-        if isinstance(target, str | torch._ops.OperatorBase):
+        if isinstance(target, str | _torch.OperatorBase):
             return target
         importable = (
             getattr(torch, getattr(target, "__name__", ""), None) is target
@@ -89,7 +89,7 @@ class AtenLowering(Lowering):
     def fresh(self, value: Any, mode: Any = None) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        meta = TensorMeta(*metadata.fields_of(value), *[value._has_symbolic_sizes_strides])
+        meta = TensorMeta(*metadata.fields_of(value), *[_torch.has_symbolic_sizes(value)])
         plain = attrs.evolve(meta, requires_grad=False, is_leaf=True, inference=False)
         return make_fake(mode or self.mode, plain, faithful=True)
 
@@ -101,8 +101,8 @@ class AtenLowering(Lowering):
         values: dict[Node, Any],
         stack: tuple[Any, ...],
     ) -> Any:
-        target = node.target
-        if isinstance(target, torch._ops.HigherOrderOperator):
+        target: Any = node.target
+        if isinstance(target, _torch.HigherOrderOperator):
             return self._higher_order(root, result, node, values, stack)
         args, kwargs = map_nodes(
             (node.args, node.kwargs or {}), lambda arg: values[arg] if type(arg) is Node else Executable(arg)
@@ -115,7 +115,7 @@ class AtenLowering(Lowering):
             return self._switch(result, node, args)
         if (
             getattr(target, "namespace", "aten") not in ("aten", "prims")
-            and isinstance(target, torch._ops.OpOverload)
+            and isinstance(target, _torch.OpOverload)
             and not self.shapes.has_unbacked
         ):
             return self._add(
@@ -123,9 +123,9 @@ class AtenLowering(Lowering):
             )  # A custom op is already one operator.
         if target == "size" and len(args) == 2:
             target = aten.sym_size.int
-        elif target is aten._assert_scalar.default:
+        elif target is _torch.assert_scalar.default:
             if isinstance(args[0], fx.Node):
-                torch._check(args[0].meta["val"])
+                _torch.check(args[0].meta["val"])
             return self._add(result, target, args, {}, None)
         elif any(
             isinstance(getattr(values[operand], "meta", {}).get("val"), torch.Tensor)
@@ -194,11 +194,7 @@ class AtenLowering(Lowering):
     def _trace(self, node: Node, pattern: Any, values: list[Any]) -> fx.Graph:
         def operation(*operands: Any) -> Any:
             args, kwargs = _walk(pattern, lambda arg: operands[arg.index] if type(arg) is _Slot else arg, [])
-            answer = (
-                getattr(args[0], node.target)(*args[1:], **kwargs)
-                if isinstance(node.target, str)
-                else node.target(*args, **kwargs)
-            )
+            answer = node.function(*args, **kwargs)
             return list(answer) if isinstance(answer, tuple) else answer
 
         # Tracing has already guarded all that matters. Facts about run-time sizes, though, must be learnt
@@ -210,7 +206,7 @@ class AtenLowering(Lowering):
                 contextlib.nullcontext() if self.shapes.has_unbacked else env.suppress_guards(),
                 self.shapes.inferring(),
                 node.modes.applied(),
-                torch._C.DisableTorchFunctionSubclass(),
+                _torch.DisableTorchFunctionSubclass(),
             ):
                 at_run_time = (
                     self.shapes.has_unbacked or env.unbacked_symfloat_counter or isinstance(node.value, type)
@@ -238,12 +234,12 @@ class AtenLowering(Lowering):
         finally:
             quick.observing = False
         for node in graph.nodes if graph is not None else ():
-            node.meta["val"] = tree_map(self.fresh, node.meta.get("val"))
+            node.meta["val"] = _torch.tree_map(self.fresh, node.meta.get("val"))
         return graph
 
     def _make_fx(self, operation: Any, values: list[Any]) -> fx.Graph:
         examples = list(map(self.fresh, values))
-        with self.mode, fx._lazy_graph_module._use_lazy_graph_module(True):
+        with self.mode, _torch.use_lazy_graph_module(True):
             module = make_fx(operation, pre_dispatch=True)(*examples)
         for node in module.graph.find_nodes(op="get_attr"):
             node.meta["constant"] = getattr(module, node.target)
@@ -308,7 +304,7 @@ class AtenLowering(Lowering):
             ),
         )
         with inference.quietly(), self.mode, node.modes.applied(), torch.no_grad():
-            value = node.target(*map_aggregate(examples, lambda arg: arg))
+            value = node.function(*map_aggregate(examples, lambda arg: arg))
         return self._add(result, node.target, args, kwargs, value)
 
     def _as_node(self, result: fx.Graph, value: Any) -> Any:

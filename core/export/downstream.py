@@ -9,9 +9,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from .. import _torch
+
 
 def joint_graph(program: ExportedProgram) -> torch.fx.GraphModule:
-    from torch.export.experimental import _export_forward_backward
 
     if not isinstance(program, ExportedProgram):
         raise TypeError(
@@ -25,7 +26,7 @@ def joint_graph(program: ExportedProgram) -> torch.fx.GraphModule:
             f"shape {list(getattr(value, 'shape', ()))}."
         )
     with torch.enable_grad():
-        joint = _export_forward_backward(program)
+        joint = _torch.export_forward_backward(program)
     module: torch.fx.GraphModule = joint.graph_module
     graph = module.graph
     for node, spec in zip(graph.find_nodes(op="placeholder"), joint.graph_signature.input_specs):
@@ -46,11 +47,13 @@ def check_package_path(path: str) -> None:
 
 
 def package(program: ExportedProgram, path: str) -> str:
-    from torch._inductor import aoti_compile_and_package
 
     # Built beside its place and then moved there, so that a failure leaves no half-written file.
     with tempfile.TemporaryDirectory(dir=os.path.dirname(path) or ".") as folder:
         os.replace(
-            aoti_compile_and_package(program, package_path=os.path.join(folder, os.path.basename(path))), path
+            _torch.aoti_compile_and_package(
+                program, package_path=os.path.join(folder, os.path.basename(path))
+            ),
+            path,
         )
     return path

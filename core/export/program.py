@@ -7,15 +7,13 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._export.passes.replace_autocast_with_hop_pass import replace_autocast_with_hop_pass
-from torch._export.passes.replace_set_grad_with_hop_pass import replace_set_grad_with_hop_pass
-from torch._export.verifier import TrainingIRVerifier
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as kinds
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
 
 from ...variables import ConstDictVariable, TensorVariable
 from ...variables.values import ABSENT
+from .. import _torch
 from ..heap import reads
 from ..heap.writes import changed_entries
 from ..ir import metadata, modes
@@ -102,11 +100,11 @@ def _assert_conditions(t: Tracer) -> None:
         if fact.free_symbols and (
             isinstance(fact, sympy.Ge)
             and fact.rhs == 2
-            or state.env._maybe_evaluate_static(fact, axioms=()) is None
+            or _torch.static_value(state.env, fact, axioms=()) is None
         ):
             emit(
                 t,
-                torch.ops.aten._assert_scalar.default,
+                _torch.assert_scalar.default,
                 formulas.node_for(t, fact),
                 f"The input sizes must satisfy {fact}",
             )
@@ -153,7 +151,7 @@ class _Builder:
             known.setdefault(id(parameter), self._add_state(InputKind.PARAMETER, name, parameter))
         for name, buffer in self.module.named_buffers(remove_duplicate=False):
             path, _, own = name.rpartition(".")
-            persistent = own not in self.module.get_submodule(path)._non_persistent_buffers_set
+            persistent = _torch.is_persistent(self.module.get_submodule(path), own)
             known.setdefault(id(buffer), self._add_state(InputKind.BUFFER, name, buffer, persistent))
         for source, tensor, node in self.whole.state:
             if id(tensor) not in known:
@@ -212,16 +210,16 @@ class _Builder:
             self._order_inputs(),
             [OutputSpec(OutputKind.USER_OUTPUT, _argument(output), None) for output in outputs],
         )
-        module: Any = fx._lazy_graph_module._LazyGraphModule(root, self.graph)
+        module: Any = _torch.LazyGraphModule(root, self.graph)
         switches = (
             {node.target for node in t.recording.root.walk() if node.target in modes.SWITCHES}
             if t.recording.switched_modes
             else set()
         )
         if switches - {modes.enter_autocast, modes.exit_autocast}:
-            module, signature = replace_set_grad_with_hop_pass(module, signature)
+            module, signature = _torch.replace_set_grad_with_hop_pass(module, signature)
         if modes.enter_autocast in switches:
-            module, signature = replace_autocast_with_hop_pass(module, signature)
+            module, signature = _torch.replace_autocast_with_hop_pass(module, signature)
         env.guards = []
         env.var_to_range.update({symbol: bounds for symbol, bounds in ranges.items() if symbol.is_Symbol})
         for node in self.graph.nodes:
@@ -247,7 +245,7 @@ class _Builder:
             ],
             example_inputs=example,
             constants=self.constants,
-            verifiers=[TrainingIRVerifier],
+            verifiers=[_torch.TrainingIRVerifier],
         )
 
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_pre_dispatch, enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, PythonKeyTracer
 from torch.fx.node import map_aggregate
+
+from .. import _torch
 
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 
@@ -77,7 +78,7 @@ def record(operation: Callable[..., Any], examples: list[Any]) -> fx.Graph | Non
     for index, example in enumerate(examples):
         recorder.note(example, recorder.graph.placeholder(f"operand{index}"))
     try:
-        with enable_python_dispatcher(), enable_pre_dispatch(), recorder:
+        with _torch.enable_python_dispatcher(), _torch.enable_pre_dispatch(), recorder:
             result = operation(*examples)
         recorder.graph.output(map_aggregate(result, recorder.node_for))
     except _NotOrdinary:

@@ -10,8 +10,8 @@ import copy
 import functools
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, TypeGuard, cast
 
 import attrs
 
@@ -55,7 +55,7 @@ class Private:
 
 @attrs.frozen(eq=False)
 class Image:
-    """Two images of one `form`, with the same keys and length, differ only in the Variables that they hold."""
+    """Two images of one `form`, with the same keys and length, differ only in their Variables."""
 
     form: tuple[Any, ...] = ()
     slots: dict[Any, Variable] = attrs.Factory(dict)
@@ -172,7 +172,7 @@ def restore(t: Tracer, obj: ObjectVariable, image: Image) -> None:
         del obj.undecided
     if image.divided is not None:
         obj.undecided = image.divided
-        obj.__class__ = divided_class(type(obj))
+        obj.__class__ = divided_class(cast(Any, type(obj)))
         return
     obj.cls, *form = image.form
     _restore_slots(obj, image.slots)
@@ -230,7 +230,7 @@ def _restore_slots(obj: ObjectVariable, written: dict[Any, Variable]) -> None:
     obj.slots = slots | written
 
 
-def is_open(value: Variable | None) -> bool:
+def is_open(value: Variable | None) -> TypeGuard[ChoiceVariable]:
     """Whether an entry with this value may be absent or unread, so that only its case can answer for it."""
     return type(value) is ChoiceVariable and bool(value.possible)
 
@@ -320,7 +320,7 @@ def has_changed(obj: ObjectVariable, before: Image) -> bool:
     return not old.is_like(new) or not all(a is b or unchanged(a, b) for a, b in zip(old.parts, new.parts))
 
 
-def each_case(t: Tracer, obj: ObjectVariable) -> Iterator[tuple[Condition, ...]]:
+def each_case(t: Tracer, obj: ObjectVariable) -> Generator[tuple[Condition, ...], None, None]:
     """Give a divided object each of its contents in turn, with their conditions. Any other has one turn."""
     if not is_undecided(obj):
         yield ()
@@ -368,7 +368,7 @@ def _links_of(kind: type) -> list[str]:
 
 def parts_of(thing: Any, image: Image | None = None) -> list[Any]:
     """What `thing` holds: Variables, and records that hold more. `image` stands for an object's contents."""
-    kind = type(thing)
+    kind: Any = type(thing)
     if kind is Image:
         members = [key for part in thing.form if type(part) is Members for key in part.keys]
         return [thing.divided, *thing.parts, *thing.entries, *members]

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import attrs
 import torch
 
+from ...variables import Variable
 from ..errors import Unsupported
 from ..locations import Location
 from .metadata import TensorMeta
@@ -39,11 +40,20 @@ class Node:
     name: str | None = None
     pure: bool = False  # It may be left out if its result is unused.
     constant: bool = False  # Its result depends on no input.
-    writes: tuple[Node, ...] = ()
+    writes: Sequence[Node] = ()
     random: bool = False
     after_effects: bool = False  # Python effects were due when it was reached.
     # For targets other than our own executor: the refusal that they get, or what emits their form of it.
-    elsewhere: Exception | Callable[..., Any] | None = None
+    elsewhere: Exception | Callable[..., Sequence[Variable] | None] | None = None
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        """The target as something to call with the arguments."""
+        target = self.target
+        assert target is not None
+        if isinstance(target, str):
+            return lambda obj, /, *args, **kwargs: getattr(obj, target)(*args, **kwargs)
+        return target
 
     @property
     def bodies(self) -> list[Graph]:

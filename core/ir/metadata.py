@@ -75,9 +75,5 @@ def contiguous_strides(shape: Any) -> tuple[Any, ...]:
     return tuple(reversed(strides))
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
-
-
 def numel(meta: TensorMeta) -> Any:
     return math.prod(meta.shape)

@@ -9,16 +9,16 @@ from typing import Any
 
 import attrs
 import torch
-from torch.utils._device import DeviceContext
 
-_C: Any = torch._C
+from .. import _torch
+
 _AUTOCAST_DEVICES = "cpu", "cuda", "mps", "xpu"
 
-set_grad = _C._set_grad_enabled
-enter_autocast, exit_autocast = torch.amp._enter_autocast, torch.amp._exit_autocast  # type: ignore[attr-defined]
+set_grad = _torch.set_grad_enabled
+enter_autocast, exit_autocast = _torch.enter_autocast, _torch.exit_autocast
 enter_inference, exit_inference = (
-    torch.autograd.grad_mode._enter_inference_mode,
-    torch.autograd.grad_mode._exit_inference_mode,
+    _torch.enter_inference_mode,
+    _torch.exit_inference_mode,
 )
 
 
@@ -47,8 +47,8 @@ def autocast_state() -> tuple[tuple[str, bool, torch.dtype], ...]:
 
 
 def _function_modes() -> tuple[Any, ...]:
-    stack = [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
-    return tuple(mode.device if type(mode) is DeviceContext else type(mode) for mode in stack)
+    stack = [_torch.get_function_stack_at(index) for index in range(_torch.len_torch_function_stack())]
+    return tuple(mode.device if type(mode) is _torch.DeviceContext else type(mode) for mode in stack)
 
 
 def torch_modes() -> tuple[Any, ...]:
@@ -57,12 +57,12 @@ def torch_modes() -> tuple[Any, ...]:
     It runs before every call, so the usual case is quick.
     """
     return (
-        _C.is_grad_enabled(),
-        _C.is_inference_mode_enabled(),
-        _C.get_default_dtype(),
-        _C._is_any_autocast_enabled() and autocast_state(),
-        _C._len_torch_function_stack() and _function_modes(),
-        _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or _C._is_tracing(),
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        _torch.is_any_autocast_enabled() and autocast_state(),
+        _torch.len_torch_function_stack() and _function_modes(),
+        _torch.len_torch_dispatch_stack() or _torch.are_functorch_transforms_active() or _torch.is_tracing(),
     )
 
 

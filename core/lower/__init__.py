@@ -1,1 +1,3 @@
 """Making a finished trace fit for what will run it."""
+
+from __future__ import annotations

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-import torch
+from typing import TYPE_CHECKING, cast
 
 from ...variables import TensorVariable
 from ...variables.sources import called
+from .. import _torch
 from ..ir.guards import HOLDS
 from ..sizes import formulas
 from ..tensors import inputs
@@ -24,7 +23,7 @@ def prepare_for_compiler(t: Tracer) -> None:
             if t.shapes.env.replace(symbol) == symbol:
                 formulas.node_for(t, symbol)
     written = [
-        v
+        cast(TensorVariable, v)
         for v in t.heap.outside.values()
         if issubclass(type(v), TensorVariable)
         and getattr(object.__getattribute__(v, "storage"), "written", False)
@@ -33,5 +32,5 @@ def prepare_for_compiler(t: Tracer) -> None:
         inputs.require_unshared(t, tensor, "is written in place by a graph with dynamic shapes")
     if written:
         inputs.guard_sharing(t)
-    settings = torch._C._dynamo.guards.GlobalStateGuard()
+    settings = _torch.GlobalStateGuard()
     t.guards.add(called(settings.check), HOLDS)

@@ -128,7 +128,8 @@ class Replay:
                 return builder.call(type.__delattr__, *where)
             return builder.call(type.__setattr__, *where, builder.ref(value))
         where = builder.ref(mapping), builder.key(key)
-        remove = f"{builder.call(dict.__contains__, *where)} and {builder.call(dict_base(mapping).__delitem__, *where)}"
+        delete = builder.call(dict_base(mapping).__delitem__, *where)
+        remove = f"{builder.call(dict.__contains__, *where)} and {delete}"
         if value is ABSENT:
             return remove
         return f"{remove}; " * moved + builder.store(where[0], mapping, key, value)
@@ -159,7 +160,7 @@ class Replay:
         builder = self.builder
         # With their types, since 1.0 may have taken the place of 1.
         before, after = (
-            {(type(key), key) for key in keys} for keys in (container.original or (), container.members)
+            {(type(key), key) for key in keys} for keys in (container.original or (), container.members or ())
         )
         for method, text, members in (
             ("discard", "remove from {}", before - after),

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from .. import _torch
 from ..ir.graph import Graph, Node, map_nodes
 from ..ir.metadata import TensorMeta
 from ..locations import Location
@@ -47,11 +48,10 @@ def module_path(source: Any) -> str:
 
 def fake_mode(shapes: Any) -> Any:
     """A mode for the example values of one graph. It shares the capture's symbols."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     env = ShapeEnv() if shapes is None else shapes.env
-    return FakeTensorMode(shape_env=env, allow_non_fake_inputs=True, static_shapes=True)
+    return _torch.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True, static_shapes=True)
 
 
 class Lowering:
@@ -137,7 +137,10 @@ class Lowering:
 
         args, kwargs = self.literals(root, result, map_nodes((node.args, node.kwargs or {}), convert))
         made = result.create_node(
-            "call_method" if isinstance(node.target, str) else "call_function", node.target, args, kwargs
+            "call_method" if isinstance(node.target, str) else "call_function",
+            node.target or "",
+            args,
+            kwargs,
         )
         made.meta[self.value_key] = self.example(node.value)
         return made
@@ -153,7 +156,7 @@ class Lowering:
             return type(arg)([self.literals(root, result, part) for part in arg])
         if type(arg) is dict:
             return {key: self.literals(root, result, part) for key, part in arg.items()}
-        if type(arg) in _LITERALS or isinstance(arg, fx.Node | slice | torch._ops.OperatorBase):
+        if type(arg) in _LITERALS or isinstance(arg, fx.Node | slice | _torch.OperatorBase):
             return arg
         if type(arg).__module__ == "numpy" and not arg.shape:
             return arg.item()

@@ -25,12 +25,9 @@ def always_reached(root: Graph) -> frozenset[Node]:
 
 
 def _may_stand_in(output: Node) -> bool:
-    whole = output.args[0] if output.target is operator.getitem else None
-    sides = (
-        [body.outputs[output.args[1]] for body in whole.bodies]
-        if getattr(whole, "target", None) is COND
-        else []
-    )  # type: ignore[union-attr]
+    if output.target is not operator.getitem or getattr(output.args[0], "target", None) is not COND:
+        return False
+    sides = [body.outputs[output.args[1]] for body in output.args[0].bodies]
     return any(type(side) is Node and is_stand_in(side) for side in sides)
 
 

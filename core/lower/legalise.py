@@ -1,4 +1,4 @@
-"""The pass for compilers and standalone graphs: what torch's operators would get wrong is corrected or refused.
+"""The pass for compilers and standalone graphs: it corrects or refuses what torch would get wrong.
 
 Tracing records what the program does. A node that needs more says so in `elsewhere`.
 """
@@ -72,7 +72,7 @@ def _rewire(node: Node, replaced: dict[Node, Any]) -> None:
     node.args, node.kwargs = map_nodes((node.args, node.kwargs), lambda part: replaced.get(part, part))
     node.inputs, node.writes = (
         [replaced.get(part, part) for part in parts] for parts in (node.inputs, node.writes)
-    )  # type: ignore[assignment]
+    )
     for body in node.bodies:
         body.captured = {replaced.get(outer, outer): inner for outer, inner in body.captured.items()}
 

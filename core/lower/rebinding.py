@@ -62,7 +62,7 @@ def _is_worth_it(value: Variable) -> bool:
 
 
 def _is_replaced(container: ObjectVariable, key: Any, original: Variable) -> bool:
-    """Whether the item held `original` before the call, and the replay gives it another value on every path."""
+    """Whether the item held `original` before the call, and every path leaves it with another value."""
     if type(container) is ConstDictVariable:
         change, now = (container.changes or {}).get(key), container.entries.get(key, ABSENT)
         return (

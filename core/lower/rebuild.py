@@ -36,6 +36,7 @@ from ...variables.choices import Condition, alternatives, is_undecided
 from ...variables.containers import Either, Part, Run
 from ...variables.sources import PINNED
 from ...variables.values import ABSENT, NONE, IdVariable
+from ..bytecode import frames
 from ..errors import UnsupportedValue
 from ..heap import images, reads
 from ..heap.writes import changed_slots
@@ -213,7 +214,7 @@ class Builder(Writer):
         if isinstance(variable, ClassVariable):
             return self._create_class(variable)
         if isinstance(variable, UserFunctionVariable):
-            parts = self.literal(variable.code.real), self.ref(variable.globals), "None, None"
+            parts = self.literal(frames.code_of(t, variable).real), self.ref(variable.globals), "None, None"
             return self.call(types.FunctionType, *parts, f"({self.refs(variable.closure)}) or None")
         if isinstance(variable, MethodVariable):
             function, receiver = self.ref(variable.function), self.ref(variable.receiver)
@@ -237,7 +238,7 @@ class Builder(Writer):
         elif isinstance(variable, BoxedVariable) and base in reads.BOXED:
             contents = self.ref(variable.payload)
         elif isinstance(variable, SetVariable) and base is frozenset:
-            contents = f"[{self.refs(map(keys.key_variable, variable.members))}]"
+            contents = f"[{self.refs(map(keys.key_variable, collections.members_of(t, variable)))}]"
             self.flush()
         elif issubclass(base, BaseExceptionGroup):
             contents = self.refs(
@@ -318,7 +319,7 @@ class Builder(Writer):
                 members = images.capture(variable).entries
                 for key, entry in members.items():
                     for case, value in alternatives(entry) if images.is_open(entry) else [((), entry)]:
-                        if value is not ABSENT:
+                        if value is not None and value is not ABSENT:
                             rows.append(self.under(when + case, self.store(name, variable, key, value)))
             by_name &= all(type(key) is str for key in members)
         while self._unfilled and not by_name:

@@ -26,7 +26,7 @@ def _read_contents(t: Tracer, container: ListVariable | SetVariable, base: Any) 
     values, source = [*base.__iter__(container.real)], container.source
     if container.cls is not list:
         source = Source(_CONTENTS, source, base)
-    t.guards.add(source, LENGTH, len(values))  # type: ignore[arg-type]
+    t.guards.add(source, LENGTH, len(values))
     return [reads.read(t, value, Source(ITEM, source, index)) for index, value in enumerate(values)]
 
 

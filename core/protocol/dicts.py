@@ -131,10 +131,10 @@ def is_empty(t: Tracer, mapping: ConstDictVariable) -> bool:
     if not mapping.measured or not mapping.real:
         mapping.measured = True
         if not mapping.real:
-            t.guards.add(mapping.source, EMPTY)  # type: ignore[arg-type]
+            t.guards.add(mapping.source, EMPTY)
             mapping.entries, mapping.complete = mapping.cls(), True
             return True
-    t.guards.add(mapping.source, NOT_EMPTY)  # type: ignore[arg-type]
+    t.guards.add(mapping.source, NOT_EMPTY)
     return False
 
 

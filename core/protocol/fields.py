@@ -56,7 +56,7 @@ def get(t: Tracer, field: Any, obj: Variable) -> Variable:
         found = model.get(t, obj)
     elif field.__name__ == "__dict__" and isinstance(obj, ObjectVariable):
         found = reads.instance_dict(t, obj)
-        if isinstance(obj, ClassVariable):
+        if isinstance(obj, ClassVariable) and found is not None:
             found = ViewVariable(types.MappingProxyType, found)
     elif _is_python_slot(field) and isinstance(obj, ObjectVariable):
         found = reads.read_slot(t, obj, field)

@@ -101,7 +101,7 @@ def throw(
 ) -> tuple[Variable, bool]:
     """`generator.throw(*args)`, where `args` amount to `exception`."""
     delegate = delegate_of(generator)
-    if delegate is not None:
+    if delegate is not None and (frame := generator.frame) is not None:
         closing = issubclass(exception.cls, GeneratorExit)
         try:
             method = attributes.find(t, delegate, "close" if closing else "throw")
@@ -121,13 +121,12 @@ def throw(
         except exceptions.Raised as raised:
             if exceptions.is_a(raised, StopIteration):
                 generator.running = False
-                frame = generator.frame
                 frame.inst, frame.delegation = frame.delegation, None
                 return resume(t, generator, _stop_value(t, raised))
             exception = raised.exception
         finally:
             generator.running = False
-        generator.frame.delegation = None
+        frame.delegation = None
     return resume(t, generator, thrown=exception)
 
 

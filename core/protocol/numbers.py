@@ -11,6 +11,7 @@ import torch
 
 from ...variables import ConstantVariable, Source, SymNumberVariable, Variable
 from ...variables.choices import NeedsCase
+from .. import _torch
 from ..errors import DataDependent
 from ..ir.graph import Node
 from ..ir.guards import IS, TYPE, equality_for
@@ -129,7 +130,7 @@ def _in_this_case(t: Tracer, number: SymNumberVariable) -> Any:
 
 
 def one_of(t: Tracer, number: SymNumberVariable, low: int, high: int, refusal: Exception) -> int:
-    """The value of an int in this case, found by halving. One beyond the bounds counts as the nearer bound."""
+    """The value of an int in this case, found by halving. One out of bounds counts as the nearer bound."""
     while low < high:
         middle = (low + high) // 2
         below = operators.decide(t, apply(t, operator.le, number, ConstantVariable(middle)))
@@ -150,7 +151,7 @@ def decide(t: Tracer, number: SymNumberVariable) -> bool | SymNumberVariable:
     if number.cases is not None and number.cases.test in t.paths.facts:
         return operators.decide(t, number.cases.given(t.paths.facts[number.cases.test]))
     if truth.symbolic is not None:
-        known = truth.symbolic.node.shape_env._maybe_evaluate_static(truth.symbolic.node.expr)
+        known = _torch.static_value(truth.symbolic.node.shape_env, truth.symbolic.node.expr)
         if known is not None:
             return bool(known)
     return truth

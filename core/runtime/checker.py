@@ -9,6 +9,7 @@ import torch
 
 from ...variables import Source
 from ...variables.sources import show
+from .. import _torch
 from ..ir import guards, metadata
 from ..ir.guards import Guard, TensorRow
 from ..ir.segment import Segment
@@ -21,7 +22,7 @@ _MOST_PATIENCE = 4096
 def tensor_check(rows: list[TensorRow], tensors: list[torch.Tensor]) -> Any:
     """torch's C++ check of the metadata of many tensors at once. It does not keep them."""
     sizes, strides = [list(row.sizes) for row in rows], [list(row.strides) for row in rows]
-    checker: Any = torch._C._dynamo.guards.TensorGuards
+    checker: Any = _torch.TensorGuards
     return checker(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 

@@ -103,7 +103,8 @@ class Executable:
             if run := _taker(node):
                 args = spell([list(arg) if type(arg) is tuple else arg for arg in node.args])
                 before, after = [part for part in dying if part is not node], [node] * (node in dying)
-                line = f"inputs = {args}{drop(before)}; {names[node]} = {writer.literal(run)}(*inputs){drop(after)}"
+                call = f"{names[node]} = {writer.literal(run)}(*inputs)"
+                line = f"inputs = {args}{drop(before)}; {call}{drop(after)}"
             else:
                 target, parts = node.run or node.target, [spell(arg) for arg in node.args]
                 callee = f"{parts.pop(0)}.{target}" if type(target) is str else writer.literal(target)
@@ -123,7 +124,7 @@ class Executable:
 
 
 def _taker(node: Node) -> Callable[..., Any] | None:
-    """How to run torch's `cond` or `while_loop` as plain Python. The function empties the lists it is given."""
+    """How to run torch's `cond` or `while_loop` as plain Python. It empties the lists that it gets."""
     if node.run is not None:
         return None
     return _branch if node.target is COND else _loop if node.target is WHILE_LOOP else None
@@ -145,9 +146,7 @@ def _loop(test: Executable, body: Executable, carries: list[Any], captured: list
 
 def run_node(node: Node, fetch: Callable[[Any], Any]) -> Any:
     args = [fetch(arg) if type(arg) is Node else map_nodes(arg, fetch) for arg in node.args]
-    target = node.run or node.target
-    if type(target) is str:
-        target = getattr(args.pop(0), target)
+    target = node.run or (getattr(args.pop(0), node.target) if type(node.target) is str else node.function)
     return target(*args, **map_nodes(node.kwargs, fetch)) if node.kwargs else target(*args)
 
 

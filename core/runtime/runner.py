@@ -28,7 +28,7 @@ class Runner:
         self._let_go = [self._given_count + place for cell in segment.rebound for place in _each(cell.inputs)]
 
     def run_graph(self, values: list[Any], compiled: bool = True) -> Any:
-        """`values` are those of the segment's `given` and `inputs`. One that the run lets go of becomes Dropped."""
+        """`values` are those of the segment's `given` and `inputs`. Some are replaced by `Dropped`."""
         inputs = values[self._given_count :]
         if self._let_go:
             inputs += [values[cell.container] for cell in self.segment.rebound]
@@ -114,5 +114,5 @@ def _with_early_writes(segment: Segment) -> Graph:
                 )
             )
     writes.sort(key=operator.attrgetter("serial"))
-    nodes = list(heapq.merge(writes, graph.nodes, key=operator.attrgetter("serial")))
-    return Graph(inputs=[*graph.inputs, *containers], nodes=nodes, outputs=graph.outputs)
+    merged = list(heapq.merge(writes, graph.nodes, key=operator.attrgetter("serial")))
+    return Graph(inputs=[*graph.inputs, *containers], nodes=merged, outputs=graph.outputs)

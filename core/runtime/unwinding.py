@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from .. import _torch
 from ..ir.modes import AttentionKernels, autocast_state, exit_inference, set_grad
 from . import executor
 
@@ -48,7 +49,7 @@ def _leave_regions(error: BaseException) -> None:
         if frame.f_code.co_filename.startswith(("<treetrace", "<eval_with_key", executor.__file__)):
             held = frame.f_locals.get("values", frame.f_locals)
             entered += [
-                value for value in held.values() if type(value) in (torch._C._InferenceMode, AttentionKernels)
+                value for value in held.values() if type(value) in (_torch.InferenceMode, AttentionKernels)
             ]
         traceback = traceback.tb_next
     for region in reversed(entered):

@@ -17,11 +17,12 @@ from typing import Any, cast
 import torch
 
 from ...variables import Source, sources
+from .. import _torch
 from ..ir import guards
 from ..ir.guards import Row
 from .guard_code import Evaluation, Fetch, GuardWriter
 
-dict_version = torch._C._dynamo.guards.dict_version
+dict_version = _torch.dict_version
 CHANGED = "fall_back()(fn, args, kwargs)"  # The owner of the function supplies this name.
 
 _ALWAYS_THE_SAME = sources.ROOT, sources.PINNED, sources.GLOBALS, sources.CLASS_DICT

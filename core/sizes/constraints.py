@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from .. import _torch
 from ..errors import ConstraintViolation
 from ..locations import Location
 from . import shapes, specs
@@ -185,10 +186,9 @@ def _bisect(good: int, limit: int, works: Callable[[int], bool]) -> int:
 
 def _as_function(fact: Any, symbols: list[Any]) -> Callable[..., bool]:
     import torch
-    from torch.utils._sympy.printers import PythonPrinter
 
     test = eval(
-        f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(fact)}",
+        f"lambda {', '.join(map(str, symbols))}: {_torch.PythonPrinter().doprint(fact)}",
         {"math": math, "torch": torch},
     )
 
@@ -213,7 +213,7 @@ def enforce(
         return
     walk, state = functools.partial(specs.walk, fn, args, kwargs, spec), shapes.of(t)
     examples = _examples(walk)
-    symbols = {name: symbolic.node._expr for name, symbolic in state.named.items()}
+    symbols = {name: _torch.own_expression(symbolic) for name, symbolic in state.named.items()}
     fixes, culprit = _narrowed(state, _promised(state, symbols, examples, strict))
     if strict:
         fixes |= {
@@ -246,7 +246,7 @@ def _examples(walk: Callable[[specs.Visitor], Any]) -> dict[str, tuple[Dim, int]
 def _promised(
     state: Shapes, symbols: dict[str, Any], examples: dict[str, tuple[Dim, int]], strict: bool
 ) -> dict[Any, Range]:
-    """The range over which this capture must hold, for each symbol. Where 0 and 1 are excused, it starts at 2."""
+    """The range over which the capture must hold for each symbol: from 2, where 0 and 1 are excused."""
     ranges = {}
     for name, symbol in symbols.items():
         dim, example = examples[name]
@@ -308,14 +308,11 @@ def _violation(
         symbols = {**symbols, str(stuck[0].source): stuck[0].expression}
     reason = "The program behaves differently at sizes 0 and 1, so one graph cannot cover the declared range."
     if culprit is not None:
-        from torch.utils._sympy.printers import PythonPrinter
-
         named = culprit[0].xreplace(
             {symbol: sympy.Symbol(name, integer=True) for name, symbol in symbols.items()}
         )
-        reason = (
-            f"The program needs `{PythonPrinter().doprint(named)}`, which the declared Dims do not promise."
-        )
+        needs = _torch.PythonPrinter().doprint(named)
+        reason = f"The program needs `{needs}`, which the declared Dims do not promise."
     error = ConstraintViolation(
         reason, "\n  ".join(["Suggested fix, also in `error.dynamic_shapes`:", *lines]), walk(rewrite)
     )

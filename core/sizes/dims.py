@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
-import sys
 from typing import Any, ClassVar
 
 import attrs
+
+from .. import _torch
 
 
 class Hint(enum.Enum):
@@ -115,12 +116,13 @@ def dims(*names: str, min: int | None = None, max: int | None = None) -> tuple[D
 
 def adopt(entry: Any) -> Any:
     """Our equivalent of one of torch's Dims or hints. Anything else is returned as it is."""
-    theirs = sys.modules.get("torch.export.dynamic_shapes")
-    if theirs is None or not isinstance(entry, theirs.Dim | theirs._DimHint):
+    classes = _torch.dim_classes()
+    if classes is None or not isinstance(entry, classes):
         return entry
-    if isinstance(entry, theirs._DimHint):
+    _, hint, static = classes
+    if isinstance(entry, hint):
         return Hint[entry.type.name]
-    if isinstance(entry, theirs._StaticDim):
+    if isinstance(entry, static):
         return entry.value
     root = getattr(entry, "root", entry)
     top = None if str(root.max) == "int_oo" else int(root.max)

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ..ir.metadata import TensorMeta, storage_id
+from .. import _torch
+from ..ir.metadata import TensorMeta
 
 _ROOMY_STORAGE = 2**48
 
@@ -32,7 +33,6 @@ def make_fake(mode: Any, meta: TensorMeta, faithful: bool = False) -> torch.Tens
 
     A `faithful` one costs more: it has a history if it should, and room to be a view.
     """
-    from torch._subclasses.fake_tensor import FakeTensor
 
     switch = meta.inference != torch.is_inference_mode_enabled()
     with torch.inference_mode(meta.inference) if switch else contextlib.nullcontext():
@@ -45,14 +45,14 @@ def make_fake(mode: Any, meta: TensorMeta, faithful: bool = False) -> torch.Tens
             data.untyped_storage().resize_(_ROOMY_STORAGE)
         set_flags(data, meta)
         computed = faithful and not meta.is_leaf
-        fake = FakeTensor(mode, data, meta.device, requires_grad=meta.requires_grad and not computed)
+        fake = _torch.FakeTensor(mode, data, meta.device, requires_grad=meta.requires_grad and not computed)
         return with_history(fake) if computed else fake
 
 
 def set_flags(tensor: torch.Tensor, meta: TensorMeta) -> None:
     if meta.conj or meta.neg:
-        torch._C._set_conj(tensor, meta.conj)
-        torch._C._set_neg(tensor, meta.neg)
+        _torch.set_conj(tensor, meta.conj)
+        _torch.set_neg(tensor, meta.neg)
 
 
 @functools.cache
@@ -61,11 +61,10 @@ def observing_mode() -> Any:
 
     Importing torch's takes a second, so that waits for the first tensor operation.
     """
-    from torch._subclasses.fake_tensor import FakeTensorMode
 
     from . import shortcuts
 
-    class ObservingMode(FakeTensorMode):
+    class ObservingMode(_torch.FakeTensorMode):  # type: ignore[misc]
         """Notes what the ATen operators beneath one of the program's operations do besides computing."""
 
         written: set[int] = set()
@@ -77,7 +76,7 @@ def observing_mode() -> Any:
             if func is torch.ops.prim.device.default and not self.in_kernel_invocation:
                 return getattr(args[0], "fake_device", None) or self.dispatch(func, types, args, kwargs)
             kwargs = kwargs or {}
-            if self.observing and isinstance(func, torch._ops.OpOverload):
+            if self.observing and isinstance(func, _torch.OpOverload):
                 positions, random = _behaviour(func)
                 self.random |= random
                 for index, name in positions:
@@ -86,11 +85,11 @@ def observing_mode() -> Any:
                     given = args[index] if index < len(args) else kwargs.get(name)
                     tensors = given if isinstance(given, list | tuple) else [given]
                     self.written.update(
-                        storage_id(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)
+                        _torch.storage_id(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)
                     )
                 if self.quick and (result := shortcuts.answer(self, func, args, kwargs)) is not None:
                     return result
-            if func is torch.ops.aten._pack_padded_sequence.default:
+            if func is _torch.pack_padded_sequence.default:
                 raise NotImplementedError("torch's fake kernel gives the batch sizes a wrong dtype")
             if func is torch.ops.aten.convolution.default and self.shape_env is not None:
                 with self.shape_env.suppress_guards():  # It asks about sizes only to choose among kernels.
@@ -105,7 +104,7 @@ def _behaviour(op: Any) -> tuple[list[tuple[int, str]], bool]:
     """The arguments that an operator may write, and whether its result is random."""
     written = [
         (index, argument.name)
-        for index, argument in enumerate(op._schema.arguments)
+        for index, argument in enumerate(_torch.schema_of(op).arguments)
         # The schemas of the batch norms do not admit to updating their statistics.
         if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_")
     ]

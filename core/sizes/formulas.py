@@ -15,9 +15,11 @@ import torch
 
 from ...variables import ConstantVariable, Source, SymNumberVariable, Variable
 from ...variables.sources import called
+from .. import _torch
 from ..errors import DataDependent
 from ..ir import assertions
 from ..ir.graph import Node
+from ..ir.metadata import TensorMeta
 from ..recording import add_input, emit
 from . import shapes
 
@@ -103,7 +105,7 @@ def _at_the_start(t: Tracer, expression: Any, method: str, tensor: Node, axis: i
     """Read an input's size before anything can have resized it."""
     root = t.recording.root
     node = root.numbers[expression] = Node(
-        root, method, (tensor, axis), None, [tensor], tensor.value.shape[axis], pure=True
+        root, method, (tensor, axis), None, [tensor], cast(TensorMeta, tensor.value).shape[axis], pure=True
     )
     node.modes = t.recording.modes
     root.nodes.insert(0, node)
@@ -191,5 +193,5 @@ def check_assumptions(t: Tracer) -> None:
         for fact in [assumption.expr for assumption in assumptions]:
             if fact not in state.checked and state.is_bound(fact):
                 state.checked.add(fact)
-                node = emit(t, torch.ops.aten._assert_scalar.default, node_for(t, fact), f"Expected {fact}")
+                node = emit(t, _torch.assert_scalar.default, node_for(t, fact), f"Expected {fact}")
                 node.run = assertions.holds

@@ -14,6 +14,7 @@ import torch
 
 from ...variables import Source
 from ...variables.sources import FORMULA, Form
+from .. import _torch
 from ..ir import metadata
 from ..ir.graph import Node
 from ..ir.guards import HOLDS
@@ -28,12 +29,6 @@ if TYPE_CHECKING:
 
 SIZE = Form("torch.Tensor.size({0}, {1})", "{0}.size({1})")
 STRIDE = Form("torch.Tensor.stride({0}, {1})", "{0}.stride({1})")
-# What a ShapeEnv learns. Learnt inside a branch, it holds only there.
-_KNOWLEDGE = "axioms", "var_to_range", "replacements", "divisible", "size_like"
-
-
-# These methods would take a fact that comes again for one that is still known.
-_REMEMBERS_WHAT_IT_LEARNT = "guard_or_defer_runtime_assert", "_maybe_guard_rel", "_inner_evaluate_expr"
 
 
 class Restart(BaseException):
@@ -125,11 +120,14 @@ class Shapes:
 
     @contextlib.contextmanager
     def inferring(self) -> Iterator[None]:
-        from torch.fx.experimental import _config
 
         self.env.may_be_one = frozenset(self.oblivious)
         try:
-            with _config.patch(backed_size_oblivious=True) if self.oblivious else contextlib.nullcontext():  # type: ignore[attr-defined]
+            with (
+                _torch.symbolic_config.patch(backed_size_oblivious=True)
+                if self.oblivious
+                else contextlib.nullcontext()
+            ):
                 yield
         finally:
             self.env.may_be_one = frozenset()
@@ -145,17 +143,15 @@ class Shapes:
         return torch.Generator() if isinstance(value, type) and issubclass(value, torch.Generator) else value
 
     def new_symbol(self, value: int, source: Source, low: int | None = None, high: int | None = None) -> Any:
-        from torch._dynamo.source import ConstantSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic
-        from torch.utils._sympy.numbers import int_oo
 
-        name = ConstantSource(f"size{len(self.sources)}")
+        name = _torch.ConstantSource(f"size{len(self.sources)}")
         positive = True if low is not None and low > 0 else None
         symbol = self.env.create_symbol(
             value, name, DimDynamic.DYNAMIC, positive=positive, do_not_specialize_zero_one=low != 2
         )
         if low is not None:
-            self.env.constrain_symbol_range(symbol, low, int_oo if high is None else high)
+            self.env.constrain_symbol_range(symbol, low, _torch.int_oo if high is None else high)
         self.sources[symbol] = source
         self.backed[symbol] = self.env.create_symintnode(symbol, hint=value)
         return self.backed[symbol]
@@ -174,7 +170,11 @@ class Shapes:
                 Source(
                     FORMULA,
                     None,
-                    ("{0} == {1}", source, self.source_of((symbolic * dim._scale + dim._offset).node._expr)),
+                    (
+                        "{0} == {1}",
+                        source,
+                        self.source_of(_torch.own_expression(symbolic * dim._scale + dim._offset)),
+                    ),
                 )
             )
         else:
@@ -188,9 +188,9 @@ class Shapes:
             if low == dim._max:
                 return size
             symbolic = self.named[dim._name] = self.new_symbol(value, path, low, dim._max)
-            self.declared_floor[symbolic.node._expr] = low
-        if self.env.var_to_range[symbolic.node._expr].lower <= 1:
-            self.oblivious.add(symbolic.node._expr)
+            self.declared_floor[_torch.own_expression(symbolic)] = low
+        if self.env.var_to_range[_torch.own_expression(symbolic)].lower <= 1:
+            self.oblivious.add(_torch.own_expression(symbolic))
         return symbolic if root is None else symbolic * root._scale + root._offset
 
     def symbolic_meta(self, source: Source, meta: TensorMeta, axes: dict[int, Dim | Hint]) -> TensorMeta:
@@ -199,7 +199,7 @@ class Shapes:
             path = Source(SIZE, source, axis)
             shape[axis] = self._size(path, meta.shape[axis], dim)
             if type(shape[axis]) is not int:
-                self.axes.append(Axis(path, dim, shape[axis].node._expr, meta.shape[axis]))
+                self.axes.append(Axis(path, dim, _torch.own_expression(shape[axis]), meta.shape[axis]))
         strides: list[Any] = list(meta.strides)
         # From the innermost axis out: a stride that is the product of those within follows their sizes.
         step: Any = 1
@@ -214,7 +214,12 @@ class Shapes:
                         Source(
                             FORMULA,
                             None,
-                            (text, path, self.source_of(step.node._expr), Source(SIZE, source, axis)),
+                            (
+                                text,
+                                path,
+                                self.source_of(_torch.own_expression(step)),
+                                Source(SIZE, source, axis),
+                            ),
                         )
                     )
             elif meta.strides[axis] > 1:
@@ -226,7 +231,7 @@ class Shapes:
     def note_sizes(self, node: Node, meta: TensorMeta) -> None:
         for axis, size in enumerate(meta.shape):
             if type(size) is not int:
-                self.input_sizes.setdefault(size.node._expr, (node, axis))
+                self.input_sizes.setdefault(_torch.own_expression(size), (node, axis))
 
     def require_honest_strides(self, meta: TensorMeta) -> None:
         """Python is about to see strides, which were worked out as if no declared size were 1."""
@@ -253,11 +258,12 @@ class Shapes:
         """A Source that computes an expression of backed symbols."""
         if expression in self.sources:
             return self.sources[expression]
-        from torch.utils._sympy.printers import PythonPrinter
 
         symbols = sorted(expression.free_symbols, key=str)
         fields = {symbol.name: f"{{{index}}}" for index, symbol in enumerate(symbols)}
-        text = re.sub(r"\w+", lambda word: fields.get(word[0], word[0]), PythonPrinter().doprint(expression))
+        text = re.sub(
+            r"\w+", lambda word: fields.get(word[0], word[0]), _torch.PythonPrinter().doprint(expression)
+        )
         return Source(
             FORMULA,
             None,
@@ -270,7 +276,7 @@ class Shapes:
     def unbacked_size(self) -> Any:
         size = self.env.create_unbacked_symint()
         self.env.pending_fresh_unbacked_symbols.clear()
-        self.env._constrain_range_for_size(size.node.expr)
+        _torch.mark_as_size(self.env, size.node.expr)
         return size
 
     def bind_sizes(self, node: Node, meta: TensorMeta, renew: bool = False) -> TensorMeta:
@@ -303,35 +309,22 @@ class Shapes:
 
     def restrict(self, number: Any, low: float, high: float = math.inf) -> None:
         """State the bounds of a new unbacked symbol. They hold by construction, so nothing checks them."""
-        from torch.utils._sympy.numbers import int_oo
-        from torch.utils._sympy.value_ranges import ValueRanges
 
         if low < high:
-            bounds = ValueRanges(-int_oo if low == -math.inf else low, int_oo if high == math.inf else high)
-            self.env.var_to_range[number.node._expr] &= bounds
+            bounds = _torch.ValueRanges(
+                -_torch.int_oo if low == -math.inf else low, _torch.int_oo if high == math.inf else high
+            )
+            self.env.var_to_range[_torch.own_expression(number)] &= bounds
 
     @contextlib.contextmanager
     def local_knowledge(self) -> Iterator[None]:
-        env = self.env
-        saved = {name: getattr(env, name).copy() for name in _KNOWLEDGE}
-        asserts = {symbol: list(facts) for symbol, facts in env.deferred_runtime_asserts.items()}
-        checked, count = set(self.checked), env.num_deferred_runtime_asserts
+        """What is learnt inside a branch holds only there."""
+        checked = set(self.checked)
         try:
-            yield
+            with _torch.forgetting(self.env):
+                yield
         finally:
-            if env.num_deferred_runtime_asserts != count:
-                for name, before in saved.items():
-                    now = getattr(env, name)
-                    if name == "var_to_range":
-                        now.update(before)
-                    else:
-                        setattr(env, name, before)
-                env.deferred_runtime_asserts, self.checked = asserts, checked
-                env._replacements_version_counter += 1
-                env._version_counter += 1
-                env._prev_cache_key = env._get_key()
-                for name in _REMEMBERS_WHAT_IT_LEARNT:
-                    getattr(getattr(env, name, None), "cache_clear", tuple)()
+            self.checked = checked
 
     def conditions(self) -> list[Any]:
         """All that must hold of the backed symbols, as sympy relations."""
@@ -365,9 +358,9 @@ def intern(t: Tracer, shape: Any, strides: Any, *rest: Any) -> TensorMeta:
     if all(type(size) is int for size in (*shape, *strides)):
         return intern_static((shape, strides, *rest))
     key = *[size if type(size) is int else size.node.expr for size in (*shape, *strides)], *rest
-    return t.inference.metas.get(key) or t.inference.metas.setdefault(
-        key, TensorMeta(shape, strides, *rest, symbolic=True)
-    )  # type: ignore[misc]
+    if key not in t.inference.metas:
+        t.inference.metas[key] = attrs.evolve(TensorMeta(shape, strides, *rest), symbolic=True)
+    return t.inference.metas[key]
 
 
 def changed(t: Tracer, meta: TensorMeta, **changes: Any) -> TensorMeta:

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+
+from .. import _torch
 
 aten = torch.ops.aten
 Rule = Callable[..., Any]
@@ -34,7 +35,11 @@ def _strides(shape: Any) -> list[Any]:
 
 
 def _is_ordinary(tensor: Any, contiguous: bool = True) -> bool:
-    if type(tensor) is not FakeTensor or tensor.layout is not torch.strided or tensor.constant is not None:
+    if (
+        type(tensor) is not _torch.FakeTensor
+        or tensor.layout is not torch.strided
+        or tensor.constant is not None
+    ):
         return False
     shape: Any = tensor.shape
     if any(size == 0 if type(size) is int else not size.node.has_hint() for size in shape):
@@ -43,7 +48,9 @@ def _is_ordinary(tensor: Any, contiguous: bool = True) -> bool:
 
 
 def _new(mode: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    return FakeTensor(mode, torch.empty_strided(shape, _strides(shape), dtype=dtype, device="meta"), device)
+    return _torch.FakeTensor(
+        mode, torch.empty_strided(shape, _strides(shape), dtype=dtype, device="meta"), device
+    )
 
 
 def _broadcast(shapes: list[Any]) -> list[Any] | None:
@@ -155,19 +162,19 @@ def _view(mode: Any, func: Any, x: Any, *args: Any) -> Any:
     flat = [part for arg in args for part in (arg if type(arg) is list else [arg])]
     if (
         not _is_ordinary(x, False)
-        or x._has_symbolic_sizes_strides
+        or _torch.has_symbolic_sizes(x)
         or any(type(part) not in (int, bool, type(None)) for part in flat)
     ):
         return None
     try:
-        with in_kernel_invocation_manager(mode):
-            return FakeTensor(mode, func(x, *args), x.fake_device)
+        with _torch.in_kernel_invocation_manager(mode):
+            return _torch.FakeTensor(mode, func(x, *args), x.fake_device)
     except Exception:
         return None
 
 
 _PRODUCTS = aten.mm.default, aten.bmm.default, aten.addmm.default
-_VIEWS = [aten.view.default, aten._unsafe_view.default, aten.t.default, aten.transpose.int]
+_VIEWS = [aten.view.default, _torch.unsafe_view.default, aten.t.default, aten.transpose.int]
 _VIEWS += [aten.permute.default, aten.expand.default, aten.unsqueeze.default]
 _VIEWS += [aten.slice.Tensor, aten.select.int]
 _RULES: dict[Any, Rule] = {
@@ -180,7 +187,7 @@ _RULES.update(dict.fromkeys(_VIEWS, _view))
 
 @functools.lru_cache(maxsize=4096)
 def _rule_for(func: Any) -> Rule | None:
-    schema = func._schema
+    schema = _torch.schema_of(func)
     fresh = len(schema.returns) == 1 and not schema.is_mutable and schema.returns[0].alias_info is None
     # masked_fill and its like are tagged pointwise, but do not broadcast every operand alike.
     regular = func.namespace == "aten" and not any(

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import torch
 
+from .. import _torch
 from ..errors import DataDependent, UnsupportedOperation
 from ..ir import assertions, metadata
 from ..ir.graph import Node, map_nodes
@@ -156,7 +157,7 @@ def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome:
     vague = any(meta.vague for meta in metas)
     with state.inferring():
         fakes = [make_fake(mode, meta, faithful) for meta in metas]
-        storages = [metadata.storage_id(fake) for fake in fakes]
+        storages = [_torch.storage_id(fake) for fake in fakes]
         mode.written, mode.random, mode.observing = set(), False, True
         unbacked = state.env.unbacked_symint_counter
         try:
@@ -171,11 +172,14 @@ def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome:
                     raise NotImplementedError("nested, quantized and MKLDNN tensors are not supported")
                 meta, storage = (
                     shapes.intern(t, *metadata.fields_of(value, vague)),
-                    metadata.storage_id(value),
+                    _torch.storage_id(value),
                 )
                 same = next((index for index, fake in enumerate(fakes) if fake is value), None)
                 return Result(
-                    meta, same, storages.index(storage) if storage in storages else None, value._is_view()
+                    meta,
+                    same,
+                    storages.index(storage) if storage in storages else None,
+                    _torch.is_view(value),
                 )
             if isinstance(value, tuple | list):
                 return Several(type(value), tuple(map(describe, value)))
@@ -246,7 +250,7 @@ def _from_samples(t: Tracer, call: Call, failure: Exception) -> Outcome | Except
 
 def _can_be_sampled(call: Call, failure: Exception) -> bool:
     """A custom op's body is the user's code, and a sample has no larger storage around it to reach into."""
-    name = getattr(call.function, "_qualified_op_name", None) or getattr(call.function, "_name", "aten::")
+    name = _torch.qualified_name(call.function) or "aten::"
     return name.startswith("aten::") and "storage" not in str(failure)
 
 
@@ -264,7 +268,7 @@ class _Observed:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> _Observed:
-        return cls(metadata.fields_of(tensor), 0 if tensor.is_inference() else tensor._version)
+        return cls(metadata.fields_of(tensor), _torch.version_of(tensor))
 
 
 def _sampled_outcome(
@@ -287,13 +291,13 @@ def _unsized(t: Tracer, value: Any, tensors: list[torch.Tensor]) -> Any:
         return value
     if value.is_nested or value.is_quantized or value.is_mkldnn:
         raise NotImplementedError
-    storages = [metadata.storage_id(tensor) for tensor in tensors]
-    shared = storages.index(metadata.storage_id(value)) if metadata.storage_id(value) in storages else None
+    storages = [_torch.storage_id(tensor) for tensor in tensors]
+    shared = storages.index(_torch.storage_id(value)) if _torch.storage_id(value) in storages else None
     shape = [shapes.of(t).unbacked_size() for _ in value.shape]
     strides = metadata.contiguous_strides(shape) if value.layout is torch.strided else ()
     meta = shapes.intern(t, shape, strides, *metadata.fields_of(value, vague=True)[2:])
     return Result(
-        meta, shared if any(value is tensor for tensor in tensors) else None, shared, value._is_view()
+        meta, shared if any(value is tensor for tensor in tensors) else None, shared, _torch.is_view(value)
     )
 
 

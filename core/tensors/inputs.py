@@ -8,6 +8,7 @@ import torch
 
 from ...variables import TensorVariable
 from ...variables.sources import called
+from .. import _torch
 from ..errors import UnsupportedValue
 from ..heap.identity import ask_which
 from ..ir import metadata
@@ -20,16 +21,14 @@ from ..sizes import shapes
 if TYPE_CHECKING:
     from ..tracer import Tracer
 
-_C: Any = torch._C
-
 
 def _require_plain(tensor: TensorVariable) -> None:
     cls: Any = tensor.cls
     real = tensor.real
     if cls is not torch.Tensor and cls is not torch.nn.Parameter:
-        if cls.__torch_function__ is not _C._disabled_torch_function_impl or _C._dispatch_keys(real).has(
-            _C.DispatchKey.Python
-        ):
+        if cls.__torch_function__ is not _torch.disabled_torch_function_impl or _torch.dispatch_keys(
+            real
+        ).has(_torch.DispatchKey.Python):
             hint = "Pass a plain tensor, or run a lazy module once before tracing it."
             raise UnsupportedValue(
                 f"`{tensor.source}` is a {cls.__name__}, which changes what operations do.", hint
@@ -81,15 +80,13 @@ def meta_of(t: Tracer, tensor: TensorVariable) -> TensorMeta:
         tensor.meta, tensor.storage, tensor.node = meta, Storage(), add_input(t, source, real, meta)
         if meta.symbolic:
             shapes.of(t).note_sizes(tensor.node, meta)
-    return tensor.meta  # type: ignore[no-any-return]
+    return tensor.meta
 
 
 def sharing(*tensors: torch.Tensor) -> list[Any]:
     """For each tensor, the first with the same storage, and its offset if that is another."""
     first: dict[int, int] = {}
-    owners = [
-        first.setdefault(tensor.untyped_storage()._cdata, index) for index, tensor in enumerate(tensors)
-    ]
+    owners = [first.setdefault(_torch.storage_id(tensor), index) for index, tensor in enumerate(tensors)]
     return [
         (owner, owners.count(owner) > 1 and tensor.storage_offset()) for owner, tensor in zip(owners, tensors)
     ]
@@ -109,7 +106,7 @@ def require_unshared(t: Tracer, tensor: TensorVariable, why: str) -> None:
         if (
             other is not tensor.real
             and other.numel()
-            and metadata.storage_id(other) == metadata.storage_id(tensor.real)
+            and _torch.storage_id(other) == _torch.storage_id(tensor.real)
         ):
             reason = f"`{tensor.source}` {why}, and shares memory with `{row.source}`."
             raise UnsupportedValue(reason, "Pass a clone of one of them.")

@@ -144,7 +144,7 @@ class _Stored(AnyOperands):
         if value.cls is torch.Size:
             return self._node(call_node(self.t, torch.Size, value, pure=True))
         refusal = DataDependent(
-            f"A {value.cls.__name__} that a loop on a tensor's value hands on must be new, and not used again.",
+            f"A {value.cls.__name__} that a loop on data hands on must be new, and not used again.",
             "Use a tuple.",
         )
         if value.cls not in (list, dict) or value.born < self.t.paths.round_began:

@@ -21,6 +21,7 @@ from ...variables import (
 )
 from ...variables.sources import ATTRIBUTE, Source
 from ...variables.values import NONE, NOT_IMPLEMENTED
+from .. import _torch
 from ..errors import DataDependent, LimitExceeded, SideEffect, UnsupportedOperation
 from ..heap.identity import ask_which, twins_of
 from ..heap.journal import will_mutate
@@ -206,9 +207,7 @@ def _work_out(
         if len(memo) >= _MOST_OUTCOMES and memo is _memo:
             memo.clear()
         # A custom op's fake implementation can be replaced, so what it said is kept for one capture only.
-        if memo is not _memo or not isinstance(
-            function, torch._ops.OperatorBase | torch._ops.OpOverloadPacket
-        ):
+        if memo is not _memo or not isinstance(function, _torch.OperatorBase | _torch.OpOverloadPacket):
             memo[key] = outcome
     return outcome
 

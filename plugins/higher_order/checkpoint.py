@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils.checkpoint import checkpoint
 
+from ...core import _torch
 from ...core import plugin_api as api
 
 _SETTINGS = "use_reentrant", "preserve_rng_state", "determinism_check", "debug", "early_stop"
@@ -58,7 +58,7 @@ def _handler(
     # torch checks that its inputs are not written before the backward, which the block's own buffers are.
     run = functools.partial(_run, settings, len(tensors) if reentrant or body.mutates else len(body.captured))
     results = api.call_higher_order(
-        t, tag_activation_checkpoint, [body, *tensors, *body.captured], like, run=run
+        t, _torch.tag_activation_checkpoint, [body, *tensors, *body.captured], like, run=run
     )
     outer = dict(zip(computed, results))
     return api.unflatten(t, body, [outer.get(leaf, leaf) for leaf in body.outputs])

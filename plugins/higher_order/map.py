@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._higher_order_ops.map import map as torch_map
 
 from ... import pytree
+from ...core import _torch
 from ...core import plugin_api as api
 from .carries import return_fresh, row_like, stack_like
 
@@ -16,7 +16,7 @@ MAP = torch.ops.higher_order.map_impl
 spellings = api.ModelTable()
 
 
-@spellings.polyfill(torch_map)
+@spellings.polyfill(_torch.torch_map)
 def map_rows(f: Any, xs: Any, *args: Any) -> Any:
     leaves = pytree.tree_leaves(xs)
     if not leaves or not all(isinstance(leaf, torch.Tensor) and leaf.ndim for leaf in leaves):

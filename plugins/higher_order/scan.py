@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._higher_order_ops.scan import scan as torch_scan
 
 from ... import pytree
+from ...core import _torch
 from ...core import plugin_api as api
 from .carries import return_fresh, row_like, stack_like
 
@@ -34,7 +34,7 @@ def along(step: Callable[..., Any], combine_fn: Any, init: Any, xs: Any, dim: in
     ) if dim else ys
 
 
-@spellings.polyfill(torch_scan)
+@spellings.polyfill(_torch.torch_scan)
 def scan(combine_fn: Any, init: Any, xs: Any, *, dim: int = 0, reverse: bool = False) -> Any:
     return along(SCAN, combine_fn, init, xs, dim, reverse)
 

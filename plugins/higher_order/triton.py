@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS, CustomOpDef
 
+from ...core import _torch
 from ...core import plugin_api as api
 
 # Triton is optional and slow to import, so its classes are known by name.
@@ -31,7 +31,7 @@ _inside_op = contextvars.ContextVar("inside_op", default=False)
 @api.hookimpl
 def treetrace_speculate_subgraph(op: object) -> api.Model | None:
     definition = _definition(op)
-    return None if definition is None else functools.partial(_call_op, definition._qualname)
+    return None if definition is None else functools.partial(_call_op, _torch.CustomOp(definition).name)
 
 
 @api.hookimpl
@@ -61,32 +61,37 @@ def _is_a(kernel: object, name: str) -> bool:
     return any(module.startswith("triton.") and known == name for module, known in _lineage(type(kernel)))
 
 
-def _definition(op: Any) -> CustomOpDef | None:
+def _definition(op: Any) -> _torch.CustomOpDef | None:
     """The definition behind any spelling of an op, if `triton_op` made it."""
-    if type(op) is torch._ops.OpOverloadPacket:
-        op = OPDEFS.get(op._qualified_op_name)
-    elif type(op) is torch._ops.OpOverload:
-        op = OPDEFS.get(op._name)
-    if type(op) is CustomOpDef and getattr(op._init_fn, "__module__", None) == "torch._library.triton":
+    if type(op) is _torch.OpOverloadPacket:
+        op = _torch.OPDEFS.get(_torch.qualified_name(op))
+    elif type(op) is _torch.OpOverload:
+        op = _torch.OPDEFS.get(_torch.qualified_name(op))
+    if (
+        type(op) is _torch.CustomOpDef
+        and getattr(_torch.CustomOp(op).body, "__module__", None) == "torch._library.triton"
+    ):
         return op
     return None
 
 
 def _call_op(name: str, t: api.Tracer, /, *args: api.Variable, **kwargs: api.Variable) -> api.Variable:
-    definition = OPDEFS[name]
-    op, fn = definition._opoverload, inspect.getclosurevars(definition._init_fn).nonlocals["fn"]
-    if definition._abstract_fn is not fn:  # Its author has said what it gives.
+    definition = _torch.CustomOp(_torch.OPDEFS[name])
+    op, fn = definition.op, inspect.getclosurevars(definition.body).nonlocals["fn"]
+    if definition.fake is not fn:  # Its author has said what it gives.
         return api.tensor_operation(op)(t, *args, **kwargs)
-    for device in definition._autocast_dtype:
+    for device in definition.autocast_devices:
         if api.known_truth(t, api.call(t, torch.is_autocast_enabled, device)):
             raise api.Unsupported(
                 f"`{name}` has its own autocast rule.", "Give it a fake with register_fake."
             )
 
-    parameters = {parameter.name: parameter for parameter in op._schema.arguments}
+    parameters = {parameter.name: parameter for parameter in _torch.schema_of(op).arguments}
     given = {**dict(zip(parameters, args)), **kwargs}
     if len(given) != len(args) + len(kwargs) or given.keys() - parameters.keys():
-        raise api.error(t, RuntimeError, f"{name}() was given arguments that do not fit {op._schema}")
+        raise api.error(
+            t, RuntimeError, f"{name}() was given arguments that do not fit {_torch.schema_of(op)}"
+        )
     received = {key: _as_received(t, parameters[key], value) for key, value in given.items()}
     token = _inside_op.set(True)
     try:
@@ -104,7 +109,7 @@ def _call_op(name: str, t: api.Tracer, /, *args: api.Variable, **kwargs: api.Var
         )
     learns = api.grad_enabled(t) and any(api.requires_grad(t, leaf) for key in given for leaf in leaves[key])
     # With several results, `setup_context` may mark some of them as having no gradient.
-    unsure = learns and definition._setup_context_fn is not None and len(body.outputs) > 1
+    unsure = learns and definition.setup_context is not None and len(body.outputs) > 1
     like = [_result_like(t, leaf, learns, unsure) for leaf in body.outputs]
     written = [leaf for key in declared for leaf in leaves[key]]
     return api.call_opaque(t, op, args, kwargs, returns=api.unflatten(t, body, like), writes=written)
@@ -219,7 +224,6 @@ def _emit_launch(
     grids: list[api.Variable],
     configs: list[Any],
 ) -> None:
-    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
 
     kernel, annotations = layers[0], layers[-1].fn.__annotations__
     if len(layers) > 2 or (configs and given.keys() & {"num_warps", "num_stages"}):
@@ -230,8 +234,8 @@ def _emit_launch(
     def emit(varying: dict[str, api.Variable], grids: Any, for_compiler: Any = None) -> None:
         constants = {name: api.to_python(t, value) for name, value in given.items() if name not in varying}
         operands = {
-            "kernel_idx": kernel_side_table.add_kernel(kernel),
-            "constant_args_idx": kernel_side_table.add_constant_args(constants),
+            "kernel_idx": _torch.kernel_side_table.add_kernel(kernel),
+            "constant_args_idx": _torch.kernel_side_table.add_constant_args(constants),
             "grid": grids,
             "tma_descriptor_metadata": {},
             "kwargs": varying,
@@ -241,7 +245,7 @@ def _emit_launch(
         run = functools.partial(_run, kernel, constants, list(given)[:positional], configs)
         api.call_opaque(
             t,
-            triton_kernel_wrapper_mutation,
+            _torch.triton_kernel_wrapper_mutation,
             (),
             operands,
             writes=written,

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._functorch.vmap import vmap_impl
 
 from ... import pytree
+from ...core import _torch
 from ...core import plugin_api as api
 from .carries import batching, row_like, stack_like
 
 
 @api.hookimpl
 def treetrace_speculate_subgraph(op: object) -> api.Model | None:
-    return _handler if op is vmap_impl else None
+    return _handler if op is _torch.vmap_impl else None
 
 
 def _spread(axes: Any, tree: Any) -> list[Any]:

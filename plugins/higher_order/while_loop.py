@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._higher_order_ops.while_loop import while_loop as torch_while_loop
 
+from ...core import _torch
 from ...core import plugin_api as api
 from .carries import fresh, packed, return_fresh, unpacked
 
@@ -16,7 +16,7 @@ WHILE_LOOP = torch.ops.higher_order.while_loop
 spellings = api.ModelTable()
 
 
-@spellings.polyfill(torch_while_loop)
+@spellings.polyfill(_torch.torch_while_loop)
 def while_loop(cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
     if not isinstance(carried_inputs, tuple | list):
         raise RuntimeError(
@@ -177,7 +177,7 @@ def _for_compiler(
                     api.unpack(t, api.call(t, torch.cond, enters, api.as_callable(t, looping), skipping))
                 )
             )
-        api.call_opaque(t, torch.ops.aten._assert_async.msg, [enters, _NO_ROUND], run=_require_a_round)
+        api.call_opaque(t, _torch.assert_async.msg, [enters, _NO_ROUND], run=_require_a_round)
     return unpack(detached(api.unpack(t, looping(t))))
 
 

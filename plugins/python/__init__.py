@@ -1,5 +1,7 @@
 """Python's built-in functions and types."""
 
+from __future__ import annotations
+
 from ...core.tables import ModelTable
 from ..polyfills import builtins, functools, itertools, mappings, operator, sequences
 from ..polyfills import sets as set_polyfills

@@ -266,7 +266,7 @@ def _super(t: Tracer, start: Variable | None = None, receiver: Variable | None =
                 RuntimeError,
                 "super(): arg[0] deleted" if receiver is None else "super(): __class__ cell not found",
             )
-        start = reads.read_cell(t, frame.function.closure[code.real.co_freevars.index("__class__")])  # type: ignore[index]
+        start = reads.read_cell(t, frame.function.closure[code.real.co_freevars.index("__class__")])
         if not isinstance(start, ClassVariable):
             raise exceptions.error(
                 t,

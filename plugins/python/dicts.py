@@ -239,7 +239,7 @@ def _add_walks(base: Any, part: str) -> None:
         cls = type(order(getattr(base(), part)()))
 
         def walk(t: Tracer, self: Any, /) -> Variable:
-            mapping = self.mapping if isinstance(self, ViewVariable) else self
+            mapping: Any = self.mapping if isinstance(self, ViewVariable) else self
             entries = dicts.complete(t, mapping)
             return iteration.over(
                 cls, mapping, entries, lambda key: convert(t, mapping, key), order is reversed

@@ -100,7 +100,7 @@ def _closure(t: Tracer, function: UserFunctionVariable) -> Variable:
 
 
 table.add(
-    _FUNCTION["__code__"], Field(lambda t, function: ConstantVariable(_prepared(t, function).code.real))
+    _FUNCTION["__code__"], Field(lambda t, function: ConstantVariable(frames.code_of(t, function).real))
 )
 table.add(_FUNCTION["__globals__"], Field(lambda t, function: _prepared(t, function).globals))
 table.add(_FUNCTION["__builtins__"], Field(lambda t, function: _prepared(t, function).builtins))

@@ -112,10 +112,10 @@ def _add_method(name: str, function: Callable[..., Any] | None) -> None:
     """A range with run-time ends holds them as its payload. What has no such form needs their values."""
     real = vars(range)[name]
 
-    def model(t: Tracer, /, *args: Variable) -> Variable:
+    def model(t: Tracer, /, *args: Any) -> Variable:
         ends = [
             arg.payload.items if type(arg) is BoxedVariable and arg.cls is range else None for arg in args
-        ]  # type: ignore[attr-defined]
+        ]
         if function is not None and len(args) == 1 and ends[0]:
             return calls.call_real(t, function, *ends[0])
         known = [folding.fold(t, range, parts, {}) if parts else arg for arg, parts in zip(args, ends)]

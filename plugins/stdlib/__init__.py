@@ -1,5 +1,7 @@
 """The parts of the standard library that are written in C, or that reach outside the program."""
 
+from __future__ import annotations
+
 from ...core.tables import ModelTable
 from . import caching, introspection, output, partials, randomness, text, threads, values
 

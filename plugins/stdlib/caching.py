@@ -3,8 +3,8 @@
 The real cache is never touched while tracing. A call is one of three things:
 
 - a hit: the entry is read under a guard;
-- a miss whose function only gives a lasting value. Hit or miss, the answer is that value, so the capture serves
-  both, and a real call keeps the cache up to date;
+- a miss whose function only gives a lasting value. Hit or miss, the answer is that value, so the capture
+  serves both, and a real call keeps the cache up to date;
 - any other miss: the capture is for calls in which the entry is missing, and stores the traced result.
 """
 

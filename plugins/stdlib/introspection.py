@@ -214,7 +214,8 @@ def _id(t: Tracer, obj: Variable, /) -> Variable:
 
 def _is_in_use(t: Tracer, target: Variable) -> bool:
     """Whether a running frame still reaches `target` in every case, so that it is certainly alive."""
-    roots, frame = [], t.thread.frame
+    roots: list[Variable | None] = []
+    frame = t.thread.frame
     while frame is not None:
         roots, frame = [*roots, *frame.locals, *frame.stack], frame.caller
     return target in images.reachable(

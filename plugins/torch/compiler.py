@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._functorch.eager_transforms
 
+from ...core import _torch
 from ...core.bytecode import frames
 from ...core.errors import UnsupportedCall, UnsupportedValue
 from ...core.heap import reads
@@ -30,7 +30,7 @@ table.add(torch.autograd.profiler.record_function.__enter__, lambda t, self, /: 
 table.add(torch.autograd.profiler.record_function.__exit__, lambda t, self, /, *exception: None)
 
 
-@table.polyfill(torch.compiler.disable, torch.compiler.allow_in_graph, torch._compile._disable_dynamo)
+@table.polyfill(torch.compiler.disable, torch.compiler.allow_in_graph, _torch.disable_dynamo)
 def _undecorated(fn: Any = None, *args: Any, **kwargs: Any) -> Any:
     return _undecorated if fn is None else fn
 
@@ -44,7 +44,7 @@ def _find_operator(t: Tracer, self: ObjectVariable, name: Variable, /) -> Variab
 
 
 table.model(
-    type(torch.ops).__getattr__, type(torch.ops.aten).__getattr__, torch._ops.OpOverloadPacket.__getattr__
+    type(torch.ops).__getattr__, type(torch.ops.aten).__getattr__, _torch.OpOverloadPacket.__getattr__
 )(_find_operator)
 
 _NO_EFFECT = {"mark_static_address", "mark_static", "maybe_mark_dynamic", "graph_break"}
@@ -100,7 +100,7 @@ def _read_script(t: Tracer, value: Any, source: Source) -> Variable:
 
 
 table.represent(
-    VariableKind(read=_read_script), torch.jit.ScriptModule, torch._C.ScriptFunction, torch._C.ScriptMethod
+    VariableKind(read=_read_script), torch.jit.ScriptModule, _torch.ScriptFunction, _torch.ScriptMethod
 )
 
 
@@ -112,7 +112,7 @@ def _refuse(reason: str, hint: str, *targets: Any) -> None:
         raise UnsupportedCall(reason, hint)
 
 
-_transforms: Any = torch._functorch.eager_transforms
+_transforms: Any = _torch.eager_transforms
 _refuse(
     "A torch.func transform other than vmap is used.",
     "Return the loss, and differentiate it outside.",

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...core import _torch
 from ...core.errors import Unsupported
 from ...core.heap import reads
 from ...core.heap.journal import will_mutate
@@ -23,7 +24,6 @@ from ..python.constants import fold_functions, fold_methods
 from .operators import operation
 
 table = ModelTable()
-_C: Any = torch._C
 
 table.represent(
     VariableKind(constant=True, pinned=True), torch.dtype, torch.layout, torch.memory_format, torch.qscheme
@@ -31,20 +31,20 @@ table.represent(
 table.represent(VariableKind(constant=True), torch.device, torch.finfo, torch.iinfo)
 table.represent(
     VariableKind(pinned=True),
-    torch._ops.OperatorBase,
-    torch._ops.OpOverloadPacket,
-    torch._library.custom_ops.CustomOpDef,
+    _torch.OperatorBase,
+    _torch.OpOverloadPacket,
+    _torch.CustomOpDef,
 )
 fold_methods(table, torch.dtype, torch.layout, torch.memory_format, torch.device, torch.finfo, torch.iinfo)
 fold_functions(table, torch.device, torch.finfo, torch.iinfo)
-table.add(_C._log_api_usage_once, lambda t, event, /: None)
+table.add(_torch.log_api_usage_once, lambda t, event, /: None)
 
 
-@table.model(_C._nn._parse_to)
+@table.model(_torch.parse_to)
 def _parse_to(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
     if args and isinstance(args[0], TensorVariable):
         args = attributes.get(t, args[0], "device"), attributes.get(t, args[0], "dtype"), *args[1:]
-    return folding.fold(t, _C._nn._parse_to, args, kwargs)
+    return folding.fold(t, _torch.parse_to, args, kwargs)
 
 
 @table.model(torch.Size)
@@ -83,7 +83,7 @@ for _name in {"__hash__", *[op.method for op in operators.COMPARISONS.values()]}
         vars(torch.Size)[_name], lambda t, /, *args, name=_name: calls.call_real(t, vars(tuple)[name], *args)
     )
 
-_LEGACY_TYPES: list[Any] = [cls for cls in torch._tensor_classes if not cls.is_sparse]
+_LEGACY_TYPES: list[Any] = [cls for cls in _torch.tensor_classes if not cls.is_sparse]
 for _cls in torch.Tensor, *_LEGACY_TYPES:
     table.add(_cls, operation(_cls, _cls.__name__))
 
@@ -106,7 +106,7 @@ def _variable(data: Any = None, requires_grad: bool = False, volatile: bool = Fa
     return made.requires_grad_() if requires_grad else made
 
 
-@table.model(torch.Tensor._make_subclass)
+@table.model(_torch.make_subclass)
 def _make_subclass(
     t: Tracer, cls: ClassVariable, data: Variable, require_grad: Variable = FALSE, /
 ) -> Variable:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import _device_constructors
 
+from ...core import _torch
 from ...core.errors import Unsupported
 from ...core.heap import reads
 from ...core.protocol import attributes, calls, collections, folding
@@ -100,7 +100,7 @@ def through_modes(function: Any, model: Callable[..., Any]) -> Callable[..., Any
 class DefaultDevice(TorchFunctionMode):
     """`with torch.device(...)`. It is traced like a mode of the user's."""
 
-    constructors = frozenset(_device_constructors())
+    constructors = frozenset(_torch.device_constructors())
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

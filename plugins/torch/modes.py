@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn import attention
 
+from ...core import _torch
 from ...core.errors import SideEffect, Unsupported
 from ...core.heap import reads
 from ...core.heap.writes import Note
@@ -25,7 +26,6 @@ from ...variables.values import FALSE, NONE
 from .function_modes import DefaultDevice
 
 table = ModelTable()
-_C: Any = torch._C
 _READERS = (
     "_get_",
     "get_",
@@ -56,8 +56,8 @@ def state_query(target: Any) -> Callable[..., Variable] | None:
     """torch's getters of global settings. No setter has a model, so asking before each call is enough."""
     if type(target) is types.BuiltinFunctionType and target.__name__.startswith(_READERS):
         if (
-            getattr(_C, target.__name__, None) is target
-            or getattr(_C._functorch, target.__name__, None) is target
+            getattr(_torch.C, target.__name__, None) is target
+            or getattr(_torch.functorch_functions, target.__name__, None) is target
         ):
             function: Any = target
             return _querying(function)
@@ -73,16 +73,16 @@ for _function in (
     torch.accelerator.is_available,
 ):
     table.add(_function, _querying(_function))
-table.add(_C.is_grad_enabled, lambda t: ConstantVariable(t.recording.modes.grad))
-table.add(_C.is_inference_mode_enabled, lambda t: ConstantVariable(t.recording.modes.inference))
-table.add(_C.get_default_dtype, lambda t: ConstantVariable(t.recording.modes.ambient[2]))
-table.model(_C._get_tracing_state)(lambda t: NONE)
-table.model(_C._is_tracing, _C._are_functorch_transforms_active)(
+table.add(torch.is_grad_enabled, lambda t: ConstantVariable(t.recording.modes.grad))
+table.add(torch.is_inference_mode_enabled, lambda t: ConstantVariable(t.recording.modes.inference))
+table.add(torch.get_default_dtype, lambda t: ConstantVariable(t.recording.modes.ambient[2]))
+table.model(_torch.get_tracing_state)(lambda t: NONE)
+table.model(_torch.is_tracing, _torch.are_functorch_transforms_active)(
     lambda t: FALSE
 )  # The guard on modes sees to both.
 
 
-@table.model(_C._set_grad_enabled)
+@table.model(_torch.set_grad_enabled)
 def _set_grad_enabled(t: Tracer, /, enabled: Variable) -> None:
     if enabled.cls is not bool:
         raise exceptions.error(
@@ -170,17 +170,17 @@ _add_autocast_query(torch.get_autocast_dtype, 1, None)
 _add_autocast_query(torch.get_autocast_cpu_dtype, 1, "cpu")
 _add_autocast_query(torch.get_autocast_gpu_dtype, 1, "cuda")
 _add_autocast_query(torch.is_autocast_cache_enabled, 3, None)
-table.polyfill(_C._is_any_autocast_enabled)(
+table.polyfill(_torch.is_any_autocast_enabled)(
     lambda: any(torch.is_autocast_enabled(device) for device in ("cpu", "cuda", "mps", "xpu"))
 )
 
 
-@table.model(_C._push_on_torch_function_stack)
+@table.model(_torch.push_on_torch_function_stack)
 def _push_mode(t: Tracer, mode: Variable, /) -> None:
     t.recording.function_modes = (*t.recording.function_modes, mode)
 
 
-@table.model(_C._pop_torch_function_stack)
+@table.model(_torch.pop_torch_function_stack)
 def _pop_mode(t: Tracer) -> Variable:
     if not t.recording.function_modes:
         raise Unsupported("A TorchFunctionMode is left that was entered outside the trace.")
@@ -193,11 +193,11 @@ table.add(
 )
 table.add(torch.device.__exit__, lambda t, self, /, *exception: _pop_mode(t) and None)
 table.add(
-    _C._len_torch_function_stack,
+    _torch.len_torch_function_stack,
     lambda t: ConstantVariable(len(t.recording.modes.ambient[4] or ()) + len(t.recording.function_modes)),
 )
 table.add(
-    _C._is_torch_function_mode_enabled,
+    _torch.is_torch_function_mode_enabled,
     lambda t: ConstantVariable(bool(t.recording.modes.ambient[4] or t.recording.function_modes)),
 )
 
@@ -221,5 +221,5 @@ def _overrides_torch(t: Tracer, /, *args: Variable) -> Variable:
     return FALSE
 
 
-table.model(_C._has_torch_function_unary, _C._has_torch_function_variadic)(_overrides_torch)
-table.add(_C._has_torch_function, lambda t, items, /: _overrides_torch(t, *iteration.unpack(t, items)))
+table.model(_torch.has_torch_function_unary, _torch.has_torch_function_variadic)(_overrides_torch)
+table.add(_torch.has_torch_function, lambda t, items, /: _overrides_torch(t, *iteration.unpack(t, items)))

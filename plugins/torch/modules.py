@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ...core import _torch
 from ...core.bytecode import frames, interpreter
 from ...core.heap import reads
 from ...core.protocol import attributes, calls, dicts
@@ -25,7 +26,7 @@ Module: Any = torch.nn.Module
 _TABLES = "_parameters", "_buffers", "_modules"
 _HOOKS = "_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks"
 _GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
-_GET, _OUTER, _INNER = Module.__getattr__, Module._wrapped_call_impl, Module._call_impl
+_GET, _OUTER, _INNER = Module.__getattr__, _torch.module_wrapped_call_impl, _torch.module_call_impl
 _CODES = {function: function.__code__ for function in (_GET, _OUTER, _INNER)}
 _FORWARD_CALL = next(
     step.offset for step in dis.get_instructions(_INNER) if step.opname == "CALL_FUNCTION_EX"

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ...core import _torch
 from ...core.bytecode import frames
 from ...core.errors import DataDependent, UnsupportedCall, UnsupportedOperation
 from ...core.heap import reads
@@ -24,8 +25,13 @@ from ...variables import ConstantVariable, ObjectVariable, TensorVariable, Varia
 from ...variables.values import NOT_IMPLEMENTED
 from . import function_modes
 
-_C: Any = torch._C
-_NAMESPACES = _C._nn, _C._fft, _C._linalg, _C._special, _C._sparse
+_NAMESPACES = (
+    _torch.nn_functions,
+    _torch.fft_functions,
+    _torch.linalg_functions,
+    _torch.special_functions,
+    _torch.sparse_functions,
+)
 _PYTHON_MODULES = {"torch._tensor", "torch.functional", "torch.nn.functional", "torch.nn.init"}
 
 # These answer from metadata. Any other operation that gives a number gives it when the graph runs.
@@ -68,12 +74,12 @@ _METHOD_NAMES = {
 def model_for(target: Any) -> Callable[..., Variable] | None:
     kind = type(target)
     if kind is types.BuiltinFunctionType:
-        if getattr(_C._VariableFunctions, target.__name__, None) is target or any(
+        if getattr(_torch.VariableFunctions, target.__name__, None) is target or any(
             target.__self__ is space for space in _NAMESPACES
         ):
             return operation(target, target.__name__)
     elif kind is types.MethodDescriptorType or kind is types.WrapperDescriptorType:
-        if target.__objclass__ is _C.TensorBase:
+        if target.__objclass__ is _torch.TensorBase:
             return operation(target, target.__name__, method=True)
     elif kind is types.FunctionType:
         if (
@@ -82,10 +88,10 @@ def model_for(target: Any) -> Callable[..., Variable] | None:
         ):
             name = _METHOD_NAMES.get(id(target))
             return operation(target, name or target.__name__, method=name is not None)
-    elif issubclass(kind, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    elif issubclass(kind, _torch.OpOverload | _torch.OpOverloadPacket):
         return operation(target, str(target))
-    elif kind is torch._library.custom_ops.CustomOpDef:
-        return operation(target._opoverload, target._qualname)
+    elif kind is _torch.CustomOpDef:
+        return operation((definition := _torch.CustomOp(target)).op, definition.name)
     return None
 
 
@@ -179,7 +185,7 @@ def _decide_ones(t: Tracer, args: tuple[Variable, ...], kwargs: dict[str, Variab
     for axis, size in enumerate(tensor.meta.shape):
         if type(size) is not int and (axis in wanted or len(wanted) != len(axes) or not axes):
             if not size.node.has_hint():
-                if size.node.shape_env._maybe_evaluate_static((size == 1).node.expr) is None:
+                if _torch.static_value(size.node.shape_env, (size == 1).node.expr) is None:
                     raise DataDependent(
                         "`squeeze` meets a size that depends on the data, and may be 1.",
                         "Name the axes to drop.",

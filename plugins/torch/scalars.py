@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...core import _torch
 from ...core.control import checks
 from ...core.errors import DataDependent
 from ...core.ir import metadata
@@ -20,7 +21,8 @@ from ...variables import ConstantVariable, TensorVariable, Variable
 from .function_modes import through_modes
 
 table = ModelTable()
-Base: Any = torch._C.TensorBase
+_CHECK = _torch.check  # Looked up now, since a polyfill calls it.
+Base: Any = _torch.TensorBase
 
 
 def _python_type(dtype: torch.dtype) -> type:
@@ -109,7 +111,7 @@ def _contains(self: Any, element: Any, /) -> Any:
     return bool((element == self).any())
 
 
-@table.polyfill(torch._check_with)
+@table.polyfill(_torch.check_with)
 def _check_with(error_type: Any, cond: Any, message: Any) -> None:
     if not isinstance(cond, bool):
         raise TypeError(f"cond must be a bool, but got {type(cond)}")
@@ -121,14 +123,14 @@ def _check_with(error_type: Any, cond: Any, message: Any) -> None:
         raise error_type(default if message is None else str(message()))
 
 
-@table.polyfill(torch._check_is_size)
+@table.polyfill(_torch.check_is_size)
 def _check_is_size(i: Any, message: Any = None, *, max: Any = None) -> None:
-    torch._check(i >= 0, message)
+    _CHECK(i >= 0, message)
     if max is not None:
-        torch._check(i <= max, message)
+        _CHECK(i <= max, message)
 
 
-@table.polyfill(torch._assert)
+@table.polyfill(_torch.assert_)
 def _assert(condition: Any, message: Any) -> None:
     if not condition:
         raise AssertionError(message)

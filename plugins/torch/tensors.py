@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import torch
 
+from ...core import _torch
 from ...core.bytecode import frames
 from ...core.errors import Unsupported, UnsupportedCall, refuse
 from ...core.heap import reads
@@ -38,7 +39,7 @@ from .function_modes import through_modes
 from .operators import operation, require_known_layout
 
 table = ModelTable()
-Base: Any = torch._C.TensorBase
+Base: Any = _torch.TensorBase
 Tensor: Any = torch.Tensor
 
 
@@ -189,7 +190,7 @@ _add_field("is_leaf", _is_leaf)
 _add_field(
     "grad_fn",
     lambda t, tensor: (
-        NONE if operators.truth(t, _is_leaf(t, tensor)) else ObjectVariable(torch._C._FunctionBase)
+        NONE if operators.truth(t, _is_leaf(t, tensor)) else ObjectVariable(_torch.FunctionBase)
     ),
 )
 _add_field("_base", _base)
@@ -233,7 +234,7 @@ def _rows(tensor: torch.Tensor) -> Any:
 
 @table.model(Tensor.__iter__)
 def _iterate(t: Tracer, self: TensorVariable, /) -> Variable:
-    length = next(iter(meta_of(t, self).shape), 0)
+    length: Any = next(iter(meta_of(t, self).shape), 0)
     if type(length) is not int and length.node.expr.free_symbols and not length.node.has_hint():
         return calls.call_real(t, _rows, self)
     return frames.inline(t, cast(UserFunctionVariable, reads.read_fixed(t, Tensor.__iter__)), [self], {})

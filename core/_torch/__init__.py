@@ -1,0 +1,60 @@
+"""Every private name of torch that treetrace uses. A new release of torch should need changes only here.
+
+`names.py` lists those that have a path. Each is looked up on first use, since some are slow to import.
+`members.py` has the private members of torch's objects.
+"""
+
+from __future__ import annotations
+
+import importlib
+import operator
+from typing import Any
+
+from .members import (
+    CustomOp,
+    base_of,
+    dim_classes,
+    forgetting,
+    has_symbolic_sizes,
+    is_persistent,
+    is_view,
+    mark_as_size,
+    own_expression,
+    qualified_name,
+    schema_of,
+    static_value,
+    storage_id,
+    version_of,
+)
+from .names import BY_MODULE
+
+__all__ = [
+    "CustomOp",
+    "base_of",
+    "dim_classes",
+    "forgetting",
+    "has_symbolic_sizes",
+    "is_persistent",
+    "is_view",
+    "mark_as_size",
+    "own_expression",
+    "qualified_name",
+    "schema_of",
+    "static_value",
+    "storage_id",
+    "version_of",
+]
+
+_PLACES = {name: (module, path) for module, names in BY_MODULE.items() for name, path in names.items()}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PLACES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module, path = _PLACES[name]
+    try:
+        found = operator.attrgetter(path)(importlib.import_module(module))
+    except AttributeError:
+        found = importlib.import_module(f"{module}.{path}")  # A submodule that nothing has imported yet.
+    globals()[name] = found
+    return found
