@@ -121,7 +121,7 @@ def throw(
         except exceptions.Raised as raised:
             if exceptions.is_a(raised, StopIteration):
                 generator.running = False
-                frame.inst, frame.delegation = frame.delegation, None
+                frame.inst, frame.delegation = frame.delegation or frame.inst, None
                 return resume(t, generator, _stop_value(t, raised))
             exception = raised.exception
         finally:

@@ -6,7 +6,7 @@ Their iterators are plain Python that counts. A `for` over one becomes a loop in
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from ...core.errors import DataDependent
 from ...core.heap import reads
@@ -112,9 +112,12 @@ def _add_method(name: str, function: Callable[..., Any] | None) -> None:
     """A range with run-time ends holds them as its payload. What has no such form needs their values."""
     real = vars(range)[name]
 
-    def model(t: Tracer, /, *args: Any) -> Variable:
+    def model(t: Tracer, /, *args: Variable) -> Variable:
         ends = [
-            arg.payload.items if type(arg) is BoxedVariable and arg.cls is range else None for arg in args
+            cast(TupleVariable, arg.payload).items
+            if type(arg) is BoxedVariable and arg.cls is range
+            else None
+            for arg in args
         ]
         if function is not None and len(args) == 1 and ends[0]:
             return calls.call_real(t, function, *ends[0])

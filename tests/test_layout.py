@@ -1,0 +1,50 @@
+"""Rules about the source that import-linter cannot state."""
+
+import ast
+from pathlib import Path
+
+from treetrace.core import _torch
+from treetrace.core._torch.names import BY_MODULE
+
+ROOT = Path(__file__).parent.parent
+SOURCES = {
+    path.relative_to(ROOT).as_posix(): ast.parse(path.read_text())
+    for folder in ("api", "core", "plugins", "variables")
+    for path in (ROOT / folder).rglob("*.py")
+}
+
+
+def dotted_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield ast.unparse(node)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            yield from (
+                ".".join(filter(None, [getattr(node, "module", None), name.name])) for name in node.names
+            )
+
+
+def users_of(test):
+    return {path for path, tree in SOURCES.items() if any(map(test, dotted_names(tree)))}
+
+
+def test_torchs_private_names_are_in_one_package():
+    def is_private(name):
+        first, *rest = name.partition("(")[0].split(".")
+        return first == "torch" and any(part.startswith("_") and not part.startswith("__") for part in rest)
+
+    assert {path for path in users_of(is_private) if not path.startswith("core/_torch/")} == set()
+
+
+def test_each_private_name_exists_and_is_used():
+    used = {name for tree in SOURCES.values() for name in dotted_names(tree)}
+    for name in [name for names in BY_MODULE.values() for name in names]:
+        assert getattr(_torch, name) is not None and f"_torch.{name}" in used
+
+
+def test_tracing_does_not_ask_for_the_backend():
+    asking = users_of(lambda name: name.endswith(("options.eager", ".is_eager")))
+    assert {path for path in asking if not path.startswith("core/lower/")} == {
+        "core/plugin_api.py",
+        "core/failures.py",
+    }
