@@ -17,6 +17,8 @@ from .runtime.executor import failed_node, live_values
 from .runtime.runner import Undone
 from .tracing import Traced, trace_call
 
+_ASSUMPTION = "Sizes that come from the data do not agree as the trace had to assume."
+
 
 def _matters(node: Node) -> bool:
     """Whether the program does more about an error at `node` than pass it on."""
@@ -43,18 +45,19 @@ def handle(
         if isinstance(error, TraceError):
             raise error
     node = failed_node(error, capture._segment.graph)
-    if isinstance(error, AssumptionFailed):
-        _refuse("Sizes that come from the data do not agree as the trace had to assume.", node, None)
-    if node is None or not (isinstance(error, CheckFailed) or _matters(node)):
+    if isinstance(error, AssumptionFailed) and node is None:
+        _refuse(_ASSUMPTION, None, None)
+    if node is None or not (isinstance(error, CheckFailed | AssumptionFailed) or _matters(node)):
         raise error
-
     # Effects come last, so Python state is as it was before the call, and the call can be traced again.
     undone = capture._runner.undo_early_writes(values, node.serial)
     try:
+        if isinstance(error, AssumptionFailed):
+            _refuse(_ASSUMPTION, node, None)
         aftermath, grad = _trace_again(capture, node, error, call, declared)
         out = _outputs(capture, aftermath, node, error, undone)
     except GraphFailed:
-        for redo in undone.redo if undone.has_stand_ins else ():
+        for redo in undone.redo if undone.stand_ins else ():
             redo()
         raise
     torch.set_grad_enabled(grad)
@@ -81,10 +84,19 @@ def _outputs(capture: Capture, aftermath: Capture, node: Node, error: Exception,
     """What the way out needs of its graph: left over from the failed run, or else computed again."""
     graph = aftermath._segment.graph
     left = live_values(error, capture._segment.graph) | undone.values if capture._options.eager else {}
+    given = (aftermath._first_values or [])[: len(aftermath._segment.given)]
+    if any(
+        id(part) in undone.stand_ins
+        for value in given
+        for part in (value if type(value) is tuple else [value])
+    ):
+        _refuse(
+            "What follows needs a tensor that the call had replaced, and that has been freed.", node, error
+        )
     is_left = all(output.serial < node.serial and output.serial in left for output in graph.outputs)
     if is_left and not any(later.serial > node.serial and later.writes for later in graph.walk()):
         return [left[output.serial] for output in graph.outputs]
-    if undone.has_stand_ins or not _can_run_twice(capture, node.serial):
+    if undone.stand_ins or not _can_run_twice(capture, node.serial):
         _refuse("What follows needs values from the failed graph, which cannot be run twice.", node, error)
     try:
         return aftermath._runner.run_graph(aftermath._first_values or [])

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import io
+import itertools
 import logging
 import types
 import warnings
@@ -425,6 +426,23 @@ def while_indexes_by_its_counter(x, w, state):
     return x, index
 
 
+@eager
+def break_in_a_very_long_range(x, w, state):
+    for step in range(3, 10**9, 2):
+        x = x / w
+        if x.abs().max() < 0.1:
+            break
+    return x, step
+
+
+@eager
+def break_in_an_endless_count(x, w, state):
+    for step in itertools.count(1):
+        x = x / w
+        if x.abs().max() < 0.1:
+            return x, step
+
+
 @compiles_without_gradients
 def range_of_an_item(x, w, state):
     for index in range((x > 0).sum().item()):
@@ -457,6 +475,19 @@ def routing_to_python_experts(x, w, state):
     for index in (x > 0).nonzero():
         out = out + experts[index](x * w)
     return out
+
+
+@eager
+def routing_by_key(x, w, state):
+    by_name, scales = {"f0": torch.sin, "f2": torch.cos, "f1": torch.tanh}, {2: 0.5, 0: 3.0}
+    return by_name[f"f{x.argmax()}"](x * w) * scales.get(x.argmin().item(), 1.5)
+
+
+@eager
+def strides_after_a_branch(x, w, state):
+    square = torch.outer(x, w)
+    y = (square.t() * 2 if x.sum() > 0 else square * 3) + 1
+    return y.stride(), y.is_contiguous(), y.as_strided((2,), (y.stride(0),))
 
 
 @compiles

@@ -7,7 +7,7 @@ each case. So no other code has to know of these values, and none can mistake on
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, NoReturn, TypeVar
 
 import attrs
@@ -45,10 +45,11 @@ class Cases(Generic[T]):
 class NeedsCase(BaseException):
     """The current instruction cannot go on until it knows whether `test` holds."""
 
-    test: SymNumberVariable
+    test: Any  # A SymNumberVariable, unless there is a `comparison`.
     refusal: Exception
     subject: Variable | None = None  # What to replace by its case, once that is known.
-    at_most: int | None = None  # Then `test` is an int, and the question is whether it exceeds this.
+    # With this, `test` is an int or a text, and the question is how it compares with a constant.
+    comparison: tuple[Callable[[Any, Any], Any], int | str] | None = None
     ends_loop: bool = False  # `test` says whether an iterator has another item.
 
 

@@ -108,6 +108,7 @@ class OpaqueVariable(Variable):
     """A Python object that only the running graph has."""
 
     node: Node
+    born: int = attrs.field(factory=tick, init=False)
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)

@@ -10,13 +10,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import attrs
 
-from ...variables import ObjectVariable, SymNumberVariable, Variable
-from ...variables.choices import Condition
+from ...variables import ConstantVariable, IteratorVariable, ObjectVariable, SymNumberVariable, Variable
+from ...variables.choices import Condition, is_undecided
 from ...variables.values import tick
 from ..bytecode.decoder import Instruction
 from ..bytecode.flow import flow_of
@@ -28,7 +30,10 @@ from ..errors import (
     Unsupported,
     UnsupportedOperation,
 )
+from ..heap import images
 from ..limits import limits
+from ..protocol import calls, iteration, numbers
+from ..recording import emit
 from . import checks, joins, loops, subgraphs
 from .sides import Side, control_flow, trace_side
 from .states import PARTED, Path, run_to
@@ -42,6 +47,7 @@ Action: TypeAlias = Callable[[], list[Path]]
 
 # For a `while` that cannot be one node, but whose test on Python values may end it.
 _MOST_UNROLLED = 256
+_LONGEST_UNROLLED_RANGE = 2048
 
 
 def jump(t: Tracer, f: Frame, test: SymNumberVariable, value: Variable) -> Instruction:
@@ -86,6 +92,23 @@ def by_cases(
 def _handler_at(f: Frame, inst: Instruction) -> int | None:
     handler = f.code.handler_at(inst.offset)
     return handler.target if handler else None
+
+
+def _is_long_range(iterator: Variable) -> bool:
+    is_range = (
+        type(iterator) is IteratorVariable
+        and iterator.cls is type(iter(range(0)))
+        and iterator.source is None
+    )
+    return is_range and operator.length_hint(cast(IteratorVariable, iterator).host) > _LONGEST_UNROLLED_RANGE
+
+
+def _frames_values(f: Frame) -> list[Any]:
+    """What the running frames hold, but for the top of this one's stack."""
+    values, frame = [*f.locals, *f.stack[:-1]], f.caller
+    while frame is not None:
+        values, frame = [*values, *frame.locals, *frame.stack], frame.caller
+    return values
 
 
 class Fork:
@@ -156,17 +179,18 @@ class Fork:
             self.barrier, self.on_raise = _handler_at(f, path.at), None
             if path.at in unrolled:
                 refusal, rounds = unrolled[path.at]
-                if rounds > _MOST_UNROLLED:
+                if not rounds:
                     raise refusal
-                unrolled[path.at] = refusal, rounds + 1
+                unrolled[path.at] = refusal, rounds - 1
             elif self._is_open_ended(path):
                 try:
-                    paths = self._advance(paths, path, functools.partial(loops.roll, t, f, path.at, self.run))
+                    paths = self._advance(paths, path, functools.partial(self._roll, path.at))
                     continue
                 except (BranchMismatch, DataDependent, SideEffect, UnsupportedOperation) as refusal:
-                    if t.paths.injected is not None or self._ends_only_on_data(path.at):
+                    counted = path.at.name == "FOR_ITER" and _is_long_range(path.values[-1])
+                    if t.paths.injected is not None or (self._ends_only_on_data(path.at) and not counted):
                         raise
-                    unrolled[path.at] = refusal, 0
+                    unrolled[path.at] = refusal, limits.branches if counted else _MOST_UNROLLED
             paths = self._advance(paths, path, functools.partial(self.run, path.at))
         if len(paths) > 1:
             assert self.region is not None
@@ -188,10 +212,29 @@ class Fork:
         return self.split(path.when, go_on, lambda: others)
 
     def _is_open_ended(self, path: Path) -> bool:
-        """Whether `path` is at the head of a loop whose rounds cannot be counted now."""
-        return path.at in self.heads and (
-            path.at.name != "FOR_ITER" or path.values[-1] in self.t.paths.endless
+        """Whether `path` is at the head of a loop whose rounds cannot be counted now, or are too many."""
+        if path.at not in self.heads or path.at.name != "FOR_ITER":
+            return path.at in self.heads
+        iterator = path.values[-1]
+        return not is_undecided(iterator) and (
+            iterator in self.t.paths.endless or iterator.cls is itertools.count or _is_long_range(iterator)
         )
+
+    def _roll(self, head: Instruction) -> list[Path]:
+        t, f = self.t, self.f
+        if head.name == "FOR_ITER" and _is_long_range(iterator := f.stack[-1]):
+            if iterator in images.reachable(
+                [_frames_values(f), *t.heap.mutated.values()], lambda holder: True
+            ):
+                raise DataDependent("A loop with very many rounds shares its iterator with other code.")
+            _, (whole,), *place = iterator.host.__reduce__()
+            rest = whole[(place or [0])[0] or 0 :]
+            start = numbers.computed(t, emit(t, operator.pos, rest.start, pure=True), int)
+            counted = calls.call_real(
+                t, range, start, ConstantVariable(rest.stop), ConstantVariable(rest.step)
+            )
+            f.stack[-1] = iteration.get_iterator(t, counted)
+        return loops.roll(t, f, head, self.run)
 
     def _ends_only_on_data(self, head: Instruction) -> bool:
         return all(inst in self.t.paths.forked or inst is head for inst in self.flow.exits_of(head))

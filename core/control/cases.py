@@ -6,7 +6,7 @@ test of that earlier branch. In each side the test is a known fact, so the value
 
 from __future__ import annotations
 
-import operator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 import attrs
@@ -29,6 +29,7 @@ from ..ir import assertions
 from ..ir.graph import Node
 from ..protocol import numbers
 from ..sizes import shapes
+from ..tensors.operands import call_node
 from . import branches, checks
 from .states import Path, Yields
 
@@ -61,22 +62,22 @@ def step(t: Tracer, f: Frame, inst: Instruction) -> Instruction:
         f.inst, t.inference.evaluator = inst, None
         checks.forget_facts(t, facts)
         dropped = t.recording.drop_since(mark)
-        tensor = need.test.read_from
+        tensor = getattr(need.test, "read_from", None)
         lost = not _outlives(t, need.test, began, dropped)
         if lost and tensor is not None and tensor.born < began and not dropped[:-1]:
             return _read_ahead(t, f, inst, tensor, need.test.cls)
         # What a dropped check has taught the algebra cannot be taken back.
         if lost or any(node.run in (assertions.holds, assertions.check) for node in dropped):
             raise need.refusal
-        if need.at_most is not None or need.test not in paths.facts:
+        if need.comparison is not None or need.test not in paths.facts:
             return _fork(t, f, need)
         if need.subject is None or not _resolve(t, f, need.subject, paths.facts[need.test]):
             raise need.refusal
 
 
-def _outlives(t: Tracer, number: SymNumberVariable, began: int, dropped: list[Node]) -> bool:
+def _outlives(t: Tracer, number: Any, began: int, dropped: list[Node]) -> bool:
     """Whether the graph can still compute a number, now that the instruction has been undone."""
-    if number.born < began or number.symbolic is None or number.node is not None:
+    if number.born < began or getattr(number, "symbolic", None) is None or number.node is not None:
         return number.born < began
     state, expression = shapes.of(t), number.symbolic.node.expr
     return state.is_bound(expression) and all(
@@ -103,8 +104,9 @@ def _fork(t: Tracer, f: Frame, need: NeedsCase) -> Instruction:
         if f.inst.name != "FOR_ITER":
             raise need
         t.paths.endless.add(f.stack[-1])
-    if need.at_most is not None:
-        test = cast(SymNumberVariable, numbers.apply(t, operator.le, test, ConstantVariable(need.at_most)))
+    if need.comparison is not None:
+        test = _compared(t, need.test, *need.comparison)
+        t.paths.comparisons[need.test, *need.comparison] = test
 
     def on_raise(exception: ObjectVariable) -> None:
         if can_pass_on and not issubclass(exception.cls, NameError):  # A caller may catch it.
@@ -116,6 +118,14 @@ def _fork(t: Tracer, f: Frame, need: NeedsCase) -> Instruction:
         if can_pass_on:
             raise need from None
         raise
+
+
+def _compared(
+    t: Tracer, value: Variable, function: Callable[[Any, Any], Any], constant: Any
+) -> SymNumberVariable:
+    if isinstance(value, SymNumberVariable):
+        return cast(SymNumberVariable, numbers.apply(t, function, value, ConstantVariable(constant)))
+    return numbers.computed(t, call_node(t, function, value, constant, pure=True), bool)
 
 
 def _resolve(t: Tracer, f: Frame, subject: Any, truth: bool) -> bool:

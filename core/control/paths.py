@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import attrs
 
@@ -28,6 +28,7 @@ class Paths:
     # Not empty once a value may ask for its case. It is a list so that running frames see it change.
     by_cases: list[bool] = attrs.Factory(list)
     facts: dict[SymNumberVariable, bool] = attrs.Factory(dict)  # What holds on the path being traced.
+    comparisons: dict[tuple[Any, ...], SymNumberVariable] = attrs.Factory(dict)  # The latest test of each.
     steps: list[int] = attrs.Factory(list)  # When each instruction that can be undone began.
     resolved: list[Variable] = attrs.Factory(list)  # What has been replaced by its case.
     regions: dict[Frame, Region] = attrs.Factory(dict)  # For a frame that is within a branch.

@@ -238,7 +238,7 @@ class Builder(Writer):
         elif isinstance(variable, BoxedVariable) and base in reads.BOXED:
             contents = self.ref(variable.payload)
         elif isinstance(variable, SetVariable) and base is frozenset:
-            contents = f"[{self.refs(map(keys.key_variable, collections.members_of(t, variable)))}]"
+            contents = f"[{self.refs(map(keys.key_variable, collections.members_of(self.t, variable)))}]"
             self.flush()
         elif issubclass(base, BaseExceptionGroup):
             contents = self.refs(

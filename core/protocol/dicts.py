@@ -6,16 +6,27 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ...variables import ChoiceVariable, ConstantVariable, ConstDictVariable, ObjectVariable, Source, Variable
+from ...variables import (
+    ChoiceVariable,
+    ConstantVariable,
+    ConstDictVariable,
+    ObjectVariable,
+    RuntimeTextVariable,
+    Source,
+    SymNumberVariable,
+    Variable,
+)
 from ...variables.choices import ask_for_case, is_undecided
 from ...variables.containers import Change
 from ...variables.sources import DICT_ITEM, ITEM, Form, called
 from ...variables.values import ABSENT, UNREAD
+from ..errors import DataDependent
 from ..heap import reads
 from ..heap.journal import will_mutate
 from ..heap.writes import note_rebinding
 from ..ir.guards import DICT_HAS, DICT_LACKS, EMPTY, HAS, KEYS, LACKS, LENGTH, NOT_EMPTY
 from ..protocol import keys
+from . import numbers
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -32,6 +43,19 @@ def lookup(t: Tracer, mapping: ConstDictVariable, key: Any) -> Variable | None:
     if found is ABSENT:
         return None
     return _read_entry(t, mapping, key) if found is UNREAD else found
+
+
+def key_to_find(t: Tracer, mapping: ConstDictVariable, key: Variable) -> Any:
+    """The host key for a look-up. A run-time int or text is traced for each key that it may be."""
+    at_run_time = type(key) is RuntimeTextVariable or (
+        type(key) is SymNumberVariable and key.cls is int and not numbers.has_few_values(key)
+    )
+    if not at_run_time or not all(type(known) in (int, str) for known in complete(t, mapping)):
+        return keys.host_key(t, key)
+    candidates = sorted(known for known in mapping.entries if type(known) is key.cls)
+    refusal = DataDependent("Which entry of a dict is taken depends on the data in a tensor.")
+    place = numbers.which_of(t, key, candidates, refusal)
+    return keys.Key(t, ObjectVariable(object), 0, by_identity=True) if place is None else candidates[place]
 
 
 def contains(t: Tracer, mapping: ConstDictVariable, key: Any) -> bool:

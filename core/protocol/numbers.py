@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -135,9 +137,28 @@ def one_of(t: Tracer, number: SymNumberVariable, low: int, high: int, refusal: E
         middle = (low + high) // 2
         below = operators.decide(t, apply(t, operator.le, number, ConstantVariable(middle)))
         if not isinstance(below, bool):
-            raise NeedsCase(number, refusal, at_most=middle)
+            raise NeedsCase(number, refusal, comparison=(operator.le, middle))
         low, high = (low, middle) if below else (middle + 1, high)
     return low
+
+
+def which_of(t: Tracer, value: Variable, constants: Sequence[Any], refusal: Exception) -> int | None:
+    """Where a run-time int or text is among sorted constants in this case, found by halving."""
+
+    def holds(function: Callable[[Any, Any], Any], constant: Any) -> bool:
+        test = t.paths.comparisons.get((value, function, constant))
+        known = t.paths.facts.get(test) if test else None
+        if known is None and isinstance(value, SymNumberVariable):
+            answer = operators.decide(t, apply(t, function, value, ConstantVariable(constant)))
+            known = answer if isinstance(answer, bool) else None
+        if known is None:
+            raise NeedsCase(value, refusal, comparison=(function, constant))
+        return known
+
+    place = bisect.bisect_left(
+        constants, True, hi=max(len(constants) - 1, 0), key=functools.partial(holds, operator.le)
+    )
+    return place if constants and holds(operator.eq, constants[place]) else None
 
 
 def decide(t: Tracer, number: SymNumberVariable) -> bool | SymNumberVariable:

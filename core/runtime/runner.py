@@ -68,7 +68,7 @@ def _each(one_or_more: Any) -> tuple[Any, ...]:
 class Undone:
     values: dict[int, Any] = attrs.Factory(dict)  # What had been written, by the serial of its node.
     redo: list[Callable[[], None]] = attrs.Factory(list)
-    has_stand_ins: bool = False  # Some tensors had been freed, and only their metadata is back.
+    stand_ins: set[int] = attrs.Factory(set)  # The ids of tensors with only the metadata of freed ones.
 
 
 @attrs.frozen
@@ -90,7 +90,7 @@ class Dropped:
             tensor = torch.empty_strided(
                 shape, strides, dtype=dtype, device=device, requires_grad=requires_grad
             )
-            undone.has_stand_ins = True
+            undone.stand_ins.add(id(tensor))
         return tensor
 
 

@@ -100,12 +100,12 @@ def _length(t: Tracer, self: Mapping, /) -> Variable:
 
 @table.model(dict.__contains__)
 def _contains(t: Tracer, self: Mapping, key: Variable, /) -> Variable:
-    return TRUE if dicts.contains(t, self, host_key(t, key)) else FALSE
+    return TRUE if dicts.contains(t, self, dicts.key_to_find(t, self, key)) else FALSE
 
 
 @table.model(dict.__getitem__)
 def _get_item(t: Tracer, self: Mapping, key: Variable, /) -> Variable:
-    found = dicts.lookup(t, self, host_key(t, key))
+    found = dicts.lookup(t, self, dicts.key_to_find(t, self, key))
     if found is not None:
         return found
     fallback = attributes.lookup(t, self.cls, "__missing__")
@@ -116,7 +116,7 @@ def _get_item(t: Tracer, self: Mapping, key: Variable, /) -> Variable:
 
 @table.model(dict.get)
 def _get(t: Tracer, self: Mapping, key: Variable, default: Variable = NONE, /) -> Variable:
-    return dicts.lookup(t, self, host_key(t, key)) or default
+    return dicts.lookup(t, self, dicts.key_to_find(t, self, key)) or default
 
 
 @table.model(OrderedDict.__setitem__)

@@ -14,14 +14,15 @@ from ...core.bytecode import frames
 from ...core.errors import DataDependent, UnsupportedCall, UnsupportedOperation
 from ...core.heap import reads
 from ...core.heap.identity import ask_which
-from ...core.protocol import attributes, calls
+from ...core.protocol import attributes, calls, numbers
 from ...core.protocol.operators import BINARY, COMPARISONS
+from ...core.recording import emit
 from ...core.sizes import shapes
 from ...core.tensors import inputs
-from ...core.tensors.operands import NotAnOperand
+from ...core.tensors.operands import NotAnOperand, call_node
 from ...core.tensors.operations import call_operation
 from ...core.tracer import Tracer
-from ...variables import ConstantVariable, ObjectVariable, TensorVariable, Variable
+from ...variables import ConstantVariable, ObjectVariable, TensorVariable, TupleVariable, Variable
 from ...variables.values import NOT_IMPLEMENTED
 from . import function_modes
 
@@ -111,6 +112,8 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
                     "Do this outside the traced function.",
                 )
             if name in _LAYOUT_QUERIES:
+                if name != "dim_order" and args and _has_run_time_layout(t, args[0]):
+                    return _ask_at_run_time(t, function, name, args, kwargs)
                 require_known_layout(t, args[0])
             elif name.startswith("squeeze"):
                 _decide_ones(t, args, kwargs)
@@ -158,6 +161,31 @@ def _numpy_as_tensors(t: Tracer, args: tuple[Variable, ...]) -> list[Variable] |
         if any(arrays)
         else None
     )
+
+
+def _has_run_time_layout(t: Tracer, tensor: Variable) -> bool:
+    return isinstance(tensor, TensorVariable) and inputs.meta_of(t, tensor).vague
+
+
+def _ask_at_run_time(
+    t: Tracer, function: Any, name: str, args: tuple[Variable, ...], kwargs: dict[str, Variable]
+) -> Variable:
+    """The strides of a tensor that differ between the sides of a branch, or whether it is contiguous."""
+    like = call_operation(t, function, args, kwargs, name, query=True)
+    node = call_node(t, name, *args, kwargs=kwargs, pure=True)
+    node.elsewhere = DataDependent(
+        "The strides of this tensor depend on the data.", "Call .contiguous() without asking first."
+    )
+    if like.cls is bool:
+        return numbers.computed(t, node, bool)
+    axes = range(len(like.items)) if isinstance(like, TupleVariable) else ()
+    parts = (
+        [emit(t, operator.getitem, node, axis, pure=True) for axis in axes] if like.cls is tuple else [node]
+    )
+    strides = [numbers.computed(t, part, int) for part in parts]
+    for stride in strides:
+        shapes.of(t).restrict(stride.symbolic, 0)
+    return TupleVariable(tuple, tuple(strides)) if like.cls is tuple else strides[0]
 
 
 def require_known_layout(t: Tracer, tensor: Variable) -> None:
