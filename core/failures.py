@@ -11,6 +11,7 @@ from . import _torch
 from .bytecode.decoder import decoded
 from .capture import Capture
 from .errors import GraphFailed, TraceError, Unsupported
+from .ir import assertions
 from .ir.assertions import AssumptionFailed, CheckFailed
 from .ir.graph import Node
 from .runtime.executor import failed_node, live_values
@@ -94,7 +95,10 @@ def _outputs(capture: Capture, aftermath: Capture, node: Node, error: Exception,
             "What follows needs a tensor that the call had replaced, and that has been freed.", node, error
         )
     is_left = all(output.serial < node.serial and output.serial in left for output in graph.outputs)
-    if is_left and not any(later.serial > node.serial and later.writes for later in graph.walk()):
+    if is_left and not any(
+        later.serial > node.serial and (later.writes or later.run is assertions.check)
+        for later in graph.walk()
+    ):
         return [left[output.serial] for output in graph.outputs]
     if undone.stand_ins or not _can_run_twice(capture, node.serial):
         _refuse("What follows needs values from the failed graph, which cannot be run twice.", node, error)

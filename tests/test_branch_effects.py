@@ -444,6 +444,24 @@ def break_in_an_endless_count(x, w, state):
 
 
 @compiles_without_gradients
+def index_by_a_run_time_range(x, w, state):
+    square, total = torch.outer(x, w), w * 1
+    for index in range((x > 0).sum().item()):
+        total = total + square[index] * square[..., None, index, :][0] + square[:, index] * x[index]
+    return total
+
+
+@eager
+def run_time_range_with_an_else(x, w, state):
+    for index in range((x > 0).sum().item()):
+        if x[index] > 1:
+            break
+    else:
+        raise ValueError("none is large")
+    return x * w * index
+
+
+@compiles_without_gradients
 def range_of_an_item(x, w, state):
     for index in range((x > 0).sum().item()):
         x = x * w + index

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from .choices import ChoiceVariable
+from .choices import Cases, ChoiceVariable
 from .objects import ObjectVariable
 from .values import OpaqueVariable, SymNumberVariable, Variable
 
@@ -16,6 +16,8 @@ from .values import OpaqueVariable, SymNumberVariable, Variable
 class TupleVariable(ObjectVariable):
     items: tuple[Variable, ...]
     host_key: tuple[Any, ...] | None = None  # If it came out of a dict or a set.
+    # The older tuples that it may be, or the refusal for asking.
+    cases: Cases[Variable] | Exception | None = None
 
 
 @attrs.frozen

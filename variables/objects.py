@@ -114,7 +114,7 @@ class IteratorVariable(ObjectVariable):
     steps: int = 0
     walks: ObjectVariable | None = None  # The container, if it can change.
     storage: Sized | None = None  # What `host` runs over. A rollback gives the container another.
-    size: int = 0  # Of the storage, at the start.
+    first_contents: tuple[Any, ...] = ()  # Of a dict, set or deque, which may not change meanwhile.
     backward: bool = False
 
 

@@ -174,7 +174,7 @@ def list_extend(t: Tracer, f: Frame, stack: Stack, depth: int) -> None:
 
 @handles("LIST_TO_TUPLE")
 def list_to_tuple(t: Tracer, f: Frame, stack: Stack, _: None) -> None:
-    stack[-1] = TupleVariable(tuple, tuple(stack[-1].items))
+    stack[-1] = TupleVariable(tuple, tuple(collections.items_of(t, stack[-1])))
 
 
 @handles("SET_ADD")
@@ -230,14 +230,14 @@ def _callee(t: Tracer, fn: Variable) -> str:
 @handles("DICT_MERGE")
 def dict_merge(t: Tracer, f: Frame, stack: Stack, depth: int) -> None:
     mapping = stack.pop()
-    pairs, entries = mapping_pairs(t, mapping), stack[-depth].entries
+    pairs, entries = mapping_pairs(t, mapping), dicts.complete(t, stack[-depth])
     if pairs is None:
         complaint = f"argument after ** must be a mapping, not {attributes.type_name(mapping)}"
     else:
         repeated = [key for key, _ in pairs if key in entries]
         if not repeated:
             will_mutate(t, stack[-depth])
-            return entries.update(pairs)  # type: ignore[no-any-return]
+            return entries.update(pairs)
         complaint = f"got multiple values for keyword argument '{repeated[0]}'"
     raise exceptions.error(t, TypeError, f"{_callee(t, stack[-depth - 2] or stack[-depth - 3])} {complaint}")
 
@@ -316,7 +316,7 @@ def call_function_ex(t: Tracer, f: Frame, stack: Stack, has_keywords: bool) -> N
         text = f"{_callee(t, fn)} argument after * must be an iterable, not {attributes.type_name(iterable)}"
         raise exceptions.error(t, TypeError, text)
     args = iteration.unpack(t, iterable)
-    for key, value in mapping.entries.items() if mapping else ():
+    for key, value in dicts.pairs(t, mapping) if mapping else ():
         if type(key) is not str:
             if not issubclass(keys.key_variable(key).cls, str):
                 raise exceptions.error(t, TypeError, "keywords must be strings")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import types
 from typing import TYPE_CHECKING, Any, cast
 
@@ -137,9 +138,9 @@ def _had(t: Tracer, mapping: ConstDictVariable, key: Any) -> bool:
 def _interleaved(first: list[Any], second: list[Any]) -> list[Any] | None:
     """The keys of both, in an order that agrees with each. None if there is none."""
     if first == second:
-        return first if all(type(a) is type(b) for a, b in zip(first, second)) else None
+        return first if list(map(images.typed, first)) == list(map(images.typed, second)) else None
     shared = set(first) & set(second)
-    ours, theirs = ([(type(key), key) for key in keys if key in shared] for keys in (first, second))
+    ours, theirs = ([images.typed(key) for key in keys if key in shared] for keys in (first, second))
     if ours != theirs:
         return None
     order: list[Any] = []
@@ -205,20 +206,13 @@ def differ_in_length(first: Image, second: Image) -> bool:
 
 
 def is_same_image(first: Image, second: Image) -> bool:
-    if first.divided is None or second.divided is None:
-        return first.divided is second.divided and (
-            first.form,
-            first.slots,
-            first.items,
-            first.moved,
-            list(first.entries.items()),
-        ) == (second.form, second.slots, second.items, second.moved, list(second.entries.items()))
     one, other = first.divided, second.divided
-    if not (isinstance(one, Cases) and isinstance(other, Cases)):
-        return one is other
-    return one.test is other.test and all(
-        is_same_image(one.given(truth), other.given(truth)) for truth in (True, False)
-    )
+    if isinstance(one, Cases) and isinstance(other, Cases):
+        return one.test is other.test and all(
+            is_same_image(one.given(truth), other.given(truth)) for truth in (True, False)
+        )
+    fields = operator.attrgetter("form", "slots", "items", "moved", "keys", "parts")
+    return one is other and fields(first) == fields(second)
 
 
 def name_in(f: Frame, obj: ObjectVariable) -> str:

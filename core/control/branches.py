@@ -152,12 +152,14 @@ class Fork:
             )
             raise LimitExceeded(reason)
         actions = {condition.truth: action, not condition.truth: otherwise}
-        if test in t.paths.facts:
-            return actions[t.paths.facts[test]]()
+        if isinstance(known := numbers.decide(t, test), bool):
+            return actions[known]()
         make_node, predicate = control_flow(t, "if"), checks.predicate_of(t, test)
         began, resolved, sides = tick(), len(t.paths.resolved), []
         for truth in True, False:
             sides.append(self.trace(Condition(test, truth), actions[truth]))
+            if sides[-1].ran:
+                return sides[-1].paths
             if (exception := sides[-1].raised) is not None:
                 if self.on_raise is not None:
                     self.on_raise(exception)
@@ -183,12 +185,13 @@ class Fork:
                     raise refusal
                 unrolled[path.at] = refusal, rounds - 1
             elif self._is_open_ended(path):
+                failed = t.paths.failure_watch()
                 try:
                     paths = self._advance(paths, path, functools.partial(self._roll, path.at))
                     continue
                 except (BranchMismatch, DataDependent, SideEffect, UnsupportedOperation) as refusal:
                     counted = path.at.name == "FOR_ITER" and _is_long_range(path.values[-1])
-                    if t.paths.injected is not None or (self._ends_only_on_data(path.at) and not counted):
+                    if failed() or (self._ends_only_on_data(path.at) and not counted):
                         raise
                     unrolled[path.at] = refusal, limits.branches if counted else _MOST_UNROLLED
             paths = self._advance(paths, path, functools.partial(self.run, path.at))

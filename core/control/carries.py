@@ -18,12 +18,13 @@ from ...variables import (
     ObjectVariable,
     SliceVariable,
     TensorVariable,
+    TupleVariable,
     Variable,
 )
 from ...variables.choices import alternatives, is_undecided
 from ...variables.containers import Run
 from ...variables.values import ABSENT, UNREAD
-from ..errors import BranchMismatch, SideEffect
+from ..errors import BranchMismatch, DataDependent, SideEffect
 from ..heap import images
 from ..heap.images import Image
 from ..ir import metadata
@@ -120,6 +121,8 @@ class Template:
             if type(part) is Remade and part not in made:
                 obj = made[part] = blank_like(part.first)
                 obj.dict = instance(part.namespace)
+                if isinstance(obj, TupleVariable) and obj.cls is tuple:
+                    obj.cases = DataDependent("Which object this tuple is depends on the rounds of a loop.")
                 images.restore(self.t, obj, filled(part.image))
             return made[part] if type(part) in (Carry, Remade) else part
 

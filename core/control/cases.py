@@ -78,7 +78,7 @@ def step(t: Tracer, f: Frame, inst: Instruction) -> Instruction:
 def _outlives(t: Tracer, number: Any, began: int, dropped: list[Node]) -> bool:
     """Whether the graph can still compute a number, now that the instruction has been undone."""
     if number.born < began or getattr(number, "symbolic", None) is None or number.node is not None:
-        return number.born < began
+        return bool(number.born < began)
     state, expression = shapes.of(t), number.symbolic.node.expr
     return state.is_bound(expression) and all(
         state.nodes.get(symbol) not in dropped for symbol in expression.free_symbols
@@ -109,7 +109,8 @@ def _fork(t: Tracer, f: Frame, need: NeedsCase) -> Instruction:
         t.paths.comparisons[need.test, *need.comparison] = test
 
     def on_raise(exception: ObjectVariable) -> None:
-        if can_pass_on and not issubclass(exception.cls, NameError):  # A caller may catch it.
+        # A caller may catch it.
+        if can_pass_on and not need.ends_loop and not issubclass(exception.cls, NameError):
             raise need
 
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from typing import TYPE_CHECKING, Any, cast
 
@@ -56,7 +57,9 @@ def assume(t: Tracer, answer: SymNumberVariable, truth: bool) -> None:
     if answer.symbolic is not None:
         state = shapes.of(t)
         formulas.check_assumptions(t)
-        _torch.check(answer.symbolic if truth else torch.sym_not(answer.symbolic))
+        # It raises if the fact cannot hold. No call then comes this way, so there is nothing to learn.
+        with contextlib.suppress(RuntimeError, AssertionError):
+            _torch.check(answer.symbolic if truth else torch.sym_not(answer.symbolic))
         state.checked.update(
             fact.expr for facts in state.env.deferred_runtime_asserts.values() for fact in facts
         )

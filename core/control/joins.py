@@ -100,8 +100,12 @@ class Join:
         self.rejoined: dict[tuple[Any, Any], Variable] = {}
         for value in resolved:
             cases = getattr(value, "undecided", None) if type(value) is ChoiceVariable else None
-            cases = value.cases if type(value) is TensorVariable and value.meta is not None else cases
-            if cases is not None and cases.test is test:
+            cases = (
+                value.cases
+                if type(value) is TupleVariable or (type(value) is TensorVariable and value.meta is not None)
+                else cases
+            )
+            if isinstance(cases, Cases) and cases.test is test:
                 self.rejoined[cases.if_true, cases.if_false] = value
         self.apart: set[Variable] = set()  # Objects that may not be merged.
         self.pairs: dict[tuple[Variable, Variable], Pair] = {}
@@ -170,6 +174,7 @@ class Join:
             or any(
                 (leaf.base or leaf).born < self.began
                 or leaf.ambiguous
+                or leaf in self.t.heap.identified
                 or leaf.dict
                 or leaf.slots
                 or leaf.cls is not torch.Tensor
@@ -329,8 +334,12 @@ class _Merge:
         return ChoiceVariable(Cases(self.join.test, *key, mismatch(t, _WHAT, name, *key)))
 
     def _is_own(self, value: Any) -> bool:
-        """Whether only this branch's paths can hold the object. A plain tuple's identity does not count."""
-        if not issubclass(type(value), ObjectVariable) or value in self.join.apart:
+        """Whether only this branch's paths can hold the object. An older tuple is remembered as a case."""
+        if (
+            not issubclass(type(value), ObjectVariable)
+            or value in self.join.apart
+            or value in self.t.heap.identified
+        ):
             return False
         return value.born >= self.join.forked or (type(value) is TupleVariable and value.cls is tuple)
 
@@ -363,12 +372,17 @@ class _Merge:
             return None
         merged = self.done[first, second] = blank_like(first)
         for obj in first, second:
-            if obj.cls is not tuple:
+            if obj.born >= self.join.forked:
                 self.merged.append(obj)
+        if isinstance(merged, TupleVariable) and any(
+            obj.born < self.join.forked or obj.cases for obj in cast(list[TupleVariable], [first, second])
+        ):
+            merged.cases = Cases(self.join.test, first, second, mismatch(t, _WHAT, name, first, second))
+            self.keep(first, second)
         if first.dict is not None or second.dict is not None:
             namespace = self.value(reads.instance_dict(t, first), reads.instance_dict(t, second), name)
             if is_undecided(namespace):
-                self.merged += first, second  # So that they clash.
+                self.merged += first, second, first, second  # So that they clash.
             else:
                 merged.dict, namespace.holder = (
                     namespace,
@@ -396,6 +410,8 @@ class _Merge:
 
     def _aligned(self, first: Image, second: Image, name: str) -> Image | None:
         if _can_be_zipped(first, second):
+            if any(type(key) not in (str, int) for key in first.entries):
+                self.keep(list(first.entries), list(second.entries))
             return first.with_parts(list(map(self.value, first.parts, second.parts, labels_of(first, name))))
         if not differ_in_length(first, second):
             return None

@@ -32,7 +32,8 @@ from ..errors import BranchMismatch, DataDependent, GraphFailed, Unsupported
 from ..heap import images
 from ..heap.identity import make_twins
 from ..heap.journal import Event, label_of
-from ..ir import metadata
+from ..ir import assertions, metadata
+from ..ir.graph import Node
 from ..ir.metadata import Storage
 from ..protocol import exceptions, numbers
 from ..recording import emit
@@ -72,24 +73,26 @@ class Round:
 def roll(t: Tracer, f: Frame, head: Instruction, run: Callable[[Instruction], list[Path]]) -> list[Path]:
     """The ways out of the loop at `head`, where the frame now is. `run(head)` traces one round."""
     make_node, template = control_flow(t, "while"), Template(t, f, Path.here(t, f, head))
-    outer, samples, had_events = t.paths.round_began, None, False
+    outer, samples, had_events, failed = t.paths.round_began, None, False, t.paths.failure_watch()
     try:
         for trial in range(_MOST_TRIALS):
             round_ = _trace_round(t, f, template, functools.partial(run, head))
+            if round_.side.ran:
+                raise GraphFailed("The program handles the error inside a loop, in an unknown round.")
             again, had_events = round_.back_at(head), bool(round_.side.events)
             if again is None and not trial:
                 return run(head)
             if again is None:
-                reason = (
-                    round_.side.raised
-                    and f"A round of this loop raises {exceptions.describe(round_.side.raised)}"
+                raised = round_.side.raised
+                ending = (
+                    f"raises {exceptions.describe(raised)}" if raised else "never comes back to its start"
                 )
-                raise Unsupported(reason or "The rounds of this loop cannot be told apart.")
+                raise Unsupported(f"A round of this loop {ending}")
             before, samples = samples, _forms(t, template.runs)
             if not template.widen(again) and (before == samples or not template.runs):
                 return _emit(t, make_node, template, round_, again)
     except exceptions.Raised:
-        if t.paths.injected is not None and (template.images or had_events):
+        if failed() and trial and (had_events or _changes_state(template)):
             raise GraphFailed(
                 "The error is in a loop that changes Python state, in an unknown round."
             ) from None
@@ -97,6 +100,11 @@ def roll(t: Tracer, f: Frame, head: Instruction, run: Callable[[Instruction], li
     finally:
         t.paths.round_began = outer
     raise BranchMismatch("What this loop carries keeps changing its form.")
+
+
+def _changes_state(template: Template) -> bool:
+    """Whether rounds change more than what they carry. A carried value is refused if it is needed later."""
+    return bool(template.runs) or any(obj.source is not None for obj in template.images)
 
 
 def _forms(t: Tracer, runs: list[Run]) -> list[set[str]]:
@@ -120,6 +128,7 @@ def _trace_round(t: Tracer, f: Frame, template: Template, run: Callable[[], list
     operands: dict[tuple[Carry, int | None], Variable] = {}
     template.began = t.paths.round_began = tick()
     sizes: dict[Size, Any] = {}
+    failed = t.paths.failure_watch()
 
     def value_of(carry: Carry) -> Variable | None:
         cases: list[Any] = list(carry.alternatives)
@@ -143,7 +152,14 @@ def _trace_round(t: Tracer, f: Frame, template: Template, run: Callable[[], list
         subgraph._graph.add_input(None)  # Whether to go on, which only the loop's node reads.
         remade = template.enter({carry: value_of(carry) for carry in template.carries()})
         contents = {obj: images.capture(obj) for obj in remade}
-        paths = run()
+        try:
+            paths = run()
+        except exceptions.Raised:
+            if failed() and any(
+                _is_test(node) for node in subgraph._graph.walk() if node.serial > t.paths.failed_at
+            ):
+                raise GraphFailed("What follows the error depends on the data of an unknown round.") from None
+            raise
         for obj, image in contents.items():
             # In the first round the program has the older object, which may have other names.
             if not all(is_same_image(image, path.image_of(obj)) for path in paths):
@@ -151,6 +167,10 @@ def _trace_round(t: Tracer, f: Frame, template: Template, run: Callable[[], list
         return paths
 
     return Round(trace_side(t, f, subgraph, action), operands)
+
+
+def _is_test(node: Node) -> bool:
+    return node.run is assertions.check or bool(node.writes)
 
 
 def _operand(t: Tracer, subgraph: Subgraph, leaf: Leaf, sizes: dict[Size, Any]) -> Variable:

@@ -28,10 +28,10 @@ def same_value(first: Variable | None, second: Variable | None) -> bool:
         and first.cls is second.cls
     ):
         return False
-    return (
-        bits(first.value) == bits(second.value)
-        if first.cls in (float, complex)
-        else bool(first.value == second.value)
+    if first.cls in (float, complex, range):
+        return bool(bits(first.value) == bits(second.value))
+    return bool(first.value == second.value) and (
+        first.cls in (int, str) or repr(first.value) == repr(second.value)
     )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 import attrs
@@ -40,6 +42,12 @@ class Paths:
     round_began: int = 0
     injected: Variable | None = None  # The failure being replayed, once it has been reached.
 
+    @property
+    def failed_at(self) -> float:
+        """The serial of the node whose failure is being replayed."""
+        failure = self.t.options.failure
+        return failure[0] if failure else math.inf
+
     def expect_cases(self) -> None:
         self.by_cases[:] = [True]
 
@@ -52,6 +60,11 @@ class Paths:
     def append(self, run: Run, item: Variable) -> None:
         run.samples.append(item)
         lists.append(self.t, run, item)
+
+    def failure_watch(self) -> Callable[[], bool]:
+        """A function that says whether the failure being replayed has been reached since now."""
+        before = self.injected
+        return lambda: self.injected is not before
 
     def replay_failure(self, serial: int, target: object) -> None:
         """Called for each node while a call is traced again to find out what becomes of an error."""

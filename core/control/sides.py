@@ -45,37 +45,37 @@ class Side:
     events: list[Event]
     raised: ObjectVariable | None = None
     idle: bool = False  # It ran no instruction, so it has made nothing.
+    ran: bool = False  # The graph failed in it.
 
 
 def trace_side(t: Tracer, f: Frame, subgraph: Subgraph, action: Callable[[], list[Path]]) -> Side:
-    """Trace `action` into `subgraph`, and leave all else as it was."""
+    """Trace `action` into `subgraph`, and leave all else as it was.
+
+    If the failure that is being replayed turns out to be in it, this is the side that ran, and it is kept.
+    """
     before, facts, journal = Path.here(t, f, f.inst), len(t.paths.facts), t.journal
+    instructions, failed = t.thread.instructions, t.paths.failure_watch()
     journal.checkpoint()
-    instructions = t.thread.instructions
     try:
         with subgraphs.tracing_into(t, subgraph):
             paths = action()
         diff = journal.diff()
         paths = [attrs.evolve(path, images=diff.images | path.images) for path in paths]
-        return Side(
-            subgraph,
-            paths,
-            diff.events,
-            idle=t.thread.instructions == instructions and not subgraph._graph.nodes,
-        )
+        idle = t.thread.instructions == instructions and not subgraph._graph.nodes
+        return Side(subgraph, paths, diff.events, idle=idle, ran=failed())
     except exceptions.Raised as raised:
-        if t.paths.injected is not None:
+        if failed():
             raise
         return Side(subgraph, [], [], raised.exception)
     finally:
-        if t.paths.injected is None:
-            journal.rollback(t)
-            before.enter(t, f)
-            checks.forget_facts(t, facts)
-        else:  # The graph failed in this side, so this is the side that ran.
+        if failed():
             journal.commit()
             if not subgraph._graph.inputs:
                 _dissolve(subgraph._graph)
+        else:
+            journal.rollback(t)
+            before.enter(t, f)
+            checks.forget_facts(t, facts)
 
 
 def _dissolve(graph: Graph) -> None:

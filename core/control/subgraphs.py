@@ -31,7 +31,7 @@ from ..ir.metadata import Storage
 from ..protocol import calls, exceptions, folding, iteration, numbers
 from ..recording import adding_to, emit
 from ..sizes import shapes
-from ..tensors import inputs
+from ..tensors import inputs, lists
 from ..tensors.inputs import new_tensor
 from ..tensors.operands import call_node, lowered
 from . import checks
@@ -94,7 +94,7 @@ def tracing_into(t: Tracer, subgraph: Subgraph) -> Iterator[None]:
 def _as_body(t: Tracer, subgraph: Subgraph, what: str) -> Iterator[None]:
     """The body of an op must leave older objects, and the modes, as they are. `what` names it in errors."""
     recording, facts = t.recording, len(t.paths.facts)
-    modes, regions = recording.modes, recording.regions
+    modes, regions, failed = recording.modes, recording.regions, t.paths.failure_watch()
     try:
         with tracing_into(t, subgraph), no_side_effects(t, what):
             yield
@@ -102,7 +102,7 @@ def _as_body(t: Tracer, subgraph: Subgraph, what: str) -> Iterator[None]:
                 raise SideEffect(f"{what} leaves grad mode or autocast changed.")
     finally:
         checks.forget_facts(t, facts)
-        if t.paths.injected is None:
+        if not failed():
             recording.modes, recording.regions = modes, regions
 
 
@@ -174,10 +174,11 @@ def speculate_subgraph(
         ),
     )
     subgraph, what = new_subgraph(t, name), f"The function given as `{name}`"
+    failed = t.paths.failure_watch()
     with _as_body(t, subgraph, what):
         inner = [
             add_operand(t, subgraph, leaf, numbers_vary)
-            if isinstance(leaf, TensorVariable) or (numbers_vary and leaf.cls in NUMBER_TYPES)
+            if isinstance(leaf, TensorVariable) or (numbers_vary and lists.kind_of(t, leaf) is not None)
             else leaf
             for leaf in leaves
         ]
@@ -185,7 +186,7 @@ def speculate_subgraph(
         try:
             result = calls.call(t, fn, iteration.unpack(t, positional), dict(named.entries))  # type: ignore[attr-defined]
         except exceptions.Raised as raised:
-            if t.paths.injected is not None:
+            if failed():
                 raise
             refusal = Unsupported(
                 f"{what} raises {exceptions.describe(raised.exception)}", "Make it work on these operands."

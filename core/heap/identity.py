@@ -1,18 +1,20 @@
-"""Tensors that a branch or a loop has chosen, and that may therefore be one of several objects."""
+"""Tensors and tuples that a branch or a loop has chosen, and that may therefore be one of several objects."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import NoReturn
 
-from ...variables import TensorVariable, Variable
-from ...variables.choices import NeedsCase
+from ...variables import TensorVariable, TupleVariable, Variable
+from ...variables.choices import Cases, NeedsCase
 from ..errors import DataDependent
 
 
 def require_known_identity(value: Variable) -> None:
     if isinstance(value, TensorVariable) and value.ambiguous:
         ask_which(value, "Which object this tensor is depends on the branch that runs.", "Clone it first.")
+    if isinstance(value, TupleVariable) and (cases := value.cases) is not None:
+        raise NeedsCase(cases.test, cases.refusal, value) if isinstance(cases, Cases) else cases
 
 
 def ask_which(tensor: TensorVariable, reason: str, hint: str | None = None) -> NoReturn:

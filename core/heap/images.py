@@ -68,6 +68,10 @@ class Image:
     def parts(self) -> list[Any]:
         return [*self.slots.values(), *self.entries.values(), *self.items]
 
+    @property
+    def keys(self) -> list[Any]:
+        return list(map(typed, self.entries))
+
     def with_parts(self, parts: Iterable[Any]) -> Image:
         rest = iter(parts)
         slots, entries = dict(zip(self.slots, rest)), dict(zip(self.entries, rest))
@@ -77,17 +81,52 @@ class Image:
         return (
             self.divided is None is other.divided
             and (self.form, self.moved, len(self.items)) == (other.form, other.moved, len(other.items))
-            and (list(self.slots), list(self.entries)) == (list(other.slots), list(other.entries))
+            and (list(self.slots), self.keys) == (list(other.slots), other.keys)
             and not any(type(item) in (Either, Run) for item in (*self.items, *other.items))
         )
 
 
 @attrs.frozen
 class Position:
-    """How far an iterator has come. Its host is a copy that is never advanced, or None to find it again."""
+    """How far an iterator has come."""
 
     steps: int
-    host: Iterator[Any] | None = attrs.field(eq=False)
+    # Over a list: the next index, or nothing once it has ended.
+    index: tuple[int, ...] | None = None
+    # Over what cannot change: a copy that is never advanced.
+    host: Iterator[Any] | None = attrs.field(default=None, eq=False)
+
+
+@attrs.frozen
+class Parked:
+    """Stands for the host of an iterator over a list, until it has found its place in the new storage."""
+
+    index: tuple[int, ...]
+
+    def __iter__(self) -> Parked:
+        return self
+
+    def __next__(self) -> NoReturn:
+        raise StopIteration
+
+
+def position_of(iterator: IteratorVariable) -> Position:
+    host, walks = iterator.host, iterator.walks
+    if walks is None:
+        return Position(iterator.steps, host=copy.copy(host))
+    if not issubclass(object.__getattribute__(walks, "cls"), list):
+        return Position(iterator.steps)
+    return Position(iterator.steps, host.index if isinstance(host, Parked) else tuple(host.__reduce__()[2:]))  # type: ignore[arg-type]
+
+
+def typed(key: Any) -> Any:
+    """Equal only for keys that a program cannot tell apart, unlike 1 and True."""
+    kind = type(key)
+    if kind is tuple or kind is frozenset:
+        return kind(map(typed, key))
+    if issubclass(kind, HostKey | Variable):
+        return key if issubclass(kind, Variable) else key.variable
+    return key if kind is str else (kind, key, repr(key))
 
 
 def unchanged(before: Any, after: Any) -> bool:
@@ -123,7 +162,7 @@ def capture(obj: ObjectVariable) -> Image:
     elif isinstance(obj, CellVariable):
         items = (obj.content,)
     elif isinstance(obj, IteratorVariable):
-        form = (Position(obj.steps, copy.copy(obj.host) if _goes_by_index(obj) else None),)
+        form = (position_of(obj),)
     elif isinstance(obj, GeneratorVariable):
         frame = obj.frame
         form, items = (frame, obj.started, obj.running), (obj.handled,)
@@ -146,15 +185,11 @@ class Members:
         return isinstance(other, Members) and self._typed() == other._typed()
 
     def _typed(self) -> set[Any]:
-        return {(type(key), key) for key in self.keys}
+        return set(map(typed, self.keys))
 
 
 def _native_state(value: Any) -> Any:
     return (value.closed or (value.getvalue(), value.tell())) if hasattr(value, "getvalue") else bytes(value)
-
-
-def _goes_by_index(iterator: IteratorVariable) -> bool:
-    return iterator.walks is None or issubclass(object.__getattribute__(iterator.walks, "cls"), list)
 
 
 def _capture_dict(mapping: ConstDictVariable, slots: dict[Any, Variable]) -> Image:
@@ -194,7 +229,8 @@ def restore(t: Tracer, obj: ObjectVariable, image: Image) -> None:
         obj.content = obj.original if image.items[0] is UNREAD else image.items[0]
     elif isinstance(obj, IteratorVariable):
         obj.steps, obj.storage = form[0].steps, None
-        obj.host = obj.host if form[0].host is None else copy.copy(form[0].host)
+        if form[0].index is not None or form[0].host is not None:
+            obj.host = copy.copy(form[0].host) if form[0].index is None else Parked(form[0].index)
     elif isinstance(obj, GeneratorVariable):
         frame, obj.started, obj.running, *place = form
         obj.frame, (obj.handled, *values) = frame, image.items
@@ -355,6 +391,7 @@ _LINKS: dict[type, tuple[str, ...]] = {
     SuperVariable: ("receiver",),
     ViewVariable: ("mapping",),
     IteratorVariable: ("walks", "storage"),
+    TupleVariable: ("cases",),
     IdVariable: ("target",),
     SymNumberVariable: ("cases",),
     TensorVariable: ("cases",),

@@ -141,6 +141,8 @@ def address_of(t: Tracer, variable: Variable) -> Variable:
     if variable.source is not None and variable.source.form is PINNED:
         return ConstantVariable(id(variable.real))
 
+    t.heap.identified.add(variable)
+
     def guard(target: Variable, address: int) -> None:
         t.heap.addressed.append(target)
         if target.source is not None:

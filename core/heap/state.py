@@ -24,6 +24,7 @@ class Heap:
     mutated: dict[int, ObjectVariable] = attrs.Factory(dict)  # On any path, so perhaps with no net change.
     queries: dict[tuple[Any, ...], Variable] = attrs.Factory(dict)
     ids_as_keys: list[IdVariable] = attrs.Factory(list)
+    identified: set[Variable] = attrs.Factory(set)  # Those whose `id` or default hash has been taken.
     addressed: list[Variable] = attrs.Factory(list)  # Kept, so that no later Variable takes their address.
     tuples_as_keys: dict[int, tuple[object, Variable]] = attrs.Factory(dict)
     final_checks: list[Callable[[], None]] = attrs.Factory(list)

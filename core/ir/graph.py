@@ -11,7 +11,7 @@ import torch
 from ...variables import Variable
 from ..errors import Unsupported
 from ..locations import Location
-from .metadata import TensorMeta
+from .metadata import Storage, TensorMeta
 from .modes import Modes
 
 COND = torch.ops.higher_order.cond
@@ -42,6 +42,7 @@ class Node:
     constant: bool = False  # Its result depends on no input.
     writes: Sequence[Node] = ()
     random: bool = False
+    storage: Storage | None = None  # Set if another node may give the same memory.
     after_effects: bool = False  # Python effects were due when it was reached.
     # For targets other than our own executor: the refusal that they get, or what emits their form of it.
     elsewhere: Exception | Callable[..., Sequence[Variable] | None] | None = None
@@ -87,7 +88,7 @@ class Graph:
             raise Unsupported("A value that was computed inside a branch is used outside it.")
         outer = self.parent.local(node)
         if outer not in self.captured:
-            self.captured[outer] = Node(self, value=outer.value, name=outer.name)
+            self.captured[outer] = Node(self, value=outer.value, name=outer.name, storage=outer.storage)
         return self.captured[outer]
 
     def sees(self, node: Node) -> bool:

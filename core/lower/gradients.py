@@ -7,20 +7,31 @@ makes no difference to an input that every path uses.
 from __future__ import annotations
 
 import operator
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..control.outlets import is_stand_in
+from ..errors import Unsupported
 from ..ir.graph import COND, WHILE_LOOP, Graph, Node
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
 
 # The inputs that a value depends on in every call that uses it. None for a stand-in, which no call uses.
 Reached: TypeAlias = frozenset[Node] | None
 
 
-def always_reached(root: Graph) -> frozenset[Node]:
+def always_reached(t: Tracer, root: Graph) -> frozenset[Node]:
     if not any(node.target in (COND, WHILE_LOOP) for node in root.nodes):
         return frozenset()
     known: dict[Any, Any] = {node: frozenset([node]) for node in root.inputs}
-    reached = zip(root.outputs, _follow(root, known))
+    reached = list(zip(root.outputs, _follow(root, known)))
+    if not t.options.standalone and not any(node.target is WHILE_LOOP for node in root.walk()):
+        for output, found in reached:
+            if found == frozenset() and getattr(output.value, "requires_grad", False):
+                reason = "A result requires grad on some paths only; torch's cond would give zeros, not None."
+                refusal = Unsupported(reason, 'Use backend="eager", or run under torch.no_grad().')
+                refusal.location = output.location
+                raise refusal
     return frozenset().union(*[found for output, found in reached if found and not _may_stand_in(output)])
 
 
@@ -46,7 +57,7 @@ def _follow(graph: Graph, known: dict[Any, Any]) -> list[Reached]:
         return None if type(value) is Node and is_stand_in(value) else known[value] if learns else frozenset()
 
     for node in graph.nodes:
-        if node.target is COND and not any(body.inputs for body in node.bodies):
+        if node.target is COND and node.run is None and not any(body.inputs for body in node.bodies):
             known[node] = list(map(_common, *[_follow(body, known) for body in node.bodies]))
         elif node.target is WHILE_LOOP:
             body, before, carries = node.args[1], None, list(map(of, node.args[2]))

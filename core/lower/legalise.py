@@ -17,11 +17,15 @@ from ..errors import Unsupported
 from ..ir import modes
 from ..ir.graph import COND, WHILE_LOOP, Graph, Node, map_nodes
 from ..ir.metadata import TensorMeta
+from ..protocol import calls
 from ..recording import adding_to
 from ..tensors.operands import lowered
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
+
+
+_WANT_OPERANDS_APART = COND, WHILE_LOOP, torch.ops.higher_order.scan, torch.ops.higher_order.map_impl
 
 
 def legalise(t: Tracer) -> None:
@@ -56,6 +60,8 @@ def _legalise_from(t: Tracer, graph: Graph, start: int, outputs: list[Any]) -> l
             _legalise(t, body)
         if node.target in (COND, WHILE_LOOP):
             _pass_numbers_as_tensors(t, node)
+        if node.target in _WANT_OPERANDS_APART:
+            _pass_operands_apart(t, node)
         try:
             made = _correct(t, node)
         except Unsupported as refusal:
@@ -110,6 +116,20 @@ def _pass_numbers_as_tensors(t: Tracer, node: Node) -> None:
     _rewire(node, tensors)
     if type(pred) is Node:
         node.args, node.inputs = (pred, *node.args[1:]), [pred, *node.inputs]
+
+
+def _pass_operands_apart(t: Tracer, node: Node) -> None:
+    """torch's operators take no two operands that share memory, such as a tensor and a view of it."""
+    storages, copies = set(), {}
+    for operand in node.args[-1]:
+        if type(operand) is not Node or operand.storage is None:
+            continue
+        if operand.storage in storages:
+            t.recording.modes = node.modes.changed(grad=True) if _learns(node) else node.modes
+            with adding_to(t, node.graph):
+                copies[operand] = lowered(t, calls.call_real(t, torch.clone, subgraphs.handle_of(operand)))
+        storages.add(operand.storage)
+    _rewire(node, copies)
 
 
 def _correct(t: Tracer, node: Node) -> Sequence[Variable] | None:

@@ -32,7 +32,7 @@ from ...variables import (
     Variable,
     ViewVariable,
 )
-from ...variables.choices import Condition, alternatives, is_undecided
+from ...variables.choices import Cases, Condition, alternatives, is_undecided
 from ...variables.containers import Either, Part, Run
 from ...variables.sources import PINNED
 from ...variables.values import ABSENT, NONE, IdVariable
@@ -199,6 +199,12 @@ class Builder(Writer):
         if isinstance(variable, TensorVariable):
             result = self._output(variable.node)
             return result if t.options.eager or t.options.standalone else self._chosen(variable, result)
+        if (
+            isinstance(variable, TupleVariable)
+            and isinstance(cases := variable.cases, Cases)
+            and not t.options.standalone
+        ):
+            return self._select(cases.test, self.ref(cases.if_true), self.ref(cases.if_false))
         if cls is tuple:
             return f"({self.refs(variable.items)})"  # type: ignore[attr-defined]
         if cls is list or cls is dict:

@@ -25,7 +25,7 @@ def fit_graph(t: Tracer, outputs: list[Any]) -> list[Any]:
     if t.paths.forks or not t.options.eager:
         prune(root)
     if not t.options.eager:
-        t.recording.sure_of_gradient = gradients.always_reached(root)
+        t.recording.sure_of_gradient = gradients.always_reached(t, root)
         legalise(t)
     return root.outputs
 

@@ -52,7 +52,8 @@ def key_to_find(t: Tracer, mapping: ConstDictVariable, key: Variable) -> Any:
     )
     if not at_run_time or not all(type(known) in (int, str) for known in complete(t, mapping)):
         return keys.host_key(t, key)
-    candidates = sorted(known for known in mapping.entries if type(known) is key.cls)
+    candidates: list[Any] = [known for known in mapping.entries if type(known) is key.cls]
+    candidates.sort()
     refusal = DataDependent("Which entry of a dict is taken depends on the data in a tensor.")
     place = numbers.which_of(t, key, candidates, refusal)
     return keys.Key(t, ObjectVariable(object), 0, by_identity=True) if place is None else candidates[place]

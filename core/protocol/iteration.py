@@ -18,6 +18,7 @@ from ...variables import (
     Variable,
 )
 from ..errors import Unsupported
+from ..heap import images
 from ..heap.journal import will_mutate
 from . import attributes, calls, collections, dicts, exceptions, generators, operators
 
@@ -46,7 +47,7 @@ def advance(t: Tracer, iterator: Variable) -> Variable | None:
         if iterator.born < t.journal.floor:
             will_mutate(t, iterator)
         if t.journal.rolled_back and iterator.walks is not None:
-            _find_place(t, iterator)
+            find_place(t, iterator)
         iterator.steps += 1
         try:
             item: Any = next(iterator.host, _END)
@@ -70,22 +71,18 @@ def over(
     cls: type, container: ObjectVariable, storage: Any, convert: Any = None, backward: bool = False
 ) -> IteratorVariable:
     """An iterator over the storage of a container."""
-    walks = None if isinstance(storage, tuple | frozenset) else container
-    return IteratorVariable(
-        cls,
-        reversed(storage) if backward else iter(storage),
-        convert,
-        0,
-        walks,
-        storage,
-        len(storage),
-        backward,
-    )
+    host = reversed(storage) if backward else iter(storage)
+    if isinstance(storage, tuple | frozenset):
+        return IteratorVariable(cls, host, convert, storage=storage)
+    contents = () if isinstance(container, ListVariable) and type(storage) is list else tuple(storage)
+    return IteratorVariable(cls, host, convert, 0, container, storage, contents, backward)
 
 
-def _find_place(t: Tracer, iterator: IteratorVariable) -> None:
+def find_place(t: Tracer, iterator: IteratorVariable) -> None:
     """After a rollback, move the iterator to the same place in the container's present storage."""
-    container = iterator.walks
+    container, index = iterator.walks, images.position_of(iterator).index
+    if index == ():  # It has ended, and stays so.
+        return
     if isinstance(container, ListVariable):
         storage = collections.items_of(t, container)
     elif isinstance(container, SetVariable):
@@ -95,17 +92,13 @@ def _find_place(t: Tracer, iterator: IteratorVariable) -> None:
     if storage is iterator.storage:
         return
     host: Any = reversed(storage) if iterator.backward else iter(storage)
-    if isinstance(container, ListVariable) and type(storage) is list:
-        place = iterator.host.__reduce__()[2:]
-        if not place:  # It has ended, and stays so.
-            return
-        host.__setstate__(*place)
-    elif iterator.steps > iterator.size:
+    if index is not None:
+        host.__setstate__(*index)
+        host = host if index[0] < len(storage) + (not iterator.backward) else images.Parked(())
+    elif iterator.steps > len(iterator.first_contents):
         host = iter(())
-    elif len(storage) != iterator.size:
-        raise Unsupported(
-            "A container changes size under a branch on a tensor's value, while it is iterated."
-        )
+    elif list(map(images.typed, storage)) != list(map(images.typed, iterator.first_contents)):
+        raise Unsupported("A container changes under a branch on a tensor's value, while it is iterated.")
     else:
         next(itertools.islice(host, iterator.steps, iterator.steps), None)
     iterator.host, iterator.storage = host, storage

@@ -105,6 +105,7 @@ def _note_hashed(t: Tracer, variable: Variable) -> None:
     if isinstance(variable, ObjectVariable) and variable.source is not None:
         t.heap.hashed[id(variable)] = variable
     require_known_identity(variable)
+    t.heap.identified.add(variable)
 
 
 def _goes_by_identity(t: Tracer, variable: Variable) -> bool:

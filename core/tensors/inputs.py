@@ -113,5 +113,5 @@ def require_unshared(t: Tracer, tensor: TensorVariable, why: str) -> None:
 
 
 def new_tensor(node: Node, meta: TensorMeta, storage: Storage | None = None) -> TensorVariable:
-    node.value = meta
+    node.value, node.storage = meta, storage
     return TensorVariable(torch.Tensor, node, meta, storage or Storage(node.constant))

@@ -156,10 +156,14 @@ class _Stored(AnyOperands):
         return result
 
 
+class RealList(list[Any]):
+    """A list that the graph fills. It has a class of its own, so that it is a leaf of pytrees."""
+
+
 def new_run(t: Tracer, what: str) -> Run:
-    node = emit(t, list)
+    node = emit(t, RealList)
     node.elsewhere = DataDependent(f"A loop on a tensor's value {what}.", RUN_TIME_LIST_ADVICE)
-    return Run(OpaqueVariable(list, node))
+    return Run(OpaqueVariable(RealList, node))
 
 
 def append(t: Tracer, run: Run, item: Any) -> None:

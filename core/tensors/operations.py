@@ -313,6 +313,7 @@ def _wrap(t: Tracer, node: Node, result: Any, tensors: list[TensorVariable], rep
             node.value = meta
             return TensorVariable(torch.Tensor, node, meta, Storage(node.constant))
         origin = tensors[(result.shares_with or 0) if result.same_as is None else result.same_as]
+        node.storage = node.graph.local(origin.node).storage = origin.storage
         if result.same_as is not None and (node.writes or not meta.vague):
             if not repeatable:
                 origin.meta = meta

@@ -67,6 +67,14 @@ def _step(t: Tracer, self: Variable, /) -> Variable:
     return item
 
 
+def _length_hint(t: Tracer, self: Variable, /) -> Variable:
+    if not isinstance(self, IteratorVariable):
+        raise UnsupportedValue(f"The length of this {self.cls.__name__} is not known while tracing.")
+    if self.walks is not None:
+        iteration.find_place(t, self)
+    return ConstantVariable(operator.length_hint(self.host))
+
+
 _SAMPLES: list[Any] = [[], (), "", "é", b"", bytearray(), range(0), range(2**70), set(), deque()]
 _SAMPLES += [getattr(cls(), part)() for cls in (dict, OrderedDict) for part in ("keys", "values", "items")]
 _TYPES: set[Any] = {type(iter(sample)) for sample in _SAMPLES} | {type(re.finditer("", ""))}
@@ -75,7 +83,7 @@ for _cls in _TYPES:
     table.add(_cls.__iter__, lambda t, self, /: self)
     table.add(_cls.__next__, _step)
     if hasattr(_cls, "__length_hint__"):
-        table.add(_cls.__length_hint__, lambda t, self, /: ConstantVariable(operator.length_hint(self.host)))
+        table.add(_cls.__length_hint__, _length_hint)
 
 
 def _walked(iterator: Any) -> Any:
@@ -104,8 +112,10 @@ def _read_iterator(t: Tracer, value: Any, source: Source) -> Variable:
     return iterator
 
 
-def _recipe(t: Tracer, iterator: IteratorVariable) -> tuple[Callable[..., Any], list[Variable]]:
+def _recipe(t: Tracer, iterator: Variable) -> tuple[Callable[..., Any], list[Variable]]:
     """An iterator over something immutable leaves the trace as one over what is left."""
+    if not isinstance(iterator, IteratorVariable):
+        raise UnsupportedValue("An iterator whose length depends on the data cannot leave the trace.")
     sequence, place = _walked(iterator.host), _place(iterator.host)
     walked = TupleVariable(tuple, sequence) if type(sequence) is tuple else ConstantVariable(sequence)
     return _resumed, [walked, ConstantVariable(place[0] if place else None)]

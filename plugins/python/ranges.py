@@ -8,8 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
-from ...core.errors import DataDependent
-from ...core.heap import reads
+from ...core.errors import DataDependent, refuse
 from ...core.protocol import calls, folding, operators
 from ...core.tables import Field, ModelTable
 from ...core.tracer import Tracer
@@ -62,15 +61,15 @@ class _Counter:
         return self.item(number)
 
 
-def counting(start: int, stop: int, step: int, item: Any = int) -> _Counter:
-    """An iterator that gives `item(number)` for each number of a range."""
+def counting(like: Any, start: int, stop: int, step: int, item: Any) -> Iterator[Any]:
+    """An iterator of the type of `like`, that gives `item(number)` for each number of a range."""
     return _Counter(start, stop, step, item)
 
 
 @table.model(counting)
-def _start_counting(t: Tracer, /, *args: Variable) -> Variable:
+def _start_counting(t: Tracer, like: Variable, /, *args: Variable) -> Variable:
     t.paths.expect_cases()
-    return calls.call_real(t, _Counter, *args, *[reads.read_fixed(t, int)] * (len(args) == 3))
+    return BoxedVariable(like.cls, calls.call_real(t, _Counter, *args))
 
 
 def by_index(sequence: Any) -> Iterator[Any]:
@@ -78,10 +77,11 @@ def by_index(sequence: Any) -> Iterator[Any]:
 
     def item(index: int) -> Any:
         if len(sequence) != length:
-            raise RuntimeError("A list of run-time length changed size during iteration.")
+            refuse("A list whose length depends on the data changes while it is iterated.")
+            raise AssertionError  # A branch that ends so is a check: only a call that takes it is refused.
         return sequence[index]
 
-    return counting(0, length, 1, item)
+    return counting(iter([]), 0, length, 1, item)
 
 
 @table.model(range)
@@ -104,8 +104,12 @@ def _count(start: int, stop: int, step: int) -> int:
     return max(0, (stop - start + step - (1 if step > 0 else -1)) // step)
 
 
-def _backward(start: int, stop: int, step: int) -> _Counter:
-    return counting(start + (_count(start, stop, step) - 1) * step, start - step, -step)
+def _forward(start: int, stop: int, step: int) -> Iterator[int]:
+    return counting(iter(range(0)), start, stop, step, int)
+
+
+def _backward(start: int, stop: int, step: int) -> Iterator[int]:
+    return _forward(start + (_count(start, stop, step) - 1) * step, start - step, -step)
 
 
 def _add_method(name: str, function: Callable[..., Any] | None) -> None:
@@ -128,7 +132,7 @@ def _add_method(name: str, function: Callable[..., Any] | None) -> None:
 
 
 _AT_RUN_TIME: dict[str, Callable[..., Any]] = {
-    "__iter__": counting,
+    "__iter__": _forward,
     "__reversed__": _backward,
     "__len__": _count,
     "__bool__": lambda *ends: _count(*ends) > 0,

@@ -5,12 +5,13 @@ from __future__ import annotations
 import operator
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from ...core import _torch
 from ...core.bytecode import frames
+from ...core.control import checks
 from ...core.errors import DataDependent, UnsupportedCall, UnsupportedOperation
 from ...core.heap import reads
 from ...core.heap.identity import ask_which
@@ -22,8 +23,16 @@ from ...core.tensors import inputs
 from ...core.tensors.operands import NotAnOperand, call_node
 from ...core.tensors.operations import call_operation
 from ...core.tracer import Tracer
-from ...variables import ConstantVariable, ObjectVariable, TensorVariable, TupleVariable, Variable
+from ...variables import (
+    ConstantVariable,
+    ObjectVariable,
+    SymNumberVariable,
+    TensorVariable,
+    TupleVariable,
+    Variable,
+)
 from ...variables.values import NOT_IMPLEMENTED
+from ..higher_order.carries import batching
 from . import function_modes
 
 _NAMESPACES = (
@@ -115,6 +124,8 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
                 if name != "dim_order" and args and _has_run_time_layout(t, args[0]):
                     return _ask_at_run_time(t, function, name, args, kwargs)
                 require_known_layout(t, args[0])
+            elif name == "__getitem__" and len(args) == 2 and (selected := _select_at_run_time(t, *args)):
+                return model(t, *selected) if selected[1:] else selected[0]
             elif name.startswith("squeeze"):
                 _decide_ones(t, args, kwargs)
             if is_python and t.thread.frame is None:
@@ -134,6 +145,53 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
         return frames.inline(t, reads.read_fixed(t, function), list(args), kwargs)  # type: ignore[arg-type]
 
     return model
+
+
+def _select_at_run_time(t: Tracer, tensor: Variable, index: Variable) -> list[Variable] | None:
+    """Fake tensors take a run-time int only in `select`. Gives its result, and any index that is left."""
+    parts = list(index.items) if type(index) is TupleVariable else [index]
+    for place, part in enumerate(parts):
+        if type(part) is TensorVariable and _stands_for_an_int(t, part):
+            part = checks.read_scalar(t, part, int)
+        if (
+            type(part) is SymNumberVariable
+            and part.cls is int
+            and part.hint is None
+            and not numbers.is_settled(t, part)
+        ):
+            from_end = any(other.cls is types.EllipsisType for other in parts[:place])
+            passed = parts[place + 1 :] if from_end else parts[:place]
+            axes = sum(_axes_taken(t, other) for other in passed)
+            selected = call_operation(
+                t, torch.select, [tensor, ConstantVariable(-1 - axes if from_end else axes), part], {}
+            )
+            cast(TensorVariable, selected).node.run = _select_as_indexing
+            rest = (*parts[:place], *parts[place + 1 :])
+            return [selected, TupleVariable(tuple, rest)] if rest else [selected]
+    return None
+
+
+def _stands_for_an_int(t: Tracer, index: TensorVariable) -> bool:
+    """Indexing reads the value of an integer tensor with no axes, and gives a view. Under vmap it gathers."""
+    meta = inputs.meta_of(t, index)
+    if batching.get() or index.storage.constant:
+        return False
+    is_integer = meta.dtype in (torch.int8, torch.int16, torch.int32, torch.int64)
+    return is_integer and not meta.shape and meta.device.type != "meta"
+
+
+def _select_as_indexing(tensor: torch.Tensor, axis: int, index: int) -> torch.Tensor:
+    """`select` words its IndexError differently."""
+    before = (slice(None),) * (axis % tensor.dim())
+    return tensor[before + (index,)]
+
+
+def _axes_taken(t: Tracer, index: Variable) -> int:
+    if isinstance(index, TensorVariable) and inputs.meta_of(t, index).dtype in (torch.bool, torch.uint8):
+        return len(index.meta.shape)
+    if not (isinstance(index, TensorVariable) or index.cls in (int, slice, bool, types.NoneType)):
+        raise DataDependent("An index has a run-time int beside a list.", "Make the list a tensor.")
+    return int(index.cls not in (bool, types.NoneType))
 
 
 def _is_unrelated(t: Tracer, other: Variable) -> bool:

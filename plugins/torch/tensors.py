@@ -13,7 +13,7 @@ from ...core import _torch
 from ...core.bytecode import frames
 from ...core.errors import Unsupported, UnsupportedCall, refuse
 from ...core.heap import reads
-from ...core.heap.identity import ask_which
+from ...core.heap.identity import ask_which, make_twins, require_known_identity
 from ...core.heap.writes import write_slot
 from ...core.ir import metadata
 from ...core.protocol import calls, exceptions, keys, numbers, operators
@@ -128,12 +128,15 @@ def _from_outside(t: Tracer, tensor: TensorVariable) -> bool:
 def _is_leaf(t: Tracer, tensor: TensorVariable) -> Variable:
     if _from_outside(t, tensor):
         return reads.query(t, Base.is_leaf.__get__, tensor)
+    if tensor.ambiguous and meta_of(t, tensor).requires_grad:
+        require_known_identity(tensor)
     return ConstantVariable(_certain_meta(t, tensor).is_leaf)
 
 
 def _base(t: Tracer, tensor: TensorVariable) -> Variable:
     if tensor.source is not None:
         return reads.query(t, Base._base.__get__, tensor)
+    require_known_identity(tensor)
     require_known_layout(t, tensor)
     outer = tensor.base and tensor.base.source and _base(t, tensor.base)
     return outer if isinstance(outer, TensorVariable) else tensor.base or NONE
@@ -220,6 +223,17 @@ def _type(t: Tracer, self: TensorVariable, /, *args: Variable, **kwargs: Variabl
     return ConstantVariable(".".join(filter(None, parts)))
 
 
+_any_contiguous = operation(Base.contiguous, "contiguous", method=True)
+
+
+@table.model(Base.contiguous)
+def _contiguous(t: Tracer, self: TensorVariable, /, *args: Variable, **kwargs: Variable) -> Variable:
+    result = _any_contiguous(t, self, *args, **kwargs)
+    if isinstance(result, TensorVariable) and result is not self and meta_of(t, self).vague:
+        make_twins(result, [self])  # Whether it is a copy depends on the data.
+    return result
+
+
 @table.model(Tensor.__len__)
 def _length(t: Tracer, self: TensorVariable, /) -> Variable:
     shape = meta_of(t, self).shape
@@ -229,7 +243,7 @@ def _length(t: Tracer, self: TensorVariable, /) -> Variable:
 
 
 def _rows(tensor: torch.Tensor) -> Any:
-    return counting(0, tensor.shape[0], 1, functools.partial(tensor.select, 0))
+    return counting(iter(()), 0, tensor.shape[0], 1, functools.partial(tensor.select, 0))
 
 
 @table.model(Tensor.__iter__)
