@@ -98,6 +98,7 @@ def require(t: Tracer, answer: SymNumberVariable, truth: bool, exception: Variab
     if t.options.failure is not None and t.options.failure[0] == t.recording.node_count:
         t.paths.injected = answer
         t.recording.node_count += 1
+        assume(t, answer, not truth)
         return False
     emit(t, target, condition, message).run = assertions.check
     assume(t, answer, truth)

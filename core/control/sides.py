@@ -75,6 +75,7 @@ def trace_side(t: Tracer, f: Frame, subgraph: Subgraph, action: Callable[[], lis
         else:
             journal.rollback(t)
             before.enter(t, f)
+            f.inst = before.at
             checks.forget_facts(t, facts)
 
 

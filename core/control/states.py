@@ -18,6 +18,7 @@ from ..heap.images import Image
 from ..heap.journal import rewrite
 from ..ir.graph import Node
 from ..ir.modes import Modes
+from ..protocol import exceptions
 
 if TYPE_CHECKING:
     from ..bytecode.frames import Frame
@@ -93,6 +94,9 @@ def run_to(
         end = interpreter.execute(t, f, start, region.stops, barrier)
     except Unsupported as refusal:
         refusal.location = refusal.location or f.location()
+        raise
+    except exceptions.Raised:
+        inst = f.inst  # Its handler is that of the place it has got to, not that of the branch.
         raise
     finally:
         thread.depth, f.inst = thread.depth - 1, inst

@@ -88,7 +88,7 @@ def case_prune_after_a_caught_raise(wrap):
     return _each(wrap, fn)
 
 
-def refusable_finally_runs_three_times(wrap):
+def case_finally_runs_three_times(wrap):
     def fn(x, s):
         try:
             for _ in range(int((x > 0).sum())):
@@ -109,7 +109,7 @@ def case_loop_in_a_side_that_raises(wrap):
     return _each(wrap, fn)
 
 
-def refusable_attribute_set_only_in_a_loop(wrap):
+def case_attribute_set_only_in_a_loop(wrap):
     def fn(x, s):
         while x.abs().sum() > 2:
             x = x / 3
@@ -119,7 +119,7 @@ def refusable_attribute_set_only_in_a_loop(wrap):
     return _each(wrap, fn)
 
 
-def refusable_attribute_set_only_in_a_loop_is_deleted(wrap):
+def case_attribute_set_only_in_a_loop_is_deleted(wrap):
     def fn(x, s):
         while x.abs().sum() > 2:
             x = x / 3
@@ -129,7 +129,7 @@ def refusable_attribute_set_only_in_a_loop_is_deleted(wrap):
     return _each(wrap, fn)
 
 
-def refusable_star_star_in_format(wrap):
+def case_star_star_in_format(wrap):
     def fn(x, s):
         options = {}
         if x.sum() > 0:
@@ -291,7 +291,7 @@ def refusable_deque_changes_while_it_is_iterated(wrap):
     return _each(wrap, fn)
 
 
-def refusable_index_beyond_a_short_list(wrap):
+def case_index_beyond_a_short_list(wrap):
     def fn(x, s):
         items = [1, 2]
         if x.sum() > 0:
@@ -367,3 +367,17 @@ def case_bound_on_an_outside_int(wrap):
             except Exception as error:
                 seen.append(error)
     return seen
+
+
+def case_a_side_leaves_a_try_before_it_raises(wrap):
+    def fn(x, s):
+        for _ in range(2):
+            try:
+                if x.sum() > 0:
+                    break
+            except KeyError:
+                s.log.append("caught")
+            return x
+        return s.d["missing"]
+
+    return _each(wrap, fn)
