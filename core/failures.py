@@ -61,6 +61,10 @@ def handle(
         for redo in undone.redo if undone.stand_ins else ():
             redo()
         raise
+    except CheckFailed as again:  # The way out has a branch of its own that ends in a raise.
+        out = again
+    if isinstance(out, CheckFailed):
+        return handle(aftermath, out, aftermath._first_values or [], call, declared)
     torch.set_grad_enabled(grad)
     return aftermath._runner.replay(out, aftermath._first_values or [])
 
@@ -70,7 +74,11 @@ def _trace_again(
 ) -> tuple[Capture, bool]:
     """The call with `error` raised at `node`, and the grad mode that it ends in."""
     policy = attrs.evolve(capture._options.policy, declared=declared)
-    options = attrs.evolve(capture._options, policy=policy, failure=(node.serial, error))
+    earlier = capture._options.failure
+    checks = (*capture._options.failed_checks, earlier[0]) if earlier else ()
+    options = attrs.evolve(
+        capture._options, policy=policy, failure=(node.serial, error), failed_checks=checks
+    )
 
     def finish(traced: Traced) -> tuple[Capture, bool]:
         return Capture(capture._fn, traced), traced.tracer.recording.modes.grad
@@ -105,6 +113,8 @@ def _outputs(capture: Capture, aftermath: Capture, node: Node, error: Exception,
     try:
         return aftermath._runner.run_graph(aftermath._first_values or [])
     except Exception as again:
+        if isinstance(again, CheckFailed) and isinstance(error, CheckFailed):
+            raise
         _refuse("Another operation fails on the way out.", node, again)
 
 

@@ -19,3 +19,4 @@ class Options:
     exporting: bool = False
     by_cases: bool = False  # Every instruction can be undone from the start, and not only after a join.
     failure: tuple[int, BaseException] | None = None  # Pretend that the node with this serial raises.
+    failed_checks: tuple[int, ...] = ()  # The checks that failed before that one, on the way out.

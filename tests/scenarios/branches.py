@@ -39,7 +39,7 @@ def case_branch_after_a_caught_raise(wrap):
     return _each(wrap, fn)
 
 
-def refusable_branch_in_finally_after_a_check(wrap):
+def case_branch_in_finally_after_a_check(wrap):
     def fn(x, s):
         try:
             assert x.sum() > 0
@@ -50,7 +50,7 @@ def refusable_branch_in_finally_after_a_check(wrap):
     return _each(wrap, fn)
 
 
-def refusable_branch_in_a_side_that_raises(wrap):
+def case_branch_in_a_side_that_raises(wrap):
     def fn(x, s):
         if x.sum() > 0:
             if x.max() > 5:
@@ -61,7 +61,7 @@ def refusable_branch_in_a_side_that_raises(wrap):
     return _each(wrap, fn)
 
 
-def refusable_check_in_a_side_that_raises(wrap):
+def case_check_in_a_side_that_raises(wrap):
     def fn(x, s):
         if x.sum() > 0:
             assert x.max() > 5
