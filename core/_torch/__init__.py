@@ -1,4 +1,4 @@
-"""Every private name of torch that treetrace uses. A new release of torch should need changes only here.
+"""The private names of torch that treetrace imports or calls: the first place to look for a new release.
 
 `names.py` lists those that have a path. Each is looked up on first use, since some are slow to import.
 `members.py` has the private members of torch's objects.
