@@ -218,9 +218,12 @@ def _is_in_use(t: Tracer, target: Variable) -> bool:
     frame = t.thread.frame
     while frame is not None:
         roots, frame = [*roots, *frame.locals, *frame.stack], frame.caller
-    return target in images.reachable(
-        roots, lambda holder: not is_undecided(holder) and holder.cls is not weakref.ref
-    )
+    return target in images.reachable(roots, _keeps_its_parts)
+
+
+def _keeps_its_parts(holder: Variable) -> bool:
+    """An iterator lets its items go as soon as it ends."""
+    return not is_undecided(holder) and holder.cls is not weakref.ref and not hasattr(holder.cls, "__next__")
 
 
 table.represent(
