@@ -21,6 +21,7 @@ from .. import _torch
 from ..ir import guards
 from ..ir.guards import Row
 from .guard_code import Evaluation, Fetch, GuardWriter
+from .snapshots import Snapshot
 
 dict_version = _torch.dict_version
 CHANGED = "fall_back()(fn, args, kwargs)"  # The owner of the function supplies this name.
@@ -238,21 +239,27 @@ class Watcher(GuardWriter):
         owners = [(self.values[base], value) for base, value in self.namespaces if base not in anchored]
         # The check of a tensor's metadata covers its type.
         instances = [value for key, value in self.instances.items() if key not in self.checked_tensors]
+        snapshot = Snapshot(len(self.dicts) + len(instances) + len(self.empty) + len(owners))
+        dicts = [
+            (mapping, version)
+            for mapping, version, _ in self.dicts.values()
+            if not snapshot.note_version(mapping, version)
+        ]
+        instances = [value for value in instances if not snapshot.note_type(value)]
+        empty = [container for container in self.empty if not snapshot.note_empty(container)]
+        owners = [pair for pair in owners if not snapshot.note_namespace(*pair)]
+        tests = [f"{self.literal(snapshot.differs)}()"] if snapshot.seal() else []
         bulk = [
-            (
-                dict_version,
-                [mapping for mapping, _, _ in self.dicts.values()],
-                [version for _, version, _ in self.dicts.values()],
-            ),
+            (dict_version, [mapping for mapping, _ in dicts], [version for _, version in dicts]),
             (type, instances, list(map(type, instances))),
         ]
-        tests = [
+        tests += [
             f"[*map({self.literal(function)}, {self.literal(objects)})] != {self.literal(wanted)}"
             for function, objects, wanted in bulk
             if objects
         ]
-        if self.empty:
-            tests.append(f"any({self.literal(self.empty)})")
+        if empty:
+            tests.append(f"any({self.literal(empty)})")
         if owners:
             getter, same = self.literal(operator.attrgetter("__dict__")), self.literal(operator.is_)
             tests.append(
