@@ -38,7 +38,11 @@ def describe(capture):
     """The lines of a capture, without what differs from one process to the next."""
     import torch
 
-    graphs = [part for part in capture.graph_module.modules() if isinstance(part, torch.fx.GraphModule)]
+    try:
+        module = capture.graph_module
+    except Exception as error:
+        return [f"graph_module raises {type(error).__name__}: {error}"]
+    graphs = [part for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
     lines = [
         *[node.format_node().strip() for part in graphs for node in part.graph.nodes],
         *sorted(f"guard: {guard}" for guard in capture.guards),
