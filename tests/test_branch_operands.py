@@ -97,3 +97,16 @@ def test_an_index_without_axes_gathers_under_vmap():
         return torch.vmap(lambda row, index: row[index])(rows, indices)
 
     oracle.check(lambda wrap: wrap(fn)(torch.eye(2), torch.tensor([1, 1])))
+
+
+def test_the_graph_of_a_loop_that_grows_a_list_can_be_read():
+    @treetrace.trace
+    def halves(x):
+        seen = []
+        while x > 1:
+            x = x / 2
+            seen.append(x)
+        return seen
+
+    assert halves(torch.tensor(8.0)) == [4, 2, 1]
+    assert ".append(" in halves.captures[0].graph_module.print_readable(print_output=False)

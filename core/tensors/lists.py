@@ -167,4 +167,4 @@ def new_run(t: Tracer, what: str) -> Run:
 
 
 def append(t: Tracer, run: Run, item: Any) -> None:
-    call_node(t, list.append, run.items, item, lowering=_Stored)
+    call_node(t, "append", run.items, item, lowering=_Stored)
