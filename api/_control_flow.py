@@ -15,10 +15,12 @@ from . import _plugins, pytree
 from ._entry import presenting
 from .core import standalone
 from .core.capture import Capture
+from .core.process import collector
 from .core.signatures import underlying
 
-_MOST_INSPECTIONS = 256
+_MOST_INSPECTIONS = 32
 _inspected: collections.deque[tuple[Any, Capture]] = collections.deque(maxlen=_MOST_INSPECTIONS)
+collector.before_full_collections(_inspected.clear)  # Their guards hold the program's classes and functions.
 
 
 @presenting

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
+import operator
+import re
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
+from .core import _torch
 from .core.cache import Cache, NamedBackend, Settings
 from .core.capture import Capture
 from .core.errors import TraceError, presented
@@ -54,20 +59,49 @@ class TracedFunction(Generic[P, R]):
     def __deepcopy__(self, memo: dict[int, Any]) -> TracedFunction[P, R]:
         return TracedFunction(copy.deepcopy(self.__wrapped__, memo), self._cache.settings)
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A decorated function goes by its name, as it would without us."""
+        module, name = sys.modules.get(self.__module__), getattr(self, "__qualname__", "")
+        with contextlib.suppress(AttributeError):
+            if operator.attrgetter(name)(module) is self:
+                return name
+        return _stored(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _load(self, state)
+
     def __repr__(self) -> str:
         return f"<traced {self.__wrapped__!r}>"
 
 
 class TracedModule(torch.nn.Module):
-    """Calls a module through its captures. All state is the original's, under the same names."""
+    """Calls a module through its captures, and is otherwise that module: its state, methods and class.
+
+    Only the hooks on its calls are its own. They run as plain Python, around the captures.
+    """
 
     _SHARED = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"
+
+    def __new__(cls, module: Any = None, settings: Any = None) -> TracedModule:
+        is_container = any(hasattr(type(module), name) for name in _CONTAINER_METHODS)
+        return super().__new__(_TracedContainer if is_container else cls)
 
     def __init__(self, module: torch.nn.Module, settings: Settings) -> None:
         own = vars(self)
         own.update(vars(torch.nn.Module()), __wrapped__=module, _cache=Cache(module, settings))
         own.update({name: vars(module)[name] for name in self._SHARED})
         del own["training"]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks this too, and parametrising or sharding a module assigns to it."""
+        return type(vars(self).get("__wrapped__", self))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Global hooks are left to the original's call, so that they run once."""
+        if self._forward_hooks or self._forward_pre_hooks or self._backward_hooks or self._backward_pre_hooks:
+            return _call_with_own_hooks(self, *args, **kwargs)
+        return self.forward(*args, **kwargs)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -94,23 +128,10 @@ class TracedModule(torch.nn.Module):
         delattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from ._entry import trace
-
-        return (
-            trace,
-            (self.__wrapped__,),
-            {"version": _PICKLE_VERSION, "options": _options(self._cache.settings)},
-        )
+        return _stored(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        from ._entry import settings
-
-        if state["version"] > _PICKLE_VERSION:
-            raise ValueError(
-                f"This traced module is stored in version {state['version']} of the format, but this "
-                f"treetrace reads up to version {_PICKLE_VERSION}. Upgrade treetrace."
-            )
-        vars(self)["_cache"] = Cache(self.__wrapped__, settings(**state["options"]))
+        _load(self, state)
 
     def __copy__(self) -> TracedModule:
         return TracedModule(self.__wrapped__, self._cache.settings)
@@ -135,15 +156,63 @@ def _options(settings: Settings) -> dict[str, Any]:
     }
 
 
-def _delegate(name: str) -> None:
-    """A module may override these, or have hooks on them."""
+def _stored(traced: Any) -> tuple[Any, ...]:
+    from ._entry import trace
 
+    return (
+        trace,
+        (traced.__wrapped__,),
+        {"version": _PICKLE_VERSION, "options": _options(traced._cache.settings)},
+    )
+
+
+def _load(traced: Any, state: dict[str, Any]) -> None:
+    from ._entry import settings
+
+    if state["version"] > _PICKLE_VERSION:
+        raise ValueError(
+            f"This traced module is stored in version {state['version']} of the format, but this "
+            f"treetrace reads up to version {_PICKLE_VERSION}. Upgrade treetrace."
+        )
+    vars(traced)["_cache"] = Cache(traced.__wrapped__, settings(**state["options"]))
+
+
+class _TracedContainer(TracedModule):
+    """Python looks for these methods on the real class, and most modules must not seem to have them."""
+
+    def __bool__(self) -> bool:
+        return bool(self.__wrapped__)
+
+
+def _delegate(cls: type, name: str, function: Callable[..., Any]) -> None:
     def method(self: TracedModule, /, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(self.__wrapped__, name)(*args, **kwargs)
+        result = function(self.__wrapped__, *args, **kwargs)
         return self if result is self.__wrapped__ else result
 
-    setattr(TracedModule, name, functools.wraps(getattr(torch.nn.Module, name))(method))
+    method.__name__, method.__doc__ = name, getattr(torch.nn.Module, name, function).__doc__
+    setattr(cls, name, method)
 
 
-for _name in "train", "_apply", "state_dict", "load_state_dict", "_load_from_state_dict":
-    _delegate(_name)
+def _by_name(name: str) -> Callable[..., Any]:
+    return lambda module, /, *args, **kwargs: getattr(module, name)(*args, **kwargs)
+
+
+_CONTAINER_METHODS: dict[str, Callable[..., Any]] = {
+    "__len__": len,
+    "__iter__": iter,
+    "__contains__": operator.contains,
+    "__getitem__": operator.getitem,
+    "__setitem__": operator.setitem,
+    "__delitem__": operator.delitem,
+}
+_OWN_METHODS = re.compile(r"forward|compile|(named_)?modules|register_(full_)?(forward|backward)_\w+")
+
+for _name, _function in _CONTAINER_METHODS.items():
+    _delegate(_TracedContainer, _name, _function)
+# A module may override these, or have hooks on them.
+for _name, _function in vars(torch.nn.Module).items():
+    _is_public = not _name.startswith("_") or _name in ("_apply", "_load_from_state_dict")
+    if _is_public and isinstance(_function, types.FunctionType) and not _OWN_METHODS.fullmatch(_name):
+        _delegate(TracedModule, _name, _by_name(_name))
+
+_call_with_own_hooks = _torch.module_call_without_global_hooks()

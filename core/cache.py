@@ -12,10 +12,12 @@ import attrs
 from . import failures, tracing
 from .backends import compile_capture
 from .capture import Capture, Recapture
-from .errors import LimitExceeded, TooManyCaptures, Unsupported
+from .errors import LimitExceeded, TooManyCaptures, TraceError, Unsupported
 from .lower.compilers import prepare_for_compiler
 from .options import Options
+from .process import isolation
 from .registry import PluginSet
+from .runtime import locks
 from .signatures import root_name
 from .sizes import constraints, specs
 from .sizes.policy import ShapePolicy
@@ -31,7 +33,13 @@ class NamedBackend:
     compile: Callable[..., Any]
 
     def __call__(self, graph_module: Any, example_inputs: list[Any]) -> Any:
-        return self.compile(graph_module, example_inputs)
+        try:
+            return self.compile(graph_module, example_inputs)
+        except TraceError:
+            raise
+        except Exception as error:
+            reason = f"The backend {self.name!r} cannot compile this graph: {type(error).__name__}: {error}"
+            raise Unsupported(reason, 'Use backend="eager".') from error
 
 
 @attrs.frozen
@@ -69,6 +77,10 @@ def trace_as_dynamically_as_possible(
     )
 
 
+def _locks_of(capture: Capture, values: list[Any]) -> list[Any]:
+    return list(dict.fromkeys([values[place] for place in capture._segment.locks]))
+
+
 class Cache:
     def __init__(self, fn: Any, settings: Settings) -> None:
         self.fn = fn
@@ -82,20 +94,43 @@ class Cache:
         self.policy = self.settings.first_policy()
         self.plugins: PluginSet | None = None
         self.refused = False
+        self.recent_locks: list[Any] = []  # Those that the last call held.
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        fn = self.fn
+        if self.recent_locks:
+            return self._call_holding(self.recent_locks, False, args, kwargs)
+        capture, values = self._find(args, kwargs)
+        if capture is not None and capture._segment.locks:
+            return self._call_holding(_locks_of(capture, values), True, args, kwargs)
+        return self._run(capture, values, args, kwargs)
+
+    def _call_holding(
+        self, wanted: list[Any], certain: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Only guards say which locks a call takes, and only under those locks do guards hold for sure."""
+        while True:
+            with locks.holding(wanted, certain) as held:
+                capture, values = self._find(args, kwargs)
+                wanted = self.recent_locks = _locks_of(capture, values) if capture else []
+                if held == set(wanted):
+                    return self._run(capture, values, args, kwargs)
+            certain = True
+
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Capture | None, list[Any]]:
+        """The capture for this call, and its values. None means that it is to run as plain Python."""
         for capture in self.by_recency if self.plugins is self.current_plugins() else ():
-            values = capture._checker.fetch(fn, args, kwargs)
+            values = capture._checker.fetch(self.fn, args, kwargs)
             if type(values) is list:
                 if capture is not self.by_recency[0]:
                     self.by_recency = capture, *[other for other in self.by_recency if other is not capture]
-                break
-        else:
-            found = self._miss(args, kwargs)
-            if found is None:
-                return fn(*args, **kwargs)
-            capture, values = found
+                return capture, values
+        return self._miss(args, kwargs) or (None, [])
+
+    def _run(
+        self, capture: Capture | None, values: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if capture is None:
+            return self.fn(*args, **kwargs)
         try:
             out = capture._runner.run_graph(values)
         except Exception as error:
@@ -118,7 +153,7 @@ class Cache:
         if self.refused and self.plugins is self.current_plugins():
             return None
         known = self.captures
-        with tracing.lock:
+        with isolation.lock:
             if self.plugins is not self.current_plugins():
                 self.reset()
                 self.plugins = self.current_plugins()
@@ -134,7 +169,7 @@ class Cache:
                 warnings.warn(
                     f"treetrace runs `{root_name(self.fn)}` as plain Python. {error}",
                     RuntimeWarning,
-                    stacklevel=4,
+                    stacklevel=5,
                 )
                 return None
 

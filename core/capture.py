@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import torch
 
+from .errors import our_faults
 from .ir.guards import EQUALS, SAME_BITS, Guard
 from .ir.segment import Effect
 from .lower.fx import Lowering, fake_mode
@@ -65,7 +66,8 @@ class Capture:
         self, fn: Any, traced: Traced, flat_result: bool = False, also: list[Any] | None = None
     ) -> None:
         started, t = time.perf_counter(), traced.tracer
-        segment, values = segment_of(traced, flat_result, also)
+        with our_faults():
+            segment, values = segment_of(traced, flat_result, also)
         self.effects = segment.effects
         self._fn = fn
         self._segment = segment

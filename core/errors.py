@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import ClassVar, NoReturn, TypeVar
 
 from .locations import Location
@@ -123,6 +125,12 @@ class GraphFailed(Unsupported):
     advice = "Check the data before the call, or handle the error outside the traced function."
 
 
+class InternalError(Unsupported):
+    """treetrace itself failed. The error that it met is the cause of this one."""
+
+    advice = "This is a bug in treetrace, not in your program. Please report it."
+
+
 class PluginError(TraceError):
     """A plugin failed to load, or raised."""
 
@@ -146,6 +154,17 @@ class BadShapeSpec(ConstraintViolation, ValueError):
 def refuse(reason: str) -> NoReturn:
     """Refuse the capture from inside a polyfill."""
     raise Unsupported(reason)
+
+
+@contextlib.contextmanager
+def our_faults() -> Iterator[None]:
+    """The program's exceptions travel as Variables, so a real one must not be mistaken for the program's."""
+    try:
+        yield
+    except (TraceError, RecursionError):
+        raise
+    except Exception as error:
+        raise InternalError(f"treetrace failed with {type(error).__name__}: {error}") from error
 
 
 def debugging() -> bool:

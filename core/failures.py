@@ -2,134 +2,134 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NoReturn
 
 import attrs
-import torch
 
 from . import _torch
 from .bytecode.decoder import decoded
 from .capture import Capture
 from .errors import GraphFailed, TraceError, Unsupported
-from .ir import assertions
 from .ir.assertions import AssumptionFailed, CheckFailed
-from .ir.graph import Node
-from .runtime.executor import failed_node, live_values
+from .ir.graph import Graph, Node
+from .options import Options
+from .runtime.executor import failed_node
+from .runtime.remainder import Progress
 from .runtime.runner import Undone
-from .tracing import Traced, trace_call
+from .tracing import trace_call
 
-_ASSUMPTION = "Sizes that come from the data do not agree as the trace had to assume."
+_ASSUMPTION = "The data is not as the trace had to assume."
 
 
 def _matters(node: Node) -> bool:
     """Whether the program does more about an error at `node` than pass it on."""
+    if node.after_effects or (node.modes is not None and not node.modes.are_ambient):
+        return True
     places = node.location.outward() if node.location else ()
-    return node.after_effects or any(decoded(place.code).handler_at(place.offset) for place in places)
-
-
-def _can_run_twice(capture: Capture, until: float) -> bool:
-    return not any(
-        node.serial < until and (node.writes or node.random) for node in capture._segment.graph.walk()
-    )
+    return any(decoded(place.code).handler_at(place.offset) for place in places)
 
 
 def handle(
     capture: Capture, error: Exception, values: list[Any], call: tuple[Any, Any], declared: dict[Any, Any]
 ) -> Any:
-    """Raise `error` after the effects that were due before it, or refuse if the program would have gone
-    on.
-    """
-    if isinstance(error, TraceError):
-        raise error
-    if capture._runner.compiled is not None:
+    """Go on from `error` as plain Python would, or refuse if that cannot be followed."""
+    if capture._runner.compiled is not None and not isinstance(error, TraceError):
         error = _locate(capture, error, values)
-        if isinstance(error, TraceError):
-            raise error
-    node = failed_node(error, capture._segment.graph)
+    node = None if isinstance(error, TraceError) else failed_node(error, capture._segment.graph)
     if isinstance(error, AssumptionFailed) and node is None:
-        _refuse(_ASSUMPTION, None, None)
+        _refuse(f"{_ASSUMPTION} {error}", None, None)
     if node is None or not (isinstance(error, CheckFailed | AssumptionFailed) or _matters(node)):
         raise error
     # Effects come last, so Python state is as it was before the call, and the call can be traced again.
     undone = capture._runner.undo_early_writes(values, node.serial)
     try:
-        if isinstance(error, AssumptionFailed):
-            _refuse(_ASSUMPTION, node, None)
-        aftermath, grad = _trace_again(capture, node, error, call, declared)
-        out = _outputs(capture, aftermath, node, error, undone)
+        aftermath, out = _follow(capture, node, error, call, _options_for(capture, values, declared), undone)
     except GraphFailed:
         for redo in undone.redo if undone.stand_ins else ():
             redo()
         raise
-    except CheckFailed as again:  # The way out has a branch of its own that ends in a raise.
-        out = again
-    if isinstance(out, CheckFailed):
-        return handle(aftermath, out, aftermath._first_values or [], call, declared)
-    torch.set_grad_enabled(grad)
     return aftermath._runner.replay(out, aftermath._first_values or [])
 
 
-def _trace_again(
-    capture: Capture, node: Node, error: Exception, call: tuple[Any, Any], declared: dict[Any, Any]
-) -> tuple[Capture, bool]:
-    """The call with `error` raised at `node`, and the grad mode that it ends in."""
-    policy = attrs.evolve(capture._options.policy, declared=declared)
-    earlier = capture._options.failure
-    checks = (*capture._options.failed_checks, earlier[0]) if earlier else ()
-    options = attrs.evolve(
-        capture._options, policy=policy, failure=(node.serial, error), failed_checks=checks
-    )
-
-    def finish(traced: Traced) -> tuple[Capture, bool]:
-        return Capture(capture._fn, traced), traced.tracer.recording.modes.grad
-
-    try:
-        return trace_call(capture._fn, *call, options, finish)
-    except Unsupported as refusal:
-        _refuse(refusal.reason, node, error)
+def _options_for(capture: Capture, values: list[Any], declared: dict[Any, Any]) -> Options:
+    """For a trace whose nodes are numbered as the capture's are, although this call's sizes may be others."""
+    segment = capture._segment
+    policy = attrs.evolve(capture._next_policy(capture._options.policy), declared=declared)
+    inputs = dict(zip(segment.inputs, values[len(segment.given) :]))
+    before = {id(inputs[row.source]): row.meta for row in segment.tensor_guards}
+    return attrs.evolve(capture._options, policy=policy, eager=True, before_failure=before)
 
 
-def _outputs(capture: Capture, aftermath: Capture, node: Node, error: Exception, undone: Undone) -> Any:
-    """What the way out needs of its graph: left over from the failed run, or else computed again."""
-    graph = aftermath._segment.graph
-    left = live_values(error, capture._segment.graph) | undone.values if capture._options.eager else {}
-    given = (aftermath._first_values or [])[: len(aftermath._segment.given)]
-    if any(
-        id(part) in undone.stand_ins
-        for value in given
-        for part in (value if type(value) is tuple else [value])
-    ):
-        _refuse(
-            "What follows needs a tensor that the call had replaced, and that has been freed.", node, error
-        )
-    is_left = all(output.serial < node.serial and output.serial in left for output in graph.outputs)
-    if is_left and not any(
-        later.serial > node.serial and (later.writes or later.run is assertions.check)
-        for later in graph.walk()
-    ):
-        return [left[output.serial] for output in graph.outputs]
-    if undone.stand_ins or not _can_run_twice(capture, node.serial):
-        _refuse("What follows needs values from the failed graph, which cannot be run twice.", node, error)
-    try:
-        return aftermath._runner.run_graph(aftermath._first_values or [])
-    except Exception as again:
-        if isinstance(again, CheckFailed) and isinstance(error, CheckFailed):
+def _follow(
+    capture: Capture, node: Node, error: Exception, call: tuple[Any, Any], options: Options, undone: Undone
+) -> tuple[Capture, Any]:
+    """The call as it goes with each error in its turn, and the outputs of its graph."""
+    progress = Progress(dict(undone.values))
+    while True:
+        if isinstance(error, AssumptionFailed):
+            _refuse(f"{_ASSUMPTION} {error}", node, None)
+        if capture._segment.reshapes_inputs:
+            _refuse("The call cannot be traced again, since it reshapes an input in place.", node, error)
+        progress.changes_inputs |= capture._segment.changes_inputs
+        progress.note_failure(capture._segment.graph, node, error)
+        if not capture._options.eager:
+            progress.values.clear()  # In a graph for a compiler, several nodes may stand for one.
+        options = attrs.evolve(options, failures=(*options.failures, (node, error)))
+        try:
+            capture = trace_call(capture._fn, *call, options, functools.partial(Capture, capture._fn))
+        except Unsupported as refusal:
+            _refuse(refusal.reason, node, error)
+        remainder = progress.remainder_of(capture._segment.graph)
+        if remainder is None:
+            _refuse(
+                "What follows needs values from the failed graph, which cannot be run twice.", node, error
+            )
+        if _needs_a_stand_in(capture, remainder, undone):
+            _refuse(
+                "What follows needs a tensor that the call had replaced, and that has been freed.",
+                node,
+                error,
+            )
+        try:
+            return capture, progress.run(
+                remainder, (capture._first_values or [])[len(capture._segment.given) :]
+            )
+        except TraceError:
             raise
-        _refuse("Another operation fails on the way out.", node, again)
+        except Exception as again:
+            following = failed_node(again, capture._segment.graph)
+            if following is None or following.serial <= node.serial:
+                _refuse("Another operation fails on the way out.", node, again)
+            node, error = following, again
+
+
+def _needs_a_stand_in(aftermath: Capture, remainder: Graph, undone: Undone) -> bool:
+    values, count, used = aftermath._first_values or [], len(aftermath._segment.given), remainder.used()
+    needed = [
+        *values[:count],
+        *[value for node, value in zip(remainder.inputs, values[count:]) if node in used],
+    ]
+    return any(
+        id(part) in undone.stand_ins
+        for value in needed
+        for part in (value if type(value) is tuple else [value])
+    )
 
 
 def _locate(capture: Capture, error: Exception, values: list[Any]) -> Exception:
     """Compiled code does not say which node failed. Our own executor does, if it can have a turn."""
-    if _can_run_twice(capture, float("inf")):
+    nodes, changes_inputs = list(capture._segment.graph.walk()), capture._segment.changes_inputs
+    if not changes_inputs and not any(node.random for node in nodes):
         try:
             capture._runner.run_graph(values, compiled=False)
         except Exception as located:
             return located
-        raise error
+        _refuse("The compiled graph fails where plain Python does not.", None, error)
     checks = _torch.assert_async.msg, _torch.assert_scalar.default
-    for node in capture._segment.graph.walk():
-        if node.target in checks or _matters(node):
-            _refuse("The compiled graph does not say where, so what follows is unknown.", node, error)
+    for node in nodes:
+        if node.target in checks or (changes_inputs and node.writes) or _matters(node):
+            _refuse("The compiled graph does not say where, so what has happened is unknown.", node, error)
     raise error
 
 

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import time
+from collections.abc import Iterator
+
 import attrs
 
 
@@ -15,8 +19,32 @@ class Limits:
     items: int = (
         5_000_000  # In one container. A string may have ten times as many characters, an int as many bits.
     )
+    seconds: float = 45  # Of this thread's processor time, without imports and the kernels that are tried.
     depth: int = 4_000  # Of calls. `sys.getrecursionlimit()` applies too.
     branches: int = 10_000  # Branches and loops on run-time values.
 
 
 limits = Limits()
+
+
+@attrs.define
+class Budget:
+    """The processor time of one pass. It ends what the counts miss: work that slows down as it goes."""
+
+    _began: float = attrs.Factory(time.thread_time)
+    _next_look: float = 0.0
+
+    def is_spent(self) -> bool:
+        now = time.monotonic()  # Far quicker to read.
+        if now < self._next_look:
+            return False
+        self._next_look = now + 0.05
+        return time.thread_time() - self._began > limits.seconds
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        began = time.thread_time()
+        try:
+            yield
+        finally:
+            self._began += time.thread_time() - began

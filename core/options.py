@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import attrs
 
+from .ir.graph import Node
+from .ir.metadata import TensorMeta
 from .registry import PluginSet
 from .sizes.policy import ShapePolicy
 
@@ -18,5 +20,5 @@ class Options:
     standalone: bool = False  # No guard function runs before the graph, so none computes numbers for it.
     exporting: bool = False
     by_cases: bool = False  # Every instruction can be undone from the start, and not only after a join.
-    failure: tuple[int, BaseException] | None = None  # Pretend that the node with this serial raises.
-    failed_checks: tuple[int, ...] = ()  # The checks that failed before that one, on the way out.
+    failures: tuple[tuple[Node, Exception], ...] = ()  # Pretend that these nodes of earlier traces raise.
+    before_failure: dict[int, TensorMeta] = attrs.Factory(dict)  # What inputs were before that run, by id.

@@ -25,6 +25,7 @@ from ..variables import (
     UserFunctionVariable,
     Variable,
 )
+from ..variables.choices import is_undecided
 from .control.matching import require_joinable, same_value
 from .control.sides import ControlFlow
 from .control.subgraphs import (
@@ -34,6 +35,7 @@ from .control.subgraphs import (
     flatten,
     gradient_sources,
     inline,
+    is_made_in,
     output_path,
     require_same_structure,
     result_like,
@@ -104,6 +106,7 @@ __all__ = [
     "hookimpl",
     "inline",
     "is_eager",
+    "is_fresh",
     "is_outer",
     "is_standalone",
     "is_symbolic",
@@ -113,6 +116,7 @@ __all__ = [
     "output_path",
     "pure",
     "query",
+    "reads_state",
     "refuse",
     "require_joinable",
     "require_same_structure",
@@ -305,6 +309,33 @@ def speculate_closure(
 def is_outer(subgraph: Subgraph, value: Variable) -> bool:
     """Whether `value` is an object that existed before `subgraph` was traced."""
     return isinstance(value, ObjectVariable) and value.born < subgraph._first_born
+
+
+def is_fresh(subgraph: Subgraph, tensor: Variable) -> bool:
+    """Whether a tensor that `subgraph` gives shares no memory with its operands or with outer tensors."""
+    return isinstance(tensor, TensorVariable) and is_made_in(subgraph, tensor)
+
+
+def reads_state(t: Tracer, action: Callable[[], object]) -> bool:
+    """Do `action`, and say whether the code that it traces looks at outside data that may change.
+
+    Guards hold when the call starts. Code that runs after it has returned, such as a backward, needs more.
+    """
+    t.paths.expect_cases()
+    outer, t.paths.loaded = t.paths.loaded, (loaded := list[Variable | None]())
+    try:
+        action()
+    finally:
+        t.paths.loaded = outer
+    return any(value is None or is_undecided(value) or _is_state(t, value) for value in loaded)
+
+
+def _is_state(t: Tracer, value: Variable) -> bool:
+    if value.source is None:
+        return False
+    holders = value, getattr(value, "dict", None), getattr(value, "globals", None)
+    is_code = calls.is_callable(t, value) or issubclass(value.cls, types.ModuleType | torch.dtype)
+    return not is_code or any(id(holder) in t.heap.mutated for holder in holders)
 
 
 def by_reference(t: Tracer, container: Variable) -> Variable:

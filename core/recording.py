@@ -13,6 +13,7 @@ from .errors import LimitExceeded, Unsupported
 from .ir.graph import Graph, Node, Value, map_nodes
 from .ir.modes import Modes
 from .limits import limits
+from .locations import Location
 
 if TYPE_CHECKING:
     from .tracer import Tracer
@@ -31,6 +32,10 @@ class Recording:
     opaque_inputs: dict[Variable, Node] = attrs.Factory(dict)
     symbolic_numbers: list[Source] = attrs.Factory(list)
     written: list[TensorVariable] = attrs.Factory(list)  # Those whose data is changed in place, in order.
+    # Writes to tensors that may be another one too, each with the serial of the next node.
+    doubtful_writes: list[tuple[int, TensorVariable, Location | None]] = attrs.Factory(list)
+    reshapes_inputs: bool = False
+    own_filters: bool = False  # The program has touched the filters of `warnings`.
     renamed: list[tuple[TensorVariable, Node]] = attrs.Factory(list)  # With the node that each had before.
     sure_of_gradient: frozenset[Node] = frozenset()  # The inputs that every path uses for some output.
     eager_only: Exception | None = None  # The refusal for any other target, if no one node is the cause.
@@ -67,10 +72,10 @@ def add_node(
     recording.node_count += 1
     if serial > limits.nodes:
         raise LimitExceeded(f"The graph grew past limits.nodes ({limits.nodes:,}).")
-    if t.options.failure is not None:
+    if t.options.failures:
         t.paths.replay_failure(serial, target)
     node = Node(recording.graph, target, args, kwargs, inputs, value, t.location(), serial, recording.modes)
-    if t.heap.mutated or t.journal.events:
+    if t.heap.mutated or t.journal.events or t.thread.unfinished:
         node.after_effects = True
     recording.graph.nodes.append(node)
     return node

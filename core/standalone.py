@@ -87,7 +87,7 @@ class Whole:
         if traced.raised:
             raise _as_real_error(traced)
         effects = effects_of(t)
-        if effects or t.recording.modes.grad != t.recording.modes.ambient[0]:
+        if effects or t.recording.modes.grad != t.recording.modes.ambient.grad:
             listed = ", ".join(map(str, effects[:3])) or "leave grad mode changed"
             raise SideEffect(
                 f"The function has side effects that a graph cannot hold: {listed}.",

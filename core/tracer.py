@@ -9,9 +9,10 @@ from .errors import LimitExceeded
 from .heap.journal import Journal
 from .heap.state import Guards, Heap
 from .ir.modes import Modes
-from .limits import limits
+from .limits import Budget, limits
 from .locations import Location
 from .options import Options
+from .process import signals
 from .protocol import numbers
 from .recording import Recording
 from .sizes.shapes import Shapes
@@ -34,6 +35,7 @@ class Tracer:
         self.recording = Recording(modes)
         self.inference = Inference()
         self.paths = Paths(self)
+        self.budget = Budget()
         self.shapes: Shapes | None = None  # Made on first use, since that imports sympy.
 
     def location(self) -> Location | None:
@@ -61,8 +63,12 @@ class Tracer:
         vars(self).clear()
 
     def check_progress(self) -> None:
+        """A point at which the capture may be ended."""
+        signals.deliver()
         if self.thread.instructions > limits.instructions:
             raise LimitExceeded(f"The program ran past limits.instructions ({limits.instructions:,}).")
+        if self.budget.is_spent():
+            raise LimitExceeded(f"The program ran past limits.seconds ({limits.seconds:g}).")
 
     def check_size(self, count: int) -> None:
         if count > limits.items:

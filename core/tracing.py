@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import attrs
@@ -15,11 +11,12 @@ import attrs
 from ..variables import Source, Variable, sources
 from ..variables.choices import NeedsCase
 from .bytecode import expressions, names, patterns, statements  # noqa: F401  (They register the handlers.)
-from .errors import DataDependent, LimitExceeded, SideEffect, TraceError, Unsupported
+from .errors import DataDependent, LimitExceeded, SideEffect, TraceError, Unsupported, our_faults
 from .heap import reads
 from .ir import modes
 from .ir.guards import EQUALS, LENGTH, NAMES
 from .options import Options
+from .process import isolation
 from .protocol import calls, exceptions, generators
 from .signatures import argument_names, root_name
 from .sizes.shapes import Restart
@@ -27,11 +24,6 @@ from .tensors import regions
 from .tracer import Tracer
 
 T = TypeVar("T")
-
-_HOST_FRAMES_PER_CALL = 16
-# Capturing changes process-wide settings (the recursion limit, warning filters), so one runs at a time.
-lock = threading.RLock()
-_recursion_limits: list[int] = []
 
 
 @attrs.frozen
@@ -46,36 +38,19 @@ class Traced:
     seconds: float
 
 
-@contextlib.contextmanager
-def _room_to_work() -> Iterator[None]:
-    with lock:
-        limit, collecting = sys.getrecursionlimit(), gc.isenabled()
-        _recursion_limits.append(limit)
-        sys.setrecursionlimit(limit + _HOST_FRAMES_PER_CALL * _recursion_limits[0])
-        gc.disable()  # Almost nothing made here is garbage before the end.
-        try:
-            yield
-        finally:
-            sys.setrecursionlimit(_recursion_limits.pop())
-            if collecting:
-                gc.enable()
-
-
-def real_recursion_limit() -> int:
-    return _recursion_limits[0] if _recursion_limits else sys.getrecursionlimit()
-
-
 def trace_call(
     fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options, finish: Callable[[Traced], T]
 ) -> T:
     """Interpret `fn(*args, **kwargs)`, and let `finish` take what it needs before the Variables are
     dropped.
     """
-    with _room_to_work():
+    with isolation.isolated():
         while True:
-            t = Tracer(options, regions.current_modes(), real_recursion_limit())
+            t = Tracer(options, regions.current_modes(), isolation.real_recursion_limit())
             try:
-                return finish(_interpret(t, fn, args, kwargs))
+                with our_faults():
+                    traced = _interpret(t, fn, args, kwargs)
+                return finish(traced)
             except Restart as restart:
                 options = attrs.evolve(options, policy=restart.policy)
             except NeedsCase as need:
@@ -104,7 +79,7 @@ def _interpret(t: Tracer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         t.paths.expect_cases()
     t.guards.add(positional, LENGTH, len(args))
     t.guards.add(keywords, NAMES, list(kwargs))
-    t.guards.add(sources.called(modes.torch_modes), EQUALS, start_modes.ambient)
+    t.guards.add(sources.called(modes.torch_modes), EQUALS, tuple(start_modes.ambient))
     function = reads.read(t, fn, Source(sources.ROOT, label=root_name(fn)))
     labels = argument_names(fn, len(args))
     arg_variables = [
@@ -125,6 +100,6 @@ def _interpret(t: Tracer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         )
     for check in t.heap.final_checks:
         check()
-    if t.options.failure is not None and t.paths.injected is None:
+    if t.paths.failures_met != len(t.options.failures):
         raise Unsupported("The call cannot be traced again to find out what becomes of the error.")
     return Traced(t, arg_variables, kwarg_variables, result, raised, time.perf_counter() - started)

@@ -146,4 +146,5 @@ def dataclass_node(cls: type, names: tuple[str, ...], serialized_type_name: str 
         children, context = flatten(node)
         return [(GetAttrKey(name), child) for name, child in zip(context[0], children)], context
 
+    vars(unflatten)["field_names"] = names  # So that a loaded context can be checked.
     return NodeDef(cls, flatten, unflatten, flatten_with_keys, serialized_type_name=serialized_type_name)

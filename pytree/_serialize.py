@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
+import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.utils import _pytree as torch_pytree
 
 from ._nodes import NAMEDTUPLE, STRUCTSEQ, NodeDef, is_structseq_class
@@ -116,6 +119,8 @@ def _load(data: Any, classes: dict[str, list[type]]) -> TreeSpec:
 def _make_spec(cls: Any, context: Any, children: list[TreeSpec]) -> TreeSpec:
     node = find_node(cls)
     if node is NAMEDTUPLE or node is STRUCTSEQ:
+        if context is not None:
+            raise ValueError(f"Malformed TreeSpec: a {_name(cls)} has no context.")
         spec = TreeSpec(node.type, cls, children)
     elif cls is defaultdict:
         match context:
@@ -125,28 +130,57 @@ def _make_spec(cls: Any, context: Any, children: list[TreeSpec]) -> TreeSpec:
                 raise ValueError(f"Malformed TreeSpec: unknown default_factory in {context!r}.")
     else:
         convert = _settings(cls).from_dumpable_context
-        spec = TreeSpec(cls, context if convert is None else convert(context), children)
+        try:
+            spec = TreeSpec(cls, context if convert is None else convert(context), children)
+        except Exception as error:
+            raise ValueError(
+                f"Malformed TreeSpec: {_name(cls)} rejects the context {context!r:.80}: {error}"
+            ) from error
     if not _is_consistent(spec):
-        raise ValueError(f"Malformed TreeSpec: this {_name(cls)} cannot have {len(children)} children.")
+        raise ValueError(
+            f"Malformed TreeSpec: this {_name(cls)} cannot have {len(children)} children "
+            f"with the context {context!r:.80}."
+        )
     return spec
 
 
 def _is_consistent(spec: TreeSpec) -> bool:
-    """Would a built-in node of this spec hold all its children?"""
+    """Would a node of this spec hold all its children? Only the author of a node knows for any other."""
     cls, context, count = spec.type, spec.context, spec.num_children
-    if cls is dict or cls is OrderedDict or cls is defaultdict:
-        keys = mapping_keys(spec)
+    if cls is dict or cls is OrderedDict or cls is defaultdict or cls is immutable_dict:
+        keys = context if cls is immutable_dict else mapping_keys(spec)
         try:
             return type(keys) is list and len(keys) == len(set(keys)) == count
         except TypeError:
             return False
     if cls is deque:
-        return context is None or (type(context) is int and context >= count)
+        return context is None or (type(context) is int and count <= context <= sys.maxsize)
     if cls is NAMEDTUPLE.type:
         return len(context._fields) == count
     if cls is STRUCTSEQ.type:
         return bool(context.n_sequence_fields == count)
-    return context is None or not (cls is list or cls is tuple)
+    if (fits := _test_of_names(cls)) is not None:
+        match context:
+            case [list(present), list(absent)] if all(type(name) is str for name in present + absent):
+                return len(present) == count and fits(present + absent)
+        return False
+    return context is None or cls not in (list, tuple, immutable_list)
+
+
+def _test_of_names(cls: Any) -> Callable[[list[str]], bool] | None:
+    """For a node that `register_dataclass` has made, ours or torch's: a test of the names in a context."""
+    unflatten = require_node(cls).unflatten_fn
+    if (names := getattr(unflatten, "field_names", None)) is not None:
+        return lambda found: sorted(found) == sorted(names)
+    if not dataclasses.is_dataclass(cls) or not getattr(unflatten, "__qualname__", "").startswith(
+        "register_dataclass."
+    ):
+        return None
+    fields = [field for field in dataclasses.fields(cls) if field.init]
+    needed = {field.name for field in fields if field.default is field.default_factory is dataclasses.MISSING}
+    return lambda found: (
+        len(set(found)) == len(found) and needed <= set(found) <= {field.name for field in fields}
+    )
 
 
 def _encode(value: Any, owner: str) -> Any:

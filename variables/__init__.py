@@ -18,6 +18,7 @@ from .objects import (
     TensorVariable,
     TracebackVariable,
     TreeSpecVariable,
+    UnknownVariable,
     UserFunctionVariable,
 )
 from .sources import Source
@@ -55,6 +56,7 @@ __all__ = [
     "TracebackVariable",
     "TreeSpecVariable",
     "TupleVariable",
+    "UnknownVariable",
     "UserFunctionVariable",
     "Variable",
     "ViewVariable",

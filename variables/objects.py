@@ -151,3 +151,10 @@ class FrameVariable(ObjectVariable):
 @attrs.define(eq=False, weakref_slot=False, repr=False)
 class TracebackVariable(ObjectVariable):
     location: Location | None
+
+
+@attrs.define(eq=False, weakref_slot=False, repr=False)
+class UnknownVariable(ObjectVariable):
+    """An object of which only that it exists is known, such as a `grad_fn`. Its `cls` is a placeholder."""
+
+    refusal: Exception

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -98,3 +99,45 @@ def forgetting(env: Any) -> Iterator[None]:
             env._prev_cache_key = env._get_key()
             for name in _CACHED:
                 getattr(getattr(env, name, None), "cache_clear", tuple)()
+
+
+def has_dual_level() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def current_cuda_device() -> int:
+    return torch.cuda.current_device() if torch.cuda._initialized else 0
+
+
+def module_call_without_global_hooks() -> Callable[..., Any]:
+    """torch's own code for calling a module, in a namespace whose tables of global hooks are empty."""
+    call = torch.nn.Module._call_impl
+    names: dict[str, Any] = {
+        name: {} if name.startswith("_global_") and isinstance(value, dict) else value
+        for name, value in call.__globals__.items()
+    }
+    return types.FunctionType(call.__code__, names)
+
+
+def example_for(env: Any, symbol: Any) -> Any:
+    """A symbol's value in this call, or a small one that it may have."""
+    import sympy
+
+    bounds = env.var_to_range[symbol]
+    known = env.backed_var_to_val.get(symbol)
+    return max(min(sympy.Integer(3), bounds.upper), bounds.lower) if known is None else known
+
+
+def awaits_gradient(tensor: torch.Tensor) -> bool:
+    return tensor.retains_grad or bool(tensor._backward_hooks)
+
+
+def mark_static_inputs(module: torch.fx.GraphModule, static: list[bool]) -> None:
+    """Tell AOTAutograd which inputs are parameters and buffers, in the way that Dynamo does."""
+    module.meta["dynamo_compile_id"] = None
+    module._param_name_to_source = {}  # type: ignore[assignment]
+    for node, is_static in zip(module.graph.find_nodes(op="placeholder"), static):
+        node._dynamo_source = None
+        if is_static:
+            node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}

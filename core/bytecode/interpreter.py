@@ -38,6 +38,7 @@ class Thread:
     handled: list[Variable] = attrs.Factory(lambda: [NONE])
     callers_exception: BaseException | None = attrs.Factory(sys.exception)
     generators: list[GeneratorVariable] = attrs.Factory(list)
+    unfinished: set[GeneratorVariable] = attrs.Factory(set)  # Those that may be suspended under a handler.
     models: dict[int, tuple[Model | None, object]] = attrs.Factory(dict)  # By the id of the callable.
     plugins_used: set[str | None] = attrs.Factory(set)
 

@@ -95,8 +95,7 @@ def require(t: Tracer, answer: SymNumberVariable, truth: bool, exception: Variab
     else:
         target = _torch.assert_scalar.default
         condition = formulas.node_of(t, answer if truth else numbers.apply(t, operator.not_, answer))
-    if t.recording.node_count in (t.paths.failed_at, *t.options.failed_checks):
-        t.paths.injected = answer
+    if t.paths.failure_at(t.recording.node_count, target) is not None:
         t.recording.node_count += 1
         assume(t, answer, not truth)
         return False

@@ -32,8 +32,7 @@ from ..errors import BranchMismatch, DataDependent, GraphFailed, Unsupported
 from ..heap import images
 from ..heap.identity import make_twins
 from ..heap.journal import Event, label_of
-from ..ir import assertions, metadata
-from ..ir.graph import Node
+from ..ir import metadata
 from ..ir.metadata import Storage
 from ..protocol import exceptions, numbers
 from ..recording import emit
@@ -155,10 +154,8 @@ def _trace_round(t: Tracer, f: Frame, template: Template, run: Callable[[], list
         try:
             paths = run()
         except exceptions.Raised:
-            if failed() and any(
-                _is_test(node) for node in subgraph._graph.walk() if node.serial > t.paths.failed_at
-            ):
-                raise GraphFailed("What follows the error depends on the data of an unknown round.") from None
+            if failed():
+                t.paths.require_no_work_after_failure(subgraph._graph)
             raise
         for obj, image in contents.items():
             # In the first round the program has the older object, which may have other names.
@@ -167,10 +164,6 @@ def _trace_round(t: Tracer, f: Frame, template: Template, run: Callable[[], list
         return paths
 
     return Round(trace_side(t, f, subgraph, action), operands)
-
-
-def _is_test(node: Node) -> bool:
-    return node.run is assertions.check or bool(node.writes)
 
 
 def _operand(t: Tracer, subgraph: Subgraph, leaf: Leaf, sizes: dict[Size, Any]) -> Variable:

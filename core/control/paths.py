@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
@@ -10,10 +9,13 @@ import attrs
 
 from ...variables import ObjectVariable, SymNumberVariable, TensorVariable, Variable
 from ...variables.containers import Run
+from ...variables.values import FALSE, NONE, TRUE
 from ..bytecode.decoder import Instruction
 from ..errors import GraphFailed
 from ..heap import reads
-from ..ir import modes
+from ..ir import assertions
+from ..ir.graph import Graph
+from ..locations import Location
 from ..protocol import exceptions
 from ..tensors import lists
 from . import branches, cases
@@ -40,13 +42,9 @@ class Paths:
     # Numbers read from a tensor before the instruction that needs their case. The int counts the writes.
     read_ahead: dict[tuple[TensorVariable, Instruction | None, int], SymNumberVariable] = attrs.Factory(dict)
     round_began: int = 0
-    injected: Variable | None = None  # The failure being replayed, once it has been reached.
-
-    @property
-    def failed_at(self) -> float:
-        """The serial of the node whose failure is being replayed."""
-        failure = self.t.options.failure
-        return failure[0] if failure else math.inf
+    # If it is a list, it gets what each instruction leaves on the stack, and None for an outside flag.
+    loaded: list[Variable | None] | None = None
+    failures_met: int = 0  # Of those being replayed.
 
     def expect_cases(self) -> None:
         self.by_cases[:] = [True]
@@ -55,23 +53,47 @@ class Paths:
         return branches.jump(self.t, f, test, value)
 
     def step(self, f: Frame, inst: Instruction) -> Instruction:
-        return cases.step(self.t, f, inst)
+        if self.loaded is None:
+            return cases.step(self.t, f, inst)
+        owner = f.stack[-1] if inst.name == "LOAD_ATTR" else None
+        following = cases.step(self.t, f, inst)
+        self.loaded += filter(None, f.stack[-2:])
+        is_from_outside = inst.name in ("LOAD_GLOBAL", "LOAD_DEREF") or (owner and owner.source)
+        if is_from_outside and f.stack[-1] in (TRUE, FALSE, NONE):  # These have no Source to tell by.
+            self.loaded.append(None)
+        return following
 
     def append(self, run: Run, item: Variable) -> None:
         run.samples.append(item)
         lists.append(self.t, run, item)
 
     def failure_watch(self) -> Callable[[], bool]:
-        """A function that says whether the failure being replayed has been reached since now."""
-        before = self.injected
-        return lambda: self.injected is not before
+        """A function that says whether a failure being replayed has been reached since now."""
+        before = self.failures_met
+        return lambda: self.failures_met != before
+
+    def failure_at(self, serial: int, target: object) -> Exception | None:
+        """The error of the node that is about to be added, if the call is traced again to follow it."""
+        for node, error in self.t.options.failures[self.failures_met :][:1]:
+            if node.serial == serial:
+                if _identify(node.target, node.location) != _identify(target, self.t.location()):
+                    raise GraphFailed("The call takes another way when it is traced again.")
+                self.failures_met += 1
+                return error
+        return None
 
     def replay_failure(self, serial: int, target: object) -> None:
-        """Called for each node while a call is traced again to find out what becomes of an error."""
-        assert self.t.options.failure is not None
-        failed, error = self.t.options.failure
-        if serial == failed:
-            self.injected = exception = reads.read_fixed(self.t, error)
-            raise exceptions.throw(self.t, cast(ObjectVariable, exception))
-        if serial > failed and target not in modes.SWITCHES and isinstance(self.injected, ObjectVariable):
-            raise GraphFailed("The program handles the error and goes on computing.")
+        if (error := self.failure_at(serial, target)) is not None:
+            raise exceptions.throw(self.t, cast(ObjectVariable, reads.read_fixed(self.t, error)))
+
+    def require_no_work_after_failure(self, body: Graph) -> None:
+        """A body that an error has left is not run again, so its handlers may not change tensors."""
+        failed = self.t.options.failures[self.failures_met - 1][0].serial
+        for node in body.walk():
+            if node.serial > failed and (node.writes or node.random or node.run is assertions.check):
+                raise GraphFailed("The program handles the error inside a loop, or the body of an op.")
+
+
+def _identify(target: object, location: Location | None) -> object:
+    places = location.outward() if location else ()
+    return getattr(target, "__name__", target), [(place.code.co_name, place.offset) for place in places]

@@ -23,7 +23,8 @@ from ...variables import (
 )
 from ...variables.choices import is_undecided
 from ...variables.values import tick
-from ..errors import BranchMismatch, SideEffect, Unsupported
+from ..errors import BranchMismatch, GraphFailed, SideEffect, Unsupported
+from ..heap.identity import storage_of
 from ..heap.journal import no_side_effects
 from ..ir import metadata
 from ..ir.graph import COND, Graph, Node, copy_nodes
@@ -100,6 +101,12 @@ def _as_body(t: Tracer, subgraph: Subgraph, what: str) -> Iterator[None]:
             yield
             if recording.modes is not modes:
                 raise SideEffect(f"{what} leaves grad mode or autocast changed.")
+        if failed():
+            raise GraphFailed("The program handles the error inside the body of an op.")
+    except exceptions.Raised:
+        if failed():
+            t.paths.require_no_work_after_failure(subgraph._graph)
+        raise
     finally:
         checks.forget_facts(t, facts)
         if not failed():
@@ -116,6 +123,9 @@ def is_made_in(subgraph: Subgraph, tensor: TensorVariable) -> bool:
             root.born >= subgraph._first_born
             and not root.ambiguous
             and root.node not in subgraph._graph.inputs
+            and not any(
+                root.storage is storage_of(like) for like in subgraph.operands if type(like) is TensorVariable
+            )
         )
     )
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -18,20 +19,37 @@ from torch.fx.node import map_aggregate, map_arg
 
 from .. import _torch
 from ..errors import UnsupportedOperation
+from ..heap.images import typed
 from ..ir import metadata, modes
 from ..ir.graph import Graph, Node, map_nodes
 from ..ir.metadata import TensorMeta
 from ..lower.fx import Lowering
+from ..process.quiet import quietly
 from ..runtime.executor import Executable
 from ..sizes.fakes import make_fake
 from ..sizes.shapes import Shapes
-from ..tensors import inference
 from . import recorder
 
 aten = torch.ops.aten
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 _LARGEST_SPELLED_CONSTANT = 256
 _SAVED_AS_THEY_ARE = "torch", "_operator", "math"
+
+
+_SYMBOLIC = torch.sym_int, torch.sym_float, torch.sym_max, torch.sym_min, torch.sym_not, torch.sym_sqrt
+
+
+def _on_tensors(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    return lambda *numbers: function(
+        *[torch.scalar_tensor(number, dtype=torch.float64) for number in numbers]
+    ).item()
+
+
+# A program may hold few of Python's own functions.
+_ON_TENSORS = {
+    name: _on_tensors(getattr(torch, {"fabs": "abs"}.get(name, name)))
+    for name in "exp log log2 log10 log1p sin cos tan tanh pow fabs isnan isinf isfinite".split()
+}
 
 
 @attrs.frozen
@@ -112,7 +130,7 @@ class AtenLowering(Lowering):
         if target is operator.getitem and isinstance(args[0].meta["val"], tuple | list):
             return self._add(result, target, args, {}, args[0].meta["val"][args[1]])
         if target in modes.SWITCHES:
-            return self._switch(result, node, args)
+            return self._add(result, target, args, {}, None)
         if (
             getattr(target, "namespace", "aten") not in ("aten", "prims")
             and isinstance(target, _torch.OpOverload)
@@ -121,6 +139,12 @@ class AtenLowering(Lowering):
             return self._add(
                 result, target, args, kwargs, self.example(node.value)
             )  # A custom op is already one operator.
+        if target is getattr and args[1] == "data":
+            return self._add(result, aten.detach.default, args[:1], {}, self.fresh(args[0].meta["val"]))
+        if target == "storage_offset":
+            return self._add(
+                result, aten.sym_storage_offset.default, args, {}, self.shapes.env.create_unbacked_symint()
+            )
         if target == "size" and len(args) == 2:
             target = aten.sym_size.int
         elif target is _torch.assert_scalar.default:
@@ -132,7 +156,27 @@ class AtenLowering(Lowering):
             for operand in node.inputs
         ) or not isinstance(node.value, (*_SYMBOLS, type, int)):
             return self._splice(result, node, args, kwargs)
-        return self._add(result, target, args, kwargs, target(*map_arg(args, lambda arg: arg.meta["val"])))
+        return self._arithmetic(result, node, target, args)
+
+    def _arithmetic(self, result: fx.Graph, node: Node, target: Any, args: Any) -> Any:
+        target = operator.abs if target is abs else target
+        if target is operator.pos:
+            return args[0]
+        if (
+            target in _torch.TrainingIRVerifier().allowed_builtin_ops()
+            or target in _SYMBOLIC
+            or target is aten.sym_size.int
+        ):
+            return self._add(result, target, args, {}, target(*map_arg(args, lambda arg: arg.meta["val"])))
+        name = getattr(target, "__name__", str(target))
+        if name not in _ON_TENSORS:
+            refusal = UnsupportedOperation(
+                f"An exported program cannot compute `{name}` of a number that varies.",
+                "Compute it on a tensor.",
+            )
+            refusal.location = node.location
+            raise refusal
+        return self._splice(result, attrs.evolve(node, target=_ON_TENSORS[name]), args, {})
 
     def _add(self, result: fx.Graph, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
         made = result.create_node("call_function", target, args, kwargs)
@@ -143,20 +187,13 @@ class AtenLowering(Lowering):
             made.meta["unbacked_bindings"] = bindings
         return made
 
-    def _switch(self, result: fx.Graph, node: Node, args: Any) -> fx.Node:
-        if node.target is modes.enter_inference:
-            return self._add(result, modes.set_grad, (not args[0],), {}, None)
-        if node.target is modes.exit_inference:
-            return self._add(result, modes.set_grad, (node.args[0].modes.grad,), {}, None)
-        return self._add(result, node.target, args, {}, None)
-
     def _splice(self, result: fx.Graph, node: Node, args: Any, kwargs: Any) -> Any:
         operands: list[fx.Node] = []
         key: list[Any] = [node.target, node.modes, *kwargs]
 
         def slot(arg: Any) -> Any:
             if not isinstance(arg, fx.Node):
-                key.append((type(arg), arg) if getattr(arg, "__hash__", None) else object())
+                key.append(typed(arg) if getattr(arg, "__hash__", None) else object())
                 return arg
             if arg not in operands:
                 operands.append(arg)
@@ -202,7 +239,7 @@ class AtenLowering(Lowering):
         env = self.shapes.env
         try:
             with (
-                inference.quietly(),
+                quietly(),
                 contextlib.nullcontext() if self.shapes.has_unbacked else env.suppress_guards(),
                 self.shapes.inferring(),
                 node.modes.applied(),
@@ -227,12 +264,8 @@ class AtenLowering(Lowering):
     def _record(self, operation: Any, values: list[Any]) -> fx.Graph | None:
         quick = self.shapes.mode  # It has our quick rules, which the program's own mode must not.
         examples = [self.fresh(value, quick) for value in values]
-        quick.observing = True
-        try:
-            with quick:
-                graph = recorder.record(operation, examples)
-        finally:
-            quick.observing = False
+        with quick.observed():
+            graph = recorder.record(operation, examples)
         for node in graph.nodes if graph is not None else ():
             node.meta["val"] = _torch.tree_map(self.fresh, node.meta.get("val"))
         return graph
@@ -283,14 +316,7 @@ class AtenLowering(Lowering):
         values: dict[Node, Any],
         stack: tuple[Any, ...],
     ) -> Any:
-        def convert(arg: Any) -> Any:
-            return (
-                values[arg]
-                if type(arg) is Node
-                else self.attribute(root, result, arg.name, self._subgraph(arg, values, stack))
-            )
-
-        args, kwargs = map_nodes((node.args, node.kwargs or {}), convert)
+        args, kwargs = self.arguments(root, result, node, values, stack)
         if node.value is None:
             return self._add(result, node.target, args, kwargs, None)
         # The serializer cannot write a plain int among tensors, as a loop's first carries may hold.
@@ -303,7 +329,7 @@ class AtenLowering(Lowering):
                 getattr(root, str(arg.target)) if arg.op == "get_attr" else self.fresh(arg.meta["val"])
             ),
         )
-        with inference.quietly(), self.mode, node.modes.applied(), torch.no_grad():
+        with quietly(), self.mode, node.modes.applied(), torch.no_grad():
             value = node.function(*map_aggregate(examples, lambda arg: arg))
         return self._add(result, node.target, args, kwargs, value)
 
@@ -315,7 +341,7 @@ class AtenLowering(Lowering):
         tensor = self._add(result, aten.scalar_tensor.default, (value,), {"dtype": torch.int64}, example)
         return self._add(result, aten.item.default, (tensor,), {}, self.shapes.env.create_unbacked_symint())
 
-    def _subgraph(self, graph: Graph, values: dict[Node, Any], stack: tuple[Any, ...]) -> fx.GraphModule:
+    def subgraph(self, graph: Graph, values: dict[Node, Any], stack: tuple[Any, ...]) -> fx.GraphModule:
         root, result, inner = torch.nn.Module(), fx.Graph(), {}
         for index, parameter in enumerate(graph.inputs):
             inner[parameter] = self.placeholder(result, parameter, f"arg{index}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -32,6 +32,7 @@ from ..tensors import inputs
 from ..tracer import Tracer
 from ..tracing import Traced
 from .aten import AtenLowering
+from .regions import nest_regions
 
 _ORDER = InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR, InputKind.USER_INPUT
 _NUMBER_ARGUMENTS = {
@@ -48,6 +49,7 @@ def export(
         _write_rebound_buffers(traced.tracer)
         whole = Whole.of(fn, args, kwargs, traced)
         whole.results[:] = fit_graph(traced.tracer, whole.results)
+        nest_regions(traced.tracer.recording.root, traced.tracer.recording.modes)
         _assert_conditions(traced.tracer)
         return _Builder(fn, whole).program((args, kwargs))
 
@@ -75,10 +77,24 @@ def _write_rebound_buffers(t: Tracer) -> None:
                     and type(new) is TensorVariable
                     and str(inputs.meta_of(t, old)) == str(inputs.meta_of(t, new))
                 ):
-                    writes.append((old, calls.call_method(t, calls.call_method(t, new, "detach"), "clone")))
+                    writes.append((old, calls.call_method(t, new, "clone")))
                     del table.changes[name]  # type: ignore[union-attr]
     for old, new in writes:
-        calls.call_method(t, old, "copy_", new)
+        calls.call_method(t, _set_aside(t, old), "copy_", new)
+
+
+def _set_aside(t: Tracer, buffer: TensorVariable) -> TensorVariable:
+    """Give the program a copy, which it may return or save for the backward. Gives the buffer itself."""
+    root, known = t.recording.root, t.recording.inputs
+    place = next(place for place, (*_, real) in enumerate(known) if real is buffer.real)
+    copy, source, real = known[place]
+    node = root.inputs[root.inputs.index(copy)] = Node(root, value=copy.value)
+    known[place] = node, source, real
+    copy.target, copy.args, copy.inputs, copy.pure = "clone", (node,), [node], True
+    copy.modes, copy.location = t.recording.modes, t.last_location
+    root.nodes.insert(0, copy)
+    t.inference.evaluator = None
+    return inputs.new_tensor(node, cast(TensorMeta, node.value))
 
 
 def _assert_conditions(t: Tracer) -> None:
@@ -216,7 +232,7 @@ class _Builder:
             if t.recording.switched_modes
             else set()
         )
-        if switches - {modes.enter_autocast, modes.exit_autocast}:
+        if modes.set_grad in switches:
             module, signature = _torch.replace_set_grad_with_hop_pass(module, signature)
         if modes.enter_autocast in switches:
             module, signature = _torch.replace_autocast_with_hop_pass(module, signature)

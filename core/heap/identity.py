@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NoReturn
 
-from ...variables import TensorVariable, TupleVariable, Variable
+from ...variables import TensorVariable, TupleVariable, UnknownVariable, Variable
 from ...variables.choices import Cases, NeedsCase
 from ..errors import DataDependent
+from ..ir.metadata import Storage
 
 
 def require_known_identity(value: Variable) -> None:
+    if isinstance(value, UnknownVariable):
+        raise value.refusal
     if isinstance(value, TensorVariable) and value.ambiguous:
         ask_which(value, "Which object this tensor is depends on the branch that runs.", "Clone it first.")
     if isinstance(value, TupleVariable) and (cases := value.cases) is not None:
@@ -46,7 +49,14 @@ def twins_of(tensor: TensorVariable) -> list[TensorVariable]:
 
 def require_known_class(value: Variable) -> None:
     """A tensor that may be a Parameter or a plain one is otherwise traced as the plain one."""
+    if isinstance(value, UnknownVariable):
+        raise value.refusal
     if isinstance(value, TensorVariable) and any(
         object.__getattribute__(twin, "cls") is not value.cls for twin in value.twins if value.ambiguous
     ):
         require_known_identity(value)
+
+
+def storage_of(tensor: Variable) -> Storage | None:
+    """It asks for no case. None for an outside tensor that has not been used."""
+    return object.__getattribute__(tensor, "storage")  # type: ignore[no-any-return]

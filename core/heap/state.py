@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import torch
@@ -11,6 +11,9 @@ import torch
 from ...variables import ClassVariable, ConstDictVariable, ObjectVariable, Source, Variable
 from ...variables.values import IdVariable
 from ..ir.guards import Row, TensorRow, Test, equality_for
+
+if TYPE_CHECKING:
+    from .arrays import Shared
 
 
 @attrs.define(eq=False)
@@ -27,6 +30,8 @@ class Heap:
     identified: set[Variable] = attrs.Factory(set)  # Those whose `id` or default hash has been taken.
     addressed: list[Variable] = attrs.Factory(list)  # Kept, so that no later Variable takes their address.
     tuples_as_keys: dict[int, tuple[object, Variable]] = attrs.Factory(dict)
+    locks: dict[ObjectVariable, None] = attrs.Factory(dict)  # The outside ones that are acquired.
+    shared_arrays: list[Shared] = attrs.Factory(list)
     final_checks: list[Callable[[], None]] = attrs.Factory(list)
     knowledge: dict[tuple[object, Variable], object] = attrs.Factory(dict)
     private: list[ObjectVariable] = attrs.Factory(list)  # Containers that only a model holds.

@@ -38,7 +38,9 @@ class Storage:
     """What the tensors that may share memory have in common."""
 
     constant: bool = False
-    views: list[Any] | None = None
+    views: list[tuple[Any, bool]] | None = (
+        None  # Those with no history, each with the grad mode it was made in.
+    )
     written: bool = False
 
 
@@ -77,3 +79,14 @@ def contiguous_strides(shape: Any) -> tuple[Any, ...]:
 
 def numel(meta: TensorMeta) -> Any:
     return math.prod(meta.shape)
+
+
+def strides_in_order(shape: Any, order: list[int]) -> tuple[Any, ...]:
+    """Those of a dense tensor whose axes lie in memory in this order, the outermost first."""
+    strides = dict(zip(order, contiguous_strides([shape[axis] for axis in order])))
+    return tuple(strides[axis] for axis in range(len(shape)))
+
+
+def order_of(meta: TensorMeta) -> list[int]:
+    """For static strides."""
+    return sorted(range(len(meta.shape)), key=lambda axis: (-meta.strides[axis], meta.shape[axis] == 1))

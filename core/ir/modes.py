@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -51,11 +51,22 @@ def _function_modes() -> tuple[Any, ...]:
     return tuple(mode.device if type(mode) is _torch.DeviceContext else type(mode) for mode in stack)
 
 
-def torch_modes() -> tuple[Any, ...]:
-    """All that can change what a tensor operation gives.
+class Ambient(NamedTuple):
+    """All of the caller's settings that can change what a tensor operation gives."""
 
-    It runs before every call, so the usual case is quick.
-    """
+    grad: bool
+    inference: bool
+    default_dtype: torch.dtype
+    autocast: Any
+    function_modes: Any
+    intercepted: Any  # By a dispatch mode, a transform or a JIT trace.
+    forward_ad: bool
+    cuda_device: int
+    kernels: tuple[bool, ...]  # Which may be chosen, on which strides and errors depend.
+
+
+def torch_modes() -> tuple[Any, ...]:
+    """The fields of Ambient. It runs before every call, so the usual case is quick."""
     return (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
@@ -63,6 +74,16 @@ def torch_modes() -> tuple[Any, ...]:
         _torch.is_any_autocast_enabled() and autocast_state(),
         _torch.len_torch_function_stack() and _function_modes(),
         _torch.len_torch_dispatch_stack() or _torch.are_functorch_transforms_active() or _torch.is_tracing(),
+        _torch.has_dual_level(),
+        _torch.current_cuda_device(),
+        (
+            _torch.uses_cudnn(),
+            _torch.uses_mkldnn(),
+            _torch.uses_flash_attention(),
+            _torch.uses_efficient_attention(),
+            _torch.uses_math_attention(),
+            _torch.uses_cudnn_attention(),
+        ),
     )
 
 
@@ -70,11 +91,15 @@ def torch_modes() -> tuple[Any, ...]:
 class Modes:
     """Interned, so that identity is equality."""
 
-    ambient: tuple[Any, ...]
+    ambient: Ambient
     grad: bool
     inference: bool
     autocast: tuple[tuple[str, torch.dtype, bool, bool], ...] = ()  # The regions that the trace has entered.
     attention: tuple[Any, ...] = ()
+
+    @property
+    def are_ambient(self) -> bool:
+        return (self.grad, self.inference) == self.ambient[:2] and not (self.autocast or self.attention)
 
     def changed(self, **changes: Any) -> Modes:
         return intern_modes(*attrs.astuple(attrs.evolve(self, **changes), recurse=False))

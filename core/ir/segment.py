@@ -50,3 +50,6 @@ class Segment:
     switches_modes: bool
     changed: frozenset[Source]  # The outside objects that a call may change.
     rebound: list[Rebound]
+    locks: list[int]  # The places in `given` of the locks that a call holds.
+    changes_inputs: bool  # In place, perhaps.
+    reshapes_inputs: bool

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
 
 from ...variables import TensorVariable
 from ...variables.sources import called
 from .. import _torch
-from ..ir.guards import HOLDS
+from ..errors import Unsupported
+from ..heap.identity import storage_of
+from ..ir.guards import EQUALS, HOLDS
 from ..sizes import formulas
 from ..tensors import inputs
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
+
+
+_SEE_OFFSETS = {"storage_offset", "as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"}
+
+
+def _offsets(*tensors: torch.Tensor) -> list[Any]:
+    return [tensor.storage_offset() for tensor in tensors]
 
 
 def prepare_for_compiler(t: Tracer) -> None:
@@ -25,12 +36,20 @@ def prepare_for_compiler(t: Tracer) -> None:
     written = [
         cast(TensorVariable, v)
         for v in t.heap.outside.values()
-        if issubclass(type(v), TensorVariable)
-        and getattr(object.__getattribute__(v, "storage"), "written", False)
+        if issubclass(type(v), TensorVariable) and getattr(storage_of(v), "written", False)
     ]
     for tensor in written if t.shapes is not None and t.shapes.sources else ():
         inputs.require_unshared(t, tensor, "is written in place by a graph with dynamic shapes")
     if written:
         inputs.guard_sharing(t)
+    if any(getattr(node.target, "__name__", node.target) in _SEE_OFFSETS for node in t.recording.root.walk()):
+        rows = t.guards.tensors
+        t.guards.add(
+            called(_offsets, *[row.source for row, _ in rows]), EQUALS, _offsets(*[real for _, real in rows])
+        )
+    if t.recording.modes.ambient.forward_ad:
+        raise Unsupported(
+            "A compiled graph is called under forward-mode differentiation.", 'Use backend="eager".'
+        )
     settings = _torch.GlobalStateGuard()
     t.guards.add(called(settings.check), HOLDS)

@@ -17,6 +17,7 @@ from .. import _torch
 from ..ir.graph import Graph, Node, map_nodes
 from ..ir.metadata import TensorMeta
 from ..locations import Location
+from ..process import signals
 from ..sizes.fakes import make_fake
 
 _LITERALS = (
@@ -106,6 +107,7 @@ class Lowering:
         enclosing: tuple[Any, ...],
     ) -> list[Any]:
         for node in graph.live_nodes():
+            signals.deliver()
             name = identifier(
                 node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "call")
             )
@@ -128,14 +130,7 @@ class Lowering:
         values: dict[Node, Any],
         stack: tuple[Any, ...],
     ) -> Any:
-        def convert(arg: Any) -> Any:
-            return (
-                values[arg]
-                if type(arg) is Node
-                else self.attribute(root, result, arg.name, self.module(arg, stack))
-            )
-
-        args, kwargs = self.literals(root, result, map_nodes((node.args, node.kwargs or {}), convert))
+        args, kwargs = self.literals(root, result, self.arguments(root, result, node, values, stack))
         made = result.create_node(
             "call_method" if isinstance(node.target, str) else "call_function",
             node.target or "",
@@ -144,6 +139,24 @@ class Lowering:
         )
         made.meta[self.value_key] = self.example(node.value)
         return made
+
+    def arguments(
+        self,
+        root: torch.nn.Module,
+        result: fx.Graph,
+        node: Node,
+        values: dict[Node, Any],
+        stack: tuple[Any, ...],
+    ) -> Any:
+        def convert(arg: Any) -> Any:
+            if type(arg) is Node:
+                return values[arg]
+            return self.attribute(root, result, arg.name, self.subgraph(arg, values, stack))
+
+        return map_nodes((node.args, node.kwargs or {}), convert)
+
+    def subgraph(self, graph: Graph, values: dict[Node, Any], stack: tuple[Any, ...]) -> fx.GraphModule:
+        return self.module(graph, stack)
 
     def attribute(self, root: torch.nn.Module, result: fx.Graph, name: str, value: Any) -> fx.Node:
         name = f"{name}_{next(self._numbers[root, name])}"

@@ -7,11 +7,12 @@ makes no difference to an input that every path uses.
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from ..control.outlets import is_stand_in
 from ..errors import Unsupported
 from ..ir.graph import COND, WHILE_LOOP, Graph, Node
+from ..ir.metadata import TensorMeta
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -70,3 +71,49 @@ def _follow(graph: Graph, known: dict[Any, Any]) -> list[Reached]:
         else:
             known[node] = frozenset().union(*filter(None, map(of, node.inputs)))
     return list(map(of, graph.outputs))
+
+
+def history_of(root: Graph) -> list[frozenset[Node]]:
+    """For each output, the inputs and outputs that a gradient from it may reach on any path."""
+    marked = {*root.inputs, *[output for output in root.outputs if type(output) is Node]}
+    known: dict[object, frozenset[Node]] = {}  # By node, and by storage for what has been written into it.
+
+    def of(value: Any) -> frozenset[Node]:
+        if type(value) is not Node:
+            return frozenset()
+        written = known.get(value.storage, frozenset()) if value.storage else frozenset()
+        learns = getattr(value.value, "requires_grad", True)
+        found = known.get(value, frozenset()) | written
+        return found | {value} if learns and value in marked else found
+
+    for node in root.nodes:
+        reached = (
+            frozenset().union(*map(of, node.inputs))
+            if node.modes is None or node.modes.grad or node.bodies
+            else frozenset()
+        )
+        if getattr(node.value, "requires_grad", type(node.value) in (tuple, list)):
+            known[node] = reached
+        for target in node.writes:
+            known[target.storage or target] = known.get(target.storage or target, frozenset()) | reached
+    return list(map(of, root.outputs))
+
+
+def require_reachable(root: Graph) -> None:
+    """A compiler tracks only the gradients of inputs, and not of a leaf that the graph makes."""
+    if not any(
+        getattr(node.value, "requires_grad", False)
+        and cast(TensorMeta, node.value).is_leaf
+        and node.modes.grad
+        for node in root.nodes
+    ):
+        return
+    learning = {node for node in root.inputs if getattr(node.value, "requires_grad", False)}
+    for output, reached in zip(root.outputs, history_of(root)):
+        if getattr(getattr(output, "value", None), "requires_grad", False) and not reached & learning:
+            refusal = Unsupported(
+                "A result requires grad only through a tensor that is made in the call.",
+                'Make that outside, or use backend="eager".',
+            )
+            refusal.location = output.location
+            raise refusal

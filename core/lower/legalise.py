@@ -36,7 +36,7 @@ def legalise(t: Tracer) -> None:
     _legalise(t, recording.root)
     recording.modes = final
     if recording.switched_modes and any(node.target in (COND, WHILE_LOOP) for node in recording.root.nodes):
-        _switch_gradients(recording.root, final.ambient[0], final.grad)
+        _switch_gradients(recording.root, final.ambient.grad, final.grad)
 
 
 def _legalise(t: Tracer, graph: Graph) -> None:
@@ -125,7 +125,7 @@ def _pass_operands_apart(t: Tracer, node: Node) -> None:
         if type(operand) is not Node or operand.storage is None:
             continue
         if operand.storage in storages:
-            t.recording.modes = node.modes.changed(grad=True) if _learns(node) else node.modes
+            t.recording.modes = node.modes.changed(grad=True) if learns(node) else node.modes
             with adding_to(t, node.graph):
                 copies[operand] = lowered(t, calls.call_real(t, torch.clone, subgraphs.handle_of(operand)))
         storages.add(operand.storage)
@@ -138,8 +138,8 @@ def _correct(t: Tracer, node: Node) -> Sequence[Variable] | None:
     if isinstance(node.elsewhere, Exception):
         raise node.elsewhere
     graph, first = node.graph, t.recording.node_count
-    start, learns = len(graph.nodes), t.recording.switched_modes and _learns(node)
-    t.recording.modes = node.modes.changed(grad=True) if learns else node.modes
+    start, with_grad = len(graph.nodes), t.recording.switched_modes and learns(node)
+    t.recording.modes = node.modes.changed(grad=True) if with_grad else node.modes
     args, kwargs = map_nodes(
         (node.args, node.kwargs or {}),
         lambda part: subgraphs.handle_of(part) if type(part) is Node else subgraphs.view_of(part),
@@ -169,7 +169,7 @@ def _legalise_tail(t: Tracer, graph: Graph, start: int, results: Sequence[Variab
     return [subgraphs.handle_of(output) for output in outputs]
 
 
-def _learns(node: Node) -> bool:
+def learns(node: Node) -> bool:
     """Whether a branch or a loop gives something that requires grad, whatever the mode at its start."""
     results = node.value if node.target in (COND, WHILE_LOOP) and isinstance(node.value, tuple) else ()
     return not node.modes.inference and any(getattr(value, "requires_grad", False) for value in results)
@@ -182,7 +182,7 @@ def _switch_gradients(graph: Graph, first: bool, last: bool) -> None:
     nodes, graph.nodes = [node for node in graph.nodes if node.target is not modes.set_grad], []
     now: bool | None = first
     for node in *nodes, None:
-        wanted = last if node is None else node.modes.grad or _learns(node)
+        wanted = last if node is None else node.modes.grad or learns(node)
         if wanted != now and (node is None or node.target is not operator.getitem or not node.pure):
             like = node or next(reversed(nodes), Node(graph))
             graph.nodes.append(

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ...variables import ConstDictVariable, ListVariable, ObjectVariable, Source, Variable
+from ...variables import ConstDictVariable, ListVariable, ObjectVariable, Variable
 from ...variables.values import ABSENT, UNREAD
 from ..heap.journal import Rebinding
 from ..heap.writes import tensors_in
@@ -40,10 +40,11 @@ def early_writes(t: Tracer, builder: Builder) -> list[Rebound]:
         store = (
             dict_base(container).__setitem__ if isinstance(container, ConstDictVariable) else list.__setitem__
         )
-        builder.given.append((cast(Source, container.source), container.real))
         values = [(write.serial, write.nodes) for write in writes]
         found.append(
-            Rebound(len(builder.given) - 1, key, store, places if first.cls is tuple else places[0], values)
+            Rebound(
+                builder.place_of(container), key, store, places if first.cls is tuple else places[0], values
+            )
         )
     return found
 

@@ -7,7 +7,7 @@ import contextlib
 import copy
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any, cast
 
 from ...variables import (
@@ -28,6 +28,7 @@ from ...variables import (
     SymNumberVariable,
     TensorVariable,
     TupleVariable,
+    UnknownVariable,
     UserFunctionVariable,
     Variable,
     ViewVariable,
@@ -38,7 +39,7 @@ from ...variables.sources import PINNED
 from ...variables.values import ABSENT, NONE, IdVariable
 from ..bytecode import frames
 from ..errors import UnsupportedValue
-from ..heap import images, reads
+from ..heap import arrays, images, reads
 from ..heap.writes import changed_slots
 from ..ir.graph import Node
 from ..protocol import attributes, classes, collections, dicts, exceptions, keys
@@ -54,14 +55,16 @@ if TYPE_CHECKING:
 class Builder(Writer):
     """Its code reads `out`, the graph's outputs, and `given`, outside values as they were before the call."""
 
-    def __init__(self, t: Tracer, outputs_inputs: bool = False) -> None:
+    def __init__(self, t: Tracer, outputs_inputs: bool = False, leaving: Collection[Variable] = ()) -> None:
         super().__init__()
         self.outputs_inputs = (
             outputs_inputs  # Even a tensor that is only passed through goes through the graph.
         )
         self.t = t
+        self.leaving = leaving  # The tensors that are known to leave the trace anyway.
         self.outputs: dict[Node, int] = {}
         self.given: list[tuple[Source, Any]] = []
+        self._arrays: list[Any] = []
         self._conditions: dict[tuple[Condition, ...], str] = {}
         self._named: dict[int, tuple[str, Variable]] = {}
         # A mutable object is made empty and filled later, which allows cycles. Keys are filled before dicts.
@@ -122,11 +125,12 @@ class Builder(Writer):
         return f"[{', '.join(map(spell, parts))}]"
 
     def _chosen(self, tensor: Any, result: str) -> str:
-        """A compiler's branch gives a copy, so an outside tensor that it passes on is put back."""
-        if tensor.source is not None:
-            return self.ref(tensor)
+        """A compiler's branch gives a copy of what it passes on. If the caller has that, it is put back."""
         cases = None if is_undecided(tensor) else tensor.cases
-        sides = [self._chosen(cases.given(truth), result) for truth in (True, False)] if cases else [result]
+        sides = [
+            self.ref(case) if case.source is not None or case in self.leaving else self._chosen(case, result)
+            for case in ((cases.if_true, cases.if_false) if cases else ())
+        ] or [result]
         return result if set(sides) == {result} else self._select(cases.test, *sides)  # type: ignore[union-attr]
 
     def _output(self, node: Node) -> str:
@@ -135,6 +139,18 @@ class Builder(Writer):
     def _given(self, source: Source, value: Any) -> str:
         self.given.append((source, value))
         return f"given[{len(self.given) - 1}]"
+
+    def tensors(self) -> dict[TensorVariable, None]:
+        """Those that the code refers to."""
+        named = [variable for _, variable in self._named.values()]
+        return dict.fromkeys(
+            cast(TensorVariable, part) for part in named if issubclass(type(part), TensorVariable)
+        )
+
+    def place_of(self, outside: ObjectVariable) -> int:
+        """Where in `given` a call finds an outside object."""
+        self._given(cast(Source, outside.source), outside.real)
+        return len(self.given) - 1
 
     def _express(self, variable: Variable) -> str:
         source = variable.source
@@ -158,6 +174,8 @@ class Builder(Writer):
             return self.literal(variable.value)
         if isinstance(variable, OpaqueVariable):
             return self._output(variable.node)
+        if isinstance(variable, UnknownVariable):
+            raise variable.refusal
         if isinstance(variable, SliceVariable):
             return f"slice({self.refs(variable.parts)})"
         assert isinstance(variable, ObjectVariable)
@@ -216,6 +234,8 @@ class Builder(Writer):
             self.flush()
             return self.call(maker, listed)
         if isinstance(variable, NativeVariable):
+            if cls.__module__ == "numpy":
+                self._require_own_memory(variable.value)
             return self.call(copy.copy, self.literal(variable.value))
         if isinstance(variable, ClassVariable):
             return self._create_class(variable)
@@ -236,6 +256,13 @@ class Builder(Writer):
                 getattr(dict if family == "dict" else OrderedDict, part), self.ref(variable.mapping)
             )
         return self._allocate(variable, classes.native_base(cls))
+
+    def _require_own_memory(self, array: Any) -> None:
+        """An array leaves as a copy."""
+        others = *self._arrays, *[shared.array for shared in self.t.heap.shared_arrays]
+        if any(arrays.overlap(array, other) for other in others):
+            raise arrays.refusal()
+        self._arrays.append(array)
 
     def _allocate(self, variable: ObjectVariable, base: Any) -> str:
         contents = ""

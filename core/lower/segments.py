@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from ...variables import TensorVariable
 from ..heap import aliases
+from ..heap.identity import storage_of
 from ..ir.segment import Effect, Segment
 from ..tracing import Traced
-from . import gradients
+from . import copies, gradients
 from .effects import Replay
 from .legalise import legalise
 from .prune import prune
@@ -25,6 +27,8 @@ def fit_graph(t: Tracer, outputs: list[Any]) -> list[Any]:
     if t.paths.forks or not t.options.eager:
         prune(root)
     if not t.options.eager:
+        copies.require_unseen_writes(t)
+        gradients.require_reachable(root)
         t.recording.sure_of_gradient = gradients.always_reached(t, root)
         legalise(t)
     return root.outputs
@@ -38,10 +42,13 @@ def segment_of(
     The nodes in `also` are kept as outputs would be, and the list is updated with what becomes of them.
     """
     t, recording = traced.tracer, traced.tracer.recording
-    builder = Builder(t, outputs_inputs=flat_result)
-    result = builder.ref(traced.result)
-    effects = Replay(builder).write()
-    if recording.modes.grad != recording.modes.ambient[0]:
+    builder = Builder(t, flat_result)
+    result, effects = builder.ref(traced.result), Replay(builder).write()
+    if t.paths.forks and not (t.options.eager or t.options.standalone or flat_result):
+        builder = Builder(t, leaving=builder.tensors())
+        result, effects = builder.ref(traced.result), Replay(builder).write()
+        copies.require_unshared_results(t, builder.tensors())
+    if recording.modes.grad != recording.modes.ambient.grad:
         effects.append(Effect(f"turn gradients {'on' if recording.modes.grad else 'off'}"))
     builder.lines.append(f"{'raise' if traced.raised else 'return'} {result}")
     outputs, count = fit_graph(t, [*builder.outputs, *(also or ())]), len(builder.outputs)
@@ -49,7 +56,8 @@ def segment_of(
     if also:
         also[:] = outputs[count:]
     aliases.guard_distinctness(t)
-    rebound = early_writes(t, builder) if t.options.eager and t.options.failure is None else []
+    rebound = early_writes(t, builder) if t.options.eager and not t.options.failures else []
+    locks = [builder.place_of(lock) for lock in t.heap.locks]
     segment = Segment(
         list(t.guards.rows),
         [row for row, _ in t.guards.tensors],
@@ -61,5 +69,20 @@ def segment_of(
         recording.switched_modes,
         frozenset(variable.source for variable in t.heap.mutated.values() if variable.source),
         rebound,
+        locks,
+        _may_change_inputs(t),
+        recording.reshapes_inputs,
     )
     return segment, [value for *_, value in (*builder.given, *recording.inputs)]
+
+
+def _may_change_inputs(t: Tracer) -> bool:
+    tensors = [variable for variable in t.heap.outside.values() if issubclass(type(variable), TensorVariable)]
+    return (
+        bool(t.recording.doubtful_writes)
+        or any(node.writes for node in t.recording.root.walk() if node.bodies)
+        or any(
+            id(tensor) in t.heap.mutated or getattr(storage_of(tensor), "written", False)
+            for tensor in tensors
+        )
+    )

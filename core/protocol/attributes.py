@@ -184,6 +184,10 @@ def _constant_get(t: Tracer, kind: ClassVariable, alias: ConstantVariable, name:
     return reads.read_fixed(t, getattr(alias.value, name)) if hasattr(alias.value, name) else None
 
 
+def _local_get(t: Tracer, kind: ClassVariable, local: ObjectVariable, name: str) -> Variable | None:
+    return reads.instance_dict(t, local) if name == "__dict__" else generic_get(t, kind, local, name)
+
+
 def _custom_get(t: Tracer, kind: ClassVariable, obj: Variable, name: str) -> Variable | None:
     method = lookup(t, kind.real, "__getattribute__")
     assert method is not None
@@ -197,7 +201,7 @@ _GETTERS: dict[type, Callable[..., Variable | None]] = {
     types.MethodType: _method_get,
     types.GenericAlias: _constant_get,
     types.UnionType: _constant_get,
-    threading.local: generic_get,
+    threading.local: _local_get,
 }
 
 

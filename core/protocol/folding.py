@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import types
 from collections import deque
 from collections.abc import Callable
@@ -26,9 +25,9 @@ from ...variables import (
 )
 from ...variables.values import BY_IDENTITY, BY_VALUE, FALSE, NONE, TRUE
 from ..errors import DataDependent, TraceError, UnsupportedValue
-from ..heap import reads
+from ..heap import arrays, reads
 from ..heap.journal import will_mutate
-from . import attributes, calls, classes, collections, dicts, exceptions, keys, numbers
+from . import attributes, calls, classes, collections, dicts, exceptions, growth, keys, numbers
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -36,7 +35,7 @@ if TYPE_CHECKING:
 _PLAIN = BY_VALUE | BY_IDENTITY
 _FORWARDED = """__index__ __int__ __float__ __complex__ __bool__ __str__ __repr__ __format__ __bytes__
     __len__ __iter__ __next__ __getitem__ __contains__ __call__ __hash__ __eq__ __ne__ __lt__ __le__ __gt__
-    __ge__ __round__ __trunc__ __floor__ __ceil__ __fspath__""".split()
+    __ge__ __round__ __trunc__ __floor__ __ceil__ __fspath__ __length_hint__""".split()
 # C functions test for these by their real type, which a proxy would not have.
 _UNPROXIED = "numpy", "_io", "decimal", "datetime", "array", "re"
 
@@ -61,8 +60,8 @@ def scalar(t: Tracer, variable: Variable) -> Any:
 
 
 def fold_constants(t: Tracer, function: Callable[..., Any], *values: Any) -> Variable:
-    if function in _GROWING and values[0].__class__ in (str, bytes) and values[1].__class__ is int:
-        t.check_size(len(values[0]) * values[1] // 64)
+    if id(function) in growth.SIZES:
+        t.check_size(growth.size_of_result(function, values))
     try:
         result = function(*values)
     except Exception as error:
@@ -70,9 +69,6 @@ def fold_constants(t: Tracer, function: Callable[..., Any], *values: Any) -> Var
     if result is True or result is False:
         return TRUE if result else FALSE
     return ConstantVariable(result) if type(result) in _PLAIN else Bridge(t).back(result)
-
-
-_GROWING = operator.mul, operator.imul
 
 
 def fold(
@@ -106,6 +102,8 @@ class Bridge:
         self.origins: dict[int, tuple[Any, Any]] = {}
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if id(function) in growth.SIZES:
+            self.t.check_size(growth.size_of_result(function, args))
         try:
             return function(*args, **kwargs)
         except _Escape as escape:
@@ -137,6 +135,8 @@ class Bridge:
         if isinstance(variable, NativeVariable):
             if isinstance(variable.value, bytearray) or cls.__module__ in ("_io", "numpy"):
                 will_mutate(t, variable)
+            if cls.__module__ == "numpy":
+                arrays.require_current(t, variable.value)
             return variable.value
         if isinstance(variable, ClassVariable) and (cls is type or not self.proxies):
             return variable.real

@@ -46,6 +46,8 @@ def resume(
     generator.started = generator.running = True
     t.thread.handled.append(generator.handled)
     frame.suspended = False
+    if not t.journal.checkpoints:
+        t.thread.unfinished.discard(generator)
     try:
         if thrown is None:
             frame.stack.append(sent)
@@ -68,6 +70,8 @@ def resume(
         generator.handled = t.thread.handled.pop()
     if not frame.suspended:
         generator.frame = None
+    elif frame.code.handler_at(frame.inst.offset):
+        t.thread.unfinished.add(generator)
     return result, not frame.suspended
 
 

@@ -15,6 +15,7 @@ from ...variables.values import ABSENT
 from ..errors import TraceError, Unsupported
 from ..heap import reads
 from ..ir.guards import IS
+from ..process import signals
 from . import attributes, dicts, exceptions, keys
 
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ def import_module(t: Tracer, name: str, package: str | None, names: Any, level: 
     if table.changes:
         raise Unsupported("An import follows a change to `sys.modules`.")
     try:
-        module = builtins.__import__(name, {"__package__": package}, None, names, level)
+        with t.budget.paused(), signals.holding(False):
+            module = builtins.__import__(name, {"__package__": package}, None, names, level)
     except TraceError:
         raise
     except ModuleNotFoundError as error:

@@ -19,7 +19,7 @@ from ..ir.graph import Node
 from ..ir.guards import IS, TYPE, equality_for
 from ..protocol import folding
 from ..sizes import formulas, shapes
-from . import operators
+from . import growth, operators
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -180,7 +180,9 @@ def decide(t: Tracer, number: SymNumberVariable) -> bool | SymNumberVariable:
 
 def _algebra(t: Tracer, function: Any, operands: tuple[Any, ...]) -> Any:
     """The result as a SymInt or SymBool, where sympy gives exactly what Python would."""
-    values = [part.symbolic if isinstance(part, SymNumberVariable) else part.value for part in operands]
+    values: list[Any] = [
+        part.symbolic if isinstance(part, SymNumberVariable) else part.value for part in operands
+    ]
     kinds = {part.cls for part in operands}
     if any(value is None for value in values):
         return None
@@ -194,9 +196,18 @@ def _algebra(t: Tracer, function: Any, operands: tuple[Any, ...]) -> Any:
         if function is operator.pow and type(values[1]) is int and 0 <= values[1] <= 8:
             return function(*values)
         if function in _DIVISIONS and getattr(operands[1], "hint", 0) is not None and values[1] != 0:
-            return function(*values)
+            number, divisor = values
+            if divisor > 0:
+                return function(number, divisor)
+            # torch's simplifications hold only for a positive divisor.
+            return -number // -divisor if function is operator.floordiv else -(-number % -divisor)
+    # The rest of `math` would fix a symbol by asking for its float.
+    is_known = (
+        function.__module__ != "math" or function in formulas.TRACEABLE or function in _NO_CHANGE_TO_AN_INT
+    )
     if (
         t.options.exporting
+        and is_known
         and bool not in kinds
         and all(getattr(part, "hint", 0) is not None for part in operands)
     ):
@@ -225,8 +236,11 @@ def apply(t: Tracer, function: Callable[..., Any], *operands: Variable) -> Varia
         return number
     if any(part.hint is None for part in symbols):
         return _at_run_time(t, function, parts)
+    values = [part.hint if isinstance(part, SymNumberVariable) else part.value for part in parts]
+    if id(function) in growth.SIZES:
+        t.check_size(growth.size_of_result(function, values))
     try:
-        hint = function(*[part.hint if isinstance(part, SymNumberVariable) else part.value for part in parts])
+        hint = function(*values)
     except Exception:
         hint = None
     if not symbols or type(hint) not in (int, float, bool):
@@ -260,6 +274,16 @@ def _at_run_time(t: Tracer, function: Callable[..., Any], parts: tuple[Any, ...]
         raise unknown from None
     if cls not in (int, float, bool):
         raise unknown
+    if function is operator.pow and _may_be_complex(*parts):
+        is_real = apply(t, operator.not_, apply(t, operator.lt, parts[0], ConstantVariable(0)))
+        formulas.require(t, formulas.node_of(t, is_real), "The base of a fractional power is negative")
     number = computed(t, formulas.follow_recipe(t, SymNumberVariable(cls, recipe=(function, parts))), cls)
     number.recipe = function, parts
     return number
+
+
+def _may_be_complex(base: Variable, exponent: Variable) -> bool:
+    is_whole = exponent.cls is not float or (
+        isinstance(exponent, ConstantVariable) and exponent.value.is_integer()
+    )
+    return not is_whole and not (isinstance(base, ConstantVariable) and base.value >= 0)

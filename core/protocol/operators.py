@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import types
+import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,7 @@ from ...variables.choices import NeedsCase
 from ...variables.sources import PINNED, called
 from ...variables.values import FALSE, TRUE, IdVariable
 from ..errors import DataDependent, Unsupported
+from ..heap import reads
 from ..heap.identity import require_known_identity
 from ..ir.guards import IS, IS_NOT
 from . import attributes, calls, classes, dicts, exceptions, folding, iteration, keys, numbers
@@ -264,6 +266,15 @@ def index(t: Tracer, value: Variable) -> Variable:
         if not issubclass(value.cls, int):
             raise exceptions.error(
                 t, TypeError, f"__index__ returned non-int (type {attributes.type_name(value)})"
+            )
+        if value.cls is not int and not isinstance(value, SymNumberVariable):
+            text = (
+                f"__index__ returned non-int (type {attributes.type_name(value)}).  The ability to return "
+                "an instance of a strict subclass of int is deprecated, and may be removed in a future "
+                "version of Python."
+            )
+            calls.call_real(
+                t, warnings.warn, ConstantVariable(text), reads.class_variable(t, DeprecationWarning)
             )
     if isinstance(value, SymNumberVariable):
         return value if value.cls is int else numbers.apply(t, int, value)

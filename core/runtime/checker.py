@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from typing import Any
 
@@ -13,6 +14,7 @@ from .. import _torch
 from ..ir import guards, metadata
 from ..ir.guards import Guard, TensorRow
 from ..ir.segment import Segment
+from ..process import collector
 from .guard_code import TENSORS_DIFFER, Evaluation, Fetch, GuardWriter
 from .watches import Watcher, dict_version
 
@@ -70,12 +72,18 @@ class Checker:
         self._watched, self._anchored = watcher.watched(), [source for source, _ in watcher.anchors]
         quick.__globals__["fall_back"] = weakref.WeakMethod(self._fall_back)
         self.fetch = quick
+        _watching.add(self)
         return inputs
 
     def _stop_watching(self) -> None:
         """This also lets go of every object that was watched."""
         self.fetch, self._watched = self._check_fully, []
         self._patience = self._calls_until_watching = min(2 * self._patience, _MOST_PATIENCE)
+
+    def release_if_stale(self) -> None:
+        """A watch may be all that still holds a module or a buffer which the program has replaced."""
+        if any(dict_version(mapping) != version for mapping, version, _ in self._watched):
+            self._stop_watching()
 
     def _check_fully(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._full is None:
@@ -113,6 +121,18 @@ class Checker:
         except Exception:
             old, new = "present", "missing"
         return Guard(self.rows[failed]), old, new
+
+
+_watching: weakref.WeakSet[Checker] = weakref.WeakSet()
+
+
+def _release_stale_watches() -> None:
+    with contextlib.suppress(RuntimeError):  # Another thread has begun to watch. The next collection will do.
+        for checker in list(_watching):
+            checker.release_if_stale()
+
+
+collector.before_full_collections(_release_stale_watches)
 
 
 def _row_for(row: TensorRow, values: Evaluation, masked: bool = True) -> TensorRow | str:

@@ -166,16 +166,14 @@ def failed_node(error: BaseException, graph: Graph) -> Node | None:
     return found
 
 
-def live_values(error: BaseException, graph: Graph) -> dict[int, Any]:
-    """What the nodes of `graph` had given, and the run still held, when `error` was raised. By serial."""
+def live_values(error: BaseException) -> dict[Node, Any]:
+    """What nodes had given, and the run still held, when `error` was raised."""
     values: dict[Node, Any] = {}
     for frame, _ in traceback.walk_tb(error.__traceback__):
         held = frame.f_locals
         if frame.f_code is Executable._interpret.__code__:
             values |= held.get("values", {})
         values |= {node: held[name] for node, name in frame.f_globals.get(_NAMES, {}).items() if name in held}
-    return {
-        node.serial: value
-        for node, value in values.items()
-        if node.graph is graph and node.target is not None
-    }
+    for graph in reversed(dict.fromkeys(node.graph for node in values)):  # The innermost first.
+        values |= {outer: values[inner] for outer, inner in graph.captured.items() if inner in values}
+    return {node: value for node, value in values.items() if node.target is not None}

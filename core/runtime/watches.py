@@ -8,6 +8,7 @@ the full check, so a watch can only save time.
 from __future__ import annotations
 
 import operator
+import sys
 import types
 import weakref
 from collections import OrderedDict
@@ -26,6 +27,9 @@ from .snapshots import Snapshot
 dict_version = _torch.dict_version
 CHANGED = "fall_back()(fn, args, kwargs)"  # The owner of the function supplies this name.
 
+# From 3.12 a version comes from a dict watcher, which torch lets sleep through `update` on an empty dict.
+_MISSES_FIRST_UPDATE = sys.version_info >= (3, 12)
+_VERSIONS_ARE_KEPT = sys.version_info[:3] != (3, 13, 0)  # There, setting an attribute wakes no watcher.
 _ALWAYS_THE_SAME = sources.ROOT, sources.PINNED, sources.GLOBALS, sources.CLASS_DICT
 _FRESH_EACH_TIME = sources.CALL, sources.FORMULA, sources.ARGUMENTS, sources.KEYWORDS
 _OF_THE_OBJECT = guards.IS, guards.IS_NOT, guards.NONE_OF, guards.EQUALS, guards.SAME_BITS
@@ -37,6 +41,7 @@ _OF_THE_CONTENTS = (
     guards.NOT_EMPTY,
     guards.LENGTH,
 )
+_STATE_TABLES = "_parameters", "_buffers"
 _NEVER_REASSIGNED = "__self__", "__func__", "__globals__"
 _OF_CODE = "__mro__", "__globals__"  # They live as long as the class or the function.
 # Holding one of these keeps nothing of the user's alive that the guards do not already.
@@ -59,6 +64,19 @@ def _is_light(value: Any) -> bool:
     return isinstance(value, _LIGHT) or (type(value) in (dict, OrderedDict, tuple) and not value)
 
 
+def _is_loose_data(source: Source, value: Any) -> bool:
+    """Whether it is a tensor, or a container of some, that is no module's parameter or buffer."""
+    if source.form in (sources.INSTANCE_DICT, sources.RAW_INSTANCE_DICT) or any(
+        step is not None and type(step.key) is str and step.key in _STATE_TABLES
+        for step in (source, source.base)
+    ):
+        return False
+    parts = value.values() if type(value) is dict else value if type(value) in (tuple, list) else [value]
+    return any(
+        issubclass(type(part), torch.Tensor) and type(part) is not torch.nn.Parameter for part in parts
+    )
+
+
 class Watcher(GuardWriter):
     """Checks the rows on one call, and meanwhile writes the function for the calls after it."""
 
@@ -76,8 +94,10 @@ class Watcher(GuardWriter):
 
     def _watch(self, source: Source) -> bool:
         mapping = self.values[source]
-        if not isinstance(mapping, dict) or source in self.volatile:
+        if not isinstance(mapping, dict) or source in self.volatile or not _VERSIONS_ARE_KEPT:
             return False
+        if _MISSES_FIRST_UPDATE and not dict.__len__(mapping):
+            self.empty.append(dict.keys(mapping))
         if id(mapping) not in self.dicts:
             self.dicts[id(mapping)] = mapping, dict_version(mapping), source
         return True
@@ -121,6 +141,8 @@ class Watcher(GuardWriter):
         its value.
         """
         value, form = self.values[source], source.form
+        if _is_loose_data(source, value):
+            return False
         if (
             source.base in self.held
             and form is not sources.CONTENTS

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from .. import _torch
 from ..ir.metadata import TensorMeta
+from .observation import Observation
 
 _ROOMY_STORAGE = 2**48
 
@@ -67,28 +69,34 @@ def observing_mode() -> Any:
     class ObservingMode(_torch.FakeTensorMode):  # type: ignore[misc]
         """Notes what the ATen operators beneath one of the program's operations do besides computing."""
 
-        written: set[int] = set()
-        random = False
-        observing = False
+        seen: Observation | None = None
+        depth = 0  # Above 0, an operator is part of another's fake implementation.
         quick = True
+
+        @contextlib.contextmanager
+        def observed(self) -> Iterator[Observation]:
+            self.seen = Observation()
+            try:
+                with self:
+                    yield self.seen
+            finally:
+                self.seen = None
 
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if func is torch.ops.prim.device.default and not self.in_kernel_invocation:
                 return getattr(args[0], "fake_device", None) or self.dispatch(func, types, args, kwargs)
             kwargs = kwargs or {}
-            if self.observing and isinstance(func, _torch.OpOverload):
-                positions, random = _behaviour(func)
-                self.random |= random
-                for index, name in positions:
-                    if name.startswith("running_") and any(arg is False for arg in args[3:6]):
-                        continue  # It is not training.
-                    given = args[index] if index < len(args) else kwargs.get(name)
-                    tensors = given if isinstance(given, list | tuple) else [given]
-                    self.written.update(
-                        _torch.storage_id(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)
-                    )
+            if self.seen is not None and isinstance(func, _torch.OpOverload):
+                self.seen.note(func, args, kwargs, outermost=not self.depth)
                 if self.quick and (result := shortcuts.answer(self, func, args, kwargs)) is not None:
                     return result
+            self.depth += 1
+            try:
+                return self._ask_torch(func, types, args, kwargs)
+            finally:
+                self.depth -= 1
+
+        def _ask_torch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
             if func is _torch.pack_padded_sequence.default:
                 raise NotImplementedError("torch's fake kernel gives the batch sizes a wrong dtype")
             if func is torch.ops.aten.convolution.default and self.shape_env is not None:
@@ -97,15 +105,3 @@ def observing_mode() -> Any:
             return self.dispatch(func, types, args, kwargs)
 
     return ObservingMode
-
-
-@functools.lru_cache(maxsize=4096)
-def _behaviour(op: Any) -> tuple[list[tuple[int, str]], bool]:
-    """The arguments that an operator may write, and whether its result is random."""
-    written = [
-        (index, argument.name)
-        for index, argument in enumerate(_torch.schema_of(op).arguments)
-        # The schemas of the batch norms do not admit to updating their statistics.
-        if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_")
-    ]
-    return written, torch.Tag.nondeterministic_seeded in op.tags

@@ -193,5 +193,9 @@ def check_assumptions(t: Tracer) -> None:
         for fact in [assumption.expr for assumption in assumptions]:
             if fact not in state.checked and state.is_bound(fact):
                 state.checked.add(fact)
-                node = emit(t, _torch.assert_scalar.default, node_for(t, fact), f"Expected {fact}")
-                node.run = assertions.holds
+                require(t, node_for(t, fact), f"Expected {fact}")
+
+
+def require(t: Tracer, condition: Any, message: str) -> None:
+    """Make the graph check something that the trace takes for granted."""
+    emit(t, _torch.assert_scalar.default, condition, message).run = assertions.holds

@@ -51,7 +51,7 @@ class ShapePolicy:
         declared = self.declared.get(id(tensor.real)) or (None,) * len(shape)
         if issubclass(tensor.cls, torch.nn.Parameter):
             before = shape
-        elif self.dynamic and not _is_buffer(tensor.source):
+        elif self.dynamic and not is_buffer(tensor.source):
             before = (None,) * len(shape)
         else:
             before = self.sizes.get(str(tensor.source), shape) if self.sizes else shape
@@ -90,6 +90,6 @@ def _is_passed_in(source: Source) -> bool:
     )
 
 
-def _is_buffer(source: Source | None) -> bool:
+def is_buffer(source: Source | None) -> bool:
     table = source.base if source else None
     return table is not None and type(table.key) is str and table.key == "_buffers"

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import re
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -85,11 +86,12 @@ class _NotedGuards(list[Any]):
     """The ShapeEnv's guards, with the place in the program that asked for each."""
 
     def __init__(self, shapes: Shapes) -> None:
-        self.shapes = shapes
+        self.shapes = weakref.ref(shapes)  # torch's caches keep a ShapeEnv alive.
 
     def append(self, guard: Any) -> None:
         super().append(guard)
-        self.shapes.guard_locations.append(self.shapes.t.location() if self.shapes.t else None)
+        if (shapes := self.shapes()) is not None:
+            shapes.guard_locations.append(shapes.t.location() if shapes.t else None)
 
 
 class Shapes:

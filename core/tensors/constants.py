@@ -12,8 +12,8 @@ import torch
 from ...variables import TensorVariable
 from ..ir.graph import Node
 from ..ir.metadata import TensorMeta
+from ..process.quiet import quietly
 from ..runtime.executor import run_node
-from .inference import quietly
 
 if TYPE_CHECKING:
     from ..tracer import Tracer

@@ -65,6 +65,8 @@ def meta_of(t: Tracer, tensor: TensorVariable) -> TensorMeta:
             ask_which(tensor, "A tensor that a branch chose may have been reshaped in place since.")
         _require_plain(tensor)
         meta = metadata.intern_static(metadata.fields_of(real))
+        if (before := t.options.before_failure.get(id(real))) is not None:
+            meta = shapes.changed(t, meta, requires_grad=before.requires_grad, is_leaf=before.is_leaf)
         if meta.layout is not torch.strided:
             t.guards.add(called(sparse_form, source), EQUALS, (*metadata.fields_of(real), 0))
             if real.dense_dim():
@@ -115,3 +117,9 @@ def require_unshared(t: Tracer, tensor: TensorVariable, why: str) -> None:
 def new_tensor(node: Node, meta: TensorMeta, storage: Storage | None = None) -> TensorVariable:
     node.value, node.storage = meta, storage
     return TensorVariable(torch.Tensor, node, meta, storage or Storage(node.constant))
+
+
+def require_no_views(t: Tracer, tensor: TensorVariable, why: str) -> None:
+    """Refuse if another input is a view of this one."""
+    if any(_torch.base_of(other) is tensor.real for _, other in t.guards.tensors):
+        require_unshared(t, tensor, why)

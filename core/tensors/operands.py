@@ -28,7 +28,7 @@ from ...variables import (
 )
 from ...variables.containers import Either, Part, Run
 from ..errors import DataDependent, UnsupportedValue
-from ..heap import reads
+from ..heap import arrays, reads
 from ..ir.graph import Node
 from ..protocol import collections, dicts, folding, keys, numbers, operators
 from ..recording import add_node, eager_only, emit, opaque_input
@@ -70,7 +70,7 @@ def is_long_or_unknown(sequence: ListVariable) -> bool:
 class Operands:
     """Lowers arguments to nodes and constants, and builds the memo's key in the same pass."""
 
-    __slots__ = ("fixed", "graph", "inputs", "key", "numbers", "symbolic", "t", "tensors")
+    __slots__ = ("arrays", "fixed", "floats", "graph", "inputs", "key", "numbers", "symbolic", "t", "tensors")
 
     def __init__(self, t: Tracer, function: Any = None) -> None:
         self.t, self.graph = t, t.recording.graph
@@ -79,6 +79,8 @@ class Operands:
         self.numbers: list[SymNumberVariable] = []
         self.inputs: list[Node] = []
         self.symbolic = False
+        self.floats: dict[Node, float | None] = {}
+        self.arrays: list[tuple[Any, Any]] = []  # Those of NumPy, each with a copy of it as it is now.
         self.fixed: dict[Variable, Any] = {}  # Run-time numbers whose value in this case has been needed.
 
     def lower(self, value: Any) -> Any:
@@ -124,6 +126,8 @@ class Operands:
         self.key.append(number.cls if number.symbolic is None else (number.symbolic.node.expr,))
         self.inputs.append(node)
         self.numbers.append(number)
+        if node.value is float:
+            self.floats[node] = number.hint
         self.symbolic = True
         return node
 
@@ -145,12 +149,11 @@ class Operands:
             self.key += dict, *value.entries
             return {key: self.lower(item) for key, item in dicts.pairs(t, value)}
         if isinstance(value, NativeVariable) and hasattr(value.value, "__array_interface__"):
-            array = value.value.copy()
-            value.value.flags.writeable = (
-                False  # A tensor may share its memory, which the copy would not show.
-            )
+            arrays.require_current(t, value.value)
+            array = value.value.copy(order="K")
+            self.arrays.append((value.value, array))
             self.key += array.shape, array.strides, array.dtype.str
-            node = emit(t, type(array).copy, array, value=array)
+            node = emit(t, arrays.maker_of(array), value=array)
             node.constant = True
         elif (
             isinstance(value, ObjectVariable)
@@ -158,6 +161,8 @@ class Operands:
             and issubclass(value.cls, torch.Generator)
         ):
             self.key.append(value.cls)
+            reason = f"A graph for a compiler cannot take the generator `{value.source}`."
+            eager_only(t, UnsupportedValue(reason, 'Draw outside, or use backend="eager".'))
             node = t.recording.graph.local(opaque_input(t, value))
         else:
             raise NotAnOperand(f"A {value.cls.__name__} is passed to a tensor operation.")

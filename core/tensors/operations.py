@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 import os
@@ -19,23 +20,23 @@ from ...variables import (
     TupleVariable,
     Variable,
 )
-from ...variables.sources import ATTRIBUTE, Source
+from ...variables.sources import ATTRIBUTE, Source, called
 from ...variables.values import NONE, NOT_IMPLEMENTED
-from .. import _torch
 from ..errors import DataDependent, LimitExceeded, SideEffect, UnsupportedOperation
+from ..heap import arrays
 from ..heap.identity import ask_which, twins_of
 from ..heap.journal import will_mutate
 from ..ir.graph import Graph, Node
-from ..ir.guards import IS
+from ..ir.guards import EQUALS, IS
 from ..ir.metadata import Storage, TensorMeta
 from ..limits import limits
 from ..protocol import collections, exceptions, folding, numbers
 from ..recording import add_node, adding_to, eager_only, emit
 from ..sizes import formulas, shapes
-from . import inference, inputs, lists
-from .inference import Outcome, Result, Several
+from . import filters, inference, inputs, lists
 from .inputs import new_tensor
 from .operands import Operands, RunTimeOperand, call_node
+from .outcomes import Call, Outcome, Result, Several, check_form, essence, form_of, in_order
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -91,20 +92,35 @@ def call_operation(
     node.random = outcome.random
     node.constant = (
         not operands.symbolic
-        and not outcome.random
+        and not (outcome.random or outcome.foreign)
         and t.recording.graph is t.recording.root
         and _all_constant(operands)
     )
     if outcome.writes or outcome.updates:
         _apply_writes(t, node, outcome, operands, tensors)
+    if outcome.eager_only is not None:
+        eager_only(t, copy.copy(outcome.eager_only))
+    if outcome.by_interval:
+        _guard_intervals(t, operands)
+    if t.recording.own_filters:
+        filters.apply_to(t, node)
     if outcome.sampled:
-        check = emit(t, inference.check_form, node, inference.form_of(result))
+        check = emit(t, check_form, node, form_of(result))
         node.constant = check.constant = False
         node.elsewhere = outcome.sampled
     variable = _wrap(t, node, result, tensors, outcome.repeatable)
+    if operands.arrays and isinstance(variable, TensorVariable):
+        arrays.note_tensor(t, function, variable, *operands.arrays[0])
     if operands.symbolic or not outcome.repeatable:
         formulas.check_assumptions(t)
     return variable
+
+
+def _guard_intervals(t: Tracer, operands: Operands) -> None:
+    for number in operands.numbers:
+        if type(number.hint) is float:
+            source = called(inference.interval_of, formulas.source_of(t, number))
+            t.guards.add(source, EQUALS, inference.interval_of(number.hint))
 
 
 def _with_constants(arg: Variable, fixed: dict[Variable, Any]) -> Variable:
@@ -152,7 +168,7 @@ def _call_on_list(
         random = any(node.random for node in t.recording.graph.nodes)
     node, meta = call_node(t, target or function, *args, kwargs=kwargs), lists.widened(t, metas)
     node.random = random
-    emit(t, inference.check_form, node, inference.form_of(Result(meta)))
+    emit(t, check_form, node, form_of(Result(meta)))
     return new_tensor(node, shapes.of(t).bind_sizes(node, meta))
 
 
@@ -161,11 +177,8 @@ def note_write(t: Tracer, tensor: TensorVariable) -> None:
     tensor.storage.written = True
     t.recording.written.append(tensor)
     root = tensor.base or tensor
-    if root.ambiguous and any(twin.source is not None for twin in twins_of(root)):
-        hint = 'Clone it first, or use backend="eager".'
-        eager_only(
-            t, SideEffect("A tensor that a branch chose, perhaps an input, is written in place.", hint)
-        )
+    if root.twins or root.ambiguous:
+        t.recording.doubtful_writes.append((t.recording.node_count, root, t.location()))
 
 
 def _all_constant(operands: Operands) -> bool:
@@ -178,11 +191,11 @@ def _all_constant(operands: Operands) -> bool:
 def _work_out(
     t: Tracer, function: Any, args: Any, kwargs: Any, operands: Operands, memo: dict[Any, Any], key: Any
 ) -> Outcome:
+    t.check_progress()
     started = time.perf_counter()
     name = getattr(function, "__name__", str(function))
-    call = inference.Call(
-        function, args, kwargs, {node: tensor.meta for node, tensor in operands.tensors.items()}, name
-    )
+    metas = {node: tensor.meta for node, tensor in operands.tensors.items()}
+    call = Call(function, args, kwargs, metas, name, operands.floats)
     try:
         outcome = inference.infer(t, call, operands.symbolic)
     except exceptions.Raised:
@@ -201,27 +214,27 @@ def _work_out(
         raise LimitExceeded(
             f"The program ran past limits.distinct_operations ({limits.distinct_operations:,})."
         )
-    if outcome.repeatable and not (
-        t.recording.in_subgraph and operands.symbolic and shapes.of(t).has_unbacked
+    if (
+        outcome.repeatable
+        and not outcome.by_interval
+        and not (t.recording.in_subgraph and operands.symbolic and shapes.of(t).has_unbacked)
     ):
         if len(memo) >= _MOST_OUTCOMES and memo is _memo:
             memo.clear()
         # A custom op's fake implementation can be replaced, so what it said is kept for one capture only.
-        if memo is not _memo or not isinstance(function, _torch.OperatorBase | _torch.OpOverloadPacket):
+        if memo is not _memo or not outcome.foreign:
             memo[key] = outcome
     return outcome
 
 
-def _compare_with_fresh_run(t: Tracer, call: inference.Call, outcome: Outcome) -> None:
+def _compare_with_fresh_run(t: Tracer, call: Call, outcome: Outcome) -> None:
     mode = shapes.of(t).mode
     mode.quick = False
     try:
         fresh = inference.infer(t, call, symbolic=False)
     finally:
         mode.quick = True
-    assert inference.essence(fresh) == inference.essence(outcome), (
-        f"`{call.name}` gives {fresh}, but the memo has {outcome}"
-    )
+    assert essence(fresh) == essence(outcome), f"`{call.name}` gives {fresh}, but the memo has {outcome}"
 
 
 def _fix_symbols(t: Tracer, operands: Operands) -> bool:
@@ -261,25 +274,37 @@ def _sequence(cls: type, items: list[Variable]) -> Variable:
 def _apply_writes(
     t: Tracer, node: Node, outcome: Outcome, operands: Operands, tensors: list[TensorVariable]
 ) -> None:
-    node.writes = tuple(list(operands.tensors)[index] for index in outcome.writes)
+    changed = dict.fromkeys([*outcome.writes, *[index for index, _ in outcome.updates]])
+    node.writes = tuple(list(operands.tensors)[index] for index in changed)
     for index in outcome.writes:
         storage = tensors[index].storage
         storage.constant = storage.constant and node.constant
         note_write(t, tensors[index])
     for index, meta in outcome.updates:
-        tensor = tensors[index]
-        gained_history = meta.requires_grad and not meta.is_leaf and not tensor.meta.requires_grad
+        tensor, learned = tensors[index], tensors[index].meta.requires_grad
         set_meta(t, tensor, meta)
-        if gained_history:
-            root = tensor.base or tensor
-            if root.source is not None:
-                # It would spread to any other input that is a view of the same tensor.
-                why = "comes to require grad in place"
-                t.heap.final_checks.append(functools.partial(inputs.require_unshared, t, root, why))
-                t.heap.final_checks.append(functools.partial(inputs.guard_sharing, t))
-            for other in root, *[view for view in tensor.storage.views or () if view.base is root]:
-                if not other.meta.requires_grad:
-                    set_meta(t, other, shapes.changed(t, other.meta, requires_grad=True, is_leaf=False))
+        if meta.requires_grad != learned:
+            _spread_requires_grad(t, tensor)
+
+
+def _spread_requires_grad(t: Tracer, tensor: TensorVariable) -> None:
+    """Whether a view requires grad follows from its base, also after it has been taken."""
+    by_history = not tensor.meta.is_leaf
+    root = (by_history and tensor.base) or tensor
+    if root.source is not None:
+        # It would spread to any other input that is a view of the same tensor.
+        check = inputs.require_unshared if by_history else inputs.require_no_views
+        t.heap.final_checks.append(functools.partial(check, t, root, "changes whether it requires grad"))
+        t.heap.final_checks.append(functools.partial(inputs.guard_sharing, t))
+        if not by_history:
+            reason = f"The call changes whether `{root.source}` requires grad, which a compiled graph cannot."
+            eager_only(t, SideEffect(reason, 'Do it outside, or use backend="eager".'))
+    views = [(view, tracked) for view, tracked in tensor.storage.views or () if view.base is root]
+    for other, tracked in (root, True), *views:
+        if other is not tensor and by_history and tracked:
+            set_meta(t, other, shapes.changed(t, other.meta, requires_grad=True, is_leaf=False))
+        elif other is not tensor:
+            set_meta(t, other, shapes.changed(t, other.meta, requires_grad=True, vague=True))
 
 
 def set_meta(t: Tracer, tensor: TensorVariable, meta: TensorMeta) -> None:
@@ -293,6 +318,8 @@ def set_meta(t: Tracer, tensor: TensorVariable, meta: TensorMeta) -> None:
         if reshaped:
             raise SideEffect(f"{seal.what} reshapes, in place, a tensor that was made outside it.")
         meta = lists.widened(t, [meta, tensor.meta], vague=True)
+    if tensor.source is not None and (reshaped or str(meta.strides) != str(tensor.meta.strides)):
+        t.recording.reshapes_inputs = True
     for twin in twins_of(tensor) if tensor.twins else ():
         if twin.meta is not None and (twin.ambiguous or tensor.ambiguous):
             learns = meta.requires_grad or twin.meta.requires_grad
@@ -306,11 +333,18 @@ def set_meta(t: Tracer, tensor: TensorVariable, meta: TensorMeta) -> None:
     tensor.meta = meta
 
 
+def _as_it_is(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+    return tensor
+
+
 def _wrap(t: Tracer, node: Node, result: Any, tensors: list[TensorVariable], repeatable: bool) -> Variable:
     if type(result) is Result:
         meta = result.meta if repeatable else shapes.of(t).bind_sizes(node, result.meta)
         if result.shares_with is None and result.same_as is None:
             node.value = meta
+            if result.order is not None:
+                node, made = emit(t, in_order, node, result.order, value=meta), node
+                node.run, node.constant = _as_it_is, made.constant
             return TensorVariable(torch.Tensor, node, meta, Storage(node.constant))
         origin = tensors[(result.shares_with or 0) if result.same_as is None else result.same_as]
         node.storage = node.graph.local(origin.node).storage = origin.storage
@@ -326,9 +360,9 @@ def _wrap(t: Tracer, node: Node, result: Any, tensors: list[TensorVariable], rep
         view.ambiguous = result.same_as is not None
         if result.is_view:
             view.base = origin.base or origin
-            if not meta.requires_grad and t.recording.modes.grad:
+            if not meta.requires_grad or meta.is_leaf:
                 origin.storage.views = origin.storage.views or []
-                origin.storage.views.append(view)
+                origin.storage.views.append((view, t.recording.modes.grad))
         return view
     if type(result) is Several:
         items, parts = [], []

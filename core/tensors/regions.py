@@ -9,6 +9,7 @@ import torch
 from ..errors import SideEffect, Unsupported
 from ..ir.graph import Node
 from ..ir.modes import (
+    Ambient,
     AttentionKernels,
     Modes,
     enter_autocast,
@@ -25,19 +26,19 @@ if TYPE_CHECKING:
 
 
 def current_modes() -> Modes:
-    ambient = torch_modes()
-    for mode in ambient[4] or ():
+    ambient = Ambient(*torch_modes())
+    for mode in ambient.function_modes or ():
         if not isinstance(mode, torch.device):
             raise Unsupported(
                 f"The call is made under the TorchFunctionMode {mode.__name__}.",
                 "Enter it inside the traced function.",
             )
-    if ambient[5]:
+    if ambient.intercepted:
         raise Unsupported(
             "The call is made under a dispatch mode, a torch.func transform or a JIT trace.",
             "Call the plain function there.",
         )
-    return intern_modes(ambient, ambient[0], ambient[1], (), ())
+    return intern_modes(ambient, ambient.grad, ambient.inference, (), ())
 
 
 def switch_grad(t: Tracer, enabled: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import threading
 from collections.abc import Callable
@@ -11,8 +12,10 @@ import torch
 from torch.autograd import Function
 
 from ... import pytree
+from ...core import _torch
 from ...core import plugin_api as api
-from .carries import batching
+from ..batching import batching
+from . import late_backward
 
 # It is written in Python up to torch 2.13, and in C after.
 _APPLY = getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"])
@@ -101,6 +104,8 @@ def _handler(
     learns = api.grad_enabled(t) and any(needs)
     if batching.get() and (learns or not api.known_truth(t, api.get_attribute(t, cls, "generate_vmap_rule"))):
         raise api.Unsupported("An autograd.Function is called under vmap.")
+    if api.known_truth(t, api.query(t, _torch.has_dual_level)):
+        raise api.Unsupported("An autograd.Function is called under forward-mode differentiation.")
     if not learns:
         return api.call(t, _without_gradients, cls, needs, bound)
     if api.is_standalone(t):
@@ -131,8 +136,10 @@ def _handler(
     kept = [api.tensor_like(t, leaf) if api.is_tensor(leaf) else leaf for leaf in leaves]
 
     def with_backward(t: api.Tracer, *given: Any) -> list[api.Variable]:
-        """A compiler traces the backward once, so what that reads must be guarded."""
-        backward = _trace_backward(t, plan, cls, needs, kept, like)
+        """A compiler traces the backward once, ahead of its time."""
+        backward: list[Any] = []
+        if api.reads_state(t, lambda: backward.extend(_trace_backward(t, plan, cls, needs, kept, like))):
+            plan.late = functools.partial(_backward, api.to_python(t, cls), needs)
         return api.call_higher_order(t, _applier(plan), [*given, *backward], like)
 
     results = api.call_higher_order(t, _applier(plan), graphs, like, for_compiler=with_backward)
@@ -157,6 +164,14 @@ def _result_like(t: api.Tracer, leaf: api.Variable, differentiable: bool) -> api
     )
 
 
+def _as_stored(t: api.Tracer, leaf: api.Variable) -> api.Variable:
+    """What `forward` has put on `ctx` no longer depends on where it came from."""
+    if api.is_tensor(leaf):
+        return api.tensor_like(t, leaf)
+    is_plain = leaf.cls in (int, float, str) and not api.is_symbolic(leaf)
+    return api.from_python(t, api.to_python(t, leaf)) if is_plain else leaf
+
+
 def _trace_backward(
     t: api.Tracer,
     plan: _Plan,
@@ -172,12 +187,7 @@ def _trace_backward(
         )
     state, structure = api.flatten(t, api.from_python(t, plan.layout[1:]))
     kept = [leaves[api.to_python(t, index)] for index in state]
-    marks, stored = api.unpack(
-        t,
-        api.unflatten(
-            t, structure, [api.tensor_like(t, leaf) if api.is_tensor(leaf) else leaf for leaf in kept]
-        ),
-    )
+    marks, stored = api.unpack(t, api.unflatten(t, structure, [_as_stored(t, leaf) for leaf in kept]))
     gradients = [
         api.tensor_like(t, leaf, requires_grad=False, vague=True)
         if api.is_tensor(leaf)
@@ -194,11 +204,26 @@ def _trace_backward(
     return [backward, *backward.captured]
 
 
+_TENSOR = object()
+
+
+def _fixed(leaf: Any) -> Any:
+    return leaf.node.pytype(leaf) if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool) else leaf
+
+
+def _run_late(backward: Callable[..., Any], leaves: list[Any], structure: Any, *tensors: torch.Tensor) -> Any:
+    rest = iter(tensors)
+    filled = [next(rest) if leaf is _TENSOR else leaf for leaf in leaves]
+    return backward(*structure.unflatten(filled[: structure.num_leaves]), filled[structure.num_leaves :])
+
+
 class _Plan:
     """How the outputs of a forward subgraph map to results and to `ctx`, and the Function that runs it."""
 
     def __init__(self, cls: Any, layout: Any, argument_count: int, captured_count: int) -> None:
         self.layout, self.argument_count, self.captured_count = layout, argument_count, captured_count
+
+        self.late: Callable[..., Any] | None = None  # The real backward, if a compiled one must call it.
 
         def forward(ctx: Any, *args: Any) -> Any:
             run, ctx._traced_backward = _calling.graphs
@@ -206,6 +231,8 @@ class _Plan:
             leaves = run()
             result, marks, stored = pytree.tree_map(leaves.__getitem__, layout)
             if ctx._traced_backward is not None:
+                kept, structure = pytree.tree_flatten((marks, stored))
+                ctx._kept = [_TENSOR if isinstance(leaf, torch.Tensor) else leaf for leaf in kept], structure
                 ctx.save_for_backward(
                     *[leaf for leaf in pytree.tree_leaves((marks, stored)) if isinstance(leaf, torch.Tensor)]
                 )
@@ -218,8 +245,14 @@ class _Plan:
         def backward(ctx: Any, *gradients: Any) -> Any:
             if ctx._traced_backward is None:
                 return cls.backward(ctx, *gradients)
-            return ctx._traced_backward(
-                *ctx.saved_tensors, *[gradient for gradient in gradients if gradient is not None]
+            tensors = [*ctx.saved_tensors, *[gradient for gradient in gradients if gradient is not None]]
+            traced = ctx._traced_backward(*tensors)
+            if self.late is None:
+                return traced
+            kept, structure = ctx._kept
+            leaves = [*map(_fixed, kept), *[None if gradient is None else _TENSOR for gradient in gradients]]
+            return late_backward.call(
+                functools.partial(_run_late, self.late, leaves, structure), tensors, traced
             )
 
         self.function: Any = type(

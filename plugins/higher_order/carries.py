@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import contextvars
 from typing import Any
 
 import torch
 
 from ...core import plugin_api as api
-
-batching = contextvars.ContextVar("batching", default=False)  # Whether a body of vmap is being traced.
 
 
 def row_like(t: api.Tracer, tensor: api.Variable, axis: int = 0, vague: bool = False) -> api.Variable:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ...core import plugin_api as api
-from .carries import batching, packed, return_fresh, unpacked
+from ..batching import batching
+from .carries import packed, return_fresh, unpacked
 
 COND = torch.ops.higher_order.cond
 spellings = api.ModelTable()

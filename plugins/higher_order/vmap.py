@@ -10,7 +10,8 @@ import torch
 from ... import pytree
 from ...core import _torch
 from ...core import plugin_api as api
-from .carries import batching, row_like, stack_like
+from ..batching import batching
+from .carries import row_like, stack_like
 
 
 @api.hookimpl
@@ -89,7 +90,8 @@ def _handler(
             if axis is None
             else stack_like(t, output, length, axis % (len(api.tensor_info(t, output).shape) + 1))
         )
-        like.append(api.tensor_like(t, stacked, vague=True))
+        given = [] if api.is_fresh(body, output) else [leaf for leaf, _ in mapped]
+        like.append(api.tensor_like(t, stacked, vague=True, may_be=given))
     settings = (
         tuple(axis for _, axis in mapped),
         tuple(placed),

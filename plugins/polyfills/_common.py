@@ -86,3 +86,9 @@ def guarded_repr(obj: object, placeholder: str, render: Callable[[], str]) -> st
 
 def join_reprs(items: Any) -> str:
     return ", ".join([repr(item) for item in items])
+
+
+def is_written_during(container: Any, action: Callable[[], None]) -> bool:
+    """Do `action`. Only a trace can tell whether it wrote to `container`, so that has a model."""
+    action()
+    return False

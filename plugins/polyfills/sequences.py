@@ -8,6 +8,7 @@ from collections import deque
 from operator import index
 from typing import Any
 
+from ...core.errors import refuse
 from ...core.tables import ModelTable
 from ._common import (
     SINCE_3_12,
@@ -15,6 +16,7 @@ from ._common import (
     SINCE_3_14,
     guarded_repr,
     has_special,
+    is_written_during,
     join_reprs,
     read_field,
     type_name,
@@ -152,16 +154,22 @@ def list_sort(self: list[Any], /, *, key: Any = None, reverse: Any = False) -> N
     reverse = bool(reverse) if SINCE_3_12 else index(reverse)
     items = list.copy(self)
     list.clear(self)  # What a key function or a comparison sees of the list meanwhile.
-    try:
+
+    def sort() -> None:
         rows = [(item if key is None else key(item), item) for item in items]
         if reverse:
             rows.reverse()
         try:
             _Sorter(rows).sort()
         finally:
-            items = [row[1] for row in (rows[::-1] if reverse else rows)]
+            items[:] = [row[1] for row in (rows[::-1] if reverse else rows)]
+
+    try:
+        is_written = is_written_during(self, sort)
         if list.__len__(self):
             raise ValueError("list modified during sort")
+        if is_written:
+            refuse("A list is changed while it is sorted, which CPython may or may not notice.")
     finally:
         list.__setitem__(self, slice(None), items)
 

@@ -6,7 +6,7 @@ import _abc  # type: ignore[import-not-found, unused-ignore]
 import builtins
 import types
 from inspect import TPFLAGS_IS_ABSTRACT
-from typing import Any
+from typing import Any, cast
 
 from ...core.bytecode import frames
 from ...core.errors import Unsupported
@@ -316,6 +316,10 @@ def _abc_register(t: Tracer, cls: Any, other: Variable, /) -> Variable:
         )
     if not isinstance(other, ClassVariable):
         raise exceptions.error(t, TypeError, "Can only register classes")
+    if classes.is_subclass(t, other, cls):
+        return other
+    if classes.is_subclass(t, cls, other):
+        raise exceptions.error(t, RuntimeError, "Refusing to create an inheritance cycle")
     calls.call_method(t, cls.dict.entries["_abc_impl"], "append", other)
     return other
 
@@ -348,22 +352,28 @@ def _abc_subclass_check(t: Tracer, cls: ClassVariable, other: Variable, /) -> Va
     """The registries are in C. Between outside classes the real check is asked, before every call."""
     if not isinstance(other, ClassVariable):
         raise exceptions.error(t, TypeError, "issubclass() arg 1 must be a class")
-    own_hook = _has_own_hook(t, cls)
-    if cls.source is not None and other.source is not None and not own_hook:
+    if getattr(attributes.get(t, cls, "__subclasses__"), "cls", None) is not types.BuiltinMethodType:
+        raise Unsupported(f"The abstract class `{cls.real.__name__}` has its own `__subclasses__`.")
+    is_outside = cls.source is not None
+    if is_outside and other.source is not None and not _has_own_hook(t, cls):
         return reads.query(t, _abc._abc_subclasscheck, cls, other)
     verdict = calls.call_method(t, cls, "__subclasshook__", other)
+    if verdict.cls not in (bool, types.NotImplementedType):
+        raise exceptions.error(
+            t, AssertionError, "__subclasshook__ must return either False, True, or NotImplemented"
+        )
     if verdict.cls is bool or classes.inherits(t, other, cls):
         return verdict if verdict.cls is bool else TRUE
-    if cls.source is None:
-        family: list[Any] = [
-            kin for kin in list(t.heap.classes.values()) if kin.source is None and cls in (kin.mro or ())
-        ]
-        registered = [
-            item for kin in family for item in getattr(kin.dict.entries.get("_abc_impl"), "items", ())
-        ]
+    kin: list[Variable] = [
+        child
+        for child in list(t.heap.classes.values())
+        if child.source is None and cls in (child.bases or ())
+    ]
+    if is_outside:
+        kin += iteration.unpack(t, reads.query(t, _registered, cls))
     else:
-        registered = iteration.unpack(t, reads.query(t, _registered, cls))
-    return TRUE if any(classes.is_subclass(t, other, item) for item in registered) else FALSE
+        kin += getattr(cast(ConstDictVariable, cls.dict).entries.get("_abc_impl"), "items", ())
+    return TRUE if any(classes.is_subclass(t, other, item) for item in dict.fromkeys(kin)) else FALSE
 
 
 def _registered(cls: type) -> tuple[type, ...]:
@@ -373,3 +383,13 @@ def _registered(cls: type) -> tuple[type, ...]:
     return tuple(
         ref() for kin in family for ref in sorted(_abc._get_dump(kin)[0], key=id) if ref() is not None
     )
+
+
+@table.polyfill(vars(types.GenericAlias)["__call__"])
+def _call_alias(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    made = self.__origin__(*args, **kwargs)
+    try:
+        made.__orig_class__ = self
+    except (AttributeError, TypeError):
+        pass
+    return made

@@ -42,7 +42,8 @@ from ...variables import (
 )
 from ...variables.sources import ITEM, called
 from ...variables.values import NONE
-from ..polyfills._common import Iterator, complaint
+from ..polyfills import sequences
+from ..polyfills._common import Iterator, complaint, is_written_during
 from .ranges import by_index
 
 table = ModelTable()
@@ -359,3 +360,28 @@ table.add(deque.popleft, lambda t, self, /: on_host(t, deque.popleft, items_to_c
 table.add(deque.maxlen, Field(lambda t, self: ConstantVariable(items_of(t, self).maxlen)))
 for _index, _name in enumerate(["start", "stop", "step"]):
     table.add(vars(slice)[_name], Field(lambda t, self, index=_index: self.parts[index]))
+
+
+@table.model(is_written_during)
+def _is_written_during(t: Tracer, container: ListVariable, action: Variable, /) -> Variable:
+    checkpoint = t.journal.checkpoint()
+    try:
+        calls.call(t, action, [])
+    finally:
+        t.journal.commit()
+    return ConstantVariable(container in checkpoint.saved)
+
+
+def _add_repr(base: type) -> None:
+    general = sequences.table.rows[id(base.__repr__)][1]
+
+    @table.model(base.__repr__)
+    def model(t: Tracer, self: Any, /) -> Variable:
+        """The polyfill spends dozens of instructions on each item."""
+        if all(type(item) is ConstantVariable for item in items_of(t, self)):
+            return folding.fold_constants(t, repr, base(item.value for item in self.items))
+        return calls.run_model(t, general, base.__repr__, [self], {})
+
+
+_add_repr(list)
+_add_repr(tuple)

@@ -163,7 +163,7 @@ def _exc_info(t: Tracer) -> Variable:
 def _new_group(t: Tracer, cls: Any, message: Variable, members: Variable, /) -> Variable:
     real = classes.subtype_to_make(t, cls, BaseExceptionGroup)
     items = iteration.as_tuple(t, members) if issubclass(members.cls, list | tuple) else None
-    samples = [classes.native_base(item.cls) for item in items.items] if items else []
+    samples = [item.cls for item in items.items] if items else []
     probe = [
         (Exception if issubclass(kind, Exception) else BaseException)()
         if issubclass(kind, BaseException)

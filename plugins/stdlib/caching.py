@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import threading
 import types
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,7 @@ from ...core.heap import reads
 from ...core.heap.journal import Event
 from ...core.heap.writes import Knowledge
 from ...core.ir.guards import HOLDS
+from ...core.process import isolation, signals
 from ...core.protocol import calls, dicts, folding, keys
 from ...core.protocol.events import defer
 from ...core.tables import ModelTable
@@ -95,19 +97,40 @@ def _is_missing(wrapper: Any, args: Any, kwargs: Any) -> bool:
     return _cached(wrapper, args, kwargs) is _MISS
 
 
+@attrs.define(eq=False)
+class _Filling:
+    """Answers one call of one thread with `result`, and passes any other on to a copy of the function."""
+
+    function: Callable[..., Any]
+    result: Any
+    thread: int | None = attrs.Factory(threading.get_ident)
+
+    def answer(self, args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != self.thread:
+            return self.function(*args, **kwargs)
+        self.thread = None
+        return self.result
+
+
+def _ask_the_filling(*args: Any, **kwargs: Any) -> Any:
+    return "the filling".answer(args, kwargs)  # type: ignore[attr-defined]
+
+
 def _store(wrapper: Any, args: Any, kwargs: Any, result: Any) -> None:
-    """Only a call can add an entry, so for one call the wrapped function just returns `result`."""
-    function = _internals(wrapper)[0]
-    if type(function) is not types.FunctionType:
-        raise Unsupported("An lru_cache around something other than a function cannot be filled.")
-    code, defaults = function.__code__, function.__kwdefaults__
-    stub = (lambda *args, _treetrace_result=None, **kwargs: _treetrace_result).__code__
-    function.__kwdefaults__ = {**(defaults or {}), "_treetrace_result": result}
-    function.__code__ = stub.replace(co_freevars=code.co_freevars)
-    try:
-        _use(wrapper, args, kwargs)
-    finally:
-        function.__code__, function.__kwdefaults__ = code, defaults
+    """Only a call can add an entry, so for this thread's next call the wrapped function gives `result`."""
+    function, stub = _internals(wrapper)[0], _ask_the_filling.__code__
+    with isolation.lock, signals.held_back():  # No capture may read the stub.
+        code = function.__code__
+        twin = types.FunctionType(
+            code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+        )
+        twin.__kwdefaults__, twin.__qualname__ = function.__kwdefaults__, function.__qualname__
+        constants = [_Filling(twin, result) if part == "the filling" else part for part in stub.co_consts]
+        function.__code__ = stub.replace(co_freevars=code.co_freevars, co_consts=tuple(constants))
+        try:
+            _use(wrapper, args, kwargs)
+        finally:
+            function.__code__ = code
 
 
 @attrs.frozen
@@ -207,6 +230,8 @@ def _miss(t: Tracer, call: _Call, misses: _Misses, run: Callable[[], Variable]) 
         raise SideEffect(
             f"{t.journal.seal.what} fills the lru_cache `{call.cache.source}`.", "Call it once beforehand."
         )
+    if type(_internals(call.cache.real)[0]) is not types.FunctionType:
+        raise Unsupported("An lru_cache around something other than a function cannot be filled.")
     dicts.store(t, misses.stored, call.key, result)
     t.guards.add(call.guard(_is_missing), HOLDS)
     defer(t, f"fill the lru_cache {call.cache.source}", _store, call.cache, *call.given, result)

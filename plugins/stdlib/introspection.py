@@ -12,11 +12,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ...core import tracing
 from ...core.errors import Unsupported, UnsupportedValue
 from ...core.heap import images, reads
 from ...core.heap.identity import require_known_identity
 from ...core.heap.writes import Knowledge, Note
+from ...core.process import isolation
 from ...core.protocol import attributes, exceptions, folding, imports, operators
 from ...core.tables import Field, ModelTable, VariableKind
 from ...core.tracer import Tracer
@@ -37,7 +37,7 @@ from ..python.objects import locals_of
 table = ModelTable()
 _typing: Any = typing
 
-table.add(sys.getrecursionlimit, lambda t: reads.query(t, tracing.real_recursion_limit))
+table.add(sys.getrecursionlimit, lambda t: reads.query(t, isolation.real_recursion_limit))
 table.add(sys.getfilesystemencoding, folding.pure(sys.getfilesystemencoding))
 
 

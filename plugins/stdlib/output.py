@@ -11,14 +11,14 @@ from typing import Any
 
 from ...core.errors import Unsupported, refuse
 from ...core.heap import reads
-from ...core.heap.writes import Note, changed_entries, effects_on_objects
+from ...core.heap.writes import Note, effects_on_objects
 from ...core.protocol import attributes, calls, classes, dicts, exceptions, folding, operators
-from ...core.protocol.events import defer
+from ...core.protocol.events import defer, require_as_it_is_now
 from ...core.tables import ModelTable, VariableKind
+from ...core.tensors.filters import changed_settings
 from ...core.tracer import Tracer
 from ...variables import (
     ConstantVariable,
-    ConstDictVariable,
     NativeVariable,
     ObjectVariable,
     RuntimeTextVariable,
@@ -145,10 +145,7 @@ def _warn(
     place, names = frame.location(), frame.function.globals
     module = dicts.lookup(t, names, "__name__") or ConstantVariable("<string>")
     where = ConstantVariable(place.file), ConstantVariable(place.line)
-    settings, filters = t.heap.outside.get(id(vars(warnings))), t.heap.outside.get(id(warnings.filters))
-    if id(filters) in t.heap.mutated or (
-        isinstance(settings, ConstDictVariable) and any(changed_entries(settings))
-    ):
+    if changed_settings(t):
         calls.call_real(t, _issue_inside, message, category, *where, module)
         return
     text = operators.to_text(t, message, "__str__")
@@ -174,23 +171,33 @@ _LOCK_DEPTH = Note(0)
 
 def _step_lock(t: Tracer, step: int) -> None:
     depth = _LOCK_DEPTH.get(t)
-    if step <= 0 and not depth:
+    if step < 0 and not depth:
         raise Unsupported("The lock of `warnings` is used, but the trace did not acquire it.")
     _LOCK_DEPTH.set(t, depth + step)
 
 
+def _filters_mutated(t: Tracer) -> None:
+    t.recording.own_filters = True
+
+
 if hasattr(warnings, "_acquire_lock"):
     table.add(_warnings._acquire_lock, lambda t: _step_lock(t, 1))
-    table.add(_warnings._filters_mutated_lock_held, lambda t: _step_lock(t, 0))
+    table.add(_warnings._filters_mutated_lock_held, _filters_mutated)
     table.add(_warnings._release_lock, lambda t: _step_lock(t, -1))
 else:
-    table.add(_warnings._filters_mutated, lambda t: None)
+    table.add(_warnings._filters_mutated, _filters_mutated)
+
+
+def _has_own_levels(logger: logging.Logger) -> bool:
+    return getattr(logger.getEffectiveLevel, "__func__", None) is not logging.Logger.getEffectiveLevel
 
 
 @table.model(logging.Logger.isEnabledFor)
 def _is_enabled(t: Tracer, self: ObjectVariable, level: Variable, /) -> Variable:
     if self.source is None or id(self.dict) in t.heap.mutated:
         raise Unsupported("A logger is made or changed inside the trace.", "Set it up outside.")
+    if operators.truth(t, reads.query(t, _has_own_levels, self)):
+        raise Unsupported(f"The logger `{self.source}` has its own `getEffectiveLevel`.", "Log outside.")
     return reads.query(t, logging.Logger.isEnabledFor, self, folding.scalar(t, level))
 
 
@@ -208,10 +215,11 @@ def _emit(
 
 
 def _runs_user_code(logger: logging.Logger | None) -> bool:
-    """Whether a handler or filter is the user's own, and so may look at the program's state."""
+    """Whether a logger, handler or filter is the user's own, and so may look at the program's state."""
     parts: list[Any] = []
     while logger is not None:
         parts += [
+            logger,
             *logger.filters,
             *logger.handlers,
             *[part for handler in logger.handlers for part in handler.filters],
@@ -254,9 +262,13 @@ def _log(
     if not (_as_it_is_now(t, msg) and _as_it_is_now(t, args)):
         msg, args = calls.call_real(t, _formatted, msg, args), TupleVariable(tuple, ())
     t.heap.final_checks.append(lambda: _require_no_changes(t, self))
+    extra = options.get("extra", NONE)
+    if not operators.is_none(extra):
+        extra = calls.call_real(t, dict, extra)
+        require_as_it_is_now(t, extra, "A value in the `extra` of a log record")
     place = frame.location()
     where = map(ConstantVariable, (place.file, place.line, place.code.co_name))
-    defer(t, f"log to {self.source}", _emit, self, level, msg, args, options.get("extra", NONE), *where)
+    defer(t, f"log to {self.source}", _emit, self, level, msg, args, extra, *where)
 
 
 def _formatted(message: Any, args: Any) -> Any:

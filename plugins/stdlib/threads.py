@@ -25,7 +25,7 @@ from ..python.objects import add_attribute_access
 
 table = ModelTable()
 
-# It has no setter, so a trace must release what it acquires. A cached call does not take the lock.
+# It has no setter, so a trace must release what it acquires. Each call holds the real lock throughout.
 _DEPTH = Slot("count of holders", lambda lock: 0)
 _RLock: Any = _thread.RLock
 
@@ -40,6 +40,14 @@ def _acquire(t: Tracer, self: ObjectVariable, /, *args: Variable, **kwargs: Vari
         raise Unsupported(
             "A lock is acquired twice, or without waiting, so the outcome depends on other threads."
         )
+    if self.source is not None:
+        if t.recording.in_subgraph and not issubclass(self.cls, _RLock):
+            # A call that does not come this way may be made by a thread that holds the lock.
+            raise Unsupported(
+                "A lock is acquired under a branch on a tensor's value, or in the body of an op.",
+                "Use an RLock.",
+            )
+        t.heap.locks[self] = None
     write_slot(t, self, _DEPTH, ConstantVariable(_depth(t, self) + 1))
     return TRUE
 

@@ -75,7 +75,7 @@ for _function in (
     table.add(_function, _querying(_function))
 table.add(torch.is_grad_enabled, lambda t: ConstantVariable(t.recording.modes.grad))
 table.add(torch.is_inference_mode_enabled, lambda t: ConstantVariable(t.recording.modes.inference))
-table.add(torch.get_default_dtype, lambda t: ConstantVariable(t.recording.modes.ambient[2]))
+table.add(torch.get_default_dtype, lambda t: ConstantVariable(t.recording.modes.ambient.default_dtype))
 table.model(_torch.get_tracing_state)(lambda t: NONE)
 table.model(_torch.is_tracing, _torch.are_functorch_transforms_active)(
     lambda t: FALSE
@@ -194,11 +194,13 @@ table.add(
 table.add(torch.device.__exit__, lambda t, self, /, *exception: _pop_mode(t) and None)
 table.add(
     _torch.len_torch_function_stack,
-    lambda t: ConstantVariable(len(t.recording.modes.ambient[4] or ()) + len(t.recording.function_modes)),
+    lambda t: ConstantVariable(
+        len(t.recording.modes.ambient.function_modes or ()) + len(t.recording.function_modes)
+    ),
 )
 table.add(
     _torch.is_torch_function_mode_enabled,
-    lambda t: ConstantVariable(bool(t.recording.modes.ambient[4] or t.recording.function_modes)),
+    lambda t: ConstantVariable(bool(t.recording.modes.ambient.function_modes or t.recording.function_modes)),
 )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import types
 from collections.abc import Callable
@@ -15,9 +16,10 @@ from ...core.control import checks
 from ...core.errors import DataDependent, UnsupportedCall, UnsupportedOperation
 from ...core.heap import reads
 from ...core.heap.identity import ask_which
+from ...core.ir import assertions
 from ...core.protocol import attributes, calls, numbers
 from ...core.protocol.operators import BINARY, COMPARISONS
-from ...core.recording import emit
+from ...core.recording import eager_only, emit
 from ...core.sizes import shapes
 from ...core.tensors import inputs
 from ...core.tensors.operands import NotAnOperand, call_node
@@ -32,7 +34,7 @@ from ...variables import (
     Variable,
 )
 from ...variables.values import NOT_IMPLEMENTED
-from ..higher_order.carries import batching
+from ..batching import batching
 from . import function_modes
 
 _NAMESPACES = (
@@ -109,7 +111,9 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
     is_python, query = type(function) is types.FunctionType, name in _QUERIES
     symbol, reflected = _OPERATORS.get(name, (None, False)) if method else (None, False)
     by_name = name if method else function
-    ordinary = not (is_python or query or symbol or name in _BEYOND_A_GRAPH or name.startswith("squeeze"))
+    ordinary = not (
+        is_python or query or symbol or name in _BEYOND_A_GRAPH or name.startswith(("squeeze", "retain_grad"))
+    )
 
     def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         if t.recording.function_modes:
@@ -124,13 +128,23 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
                 if name != "dim_order" and args and _has_run_time_layout(t, args[0]):
                     return _ask_at_run_time(t, function, name, args, kwargs)
                 require_known_layout(t, args[0])
+                return _checked_answer(t, function, name, args, kwargs)
             elif name == "__getitem__" and len(args) == 2 and (selected := _select_at_run_time(t, *args)):
                 return model(t, *selected) if selected[1:] else selected[0]
+            elif name == "retain_grad":
+                eager_only(
+                    t,
+                    UnsupportedOperation(
+                        "A compiled graph keeps no gradient of an inner tensor.", 'Use backend="eager".'
+                    ),
+                )
             elif name.startswith("squeeze"):
                 _decide_ones(t, args, kwargs)
             if is_python and t.thread.frame is None:
                 return frames.inline(t, reads.read_fixed(t, function), list(args), kwargs)  # type: ignore[arg-type]
         try:
+            if method and args and _may_override(args[0], name):
+                return call_operation(t, function, args, kwargs, _unbound(function), query=query)
             if symbol is not None and not kwargs and (not reflected or type(args[-1]) is not TensorVariable):
                 return call_operation(t, function, args, kwargs, symbol, reflected=reflected)
             return call_operation(t, function, args, kwargs, by_name, query=query)
@@ -145,6 +159,41 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
         return frames.inline(t, reads.read_fixed(t, function), list(args), kwargs)  # type: ignore[arg-type]
 
     return model
+
+
+def _may_override(tensor: Variable, name: str) -> bool:
+    """Whether the name of a method may lead elsewhere on this tensor, as it does beneath `super()`."""
+    if tensor.cls is not torch.Tensor and getattr(tensor.cls, name, None) is not getattr(
+        torch.Tensor, name, None
+    ):
+        return True
+    return tensor.source is not None and name in getattr(getattr(tensor, "real", None), "__dict__", ())
+
+
+@functools.cache
+def _unbound(method: Any) -> Callable[..., Any]:
+    """fx would write the method itself as a name that does not exist."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    call.__name__ = call.__qualname__ = f"tensor_{method.__name__}"
+    return call
+
+
+def _checked_answer(
+    t: Tracer, function: Any, name: str, args: tuple[Variable, ...], kwargs: dict[str, Variable]
+) -> Variable:
+    """The layout of a computed tensor is inferred, so the eager backend checks what Python learns of it."""
+    answer = call_operation(t, function, args, kwargs, name, query=True)
+    if args[0].source is None:
+        check = call_node(t, _check_answer, name, answer, *args, kwargs=kwargs)
+        check.elsewhere = lambda *args, **kwargs: ()  # A compiler makes the layout that it infers.
+    return answer
+
+
+def _check_answer(name: str, answer: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> None:
+    assertions.holds(getattr(tensor, name)(*args, **kwargs) == answer, f"`{name}` was inferred wrongly.")
 
 
 def _select_at_run_time(t: Tracer, tensor: Variable, index: Variable) -> list[Variable] | None:

@@ -12,9 +12,10 @@ from ...core import _torch
 from ...core.control import checks
 from ...core.errors import DataDependent
 from ...core.ir import metadata
+from ...core.process.quiet import quietly
 from ...core.protocol import calls, folding, numbers, operators
 from ...core.tables import ModelTable
-from ...core.tensors import constants, inference
+from ...core.tensors import constants
 from ...core.tensors.inputs import meta_of
 from ...core.tracer import Tracer
 from ...variables import ConstantVariable, TensorVariable, Variable
@@ -36,7 +37,7 @@ def _add_reader(method: Any, convert: Callable[[Tracer, TensorVariable], Variabl
         meta = meta_of(t, self)
         data = constants.data_of(t, self)
         if data is not None:
-            with inference.quietly():
+            with quietly():
                 return folding.fold_constants(t, method, data)
         if method is not Base.tolist:
             # Whether it fails depends on the number of elements and the dtype, so a small tensor shows the
@@ -46,7 +47,7 @@ def _add_reader(method: Any, convert: Callable[[Tracer, TensorVariable], Variabl
                 t, operators.compare(t, operators.COMPARISONS["=="], count, ConstantVariable(1))
             )
             size = 1 if one else folding.scalar(t, count)
-            with inference.quietly():
+            with quietly():
                 folding.fold_constants(
                     t,
                     method,

@@ -11,7 +11,7 @@ import torch
 
 from ...core import _torch
 from ...core.bytecode import frames
-from ...core.errors import Unsupported, UnsupportedCall, refuse
+from ...core.errors import Unsupported, UnsupportedCall, UnsupportedValue, refuse
 from ...core.heap import reads
 from ...core.heap.identity import ask_which, make_twins, require_known_identity
 from ...core.heap.writes import write_slot
@@ -27,9 +27,9 @@ from ...core.tensors.operations import call_operation
 from ...core.tracer import Tracer
 from ...variables import (
     ConstantVariable,
-    ObjectVariable,
     TensorVariable,
     TupleVariable,
+    UnknownVariable,
     UserFunctionVariable,
     Variable,
 )
@@ -133,6 +133,22 @@ def _is_leaf(t: Tracer, tensor: TensorVariable) -> Variable:
     return ConstantVariable(_certain_meta(t, tensor).is_leaf)
 
 
+_UNKNOWN_NODE = "A `grad_fn` is looked into, which only exists once the graph runs."
+
+
+class _SomeNode:
+    def __getattribute__(self, *args: Any) -> Any:
+        refuse(_UNKNOWN_NODE)
+
+    __eq__ = __ne__ = __hash__ = __repr__ = __setattr__ = __call__ = __getattribute__
+
+
+def _grad_fn(t: Tracer, tensor: TensorVariable) -> Variable:
+    if operators.truth(t, _is_leaf(t, tensor)):
+        return NONE
+    return UnknownVariable(_SomeNode, UnsupportedValue(_UNKNOWN_NODE, "Only test it against None."))
+
+
 def _base(t: Tracer, tensor: TensorVariable) -> Variable:
     if tensor.source is not None:
         return reads.query(t, Base._base.__get__, tensor)
@@ -190,12 +206,7 @@ _add_field(
     _set_requires_grad,
 )
 _add_field("is_leaf", _is_leaf)
-_add_field(
-    "grad_fn",
-    lambda t, tensor: (
-        NONE if operators.truth(t, _is_leaf(t, tensor)) else ObjectVariable(_torch.FunctionBase)
-    ),
-)
+_add_field("grad_fn", _grad_fn)
 _add_field("_base", _base)
 _add_field("grad", _grad, _set_grad)
 _add_field("_grad", _grad, _set_grad)

@@ -1,0 +1,45 @@
+"""The switches of modes, in the one form that torch's passes turn into regions correctly.
+
+They cut the graph at each change of grad mode first. So no autocast region may span one, and none may nest.
+"""
+
+from __future__ import annotations
+
+import operator
+
+from ..ir import modes
+from ..ir.graph import Graph, Node
+from ..ir.modes import Modes
+from ..lower.legalise import learns
+
+
+def nest_regions(graph: Graph, outer: Modes) -> None:
+    """Make the switches anew, from the modes that each node was traced in."""
+    if not any(node.target in modes.SWITCHES for node in graph.walk()):
+        return
+    nodes, graph.nodes = [node for node in graph.nodes if node.target not in modes.SWITCHES], []
+    now, entered = outer, list[Node]()
+
+    def switch(wanted: Modes, like: Node) -> None:
+        def add(target: object, *args: object) -> Node:
+            inputs = [arg for arg in args if type(arg) is Node]
+            graph.nodes.append(Node(graph, target, args, None, inputs, None, like.location, modes=now))  # type: ignore[arg-type]
+            return graph.nodes[-1]
+
+        while entered:
+            add(modes.exit_autocast, entered.pop())
+        if wanted.grad != now.grad:
+            add(modes.set_grad, wanted.grad)
+        innermost = {region[0]: region for region in wanted.autocast[len(outer.autocast) :]}
+        entered.extend(add(modes.enter_autocast, *region) for region in innermost.values())
+
+    for node in nodes:
+        wanted = node.modes.changed(grad=node.modes.grad or learns(node), inference=outer.inference)
+        if wanted is not now and not (node.target is operator.getitem and node.pure):
+            switch(wanted, node)
+            now = wanted
+        graph.nodes.append(node)
+        for body in node.bodies:
+            nest_regions(body, now)
+    if now is not outer:
+        switch(outer, nodes[-1])

@@ -1,0 +1,70 @@
+"""NumPy arrays that the trace has made, and the tensors that share their memory.
+
+An array really exists while tracing, and the graph gets a copy. So neither may be written while the other is
+still looked at.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import torch
+
+from ...variables import TensorVariable
+from ..errors import UnsupportedValue
+from ..ir.metadata import Storage
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+_SHARING: tuple[Any, ...] = torch.as_tensor, torch.asarray, torch.from_numpy
+
+
+@attrs.frozen(eq=False)
+class Shared:
+    array: Any
+    copy: Any
+    storage: Storage
+
+
+def maker_of(array: Any) -> Callable[[], Any]:
+    def constant_array() -> Any:
+        return array.copy(order="K")
+
+    return constant_array
+
+
+def overlap(first: Any, second: Any) -> bool:
+    return bool(sys.modules["numpy"].may_share_memory(first, second))
+
+
+def refusal() -> UnsupportedValue:
+    return UnsupportedValue(
+        "The memory that a NumPy array shares is written, or leaves the trace.", "Copy it."
+    )
+
+
+def note_tensor(t: Tracer, function: Any, tensor: TensorVariable, array: Any, copy: Any) -> None:
+    """`function` has made `tensor` from `array`."""
+    is_converted = str(tensor.meta.dtype) != f"torch.{array.dtype}" or tensor.meta.device.type != "cpu"
+    if function in _SHARING and not is_converted:
+        t.heap.shared_arrays.append(shared := Shared(array, copy, tensor.storage))
+        t.heap.final_checks.append(functools.partial(_require_undisturbed, t, shared))
+
+
+def _require_undisturbed(t: Tracer, shared: Shared) -> None:
+    others = [other for other in t.heap.shared_arrays if other is not shared and other.storage.written]
+    if shared.array.tobytes() != shared.copy.tobytes() or any(
+        overlap(shared.array, other.array) for other in others
+    ):
+        raise refusal()
+
+
+def require_current(t: Tracer, array: Any) -> None:
+    """The data of `array` is about to be read."""
+    if any(shared.storage.written and overlap(shared.array, array) for shared in t.heap.shared_arrays):
+        raise refusal()

@@ -1,0 +1,17 @@
+"""Letting go, before each full collection, of what is only kept to save time."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+_OLDEST_GENERATION = 2
+
+
+def before_full_collections(release: Callable[[], None]) -> None:
+    def callback(phase: str, info: dict[str, Any]) -> None:
+        if phase == "start" and info["generation"] == _OLDEST_GENERATION:
+            release()
+
+    gc.callbacks.append(callback)

@@ -1,0 +1,74 @@
+"""The conditions under which a capture runs. Some are process-wide, so one runs at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from .. import _torch
+from . import signals
+
+_HOST_FRAMES_PER_CALL = 16
+
+lock: Any = threading.RLock()
+
+
+@attrs.frozen
+class _Settings:
+    recursion_limit: int
+    collecting: bool
+
+    def restore(self) -> None:
+        sys.setrecursionlimit(self.recursion_limit)
+        if self.collecting:
+            gc.enable()
+
+
+_saved: list[_Settings] = []
+
+
+def real_recursion_limit() -> int:
+    return _saved[0].recursion_limit if _saved else sys.getrecursionlimit()
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """The caller's hooks, such as a checkpoint's, are for its real tensors."""
+    before = _torch.ignore_saved_tensor_hooks(True)
+    try:
+        yield
+    finally:
+        _torch.ignore_saved_tensor_hooks(before)
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    with lock, signals.held_back(), without_saved_tensor_hooks():
+        _saved.append(_Settings(sys.getrecursionlimit(), gc.isenabled()))
+        try:
+            sys.setrecursionlimit(sys.getrecursionlimit() + _HOST_FRAMES_PER_CALL * real_recursion_limit())
+            gc.disable()  # Almost nothing made here is garbage before the end.
+            yield
+        finally:
+            _saved[-1].restore()
+            _saved.pop()
+
+
+def _forget_another_threads_capture() -> None:
+    """Only the thread that forked lives on in the child."""
+    if not lock._is_owned():
+        lock._at_fork_reinit()
+        signals.stop_holding()
+        while _saved:
+            _saved.pop().restore()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_another_threads_capture)

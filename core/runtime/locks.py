@@ -1,0 +1,42 @@
+"""Holding the program's locks for the whole of a call: from the check of its guards to its last effect."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+_PATIENCE = 1.0  # In seconds, for a lock that the call may turn out not to need.
+
+
+def _acquire_all(locks: Sequence[Any], timeout: float, taken: list[Any]) -> None:
+    """The program may never hold these together, so none is held while waiting for another."""
+    awaited = locks[0]
+    while awaited.acquire(timeout=timeout):
+        taken.append(awaited)
+        for lock in locks:
+            if lock is not taken[0]:
+                if not lock.acquire(blocking=False):
+                    awaited = lock
+                    break
+                taken.append(lock)
+        else:
+            return
+        _release_all(taken)
+
+
+def _release_all(taken: list[Any]) -> None:
+    while taken:
+        taken.pop().release()
+
+
+@contextlib.contextmanager
+def holding(locks: Sequence[Any], certain: bool) -> Iterator[set[Any]]:
+    """Gives those that are held: all of them, or none if they are not `certain` and take too long."""
+    taken: list[Any] = []
+    try:
+        if locks:
+            _acquire_all(locks, -1 if certain else _PATIENCE, taken)
+        yield set(taken)
+    finally:
+        _release_all(taken)

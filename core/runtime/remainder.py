@@ -1,0 +1,77 @@
+"""Running what is left of a graph after one of its nodes has failed, doing nothing twice that shows."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import attrs
+
+from ..ir import modes
+from ..ir.graph import COND, Graph, Node
+from .executor import Executable, live_values
+from .unwinding import restored_on_error
+
+
+@attrs.define
+class Progress:
+    """How far the runs of one call have come. All its traces agree on the serials of nodes."""
+
+    values: dict[int, Any]
+    changes_inputs: bool = False
+    failed_at: int = -1
+    last_write: int = -1
+    has_drawn: bool = False
+
+    def note_failure(self, graph: Graph, failed: Node, error: Exception) -> None:
+        self.values |= {node.serial: value for node, value in live_values(error).items()}
+        self.failed_at = failed.serial
+        # Earlier rounds of a loop have run the nodes after the failed one too.
+        loops = [node for node in graph.walk() if node.target is not COND and _holds(node, failed)]
+        horizon = max(node.serial for node in (failed, *loops))
+        for node in graph.walk():
+            if node.serial <= horizon:
+                self.last_write = max(self.last_write, node.serial if node.writes else -1)
+                self.has_drawn |= node.random
+
+    def remainder_of(self, graph: Graph) -> Graph | None:
+        """The nodes after the failure, and those before that they need again. None if that would show."""
+        found = self._select(graph)
+        if found is None and not self.has_drawn and not (self.changes_inputs and self.last_write >= 0):
+            self.values = {}
+            return graph
+        return found
+
+    def _select(self, graph: Graph) -> Graph | None:
+        needed, taken, nodes = {output for output in graph.outputs if type(output) is Node}, [], []
+        switching = {
+            node
+            for node, following in itertools.pairwise(node for node in graph.nodes if node.serial >= 0)
+            if node.bodies and following.modes is not node.modes
+        }
+        for node in reversed(graph.nodes):
+            is_due = node.serial > self.failed_at or node.target in modes.SWITCHES
+            if not is_due and node not in needed and node not in switching:
+                continue
+            # Two traces may keep different results of a branch or a loop, so only their items are alike.
+            if not is_due and node.serial in self.values and not node.bodies:
+                taken.append(node)
+            elif is_due or node.serial < 0 or self._can_repeat(node):
+                nodes.append(node)
+                needed.update(node.inputs)
+            else:
+                return None
+        return Graph(inputs=[*graph.inputs, *taken], nodes=nodes[::-1], outputs=graph.outputs)
+
+    def _can_repeat(self, node: Node) -> bool:
+        """One with a `storage` may share it with a value that is left from the failed run."""
+        return node.serial > self.last_write and not node.random and node.storage is None
+
+    def run(self, remainder: Graph, inputs: list[Any]) -> Any:
+        taken = [self.values[node.serial] for node in remainder.inputs[len(inputs) :]]
+        with restored_on_error():
+            return Executable(remainder).take([*inputs, *taken])
+
+
+def _holds(node: Node, inner: Node) -> bool:
+    return any(inner in body.walk() for body in node.bodies)

@@ -1,0 +1,119 @@
+"""Gradients of a compiled graph of which the caller uses only some results.
+
+AOTAutograd's one backward takes zeros for the rest. So it gives zeros where Python leaves None, and may make
+NaN of a zero and an infinite slope. A hook on its node puts the first right, and refuses the second.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from .. import _torch
+from ..errors import GraphFailed
+
+_HINT = 'Return only what the loss needs, detach the rest, or use backend="eager".'
+
+
+@attrs.frozen
+class History:
+    """What a gradient from one output may reach, by place."""
+
+    inputs: frozenset[int]
+    outputs: frozenset[int]
+
+
+@attrs.define(eq=False)
+class WithUnusedResults:
+    """Calls compiled code. `histories` has the outputs that require grad."""
+
+    compiled: Callable[..., Any]
+    histories: dict[int, History]
+    expects_overflow: bool  # With float16 it is an everyday thing, which the caller looks for.
+    _edges: list[frozenset[int]] | None = None  # For each gradient that the node gives, the inputs it is for.
+
+    def __call__(self, *inputs: Any) -> Any:
+        before = [_edge_of(value) for value in inputs] if self._edges is None else []
+        outputs = self.compiled(*inputs)
+        node, slots = None, {}
+        for place in self.histories:
+            found, slot = _compiled_edge(outputs[place], inputs)
+            if found is not None:
+                node, slots[place] = found, slot
+        if node is not None:
+            if self._edges is None:
+                self._edges = _places_of(node, before)
+            inner = {
+                place for history in self.histories.values() for place in history.outputs if place in slots
+            }
+            held = {place: weakref.ref(outputs[place]) for place in inner}
+            node.register_hook(functools.partial(self._correct, slots, held))
+        return outputs
+
+    def _correct(self, slots: dict[int, int], held: dict[int, Any], gradients: Any, incoming: Any) -> Any:
+        given = {slot for slot, gradient in enumerate(incoming) if gradient is not None}
+        if not given <= set(slots.values()):  # Some come through an input that was written in place.
+            return None
+        used = [self.histories[place] for place, slot in slots.items() if slot in given]
+        reached = frozenset().union(*[history.inputs for history in used])
+        passed = frozenset().union(*[history.outputs for history in used])
+        for place in passed & held.keys():
+            if (output := held[place]()) is not None and _torch.awaits_gradient(output):
+                raise GraphFailed(
+                    "A compiled graph cannot give the gradient of a result that it uses itself.", _HINT
+                )
+        idle = [
+            self.histories[place]
+            for place, slot in slots.items()
+            if slot not in given and place not in passed
+        ]
+        exposed = reached & frozenset().union(*[history.inputs for history in idle])
+        pairs = list(zip(gradients, self._edges or ()))
+        doubtful = [gradient for gradient, places in pairs if places & exposed and not self.expects_overflow]
+        if _has_nan(doubtful) and _is_finite(incoming):
+            raise GraphFailed(
+                "A gradient is NaN, and a result that the loss does not use may be the cause.", _HINT
+            )
+        return tuple(None if places and not places & reached else gradient for gradient, places in pairs)
+
+
+def _edge_of(value: Any) -> object:
+    is_computed = isinstance(value, torch.Tensor) and value.grad_fn is not None
+    return (value.grad_fn, value.output_nr) if is_computed else id(value)
+
+
+def _places_of(node: Any, inputs: list[object]) -> list[frozenset[int]]:
+    places: dict[object, frozenset[int]] = {}
+    for place, edge in enumerate(inputs):
+        places[edge] = places.get(edge, frozenset()) | {place}
+    edges = [id(edge[0].variable) if hasattr(edge[0], "variable") else edge for edge in node.next_functions]
+    return [places.get(edge, frozenset()) for edge in edges]
+
+
+def _compiled_edge(output: torch.Tensor, inputs: Sequence[Any]) -> tuple[Any, int]:
+    """The node and the slot behind an output. One that is a view is made outside the node."""
+    base = _torch.base_of(output)
+    if base is not None and output.grad_fn is not None and not _is_compiled(output.grad_fn):
+        output = base
+    node = output.grad_fn
+    if not _is_compiled(node) or any(getattr(value, "grad_fn", None) is node for value in inputs):
+        return None, 0
+    return node, output.output_nr
+
+
+def _is_compiled(node: Any) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward"
+
+
+def _has_nan(gradients: list[Any]) -> bool:
+    sums = [part.sum().isnan() for part in gradients if part is not None]
+    return any(map(bool, sums))
+
+
+def _is_finite(gradients: Any) -> bool:
+    return all(bool(part.isfinite().all()) for part in gradients if part is not None)
