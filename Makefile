@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.installed
+PROGRAMS ?= 50000
 
-.PHONY: demo test test-matrix check-install lint typecheck bench bench-compare
+.PHONY: demo test fuzz test-matrix check-install lint typecheck bench bench-compare
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -12,6 +13,11 @@ test: $(READY)
 	$(BIN)/python -m pytest -q -n 2
 	TREETRACE_CHECK_MEMO=1 $(BIN)/python -m pytest -q -n 2 tests/test_scenarios.py tests/test_training.py \
 		-k "not watch"
+
+# The long form of the searches for differences. TARGETS is any of eager, aot_eager and export; all by default.
+fuzz: $(READY)
+	TREETRACE_SAMPLES=4 $(BIN)/python -m pytest -q -n 2 tests/test_kernels.py
+	$(BIN)/python tests/fuzzing.py 0 $(PROGRAMS) $(TARGETS)
 
 # For example: make test-matrix VERSIONS="3.13 3.14" PYTEST_ARGS=tests/test_api.py
 test-matrix:

@@ -125,7 +125,7 @@ def _locate(capture: Capture, error: Exception, values: list[Any]) -> Exception:
             capture._runner.run_graph(values, compiled=False)
         except Exception as located:
             return located
-        _refuse("The compiled graph fails where plain Python does not.", None, error)
+        raise error  # It is the backend's own, which may fail on purpose.
     checks = _torch.assert_async.msg, _torch.assert_scalar.default
     for node in nodes:
         if node.target in checks or (changes_inputs and node.writes) or _matters(node):

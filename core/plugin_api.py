@@ -36,6 +36,7 @@ from .control.subgraphs import (
     gradient_sources,
     inline,
     is_made_in,
+    note_copy,
     output_path,
     require_same_structure,
     result_like,
@@ -372,9 +373,15 @@ def settle_carries(
                 like[index], settled = tensor_like(t, before, requires_grad=learns, vague=True), False
         if settled:
             return body, [
-                tensor_like(t, value, may_be=(first,)) if is_tensor(value) else value
-                for value, first in zip(like, start)
+                _after_rounds(t, value, first, last) if is_tensor(value) else value
+                for value, first, last in zip(like, start, body.outputs)
             ]
+
+
+def _after_rounds(t: Tracer, like: Any, first: Variable, last: Any) -> Variable:
+    result: Any = tensor_like(t, like, may_be=(first,))
+    note_copy(t, result.storage, last)
+    return result  # type: ignore[no-any-return]
 
 
 def call_opaque(

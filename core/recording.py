@@ -32,8 +32,8 @@ class Recording:
     opaque_inputs: dict[Variable, Node] = attrs.Factory(dict)
     symbolic_numbers: list[Source] = attrs.Factory(list)
     written: list[TensorVariable] = attrs.Factory(list)  # Those whose data is changed in place, in order.
-    # Writes to tensors that may be another one too, each with the serial of the next node.
-    doubtful_writes: list[tuple[int, TensorVariable, Location | None]] = attrs.Factory(list)
+    # Every write, in subgraphs too, with the serial of the next node.
+    writes: list[tuple[int, TensorVariable, Location | None]] = attrs.Factory(list)
     reshapes_inputs: bool = False
     own_filters: bool = False  # The program has touched the filters of `warnings`.
     renamed: list[tuple[TensorVariable, Node]] = attrs.Factory(list)  # With the node that each had before.

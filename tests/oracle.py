@@ -129,6 +129,11 @@ def _watched(fn: Any, options: dict[str, Any]) -> Callable[..., Any]:
     return call
 
 
+def is_refusal(error: BaseException) -> bool:
+    """A crash of ours is no fair answer."""
+    return isinstance(error, treetrace.Unsupported) and not isinstance(error, treetrace.InternalError)
+
+
 def assert_same(want: Any, got: Any) -> None:
     found = difference(want, got)
     assert found is None, found
@@ -143,7 +148,7 @@ def check(scenario: Scenario, *, refusable: bool = False, **options: Any) -> Non
     except Stop as stop:
         # A late refusal does not excuse an earlier wrong answer.
         assert_same(plain_calls[: len(traced_calls)], traced_calls)
-        if not (refusable and isinstance(stop.args[0], treetrace.Unsupported)):
+        if not (refusable and is_refusal(stop.args[0])):
             raise stop.args[0] from None
     else:
         assert_same(want, got)

@@ -449,6 +449,8 @@ def compare(program):
         traced.state()
         try:
             got, result = traced.call(function)
+        except treetrace.InternalError:
+            raise
         except treetrace.GraphFailed as refusal:  # The graph has run in part.
             return refusal
         except treetrace.Unsupported as refusal:

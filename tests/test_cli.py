@@ -106,6 +106,7 @@ def test_an_error_on_import_shows_the_users_frames(run, tmp_path):
 )
 def test_no_half_file_is_left(run, stop, expected, tmp_path, monkeypatch):
     (tmp_path / "net.pt2").write_text("old")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     monkeypatch.setattr(torch.export, "save", lambda program, file: (file.write(b"half"), stop()))
     assert run("export zoo.py:net -i float32[2,3] -o net.pt2")[0] == expected
     assert sorted(os.listdir()) == ["net.pt2", "zoo.py"] and (tmp_path / "net.pt2").read_text() == "old"

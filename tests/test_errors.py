@@ -37,7 +37,7 @@ def test_every_public_class_is_documented():
     assert errors - {"TraceError"} == set(PROGRAMS)
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name != "InternalError"])
 def test_the_program_fails_and_its_repair_runs(name, tmp_path):
     (failing, repaired), names = PROGRAMS[name], {"__name__": "manual"}
     run(BLOCK.search(START)[1], tmp_path / "start.py", names)

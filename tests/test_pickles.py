@@ -67,3 +67,10 @@ def test_a_copy_shares_the_plugins():
     plugin = Quiet()
     copy.deepcopy(treetrace.trace(torch.nn.ReLU(), plugins=[plugin]))(X)
     assert plugin.told
+
+
+def test_a_stored_function_runs_traced():
+    traced = pickle.loads((DATA / "traced_function_v1.pkl").read_bytes())
+    for rows in 3, 5:
+        assert traced(-torch.ones(rows)).tolist() == [0] * rows
+    assert len(traced.captures) == 1

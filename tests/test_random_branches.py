@@ -136,9 +136,9 @@ def test_random_programs_are_right_or_refused(monkeypatch):
         try:
             for values in VALUES:
                 oracle.assert_same(outcome(program, values), outcome(traced, values))
-        except treetrace.Unsupported:
-            continue
         except Exception as error:
+            if oracle.is_refusal(error):
+                continue
             error.add_note(f"Seed {seed}:\n{source}")
             raise
         captured += 1

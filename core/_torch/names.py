@@ -22,7 +22,6 @@ BY_MODULE = {
         "ScriptFunction": "ScriptFunction",
         "ScriptMethod": "ScriptMethod",
         "TensorBase": "TensorBase",
-        "FunctionBase": "_FunctionBase",
         "InferenceMode": "_InferenceMode",
         "VariableFunctions": "_VariableFunctions",
         "are_functorch_transforms_active": "_are_functorch_transforms_active",

@@ -62,6 +62,12 @@ def _compare(code: Any, n: int) -> Steps:
     return [("COMPARE_OP", dis.cmp_op[n >> shift]), *[("TO_BOOL", None)] * (shift == 5 and bool(n & 16))]
 
 
+def _load_global(code: Any, n: int) -> Steps:
+    """The NULL is not always that of a callable: in `f(*ARGS)` it may stand for the keywords."""
+    steps: Steps = [("LOAD_GLOBAL", _name(code, n >> 1)), *[("PUSH_NULL", None)] * (n & 1)]
+    return steps if VERSION >= (3, 13) else steps[::-1]
+
+
 def _load_attribute(code: Any, n: int) -> Steps:
     if VERSION == (3, 11):
         return [("LOAD_ATTR", _name(code, n))]
@@ -119,7 +125,7 @@ RULES: dict[str, Rule] = {
     "LOAD_COMMON_CONSTANT": _same("LOAD_REAL", lambda code, n: _table["_common_constants"][n]),
     "LOAD_ASSERTION_ERROR": _fixed("LOAD_REAL", AssertionError),
     "LOAD_BUILD_CLASS": _fixed("LOAD_GLOBAL", "__build_class__"),
-    "LOAD_GLOBAL": lambda code, n: [*[("PUSH_NULL", None)] * (n & 1), ("LOAD_GLOBAL", _name(code, n >> 1))],
+    "LOAD_GLOBAL": _load_global,
     "LOAD_CLASSDEREF": lambda code, n: [("LOAD_LOCALS", None), ("LOAD_FROM_DICT_OR_DEREF", n)],
     "LOAD_ATTR": _load_attribute,
     "LOAD_SUPER_ATTR": lambda code, n: [

@@ -173,6 +173,7 @@ class Join:
             pair.shared
             or any(
                 (leaf.base or leaf).born < self.began
+                or leaf.storage.born < self.began
                 or leaf.ambiguous
                 or leaf in self.t.heap.identified
                 or leaf.dict
@@ -216,6 +217,9 @@ class Join:
             self._fill(pair, result, sizes)
         for outlet in outlets:
             outlet.rebind(results)
+        for pair in pairs:
+            if isinstance(pair.joined, TensorVariable):
+                pair.joined.node.storage = pair.joined.storage
 
     def _fill(self, pair: Pair, result: Any, sizes: dict[tuple[str, str], Any]) -> None:
         t, joined, state = self.t, pair.joined, shapes.of(self.t)

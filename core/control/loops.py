@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import operator
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
@@ -30,7 +31,7 @@ from ...variables.values import tick
 from ..bytecode.decoder import Instruction
 from ..errors import BranchMismatch, DataDependent, GraphFailed, Unsupported
 from ..heap import images
-from ..heap.identity import make_twins
+from ..heap.identity import make_twins, storage_of
 from ..heap.journal import Event, label_of
 from ..ir import metadata
 from ..ir.metadata import Storage
@@ -182,7 +183,7 @@ def _operand(t: Tracer, subgraph: Subgraph, leaf: Leaf, sizes: dict[Size, Any]) 
         shape[axis] = sizes[size]
     if leaf.sizes:
         meta = shapes.changed(t, meta, shape=shape, strides=metadata.contiguous_strides(shape))
-    operand = new_tensor(node, meta)
+    operand = new_tensor(node, meta, Storage(born=0))
     operand.ambiguous = True
     return operand
 
@@ -210,7 +211,7 @@ def _described(t: Tracer, value: Variable, like: Variable) -> Variable:
     """`value` with the metadata of `like`, which fits it too. So a plugin finds the carries settled."""
     if not isinstance(like, TensorVariable):
         return value
-    return TensorVariable(torch.Tensor, lowered(t, value), like.meta, Storage())
+    return TensorVariable(torch.Tensor, lowered(t, value), like.meta, storage_of(value) or Storage())
 
 
 def _emit(t: Tracer, make_node: ControlFlow, template: Template, round_: Round, again: Path) -> list[Path]:
@@ -237,6 +238,7 @@ def _emit(t: Tracer, make_node: ControlFlow, template: Template, round_: Round, 
         *[_as_carried(t, *key, key[0].start, like) for key, like in operands.items()],
         *[stand_in(t, leaf) for leaf in extra],
     ]
+    _note_copies(t, body, list(operands.values()), starts[1:], ends)
     body._graph.inputs[0].value = flag.meta
     body.operands = [_described(t, *pair) for pair in zip(starts, likes)]
     with subgraphs.extending(t, body):
@@ -246,6 +248,18 @@ def _emit(t: Tracer, make_node: ControlFlow, template: Template, round_: Round, 
     for run in template.runs:
         run.open = False
     return exits
+
+
+def _note_copies(t: Tracer, body: Subgraph, operands: list[Any], starts: list[Any], ends: list[Any]) -> None:
+    """A round begins with the memory of the start, or with what the round before has made or passed on."""
+    earlier: dict[Storage, Storage] = defaultdict(Storage)
+    for operand, start, end in zip(operands, starts, ends):
+        if type(operand) is TensorVariable:
+            subgraphs.note_copy(t, operand.storage, start)
+            if subgraphs.is_made_in(body, end):
+                operand.storage.may_be += (earlier[end.storage],)
+            else:
+                subgraphs.note_copy(t, operand.storage, end)
 
 
 def _flag_options(flag: TensorVariable) -> dict[str, Variable]:

@@ -25,6 +25,7 @@ from ...variables import (
 )
 from .. import _torch
 from ..heap import images
+from ..heap.identity import storage_of
 from ..heap.images import Image
 from ..ir import metadata
 from ..ir.graph import Node
@@ -107,6 +108,9 @@ class Outlet:
         node, meta = (object.__getattribute__(tensor, name) for name in ("node", "meta"))
         if not self._is_inside(node):
             return
+        storage = storage_of(tensor)
+        if storage is not None and storage.has_views and storage.split_at is None:
+            storage.split_at = self.t.recording.node_count
         place = self._move(tensor, TensorVariable(torch.Tensor, node, meta or node.value, Storage()))
         for axis, size in enumerate(meta.shape if meta else ()):
             if type(size) is not int and self._is_inside(shapes.of(self.t).nodes.get(size.node.expr)):
@@ -136,7 +140,9 @@ class Outlet:
         """`results` are what the op gives for the leaves."""
         t, symbols = self.t, shapes.of(self.t).nodes
         for variable, place in self._moved.items():
-            variable.node = lowered(t, results[place])
+            node = variable.node = lowered(t, results[place])
+            if issubclass(type(variable), TensorVariable):
+                node.storage = storage_of(variable)
             if type(variable) in (SymNumberVariable, RuntimeTextVariable):
                 variable.recipe = None
         for symbol, place in self._symbols.items():

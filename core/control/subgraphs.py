@@ -122,6 +122,7 @@ def is_made_in(subgraph: Subgraph, tensor: TensorVariable) -> bool:
         and (
             root.born >= subgraph._first_born
             and not root.ambiguous
+            and all(memory.born >= subgraph._first_born for memory in root.storage.memories())
             and root.node not in subgraph._graph.inputs
             and not any(
                 root.storage is storage_of(like) for like in subgraph.operands if type(like) is TensorVariable
@@ -321,6 +322,7 @@ def tensor_like(
     for other in may_be:
         assert isinstance(other, TensorVariable)
         other.storage.constant = False
+        note_copy(t, described.storage, other)
         described.ambiguous |= other.ambiguous or _is_visible(t, other) or _is_visible(t, other.base)
     return described
 
@@ -362,6 +364,7 @@ def call_higher_order(
         result = result_like(t, part, like)
         if isinstance(like, TensorVariable) and isinstance(result, TensorVariable):
             like.storage.constant, result.storage = False, like.storage
+            part.storage = like.storage if like.storage.may_be else None
             result.ambiguous |= (like.node is not None and like.node.target is None) or _is_visible(t, like)
         results.append(result)
         values.append(part.value)
@@ -399,3 +402,11 @@ def inline(t: Tracer, subgraph: Subgraph, operands: Sequence[Variable]) -> list[
     if graph.mutates:
         here.mutates = True
     return [handle_of(output) if type(output) is Node else ConstantVariable(output) for output in outputs]
+
+
+def note_copy(t: Tracer, storage: Storage, original: TensorVariable) -> None:
+    """Where plain Python may pass on the memory of `original`, a compiler gives a copy with `storage`."""
+    if (memory := storage_of(original)) is not None:
+        storage.may_be, storage.since = (*storage.may_be, memory), t.recording.node_count
+        if node := object.__getattribute__(original, "node"):
+            node.storage = memory

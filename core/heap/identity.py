@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import NoReturn
 
@@ -60,3 +61,9 @@ def require_known_class(value: Variable) -> None:
 def storage_of(tensor: Variable) -> Storage | None:
     """It asks for no case. None for an outside tensor that has not been used."""
     return object.__getattribute__(tensor, "storage")  # type: ignore[no-any-return]
+
+
+def is_doubtful(tensor: TensorVariable) -> bool:
+    """Whether another tensor may have its memory, on some data."""
+    own = functools.partial(object.__getattribute__, tensor)
+    return bool(own("twins") or own("ambiguous") or own("storage").may_be)

@@ -8,6 +8,8 @@ from typing import Any
 import attrs
 import torch
 
+from ...variables.values import tick
+
 _MOST_METAS = 50_000
 _static: dict[tuple[Any, ...], TensorMeta] = {}
 
@@ -42,6 +44,21 @@ class Storage:
         None  # Those with no history, each with the grad mode it was made in.
     )
     written: bool = False
+    has_views: bool = False
+    born: int = attrs.field(factory=tick)  # Zero if a subgraph may be given it.
+    # A compiler's branch or loop gives copies. This is one, made before the node with serial `since`.
+    may_be: tuple[Storage, ...] = ()
+    since: int = -1
+    split_at: int | None = None  # From this serial on, some tensors with this storage are such copies.
+
+    def memories(self) -> set[Storage]:
+        """Those that it may be in plain Python."""
+        found, pending = {self}, [self]
+        while pending:
+            for other in set(pending.pop().may_be) - found:
+                found.add(other)
+                pending.append(other)
+        return found
 
 
 def intern_static(fields: tuple[Any, ...]) -> TensorMeta:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, cast
 
-from ...variables import TensorVariable
-from ...variables.choices import is_undecided
+from ...variables import TensorVariable, Variable
+from ...variables.choices import Condition, is_undecided
 from ..errors import SideEffect, Unsupported
-from ..heap.identity import storage_of, twins_of
+from ..heap.identity import storage_of
 from ..ir.graph import Graph, Node
 from ..ir.metadata import Storage
 from ..tracer import Tracer
@@ -17,11 +19,20 @@ _HINT = 'Clone it first, or use backend="eager".'
 
 
 def require_unseen_writes(t: Tracer) -> None:
-    """A write to one of two tensors that may be the same would miss the other."""
-    for serial, tensor, location in t.recording.doubtful_writes:
-        twins = twins_of(tensor)
-        if not twins or any(
-            twin.source is not None or _is_used_from(t.recording.root, serial, twin) for twin in twins
+    """A write to one of two tensors that may share memory would miss the other."""
+    root = t.recording.root
+    if not t.recording.writes or not any(node.bodies for node in root.nodes):
+        return
+    last_uses = _last_uses(t, root)
+    copies = {storage: storage.memories() for storage in last_uses if storage.may_be}
+    for serial, tensor, location in t.recording.writes:
+        written = cast(Storage, storage_of(tensor))
+        memories = written.memories()
+        others = memories | {copy for copy, theirs in copies.items() if theirs & memories}
+        if any(
+            (other is not written and other.since < serial <= last_uses.get(other, -1) + 1)
+            or (other in memories and other.split_at is not None and other.split_at < serial)
+            for other in others
         ):
             refusal = SideEffect(
                 "A tensor is written in place that a branch or a loop may have passed on.", _HINT
@@ -30,39 +41,40 @@ def require_unseen_writes(t: Tracer) -> None:
             raise refusal
 
 
-def _is_used_from(root: Graph, serial: int, tensor: TensorVariable) -> bool:
-    own, storage = object.__getattribute__(tensor, "node"), storage_of(tensor)
-    used = [
-        *root.outputs,
-        *[part for node in root.walk() if node.serial >= serial - 1 for part in node.inputs],
+def _outside(t: Tracer) -> list[Variable]:
+    return [value for value in t.heap.outside.values() if issubclass(type(value), TensorVariable)]
+
+
+def _last_uses(t: Tracer, root: Graph) -> dict[Storage, float]:
+    uses = [(part.storage, node.serial) for node in root.walk() for part in node.inputs]
+    kept = [output.storage for output in root.outputs if type(output) is Node] + [
+        *map(storage_of, _outside(t))
     ]
-    return any(type(part) is Node and (part is own or part.storage is storage) for part in used)
+    found: dict[Storage, float] = {storage: serial for storage, serial in uses if storage}
+    return found | dict.fromkeys(filter(None, kept), math.inf)
 
 
-def _memories(tensor: Any, leaving: Collection[TensorVariable]) -> Iterator[Storage | None]:
-    """Those that a result may have in plain Python, but for the cases that the replay puts back."""
-    yield storage_of(tensor)
-    if is_undecided(tensor):
-        return
-    if tensor.cases is None:
-        root = tensor.base or tensor
-        yield from map(storage_of, twins_of(root) if root.ambiguous else ())
-        return
-    for case in tensor.cases.if_true, tensor.cases.if_false:
-        if case.source is None and case not in leaving:
-            yield from _memories(case, leaving)
+def _memories(
+    tensor: Any, leaving: Collection[TensorVariable], when: frozenset[Condition] = frozenset()
+) -> Iterator[tuple[Storage, frozenset[Condition]]]:
+    """Those that a result may have in plain Python, and when, but for the cases that the replay puts back."""
+    storage, cases = storage_of(tensor), None if is_undecided(tensor) else tensor.cases
+    if storage is not None:
+        yield from ((memory, when) for memory in ([storage] if cases else storage.memories()))
+    for truth in (True, False) if cases else ():
+        if (case := cases.given(truth)).source is None and case not in leaving:
+            yield from _memories(case, leaving, when | {Condition(cases.test, truth)})
 
 
 def require_unshared_results(t: Tracer, leaving: Collection[TensorVariable]) -> None:
     """The caller could tell a copy from a view of an input, or of another result."""
-    owners = {storage_of(tensor): storage_of(tensor) for tensor in leaving} | {
-        storage_of(tensor): storage_of(tensor)
-        for tensor in t.heap.outside.values()
-        if issubclass(type(tensor), TensorVariable)
-    }
-    for tensor in leaving:
-        for memory in filter(None, _memories(tensor, leaving)):
-            if owners.setdefault(memory, storage_of(tensor)) is not storage_of(tensor):
-                raise Unsupported(
-                    "A result of a branch or a loop may share memory with an input or another result.", _HINT
-                )
+    owners: dict[Storage, list[tuple[Variable, frozenset[Condition]]]] = defaultdict(list)
+    for tensor in dict.fromkeys([*_outside(t), *leaving]):
+        for memory, when in _memories(tensor, leaving):
+            is_split = memory.split_at is not None and memory is storage_of(tensor)
+            for owner, its_when in owners[memory]:
+                is_apart = owner is not tensor and (is_split or storage_of(owner) is not storage_of(tensor))
+                if is_apart and not any(~condition in its_when for condition in when):
+                    reason = "A result of a branch or a loop may share memory with an input or other result."
+                    raise Unsupported(reason, _HINT)
+            owners[memory].append((tensor, when))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...variables import TensorVariable
 from ..heap import aliases
-from ..heap.identity import storage_of
+from ..heap.identity import is_doubtful, storage_of
 from ..ir.segment import Effect, Segment
 from ..tracing import Traced
 from . import copies, gradients
@@ -79,7 +79,7 @@ def segment_of(
 def _may_change_inputs(t: Tracer) -> bool:
     tensors = [variable for variable in t.heap.outside.values() if issubclass(type(variable), TensorVariable)]
     return (
-        bool(t.recording.doubtful_writes)
+        any(is_doubtful(tensor) for _, tensor, _ in t.recording.writes)
         or any(node.writes for node in t.recording.root.walk() if node.bodies)
         or any(
             id(tensor) in t.heap.mutated or getattr(storage_of(tensor), "written", False)

@@ -55,7 +55,7 @@ def call(t: Tracer, fn: Variable, args: list[Variable], kwargs: Keywords = NO_KE
             frame = frames.make_frame(t, fn, args, kwargs)
             return interpreter.run(t, frame, frame.inst)
         return run_model(t, fn.model, fn.real, args, kwargs)
-    if type(fn) is ConstantVariable and callable(fn.value):
+    if type(fn) is ConstantVariable and callable(fn.value) and fn.cls is not types.GenericAlias:
         return call_native(t, fn.value, args, kwargs)
     if isinstance(fn, ObjectVariable) and fn.source is not None and not isinstance(fn.real, torch.nn.Module):
         model = model_of(t, fn.real)

@@ -79,7 +79,7 @@ def meta_of(t: Tracer, tensor: TensorVariable) -> TensorMeta:
             t.guards.add_tensor(TensorRow(source, tensor.cls, static, sizes, strides), real)
         else:
             t.guards.add_tensor(TensorRow(source, tensor.cls, meta, meta.shape, meta.strides), real)
-        tensor.meta, tensor.storage, tensor.node = meta, Storage(), add_input(t, source, real, meta)
+        tensor.meta, tensor.storage, tensor.node = meta, Storage(born=0), add_input(t, source, real, meta)
         if meta.symbolic:
             shapes.of(t).note_sizes(tensor.node, meta)
     return tensor.meta

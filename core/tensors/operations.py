@@ -176,9 +176,7 @@ def note_write(t: Tracer, tensor: TensorVariable) -> None:
     """The data of `tensor` is changed in place."""
     tensor.storage.written = True
     t.recording.written.append(tensor)
-    root = tensor.base or tensor
-    if root.twins or root.ambiguous:
-        t.recording.doubtful_writes.append((t.recording.node_count, root, t.location()))
+    t.recording.writes.append((t.recording.node_count, tensor.base or tensor, t.location()))
 
 
 def _all_constant(operands: Operands) -> bool:
@@ -357,7 +355,7 @@ def _wrap(t: Tracer, node: Node, result: Any, tensors: list[TensorVariable], rep
                 origin.node = node
             return origin
         view = new_tensor(node, meta, origin.storage)
-        view.ambiguous = result.same_as is not None
+        view.ambiguous, origin.storage.has_views = result.same_as is not None, True
         if result.is_view:
             view.base = origin.base or origin
             if not meta.requires_grad or meta.is_leaf:

@@ -14,8 +14,8 @@ from torch.autograd import Function
 from ... import pytree
 from ...core import _torch
 from ...core import plugin_api as api
-from ..batching import batching
 from . import late_backward
+from .batching import batching
 
 # It is written in Python up to torch 2.13, and in C after.
 _APPLY = getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...core import plugin_api as api
-from ..batching import batching
+from .batching import batching
 from .carries import packed, return_fresh, unpacked
 
 COND = torch.ops.higher_order.cond
@@ -134,14 +134,19 @@ def _for_compiler(
     false: api.Subgraph,
     captured: Any,
 ) -> list[api.Variable]:
-    learns, originals = _learns(t, true, false) and not api.is_standalone(t), list(true.outputs)
-    if learns and not zero_gradients and api.gradient_sources(t, true) != api.gradient_sources(t, false):
+    learns, originals = _learns(t, true, false), list(true.outputs)
+    compiles_backward = learns and not api.is_standalone(t)
+    if (
+        compiles_backward
+        and not zero_gradients
+        and api.gradient_sources(t, true) != api.gradient_sources(t, false)
+    ):
         raise api.Unsupported(
             "Only one branch uses a tensor that requires grad; torch's cond would give it zeros, not None.",
             'Use backend="eager", or run under torch.no_grad().',
         )
     moved = [_varying_axes(t, *pair) for pair in zip(true.outputs, false.outputs)]
-    if learns and any(moved):
+    if compiles_backward and any(moved):
         hint = 'Use backend="eager", or run under torch.no_grad().'
         raise api.Unsupported(
             "The branches give tensors of different sizes, which torch's backward cannot.", hint
@@ -149,7 +154,7 @@ def _for_compiler(
     for side in true, false:
         with api.extending(t, side):
             side.outputs = [api.call(t, _to_front, value, axes) for value, axes in zip(side.outputs, moved)]
-            side.outputs = [api.call(t, packed, value, learns) for value in side.outputs] or [
+            side.outputs = [api.call(t, packed, value, compiles_backward) for value in side.outputs] or [
                 api.call(t, torch.zeros, ())
             ]
         return_fresh(t, side, "branch")

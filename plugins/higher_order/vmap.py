@@ -10,7 +10,7 @@ import torch
 from ... import pytree
 from ...core import _torch
 from ...core import plugin_api as api
-from ..batching import batching
+from .batching import batching
 from .carries import row_like, stack_like
 
 

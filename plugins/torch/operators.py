@@ -34,7 +34,7 @@ from ...variables import (
     Variable,
 )
 from ...variables.values import NOT_IMPLEMENTED
-from ..batching import batching
+from ..higher_order.batching import batching
 from . import function_modes
 
 _NAMESPACES = (

@@ -1,0 +1,257 @@
+"""What a compiler or an export would get wrong is corrected or refused."""
+
+import functools
+import math
+
+import numpy as np
+import oracle
+import pytest
+import torch
+import treetrace
+from torch import nn
+from torch.testing import assert_close
+
+
+def exported(fn, *args, dynamic=False):
+    shapes = ({0: treetrace.Dim.AUTO},) if dynamic else None
+    return treetrace.export(fn, tuple(a.clone() for a in args), dynamic_shapes=shapes).module()
+
+
+def aot(fn, *args):
+    return treetrace.trace(fn, backend="aot_eager")
+
+
+def refused(test):
+    """The test asserts what plain Python gives, which the target cannot hold."""
+
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        with pytest.raises(treetrace.Unsupported) as caught:
+            test(*args, **kwargs)
+        assert oracle.is_refusal(caught.value)
+
+    return run
+
+
+both = pytest.mark.parametrize("build", [exported, aot])
+
+
+class Stateful(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.a, self.b = step, nn.Linear(3, 3), nn.Linear(3, 3)
+        self.register_buffer("state", torch.ones(2, 3))
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+@both
+@refused
+def test_write_through_a_chosen_row(build):
+    def fn(x):
+        row = x[0] if x.sum() > 0 else x[1]
+        row.zero_()
+        return x + 0
+
+    assert_close(build(fn, torch.ones(2, 3))(torch.ones(2, 3)), fn(torch.ones(2, 3)))
+
+
+@both
+@refused
+def test_write_after_a_loop_of_no_rounds(build):
+    def fn(x):
+        y = x
+        while y.sum() > 100:
+            y = y / 2
+        y += 1
+        return x + 0
+
+    assert_close(build(fn, torch.ones(3))(torch.ones(3)), fn(torch.ones(3)))
+
+
+def test_delay_line_returns_the_old_buffer():
+    def step(self, x):
+        old, self.state = self.state, x * 2
+        return old
+
+    x = torch.full((2, 3), 5.0)
+    assert_close(exported(Stateful(step), x)(x), torch.ones(2, 3))
+
+
+def test_recurrent_state_can_be_trained():
+    def step(self, x):
+        y = self.a(self.state) + x
+        self.state = y.detach()
+        return y
+
+    exported(Stateful(step), torch.ones(2, 3))(torch.ones(2, 3)).sum().backward()
+
+
+def test_teacher_under_autocast_and_no_grad_gets_no_gradient():
+    def step(self, x):
+        with torch.autocast("cpu"):
+            with torch.no_grad():
+                target = self.b(x)
+            return self.a(x) + target
+
+    module = exported(Stateful(step), torch.ones(2, 3))
+    module(torch.ones(2, 3)).sum().backward()
+    assert dict(module.named_parameters())["b.weight"].grad is None
+
+
+def test_result_under_autocast_and_no_grad_has_no_history():
+    def step(self, x):
+        with torch.autocast("cpu"), torch.no_grad():
+            return self.a(x)
+
+    assert not exported(Stateful(step), torch.ones(2, 3))(torch.ones(2, 3)).requires_grad
+
+
+def test_log_of_a_dynamic_length():
+    def fn(x):
+        return x * math.log(len(x))
+
+    assert_close(exported(fn, torch.ones(6), dynamic=True)(torch.ones(6)), fn(torch.ones(6)))
+
+
+def test_abs_of_a_dynamic_length():
+    def fn(x):
+        return x * abs(4 - len(x))
+
+    assert_close(exported(fn, torch.ones(6), dynamic=True)(torch.ones(9)), fn(torch.ones(9)))
+
+
+def test_negative_zero_is_not_zero():
+    def fn(x):
+        return 1 / x.mul(0.0), 1 / x.mul(-0.0)
+
+    assert_close(exported(fn, torch.ones(2))(torch.ones(2)), fn(torch.ones(2)))
+
+
+def test_export_reads_dot_data():
+    assert_close(exported(lambda x: x.data * 2, torch.ones(2))(torch.ones(2)), torch.full((2,), 2.0))
+
+
+@both
+@refused
+def test_requires_grad_set_inside(build):
+    assert build(lambda x: x.requires_grad_() * 2, torch.ones(2))(torch.ones(2)).requires_grad
+
+
+def test_unused_head_gets_no_gradient():
+    model = Stateful(lambda self, x: (self.a(x), self.b(x)))
+    aot(model)(torch.ones(2, 3))[0].sum().backward()
+    assert model.b.weight.grad is None
+
+
+def test_numpy_table_with_a_backend():
+    def fn(x):
+        return x + torch.from_numpy(np.arange(3.0))
+
+    assert_close(aot(fn)(torch.ones(3)), fn(torch.ones(3)))
+
+
+def test_tensor_of_a_numpy_window_with_a_backend():
+    def fn(x):
+        return x * torch.tensor(np.hanning(5))
+
+    assert_close(aot(fn)(torch.ones(5)), fn(torch.ones(5)))
+
+
+def test_backward_reads_state_that_is_set_after_the_forward():
+    class Scale(torch.autograd.Function):
+        factor = 1.0
+
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * Scale.factor
+
+    x = torch.ones(2, requires_grad=True)
+    out = aot(lambda x: Scale.apply(x))(x)
+    Scale.factor = 5.0
+    out.sum().backward()
+    assert x.grad.tolist() == [5, 5]
+
+
+@refused
+def test_retain_grad():
+    def fn(x):
+        hidden = x * 2
+        hidden.retain_grad()
+        return hidden.sin().sum(), hidden
+
+    loss, hidden = aot(fn)(torch.ones(3, requires_grad=True))
+    loss.backward()
+    assert hidden.grad is not None
+
+
+@refused
+def test_sparse_gradient_stays_sparse():
+    bag = nn.EmbeddingBag(10, 3, sparse=True, max_norm=1.0)
+    aot(bag)(torch.tensor([[1, 2]])).sum().backward()
+    assert bag.weight.grad.is_sparse
+
+
+@refused
+def test_a_module_is_frozen_for_one_pass():
+    critic = nn.Linear(3, 1)
+
+    def fn(x):
+        critic.requires_grad_(False)
+        out = critic(x)
+        critic.requires_grad_(True)
+        return out
+
+    aot(fn)(torch.ones(3, requires_grad=True)).backward()
+    assert critic.weight.grad is None and critic.weight.requires_grad
+
+
+@refused
+def test_noise_from_a_generator():
+    generator = torch.Generator().manual_seed(0)
+    want = torch.randn(3, generator=torch.Generator().manual_seed(0))
+    assert_close(aot(lambda x: x + torch.randn(3, generator=generator))(torch.zeros(3)), want)
+
+
+@refused
+def test_observers_resize_their_buffers():
+    from torch.ao import quantization
+
+    def prepared():
+        torch.manual_seed(0)
+        model = nn.Sequential(quantization.QuantStub(), nn.Linear(4, 3))
+        model.qconfig = quantization.get_default_qat_qconfig()
+        return quantization.prepare_qat(model)
+
+    x = torch.randn(5, 4)
+    assert_close(aot(prepared())(x), prepared()(x))
+
+
+@both
+def test_storage_offset_is_the_inputs_own(build):
+    def fn(x):
+        return x.as_strided((2,), (1,), x.storage_offset()) * 1
+
+    base = torch.arange(8.0)
+    f = build(fn, base[1:3])
+    assert [f(base[i : i + 2]).tolist() for i in (1, 3)] == [[1, 2], [3, 4]]
+
+
+def test_compilers_learn_which_inputs_are_parameters():
+    """CUDA graphs and freezing depend on it."""
+    from torch._dynamo.backends.common import aot_autograd
+
+    seen = []
+
+    def spy(graph, _):
+        seen.extend(torch._guards.TracingContext.get().fw_metadata.static_input_indices)
+        return graph.forward
+
+    with torch.no_grad():
+        treetrace.trace(nn.Linear(4, 4), backend=aot_autograd(fw_compiler=spy))(torch.ones(2, 4))
+    assert len(seen) == 2

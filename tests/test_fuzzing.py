@@ -1,0 +1,17 @@
+"""A share of the random programs of `fuzzing.py`. `make fuzz` runs the long form."""
+
+import fuzzing
+import pytest
+
+ONCE_WRONG = 7, 22, 55, 122, 155
+
+
+@pytest.mark.parametrize("kind", range(len(fuzzing.KINDS)), ids=list(fuzzing.KINDS))
+def test_random_programs_under_the_eager_backend(kind):
+    seeds = range(kind, 300, len(fuzzing.KINDS))
+    assert sum(bool(fuzzing.check(seed, ["eager"])) for seed in seeds) > 0.8 * len(seeds)
+
+
+@pytest.mark.parametrize("target", ["aot_eager", "export"])
+def test_random_programs_under_other_targets(target):
+    assert sum(bool(fuzzing.check(seed, [target])) for seed in [*range(30), *ONCE_WRONG]) > 10
