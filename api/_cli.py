@@ -13,7 +13,6 @@ import re
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -23,8 +22,6 @@ from typing import Any
 import attrs
 
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
-_QUIET_SECONDS = 1.0  # Work that ends sooner is not announced.
-_SECONDS_BETWEEN_LINES = 10.0
 _EXAMPLE_SIZE = 4
 
 _DTYPES = (
@@ -119,6 +116,10 @@ def _parser() -> argparse.ArgumentParser:
 
     explain = command(_explain, "explain", "show what a program is captured as, or why it is refused")
     export = command(_export, "export", "save a program as a torch.export archive")
+    run = command(_run, "run", "run a script with treetrace.compile in the place of torch.compile")
+    run.add_argument("-m", action="store_true", dest="is_module", help="run a module, as python -m does")
+    run.add_argument("script", metavar="SCRIPT", help="the script, or with -m the module")
+    run.add_argument("arguments", nargs=argparse.REMAINDER, help="given to the script")
     command(_list_plugins, "plugins", "list the plugins in force and their hooks")
     for made in explain, export:
         made.add_argument(
@@ -144,27 +145,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-@contextlib.contextmanager
-def _progress(label: str) -> Iterator[None]:
-    """Say on stderr that slow work goes on: in place on a terminal, otherwise a line now and then."""
-    done, started, stream = threading.Event(), time.monotonic(), sys.stderr
-    in_place = stream.isatty()
+def _progress(label: str) -> contextlib.AbstractContextManager[None]:
+    from .core.process import progress
 
-    def tick() -> None:
-        shown = ""
-        while not done.wait(_SECONDS_BETWEEN_LINES if shown and not in_place else _QUIET_SECONDS):
-            shown = f"{label}... {time.monotonic() - started:.0f} s"
-            print(shown, end="\r" if in_place else "\n", file=stream, flush=True)
-        if shown and in_place:
-            print(" " * len(shown), end="\r", file=stream, flush=True)
-
-    thread = threading.Thread(target=tick, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    return progress.shown(label)
 
 
 def _save(path: Path, write: Callable[[Any], object]) -> None:
@@ -294,6 +278,14 @@ def _export(options: argparse.Namespace) -> int:
     return 0
 
 
+def _run(options: argparse.Namespace) -> int:
+    if not options.is_module and not os.path.exists(options.script):
+        raise _Misuse(f"there is no file {options.script!r}")
+    from ._running import run_script
+
+    return run_script(options.script, options.is_module, options.arguments)
+
+
 def _list_plugins(options: argparse.Namespace) -> int:
     with _progress("Loading plugins"):
         from ._plugins import current
@@ -339,7 +331,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
     options = _parser().parse_args(argv)
     try:
-        with _stoppable():
+        with contextlib.nullcontext() if options.run is _run else _stoppable():
             return int(options.run(options))
     except _Misuse as misuse:
         print(f"treetrace: error: {misuse}", file=sys.stderr)

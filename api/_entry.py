@@ -79,7 +79,7 @@ def settings(
     return Settings(_backend(backend, provider), dynamic, dynamic_shapes, provider, max_captures, fallback)
 
 
-def _original(fn: Any) -> Any:
+def original(fn: Any) -> Any:
     if not callable(fn):
         raise TypeError(f"`fn` must be callable, but it is the {type(fn).__name__} {fn!r:.60}.")
     return fn.__wrapped__ if isinstance(fn, TracedFunction | TracedModule) else fn
@@ -98,7 +98,7 @@ def example_call(
     ):
         raise TypeError(f"`kwargs` must be a dict of the keyword arguments, not {kwargs!r:.60}.")
     _check_spec(dynamic_shapes)
-    return _original(fn), tuple(args), dict(kwargs or {})
+    return original(fn), tuple(args), dict(kwargs or {})
 
 
 _NOTHING: Any = object()
@@ -144,7 +144,7 @@ trace.__module__ = "treetrace"  # Pickles name it.
 def _wrap(chosen: Settings, fn: Any) -> Any:
     if isinstance(fn, staticmethod | classmethod):
         return type(fn)(_wrap(chosen, fn.__func__))
-    fn = _original(fn)
+    fn = original(fn)
     return TracedModule(fn, chosen) if isinstance(fn, torch.nn.Module) else TracedFunction(fn, chosen)
 
 
@@ -222,4 +222,5 @@ def explain(
     """Report what one call is captured as, or why it is refused. Nothing is run."""
     from ._report import report
 
-    return report(*example_call(fn, args, kwargs), settings(**trace_options))
+    met = fn.breaks if hasattr(type(fn), "breaks") and original(fn) is not fn else None  # type: ignore[attr-defined]
+    return report(*example_call(fn, args, kwargs), settings(**trace_options), met)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from . import plugin_api, pytree
+from ._compiled import compile, replacing_torch_compile
 from ._control_flow import cond, map, scan, while_loop
 from ._entry import aot_compile, capture, explain, export, joint_graph, trace
 from ._plugins import register_plugin, unregister_plugin
@@ -46,6 +47,7 @@ __all__ = [
     "UnsupportedValue",
     "aot_compile",
     "capture",
+    "compile",
     "cond",
     "dims",
     "explain",
@@ -57,6 +59,7 @@ __all__ = [
     "plugin_api",
     "pytree",
     "register_plugin",
+    "replacing_torch_compile",
     "scan",
     "trace",
     "unregister_plugin",

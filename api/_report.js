@@ -312,6 +312,11 @@ if (data.refusal) {
   const { kind, reason, hint, stack } = data.refusal;
   header("status refused", "Refused", []);
   const why = div("scroll", make("p", { className: "reason" }, reason), make("p", { className: "hint", hidden: !hint }, hint));
+  for (const [place, cause, where] of data.breaks) {
+    const link = make("button", { className: "break" }, `${place}: ${cause}`);
+    link.addEventListener("click", () => (light([], data.stacks[where], ""), showStack(data.stacks[where])));
+    why.append(link);
+  }
   document.body.append(div("view split", sourcePanel("The calls that lead to the refusal."), panel(kind, [], why)));
   light([], data.stacks[stack], "");
   showStack(data.stacks[stack]);

@@ -18,6 +18,8 @@ import torch
 from torch.fx.graph import magic_methods
 
 from .core import _torch, tracing
+from .core.breaks.records import Break
+from .core.breaks.survey import find_breaks
 from .core.cache import Settings, trace_as_dynamically_as_possible
 from .core.capture import Capture
 from .core.errors import ConstraintViolation, TraceError, Unsupported
@@ -93,6 +95,7 @@ class Findings:
     sizes: list[tuple[str, str, str]] = attrs.Factory(list)  # Name, range, origin.
     plugins: list[str] = attrs.Factory(list)
     seconds: dict[str, float] = attrs.Factory(dict)
+    breaks: list[Break] = attrs.Factory(list)
 
     @property
     def summary(self) -> list[str]:
@@ -116,6 +119,11 @@ class Report:
 
     _findings: Findings
 
+    @property
+    def breaks(self) -> list[Break]:
+        """The refusal, and those that are found after it: where `compile` would end a graph."""
+        return self._findings.breaks
+
     def to_html(self) -> str:
         """One page that needs no other file and no network."""
         from ._report_html import page
@@ -136,12 +144,17 @@ class Report:
     __repr__ = __str__
 
 
-def report(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings) -> Report:
-    """Capture as the first call of a traced function would, short of compiling and running."""
+def report(
+    fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings, met: list[Break] | None
+) -> Report:
+    """Capture as the first call of a traced function would, short of compiling and running.
+
+    A compiled function has `met` some breaks.
+    """
     policy = attrs.evolve(
         settings.first_policy(), declared=specs.declare(fn, args, kwargs, settings.dynamic_shapes)
     )
-    options = Options(settings.plugins(), policy, eager=settings.backend is None)
+    options = Options(settings.plugins(), policy, eager=settings.backend is None, directed=met is not None)
     found = Findings(_title(fn))
 
     def finish(traced: tracing.Traced) -> Capture:
@@ -157,6 +170,8 @@ def report(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Set
     try:
         capture = trace_as_dynamically_as_possible(fn, args, kwargs, options, finish)
     except (Unsupported, ConstraintViolation) as refusal:
+        breaks = [*(met or ()), *find_breaks(fn, args, kwargs, options, refusal)]
+        found.breaks.extend({(known.file, known.line): known for known in breaks}.values())
         return Report(None, _without_frames(refusal), found)
     options.plugins.manager.hook.treetrace_captured(capture=capture)
     return Report(capture, None, found)
@@ -397,6 +412,10 @@ def _refusal_text(found: Findings, refusal: TraceError) -> list[str]:
         "",
         str(refusal),
         *_section("Calls that lead there", _at_most(calls, _MOST_ROWS) if calls[1:] else []),
+        *_section(
+            "Breaks",
+            [f"{short_path(b.file)}:{b.line}: {b.location.text}  # {b.reason}" for b in found.breaks],
+        ),
     ]
 
 

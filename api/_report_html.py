@@ -116,6 +116,10 @@ def page(found: Findings, refusal: TraceError | None, text: str) -> str:
         "summary": found.summary,
         "graph": [listing.item(item) for item in found.graph],
         "guards": [(group.name, group.kind, group.on_values + group.on_structure) for group in found.guards],
+        "breaks": [
+            (f"{short_path(known.file)}:{known.line}", known.reason, listing.stack(known.location))
+            for known in found.breaks
+        ],
         "refusal": refusal
         and {
             "kind": type(refusal).__name__,

@@ -9,12 +9,14 @@ import operator
 import re
 import sys
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
 from .core import _torch
+from .core.breaks.program import CompileSettings, Entry, Program
 from .core.cache import Cache, NamedBackend, Settings
 from .core.capture import Capture
 from .core.errors import TraceError, presented
@@ -27,6 +29,10 @@ R = TypeVar("R")
 _PICKLE_VERSION = 1
 
 
+def cache_for(fn: Any, settings: Settings) -> Any:
+    return Entry(Program(settings), fn) if isinstance(settings, CompileSettings) else Cache(fn, settings)
+
+
 class TracedFunction(Generic[P, R]):
     """Calls the function through its captures. It binds as a method, as a function does."""
 
@@ -34,11 +40,11 @@ class TracedFunction(Generic[P, R]):
         if isinstance(fn, types.FunctionType | types.MethodType):
             functools.update_wrapper(self, fn, updated=())
         self.__wrapped__ = fn
-        self._cache = Cache(fn, settings)
+        self._treetrace = cache_for(fn, settings)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
-            return self._cache.call(args, kwargs)  # type: ignore[no-any-return]
+            return self._treetrace.call(args, kwargs)  # type: ignore[no-any-return]
         except TraceError as error:
             presented(error)
             raise
@@ -50,14 +56,14 @@ class TracedFunction(Generic[P, R]):
     @property
     def captures(self) -> list[Capture]:
         """The cached captures, oldest first."""
-        return list(self._cache.captures)
+        return list(self._treetrace.captures)
 
     def reset(self) -> None:
         """Forget every capture."""
-        self._cache.reset()
+        self._treetrace.reset()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> TracedFunction[P, R]:
-        return TracedFunction(copy.deepcopy(self.__wrapped__, memo), self._cache.settings)
+        return type(self)(copy.deepcopy(self.__wrapped__, memo), self._treetrace.settings)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """A decorated function goes by its name, as it would without us."""
@@ -80,17 +86,15 @@ class TracedModule(torch.nn.Module):
     Only the hooks on its calls are its own. They run as plain Python, around the captures.
     """
 
-    _SHARED = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"
-
     def __new__(cls, module: Any = None, settings: Any = None) -> TracedModule:
         is_container = any(hasattr(type(module), name) for name in _CONTAINER_METHODS)
-        return super().__new__(_TracedContainer if is_container else cls)
+        return super().__new__(combined(cls, _Container) if is_container else cls)
 
     def __init__(self, module: torch.nn.Module, settings: Settings) -> None:
-        own = vars(self)
-        own.update(vars(torch.nn.Module()), __wrapped__=module, _cache=Cache(module, settings))
-        own.update({name: vars(module)[name] for name in self._SHARED})
-        del own["training"]
+        hooks = {name: value for name, value in vars(torch.nn.Module()).items() if _OWN_STATE.fullmatch(name)}
+        vars(self).update(
+            hooks, __wrapped__=module, _treetrace=cache_for(module, settings), _treetrace_watched=set()
+        )
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -105,21 +109,33 @@ class TracedModule(torch.nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self._cache.call(args, kwargs)
+            return self._treetrace.call(args, kwargs)
         except TraceError as error:
             presented(error)
             raise
 
     captures = TracedFunction.captures
-    reset = TracedFunction.reset
+
+    @property
+    def reset(self) -> Callable[..., Any]:
+        """Forgets every capture, unless the module has a `reset` of its own."""
+        return getattr(self.__wrapped__, "reset", None) or types.MethodType(TracedFunction.reset, self)
 
     def __getattr__(self, name: str) -> Any:
         if "__wrapped__" not in vars(self):
             raise AttributeError(name)
-        return getattr(vars(self)["__wrapped__"], name)
+        module = vars(self)["__wrapped__"]
+        found = getattr(module, name)
+        if (
+            type(found) is types.MethodType
+            and found.__self__ is module
+            and name not in self._treetrace_watched
+        ):
+            return found if name.startswith("_") else _telling_if_untraced(self, name, found)
+        return found
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) and name not in self._SHARED:
+        if name in vars(self):
             vars(self)[name] = value
         else:
             setattr(self.__wrapped__, name, value)
@@ -134,10 +150,15 @@ class TracedModule(torch.nn.Module):
         _load(self, state)
 
     def __copy__(self) -> TracedModule:
-        return TracedModule(self.__wrapped__, self._cache.settings)
+        twin = type(self)(copy.copy(self.__wrapped__), self._treetrace.settings)
+        vars(twin).update(_hooks_of(self))
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> TracedModule:
-        return TracedModule(copy.deepcopy(self.__wrapped__, memo), self._cache.settings)
+        twin = memo[id(self)] = object.__new__(type(self))
+        type(self).__init__(twin, copy.deepcopy(self.__wrapped__, memo), self._treetrace.settings)
+        vars(twin).update(copy.deepcopy(_hooks_of(self), memo))
+        return twin
 
     def __repr__(self) -> str:
         return f"Traced({self.__wrapped__!r})"
@@ -145,6 +166,8 @@ class TracedModule(torch.nn.Module):
 
 def _options(settings: Settings) -> dict[str, Any]:
     """The arguments of `trace` that give these settings."""
+    if isinstance(settings, CompileSettings):
+        return settings.arguments
     backend = settings.backend
     return {
         "backend": backend.name if isinstance(backend, NamedBackend) else backend or "eager",
@@ -156,17 +179,49 @@ def _options(settings: Settings) -> dict[str, Any]:
     }
 
 
-def _stored(traced: Any) -> tuple[Any, ...]:
-    from ._entry import trace
+def _hooks_of(traced: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(traced).items() if value and _OWN_STATE.fullmatch(name)}
 
-    return (
-        trace,
-        (traced.__wrapped__,),
-        {"version": _PICKLE_VERSION, "options": _options(traced._cache.settings)},
-    )
+
+def _stored(traced: Any) -> tuple[Any, ...]:
+    from . import compile, trace
+
+    settings = traced._treetrace.settings
+    state = {"version": _PICKLE_VERSION, "options": _options(settings), "hooks": _hooks_of(traced)}
+    return compile if isinstance(settings, CompileSettings) else trace, (traced.__wrapped__,), state
+
+
+def _telling_if_untraced(traced: TracedModule, name: str, method: Any) -> Callable[..., Any]:
+    """A method such as `generate` calls the original, and not the wrapper. Its first call finds that out."""
+    module = method.__self__
+
+    def tell(*args: Any, **kwargs: Any) -> Any:
+        vars(module).pop("_compiled_call_impl", None)
+        warnings.warn(
+            f"`{name}` calls the module itself, which is not traced. "
+            "Use treetrace.compile(module, inplace=True), and call the method on the module.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+        return module(*args, **kwargs)
+
+    @functools.wraps(method)
+    def watching(*args: Any, **kwargs: Any) -> Any:
+        if name in traced._treetrace_watched or module._compiled_call_impl is not None:
+            return method(*args, **kwargs)
+        traced._treetrace_watched.add(name)
+        vars(module)["_compiled_call_impl"] = tell
+        try:
+            return method(*args, **kwargs)
+        finally:
+            if vars(module).get("_compiled_call_impl") is tell:
+                del vars(module)["_compiled_call_impl"]
+
+    return watching
 
 
 def _load(traced: Any, state: dict[str, Any]) -> None:
+    from ._compiled import compile_settings
     from ._entry import settings
 
     if state["version"] > _PICKLE_VERSION:
@@ -174,14 +229,25 @@ def _load(traced: Any, state: dict[str, Any]) -> None:
             f"This traced module is stored in version {state['version']} of the format, but this "
             f"treetrace reads up to version {_PICKLE_VERSION}. Upgrade treetrace."
         )
-    vars(traced)["_cache"] = Cache(traced.__wrapped__, settings(**state["options"]))
+    make: Any = compile_settings if isinstance(traced._treetrace.settings, CompileSettings) else settings
+    cache = cache_for(traced.__wrapped__, make(**state["options"]))
+    vars(traced).update(state.get("hooks", {}), _treetrace=cache)
 
 
-class _TracedContainer(TracedModule):
+@functools.cache
+def combined(cls: type, other: type) -> Any:
+    return (
+        cls
+        if issubclass(cls, other)
+        else type(cls.__name__, (cls, other), {"__class__": vars(TracedModule)["__class__"]})
+    )
+
+
+class _Container:
     """Python looks for these methods on the real class, and most modules must not seem to have them."""
 
     def __bool__(self) -> bool:
-        return bool(self.__wrapped__)
+        return bool(vars(self)["__wrapped__"])
 
 
 def _delegate(cls: type, name: str, function: Callable[..., Any]) -> None:
@@ -205,10 +271,11 @@ _CONTAINER_METHODS: dict[str, Callable[..., Any]] = {
     "__setitem__": operator.setitem,
     "__delitem__": operator.delitem,
 }
+_OWN_STATE = re.compile(r"_(forward|backward)_(pre_)?hooks\w*|_is_full_backward_hook")
 _OWN_METHODS = re.compile(r"forward|compile|(named_)?modules|register_(full_)?(forward|backward)_\w+")
 
 for _name, _function in _CONTAINER_METHODS.items():
-    _delegate(_TracedContainer, _name, _function)
+    _delegate(_Container, _name, _function)
 # A module may override these, or have hooks on them.
 for _name, _function in vars(torch.nn.Module).items():
     _is_public = not _name.startswith("_") or _name in ("_apply", "_load_from_state_dict")

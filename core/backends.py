@@ -55,7 +55,12 @@ def _minding_unused_results(compiled: Callable[..., Any], graph: Graph) -> Calla
         )
         for place in learning
     }
-    has_halves = any(getattr(node.value, "dtype", None) is torch.float16 for node in graph.walk())
+    # A GradScaler looks for the overflows of float16 autocast, which are an everyday thing.
+    has_halves = any(
+        getattr(node.value, "dtype", None) is torch.float16
+        and (node.modes.autocast or node.modes.ambient.autocast)
+        for node in graph.walk()
+    )
     return WithUnusedResults(compiled, histories, has_halves)
 
 

@@ -5,24 +5,30 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 
 from . import failures, tracing
 from .backends import compile_capture
-from .capture import Capture, Recapture
+from .capture import Capture, Recapture, checker_of
+from .control.stretches import Interruption
 from .errors import LimitExceeded, TooManyCaptures, TraceError, Unsupported
 from .lower.compilers import prepare_for_compiler
 from .options import Options
 from .process import isolation
 from .registry import PluginSet
 from .runtime import locks
+from .runtime.checker import Checker
 from .signatures import root_name
 from .sizes import constraints, specs
 from .sizes.policy import ShapePolicy
+from .tracer import Tracer
 
 logger = logging.getLogger("treetrace")
+# The capture for a call, and its values. With none, the call is to run as plain Python.
+Found: TypeAlias = tuple[Capture | None, list[Any]]
+NOTHING: Found = None, []
 
 
 @attrs.frozen
@@ -57,24 +63,22 @@ class Settings:
 
 
 def trace_as_dynamically_as_possible(
-    fn: Any, args: Any, kwargs: Any, options: Options, finish: Callable[[tracing.Traced], Capture]
+    fn: Any,
+    args: Any,
+    kwargs: Any,
+    options: Options,
+    finish: Callable[[tracing.Traced], Capture],
+    on_refusal: Callable[[Tracer], None] | None = None,
 ) -> Capture:
     """What nobody declared dynamic need not be, so a refusal is followed by a try without it."""
     policy = options.policy
     try:
-        return tracing.trace_call(fn, args, kwargs, options, finish)
+        return tracing.trace_call(fn, args, kwargs, options, finish, on_refusal)
     except Unsupported as refusal:
-        if isinstance(refusal, LimitExceeded) or not (policy.dynamic or policy.numbers or policy.sizes):
+        if isinstance(refusal, LimitExceeded | Interruption) or not policy.varies_unasked:
             raise
-    return tracing.trace_call(
-        fn,
-        args,
-        kwargs,
-        attrs.evolve(
-            options, policy=ShapePolicy(False, policy.declared, float_operands=policy.float_operands)
-        ),
-        finish,
-    )
+    static = ShapePolicy(False, policy.declared, float_operands=policy.float_operands)
+    return tracing.trace_call(fn, args, kwargs, attrs.evolve(options, policy=static), finish, on_refusal)
 
 
 def _locks_of(capture: Capture, values: list[Any]) -> list[Any]:
@@ -93,7 +97,8 @@ class Cache:
         self.by_recency: tuple[Capture, ...] = ()
         self.policy = self.settings.first_policy()
         self.plugins: PluginSet | None = None
-        self.refused = False
+        self.refused: tuple[Checker, ...] = ()  # With `fallback`, the guards that led to each refusal.
+        self.warned = False
         self.recent_locks: list[Any] = []  # Those that the last call held.
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -116,21 +121,20 @@ class Cache:
                     return self._run(capture, values, args, kwargs)
             certain = True
 
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Capture | None, list[Any]]:
-        """The capture for this call, and its values. None means that it is to run as plain Python."""
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found:
         for capture in self.by_recency if self.plugins is self.current_plugins() else ():
             values = capture._checker.fetch(self.fn, args, kwargs)
             if type(values) is list:
                 if capture is not self.by_recency[0]:
                     self.by_recency = capture, *[other for other in self.by_recency if other is not capture]
                 return capture, values
-        return self._miss(args, kwargs) or (None, [])
+        return self._miss(args, kwargs)
 
     def _run(
         self, capture: Capture | None, values: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         if capture is None:
-            return self.fn(*args, **kwargs)
+            return self._uncaptured(args, kwargs)
         try:
             out = capture._runner.run_graph(values)
         except Exception as error:
@@ -138,20 +142,27 @@ class Cache:
         else:
             return capture._runner.replay(out, values)
         try:
-            return failures.handle(
-                capture, failure, values, (args, kwargs), self._declared(args, kwargs).declared
-            )
+            return self._failed(capture, failure, values, args, kwargs)
         finally:
             del failure
 
-    def _declared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ShapePolicy:
-        declared = specs.declare(self.fn, args, kwargs, self.settings.dynamic_shapes)
-        return attrs.evolve(self.policy, declared=declared)
+    def _uncaptured(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.fn(*args, **kwargs)
 
-    def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Capture, list[Any]] | None:
-        """Capture this call. None means that it is to run as plain Python."""
+    def _failed(
+        self, capture: Capture, error: Exception, values: list[Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        return failures.handle(capture, error, values, (args, kwargs), self._declared(args, kwargs))
+
+    def _declared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int, Any]:
+        return specs.declare(self.fn, args, kwargs, self.settings.dynamic_shapes)
+
+    def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found:
         if self.refused and self.plugins is self.current_plugins():
-            return None
+            if len(self.refused) >= self.settings.max_captures or any(
+                type(checker.fetch(self.fn, args, kwargs)) is list for checker in self.refused
+            ):
+                return NOTHING
         known = self.captures
         with isolation.lock:
             if self.plugins is not self.current_plugins():
@@ -160,44 +171,63 @@ class Cache:
             for capture in self.captures if self.captures is not known else ():  # Another thread was first.
                 if type(values := capture._checker.fetch(self.fn, args, kwargs)) is list:
                     return capture, values
-            try:
-                return self._capture(args, kwargs)
-            except Unsupported as error:
-                if not self.settings.fallback:
-                    raise
-                self.refused = True
-                warnings.warn(
-                    f"treetrace runs `{root_name(self.fn)}` as plain Python. {error}",
-                    RuntimeWarning,
-                    stacklevel=5,
-                )
-                return None
+            return self._capture(args, kwargs)
 
-    def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Capture, list[Any]]:
-        settings, why = self.settings, self._why_recapture(args, kwargs)
+    def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found:
+        why, refused = self._why_recapture(args, kwargs), list[Checker]()
+
+        def note(t: Tracer) -> None:
+            refused.append(checker_of(t))
+
+        try:
+            if len(self.captures) >= self.settings.max_captures:
+                raise TooManyCaptures(
+                    f"`{root_name(self.fn)}` needs more than {self.settings.max_captures} captures: {why}."
+                )
+            options = self._options(args, kwargs, why)
+            capture = self._trace(self.fn, args, kwargs, options, note if self.settings.fallback else None)
+            self._compile(capture)
+        except Unsupported as error:
+            if not self.settings.fallback:
+                raise
+            if not self.warned:
+                message = f"treetrace runs `{root_name(self.fn)}` as plain Python. {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=7)
+            self.warned, self.refused = True, (*self.refused, *refused[-1:])
+            return NOTHING
+        return self._keep(capture, why)
+
+    def _options(self, args: tuple[Any, ...], kwargs: dict[str, Any], why: Recapture | None) -> Options:
         if self.captures:
             self.policy = self.captures[-1]._next_policy(self.policy)
-        policy = self._declared(args, kwargs)
-        if len(self.captures) >= settings.max_captures:
-            raise TooManyCaptures(
-                f"`{root_name(self.fn)}` needs more than {settings.max_captures} captures: {why}."
-            )
         assert self.plugins is not None
-        options = Options(self.plugins, policy, eager=settings.backend is None)
+        policy = attrs.evolve(self.policy, declared=self._declared(args, kwargs))
+        return Options(self.plugins, policy, eager=self.settings.backend is None, sought=why and why.guard)
 
+    def _trace(
+        self, fn: Any, args: Any, kwargs: Any, options: Options, on_refusal: Callable[[Tracer], None] | None
+    ) -> Capture:
         def finish(traced: tracing.Traced) -> Capture:
-            constraints.enforce(traced.tracer, self.fn, args, kwargs, settings.dynamic_shapes, strict=False)
-            if settings.backend is not None:
+            if fn is self.fn:
+                spec = self.settings.dynamic_shapes
+                constraints.enforce(traced.tracer, fn, args, kwargs, spec, strict=False)
+            if not options.eager:
                 prepare_for_compiler(traced.tracer)
-            return Capture(self.fn, traced)
+            return Capture(fn, traced)
 
-        capture = trace_as_dynamically_as_possible(self.fn, args, kwargs, options, finish)
+        return trace_as_dynamically_as_possible(fn, args, kwargs, options, finish, on_refusal)
+
+    def _compile(self, capture: Capture) -> None:
+        if self.settings.backend is not None:
+            inputs = (capture._first_values or [])[len(capture._segment.given) :]
+            compile_capture(capture, self.settings.backend, inputs)
+
+    def _keep(self, capture: Capture, why: Recapture | None) -> Found:
         values, capture._first_values = capture._first_values or [], None
-        if settings.backend is not None:
-            compile_capture(capture, settings.backend, values[len(capture._segment.given) :])
-        capture.recapture = why
         if why is not None:
-            logger.info("Recaptured `%s`: %s", root_name(self.fn), why)
+            capture.recapture = attrs.evolve(why, location=capture._sought_at)
+            logger.info("Recaptured `%s`: %s", root_name(self.fn), capture.recapture)
+        assert self.plugins is not None
         self.plugins.manager.hook.treetrace_captured(capture=capture)
         self.captures, self.by_recency = (*self.captures, capture), (capture, *self.by_recency)
         return capture, values

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import functools
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import torch
 
+from ..variables import Source
 from .errors import our_faults
 from .ir.guards import EQUALS, SAME_BITS, Guard
+from .ir.metadata import TensorMeta
 from .ir.segment import Effect
+from .locations import Location
 from .lower.fx import Lowering, fake_mode
 from .lower.segments import segment_of
 from .runtime.checker import Checker
 from .runtime.guard_code import is_trivial
 from .runtime.runner import Runner
 from .sizes.policy import VARIED, ShapePolicy
+from .tracer import Tracer
 from .tracing import Traced
 
 
@@ -41,14 +46,17 @@ class Recapture:
     guard: Guard
     old: str
     new: str
+    location: Location | None = None  # Where the program needs it.
 
     def __str__(self) -> str:
         change = f"`{self.guard.subject}` changed from {self.old} to {self.new}"
-        return (
-            change
-            if len(self.old) > 30 and self.old in str(self.guard)
-            else f"{change} (the guard: {self.guard})"
-        )
+        if len(self.old) <= 30 or self.old not in str(self.guard):
+            change += f" (the guard: {self.guard})"
+        return f"{change}, which {self.location.in_user_code()} needs" if self.location else change
+
+
+def _gives_tensors(value: object) -> bool:
+    return any(map(_gives_tensors, value)) if isinstance(value, tuple | list) else type(value) is TensorMeta
 
 
 class Capture:
@@ -71,12 +79,16 @@ class Capture:
         self.effects = segment.effects
         self._fn = fn
         self._segment = segment
-        self._options = attrs.evolve(t.options, policy=attrs.evolve(t.options.policy, declared={}))
+        self._options = attrs.evolve(
+            t.options, sought=None, policy=attrs.evolve(t.options.policy, declared={})
+        )
         self._shapes = t.shapes
+        self._sought_at: Location | None = getattr(t.guards, "found", None)
+        self._computes = any(_gives_tensors(node.value) or node.writes for node in segment.graph.nodes)
         self._symbolic_numbers = t.recording.symbolic_numbers
         self._plugins = sorted(filter(None, t.thread.plugins_used))
         self._runner = Runner(segment)
-        self._checker = Checker(segment, [real for _, real in t.guards.tensors], t.shapes)
+        self._checker = checker_of(t, [*segment.given, *segment.inputs], segment.changed)
         self._module: torch.fx.GraphModule | None = None
         self._first_values: list[Any] | None = values  # This call's, held only until it has run.
         seconds = {"interpret": traced.seconds - t.inference.seconds, "infer": t.inference.seconds}
@@ -128,3 +140,8 @@ class Capture:
 
     def __repr__(self) -> str:
         return f"<Capture: {self.stats.nodes} nodes, {self.stats.guards} guards, {len(self.effects)} effects>"
+
+
+def checker_of(t: Tracer, inputs: Sequence[Source] = (), changed: frozenset[Source] = frozenset()) -> Checker:
+    """For the guards that a trace has so far."""
+    return Checker(t.guards.rows, t.guards.tensors, inputs, changed, t.shapes)

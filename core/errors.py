@@ -11,6 +11,7 @@ from .locations import Location
 
 E = TypeVar("E", bound=BaseException)
 
+NO_MODEL = "is not written in Python, and no plugin models it."
 _MOST_LINES = 15
 _MOST_REASON_LINES = 5  # When there is not room for all.
 _WIDEST_LINE = 500
@@ -43,6 +44,8 @@ class TraceError(Exception):
     """
 
     advice: ClassVar[str] = ""
+    _is_targets = False  # The trace is whole, but its target cannot hold it.
+    _born = 0  # When the value was made that cannot leave the trace, if that is the cause.
 
     def __init__(self, reason: str, hint: str | None = None) -> None:
         super().__init__(reason)
@@ -149,6 +152,15 @@ class ConstraintViolation(TraceError):
 
 class BadShapeSpec(ConstraintViolation, ValueError):
     """`dynamic_shapes` does not fit the inputs."""
+
+
+def name_the_users_call(refusal: TraceError) -> None:
+    """A C function deep inside a library means nothing to the user."""
+    if refusal.location is not None and refusal.reason.endswith(NO_MODEL):
+        user = refusal.location.in_user_code()
+        if user is not refusal.location.in_program()[0] and (callee := user.callee):
+            refusal.reason = f"`{callee}` needs code that {NO_MODEL}"
+            refusal.args = (refusal.reason,)
 
 
 def refuse(reason: str) -> NoReturn:

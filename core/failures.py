@@ -30,6 +30,14 @@ def _matters(node: Node) -> bool:
     return any(decoded(place.code).handler_at(place.offset) for place in places)
 
 
+def needs_following(capture: Capture, error: Exception) -> bool:
+    """False if it is known that plain Python would only pass the error on."""
+    if capture._runner.compiled is not None or isinstance(error, TraceError | CheckFailed | AssumptionFailed):
+        return True
+    node = failed_node(error, capture._segment.graph)
+    return node is not None and _matters(node)
+
+
 def handle(
     capture: Capture, error: Exception, values: list[Any], call: tuple[Any, Any], declared: dict[Any, Any]
 ) -> Any:
@@ -65,7 +73,10 @@ def _follow(
     capture: Capture, node: Node, error: Exception, call: tuple[Any, Any], options: Options, undone: Undone
 ) -> tuple[Capture, Any]:
     """The call as it goes with each error in its turn, and the outputs of its graph."""
-    progress = Progress(dict(undone.values))
+    progress, held = (
+        Progress(dict(undone.values)),
+        {str(capture._segment.given[i]) for i in capture._segment.locks},
+    )
     while True:
         if isinstance(error, AssumptionFailed):
             _refuse(f"{_ASSUMPTION} {error}", node, None)
@@ -80,6 +91,8 @@ def _follow(
             capture = trace_call(capture._fn, *call, options, functools.partial(Capture, capture._fn))
         except Unsupported as refusal:
             _refuse(refusal.reason, node, error)
+        if any(str(capture._segment.given[place]) not in held for place in capture._segment.locks):
+            _refuse("What follows takes a lock that the call does not hold.", node, error)
         remainder = progress.remainder_of(capture._segment.graph)
         if remainder is None:
             _refuse(
@@ -120,6 +133,8 @@ def _needs_a_stand_in(aftermath: Capture, remainder: Graph, undone: Undone) -> b
 def _locate(capture: Capture, error: Exception, values: list[Any]) -> Exception:
     """Compiled code does not say which node failed. Our own executor does, if it can have a turn."""
     nodes, changes_inputs = list(capture._segment.graph.walk()), capture._segment.changes_inputs
+    if _torch.has_saved_tensor_hooks():  # They would be called twice, and may have raised on purpose.
+        raise error
     if not changes_inputs and not any(node.random for node in nodes):
         try:
             capture._runner.run_graph(values, compiled=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import linecache
 import os
 import re
@@ -30,6 +31,14 @@ _PACKAGES = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 def is_library(file: str) -> bool:
     """Whether a file is ours, Python's or an installed package's, so that the user would not edit it."""
     return file.startswith((*_OUR_FOLDERS, _STANDARD_LIBRARY, "<frozen")) or bool(_PACKAGES.match(file))
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OUR_FOLDERS)
+
+
+def is_standard(file: str) -> bool:
+    return file.startswith((_STANDARD_LIBRARY, "<frozen")) and not _PACKAGES.match(file)
 
 
 def short_path(file: str) -> str:
@@ -65,6 +74,14 @@ class Location:
     @property
     def text(self) -> str:
         return linecache.getline(self.file, self.line).strip()
+
+    @property
+    def callee(self) -> str | None:
+        """What the source calls here, such as `os.path.abspath`."""
+        positions = next(itertools.islice(self.code.co_positions(), max(self.offset, 0) // 2, None))
+        text = linecache.getline(self.file, positions[0] or 0).encode()[positions[2] or 0 :].decode()
+        found = re.match(r"([\w.]+)\(", text)
+        return found[1] if found else None
 
     def outward(self) -> Iterator[Location]:
         """This place, then each caller."""

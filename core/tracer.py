@@ -7,7 +7,7 @@ from .bytecode.interpreter import Thread
 from .control.paths import Paths
 from .errors import LimitExceeded
 from .heap.journal import Journal
-from .heap.state import Guards, Heap
+from .heap.state import Guards, Heap, SeekingGuards
 from .ir.modes import Modes
 from .limits import Budget, limits
 from .locations import Location
@@ -30,7 +30,9 @@ class Tracer:
         self.plugins = options.plugins
         self.thread = Thread(min(limits.depth, recursion_limit))
         self.heap = Heap()
-        self.guards = Guards()
+        self.guards = (
+            SeekingGuards(sought=options.sought, locate=self.location) if options.sought else Guards()
+        )
         self.journal = Journal()
         self.recording = Recording(modes)
         self.inference = Inference()

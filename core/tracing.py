@@ -11,7 +11,17 @@ import attrs
 from ..variables import Source, Variable, sources
 from ..variables.choices import NeedsCase
 from .bytecode import expressions, names, patterns, statements  # noqa: F401  (They register the handlers.)
-from .errors import DataDependent, LimitExceeded, SideEffect, TraceError, Unsupported, our_faults
+from .control.stretches import Stretch
+from .errors import (
+    DataDependent,
+    LimitExceeded,
+    SideEffect,
+    TraceError,
+    Unsupported,
+    UnsupportedCall,
+    name_the_users_call,
+    our_faults,
+)
 from .heap import reads
 from .ir import modes
 from .ir.guards import EQUALS, LENGTH, NAMES
@@ -34,12 +44,17 @@ class Traced:
     args: list[Variable]
     kwargs: dict[str, Variable]
     result: Variable
-    raised: bool
-    seconds: float
+    raised: bool = False
+    seconds: float = 0.0
 
 
 def trace_call(
-    fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options, finish: Callable[[Traced], T]
+    fn: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    options: Options,
+    finish: Callable[[Traced], T],
+    on_refusal: Callable[[Tracer], None] | None = None,
 ) -> T:
     """Interpret `fn(*args, **kwargs)`, and let `finish` take what it needs before the Variables are
     dropped.
@@ -55,51 +70,59 @@ def trace_call(
                 options = attrs.evolve(options, policy=restart.policy)
             except NeedsCase as need:
                 if options.by_cases or not isinstance(need.refusal, DataDependent):
-                    raise _located(need.refusal, t) from None
+                    raise _located(need.refusal, t, on_refusal) from None
                 options = attrs.evolve(options, by_cases=True)
             except RecursionError:
                 raise LimitExceeded("Objects or calls nest too deeply to follow.") from None
             except TraceError as refusal:
-                _located(refusal, t)
+                _located(refusal, t, on_refusal)
                 raise
             finally:
                 t.release()
 
 
-def _located(refusal: Exception, t: Tracer) -> Exception:
+def _located(refusal: Exception, t: Tracer, on_refusal: Callable[[Tracer], None] | None) -> Exception:
     if isinstance(refusal, TraceError):
         refusal.location = refusal.location or t.last_location
+        if type(refusal) is UnsupportedCall:
+            name_the_users_call(refusal)
+    if on_refusal is not None:
+        on_refusal(t)
     return refusal
 
 
 def _interpret(t: Tracer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
-    started, start_modes = time.perf_counter(), t.recording.modes
-    positional, keywords = Source(sources.ARGUMENTS), Source(sources.KEYWORDS)
+    started = time.perf_counter()
     if t.options.by_cases:
         t.paths.expect_cases()
-    t.guards.add(positional, LENGTH, len(args))
-    t.guards.add(keywords, NAMES, list(kwargs))
-    t.guards.add(sources.called(modes.torch_modes), EQUALS, tuple(start_modes.ambient))
-    function = reads.read(t, fn, Source(sources.ROOT, label=root_name(fn)))
-    labels = argument_names(fn, len(args))
-    arg_variables = [
-        reads.read(t, arg, Source(sources.ITEM, positional, i, labels[i])) for i, arg in enumerate(args)
-    ]
-    kwarg_variables = {
-        name: reads.read(t, arg, Source(sources.ITEM, keywords, name, name)) for name, arg in kwargs.items()
-    }
-    try:
-        result, raised = calls.call(t, function, list(arg_variables), dict(kwarg_variables)), False
-    except exceptions.Raised as escaped:
-        result, raised = escaped.exception, True
+    t.guards.add(sources.called(modes.torch_modes), EQUALS, tuple(t.recording.modes.ambient))
+    traced = Traced(t, [], {}, fn.interpret(t, *args)) if type(fn) is Stretch else _call(t, fn, args, kwargs)
     generators.close_abandoned(t)
     if t.recording.regions or t.recording.function_modes:
-        raise SideEffect(
+        refusal = SideEffect(
             "An autocast, inference or TorchFunctionMode region is still open at the end.",
             "Use a `with` block.",
         )
+        refusal.location = t.recording.regions[0].location if t.recording.regions else None
+        raise refusal
     for check in t.heap.final_checks:
         check()
     if t.paths.failures_met != len(t.options.failures):
         raise Unsupported("The call cannot be traced again to find out what becomes of the error.")
-    return Traced(t, arg_variables, kwarg_variables, result, raised, time.perf_counter() - started)
+    return attrs.evolve(traced, seconds=time.perf_counter() - started)
+
+
+def _call(t: Tracer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
+    positional, keywords = Source(sources.ARGUMENTS), Source(sources.KEYWORDS)
+    t.guards.add(positional, LENGTH, len(args))
+    t.guards.add(keywords, NAMES, list(kwargs))
+    function = reads.read(t, fn, Source(sources.ROOT, label=root_name(fn)))
+    labels = argument_names(fn, len(args))
+    given = [reads.read(t, arg, Source(sources.ITEM, positional, i, labels[i])) for i, arg in enumerate(args)]
+    named = {
+        name: reads.read(t, arg, Source(sources.ITEM, keywords, name, name)) for name, arg in kwargs.items()
+    }
+    try:
+        return Traced(t, given, named, calls.call(t, function, list(given), dict(named)))
+    except exceptions.Raised as escaped:
+        return Traced(t, given, named, escaped.exception, raised=True)

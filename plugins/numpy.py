@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core.errors import Unsupported
-from ..core.heap import reads
+from ..core.heap import arrays, reads
 from ..core.hookspecs import hookimpl
 from ..core.process.quiet import quietly
 from ..core.protocol import calls, exceptions, folding, operators
@@ -76,7 +76,7 @@ _LARGEST_GUARDED = 2**20
 
 
 def _contents(array: Any) -> tuple[Any, ...]:
-    return array.shape, array.strides, array.dtype.str, array.tobytes()
+    return array.shape, array.strides, str(array.dtype), array.tobytes()
 
 
 def _known(t: Tracer, value: Variable) -> Variable:
@@ -96,6 +96,7 @@ def _known(t: Tracer, value: Variable) -> Variable:
     folding.to_python(t, reads.query(t, _contents, value))
     copy = value.real.copy(order="K")
     copy.flags.writeable = False
+    t.heap.borrowed_arrays.append((copy, value))
     return NativeVariable(value.cls, copy)
 
 
@@ -106,7 +107,7 @@ def _folded(function: Any) -> Callable[..., Variable]:
     def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         if defers and len(args) == 2 and isinstance(args[1], TensorVariable):
             return NOT_IMPLEMENTED  # A tensor's `__array_priority__` makes NumPy give it the operator.
-        bridge = folding.Bridge(t, proxies=False)
+        bridge, first = folding.Bridge(t, proxies=False), len(t.heap.borrowed_arrays)
         values, named = (
             [bridge.over(_known(t, arg)) for arg in args],
             {key: bridge.over(_known(t, arg)) for key, arg in kwargs.items()},
@@ -118,9 +119,16 @@ def _folded(function: Any) -> Callable[..., Variable]:
             with quietly() as warned, sys.modules["numpy"].errstate(all="log", call=log):
                 result = bridge.run(function, *values, **named)
         except exceptions.Raised as raised:
-            if "read-only" in exceptions.describe(raised.exception):
+            if re.search("read-only|output array|own its data|resize", exceptions.describe(raised.exception)):
                 raise Unsupported("NumPy writes into an array that is from outside.") from None
             raise
+        for copy, outside in t.heap.borrowed_arrays[first:]:
+            if (copy.shape, copy.tobytes()) != (outside.real.shape, outside.real.tobytes()):
+                raise Unsupported("NumPy writes into an array that is from outside.")
+            if copy.strides != outside.real.strides and _sees_layout(name, result, copy):
+                raise Unsupported(f"NumPy depends on the layout of `{outside.source}`, which is not dense.")
+            if result is copy:
+                return outside  # type: ignore[no-any-return]
         if warned:
             raise Unsupported(f"NumPy warns, which only one call would show: {warned[0]}")
         for line in log.getvalue().splitlines():
@@ -128,6 +136,10 @@ def _folded(function: Any) -> Callable[..., Variable]:
         return bridge.back(result)
 
     return model
+
+
+def _sees_layout(name: object, result: Any, copy: Any) -> bool:
+    return name == "strides" or result is copy or (name != "__getitem__" and arrays.overlap(result, copy))
 
 
 def _print_options() -> str:

@@ -8,6 +8,7 @@ import time
 import pytest
 import torch
 from treetrace import _cli
+from treetrace.core.process import progress
 
 SOURCE = """
 import os
@@ -113,7 +114,7 @@ def test_no_half_file_is_left(run, stop, expected, tmp_path, monkeypatch):
 
 
 def test_slow_work_shows_progress(monkeypatch, capsys):
-    monkeypatch.setattr(_cli, "_QUIET_SECONDS", 0.01)
-    with _cli._progress("Working"):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0.01)
+    with progress.shown("Working"):
         time.sleep(0.3)
     assert capsys.readouterr().err.startswith("Working...")

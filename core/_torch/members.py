@@ -141,3 +141,26 @@ def mark_static_inputs(module: torch.fx.GraphModule, static: list[bool]) -> None
         node._dynamo_source = None
         if is_static:
             node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
+
+
+def marked_axes(tensor: torch.Tensor) -> dict[int, int | None]:
+    """None for each axis that is marked as dynamic, and its size for each that is marked as static."""
+    own = vars(tensor)
+    dynamic = *own.get("_dynamo_dynamic_indices", ()), *own.get("_dynamo_weak_dynamic_indices", ())
+    static = own.get("_dynamo_static_indices", ())
+    return {**dict.fromkeys(dynamic), **{axis: tensor.shape[axis] for axis in static}}
+
+
+def stance() -> Any:
+    """What `set_stance` has set. None if it cannot have been called."""
+    return getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call of it runs more than `forward`."""
+    own = module._backward_hooks, module._backward_pre_hooks, module._forward_hooks, module._forward_pre_hooks
+    return any(own) or bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

@@ -6,6 +6,7 @@ BY_MODULE = {
     "torch": {
         "make_subclass": "Tensor._make_subclass",
         "C": "_C",
+        "InductorWithOptions": "_TorchCompileInductorWrapper",
         "assert_": "_assert",
         "check": "_check",
         "check_is_size": "_check_is_size",
@@ -67,6 +68,7 @@ BY_MODULE = {
         "enable_python_dispatcher": "enable_python_dispatcher",
     },
     "torch._dynamo.backends": {"backend_registry": "registry"},
+    "torch._dynamo.eval_frame": {"OptimizedModule": "OptimizedModule", "told_of_reset": "cached_backends"},
     "torch._dynamo.source": {"ConstantSource": "ConstantSource"},
     "torch._export.passes.replace_autocast_with_hop_pass": {
         "replace_autocast_with_hop_pass": "replace_autocast_with_hop_pass"

@@ -40,6 +40,7 @@ class Thread:
     generators: list[GeneratorVariable] = attrs.Factory(list)
     unfinished: set[GeneratorVariable] = attrs.Factory(set)  # Those that may be suspended under a handler.
     models: dict[int, tuple[Model | None, object]] = attrs.Factory(dict)  # By the id of the callable.
+    reveal: Callable[[Frame], None] | None = None  # Reads the locals that a frame had at a break.
     plugins_used: set[str | None] = attrs.Factory(set)
 
 

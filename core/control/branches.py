@@ -48,6 +48,7 @@ Action: TypeAlias = Callable[[], list[Path]]
 # For a `while` that cannot be one node, but whose test on Python values may end it.
 _MOST_UNROLLED = 256
 _LONGEST_UNROLLED_RANGE = 2048
+_MOST_BEFORE_A_BREAK = 64
 
 
 def jump(t: Tracer, f: Frame, test: SymNumberVariable, value: Variable) -> Instruction:
@@ -122,6 +123,8 @@ class Fork:
         on_raise: Callable[[ObjectVariable], None] | None = None,
     ) -> None:
         self.t, self.f, self.barrier, self.on_raise = t, f, barrier, on_raise
+        if t.thread.reveal is not None:
+            t.thread.reveal(f)
         self.flow, self.region = flow_of(f.code), t.paths.regions.get(f)
         self.began = tick()
         self.outer = self.region.stops if self.region else frozenset()
@@ -151,6 +154,8 @@ class Fork:
                 f"The program has more than limits.branches ({limits.branches:,}) branches on tensor values."
             )
             raise LimitExceeded(reason)
+        if t.options.may_break and t.paths.forks > _MOST_BEFORE_A_BREAK:
+            raise DataDependent("There are too many branches on tensor values to be worth one graph.")
         actions = {condition.truth: action, not condition.truth: otherwise}
         if isinstance(known := numbers.decide(t, test), bool):
             return actions[known]()
@@ -191,7 +196,7 @@ class Fork:
                     continue
                 except (BranchMismatch, DataDependent, SideEffect, UnsupportedOperation) as refusal:
                     counted = path.at.name == "FOR_ITER" and _is_long_range(path.values[-1])
-                    if failed() or (self._ends_only_on_data(path.at) and not counted):
+                    if failed() or t.options.may_break or (self._ends_only_on_data(path.at) and not counted):
                         raise
                     unrolled[path.at] = refusal, limits.branches if counted else _MOST_UNROLLED
             paths = self._advance(paths, path, functools.partial(self.run, path.at))

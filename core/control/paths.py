@@ -54,7 +54,9 @@ class Paths:
 
     def step(self, f: Frame, inst: Instruction) -> Instruction:
         if self.loaded is None:
-            return cases.step(self.t, f, inst)
+            return (self.t.options.stepper or cases.step)(self.t, f, inst)
+        if not inst.name:
+            return f.code.decode(inst)
         owner = f.stack[-1] if inst.name == "LOAD_ATTR" else None
         following = cases.step(self.t, f, inst)
         self.loaded += filter(None, f.stack[-2:])

@@ -42,6 +42,11 @@ def overlap(first: Any, second: Any) -> bool:
     return bool(sys.modules["numpy"].may_share_memory(first, second))
 
 
+def is_borrowed(t: Tracer, array: Any) -> bool:
+    """Whether it stands for a view of an outside array."""
+    return any(overlap(array, copy) for copy, _ in t.heap.borrowed_arrays)
+
+
 def refusal() -> UnsupportedValue:
     return UnsupportedValue(
         "The memory that a NumPy array shares is written, or leaves the trace.", "Copy it."
@@ -51,7 +56,11 @@ def refusal() -> UnsupportedValue:
 def note_tensor(t: Tracer, function: Any, tensor: TensorVariable, array: Any, copy: Any) -> None:
     """`function` has made `tensor` from `array`."""
     is_converted = str(tensor.meta.dtype) != f"torch.{array.dtype}" or tensor.meta.device.type != "cpu"
+    if min(array.strides, default=0) < 0:
+        raise UnsupportedValue("A tensor is made of an array with negative strides.", "Copy the array first.")
     if function in _SHARING and not is_converted:
+        if is_borrowed(t, array) or (array.strides != copy.strides and array.size > 1):
+            raise refusal()
         t.heap.shared_arrays.append(shared := Shared(array, copy, tensor.storage))
         t.heap.final_checks.append(functools.partial(_require_undisturbed, t, shared))
 

@@ -173,6 +173,10 @@ def _is_ours(module_name: object) -> bool:
     return type(module_name) is str and module_name.startswith(("treetrace.plugins.", "treetrace.core."))
 
 
+def is_stand_in(cls: type) -> bool:
+    return _is_ours(cls.__module__)
+
+
 def behind(view: Any) -> Any:
     """The mapping that a view or a mappingproxy shows."""
     return gc.get_referents(view)[0]

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import attrs
 import torch
 
 from ...variables import ClassVariable, ConstDictVariable, ObjectVariable, Source, Variable
 from ...variables.values import IdVariable
-from ..ir.guards import Row, TensorRow, Test, equality_for
+from ..ir.guards import Guard, Row, TensorRow, Test, equality_for
+from ..locations import Location
 
 if TYPE_CHECKING:
     from .arrays import Shared
@@ -32,6 +33,7 @@ class Heap:
     tuples_as_keys: dict[int, tuple[object, Variable]] = attrs.Factory(dict)
     locks: dict[ObjectVariable, None] = attrs.Factory(dict)  # The outside ones that are acquired.
     shared_arrays: list[Shared] = attrs.Factory(list)
+    borrowed_arrays: list[tuple[Any, ObjectVariable]] = attrs.Factory(list)  # Copies of outside ones.
     final_checks: list[Callable[[], None]] = attrs.Factory(list)
     knowledge: dict[tuple[object, Variable], object] = attrs.Factory(dict)
     private: list[ObjectVariable] = attrs.Factory(list)  # Containers that only a model holds.
@@ -62,3 +64,29 @@ class Guards:
     def withdraw(self, source: Source | None, key: str) -> None:
         """Forget that a namespace lacked `key`, which an import has added since."""
         self._rows = [row for row in self._rows if not (row[0] is source and row[2] == key)]
+
+
+@attrs.define(eq=False)
+class SeekingGuards(Guards):
+    """Also notes where the trace needs a guard like one that has failed."""
+
+    sought: Guard = attrs.field(kw_only=True)
+    locate: Callable[[], Location | None] = attrs.field(kw_only=True)
+    found: Location | None = None
+    is_exact: bool = False
+
+    def _notice(self, source: Source, test: object) -> None:
+        like, row = self.sought._source, self.sought._row
+        if self.is_exact or source.form is not like.form or type(source.key) is not type(like.key):
+            return
+        if (type(like.key) is not str or source.key == like.key) and str(source) == str(like):
+            self.is_exact = test is (row[1] if isinstance(row, tuple) else TensorRow)
+            self.found = self.locate() if self.is_exact or not self.found else self.found
+
+    def add(self, source: Source | None, test: Test, expected: Any = None) -> None:
+        Guards.add(self, source, test, expected)
+        self._notice(cast(Source, source), test)
+
+    def add_tensor(self, row: TensorRow, real: torch.Tensor) -> None:
+        Guards.add_tensor(self, row, real)
+        self._notice(row.source, TensorRow)

@@ -87,6 +87,15 @@ def torch_modes() -> tuple[Any, ...]:
     )
 
 
+def is_intercepted() -> bool:
+    """Whether something else than torch's kernels would see the operations, so that no graph may run."""
+    if _torch.len_torch_dispatch_stack() or _torch.are_functorch_transforms_active() or _torch.is_tracing():
+        return True
+    return bool(_torch.len_torch_function_stack()) and any(
+        isinstance(mode, type) for mode in _function_modes()
+    )
+
+
 @attrs.frozen(eq=False)
 class Modes:
     """Interned, so that identity is equality."""

@@ -29,7 +29,9 @@ def require_unseen_writes(t: Tracer) -> None:
         written = cast(Storage, storage_of(tensor))
         memories = written.memories()
         others = memories | {copy for copy, theirs in copies.items() if theirs & memories}
-        if any(
+        # A copy is contiguous, so what is a view of it need not be one of the tensor itself.
+        is_relaid = written.has_views and getattr(object.__getattribute__(tensor, "meta"), "vague", True)
+        if is_relaid or any(
             (other is not written and other.since < serial <= last_uses.get(other, -1) + 1)
             or (other in memories and other.split_at is not None and other.split_at < serial)
             for other in others

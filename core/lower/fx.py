@@ -88,7 +88,7 @@ class Lowering:
         values = {
             node: self.placeholder(result, node, f"arg{index}") for index, node in enumerate(graph.parameters)
         }
-        outputs = self.body(graph, root, result, values, enclosing)
+        outputs = self.literals(root, result, self.body(graph, root, result, values, enclosing))
         result.output(outputs[0] if graph.single_output else tuple(outputs))
         return fx.GraphModule(root, result)
 

@@ -7,7 +7,10 @@ makes no difference to an input that every path uses.
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
+
+import attrs
 
 from ..control.outlets import is_stand_in
 from ..errors import Unsupported
@@ -19,6 +22,9 @@ if TYPE_CHECKING:
 
 # The inputs that a value depends on in every call that uses it. None for a stand-in, which no call uses.
 Reached: TypeAlias = frozenset[Node] | None
+# Operations whose results do not each depend on all their operands.
+_LIKE_ANOTHER = frozenset({"type_as", "view_as", "expand_as", "reshape_as", "to"})
+_ITEM_BY_ITEM = frozenset({"broadcast_tensors", "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d"})
 
 
 def always_reached(t: Tracer, root: Graph) -> frozenset[Node]:
@@ -73,30 +79,85 @@ def _follow(graph: Graph, known: dict[Any, Any]) -> list[Reached]:
     return list(map(of, graph.outputs))
 
 
-def history_of(root: Graph) -> list[frozenset[Node]]:
-    """For each output, the inputs and outputs that a gradient from it may reach on any path."""
-    marked = {*root.inputs, *[output for output in root.outputs if type(output) is Node]}
-    known: dict[object, frozenset[Node]] = {}  # By node, and by storage for what has been written into it.
+def history_of(root: Graph, of: Sequence[Any] | None = None) -> list[frozenset[Node]]:
+    """For each output, or each of `of`, the inputs and outputs that its gradient may reach on any path."""
+    history = _History({*root.inputs, *[output for output in root.outputs if type(output) is Node]})
+    history.follow(root)
+    return list(map(history.of, root.outputs if of is None else of))
 
-    def of(value: Any) -> frozenset[Node]:
+
+@attrs.frozen
+class _History:
+    marked: set[Node]
+    # By node, and by storage for what has been written into it. A list has that of each result.
+    known: dict[object, Any] = attrs.Factory(dict)
+
+    def of(self, value: Any) -> frozenset[Node]:
         if type(value) is not Node:
             return frozenset()
-        written = known.get(value.storage, frozenset()) if value.storage else frozenset()
-        learns = getattr(value.value, "requires_grad", True)
-        found = known.get(value, frozenset()) | written
-        return found | {value} if learns and value in marked else found
-
-    for node in root.nodes:
-        reached = (
-            frozenset().union(*map(of, node.inputs))
-            if node.modes is None or node.modes.grad or node.bodies
-            else frozenset()
+        own = self.known.get(value, frozenset())
+        found = frozenset().union(*own) if type(own) is list else own
+        found |= self.known.get(value.storage, frozenset()) if value.storage else frozenset()
+        return (
+            found | {value} if getattr(value.value, "requires_grad", True) and value in self.marked else found
         )
-        if getattr(node.value, "requires_grad", type(node.value) in (tuple, list)):
-            known[node] = reached
-        for target in node.writes:
-            known[target.storage or target] = known.get(target.storage or target, frozenset()) | reached
-    return list(map(of, root.outputs))
+
+    def follow(self, graph: Graph) -> list[frozenset[Node]]:
+        known = self.known
+        known |= {inner: self.of(outer) for outer, inner in graph.captured.items()}
+        for node in graph.nodes:
+            reached = self._reached(node)
+            if getattr(node.value, "requires_grad", type(node.value) in (tuple, list)):
+                known[node] = reached
+            for target in node.writes:
+                written = frozenset().union(*reached) if type(reached) is list else reached
+                known[target.storage or target] = known.get(target.storage or target, frozenset()) | written
+        return list(map(self.of, graph.outputs))
+
+    def _reached(self, node: Node) -> Any:
+        name = str(getattr(node.target, "__name__", node.target))
+        if node.target is operator.getitem and type(self.known.get(node.args[0])) is list:
+            return self.known[node.args[0]][node.args[1]]
+        if node.target is COND and node.run is None and not any(body.inputs for body in node.bodies):
+            return list(map(operator.or_, *map(self.follow, node.bodies)))
+        if node.target is WHILE_LOOP:
+            body, before, carries = node.args[1], None, list(map(self.of, node.args[2]))
+            while carries != before:
+                self.known.update(zip(body.inputs, carries))
+                before, carries = carries, list(map(operator.or_, carries, self.follow(body)))
+            return carries
+        if not (node.modes is None or node.modes.grad or node.bodies):
+            return frozenset()
+        if (
+            name in _ITEM_BY_ITEM
+            and type(node.value) in (tuple, list)
+            and len(node.inputs) == len(node.value)
+        ):  # type: ignore[arg-type]
+            return list(map(self.of, node.inputs))
+        if name.startswith("_foreach_") and type(node.value) in (tuple, list):
+            columns = [arg if type(arg) in (tuple, list) else [arg] * len(node.args[0]) for arg in node.args]
+            return [frozenset().union(*map(self.of, row)) for row in zip(*columns)]
+        return frozenset().union(*map(self.of, node.args[:1] if name in _LIKE_ANOTHER else node.inputs))
+
+
+def require_written_inputs_reached(root: Graph) -> None:
+    """One backward serves an input that is written in place too, and would give zeros through it."""
+    targets = {target.storage or target for node in root.nodes if node.modes.grad for target in node.writes}
+    written = [node for node in root.inputs if (node.storage or node) in targets]
+    learning = [
+        output for output in root.outputs if getattr(getattr(output, "value", None), "requires_grad", False)
+    ]
+    if written and learning:
+        sources = {node for node in root.inputs if getattr(node.value, "requires_grad", False)}
+        histories = history_of(root, [*written, *learning])
+        behind = frozenset().union(*histories[: len(written)]) & sources
+        if not all(behind <= history for history in histories[len(written) :]):
+            refusal = Unsupported(
+                "An input with gradients is written in place, and a result does not depend on it.",
+                'Return a new tensor, or use backend="eager".',
+            )
+            refusal.location = next(node.location for node in root.nodes if node.writes and node.modes.grad)
+            raise refusal
 
 
 def require_reachable(root: Graph) -> None:

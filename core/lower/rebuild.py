@@ -38,7 +38,7 @@ from ...variables.containers import Either, Part, Run
 from ...variables.sources import PINNED
 from ...variables.values import ABSENT, NONE, IdVariable
 from ..bytecode import frames
-from ..errors import UnsupportedValue
+from ..errors import Unsupported, UnsupportedValue
 from ..heap import arrays, images, reads
 from ..heap.writes import changed_slots
 from ..ir.graph import Node
@@ -75,7 +75,13 @@ class Builder(Writer):
         """An expression for the real value. Call `flush` before anything looks inside it."""
         named = self._named.get(id(variable))
         if named is None:
-            expression = self._express(variable)
+            try:
+                expression = self._express(variable)
+            except Unsupported as refusal:
+                refusal._born = refusal._born or (
+                    0 if type(variable) is ChoiceVariable else getattr(variable, "born", 0)
+                )
+                raise
             named = self._named.setdefault(id(variable), (expression, variable))
         return named[0]
 
@@ -260,12 +266,14 @@ class Builder(Writer):
     def _require_own_memory(self, array: Any) -> None:
         """An array leaves as a copy."""
         others = *self._arrays, *[shared.array for shared in self.t.heap.shared_arrays]
-        if any(arrays.overlap(array, other) for other in others):
+        if arrays.is_borrowed(self.t, array) or any(arrays.overlap(array, other) for other in others):
             raise arrays.refusal()
         self._arrays.append(array)
 
     def _allocate(self, variable: ObjectVariable, base: Any) -> str:
         contents = ""
+        if reads.is_stand_in(variable.cls) and not self.t.plugins.kind(variable.cls).convert:
+            raise UnsupportedValue("An object that the trace only stands in for cannot leave it.")
         if isinstance(variable, TupleVariable):
             contents = f"({self.refs(variable.items)})"
         elif isinstance(variable, BoxedVariable) and base in reads.BOXED:

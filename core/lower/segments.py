@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ...variables import TensorVariable
+from ..errors import TraceError
 from ..heap import aliases
 from ..heap.identity import is_doubtful, storage_of
 from ..ir.segment import Effect, Segment
@@ -27,10 +28,16 @@ def fit_graph(t: Tracer, outputs: list[Any]) -> list[Any]:
     if t.paths.forks or not t.options.eager:
         prune(root)
     if not t.options.eager:
-        copies.require_unseen_writes(t)
-        gradients.require_reachable(root)
-        t.recording.sure_of_gradient = gradients.always_reached(t, root)
-        legalise(t)
+        try:
+            copies.require_unseen_writes(t)
+            gradients.require_reachable(root)
+            if not t.options.standalone:
+                gradients.require_written_inputs_reached(root)
+            t.recording.sure_of_gradient = gradients.always_reached(t, root)
+            legalise(t)
+        except TraceError as refusal:
+            refusal._is_targets = True
+            raise
     return root.outputs
 
 

@@ -72,3 +72,18 @@ def _forget_another_threads_capture() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_another_threads_capture)
+
+
+@contextlib.contextmanager
+def with_the_callers_collector() -> Iterator[None]:
+    """For an import, which may change the settings for good."""
+    raised = sys.getrecursionlimit()
+    if _saved[0].collecting:
+        gc.enable()
+    try:
+        yield
+    finally:
+        now = sys.getrecursionlimit()
+        _saved[0] = _Settings(_saved[0].recursion_limit if now == raised else now, gc.isenabled())
+        gc.disable()
+        sys.setrecursionlimit(max(now, raised))

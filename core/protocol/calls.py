@@ -19,7 +19,7 @@ from ...variables import (
 )
 from ...variables.values import NONE, UNREAD
 from ..bytecode import frames, interpreter
-from ..errors import UnsupportedCall
+from ..errors import NO_MODEL, UnsupportedCall
 from ..heap import reads
 from ..tables import Polyfill
 from . import attributes, classes, exceptions, folding, imports, iteration
@@ -180,7 +180,7 @@ def _call_polyfilled_class(t: Tracer, target: Any, args: list[Variable], kwargs:
     subject = name_of(target)
     if name == "__call__" and obj is not None and obj.source is not None:
         subject = str(obj.source)
-    raise UnsupportedCall(f"`{subject}` is not written in Python, and no plugin models it.")
+    raise UnsupportedCall(f"`{subject}` {NO_MODEL}")
 
 
 def _is_record(cls: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import importlib.util
 import sys
 import types
@@ -15,7 +16,7 @@ from ...variables.values import ABSENT
 from ..errors import TraceError, Unsupported
 from ..heap import reads
 from ..ir.guards import IS
-from ..process import signals
+from ..process import isolation, signals
 from . import attributes, dicts, exceptions, keys
 
 if TYPE_CHECKING:
@@ -34,7 +35,8 @@ def import_module(t: Tracer, name: str, package: str | None, names: Any, level: 
     if table.changes:
         raise Unsupported("An import follows a change to `sys.modules`.")
     try:
-        with t.budget.paused(), signals.holding(False):
+        settings = contextlib.nullcontext() if name in sys.modules else isolation.with_the_callers_collector()
+        with t.budget.paused(), signals.holding(False), settings:
             module = builtins.__import__(name, {"__package__": package}, None, names, level)
     except TraceError:
         raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,8 +13,7 @@ from ...variables import Source
 from ...variables.sources import show
 from .. import _torch
 from ..ir import guards, metadata
-from ..ir.guards import Guard, TensorRow
-from ..ir.segment import Segment
+from ..ir.guards import Guard, Row, TensorRow
 from ..process import collector
 from .guard_code import TENSORS_DIFFER, Evaluation, Fetch, GuardWriter
 from .watches import Watcher, dict_version
@@ -29,17 +29,24 @@ def tensor_check(rows: list[TensorRow], tensors: list[torch.Tensor]) -> Any:
 
 
 class Checker:
-    def __init__(self, segment: Segment, tensors: list[torch.Tensor], shapes: Any) -> None:
-        """`tensors` fit the segment's tensor guards. `shapes` gives the conditions on sizes."""
-        self.rows = list(segment.guards)
-        self.tensors = segment.tensor_guards
-        self.inputs = [*segment.given, *segment.inputs]
-        self.check_tensors: Any = tensors and tensor_check(self.tensors, tensors)
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        tensors: Sequence[tuple[TensorRow, torch.Tensor]],
+        inputs: Sequence[Source],
+        changed: frozenset[Source],
+        shapes: Any,
+    ) -> None:
+        """Each tensor fits its row. A call may alter the `changed`. `shapes` has the conditions on sizes."""
+        self.rows = list(rows)
+        self.tensors = [row for row, _ in tensors]
+        self.inputs = list(inputs)
+        self.check_tensors: Any = self.tensors and tensor_check(self.tensors, [real for _, real in tensors])
         self.fetch: Fetch = self._check_and_watch
         self._full: Fetch | None = None
         self._watched: list[tuple[dict[Any, Any], int, Source]] = []
         self._anchored: list[Source] = []
-        self._volatile = set(segment.changed)  # Containers whose version it is no use to watch.
+        self._volatile = set(changed)  # Containers whose version it is no use to watch.
         self._patience = self._calls_until_watching = 1
         self._shapes, self._shape_rows = shapes, 0
         self.refresh_shape_guards()

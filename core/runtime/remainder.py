@@ -56,16 +56,17 @@ class Progress:
             # Two traces may keep different results of a branch or a loop, so only their items are alike.
             if not is_due and node.serial in self.values and not node.bodies:
                 taken.append(node)
-            elif is_due or node.serial < 0 or self._can_repeat(node):
+            elif is_due or node.serial < 0 or self._can_repeat(node, taken):
                 nodes.append(node)
                 needed.update(node.inputs)
             else:
                 return None
         return Graph(inputs=[*graph.inputs, *taken], nodes=nodes[::-1], outputs=graph.outputs)
 
-    def _can_repeat(self, node: Node) -> bool:
-        """One with a `storage` may share it with a value that is left from the failed run."""
-        return node.serial > self.last_write and not node.random and node.storage is None
+    def _can_repeat(self, node: Node, later: list[Node]) -> bool:
+        """A `later` value that is left from the failed run may share its storage, or hang on its history."""
+        splits_history = _learns(node.value) and any(_learns(other.value) for other in later)
+        return node.serial > self.last_write and not (node.random or node.storage or splits_history)
 
     def run(self, remainder: Graph, inputs: list[Any]) -> Any:
         taken = [self.values[node.serial] for node in remainder.inputs[len(inputs) :]]
@@ -75,3 +76,11 @@ class Progress:
 
 def _holds(node: Node, inner: Node) -> bool:
     return any(inner in body.walk() for body in node.bodies)
+
+
+def _learns(value: Any) -> bool:
+    return (
+        any(map(_learns, value))
+        if isinstance(value, tuple | list)
+        else getattr(value, "requires_grad", False)
+    )

@@ -34,7 +34,7 @@ class WithUnusedResults:
 
     compiled: Callable[..., Any]
     histories: dict[int, History]
-    expects_overflow: bool  # With float16 it is an everyday thing, which the caller looks for.
+    expects_overflow: bool
     _edges: list[frozenset[int]] | None = None  # For each gradient that the node gives, the inputs it is for.
 
     def __call__(self, *inputs: Any) -> Any:

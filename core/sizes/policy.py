@@ -9,6 +9,7 @@ import attrs
 import torch
 
 from ...variables import Source, TensorVariable, sources
+from .. import _torch
 from .dims import AUTOMATIC, Dim, Hint
 
 VARIED: Any = object()
@@ -33,11 +34,16 @@ class ShapePolicy:
     float_operands: bool = (
         True  # Whether a float that varies stays symbolic as an operand of a tensor operation.
     )
+    obeys_marks: bool = False  # Those of `mark_dynamic` and its kin.
     varies: bool = attrs.field(init=False)
 
     @varies.default
     def _anything_varies(self) -> bool:
-        return bool(self.dynamic or self.declared or self.numbers or self.sizes)
+        return bool(self.dynamic or self.declared or self.numbers or self.sizes or self.obeys_marks)
+
+    @property
+    def varies_unasked(self) -> bool:
+        return bool(self.dynamic or self.numbers or self.sizes)
 
     def number_is_symbolic(self, source: Source, value: Any) -> bool:
         if self.numbers:
@@ -55,6 +61,11 @@ class ShapePolicy:
             before = (None,) * len(shape)
         else:
             before = self.sizes.get(str(tensor.source), shape) if self.sizes else shape
+        if self.obeys_marks and (marks := _torch.marked_axes(tensor.real)):
+            before = tuple(
+                marks.get(axis, size)
+                for axis, size in enumerate(before if len(before) == len(shape) else shape)
+            )
         axes: dict[int, Dim | Hint] = {}
         for axis, (size, dim) in enumerate(zip(shape, declared)):
             if dim is None and len(before) == len(shape) and before[axis] != size and size > 1:

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from ..tracer import Tracer
 
 _MOST_OUTCOMES = 20_000
+_COPY_BY_LAYOUT = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "ravel", "to"})
 _memo: dict[tuple[Any, ...], Outcome] = {}
 check_memo = bool(os.environ.get("TREETRACE_CHECK_MEMO"))  # Compare every answer with torch's own.
 
@@ -109,6 +110,12 @@ def call_operation(
         node.constant = check.constant = False
         node.elsewhere = outcome.sampled
     variable = _wrap(t, node, result, tensors, outcome.repeatable)
+    if (
+        t.paths.forks
+        and getattr(function, "__name__", None) in _COPY_BY_LAYOUT
+        and type(variable) is TensorVariable
+    ):
+        variable.storage.has_views |= variable.meta.vague
     if operands.arrays and isinstance(variable, TensorVariable):
         arrays.note_tensor(t, function, variable, *operands.arrays[0])
     if operands.symbolic or not outcome.repeatable:

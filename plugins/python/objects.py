@@ -254,6 +254,8 @@ def _locals(t: Tracer) -> Variable:
 
 
 def locals_of(t: Tracer, frame: frames.Frame) -> Variable:
+    if t.thread.reveal is not None:
+        t.thread.reveal(frame)
     if frame.namespace is not None:
         return frame.namespace
     if t.paths.forks:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import types
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +11,11 @@ import torch
 
 from ...core import _torch
 from ...core.bytecode import frames
-from ...core.errors import UnsupportedCall, UnsupportedValue
+from ...core.control.stretches import Interruption
+from ...core.errors import Unsupported, UnsupportedCall, UnsupportedValue, refuse
 from ...core.heap import reads
 from ...core.protocol import attributes, calls, folding, imports
+from ...core.signatures import underlying
 from ...core.tables import ModelTable, VariableKind
 from ...core.tracer import Tracer
 from ...variables import ConstantVariable, ObjectVariable, Source, Variable
@@ -24,15 +27,31 @@ table.add(torch.compiler.is_compiling, lambda t: TRUE)
 table.add(torch.compiler.is_dynamo_compiling, lambda t: FALSE)
 table.add(torch.compiler.is_exporting, lambda t: ConstantVariable(t.options.exporting))
 
-# A profiler sees the graph's operations, but not the labels around them.
-table.add(torch.autograd.profiler.record_function.__init__, lambda t, self, /, *args, **kwargs: None)
-table.add(torch.autograd.profiler.record_function.__enter__, lambda t, self, /: self)
-table.add(torch.autograd.profiler.record_function.__exit__, lambda t, self, /, *exception: None)
+
+def _label(t: Tracer, self: Variable, /, *args: Variable, **kwargs: Variable) -> None:
+    """A profiler sees the graph's operations, but not the labels around them."""
+    if self.source is not None and t.thread.reveal is not None:
+        raise Interruption("A profiler's label spans a break.")
 
 
-@table.polyfill(torch.compiler.disable, torch.compiler.allow_in_graph, _torch.disable_dynamo)
+_Label = torch.autograd.profiler.record_function
+table.model(_Label.__init__, _Label.__exit__)(_label)
+table.add(_Label.__enter__, lambda t, self, /: _label(t, self) or self)  # type: ignore[func-returns-value]
+table.represent(
+    VariableKind(rebuild=lambda t, label: refuse("A profiler's label cannot leave the trace.")), _Label
+)
+
+
+@table.polyfill(torch.compiler.allow_in_graph, _torch.disable_dynamo)
 def _undecorated(fn: Any = None, *args: Any, **kwargs: Any) -> Any:
     return _undecorated if fn is None else fn
+
+
+@table.model(torch.compiler.disable)
+def _disable(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+    if t.options.directed and t.thread.frame and not _is_torchs(t.thread.frame.code.real.co_filename):
+        raise Unsupported("`torch.compiler.disable` is called.", "Remove the call.")
+    return calls.call(t, reads.read_fixed(t, _undecorated), list(args), kwargs)
 
 
 def _find_operator(t: Tracer, self: ObjectVariable, name: Variable, /) -> Variable:
@@ -47,7 +66,7 @@ table.model(
     type(torch.ops).__getattr__, type(torch.ops.aten).__getattr__, _torch.OpOverloadPacket.__getattr__
 )(_find_operator)
 
-_NO_EFFECT = {"mark_static_address", "mark_static", "maybe_mark_dynamic", "graph_break"}
+_NO_EFFECT = {"mark_static_address", "mark_static", "maybe_mark_dynamic", "mark_dynamic"}
 _WRAPPER_MODULES = {"torch._compile", "torch._dynamo.eval_frame", "torch._dynamo.external_utils"}
 
 
@@ -57,12 +76,19 @@ def model_for(target: Any) -> Callable[..., Any] | None:
         if module == "torch._dynamo.mutation_guard" and target.__name__ == "tag":
             return lambda t, /, *args: None  # Once Dynamo has run, it keeps a note of every new module.
         if module == "torch._dynamo.decorators":
+            if target.__name__ == "graph_break":
+                return _graph_break
             if target.__name__ in _NO_EFFECT:
                 return lambda t, /, *args, **kwargs: None
             if target.__name__ in ("disable", "allow_in_graph"):
-                return table.treetrace_model(torch.compiler.disable)  # type: ignore[no-any-return]
+                return table.treetrace_model(getattr(torch.compiler, target.__name__))  # type: ignore[no-any-return]
         if module in _WRAPPER_MODULES and "__wrapped__" in own:
-            return _through_wrapper(own.get("_torchdynamo_orig_callable", own["__wrapped__"]))
+            is_disabled = (
+                module == "torch._dynamo.eval_frame"
+                or target.__code__.co_name == "nonrecursive_disable_wrapper"
+            )
+            inner = own.get("_torchdynamo_orig_callable", own["__wrapped__"])
+            return _through_wrapper(inner, is_disabled and bool(own.get("_torchdynamo_disable")))
     elif type(target).__name__ == "_lru_cache_wrapper":
         own = vars(target)
     else:
@@ -70,8 +96,29 @@ def model_for(target: Any) -> Callable[..., Any] | None:
     return _constant_result(target) if own.get("_dynamo_marked_constant") else None
 
 
-def _through_wrapper(inner: Any) -> Callable[..., Variable]:
-    return lambda t, /, *args, **kwargs: calls.call(t, reads.read_fixed(t, inner), list(args), kwargs)
+def _is_torchs(file: str) -> bool:
+    """What torch itself hides from Dynamo, it hides for Dynamo's sake."""
+    return file.startswith(os.path.join(os.path.dirname(torch.__file__), ""))
+
+
+def _graph_break(t: Tracer, /, *args: Variable, **kwargs: Variable) -> None:
+    if t.options.directed and t.thread.frame and not _is_torchs(t.thread.frame.code.real.co_filename):
+        raise Unsupported("`graph_break` is called.", "Remove the call.")
+
+
+def _through_wrapper(inner: Any, is_disabled: bool) -> Callable[..., Variable]:
+    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+        code = getattr(underlying(inner)[0], "__code__", None)
+        if (
+            is_disabled
+            and t.options.directed
+            and not (code and _is_torchs(code.co_filename) and type(inner) is types.FunctionType)
+        ):
+            name = getattr(inner, "__name__", "It")
+            raise Unsupported(f"`{name}` is marked with `torch.compiler.disable`.", "Remove the mark.")
+        return calls.call(t, reads.read_fixed(t, inner), list(args), kwargs)
+
+    return model
 
 
 def _constant_result(function: Any) -> Callable[..., Variable]:

@@ -1,0 +1,247 @@
+"""`compile`, what it returns, and putting it in the place of `torch.compile`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import attrs
+import torch
+
+from . import _entry
+from ._traced import TracedFunction, TracedModule, combined
+from .core import _torch
+from .core.breaks.program import CompileSettings, Entry, Program
+from .core.breaks.records import Break
+from .core.cache import NamedBackend
+from .core.capture import Capture
+from .core.errors import TraceError, presented
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_MOST_CAPTURES = 32  # Of each part of a program. With `fullgraph`, which cannot do without, twice as many.
+_SWITCHES_OFF = "TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"
+
+
+def _call(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    stance = _torch.stance()
+    try:
+        if stance is None or (stance.stance == "default" and stance.backend is None):
+            return entry.call(args, kwargs)
+        is_first, entry.was_called = not entry.was_called, True
+        if stance.stance == "force_eager" or (is_first and stance.stance.endswith("eager_then_compile")):
+            return entry.fn(*args, **kwargs)
+        if stance.backend is not None and stance.backend not in entry.forced:
+            forced = {"backend": stance.backend, "mode": None, "options": None}
+            program = Program(compile_settings(**entry.program.settings.arguments | forced))
+            entry.forced[stance.backend] = Entry(program, entry.fn)
+        return entry.forced.get(stance.backend, entry).call(args, kwargs)
+    except TraceError as error:
+        presented(error)
+        raise
+
+
+class CompiledFunction(TracedFunction[P, R]):
+    """Calls the function through its captures, and as plain Python between them."""
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return _call(self._treetrace, args, kwargs)  # type: ignore[no-any-return]
+
+    @property
+    def captures(self) -> list[Capture]:
+        """The cached captures, oldest first. Those between breaks are listed if they compute a tensor."""
+        return list(self._treetrace.program.captures)
+
+    @property
+    def breaks(self) -> list[Break]:
+        """Where graphs have ended so far: one for each line of your code."""
+        return list(self._treetrace.program.breaks.values())
+
+    def reset(self) -> None:
+        """Forget every capture and break."""
+        self._treetrace.program.reset()
+
+    def __repr__(self) -> str:
+        return f"<compiled {self.__wrapped__!r}>"
+
+
+class CompiledModule(TracedModule):
+    """As `CompiledFunction`, for a module. It has the names by which libraries know torch's wrapper."""
+
+    def __new__(cls, module: Any = None, settings: Any = None) -> Any:
+        made = super().__new__(cls, module)
+        # A trainer calls such a module's other methods, and compiles those only for torch's own class.
+        is_trained_by_steps = hasattr(type(module), "training_step")
+        return object.__new__(combined(type(made), _torch.OptimizedModule)) if is_trained_by_steps else made
+
+    def __init__(self, module: torch.nn.Module, settings: Any) -> None:
+        super().__init__(module, settings)
+        # Libraries read its signature, and wrap it.
+        forward = functools.partial(CompiledModule.forward, self)
+        with contextlib.suppress(AttributeError, TypeError, ValueError):
+            vars(forward)["__signature__"] = inspect.signature(module.forward)
+        vars(self)["forward"] = functools.update_wrapper(forward, type(module).forward, updated=())
+        del vars(forward)["__wrapped__"]
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _call(self._treetrace, args, kwargs)
+
+    captures, breaks = CompiledFunction.captures, CompiledFunction.breaks
+
+    @property
+    def reset(self) -> Callable[..., Any]:
+        return getattr(self.__wrapped__, "reset", None) or self._treetrace.program.reset  # type: ignore[no-any-return]
+
+    @property
+    def _orig_mod(self) -> torch.nn.Module:
+        return self.__wrapped__  # type: ignore[no-any-return]
+
+    @property
+    def training(self) -> bool:  # type: ignore[override]
+        return self.__wrapped__.training  # type: ignore[no-any-return]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "_orig_mod":
+            super().__setattr__(name, value)
+        elif value is not self.__wrapped__:
+            vars(self).update(__wrapped__=value, _treetrace=Entry(self._treetrace.program, value))
+
+    def __bool__(self) -> bool:
+        return bool(self.__wrapped__)
+
+    def dynamo_ctx(self, fn: Callable[P, R]) -> CompiledFunction[P, R]:
+        """Compile `fn` as a part of the same program."""
+        compiled = CompiledFunction(fn, self._treetrace.settings)
+        compiled._treetrace = Entry(self._treetrace.program, fn)
+        return compiled
+
+    def __repr__(self) -> str:
+        return f"Compiled({self.__wrapped__!r})"
+
+
+def _with_options(backend: Any, name: object, mode: str | None, options: Any, dynamic: bool | None) -> Any:
+    given = {
+        key: value for key, value in [("mode", mode), ("options", options)] if value and value != "default"
+    }
+    if not given or backend is None:
+        return backend
+    if name == "inductor":
+        try:
+            return NamedBackend("inductor", _torch.InductorWithOptions(mode, options, dynamic))
+        except RuntimeError as error:
+            raise ValueError(f"`{next(iter(given))}` is wrong: {error}") from None
+    if isinstance(backend, NamedBackend):
+        return NamedBackend(backend.name, functools.partial(backend.compile, **given))
+    return functools.partial(backend, **given)
+
+
+def _require_bools(**flags: object) -> None:
+    for name, value in flags.items():
+        if type(value) is not bool:
+            raise TypeError(f"`{name}` must be True or False, not {value!r}.")
+
+
+def compile_settings(**arguments: Any) -> CompileSettings:
+    backend, mode, options, dynamic = (arguments[name] for name in ("backend", "mode", "options", "dynamic"))
+    _require_bools(fullgraph=arguments["fullgraph"], share_blocks=arguments["share_blocks"])
+    if not isinstance(mode, str | None):
+        raise TypeError(f"`mode` must be a name, such as 'reduce-overhead', not {mode!r}.")
+    if not isinstance(options, dict | None):
+        raise TypeError(f"`options` must be a dict, not {options!r}.")
+    if mode is not None and options is not None:
+        raise ValueError("Give `mode` or `options`, not both.")
+    most = _MOST_CAPTURES * (1 + arguments["fullgraph"])
+    base = _entry.settings(backend, dynamic, arguments["dynamic_shapes"], arguments["plugins"], most)
+    chosen = _with_options(base.backend, backend, mode, options, dynamic)
+    return CompileSettings(
+        **attrs.asdict(base, recurse=False) | {"backend": chosen},
+        fullgraph=arguments["fullgraph"],
+        arguments=arguments | {"plugins": list(getattr(base.plugins, "own", ()))},
+    )
+
+
+def compile(
+    fn: Any = None,
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    backend: _entry.Backend = "inductor",
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    disable: bool = False,
+    inplace: bool = False,
+    share_blocks: bool = True,
+    dynamic_shapes: Any = None,
+    plugins: Iterable[object] = (),
+) -> Any:
+    """Use in place of `torch.compile`. Also a decorator, bare or with options.
+
+    What cannot be captured runs as plain Python between two graphs, and is listed in `breaks`.
+
+    fullgraph: raise `Unsupported` in place of a break.
+    dynamic, backend, mode, options, disable: as for `torch.compile`.
+    inplace: compile the calls of the module itself, and return it.
+    share_blocks: compile alike blocks once.
+    dynamic_shapes, plugins: as for `trace`.
+    """
+    _require_bools(disable=disable, inplace=inplace)
+    settings = compile_settings(
+        fullgraph=fullgraph,
+        dynamic=dynamic,
+        backend=backend,
+        mode=mode,
+        options=options,
+        share_blocks=share_blocks,
+        dynamic_shapes=dynamic_shapes,
+        plugins=plugins,
+    )
+    is_off = disable or any(os.environ.get(name) == "1" for name in _SWITCHES_OFF)
+
+    def wrap(fn: Any) -> Any:
+        if isinstance(fn, staticmethod | classmethod):
+            return type(fn)(wrap(fn.__func__))
+        original = _entry.original(fn)
+        is_module = isinstance(original, torch.nn.Module)
+        if inplace and not is_module:
+            raise TypeError(
+                f"`inplace=True` needs a module, not the {type(original).__name__} {original!r:.60}."
+            )
+        if is_off:
+            return fn
+        if inplace:
+            original._compiled_call_impl = CompiledFunction(original._call_impl, settings)
+            return original
+        return CompiledModule(original, settings) if is_module else CompiledFunction(original, settings)
+
+    return wrap if fn is None else wrap(fn)
+
+
+compile.__module__ = "treetrace"  # Pickles name it.
+_SHARED_WITH_TORCH = {"fullgraph", "dynamic", "backend", "mode", "options", "disable"}
+
+
+@contextlib.contextmanager
+def replacing_torch_compile() -> Iterator[None]:
+    """Make `torch.compile` and `Module.compile` give ours. What they return keeps working afterwards."""
+    theirs = torch.compile
+
+    @functools.wraps(theirs)
+    def ours(*args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if caller.startswith("torch.") and caller not in ("torch.nn.modules.module", "torch.compiler"):
+            return theirs(*args, **kwargs)  # torch's own operators depend on Dynamo.
+        given = inspect.signature(theirs).bind(*args, **kwargs).arguments
+        return compile(
+            given.get("model"), **{name: given[name] for name in _SHARED_WITH_TORCH & given.keys()}
+        )
+
+    torch.compile = ours
+    try:
+        yield
+    finally:
+        torch.compile = theirs

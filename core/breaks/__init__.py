@@ -1,0 +1,1 @@
+"""`compile`: running a program as captures where it can be traced, and as plain Python between them."""

@@ -1,0 +1,99 @@
+"""Running a frame that has breaks: a capture, some plain instructions, the next capture."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Generator
+from typing import Any
+
+from ..control.stretches import RAISED, RETURNED
+from .frames import Caller, LiveFrame, reraise, while_handling
+from .plans import ENDS_A_RUN, PLAINLY, Plan
+from .steps import STEPS
+
+_NO_KEYWORDS: dict[str, Any] = {}
+
+
+def call(plan: Plan, function: types.FunctionType, caller: Caller, /, *args: Any, **kwargs: Any) -> Any:
+    frame = plan.frame_for(function, caller, args, kwargs)
+    del args, kwargs
+    if function.__code__.co_flags & inspect.CO_GENERATOR:
+        generator: Any = _generate(frame)
+        generator.__name__, generator.__qualname__ = function.__name__, function.__qualname__
+        return generator
+    runs = plan.program.graph_runs
+    try:
+        _resume(frame)
+        return frame.stack.pop()
+    finally:
+        plan.idle_calls = plan.idle_calls + 1 if plan.program.graph_runs == runs else 0
+
+
+def _generate(frame: LiveFrame) -> Generator[Any, Any, Any]:
+    thrown: list[BaseException] = []
+    while _resume(frame, thrown):
+        inst, stack = frame.inst, frame.stack
+        try:
+            if inst.name == "SEND":
+                stack[-1], frame.inst = (yield from stack[-2]), inst.arg
+            else:
+                stack.append((yield stack.pop()))
+                frame.inst = inst.next
+        except BaseException as error:
+            if frame.handled is not None and frame.handled is not error:
+                error.__context__ = frame.handled
+            thrown.append(error)
+    return frame.stack.pop()
+
+
+def _resume(frame: LiveFrame, thrown: list[BaseException] | None = None) -> bool:
+    """Run on to a yield, or to the end, which leaves the result on the stack. True for a yield.
+
+    An exception is kept in a list, so that no frame of its own traceback holds it once it is on its way.
+    """
+    thrown = [] if thrown is None else thrown
+    while not thrown or frame.catch(thrown[0]):
+        thrown.clear()
+        try:
+            ending = _run(frame)
+        except BaseException as error:
+            thrown.append(error)
+        else:
+            if ending is not RAISED:
+                return ending is not RETURNED
+            thrown.append(frame.stack.pop())
+            break
+    frame.stack.clear()
+    reraise(thrown.pop())
+
+
+def _run(frame: LiveFrame) -> object:
+    plan, stack, stepping = frame.plan, frame.stack, False
+    while True:
+        inst = frame.inst
+        if inst.name in ENDS_A_RUN:
+            return RETURNED if inst.name == "RETURN_VALUE" else None
+        if stepping and inst.offset in plan.marks:
+            stepping = frame.is_plain = False
+        site = None if stepping else plan.site_at(inst)
+        if site is None:
+            if frame.handled is None:
+                frame.inst = STEPS[inst.name](frame, stack, inst.arg) or inst.next
+            else:
+                frame.inst = (
+                    while_handling(frame.handled, STEPS[inst.name], frame, stack, inst.arg) or inst.next
+                )
+            continue
+        out = site.call((frame,), _NO_KEYWORDS)
+        if out is None or out[0] is PLAINLY:
+            stepping, frame.is_plain = plan.site_at(inst) is not None, out is not None
+        elif out[0].at is None:
+            stack[:] = out[1:]
+            return out[0]
+        else:
+            frame.inst, frame.handled = out[0].at, out[1]
+            for place, index in enumerate(out[0].changed, 2):
+                frame.locals[index] = out[place]
+            stack[:] = out[2 + len(out[0].changed) :]
+        del out

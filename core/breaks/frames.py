@@ -1,0 +1,126 @@
+"""The real frame of a function that has breaks, and what makes its native steps look like its own."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import attrs
+
+from ..bytecode.decoder import Instruction
+from ..control.stretches import EMPTY
+from ..locations import Location
+
+if TYPE_CHECKING:
+    from .plans import Plan
+
+
+@attrs.define(eq=False, weakref_slot=False, repr=False)
+class LiveFrame:
+    plan: Plan
+    function: types.FunctionType
+    locals: list[Any]
+    stack: list[Any]
+    inst: Instruction
+    caller: Caller
+    handled: BaseException | None = None
+    is_plain: bool = False  # Until the next break, what it calls runs as plain Python too.
+
+    def location(self) -> Location:
+        return Location(self.plan.code.real, self.inst.offset, self.caller.location)
+
+    def as_caller(self) -> Caller:
+        return Caller(self.location(), self.caller.depth + 1, self.caller.declared)
+
+    def do(self) -> Callable[..., Any]:
+        """`operator.call`, in a Python frame with the name, line and globals of this one."""
+        return self.plan.stub_at(self.inst)
+
+    def named_locals(self) -> dict[str, Any]:
+        code, found = self.plan.code, {}
+        cells = {*code.real.co_cellvars, *code.real.co_freevars}
+        for name, value in zip(code.names, self.locals):
+            if name in cells and type(value) is types.CellType:
+                value = contents_of(value)
+            if value is not EMPTY:
+                found[name] = value
+        return found
+
+    def catch(self, error: BaseException) -> bool:
+        """Go to the handler for the present instruction, if there is one."""
+        handler = self.plan.code.handler_at(self.inst.offset)
+        if handler is not None:
+            self.stack[handler.depth :] = [None, error] if handler.pushes_offset else [error]
+            self.inst = self.plan.code.at(handler.target)
+        return handler is not None
+
+
+@attrs.frozen
+class Caller:
+    """What a frame knows of those above it. `declared` has the Dims of the first call's tensors, by id."""
+
+    location: Location | None
+    depth: int
+    declared: dict[int, Any]
+
+
+def contents_of(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return EMPTY
+
+
+def _without_columns(source: str) -> types.CodeType:
+    """A traceback would underline them in the user's line."""
+    tree: Any = ast.parse(source, mode="eval")
+    for node in ast.walk(tree):
+        if hasattr(node, "col_offset"):
+            node.col_offset = node.end_col_offset = -1  # type: ignore[attr-defined]
+    return eval(compile(tree, "", "eval")).__code__  # type: ignore[no-any-return]
+
+
+_STUB = _without_columns("lambda _function, /, *_args, **_kwargs: _function(*_args, **_kwargs)")
+
+
+def stub_for(function: types.FunctionType, place: Location) -> Callable[..., Any]:
+    names = {"co_name": place.code.co_name, "co_qualname": place.code.co_qualname}
+    code = _STUB.replace(co_filename=place.file, co_firstlineno=place.line, **names)  # type: ignore[arg-type]
+    return types.FunctionType(code, function.__globals__)
+
+
+def binder_for(code: types.CodeType) -> types.CodeType:
+    """Code with the parameters of `code` that gives them as a dict, so that CPython binds the arguments."""
+    shell, flags = (lambda: locals()).__code__, code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    count = code.co_argcount + code.co_kwonlyargcount + flags.bit_count()
+    return shell.replace(
+        co_argcount=code.co_argcount,
+        co_posonlyargcount=code.co_posonlyargcount,
+        co_kwonlyargcount=code.co_kwonlyargcount,
+        co_varnames=code.co_varnames[:count],
+        co_nlocals=count,
+        co_flags=shell.co_flags | flags,
+    )
+
+
+def reraise(error: BaseException) -> NoReturn:
+    """Raise it on, with the context that it has."""
+    context = error.__context__
+    try:
+        raise error
+    finally:
+        error.__context__ = context
+        del error, context
+
+
+def while_handling(error: BaseException, action: Callable[..., Any], *args: Any) -> Any:
+    """Do `action` with `error` as what `sys.exception()` gives."""
+    traceback = error.__traceback__
+    try:
+        reraise(error)
+    except BaseException:
+        error.__traceback__ = traceback or error.__traceback__
+        return action(*args)

@@ -1,0 +1,196 @@
+"""Tracing one frame from a break to the next.
+
+The one argument of such a trace is the real frame, whose locals are read only when an instruction needs
+them. The result is an `Exit` and the values that the frame has there.
+"""
+
+from __future__ import annotations
+
+import types
+from typing import TYPE_CHECKING, Any, cast
+
+import attrs
+
+from ...variables import (
+    ChoiceVariable,
+    ConstantVariable,
+    ObjectVariable,
+    Source,
+    TupleVariable,
+    UserFunctionVariable,
+    Variable,
+    sources,
+)
+from ...variables.choices import Cases
+from ...variables.values import tick
+from ..bytecode.decoder import Code, Instruction
+from ..bytecode.flow import flow_of
+from ..bytecode.frames import Frame
+from ..bytecode.interpreter import LEAVE, execute
+from ..errors import TraceError, Unsupported
+from ..heap import reads
+from ..ir.guards import IS, TYPE
+from ..protocol import exceptions
+from .states import is_live
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+
+class _Empty:
+    def __repr__(self) -> str:
+        return "<unbound>"
+
+
+EMPTY = _Empty()  # In a real frame: an unbound name, or the empty half of a call's pair.
+SUSPENDS = frozenset({"YIELD_VALUE", "SEND"})
+_USES_A_LOCAL = frozenset(
+    """LOAD_FAST DELETE_FAST LOAD_FAST_AND_CLEAR MAKE_CELL LOAD_DEREF STORE_DEREF DELETE_DEREF""".split()
+)
+_SEE_ALL_LOCALS = frozenset({"locals", "vars", "dir", "eval", "exec"})
+
+
+@attrs.frozen(eq=False)
+class Exit:
+    """Where a stretch ends. After it come the exception being handled, the `changed` locals and the stack."""
+
+    at: Instruction | None = None
+    changed: tuple[int, ...] = ()
+
+
+RETURNED, RAISED = Exit(), Exit()  # After these comes only the value or the exception.
+
+
+class Interruption(Unsupported):
+    """A break that is the consequence of another, and so is not reported."""
+
+
+@attrs.frozen
+class Step:
+    inst: Instruction
+    began: int
+
+
+class _Everywhere:
+    def __contains__(self, inst: object) -> bool:
+        return True
+
+
+@attrs.define(eq=False)
+class Stretch:
+    """From `start` to the first instruction at one of the offsets `ends`, or for `most_steps` steps."""
+
+    code: Code
+    function: types.FunctionType  # Only its globals matter.
+    start: Instruction
+    ends: frozenset[int]
+    most_steps: int | None = None
+    steps: list[Step] = attrs.Factory(list)  # Of the latest trace. A whole branch on data is one.
+    ending: Exit | None = None  # Set once the latest trace has come to its end.
+
+    def interpret(self, t: Tracer, real: Any) -> Variable:
+        self.steps, self.ending = [], None
+        locals_ = _Locals(t, self, real)
+        frame = t.thread.frame = t.thread.outermost = locals_.frame
+        t.thread.depth, t.thread.reveal = 1, locals_.reveal_all
+        try:
+            locals_.read_the_rest()
+            self.ending, values = self._run(t, frame, locals_)
+        except exceptions.Raised as raised:
+            self.ending, values = RAISED, [raised.exception]
+        except TraceError as refusal:
+            refusal.location = refusal.location or frame.location()
+            raise
+        finally:
+            t.thread.frame, t.thread.depth = None, 0
+        return TupleVariable(tuple, (ConstantVariable(self.ending), *map(_as_value, values)))
+
+    def _run(self, t: Tracer, frame: Frame, locals_: _Locals) -> tuple[Exit, list[Any]]:
+        inst = self.start
+        while inst is not LEAVE:
+            frame.inst = inst = self.code.decode(inst)
+            if inst.offset in self.ends or inst.name in SUSPENDS or len(self.steps) == self.most_steps:
+                changed = locals_.changed(inst)
+                return Exit(inst, tuple(changed)), [t.thread.handled[-1], *changed.values(), *frame.stack]
+            self.steps.append(Step(inst, tick()))
+            if inst.name in _USES_A_LOCAL:
+                locals_.reveal(inst.arg)
+            elif inst.name in ("GET_ITER", "FOR_ITER") and frame.stack[-1] in locals_.iterators:
+                raise Interruption("A loop with a break takes its items as plain Python.")
+            inst = execute(t, frame, inst, cast(Any, _Everywhere()))
+        return RETURNED, [frame.stack.pop()]
+
+
+def _as_value(value: Variable | None) -> Variable:
+    if type(value) is ChoiceVariable and None in value.possible:
+        cases = cast(Cases[Variable | None], value.undecided)
+        return ChoiceVariable(
+            attrs.evolve(cases, if_true=_as_value(cases.if_true), if_false=_as_value(cases.if_false))
+        )
+    return ConstantVariable(EMPTY) if value is None else value
+
+
+class _Locals:
+    """The traced frame, as it is filled from the real one."""
+
+    def __init__(self, t: Tracer, stretch: Stretch, real: Any) -> None:
+        self.t, self.real, self.code = t, real, stretch.code
+        self.source = Source(sources.ITEM, Source(sources.ARGUMENTS), 0, "frame")
+        self.parts = {name: Source(sources.ATTRIBUTE, self.source, name) for name in ("locals", "stack")}
+        self.unread = ChoiceVariable(Unsupported("A local from before a break is used in an unusual way."))
+        self.first: dict[int, Variable | None] = {}
+        self.iterators: set[Variable] = set()
+        namespaces = reads.read_globals(t, stretch.function)
+        function = UserFunctionVariable(types.FunctionType, self.code, *namespaces, (), None)
+        self.frame = Frame(function, self.code, [self.unread] * len(real.locals), [], stretch.start)
+
+    def read_the_rest(self) -> None:
+        t, frame, free = self.t, self.frame, self.code.real.co_freevars
+        for index, value in enumerate(self.real.stack):
+            source = Source(sources.ITEM, self.parts["stack"], index, f"<operand {index}>")
+            if (
+                any("__next__" in vars(cls) for cls in type(value).__mro__)
+                and id(value) not in t.heap.outside
+            ):
+                # Its place is not guarded, so that all rounds of a loop share their captures.
+                t.guards.add(source, TYPE, type(value))
+                self.iterators.add(reads.adopt(t, ObjectVariable(type(value)), value, source))
+            frame.stack.append(self._read(value, source))
+        handled = Source(sources.ATTRIBUTE, self.source, "handled", "<the exception>")
+        t.thread.handled[-1] = reads.read(t, self.real.handled, handled)
+        if "__class__" in free:  # For `super()`.
+            for index in 0, *range(len(frame.locals) - len(free), len(frame.locals)):
+                self.reveal(index)
+            frame.function.closure = frame.locals[-len(free) :]
+
+    def _read(self, value: Any, source: Source) -> Variable | None:
+        if value is EMPTY:
+            return self.t.guards.add(source, IS, EMPTY)  # type: ignore[func-returns-value,no-any-return]
+        return reads.read(self.t, value, source)
+
+    def reveal(self, index: int) -> None:
+        if self.frame.locals[index] is self.unread:
+            if index not in self.first:
+                name, value = self.code.names[index], self.real.locals[index]
+                self.first[index] = self._read(value, Source(sources.ITEM, self.parts["locals"], index, name))
+            self.frame.locals[index] = self.first[index]
+
+    def reveal_all(self, frame: Frame) -> None:
+        """Read those that other code than `Stretch` may come to."""
+        for index in range(len(frame.locals)) if frame is self.frame else ():
+            if self._is_needed(frame.inst, index) or type(self.real.locals[index]) is types.CellType:
+                self.reveal(index)
+
+    def _is_needed(self, at: Instruction, index: int) -> bool:
+        return is_live(self.frame, at, index) or any(
+            inst.name == "LOAD_GLOBAL" and inst.arg in _SEE_ALL_LOCALS
+            for inst in (flow_of(self.code).order if _SEE_ALL_LOCALS & {*self.code.real.co_names} else ())
+        )
+
+    def changed(self, at: Instruction) -> dict[int, Variable | None]:
+        """An outside object is kept even if it is not read again: the name may be what keeps it alive."""
+        return {
+            index: value if value is None or value.source or self._is_needed(at, index) else None
+            for index, value in enumerate(self.frame.locals)
+            if value is not self.unread and value is not self.first.get(index, self.unread)
+        }
