@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
-import attrs
 import torch
 
 from . import _entry
@@ -159,7 +158,7 @@ def compile_settings(**arguments: Any) -> CompileSettings:
     base = _entry.settings(backend, dynamic, arguments["dynamic_shapes"], arguments["plugins"], most)
     chosen = _with_options(base.backend, backend, mode, options, dynamic)
     return CompileSettings(
-        **attrs.asdict(base, recurse=False) | {"backend": chosen},
+        *(chosen, dynamic, base.dynamic_shapes, base.plugins, most, False, arguments["share_blocks"]),
         fullgraph=arguments["fullgraph"],
         arguments=arguments | {"plugins": list(getattr(base.plugins, "own", ()))},
     )

@@ -65,6 +65,7 @@ def settings(
     plugins: Iterable[object] = (),
     max_captures: int = 64,
     fallback: bool = False,
+    share_blocks: bool | None = None,
 ) -> Settings:
     if dynamic is not None and type(dynamic) is not bool:
         raise TypeError(f"`dynamic` must be None, True or False, not {dynamic!r}.")
@@ -74,9 +75,13 @@ def settings(
         raise (ValueError if type(max_captures) is int else TypeError)(
             f"`max_captures` must be an int from 1 up, not {max_captures!r}."
         )
+    if share_blocks is not None and type(share_blocks) is not bool:
+        raise TypeError(f"`share_blocks` must be True or False, not {share_blocks!r}.")
     _check_spec(dynamic_shapes)
     provider = _plugins.provider(plugins)
-    return Settings(_backend(backend, provider), dynamic, dynamic_shapes, provider, max_captures, fallback)
+    return Settings(
+        _backend(backend, provider), dynamic, dynamic_shapes, provider, max_captures, fallback, share_blocks
+    )
 
 
 def original(fn: Any) -> Any:
@@ -121,6 +126,7 @@ def trace(  # type: ignore[misc]
     plugins: Iterable[object] = (),
     max_captures: int = 64,
     fallback: bool = False,
+    share_blocks: bool | None = None,
 ) -> Any:
     """Wrap a function or module so that each call runs a captured graph. Also a decorator, bare or with
     options.
@@ -132,9 +138,10 @@ def trace(  # type: ignore[misc]
     dynamic_shapes: Dims for the arguments' axes, by name or by position.
     plugins: extra plugins for this function alone.
     max_captures: how many captures to keep before refusing to make another.
-    fallback: turn a refusal into one warning, and run plain Python from then on.
+    fallback: run the calls that are refused as plain Python, with one warning.
+    share_blocks: compile alike blocks once. It is the default for a backend that is given by name.
     """
-    chosen = settings(backend, dynamic, dynamic_shapes, plugins, max_captures, fallback)
+    chosen = settings(backend, dynamic, dynamic_shapes, plugins, max_captures, fallback, share_blocks)
     return functools.partial(_wrap, chosen) if fn is _NOTHING else _wrap(chosen, fn)
 
 

@@ -176,6 +176,7 @@ def _options(settings: Settings) -> dict[str, Any]:
         "plugins": list(getattr(settings.plugins, "own", ())),
         "max_captures": settings.max_captures,
         "fallback": settings.fallback,
+        "share_blocks": settings.share_blocks,
     }
 
 

@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 import time
-from collections.abc import Callable
-from typing import Any
+import weakref
+from collections.abc import Callable, Hashable, MutableMapping
+from typing import Any, TypeAlias, cast
 
+import attrs
 import torch
 
 from . import _torch
 from .capture import Capture
-from .ir.graph import Graph
-from .lower.fx import fake_mode
+from .ir.graph import Graph, Node, copy_nodes, map_nodes
+from .ir.metadata import TensorMeta
+from .lower import blocks
+from .lower.compilers import sees_offsets
+from .lower.fx import Lowering, fake_mode
 from .lower.gradients import history_of
+from .lower.pieces import Piece
 from .process import isolation
+from .runtime.executor import Executable
 from .runtime.unused import History, WithUnusedResults
 from .runtime.unwinding import restored_on_error
 from .sizes.policy import is_buffer
+from .tensors.samples import sample
+
+Backend: TypeAlias = Callable[..., Any]
 
 
 def _static_context(mode: Any, inputs: list[Any]) -> Any:
@@ -64,33 +76,117 @@ def _minding_unused_results(compiled: Callable[..., Any], graph: Graph) -> Calla
     return WithUnusedResults(compiled, histories, has_halves)
 
 
-def compile_capture(capture: Capture, backend: Callable[..., Any], inputs: list[Any]) -> None:
-
-    started = time.perf_counter()
-    module = capture._flat_module()  # Its own copy: some compilers rewrite the graph in place.
-    sources = capture._segment.inputs
-    _torch.mark_static_inputs(
-        module,
-        [
-            isinstance(value, torch.nn.Parameter) or is_buffer(source)
-            for source, value in zip(sources, inputs)
-        ],
+def compile_capture(capture: Capture, backend: Backend, inputs: list[Any], share_blocks: bool) -> None:
+    started, graph = time.perf_counter(), capture._segment.graph
+    for node, source, value in zip(graph.inputs, capture._segment.inputs, inputs):
+        node.is_static = isinstance(value, torch.nn.Parameter) or is_buffer(source)
+    compiler = _Compiler(capture, backend, dict(zip(graph.inputs, inputs)))
+    capture._runner.compiled = (
+        compiler.in_pieces() if share_blocks and compiler.can_share else compiler.whole()
     )
-    examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
-    mode = _torch.detect_fake_mode(examples) or fake_mode(capture._shapes)
-    symbolic = capture._shapes is not None and bool(capture._shapes.sources)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(restored_on_error())
-        stack.enter_context(isolation.without_saved_tensor_hooks())
-        stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
-        stack.enter_context(_torch.tracing_context(_static_context(mode, inputs)))
-        if symbolic:
-            # The backward may add guards too, and they must be known before the next call.
-            stack.enter_context(_torch.functorch_config.patch(force_non_lazy_backward_lowering=True))
-        given = [real if fake is None or not symbolic else fake for fake, real in zip(examples, inputs)]
-        compiled = backend(module, given)
-    if not callable(compiled):
-        raise TypeError(f"The backend returned {compiled!r}, which is not callable.")
-    capture._runner.compiled = _minding_unused_results(compiled, capture._segment.graph)
     capture._checker.refresh_shape_guards()
     capture.stats.seconds["compile"] = time.perf_counter() - started
+
+
+@attrs.frozen(eq=False)
+class _Shared:
+    """A compiled piece. It serves the whole process for as long as one capture holds it."""
+
+    compiled: Callable[..., Any]
+    settings: Any  # torch's own check of its global state.
+    backend: Backend  # Its id may be in the key.
+
+
+_shared: weakref.WeakValueDictionary[Hashable, _Shared] = weakref.WeakValueDictionary()
+
+
+def forget_pieces() -> None:
+    _shared.clear()
+
+
+class _Compiler:
+    def __init__(self, capture: Capture, backend: Backend, values: dict[Node, Any]) -> None:
+        self.capture, self.backend, self.values = capture, backend, values
+        self.graph, shapes = capture._segment.graph, capture._shapes
+        self.is_symbolic = shapes is not None and bool(shapes.sources)
+        # What a compiler learns of symbols becomes a guard of this capture alone.
+        self.shared: MutableMapping[Hashable, _Shared] = {} if self.is_symbolic else _shared
+
+    @property
+    def can_share(self) -> bool:
+        """Not if the compiled code depends on more than the metadata of its inputs."""
+        tensors = [value for value in self.values.values() if isinstance(value, torch.Tensor)]
+        is_aliased = len({_torch.storage_id(tensor) for tensor in tensors}) < len(tensors)
+        options = getattr(getattr(self.backend, "compile", None), "config", {})
+        return not (
+            (is_aliased and self.capture._segment.changes_inputs)
+            or sees_offsets(self.graph)
+            or getattr(self.backend, "name", None) == "cudagraphs"
+            or _torch.binds_to_parameters(options)
+        )
+
+    def whole(self) -> Callable[..., Any]:
+        # Its own module: some compilers rewrite the graph in place.
+        return self._compile(self.graph, self.capture._flat_module(), self.graph.inputs)
+
+    def in_pieces(self) -> Callable[..., Any]:
+        graph = self.graph
+        parts = blocks.cut(graph, [node for node in graph.inputs if type(node.value) is torch.SymInt])
+        if parts is None:
+            return self._once(Piece(graph.live_nodes(), graph.inputs, graph.outputs), self.whole)
+        outer = Graph(inputs=graph.inputs)
+        known: dict[Node, Any] = {node: node for node in graph.inputs}
+        for part in parts:
+            if isinstance(part, Node):
+                copy_nodes(Graph(nodes=[part], outputs=[part]), outer, known)
+                continue
+            compiled = self._once(part, functools.partial(self._compile_piece, part))
+            given = [known[node] for node in part.inputs]
+            outer.nodes.append(call := Node(outer, compiled, tuple(given), None, given))
+            for place, node in enumerate(part.outputs):
+                known[node] = Node(outer, operator.getitem, (call, place), None, [call])
+                outer.nodes.append(known[node])
+        outer.outputs = map_nodes(graph.outputs, known.__getitem__)
+        return Executable(outer)
+
+    def _once(self, piece: Piece, compile_: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+        key = piece.key, id(getattr(self.backend, "compile", self.backend)), _torch.compiler_settings()
+        known = self.shared.get(key)
+        if known is None or not known.settings.check():
+            compiled = compile_()
+            key = *key[:2], _torch.compiler_settings()  # The first compilation loads them.
+            known = self.shared[key] = _Shared(compiled, _torch.GlobalStateGuard(), self.backend)
+        self.capture._runner.held.append(known)
+        return known.compiled
+
+    def _compile_piece(self, piece: Piece) -> Callable[..., Any]:
+        graph, modes = piece.graph(), piece.nodes[0].modes
+        module = Lowering(fake_mode(self.capture._shapes)).module(graph)
+        with modes.applied():
+            return self._compile(graph, module, piece.inputs)
+
+    def _example(self, node: Node) -> Any:
+        return self.values[node] if node in self.values else sample(cast(TensorMeta, node.value), 0)
+
+    def _compile(self, graph: Graph, module: torch.fx.GraphModule, inputs: list[Node]) -> Callable[..., Any]:
+        _torch.mark_static_inputs(module, [node.is_static for node in inputs])
+        fakes = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+        mode = _torch.detect_fake_mode(fakes) or fake_mode(self.capture._shapes)
+        given = [
+            fake if fake is not None and self.is_symbolic else self._example(node)
+            for fake, node in zip(fakes, inputs)
+        ]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(restored_on_error())
+            stack.enter_context(isolation.without_saved_tensor_hooks())
+            stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+            stack.enter_context(
+                _torch.tracing_context(_static_context(mode, [] if self.is_symbolic else given))
+            )
+            if self.is_symbolic:
+                # The backward may add guards too, and they must be known before the next call.
+                stack.enter_context(_torch.functorch_config.patch(force_non_lazy_backward_lowering=True))
+            compiled = self.backend(module, given)
+        if not callable(compiled):
+            raise TypeError(f"The backend returned {compiled!r}, which is not callable.")
+        return _minding_unused_results(compiled, graph)

@@ -56,6 +56,13 @@ class Settings:
     plugins: Callable[[], PluginSet]
     max_captures: int
     fallback: bool
+    _share_blocks: bool | None = None
+
+    @property
+    def share_blocks(self) -> bool:
+        """A callable that is given to `trace` is asked once for each capture, unless it is said otherwise."""
+        chosen = getattr(self, "_share_blocks", None)  # A pickle without a version lacks it.
+        return isinstance(self.backend, NamedBackend) if chosen is None else chosen
 
     def first_policy(self) -> ShapePolicy:
         """A compiler takes a float as a constant."""
@@ -220,7 +227,7 @@ class Cache:
     def _compile(self, capture: Capture) -> None:
         if self.settings.backend is not None:
             inputs = (capture._first_values or [])[len(capture._segment.given) :]
-            compile_capture(capture, self.settings.backend, inputs)
+            compile_capture(capture, self.settings.backend, inputs, self.settings.share_blocks)
 
     def _keep(self, capture: Capture, why: Recapture | None) -> Found:
         values, capture._first_values = capture._first_values or [], None

@@ -14,6 +14,8 @@ from .members import (
     CustomOp,
     awaits_gradient,
     base_of,
+    binds_to_parameters,
+    compiler_settings,
     current_cuda_device,
     dim_classes,
     example_for,
@@ -40,6 +42,8 @@ from .names import BY_MODULE
 
 __all__ = [
     "CustomOp",
+    "binds_to_parameters",
+    "compiler_settings",
     "has_saved_tensor_hooks",
     "has_hooks",
     "stance",

@@ -164,3 +164,16 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def compiler_settings() -> tuple[bytes, ...]:
+    """A digest of the configuration of each compiler that has been loaded."""
+    configs = map(sys.modules.get, ("torch._inductor.config", "torch._functorch.config"))
+    return tuple(config.get_hash() for config in configs if config is not None)
+
+
+def binds_to_parameters(options: dict[str, Any]) -> bool:
+    """Whether Inductor, given these options, builds in the values or the addresses of parameters."""
+    config = sys.modules.get("torch._inductor.config")
+    usual = (config.freezing, config.triton.cudagraphs) if config else (False, False)
+    return bool(options.get("freezing", usual[0]) or options.get("triton.cudagraphs", usual[1]))

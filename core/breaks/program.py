@@ -14,6 +14,7 @@ import attrs
 import torch
 
 from .. import _torch, locations
+from ..backends import forget_pieces
 from ..cache import Settings
 from ..capture import Capture, Recapture
 from ..control.stretches import Interruption
@@ -40,7 +41,7 @@ _TYPE_CALL = vars(type)["__call__"]
 _programs: weakref.WeakSet[Program] = weakref.WeakSet()
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class CompileSettings(Settings):
     fullgraph: bool
     arguments: dict[str, Any]  # Those of `compile` that give these settings.
@@ -184,6 +185,7 @@ def _special_method(cls: type, name: str) -> Any:
 
 
 def _reset_all() -> None:
+    forget_pieces()
     for program in list(_programs):
         program.reset()
 

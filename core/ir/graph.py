@@ -40,6 +40,7 @@ class Node:
     name: str | None = None
     pure: bool = False  # It may be left out if its result is unused.
     constant: bool = False  # Its result depends on no input.
+    is_static: bool = False  # An input that is a parameter or a buffer.
     writes: Sequence[Node] = ()
     random: bool = False
     storage: Storage | None = None  # Set if another node may give the same memory.

@@ -11,6 +11,7 @@ from ...variables.sources import called
 from .. import _torch
 from ..errors import Unsupported
 from ..heap.identity import storage_of
+from ..ir.graph import Graph
 from ..ir.guards import EQUALS, HOLDS
 from ..sizes import formulas
 from ..tensors import inputs
@@ -24,6 +25,10 @@ _SEE_OFFSETS = {"storage_offset", "as_strided", "as_strided_", "as_strided_copy"
 
 def _offsets(*tensors: torch.Tensor) -> list[Any]:
     return [tensor.storage_offset() for tensor in tensors]
+
+
+def sees_offsets(graph: Graph) -> bool:
+    return any(getattr(node.target, "__name__", node.target) in _SEE_OFFSETS for node in graph.walk())
 
 
 def prepare_for_compiler(t: Tracer) -> None:
@@ -42,7 +47,7 @@ def prepare_for_compiler(t: Tracer) -> None:
         inputs.require_unshared(t, tensor, "is written in place by a graph with dynamic shapes")
     if written:
         inputs.guard_sharing(t)
-    if any(getattr(node.target, "__name__", node.target) in _SEE_OFFSETS for node in t.recording.root.walk()):
+    if sees_offsets(t.recording.root):
         rows = t.guards.tensors
         t.guards.add(
             called(_offsets, *[row.source for row, _ in rows]), EQUALS, _offsets(*[real for _, real in rows])

@@ -23,6 +23,7 @@ class Runner:
         self.segment = segment
         self.executable = Executable(_with_early_writes(segment) if segment.rebound else segment.graph)
         self.compiled: Callable[..., Any] | None = None
+        self.held: list[object] = []  # The compiled pieces, which others may share while it lives.
         self.replay = segment.replay
         self._given_count = len(segment.given)
         self._let_go = [self._given_count + place for cell in segment.rebound for place in _each(cell.inputs)]
