@@ -22,7 +22,8 @@ _BUILT_IN = {
     "treetrace": "_spellings:table",
     **{
         name: f"plugins.higher_order.{name}"
-        for name in "cond while_loop scan map checkpoint autograd_function vmap triton".split()
+        for name in "cond while_loop scan map checkpoint autograd_function vmap".split()
+        + ["transforms", "triton", "flex_attention"]
     },
 }
 

@@ -16,7 +16,7 @@ import torch
 from . import _torch
 from .capture import Capture
 from .ir.graph import Graph, Node, copy_nodes, map_nodes
-from .ir.metadata import TensorMeta
+from .ir.metadata import TensorMeta, Wrapped
 from .lower import blocks
 from .lower.compilers import sees_offsets
 from .lower.fx import Lowering, fake_mode
@@ -46,7 +46,7 @@ def _static_context(mode: Any, inputs: list[Any]) -> Any:
 
     context = _torch.TracingContext(mode)
     for index, value in enumerate(inputs):
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and not hasattr(value, "__tensor_flatten__"):
             context.tensor_to_context[value] = static(value, f"input{index}")
     return context
 
@@ -115,6 +115,8 @@ class _Compiler:
     @property
     def can_share(self) -> bool:
         """Not if the compiled code depends on more than the metadata of its inputs."""
+        if any(type(node.value) is Wrapped for node in self.graph.inputs):
+            return False
         tensors = [value for value in self.values.values() if isinstance(value, torch.Tensor)]
         is_aliased = len({_torch.storage_id(tensor) for tensor in tensors}) < len(tensors)
         options = getattr(getattr(self.backend, "compile", None), "config", {})

@@ -13,7 +13,7 @@ import torch
 from ..variables import Source
 from .errors import our_faults
 from .ir.guards import EQUALS, SAME_BITS, Guard
-from .ir.metadata import TensorMeta
+from .ir.metadata import TensorMeta, Wrapped
 from .ir.segment import Effect
 from .locations import Location
 from .lower.fx import Lowering, fake_mode
@@ -56,7 +56,11 @@ class Recapture:
 
 
 def _gives_tensors(value: object) -> bool:
-    return any(map(_gives_tensors, value)) if isinstance(value, tuple | list) else type(value) is TensorMeta
+    return (
+        any(map(_gives_tensors, value))
+        if isinstance(value, tuple | list)
+        else type(value) in (TensorMeta, Wrapped)
+    )
 
 
 class Capture:

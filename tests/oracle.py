@@ -79,7 +79,7 @@ def _parts(value: Any) -> list | None:
     return None
 
 
-def _seeded(scenario: Scenario, wrap: Callable[..., Any]) -> Any:
+def seeded(scenario: Scenario, wrap: Callable[..., Any]) -> Any:
     torch.manual_seed(0)
     random.seed(0)
     numpy.random.seed(0)
@@ -142,9 +142,9 @@ def assert_same(want: Any, got: Any) -> None:
 def check(scenario: Scenario, *, refusable: bool = False, **options: Any) -> None:
     """Fail unless the scenario gives the same traced as plain. `options` go to `trace`."""
     plain_calls, traced_calls = [], []
-    want = _seeded(scenario, lambda fn: _recorded(plain_calls, fn))
+    want = seeded(scenario, lambda fn: _recorded(plain_calls, fn))
     try:
-        got = _seeded(scenario, lambda fn: _recorded(traced_calls, _watched(fn, options)))
+        got = seeded(scenario, lambda fn: _recorded(traced_calls, _watched(fn, options)))
     except Stop as stop:
         # A late refusal does not excuse an earlier wrong answer.
         assert_same(plain_calls[: len(traced_calls)], traced_calls)

@@ -4,6 +4,7 @@ A program is a function `main`, and a few changes to outside state that are made
 Each side gets its own world of globals and arguments, which is described after every call.
 """
 
+import ast
 import collections
 import dataclasses
 import random
@@ -373,6 +374,28 @@ class Writer:
         return Program("\n".join(lines).translate(_SYMBOLS), changes, dynamic)
 
 
+def with_native_calls(program, seed):
+    """The program with calls that cannot be traced, as statements and around numbers."""
+    chance, tree = random.Random(seed), ast.parse(program.source)
+
+    class Inserter(ast.NodeTransformer):
+        def visit_Constant(self, node):
+            is_chosen = type(node.value) is int and chance.random() < 0.04
+            return ast.parse(f"native({node.value})", mode="eval").body if is_chosen else node
+
+        def visit_match_case(self, node):
+            return node
+
+        def visit(self, node):
+            node = super().visit(node)
+            if isinstance(node, ast.stmt) and not isinstance(node, ast.Global | ast.Nonlocal):
+                return [ast.parse("native(0)").body[0]] * (chance.random() < 0.12) + [node]
+            return node
+
+    native = "import marshal\nnative = lambda value: marshal.loads(marshal.dumps(value))"
+    return dataclasses.replace(program, source=f"{native}\n{ast.unparse(Inserter().visit(tree))}")
+
+
 def write(seed):
     return Writer(seed).program()
 
@@ -437,11 +460,11 @@ def _require_equal(want, got, program, when):
             )
 
 
-def compare(program):
+def compare(program, wrap=treetrace.trace):
     """Raise AssertionError if tracing changes anything. Returns the refusal, if there was one."""
     code = compile(program.source, "<program>", "exec")
     plain, traced = World(code), World(code)
-    function = treetrace.trace(traced.names["main"], dynamic=program.dynamic)
+    function = wrap(traced.names["main"], dynamic=program.dynamic)
     for index, change in enumerate(["pass", *program.changes]):
         exec(change, plain.names)
         exec(change, traced.names)

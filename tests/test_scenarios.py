@@ -6,6 +6,7 @@ import pkgutil
 import oracle
 import pytest
 import scenarios
+import treetrace
 
 SCENARIOS = {
     f"{module.name}:{name}": scenario
@@ -29,3 +30,9 @@ def test_the_oracle_notices_a_difference():
     answers = iter([[1, {"a": 2.0}], [1, {"a": 2}]])
     with pytest.raises(AssertionError, match="int instead of float"):
         oracle.check(lambda wrap: next(answers))
+
+
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if ":refusable_" in name])
+def test_what_may_be_refused_runs_under_compile(name):
+    wraps = (lambda fn: fn), (lambda fn: treetrace.compile(fn, backend="eager"))
+    oracle.assert_same(*[oracle.seeded(SCENARIOS[name], wrap) for wrap in wraps])

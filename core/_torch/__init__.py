@@ -22,9 +22,11 @@ from .members import (
     forgetting,
     has_dual_level,
     has_hooks,
+    has_node_hooks,
     has_saved_tensor_hooks,
     has_symbolic_sizes,
     is_persistent,
+    is_plain_leaf,
     is_view,
     mark_as_size,
     mark_static_inputs,
@@ -42,6 +44,8 @@ from .names import BY_MODULE
 
 __all__ = [
     "CustomOp",
+    "has_node_hooks",
+    "is_plain_leaf",
     "binds_to_parameters",
     "compiler_settings",
     "has_saved_tensor_hooks",

@@ -177,3 +177,16 @@ def binds_to_parameters(options: dict[str, Any]) -> bool:
     config = sys.modules.get("torch._inductor.config")
     usual = (config.freezing, config.triton.cudagraphs) if config else (False, False)
     return bool(options.get("freezing", usual[0]) or options.get("triton.cudagraphs", usual[1]))
+
+
+def is_plain_leaf(tensor: torch.Tensor) -> bool:
+    return tensor.is_leaf and not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def has_node_hooks(leaf: torch.Tensor) -> bool:
+    """Whether Python has hooked the node that accumulates its gradient. Only a handle shows those."""
+    if not leaf.requires_grad:
+        return False
+    node = torch.autograd.graph.get_gradient_edge(leaf).node
+    with node.register_hook(print) as after, node.register_prehook(print) as before:
+        return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (before, after))

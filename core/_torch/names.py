@@ -20,6 +20,7 @@ BY_MODULE = {
     "torch._C": {
         "DisableTorchFunctionSubclass": "DisableTorchFunctionSubclass",
         "DispatchKey": "DispatchKey",
+        "DispatchModeKey": "_TorchDispatchModeKey",
         "ScriptFunction": "ScriptFunction",
         "ScriptMethod": "ScriptMethod",
         "TensorBase": "TensorBase",
@@ -35,6 +36,7 @@ BY_MODULE = {
         "functorch_functions": "_functorch",
         "get_function_stack_at": "_get_function_stack_at",
         "get_tracing_state": "_get_tracing_state",
+        "group_tensors": "_group_tensors_by_device_and_dtype",
         "has_torch_function": "_has_torch_function",
         "has_torch_function_unary": "_has_torch_function_unary",
         "has_torch_function_variadic": "_has_torch_function_variadic",
@@ -47,6 +49,7 @@ BY_MODULE = {
         "uses_cudnn_attention": "_get_cudnn_sdp_enabled",
         "is_any_autocast_enabled": "_is_any_autocast_enabled",
         "is_torch_function_mode_enabled": "_is_torch_function_mode_enabled",
+        "is_torch_function_enabled": "_is_torch_function_enabled",
         "is_tracing": "_is_tracing",
         "len_torch_dispatch_stack": "_len_torch_dispatch_stack",
         "len_torch_function_stack": "_len_torch_function_stack",

@@ -100,7 +100,7 @@ class Part(Cache):
 
     def _require_steady(self, capture: Capture, why: Recapture | None) -> None:
         row = why and why.guard._row
-        if why is None or not isinstance(row, tuple) or row[1] in _NOT_OF_A_VALUE or not capture._sought_at:
+        if why is None or not isinstance(row, tuple) or row[1] in _NOT_OF_A_VALUE:
             return
         seen = self._values[why.guard.subject]
         seen.add(len(self.captures) if row[1] is guards.IS and why.new.startswith("<") else why.new)

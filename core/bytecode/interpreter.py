@@ -41,6 +41,8 @@ class Thread:
     unfinished: set[GeneratorVariable] = attrs.Factory(set)  # Those that may be suspended under a handler.
     models: dict[int, tuple[Model | None, object]] = attrs.Factory(dict)  # By the id of the callable.
     reveal: Callable[[Frame], None] | None = None  # Reads the locals that a frame had at a break.
+    # It is offered each call of a model first, as `intercept(tracer, target, model, args, kwargs)`.
+    intercept: Callable[..., Variable | None] | None = None
     plugins_used: set[str | None] = attrs.Factory(set)
 
 
@@ -130,6 +132,8 @@ def execute(
                     else:
                         thread.instructions, count = thread.instructions + count, 0
                         t.check_progress()
+                        if t.options.may_break:
+                            t.paths.note_round(frame, inst)
                     inst = inst.next
                 if stops and inst in stops:
                     thread.instructions += count

@@ -11,7 +11,7 @@ from ...variables import ObjectVariable, SymNumberVariable, TensorVariable, Vari
 from ...variables.containers import Run
 from ...variables.values import FALSE, NONE, TRUE
 from ..bytecode.decoder import Instruction
-from ..errors import GraphFailed
+from ..errors import GraphFailed, LimitExceeded
 from ..heap import reads
 from ..ir import assertions
 from ..ir.graph import Graph
@@ -24,6 +24,8 @@ from .states import Region
 if TYPE_CHECKING:
     from ..bytecode.frames import Frame
     from ..tracer import Tracer
+
+_MOST_ALIKE_ROUNDS, _MOST_REPEATED_NODES = 3, 500
 
 
 @attrs.define(eq=False)
@@ -42,6 +44,8 @@ class Paths:
     # Numbers read from a tensor before the instruction that needs their case. The int counts the writes.
     read_ahead: dict[tuple[TensorVariable, Instruction | None, int], SymNumberVariable] = attrs.Factory(dict)
     round_began: int = 0
+    # For each loop: the count of inputs, and the first node and the count of the rounds that have added none.
+    rounds: dict[tuple[Frame, Instruction], tuple[int, int, int]] = attrs.Factory(dict)
     # If it is a list, it gets what each instruction leaves on the stack, and None for an outside flag.
     loaded: list[Variable | None] | None = None
     failures_met: int = 0  # Of those being replayed.
@@ -64,6 +68,17 @@ class Paths:
         if is_from_outside and f.stack[-1] in (TRUE, FALSE, NONE):  # These have no Source to tell by.
             self.loaded.append(None)
         return following
+
+    def note_round(self, f: Frame, back: Instruction) -> None:
+        """A loop that does much work with the same weights, as decoding does, is better not unrolled."""
+        recording, key = self.t.recording, (f, back)
+        inputs, first_node, rounds = self.rounds.get(key, (-1, 0, 0))
+        if inputs != len(recording.inputs) or recording.in_subgraph:
+            inputs, first_node, rounds = len(recording.inputs), recording.node_count, 0
+        self.rounds[key] = inputs, first_node, rounds + 1
+        if rounds >= _MOST_ALIKE_ROUNDS and recording.node_count - first_node > _MOST_REPEATED_NODES:
+            f.inst = back
+            raise LimitExceeded("The rounds of this loop are long and alike, so they share their graphs.")
 
     def append(self, run: Run, item: Variable) -> None:
         run.samples.append(item)

@@ -7,6 +7,7 @@ them. The result is an `Exit` and the values that the frame has there.
 from __future__ import annotations
 
 import types
+from collections import deque
 from typing import TYPE_CHECKING, Any, cast
 
 import attrs
@@ -47,6 +48,7 @@ SUSPENDS = frozenset({"YIELD_VALUE", "SEND"})
 _USES_A_LOCAL = frozenset(
     """LOAD_FAST DELETE_FAST LOAD_FAST_AND_CLEAR MAKE_CELL LOAD_DEREF STORE_DEREF DELETE_DEREF""".split()
 )
+_DEQUE_ITERATORS = type(iter(deque[None]())), type(reversed(deque[None]()))
 _SEE_ALL_LOCALS = frozenset({"locals", "vars", "dir", "eval", "exec"})
 
 
@@ -118,6 +120,8 @@ class Stretch:
             elif inst.name in ("GET_ITER", "FOR_ITER") and frame.stack[-1] in locals_.iterators:
                 raise Interruption("A loop with a break takes its items as plain Python.")
             inst = execute(t, frame, inst, cast(Any, _Everywhere()))
+            if locals_.walks_a_deque and any(type(obj.real) is deque for obj in t.heap.mutated.values()):
+                raise Interruption("A loop over a deque would notice any replay of a change to it.")
         return RETURNED, [frame.stack.pop()]
 
 
@@ -140,6 +144,7 @@ class _Locals:
         self.unread = ChoiceVariable(Unsupported("A local from before a break is used in an unusual way."))
         self.first: dict[int, Variable | None] = {}
         self.iterators: set[Variable] = set()
+        self.walks_a_deque = any(type(value) in _DEQUE_ITERATORS for value in real.stack)
         namespaces = reads.read_globals(t, stretch.function)
         function = UserFunctionVariable(types.FunctionType, self.code, *namespaces, (), None)
         self.frame = Frame(function, self.code, [self.unread] * len(real.locals), [], stretch.start)

@@ -297,7 +297,9 @@ def _read_builtin(t: Tracer, value: Any, source: Source) -> Variable:
             if type(descriptor) is types.ClassMethodDescriptorType and isinstance(receiver, type):
                 bound = descriptor.__get__(None, receiver)
             elif type(descriptor) in (types.MethodDescriptorType, types.WrapperDescriptorType):
-                bound = isinstance(receiver, descriptor.__objclass__) and descriptor.__get__(receiver)  # type: ignore[union-attr]
+                bound = isinstance(receiver, descriptor.__objclass__) and descriptor.__get__(
+                    receiver, type(receiver)
+                )  # type: ignore[union-attr]
             else:
                 continue
             if bound == value and (t.plugins.model(descriptor).value or not t.plugins.model(value).value):

@@ -11,16 +11,15 @@ import torch
 from ...variables import Variable
 from ..errors import Unsupported
 from ..locations import Location
-from .metadata import Storage, TensorMeta
+from .metadata import Storage, TensorMeta, Wrapped
 from .modes import Modes
 
 COND = torch.ops.higher_order.cond
 WHILE_LOOP = torch.ops.higher_order.while_loop
 
+Symbolic: TypeAlias = torch.SymInt | torch.SymBool | torch.SymFloat
 # What is known of a result: its metadata, its symbol or its type. A constant stands for itself.
-Value: TypeAlias = (
-    "TensorMeta | torch.SymInt | torch.SymBool | torch.SymFloat | type | Sequence[Value] | float | None"
-)
+Value: TypeAlias = "TensorMeta | Wrapped | Symbolic | type | Sequence[Value] | float | None"
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
@@ -43,6 +42,7 @@ class Node:
     is_static: bool = False  # An input that is a parameter or a buffer.
     writes: Sequence[Node] = ()
     random: bool = False
+    differentiates: bool = False  # It runs a backward pass through the nodes before it.
     storage: Storage | None = None  # Set if another node may give the same memory.
     after_effects: bool = False  # Python effects were due when it was reached.
     # For targets other than our own executor: the refusal that they get, or what emits their form of it.

@@ -35,6 +35,14 @@ class TensorMeta:
         return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.shape))}]"
 
 
+@attrs.frozen(eq=False)
+class Wrapped:
+    """All that the graph knows of a wrapper subclass."""
+
+    cls: type
+    requires_grad: bool
+
+
 @attrs.define(eq=False, weakref_slot=False)
 class Storage:
     """What the tensors that may share memory have in common."""

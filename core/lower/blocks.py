@@ -14,7 +14,6 @@ from ..ir import modes
 from ..ir.graph import Graph, Node
 from ..ir.metadata import TensorMeta
 from ..locations import Location
-from .compilers import sees_offsets
 from .pieces import Piece
 
 # A piece costs a compiler as much as some nodes do, and each crossing costs every call some microseconds.
@@ -30,7 +29,7 @@ def cut(graph: Graph, sizes: Sequence[Node]) -> list[Piece | Node] | None:
     """
     cutter = _Cutter(graph, sizes)
     blocks, parts, done = cutter.blocks(), list[Piece | Node](), 0
-    if not blocks or sees_offsets(graph):
+    if not blocks or any(node.differentiates for node in graph.nodes):
         return None
     for span in [*sorted(blocks, key=lambda span: span.start), range(len(cutter.nodes), len(cutter.nodes))]:
         parts += cutter.between(range(done, span.start))

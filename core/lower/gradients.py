@@ -6,6 +6,8 @@ makes no difference to an input that every path uses.
 
 from __future__ import annotations
 
+import collections
+import math
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
@@ -126,7 +128,7 @@ class _History:
                 self.known.update(zip(body.inputs, carries))
                 before, carries = carries, list(map(operator.or_, carries, self.follow(body)))
             return carries
-        if not (node.modes is None or node.modes.grad or node.bodies):
+        if not (node.modes is None or node.modes.grad or node.bodies or node.differentiates):
             return frozenset()
         if (
             name in _ITEM_BY_ITEM
@@ -142,7 +144,12 @@ class _History:
 
 def require_written_inputs_reached(root: Graph) -> None:
     """One backward serves an input that is written in place too, and would give zeros through it."""
-    targets = {target.storage or target for node in root.nodes if node.modes.grad for target in node.writes}
+    targets = {
+        target.storage or target
+        for node in root.nodes
+        if node.modes.grad and not node.differentiates
+        for target in node.writes
+    }
     written = [node for node in root.inputs if (node.storage or node) in targets]
     learning = [
         output for output in root.outputs if getattr(getattr(output, "value", None), "requires_grad", False)
@@ -178,3 +185,45 @@ def require_reachable(root: Graph) -> None:
             )
             refusal.location = output.location
             raise refusal
+
+
+def reached_from(root: Graph, outputs: list[Node]) -> set[Node]:
+    """The nodes that a backward pass from `outputs` goes through."""
+    writers = collections.defaultdict(list)
+    for node in root.nodes:
+        for target in node.writes if node.modes.grad and not node.differentiates else ():
+            writers[target.storage or target].append(node)
+    found, pending = set[Node](), [(output, math.inf) for output in outputs]
+    while pending:
+        node, used_at = pending.pop()
+        later = [
+            (writer, used_at) for writer in writers.get(node.storage or node, ()) if writer.serial < used_at
+        ]
+        pending += [pair for pair in later if pair[0] not in found and pair[0] is not node]
+        if node in found or not (
+            node.writes or getattr(node.value, "requires_grad", type(node.value) in (tuple, list))
+        ):
+            continue
+        found.add(node)
+        pending += [(part, node.serial) for part in _differentiated(node)]
+    return found
+
+
+def _differentiated(node: Node) -> Sequence[Node]:
+    name = str(getattr(node.target, "__name__", node.target))
+    if (
+        node.target is None
+        or name == "requires_grad_"
+        or not (node.modes.grad or node.bodies or node.differentiates)
+    ):
+        return (
+            node.inputs[:1]
+            if node.storage and node.inputs and not node.writes and name != "requires_grad_"
+            else ()
+        )
+    whole = node.args[0] if node.target is operator.getitem and type(node.args[0]) is Node else None
+    if whole is not None and type(whole.value) in (tuple, list):
+        parent = str(getattr(whole.target, "__name__", whole.target))
+        if parent in _ITEM_BY_ITEM and len(whole.inputs) == len(whole.value):  # type: ignore[arg-type]
+            return [whole.inputs[node.args[1]]]
+    return node.inputs[:1] if name in _LIKE_ANOTHER else node.inputs

@@ -42,9 +42,12 @@ from ..errors import Unsupported, UnsupportedValue
 from ..heap import arrays, images, reads
 from ..heap.writes import changed_slots
 from ..ir.graph import Node
+from ..ir.metadata import TensorMeta
 from ..protocol import attributes, classes, collections, dicts, exceptions, keys
+from ..recording import emit
 from ..runtime.codegen import Writer
-from ..sizes import formulas
+from ..runtime.unused import spent
+from ..sizes import formulas, shapes
 from ..tables import VariableKind
 from ..tensors import inputs
 
@@ -221,6 +224,8 @@ class Builder(Writer):
     def _create(self, variable: ObjectVariable) -> str:
         t, cls = self.t, variable.cls
         if isinstance(variable, TensorVariable):
+            if not (t.options.eager or t.options.standalone) and variable.node in t.recording.spent:
+                return self.call(spent, self._output(self._detached(variable.node)))
             result = self._output(variable.node)
             return result if t.options.eager or t.options.standalone else self._chosen(variable, result)
         if (
@@ -252,8 +257,9 @@ class Builder(Writer):
             function, receiver = self.ref(variable.function), self.ref(variable.receiver)
             if cls is types.MethodType:
                 return self.call(cls, function, receiver)
-            by_class = variable.function.cls is types.ClassMethodDescriptorType
-            return f"{function}.__get__({'None, ' * by_class}{receiver})"
+            if variable.function.cls is types.ClassMethodDescriptorType:
+                return f"{function}.__get__(None, {receiver})"
+            return f"{function}.__get__({receiver}, type({receiver}))"  # Some crash CPython without the type.
         if isinstance(variable, ViewVariable):
             if cls is types.MappingProxyType:
                 return self.call(cls, self.ref(variable.mapping))
@@ -262,6 +268,11 @@ class Builder(Writer):
                 getattr(dict if family == "dict" else OrderedDict, part), self.ref(variable.mapping)
             )
         return self._allocate(variable, classes.native_base(cls))
+
+    def _detached(self, node: Node) -> Node:
+        """A compiler would make a backward for a result that still required grad."""
+        meta = shapes.changed(self.t, cast(TensorMeta, node.value), requires_grad=False, is_leaf=True)
+        return emit(self.t, "detach", node, value=meta, pure=True)
 
     def _require_own_memory(self, array: Any) -> None:
         """An array leaves as a copy."""

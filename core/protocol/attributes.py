@@ -9,10 +9,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ...variables import (
+    BoxedVariable,
     ClassVariable,
     ConstantVariable,
     MethodVariable,
     ObjectVariable,
+    OpaqueVariable,
     SuperVariable,
     TensorVariable,
     TupleVariable,
@@ -136,6 +138,8 @@ def generic_get(t: Tracer, kind: ClassVariable, obj: Any, name: str) -> Variable
                 value = dicts.lookup(t, namespace, name)  # type: ignore[assignment]
             if value is not None and value is not ABSENT:
                 return value
+    if found is None and type(obj) is BoxedVariable and isinstance(obj.payload, OpaqueVariable):
+        raise UnsupportedCall(f"`{name}` is read from a {obj.cls.__name__} that only the running graph has.")
     if found is None and type(obj) is TensorVariable and obj.ambiguous:
         for twin in twins_of(obj):
             if not twin.ambiguous and generic_get(t, class_of(t, twin), twin, name):

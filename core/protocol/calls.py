@@ -107,6 +107,13 @@ def call_native(t: Tracer, target: Any, args: list[Variable], kwargs: Keywords) 
 
 
 def run_model(t: Tracer, model: Any, target: Any, args: list[Variable], kwargs: Keywords) -> Variable:
+    if t.thread.intercept is not None:
+
+        def beneath(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+            return run_model(t, model, target, list(args), kwargs)
+
+        if (result := t.thread.intercept(t, target, beneath, args, kwargs)) is not None:
+            return result
     if type(model) is Polyfill:
         return call(t, reads.read_fixed(t, model.replacement), args, kwargs)
     try:

@@ -117,3 +117,20 @@ def _has_nan(gradients: list[Any]) -> bool:
 
 def _is_finite(gradients: Any) -> bool:
     return all(bool(part.isfinite().all()) for part in gradients if part is not None)
+
+
+class _Spent(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, cause: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        raise RuntimeError("Trying to backward through the graph a second time.")
+
+
+def spent(tensor: torch.Tensor) -> torch.Tensor:
+    """Give a tensor the kind of history that a backward pass leaves behind."""
+    with torch.enable_grad():
+        return _Spent.apply(tensor.data, torch.empty((), requires_grad=True))  # type: ignore[no-any-return]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -140,7 +141,9 @@ def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome | Exception:
         fakes = [make_fake(state.mode, meta, faithful) for meta in metas]
         storages = [_torch.storage_id(fake) for fake in fakes]
         unbacked = state.env.unbacked_symint_counter
-        with state.mode.observed() as seen, t.recording.modes.applied():
+        # Without it, the operators that are written in C++ for plain sizes fix every symbol.
+        dispatcher = _torch.enable_python_dispatcher if call.is_symbolic else contextlib.nullcontext
+        with state.mode.observed() as seen, t.recording.modes.applied(), dispatcher():
             try:
                 result = call.run(fakes, state.stand_in)
             except Exception as error:
@@ -180,6 +183,7 @@ def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome | Exception:
             seen.foreign,
             seen.doubtful,
             refusal,
+            refusal is not None,
         )
 
 

@@ -101,6 +101,7 @@ def call_operation(
         _apply_writes(t, node, outcome, operands, tensors)
     if outcome.eager_only is not None:
         eager_only(t, copy.copy(outcome.eager_only))
+        t.recording.has_own_gradients |= outcome.sparse_gradient
     if outcome.by_interval:
         _guard_intervals(t, operands)
     if t.recording.own_filters:
@@ -116,6 +117,8 @@ def call_operation(
         and type(variable) is TensorVariable
     ):
         variable.storage.has_views |= variable.meta.vague
+    if (kwargs or outcome.updates) and type(variable) is TensorVariable and variable.source is None:
+        t.recording.leaves += [variable] * (variable.meta.requires_grad and variable.meta.is_leaf)
     if operands.arrays and isinstance(variable, TensorVariable):
         arrays.note_tensor(t, function, variable, *operands.arrays[0])
     if operands.symbolic or not outcome.repeatable:
@@ -200,7 +203,7 @@ def _work_out(
     started = time.perf_counter()
     name = getattr(function, "__name__", str(function))
     metas = {node: tensor.meta for node, tensor in operands.tensors.items()}
-    call = Call(function, args, kwargs, metas, name, operands.floats)
+    call = Call(function, args, kwargs, metas, name, operands.floats, operands.symbolic)
     try:
         outcome = inference.infer(t, call, operands.symbolic)
     except exceptions.Raised:

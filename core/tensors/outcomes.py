@@ -51,6 +51,7 @@ class Outcome:
     foreign: bool = False  # A custom op takes part, whose body is the user's code.
     doubtful: bool = attrs.field(default=False, eq=False)  # The real kernel may differ from fake tensors.
     eager_only: Unsupported | None = attrs.field(default=None, eq=False)
+    sparse_gradient: bool = False
     by_interval: bool = False  # It holds while each float stays in its interval.
     # If it was learnt by trial, the graph must check it, and a compiler gets this refusal.
     sampled: Exception | None = attrs.field(default=None, eq=False)
@@ -64,6 +65,7 @@ class Call:
     tensors: dict[Node, TensorMeta]
     name: str
     floats: dict[Node, float | None]  # Those that are not constants, with their values if this call has them.
+    is_symbolic: bool
 
     def run(self, tensors: list[torch.Tensor], other: Callable[[Any], Any]) -> Any:
         values = dict(zip(self.tensors, tensors))

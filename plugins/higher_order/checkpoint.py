@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from ...core import _torch
 from ...core import plugin_api as api
@@ -24,7 +24,7 @@ def _handler(
 ) -> api.Variable:
     settings = {name: api.to_python(t, kwargs.pop(name)) for name in _SETTINGS if name in kwargs}
     if "context_fn" in kwargs:
-        raise api.Unsupported("checkpoint is given a `context_fn`.")
+        settings["context_fn"] = _selective_policy(t, kwargs.pop("context_fn"))
     if not api.grad_enabled(t) or api.is_standalone(t):
         return api.call(t, function, *args, **kwargs)
     reentrant = settings.get("use_reentrant") is not False
@@ -57,11 +57,35 @@ def _handler(
     like = [_reentrant_result(t, leaf, tensors) for leaf in computed] if reentrant else computed
     # torch checks that its inputs are not written before the backward, which the block's own buffers are.
     run = functools.partial(_run, settings, len(tensors) if reentrant or body.mutates else len(body.captured))
-    results = api.call_higher_order(
-        t, _torch.tag_activation_checkpoint, [body, *tensors, *body.captured], like, run=run
+    op = (
+        _with_policy(settings["context_fn"]) if "context_fn" in settings else _torch.tag_activation_checkpoint
     )
+    results = api.call_higher_order(t, op, [body, *tensors, *body.captured], like, run=run)
     outer = dict(zip(computed, results))
     return api.unflatten(t, body, [outer.get(leaf, leaf) for leaf in body.outputs])
+
+
+def _selective_parts(context_fn: Any) -> Any:
+    if (
+        not isinstance(context_fn, functools.partial)
+        or context_fn.func is not create_selective_checkpoint_contexts
+    ):
+        api.refuse("checkpoint is given a `context_fn` that is no partial of the selective one.")
+    return context_fn.args, context_fn.keywords
+
+
+def _selective_policy(t: api.Tracer, context_fn: api.Variable) -> Callable[[], Any]:
+    """It only decides what is kept and what is computed again, so torch may call it as the graph runs."""
+    args, kwargs = api.to_python(t, api.call(t, _selective_parts, context_fn))
+    return functools.partial(create_selective_checkpoint_contexts, *args, **kwargs)
+
+
+def _with_policy(context_fn: Callable[[], Any]) -> Callable[..., Any]:
+    def selective_checkpoint(body: Any, *inputs: Any) -> Any:
+        body.meta["_checkpoint_context_fn"] = context_fn  # Where torch's operator looks for it.
+        return _torch.tag_activation_checkpoint(body, *inputs, use_reentrant=False)
+
+    return selective_checkpoint
 
 
 def _is_nested(t: api.Tracer, body: api.Subgraph) -> bool:

@@ -6,10 +6,19 @@ from typing import Any
 
 from ...core.hookspecs import hookimpl
 from ...core.tables import ModelTable
-from . import compiler, constructors, modes, modules, operators, scalars, tensors
+from . import autograd, compiler, constructors, modes, modules, operators, scalars, subclasses, tensors
 
 table = ModelTable()
-table.include(compiler.table, constructors.table, modes.table, modules.table, scalars.table, tensors.table)
+table.include(subclasses.table)
+table.include(
+    autograd.table,
+    compiler.table,
+    constructors.table,
+    modes.table,
+    modules.table,
+    scalars.table,
+    tensors.table,
+)
 
 
 @hookimpl
@@ -24,4 +33,4 @@ def treetrace_model(target: object) -> Any:
 
 @hookimpl
 def treetrace_variable(cls: type) -> Any:
-    return table.treetrace_variable(cls)
+    return subclasses.KIND if subclasses.overrides(cls) else table.treetrace_variable(cls)

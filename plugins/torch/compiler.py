@@ -24,8 +24,17 @@ from ...variables.values import FALSE, TRUE
 table = ModelTable()
 
 table.add(torch.compiler.is_compiling, lambda t: TRUE)
-table.add(torch.compiler.is_dynamo_compiling, lambda t: FALSE)
 table.add(torch.compiler.is_exporting, lambda t: ConstantVariable(t.options.exporting))
+
+
+@table.model(torch.compiler.is_dynamo_compiling)
+def _is_dynamo_compiling(t: Tracer) -> Variable:
+    """Told that it is not, an operator's wrapper would hand the program's functions to Dynamo."""
+    frame = t.thread.frame
+    is_wrapper = (
+        frame and _is_torchs(frame.code.real.co_filename) and "flex_attention_hop" in frame.code.real.co_names
+    )
+    return TRUE if is_wrapper else FALSE
 
 
 def _label(t: Tracer, self: Variable, /, *args: Variable, **kwargs: Variable) -> None:
@@ -161,19 +170,9 @@ def _refuse(reason: str, hint: str, *targets: Any) -> None:
 
 _transforms: Any = _torch.eager_transforms
 _refuse(
-    "A torch.func transform other than vmap is used.",
+    "A torch.func transform other than vmap, grad and jvp is used.",
     "Return the loss, and differentiate it outside.",
-    *[
-        getattr(_transforms, name)
-        for name in (
-            "grad_impl",
-            "grad_and_value_impl",
-            "vjp",
-            "jvp",
-            "_vjp_with_argnums",
-            "_jvp_with_argnums",
-        )
-    ],
+    *[getattr(_transforms, name) for name in ("vjp", "_vjp_with_argnums", "_jvp_with_argnums")],
 )
 _refuse(
     "A module has a full backward hook.",

@@ -27,7 +27,7 @@ class _Probe(TorchFunctionMode):
         raise _Intercepted(func, types, args, kwargs or {})
 
 
-def _as_torch_passes_it(
+def as_torch_passes_it(
     t: Tracer, function: Any, args: Sequence[Variable], kwargs: dict[str, Variable]
 ) -> tuple[Any, Any, Any, Any] | None:
     """Ask torch what a mode would be given: `x + y` arrives as `Tensor.add`, and defaults may be filled
@@ -36,10 +36,11 @@ def _as_torch_passes_it(
     bridge, made = folding.Bridge(t, proxies=False), {}
 
     def stand_in(value: Variable) -> Any:
-        if isinstance(value, TensorVariable):
+        if issubclass(value.cls, torch.Tensor):
             if id(value) not in made:
-                meta = inputs.meta_of(t, value)
-                made[id(value)] = torch.empty([1] * len(meta.shape), dtype=meta.dtype, device="meta")
+                meta = inputs.meta_of(t, value) if isinstance(value, TensorVariable) else None
+                shape, dtype = ([1] * len(meta.shape), meta.dtype) if meta else ([1], None)
+                made[id(value)] = torch.empty(shape, dtype=dtype, device="meta")
                 bridge.origins[id(made[id(value)])] = made[id(value)], value
             return made[id(value)]
         if value.cls in (tuple, list):
@@ -71,7 +72,7 @@ def dispatch(
     kwargs: dict[str, Variable],
 ) -> Variable:
     """Give a call to the innermost mode, which is off while it runs."""
-    passed, modes = _as_torch_passes_it(t, function, args, kwargs), t.recording.function_modes
+    passed, modes = as_torch_passes_it(t, function, args, kwargs), t.recording.function_modes
     t.recording.function_modes = modes[:-1] if passed else ()
     try:
         result = (
@@ -88,6 +89,8 @@ def dispatch(
 
 def through_modes(function: Any, model: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Any:
+        if t.thread.intercept and (result := t.thread.intercept(t, function, model, args, kwargs)):
+            return result
         return (
             dispatch(t, function, model, args, kwargs)
             if t.recording.function_modes

@@ -22,7 +22,8 @@ from ...core.tables import ModelTable, VariableKind
 from ...core.tensors import regions
 from ...core.tracer import Tracer
 from ...variables import ConstantVariable, ConstDictVariable, ObjectVariable, Variable
-from ...variables.values import FALSE, NONE
+from ...variables.values import FALSE, NONE, TRUE
+from . import subclasses
 from .function_modes import DefaultDevice
 
 table = ModelTable()
@@ -145,7 +146,7 @@ def _sdpa_kernel(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
     return calls.call(t, reads.read_fixed(t, _SdpaKernel), list(args), kwargs)
 
 
-table.represent(VariableKind(constant=True, pinned=True), attention.SDPBackend)
+table.represent(VariableKind(constant=True, pinned=True), attention.SDPBackend, _torch.DispatchModeKey)
 _add_region(
     _SdpaKernel,
     modes.AttentionKernels,
@@ -212,6 +213,8 @@ def _default_device(t: Tracer) -> Variable:
 
 def _overrides_torch(t: Tracer, /, *args: Variable) -> Variable:
     """Asked by library code that is being inlined, which then needs nothing special for plain tensors."""
+    if subclasses.takes_over(t, args):
+        return TRUE
     for arg in args:
         if not issubclass(arg.cls, torch.Tensor) and attributes.lookup(t, arg.cls, "__torch_function__"):
             raise Unsupported(f"A {arg.cls.__name__} takes over torch's functions with `__torch_function__`.")

@@ -61,8 +61,8 @@ _QUERIES = _LAYOUT_QUERIES | set(
 _BEYOND_A_GRAPH = set(
     """
     data_ptr storage untyped_storage _typed_storage storage_type numpy __array__ __dlpack__ __reduce_ex__
-    __setstate__ register_hook register_post_accumulate_grad_hook apply_ map_ map2_ set_ share_memory_
-    is_shared is_set_to as_subclass _is_view from_file frombuffer __dir__ _make_wrapper_subclass
+    __setstate__ register_post_accumulate_grad_hook apply_ map_ map2_ set_ share_memory_
+    is_shared is_set_to _is_view from_file frombuffer __dir__ _make_wrapper_subclass
     module_load
     """.split()
 )
@@ -131,7 +131,12 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
                 return _checked_answer(t, function, name, args, kwargs)
             elif name == "__getitem__" and len(args) == 2 and (selected := _select_at_run_time(t, *args)):
                 return model(t, *selected) if selected[1:] else selected[0]
+            elif name == "__getitem__" and batching.get() and _are_positions(t, args[1:]):
+                return call_operation(t, _gathered, args, kwargs, operator.getitem)
+            elif name == "__setitem__" and len(args) == 3 and (selected := _select_at_run_time(t, *args[:2])):
+                return model(t, selected[0], [*selected, ConstantVariable(...)][1], args[2])
             elif name == "retain_grad":
+                t.recording.has_own_gradients = True
                 eager_only(
                     t,
                     UnsupportedOperation(
@@ -197,17 +202,12 @@ def _check_answer(name: str, answer: Any, tensor: torch.Tensor, /, *args: Any, *
 
 
 def _select_at_run_time(t: Tracer, tensor: Variable, index: Variable) -> list[Variable] | None:
-    """Fake tensors take a run-time int only in `select`. Gives its result, and any index that is left."""
+    """Fake tensors take a symbolic int only in `select`. Gives its result, and any index that is left."""
     parts = list(index.items) if type(index) is TupleVariable else [index]
     for place, part in enumerate(parts):
         if type(part) is TensorVariable and _stands_for_an_int(t, part):
             part = checks.read_scalar(t, part, int)
-        if (
-            type(part) is SymNumberVariable
-            and part.cls is int
-            and part.hint is None
-            and not numbers.is_settled(t, part)
-        ):
+        if type(part) is SymNumberVariable and part.cls is int and not numbers.is_settled(t, part):
             from_end = any(other.cls is types.EllipsisType for other in parts[:place])
             passed = parts[place + 1 :] if from_end else parts[:place]
             axes = sum(_axes_taken(t, other) for other in passed)
@@ -227,6 +227,19 @@ def _stands_for_an_int(t: Tracer, index: TensorVariable) -> bool:
         return False
     is_integer = meta.dtype in (torch.int8, torch.int16, torch.int32, torch.int64)
     return is_integer and not meta.shape and meta.device.type != "meta"
+
+
+def _are_positions(t: Tracer, indices: tuple[Variable, ...]) -> bool:
+    parts = [part for index in indices for part in (index.items if type(index) is TupleVariable else [index])]
+    return bool(parts) and all(
+        type(part) is TensorVariable and inputs.meta_of(t, part).dtype in (torch.int32, torch.int64)
+        for part in parts
+    )
+
+
+def _gathered(tensor: torch.Tensor, index: Any) -> Any:
+    """What indexing does with batched positions, whose values it does not read."""
+    return torch.ops.aten.index(tensor, list(index) if isinstance(index, tuple) else [index])
 
 
 def _select_as_indexing(tensor: torch.Tensor, axis: int, index: int) -> torch.Tensor:

@@ -11,7 +11,7 @@ import torch
 
 from ...core import _torch
 from ...core.bytecode import frames
-from ...core.errors import Unsupported, UnsupportedCall, UnsupportedValue, refuse
+from ...core.errors import Unsupported, UnsupportedValue, refuse
 from ...core.heap import reads
 from ...core.heap.identity import ask_which, make_twins, require_known_identity
 from ...core.heap.writes import write_slot
@@ -45,7 +45,13 @@ Tensor: Any = torch.Tensor
 
 def _add_field(name: str, get: Callable[..., Any] | None, set_: Callable[..., None] | None = None) -> None:
     field = vars(Base)[name]
-    table.add(field, Field(get and through_modes(field.__get__, get), set_))
+
+    def set_plain(t: Tracer, tensor: Variable, value: Variable | None) -> None:
+        if not isinstance(tensor, TensorVariable):
+            raise Unsupported(f"`{name}` of a tensor subclass is assigned to.")
+        cast(Any, set_)(t, tensor, value)
+
+    table.add(field, Field(get and through_modes(field.__get__, get), set_ and set_plain))
 
 
 def _add_method(method: Any, model: Callable[..., Any]) -> None:
@@ -263,14 +269,6 @@ def _iterate(t: Tracer, self: TensorVariable, /) -> Variable:
     if type(length) is not int and length.node.expr.free_symbols and not length.node.has_hint():
         return calls.call_real(t, _rows, self)
     return frames.inline(t, cast(UserFunctionVariable, reads.read_fixed(t, Tensor.__iter__)), [self], {})
-
-
-@table.model(Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-def _backward(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
-    hint = (
-        "Return the loss, and call backward() on it outside. The optimizer's step can be traced on its own."
-    )
-    raise UnsupportedCall("A backward pass is run inside the traced function.", hint)
 
 
 @table.polyfill(Tensor.__deepcopy__)

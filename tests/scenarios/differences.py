@@ -417,7 +417,7 @@ def case_index_with_an_item(wrap):
     return wrap(lambda x: x[x.argmax().item()])(T([1.0, 3.0, 2.0]))
 
 
-def refusable_clip_grad_norm(wrap):
+def case_clip_grad_norm(wrap):
     """The usual line before an optimizer's step."""
     model = nn.Linear(3, 3)
     model(torch.ones(3)).sum().backward()

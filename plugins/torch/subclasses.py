@@ -1,0 +1,233 @@
+"""Tensor subclasses with a `__torch_function__`, which is inlined for each operation.
+
+Such a tensor is a box around a plain one, so no other model can take it for that. The graph sees only the
+plain tensors. One that also has a `__torch_dispatch__` has none inside: see `wrappers.py`.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import torch
+
+from ...core import _torch
+from ...core.errors import SideEffect, Unsupported
+from ...core.heap import reads
+from ...core.heap.writes import Note
+from ...core.protocol import attributes, calls, collections, exceptions, folding
+from ...core.tables import ModelTable, VariableKind
+from ...core.tensors.operations import call_operation
+from ...core.tracer import Tracer
+from ...variables import (
+    BoxedVariable,
+    ClassVariable,
+    ListVariable,
+    ObjectVariable,
+    Source,
+    TupleVariable,
+    Variable,
+)
+from ...variables.choices import is_undecided
+from ...variables.values import NONE
+from . import function_modes, operators, wrappers
+
+table = ModelTable()
+_DISABLED = Note(0)  # How many regions are open in which subclasses count as plain tensors.
+_METADATA = frozenset(
+    "shape size dim ndim numel dtype device layout requires_grad is_floating_point is_cuda is_cpu".split()
+)
+_OF_THE_OBJECT = frozenset("grad _grad grad_fn is_leaf _base data backward register_hook retain_grad".split())
+
+
+def overrides(cls: type) -> bool:
+    return (
+        issubclass(cls, torch.Tensor)
+        and cls is not torch.Tensor
+        and not issubclass(cls, torch.nn.parameter.UninitializedTensorMixin)
+        and (_has_torch_function(cls) or hasattr(cls, "__tensor_flatten__"))
+    )
+
+
+def _has_torch_function(cls: Any) -> bool:
+    return cls.__torch_function__ is not _torch.disabled_torch_function_impl
+
+
+def is_subclass_tensor(value: Variable) -> bool:
+    return type(value) is BoxedVariable and issubclass(value.cls, torch.Tensor)
+
+
+def takes_over(t: Tracer, values: Sequence[Variable]) -> bool:
+    return any(
+        is_subclass_tensor(value) and _has_torch_function(value.cls) for value in values
+    ) and is_enabled(t)
+
+
+def is_enabled(t: Tracer) -> bool:
+    return not _DISABLED.get(t) and folding.scalar(t, reads.query(t, _torch.is_torch_function_enabled))
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of it. A write or a gradient reaches the tensor itself through that."""
+    with _torch.DisableTorchFunctionSubclass(), torch.enable_grad():
+        return tensor.as_subclass(torch.Tensor)
+
+
+def _metadata(tensor: torch.Tensor, name: str, *args: Any) -> Any:
+    with _torch.DisableTorchFunctionSubclass():
+        member = getattr(_torch.TensorBase, name)
+        return member(tensor, *args) if callable(member) else member.__get__(tensor)
+
+
+def _read(t: Tracer, value: Any, source: Source) -> Variable:
+    t.thread.intercept = _intercept
+    return BoxedVariable(type(value), NONE)
+
+
+def _with_class(tensor: torch.Tensor, cls: type[torch.Tensor]) -> torch.Tensor:
+    tensor.__class__ = cls
+    return tensor
+
+
+def _recipe(t: Tracer, box: BoxedVariable) -> tuple[Callable[..., Any], list[Variable]]:
+    return _with_class, [box.payload, attributes.class_of(t, box)]
+
+
+KIND = VariableKind(read=_read, rebuild=_recipe)
+
+
+def _inside(t: Tracer, box: BoxedVariable) -> Variable:
+    if wrappers.is_wrapper(box.cls):
+        return box
+    if box.source is None:
+        return box.payload
+    plain = reads.query(t, _plain, box)
+
+    def require_unchanged() -> None:
+        if id(plain) in t.heap.mutated:
+            raise SideEffect(f"The call reshapes `{box.source}`, a tensor subclass, or gives it a history.")
+
+    t.heap.final_checks.append(require_unchanged)
+    return plain
+
+
+def _boxes(t: Tracer, values: Sequence[Variable]) -> Iterator[BoxedVariable]:
+    for value in values:
+        if is_subclass_tensor(value):
+            yield cast(BoxedVariable, value)
+        elif type(value) in (TupleVariable, ListVariable) and not is_undecided(value):
+            yield from _boxes(t, list(collections.items_of(t, value)))  # type: ignore[arg-type]
+
+
+def _is_torchs(target: Any) -> bool:
+    target = target.__self__ if type(target) is types.MethodWrapperType else target  # The getter of a field.
+    owner = getattr(target, "__objclass__", None) or getattr(target, "__self__", None) or target
+    names = getattr(target, "__module__", None), getattr(owner, "__module__", None), type(target).__module__
+    return any(str(name).partition(".")[0] == "torch" for name in names)
+
+
+def _is_operation(target: Any) -> bool:
+    is_member = any(target is member for member in vars(torch.Tensor).values())
+    return is_member or type(target) is types.MethodWrapperType or operators.model_for(target) is not None
+
+
+def _intercept(t: Tracer, target: Any, model: Callable[..., Any], args: Any, kwargs: Any) -> Variable | None:
+    """Called for every model once the trace has met a subclass. None if it is not concerned."""
+    if not _is_torchs(target) or id(target) in _TAKE_BOXES or not any(_boxes(t, [*args, *kwargs.values()])):
+        return None
+    if t.recording.function_modes or not _is_operation(target):
+        raise Unsupported(f"A tensor subclass is given to `{calls.name_of(target)}`, or used under a mode.")
+    is_offered = any(_has_torch_function(box.cls) for box in _boxes(t, [*args, *kwargs.values()]))
+    passed = is_offered and is_enabled(t) and function_modes.as_torch_passes_it(t, target, args, kwargs)
+    return _offer(t, *passed) if passed else _beneath(t, target, model, args, kwargs)
+
+
+def _offer(t: Tracer, function: Variable, _: Variable, args: Any, kwargs: Any) -> Variable:
+    """Each class gets its turn, from left to right, but a subclass before its base."""
+    owners: list[BoxedVariable] = []
+    for box in _boxes(t, [*args.items, *kwargs.entries.values()]):
+        if _has_torch_function(box.cls) and all(owner.cls is not box.cls for owner in owners):
+            bases = [place for place, owner in enumerate(owners) if issubclass(box.cls, owner.cls)]
+            owners.insert(bases[0] if bases else len(owners), box)
+    classes = TupleVariable(tuple, tuple(attributes.class_of(t, owner) for owner in owners))
+    for owner in owners:
+        result = calls.call_method(
+            t, owner, "__torch_function__", function, classes, args, *[kwargs] * bool(kwargs.entries)
+        )
+        if result.cls is not type(NotImplemented):
+            return result
+    raise Unsupported("Each `__torch_function__` returns NotImplemented.")
+
+
+def _beneath(t: Tracer, target: Any, model: Callable[..., Any], args: Any, kwargs: Any) -> Variable:
+    """The operation on the plain tensors. If it gives one of those, that is its box."""
+    name = getattr(target.__self__ if target.__name__ == "__get__" else target, "__name__", "")
+    if args and is_subclass_tensor(args[0]) and args[0].source is not None and not kwargs:
+        is_jagged = name in ("shape", "size") and _metadata(args[0].real, "is_nested")
+        if name in _METADATA and hasattr(_torch.TensorBase, name) and not is_jagged:
+            return reads.query(t, _metadata, args[0], name, *[folding.scalar(t, arg) for arg in args[1:]])
+    if name in _OF_THE_OBJECT:
+        raise Unsupported(f"`{name}` is used on a tensor subclass.")
+    boxes: dict[Variable, Variable] = {}
+
+    def plain(value: Any) -> Any:
+        if is_subclass_tensor(value):
+            boxes[inner := _inside(t, value)] = value
+            return inner
+        if type(value) in (TupleVariable, ListVariable) and any(_boxes(t, [value])):
+            items = list(map(plain, collections.items_of(t, value)))
+            return (
+                ListVariable(list, items)
+                if type(value) is ListVariable
+                else TupleVariable(tuple, tuple(items))
+            )
+        return value
+
+    args, kwargs = list(map(plain, args)), {key: plain(value) for key, value in kwargs.items()}
+    if any(map(is_subclass_tensor, boxes)):
+        result = wrappers.operate(t, target, name, args, kwargs)
+    else:
+        result = model(t, *args, **kwargs) or NONE
+    return boxes.get(result, result)
+
+
+@table.model(_torch.TensorBase.as_subclass)
+def _as_subclass(t: Tracer, self: Variable, /, cls: Variable) -> Variable:
+    if not isinstance(cls, ClassVariable) or not issubclass(cls.real, torch.Tensor):
+        raise exceptions.error(t, TypeError, "cls must be a subclass of Tensor")
+    is_plain = cls.real is torch.Tensor
+    if not is_plain and not (overrides(cls.real) and not wrappers.is_wrapper(cls.real)):
+        raise Unsupported(f"A tensor of the subclass {cls.real.__name__} is made.", "Use a plain tensor.")
+    inner = _inside(t, cast(BoxedVariable, self)) if is_subclass_tensor(self) else self
+    alias = call_operation(t, torch.ops.aten.alias.default, [inner], {})
+    t.thread.intercept = _intercept
+    return alias if is_plain else BoxedVariable(cls.real, alias)
+
+
+def _switch(step: int, t: Tracer, self: ObjectVariable, /, *exception: Variable) -> None:
+    if self.source is not None or t.recording.function_modes:
+        raise Unsupported("`__torch_function__` is switched off by an outside object, or under a mode.")
+    _DISABLED.set(t, _DISABLED.get(t) + step)
+    t.heap.final_checks.append(functools.partial(_require_closed, t))
+
+
+def _require_closed(t: Tracer) -> None:
+    if _DISABLED.get(t):
+        raise SideEffect("`__torch_function__` is still switched off at the end.", "Use a `with` block.")
+
+
+_Disabling: Any = _torch.DisableTorchFunctionSubclass
+table.add(_Disabling, lambda t: ObjectVariable(_Disabling))
+table.add(_Disabling.__enter__, functools.partial(_switch, 1))
+table.add(_Disabling.__exit__, functools.partial(_switch, -1))
+_TAKE_BOXES = frozenset(
+    map(
+        id,
+        [
+            *(_torch.has_torch_function, _torch.has_torch_function_unary, _torch.has_torch_function_variadic),
+            *(_torch.TensorBase.as_subclass, _torch.module_wrapped_call_impl),
+        ],
+    )
+)

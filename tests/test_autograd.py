@@ -1,0 +1,135 @@
+"""Backward passes and transforms inside a trace, against plain Python."""
+
+import functools
+
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+import treetrace
+from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+
+def step(model, x):
+    loss = model(x).square().mean()
+    loss.backward()
+    norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter -= 0.1 * parameter.grad
+    model.zero_grad()
+    return loss, norm
+
+
+def accumulating(model, x):
+    model[0](x).sum().backward()
+    model[0](x * 2).backward(torch.ones(5, 4))
+    return [None if parameter.grad is None else parameter.grad * 1 for parameter in model.parameters()]
+
+
+def retained(model, x):
+    y = model(x)
+    y.sum().backward(retain_graph=True)
+    y.square().sum().backward(inputs=[model[2].bias])
+    return y.detach()
+
+
+def penalty(model, x):
+    x = x.detach().requires_grad_()
+    (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    slope.square().sum().backward()
+    return x.grad
+
+
+def unused(model, x):
+    hidden = model[0](x)
+    return torch.autograd.grad(hidden.sin().sum(), [hidden, model[2].weight], allow_unused=True)
+
+
+def through_a_view(model, x):
+    y = torch.zeros(5, 4)
+    y[0] += model[0].bias
+    (y.type_as(model[2].bias) * x).sum().backward()
+
+
+def fails(model, x):
+    try:
+        torch.autograd.grad(model[0](x).sum(), model[2].weight)
+    except RuntimeError as error:
+        return str(error)
+
+
+def per_sample(model, x):
+    def loss(weights, row):
+        return torch.func.functional_call(model, weights, (row,)).square().sum()
+
+    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    return torch.func.vmap(torch.func.grad(loss), (None, 0))(weights, x)
+
+
+def forward_mode(model, x):
+    value, slope = torch.func.jvp(model, (x,), (torch.ones_like(x),))
+    (value * slope).sum().backward()
+
+
+POLICY = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+
+
+def selective(model, x):
+    F.mse_loss(checkpoint(model, x, use_reentrant=False, context_fn=POLICY), x[:, :3]).backward()
+
+
+def scenario_of(fn):
+    def scenario(wrap):
+        model, wrapped = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3)), wrap(fn)
+        results = [wrapped(model, torch.randn(5, 4)) for _ in range(3)]
+        return results, model, [parameter.grad for parameter in model.parameters()]
+
+    return scenario
+
+
+PROGRAMS = (
+    step,
+    accumulating,
+    retained,
+    penalty,
+    unused,
+    through_a_view,
+    fails,
+    per_sample,
+    forward_mode,
+    selective,
+)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("fn", PROGRAMS)
+def test_a_backward_pass_is_captured(fn, backend):
+    oracle.check(scenario_of(fn), backend=backend)
+
+
+def test_a_hook_on_a_tensor_runs_in_the_backward():
+    def fn(x):
+        hidden = x * 2
+        hidden.register_hook(lambda gradient: gradient * 10)
+        return hidden.sin()
+
+    for wrapped in treetrace.trace(fn), treetrace.compile(fn, backend="aot_eager"):
+        x = torch.ones(2, requires_grad=True)
+        torch.testing.assert_close(*[torch.autograd.grad(f(x).sum(), x) for f in (fn, wrapped)])
+
+
+@pytest.mark.parametrize("cause", ["history", "hook", "accumulator"])
+def test_a_pass_that_reaches_beyond_the_call_is_a_break(cause):
+    def outcome(wrap):
+        w, log = torch.ones(2, requires_grad=True), []
+        node = torch.autograd.graph.get_gradient_edge(w).node
+        if cause != "history":
+            (w if cause == "hook" else node).register_hook(lambda *args: log.append(len(log)))
+        wrap(lambda x: (x * 3).sum().backward())(w * 2 if cause == "history" else w)
+        return w.grad, log
+
+    with pytest.raises(treetrace.Unsupported, match="hooks or a history"):
+        outcome(treetrace.trace)
+    oracle.assert_same(outcome(lambda fn: fn), outcome(treetrace.compile(backend="aot_eager")))
