@@ -236,12 +236,15 @@ def _load(traced: Any, state: dict[str, Any]) -> None:
 
 
 @functools.cache
-def combined(cls: type, other: type) -> Any:
+def _combined(cls: Any, other: Any) -> Any:
     return (
         cls
         if issubclass(cls, other)
         else type(cls.__name__, (cls, other), {"__class__": vars(TracedModule)["__class__"]})
     )
+
+
+combined: Callable[[type, type], Any] = _combined
 
 
 class _Container:

@@ -13,6 +13,7 @@ KINDS = {
     "export": "Export, against non-strict torch.export",
     "cached": "Cached call with the graph stubbed out, against Dynamo",
     "whole": "Whole traced call, against the untraced model",
+    "breaks": "compile with ten breaks, against torch.compile",
     "program": "First call of small programs, against Dynamo",
 }
 
@@ -78,7 +79,7 @@ def markdown(run: Run) -> str:
     for kind, rows in run.by_kind().items():
         lines = [(row.name, duration(row.ours), duration(row.theirs), times(row.ratio)) for row in rows]
         ratios = [row.ratio for row in rows if row.name != "x + y"]
-        if kind != "program" and len(ratios) > 1:
+        if kind not in ("program", "breaks") and len(ratios) > 1:
             mean = times(statistics.geometric_mean(ratios))
             lines.append(("geometric mean of the models", "", "", f"**{mean}**"))
         parts.append(_table(KINDS[kind], ["treetrace", "PyTorch", "ratio"], lines))

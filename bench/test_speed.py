@@ -163,3 +163,21 @@ def test_program(benchmark, name, size, side):
         benchmark.extra_info["instructions"] = count
     rounds = first_calls(side, tracing(backend="eager", dynamic=False), work)
     report(benchmark, "program", f"{name}({size})", side, rounds)
+
+
+def compiling(side: str, work: Workload) -> Callable[[], Any]:
+    compiled = (treetrace.compile if side == "treetrace" else torch.compile)(work.fn, backend="eager")
+    return lambda: compiled(**work.inputs)
+
+
+@both_sides
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+@pytest.mark.parametrize("call", ["first call", "later call"])
+def test_breaks(benchmark, call, side):
+    work = workloads.ten_breaks()
+    rounds = (
+        first_calls(side, compiling, work)
+        if call == "first call"
+        else later_calls(compiling(side, work), work)
+    )
+    report(benchmark, "breaks", call, side, rounds)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -122,3 +123,10 @@ def loop(rounds: int) -> Workload:
         return x
 
     return Workload(fn, {"x": torch.ones(4)})
+
+
+def ten_breaks() -> Workload:
+    lines = ["def fn(x):", *["    x = x.sin() + 1; os.getpid()"] * 10, "    return x.cos()"]
+    names = {"os": os}
+    exec("\n".join(lines), names)
+    return Workload(names["fn"], {"x": torch.ones(4)})

@@ -209,7 +209,9 @@ class Cache:
             self.policy = self.captures[-1]._next_policy(self.policy)
         assert self.plugins is not None
         policy = attrs.evolve(self.policy, declared=self._declared(args, kwargs))
-        return Options(self.plugins, policy, eager=self.settings.backend is None, sought=why and why.guard)
+        return Options(
+            self.plugins, policy, eager=self.settings.backend is None, sought=why.guard if why else None
+        )
 
     def _trace(
         self, fn: Any, args: Any, kwargs: Any, options: Options, on_refusal: Callable[[Tracer], None] | None

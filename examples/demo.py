@@ -1,4 +1,4 @@
-"""Trace a small Transformer, check it against eager, and show part of the graph."""
+"""Compile a small Transformer, check it against eager, and show part of the graph."""
 
 import contextlib
 import time
@@ -31,8 +31,9 @@ def main():
         64, nhead=4, num_encoder_layers=2, num_decoder_layers=2, dim_feedforward=128, batch_first=True
     ).eval()
     source, target = torch.randn(2, 10, 64), torch.randn(2, 7, 64)
-    traced = treetrace.trace(model)
+    traced = treetrace.compile(model, backend="eager")  # In the place of torch.compile.
 
+    print('model = treetrace.compile(model, backend="eager")  # Was: torch.compile(...)\n')
     with timed("Warm-up on x + 1 (one-off imports)"):
         treetrace.trace(lambda x: x + 1)(torch.ones(1))
     with timed("Capture of nn.Transformer, and its first run"):

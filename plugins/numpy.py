@@ -93,6 +93,10 @@ def _known(t: Tracer, value: Variable) -> Variable:
         raise Unsupported(
             f"NumPy computes with `{value.source}`, whose data cannot be guarded.", "Make it a tensor."
         )
+    if any(tensor.source is not None for _, tensor, _ in t.recording.writes):
+        raise Unsupported(
+            f"NumPy reads `{value.source}` after a write to a tensor, which may be on its memory."
+        )
     folding.to_python(t, reads.query(t, _contents, value))
     copy = value.real.copy(order="K")
     copy.flags.writeable = False
@@ -128,7 +132,7 @@ def _folded(function: Any) -> Callable[..., Variable]:
             if copy.strides != outside.real.strides and _sees_layout(name, result, copy):
                 raise Unsupported(f"NumPy depends on the layout of `{outside.source}`, which is not dense.")
             if result is copy:
-                return outside  # type: ignore[no-any-return]
+                return outside
         if warned:
             raise Unsupported(f"NumPy warns, which only one call would show: {warned[0]}")
         for line in log.getvalue().splitlines():

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from treetrace.core.breaks.records import totals
 from treetrace.core.cache import Cache
 from treetrace.core.runtime.executor import Executable
 
@@ -45,3 +46,10 @@ def warm(monkeypatch):
 
     monkeypatch.setattr(Cache, "_capture", capture_and_watch)
     monkeypatch.setattr(Executable, "interpreted_runs", 0)
+
+
+@pytest.fixture(autouse=True)
+def no_break_hides_a_fault_of_ours():
+    totals.breaks.clear()
+    yield
+    assert [found for found in totals.breaks.values() if "treetrace failed" in found.reason] == []

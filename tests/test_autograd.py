@@ -53,6 +53,10 @@ def through_a_view(model, x):
     (y.type_as(model[2].bias) * x).sum().backward()
 
 
+def partly_connected(model, x):
+    torch.meshgrid(model[0].bias, model[2].bias, indexing="ij")[1].sum().backward()
+
+
 def fails(model, x):
     try:
         torch.autograd.grad(model[0](x).sum(), model[2].weight)
@@ -96,6 +100,7 @@ PROGRAMS = (
     penalty,
     unused,
     through_a_view,
+    partly_connected,
     fails,
     per_sample,
     forward_mode,

@@ -164,3 +164,14 @@ def test_guards_that_inductor_adds_become_ours():
         assert not capture.check(long)
     oracle.assert_same(long.sum(), traced(long))
     assert len(traced.captures) == 2
+
+
+def test_a_builtin_is_not_mistaken_for_its_wrapper():
+    x = torch.tensor([1.0, 1.0, 2.0])
+    traced = treetrace.trace(lambda x: torch.unique_consecutive(x), backend=lambda graph, _: graph.forward)
+    assert traced(x).tolist() == [1, 2]
+
+
+def test_a_graph_names_public_functions():
+    capture = treetrace.capture(torch.nn.MaxPool2d(2), (torch.ones(1, 4, 4),))
+    assert torch.nn.functional.max_pool2d in [node.target for node in capture.graph_module.graph.nodes]

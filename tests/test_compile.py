@@ -11,6 +11,7 @@ import sys
 import time
 import traceback
 import warnings
+import weakref
 
 import oracle
 import pytest
@@ -390,3 +391,97 @@ def test_generate_makes_no_more_graphs_for_more_tokens():
         )
         graphs.append(backend.graphs)
     assert graphs[0] == graphs[1] < 8
+
+
+class WithACell(Base):
+    def forward(self, x):
+        native()
+        return super().forward(x) + len([self.training for _ in range(2)])
+
+
+class Finalised:
+    def __init__(self, log):
+        self.log = log
+
+    def __del__(self):
+        self.log.append("gone")
+
+
+def held_by_a_dead_name(x):
+    log = []
+    holder = [Finalised(log)]
+    count = len(holder)
+    native()
+    return x + count, list(log)
+
+
+def dropped_in_its_turn(x):
+    log = []
+    thing = Finalised(log)
+    y = x + 1
+    del thing
+    log.append("after")
+    return y, log
+
+
+def weakly_held(x):
+    thing = Base()
+    reference = weakref.ref(thing)
+    native()
+    return reference() is None
+
+
+def fails_after_a_write_and_a_draw(x):
+    x = x.clone()
+    native()
+    try:
+        noise = x.add_(1) + torch.rand(3)
+        torch.linalg.cholesky(-torch.eye(2) * x[0])
+    except RuntimeError:
+        native()
+    return x, noise
+
+
+def array_on_a_tensor(x):
+    array = x.clone().numpy()
+    torch.from_numpy(array).add_(1)
+    return array.tolist()
+
+
+def recorded(x):
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        native()
+        warnings.warn("careful", stacklevel=1)
+        return len(seen)
+
+
+def hashed(x):
+    y, members = x + 1, set(range(100))
+    members -= set(range(100)) - {1, 8, 64, 99}
+    before = hash(y), list(members)
+    native()
+    return before == (hash(y), list(members))
+
+
+def gradient_of_an_inner_tensor(x):
+    y = x.clone().requires_grad_()
+    native()
+    y = y * 2
+    z = y * y
+    native()
+    return torch.autograd.grad((z + y).sum(), y)
+
+
+STATEFUL = WithACell(), held_by_a_dead_name, dropped_in_its_turn, weakly_held, fails_after_a_write_and_a_draw
+STATEFUL += array_on_a_tensor, recorded, hashed, gradient_of_an_inner_tensor
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("fn", STATEFUL)
+def test_state_crosses_a_break(fn, backend):
+    def calls(wrap):
+        wrapped = wrap(fn)
+        return [wrapped(X) for _ in range(3)]
+
+    wraps = (lambda fn: fn), treetrace.compile(backend=backend)
+    oracle.assert_same(*[oracle.seeded(calls, wrap) for wrap in wraps])

@@ -255,3 +255,51 @@ def test_compilers_learn_which_inputs_are_parameters():
     with torch.no_grad():
         treetrace.trace(nn.Linear(4, 4), backend=aot_autograd(fw_compiler=spy))(torch.ones(2, 4))
     assert len(seen) == 2
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda a, b: (a * 2, b * 2) if a.sum() > 0 else (a * 3, b * 3),
+        lambda a, b: (a.type_as(b).view_as(b) * 2, b * 2),
+        lambda a, b: [part * 2 for part in torch.broadcast_tensors(a, b)],
+    ],
+)
+def test_an_unused_result_gives_none_through_shared_nodes(fn):
+    a, b = (torch.ones(1, requires_grad=True) for _ in range(2))
+    assert torch.autograd.grad(aot(fn)(a, b)[0].sum(), [a, b], allow_unused=True)[1] is None
+
+
+@both
+@refused
+def test_a_write_depends_on_the_layout_that_a_branch_chose(build):
+    def fn(x, y):
+        z = (y + 1).t() if x > 0 else y * 2
+        z.contiguous().add_(1)
+        return z * 1
+
+    args = torch.ones(()), torch.zeros(2, 2)
+    assert_close(build(fn, *args)(*args), fn(*args))
+
+
+def test_a_backward_starts_with_outside_state():
+    class Scale(torch.autograd.Function):
+        factor = 2.0
+
+        @staticmethod
+        def forward(ctx, x):
+            ctx.settings = Scale
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return Scale.factor * gradient * ctx.settings.factor
+
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(aot(lambda x: Scale.apply(x))(x), x)[0] == 4
+
+
+@refused
+def test_gradient_of_a_result_that_the_graph_uses():
+    y, z = aot(lambda a: (y := a * 2, y * y))(torch.ones((), requires_grad=True))
+    assert torch.autograd.grad(z + y, y)[0] == 5

@@ -210,3 +210,14 @@ def test_greedy_decoding_with_a_growing_cache():
     traced = trace(model)
     assert decode(traced) == decode(model)
     assert len(traced.captures) <= 3
+
+
+def test_sizes_stay_symbolic_through_padding_comparing_and_indexing():
+    def fn(x, y):
+        x[:, x.shape[1] // 2] = 0
+        return torch.nn.functional.pad(x, (0, 2)) if x.shape == y.shape else y
+
+    traced = treetrace.trace(fn, dynamic=True)
+    for shape in (3, 4), (5, 9), (2, 6):
+        torch.testing.assert_close(*[f(torch.ones(shape), torch.ones(shape)) for f in (traced, fn)])
+    assert len(traced.captures) == 1

@@ -12,6 +12,7 @@ import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 import treetrace
 from torch import nn
@@ -130,3 +131,32 @@ def test_a_lock_still_excludes_other_threads():
     with ThreadPoolExecutor(4) as pool:
         right = list(pool.map(lambda i: torch.equal(f(xs[i % 4]), want[i % 4]), range(200)))
     assert all(right) and served == [204]
+
+
+def test_a_lock_on_the_way_out_is_not_skipped():
+    lock = threading.Lock()
+
+    def fn(matrix):
+        try:
+            return torch.linalg.inv(matrix)
+        except RuntimeError:
+            with lock:
+                return None
+
+    with pytest.raises(treetrace.GraphFailed, match="lock"):
+        treetrace.trace(fn)(torch.zeros(2, 2))
+
+
+def test_an_import_keeps_the_settings_that_it_makes(tmp_path, monkeypatch):
+    (tmp_path / "sets_a_limit.py").write_text("import sys; sys.setrecursionlimit(3456)")
+    monkeypatch.syspath_prepend(tmp_path)
+    before = sys.getrecursionlimit()
+
+    def fn():
+        import sets_a_limit  # noqa: F401
+
+    try:
+        treetrace.trace(fn)()
+        assert sys.getrecursionlimit() == 3456
+    finally:
+        sys.setrecursionlimit(before)

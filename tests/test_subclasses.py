@@ -31,7 +31,7 @@ def mixed(model, x):
     y = model(x).as_subclass(Derived)
     y.tag = x.shape
     x.add_(1)
-    return torch.cat([x * 2, y]), y, x.t().is_contiguous(), len(x)
+    return torch.cat([x * 2, y]), y, x.t().is_contiguous(), len(x), sum(x)
 
 
 @backends

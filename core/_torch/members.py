@@ -130,7 +130,8 @@ def example_for(env: Any, symbol: Any) -> Any:
 
 
 def awaits_gradient(tensor: torch.Tensor) -> bool:
-    return tensor.retains_grad or bool(tensor._backward_hooks)
+    """The first hook is ours."""
+    return tensor.retains_grad or len(tensor._backward_hooks or ()) > 1
 
 
 def mark_static_inputs(module: torch.fx.GraphModule, static: list[bool]) -> None:

@@ -96,6 +96,7 @@ BY_MODULE = {
     "torch._higher_order_ops.while_loop": {"torch_while_loop": "while_loop"},
     "torch._higher_order_ops.wrap": {"tag_activation_checkpoint": "tag_activation_checkpoint"},
     "torch._inductor": {"aoti_compile_and_package": "aoti_compile_and_package"},
+    "torch._jit_internal": {"boolean_dispatched": "boolean_dispatched"},
     "torch._library.custom_ops": {"CustomOpDef": "CustomOpDef", "OPDEFS": "OPDEFS"},
     "torch._ops": {
         "HigherOrderOperator": "HigherOrderOperator",
@@ -109,6 +110,7 @@ BY_MODULE = {
         "in_kernel_invocation_manager": "in_kernel_invocation_manager",
     },
     "torch.amp": {"enter_autocast": "_enter_autocast", "exit_autocast": "_exit_autocast"},
+    "torch.autograd": {"execution_engine": "Variable._execution_engine"},
     "torch.autograd.grad_mode": {
         "enter_inference_mode": "_enter_inference_mode",
         "exit_inference_mode": "_exit_inference_mode",

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @attrs.define(eq=False, weakref_slot=False, repr=False)
 class LiveFrame:
     plan: Plan
-    function: types.FunctionType
+    function: Any  # The real one.
     locals: list[Any]
     stack: list[Any]
     inst: Instruction

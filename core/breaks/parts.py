@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from .. import _torch, failures
+from ..bytecode.decoder import decoded
+from ..bytecode.flow import flow_of
 from ..cache import NOTHING, Cache, Found
 from ..capture import Capture, Recapture
 from ..control.stretches import Interruption
 from ..errors import GraphFailed, TooManyCaptures, TraceError, Unsupported
 from ..ir import assertions, guards, modes
+from ..locations import Location
 from ..options import Options
 from ..process import progress
 from ..tracer import Tracer
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
     from .program import Program
 
 _MOST_VALUES = 4  # Of one thing, after the first, before it stops being specialised on.
+_LONGEST_PATTERN = 8  # In instructions, of what follows `except`.
 _NOT_OF_A_VALUE = guards.TYPE, guards.HOLDS
 
 
@@ -94,8 +98,7 @@ class Part(Cache):
         capture = self._trace(fn, args, kwargs, options, self._note_refusal)
         if self.program.may_break:
             self._require_steady(capture, why)
-            if not options.eager and capture._segment.changes_inputs:
-                _require_no_check(capture)
+            _require_failures_can_be_followed(capture)
         return capture
 
     def _require_steady(self, capture: Capture, why: Recapture | None) -> None:
@@ -154,10 +157,35 @@ class Part(Cache):
         raise NotImplementedError
 
 
-def _require_no_check(capture: Capture) -> None:
-    """If it failed, compiled code would not say which writes had been made."""
-    for node in capture._segment.graph.walk():
-        if node.run is assertions.check:
-            refusal = Interruption("A check on a tensor's value is compiled together with writes to inputs.")
+def _require_failures_can_be_followed(capture: Capture) -> None:
+    """A graph that has written or drawn cannot be run again plainly, so it ends before what may fail."""
+    segment, has_shown = capture._segment, False
+    for node in segment.graph.walk():
+        is_check = node.run is assertions.check and segment.changes_inputs and not capture._options.eager
+        # AOTAutograd may save an input for the backward, and then overwrite it.
+        is_risky = (
+            not capture._options.eager
+            and node.modes.grad
+            and any(
+                target.target is None and getattr(target.value, "requires_grad", False)
+                for target in node.writes
+            )
+        )
+        if is_check or is_risky or (has_shown and node.location and _is_tried(node.location)):
+            refusal = Interruption("An operation may fail after a write or a random draw.")
             refusal.location = node.location
             raise refusal
+        has_shown |= (node.random and capture._options.eager) or bool(node.writes and segment.changes_inputs)
+
+
+def _is_tried(place: Location) -> bool:
+    """Whether an operation is written in the body of a `try` that has an `except`."""
+    code = decoded(place.code)
+    handler = code.handler_at(place.offset)
+    if handler is None:
+        return False
+    following = sorted(
+        (inst.offset, inst.name) for inst in flow_of(code).order if inst.offset > handler.target
+    )
+    names = [name for _, name in following[:_LONGEST_PATTERN]]
+    return "CHECK_EXC_MATCH" in names or names[:1] == ["POP_TOP"]

@@ -36,6 +36,7 @@ _TORCHS_INSIDES = tuple(
     _TORCH + name for name in ("_", "autograd", "serialization", "utils/data", "overrides")
 )
 _LOOK_AT_FRAMES = frozenset({"_getframe", "currentframe", "breakpoint", "set_trace"})
+_NEED_REAL_LOCALS = frozenset({"exec", "builtins"})
 _NOT_PLAIN = inspect.CO_COROUTINE | inspect.CO_ITERABLE_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _TYPE_CALL = vars(type)["__call__"]
 _programs: weakref.WeakSet[Program] = weakref.WeakSet()
@@ -153,7 +154,7 @@ class Program:
         code, file = function.__code__, function.__code__.co_filename
         if code.co_flags & _NOT_PLAIN or not code.co_flags & inspect.CO_OPTIMIZED:
             return False
-        if _LOOK_AT_FRAMES & {*code.co_names} or type(function.__globals__) is not dict:
+        if (_LOOK_AT_FRAMES | _NEED_REAL_LOCALS) & {*code.co_names} or type(function.__globals__) is not dict:
             return False
         if locations.is_standard(file):  # Only a decorator leads on to the program's code.
             return "__wrapped__" in vars(function) and not inspect.isgeneratorfunction(function.__wrapped__)  # type: ignore[attr-defined]

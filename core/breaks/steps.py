@@ -258,7 +258,7 @@ def _call(f: LiveFrame, stack: Stack, callee: Any, args: Any, kwargs: dict[str, 
         args = named["__class__"], named[f.plan.code.names[0]]
     elif (callee is locals or callee is vars or callee is dir) and not args:
         return stack.append(sorted(f.named_locals()) if callee is dir else f.named_locals())
-    elif (callee is eval or callee is exec) and len(args) == 1 and not kwargs.keys() - {"closure"}:
+    elif callee is eval and len(args) == 1 and not kwargs:
         args = *args, f.function.__globals__, f.named_locals()
     stack.append(f.do()(f.plan.program.driven(callee, f), *args, **kwargs))
 
@@ -277,7 +277,7 @@ step("CALL_KW")(lambda f, stack, count: _call_by_position(f, stack, count, stack
 
 @step("CALL_FUNCTION_EX")
 def _call_function_ex(f: LiveFrame, stack: Stack, has_keywords: bool) -> None:
-    kwargs = stack.pop() if has_keywords else EMPTY
+    kwargs: Any = stack.pop() if has_keywords else EMPTY
     first, second, args = _take(stack, 3)
     _call(f, stack, second if first is EMPTY else first, [*args], {} if kwargs is EMPTY else kwargs)
 

@@ -72,7 +72,7 @@ class _Survey:
                 if name == "FOR_ITER" and not jumps
                 else [TRUE] * (jumps and "OR_POP" in name)
             )
-            return inst.arg if jumps else inst.next  # type: ignore[no-any-return]
+            return inst.arg if jumps else inst.next
         if name in _TAKES_A_COUNT:
             growth = 1 - inst.arg - _TAKES_A_COUNT[name]
         else:

@@ -7,10 +7,13 @@ them. The result is an `Exit` and the values that the frame has there.
 from __future__ import annotations
 
 import types
+import weakref
 from collections import deque
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 import attrs
+import torch
 
 from ...variables import (
     ChoiceVariable,
@@ -29,7 +32,7 @@ from ..bytecode.flow import flow_of
 from ..bytecode.frames import Frame
 from ..bytecode.interpreter import LEAVE, execute
 from ..errors import TraceError, Unsupported
-from ..heap import reads
+from ..heap import images, reads
 from ..ir.guards import IS, TYPE
 from ..protocol import exceptions
 from .states import is_live
@@ -115,6 +118,8 @@ class Stretch:
                 changed = locals_.changed(inst)
                 return Exit(inst, tuple(changed)), [t.thread.handled[-1], *changed.values(), *frame.stack]
             self.steps.append(Step(inst, tick()))
+            if inst.name in ("STORE_FAST", "DELETE_FAST") and locals_.is_last_holder(inst.arg):
+                raise Interruption("An object that has a finalizer is dropped.")
             if inst.name in _USES_A_LOCAL:
                 locals_.reveal(inst.arg)
             elif inst.name in ("GET_ITER", "FOR_ITER") and frame.stack[-1] in locals_.iterators:
@@ -170,7 +175,7 @@ class _Locals:
 
     def _read(self, value: Any, source: Source) -> Variable | None:
         if value is EMPTY:
-            return self.t.guards.add(source, IS, EMPTY)  # type: ignore[func-returns-value,no-any-return]
+            return self.t.guards.add(source, IS, EMPTY)  # type: ignore[func-returns-value]
         return reads.read(self.t, value, source)
 
     def reveal(self, index: int) -> None:
@@ -193,9 +198,48 @@ class _Locals:
         )
 
     def changed(self, at: Instruction) -> dict[int, Variable | None]:
-        """An outside object is kept even if it is not read again: the name may be what keeps it alive."""
-        return {
-            index: value if value is None or value.source or self._is_needed(at, index) else None
+        """A name that is not read again is dropped, unless it may keep an object alive that matters."""
+        changed = {
+            index: value
             for index, value in enumerate(self.frame.locals)
             if value is not self.unread and value is not self.first.get(index, self.unread)
         }
+        dead = [index for index in changed if not self._is_needed(at, index)]
+        alive = [value for index, value in changed.items() if index not in dead], self.frame.stack
+        leaving = set(_made_parts(alive))
+        for index in dead:
+            value = changed[index]
+            if not (
+                value is None
+                or value.source
+                or value in leaving
+                or any(map(_may_finalise, _made_parts(value)))
+            ):
+                changed[index] = None
+        return changed
+
+    def is_last_holder(self, index: int) -> bool:
+        """Whether the program might notice just when this name lets go of what it had at the break."""
+        value = self.real.locals[index]
+        if self.frame.locals[index] is not self.unread and self.frame.locals[index] is not self.first.get(
+            index
+        ):
+            return False
+        is_watched = weakref.getweakrefcount(value) and not isinstance(
+            value, torch.Tensor | torch.nn.Module | type
+        )
+        return bool(is_watched) or _has_finalizer(type(value))
+
+
+def _made_parts(root: Any) -> Iterator[Variable]:
+    return images.reachable([root], lambda part: part.source is None)
+
+
+def _has_finalizer(cls: type) -> bool:
+    return any("__del__" in vars(base) for base in cls.__mro__)
+
+
+def _may_finalise(part: Any) -> bool:
+    return (
+        type(part) is ObjectVariable and part.source is not None and not issubclass(part.cls, torch.nn.Module)
+    )

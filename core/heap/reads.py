@@ -7,7 +7,7 @@ import threading
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
@@ -293,13 +293,13 @@ def _read_builtin(t: Tracer, value: Any, source: Source) -> Variable:
     receiver = value.__self__
     if receiver is not None and type(receiver) is not types.ModuleType:
         classes = type(receiver).__mro__ + (receiver.__mro__ if isinstance(receiver, type) else ())
-        for descriptor in (vars(cls).get(value.__name__) for cls in classes):
+        for descriptor in [cast(Any, vars(cls).get(value.__name__)) for cls in classes]:
             if type(descriptor) is types.ClassMethodDescriptorType and isinstance(receiver, type):
                 bound = descriptor.__get__(None, receiver)
             elif type(descriptor) in (types.MethodDescriptorType, types.WrapperDescriptorType):
                 bound = isinstance(receiver, descriptor.__objclass__) and descriptor.__get__(
                     receiver, type(receiver)
-                )  # type: ignore[union-attr]
+                )
             else:
                 continue
             if bound == value and (t.plugins.model(descriptor).value or not t.plugins.model(value).value):

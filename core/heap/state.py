@@ -29,6 +29,7 @@ class Heap:
     queries: dict[tuple[Any, ...], Variable] = attrs.Factory(dict)
     ids_as_keys: list[IdVariable] = attrs.Factory(list)
     identified: set[Variable] = attrs.Factory(set)  # Those whose `id` or default hash has been taken.
+    made_up_hashes: set[int] = attrs.Factory(set)  # Of objects that will have another address.
     addressed: list[Variable] = attrs.Factory(list)  # Kept, so that no later Variable takes their address.
     tuples_as_keys: dict[int, tuple[object, Variable]] = attrs.Factory(dict)
     locks: dict[ObjectVariable, None] = attrs.Factory(dict)  # The outside ones that are acquired.

@@ -41,6 +41,7 @@ class Wrapped:
 
     cls: type
     requires_grad: bool
+    is_leaf: bool = False
 
 
 @attrs.define(eq=False, weakref_slot=False)

@@ -69,7 +69,7 @@ class _Cutter:
         by_length = collections.defaultdict(list)
         for span in self._calls():
             by_length[len(span)].append(span)
-        chosen, taken = {}, bytearray(len(self.nodes))
+        chosen, taken = dict[range, Piece](), bytearray(len(self.nodes))
         for _, spans in sorted(by_length.items(), reverse=True):
             alike: dict[Hashable, dict[range, Piece]] = collections.defaultdict(dict)
             free_from = 0

@@ -7,7 +7,8 @@ import functools
 import itertools
 import operator
 import re
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -45,6 +46,31 @@ def module_path(source: Any) -> str:
     """`self.layers[0].mlp` as `layers.0.mlp`."""
     text = re.sub(r"\['?([^\]']*)'?\]", r".\1", str(source))
     return text.partition(".")[2] if text.partition(".")[0] == "self" else text
+
+
+@functools.cache
+def _unnamed(function: Any) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    call.__name__ = call.__qualname__ = f"builtin_{function.__name__}"
+    return call
+
+
+def _by_public_name(target: Any) -> Any:
+    """fx writes a function of torch's by its name, which may be that of a wrapper with other arguments.
+
+    torch's disk caches know only public names.
+    """
+    name = getattr(target, "__name__", "")
+    if type(target) is types.BuiltinFunctionType and getattr(_torch.VariableFunctions, name, None) is target:
+        return target if vars(torch).get(name, target) is target else _unnamed(target)
+    if (
+        type(target) is types.FunctionType
+        and type(public := target.__globals__.get(name.lstrip("_"))) is types.FunctionType
+    ):
+        return public if target in _torch.boolean_dispatched.get(public, {}).values() else target
+    return target
 
 
 def fake_mode(shapes: Any) -> Any:
@@ -133,7 +159,7 @@ class Lowering:
         args, kwargs = self.literals(root, result, self.arguments(root, result, node, values, stack))
         made = result.create_node(
             "call_method" if isinstance(node.target, str) else "call_function",
-            node.target or "",
+            _by_public_name(node.target),
             args,
             kwargs,
         )

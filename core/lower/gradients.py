@@ -133,8 +133,8 @@ class _History:
         if (
             name in _ITEM_BY_ITEM
             and type(node.value) in (tuple, list)
-            and len(node.inputs) == len(node.value)
-        ):  # type: ignore[arg-type]
+            and len(node.inputs) == len(cast(Any, node.value))
+        ):
             return list(map(self.of, node.inputs))
         if name.startswith("_foreach_") and type(node.value) in (tuple, list):
             columns = [arg if type(arg) in (tuple, list) else [arg] * len(node.args[0]) for arg in node.args]

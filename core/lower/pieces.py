@@ -53,7 +53,7 @@ class Piece:
 def _key(nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Any]) -> Hashable:
     places = {node: place for place, node in enumerate([*inputs, *nodes])}
 
-    def spell(arg: Any) -> Hashable:
+    def spell(arg: Any) -> Any:
         kind = type(arg)
         if kind is Node:
             return places[arg]

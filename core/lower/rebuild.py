@@ -180,6 +180,8 @@ class Builder(Writer):
         if isinstance(variable, IdVariable):
             return f"id({self.ref(variable.target)})"
         if isinstance(variable, ConstantVariable):
+            if variable.cls is int and variable.value in self.t.heap.made_up_hashes:
+                raise UnsupportedValue("The hash of an object that was made in the trace cannot leave it.")
             return self.literal(variable.value)
         if isinstance(variable, OpaqueVariable):
             return self._output(variable.node)
@@ -277,7 +279,12 @@ class Builder(Writer):
     def _require_own_memory(self, array: Any) -> None:
         """An array leaves as a copy."""
         others = *self._arrays, *[shared.array for shared in self.t.heap.shared_arrays]
-        if arrays.is_borrowed(self.t, array) or any(arrays.overlap(array, other) for other in others):
+        has_gaps = array.size > 1 and array.copy(order="K").strides != array.strides
+        if (
+            has_gaps
+            or arrays.is_borrowed(self.t, array)
+            or any(arrays.overlap(array, other) for other in others)
+        ):
             raise arrays.refusal()
         self._arrays.append(array)
 
@@ -365,6 +372,10 @@ class Builder(Writer):
         for when in images.each_case(self.t, variable):
             if isinstance(variable, SetVariable):
                 members = collections.members_of(self.t, variable)
+                if self.t.options.may_break and _would_be_reordered(members):
+                    refusal = UnsupportedValue("A set would iterate in another order once it is rebuilt.")
+                    refusal._born = variable.born
+                    raise refusal
                 rows += [self.under(when, f"set.add({name}, {self.key(key)})") for key in members]
             else:
                 assert isinstance(variable, ConstDictVariable)
@@ -413,3 +424,7 @@ _LAYOUT_FIELDS = types.GetSetDescriptorType, types.MemberDescriptorType
 
 def dict_base(mapping: ConstDictVariable) -> Any:
     return OrderedDict if issubclass(mapping.cls, OrderedDict) else dict
+
+
+def _would_be_reordered(members: Any) -> bool:
+    return all(type(key) in (int, str) for key in members) and list(set(iter(members))) != list(members)

@@ -54,7 +54,7 @@ def segment_of(
     if t.paths.forks and not (t.options.eager or t.options.standalone or flat_result):
         builder = Builder(t, leaving=builder.tensors())
         result, effects = builder.ref(traced.result), Replay(builder).write()
-        copies.require_unshared_results(t, builder.tensors())
+        copies.require_unshared_results(t, traced.result, builder.tensors())
     if recording.modes.grad != recording.modes.ambient.grad:
         effects.append(Effect(f"turn gradients {'on' if recording.modes.grad else 'off'}"))
     builder.lines.append(f"{'raise' if traced.raised else 'return'} {result}")

@@ -133,6 +133,8 @@ def identity_hash(t: Tracer, variable: Variable) -> int:
     """`object.__hash__`, which is the address with its low bits rotated away."""
     address = reads.address_of(t, variable)
     assert isinstance(address, ConstantVariable)
+    if variable.source is None and isinstance(variable, ObjectVariable):
+        t.heap.made_up_hashes |= {address.value, address.value >> 4}
     return int(address.value >> 4)
 
 

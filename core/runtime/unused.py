@@ -18,6 +18,22 @@ from .. import _torch
 from ..errors import GraphFailed
 
 _HINT = 'Return only what the loss needs, detach the rest, or use backend="eager".'
+_INNER = "A compiled graph cannot give the gradient of a result that it uses itself."
+
+
+@attrs.define
+class _Passed:
+    """Notices a pass that ends at such a result, as `autograd.grad` does, and so misses a part of it."""
+
+    is_awaited: bool = False
+
+    def expect(self, gradient: Any) -> None:
+        self.is_awaited = True
+        _torch.execution_engine.queue_callback(self._check)
+
+    def _check(self) -> None:
+        if self.is_awaited:
+            raise GraphFailed(_INNER, _HINT)
 
 
 @attrs.frozen
@@ -52,10 +68,16 @@ class WithUnusedResults:
                 place for history in self.histories.values() for place in history.outputs if place in slots
             }
             held = {place: weakref.ref(outputs[place]) for place in inner}
-            node.register_hook(functools.partial(self._correct, slots, held))
+            watch = _Passed()
+            for place in inner:
+                outputs[place].register_hook(watch.expect)
+            node.register_hook(functools.partial(self._correct, slots, held, watch))
         return outputs
 
-    def _correct(self, slots: dict[int, int], held: dict[int, Any], gradients: Any, incoming: Any) -> Any:
+    def _correct(
+        self, slots: dict[int, int], held: dict[int, Any], watch: _Passed, gradients: Any, incoming: Any
+    ) -> Any:
+        watch.is_awaited = False
         given = {slot for slot, gradient in enumerate(incoming) if gradient is not None}
         if not given <= set(slots.values()):  # Some come through an input that was written in place.
             return None
@@ -64,9 +86,7 @@ class WithUnusedResults:
         passed = frozenset().union(*[history.outputs for history in used])
         for place in passed & held.keys():
             if (output := held[place]()) is not None and _torch.awaits_gradient(output):
-                raise GraphFailed(
-                    "A compiled graph cannot give the gradient of a result that it uses itself.", _HINT
-                )
+                raise GraphFailed(_INNER, _HINT)
         idle = [
             self.histories[place]
             for place, slot in slots.items()

@@ -71,8 +71,11 @@ def _environment() -> Any:
         """
 
         may_be_one: frozenset[Any] = frozenset()
+        keeps_symbols = False
 
         def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
+            if self.keeps_symbols and orig_expr.is_integer and self.replace(orig_expr).free_symbols:
+                raise NotImplementedError("It would fix a symbolic size.")
             if self.may_be_one and isinstance(orig_expr, sympy.Eq | sympy.Ne) and orig_expr.rhs == 1:
                 factors = set(sympy.Mul.make_args(orig_expr.lhs))
                 if factors <= self.may_be_one:

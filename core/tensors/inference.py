@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -141,9 +141,11 @@ def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome | Exception:
         fakes = [make_fake(state.mode, meta, faithful) for meta in metas]
         storages = [_torch.storage_id(fake) for fake in fakes]
         unbacked = state.env.unbacked_symint_counter
-        # Without it, the operators that are written in C++ for plain sizes fix every symbol.
-        dispatcher = _torch.enable_python_dispatcher if call.is_symbolic else contextlib.nullcontext
-        with state.mode.observed() as seen, t.recording.modes.applied(), dispatcher():
+        with (
+            state.mode.observed() as seen,
+            t.recording.modes.applied(),
+            _keeping_symbols(state, call, faithful),
+        ):
             try:
                 result = call.run(fakes, state.stand_in)
             except Exception as error:
@@ -185,6 +187,24 @@ def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome | Exception:
             refusal,
             refusal is not None,
         )
+
+
+@contextlib.contextmanager
+def _keeping_symbols(state: Any, call: Call, is_second_try: bool) -> Iterator[None]:
+    """Some operators are written in C++ for plain sizes, and would fix every symbol.
+
+    torch has them in Python too. That form may copy where the real one does not, so it is only a second try.
+    """
+    state.env.keeps_symbols = call.is_symbolic and not is_second_try
+    try:
+        with (
+            _torch.enable_python_dispatcher()
+            if call.is_symbolic and is_second_try
+            else contextlib.nullcontext()
+        ):
+            yield
+    finally:
+        state.env.keeps_symbols = False
 
 
 def _tensors_in(result: Any) -> list[torch.Tensor]:

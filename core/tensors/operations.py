@@ -203,7 +203,8 @@ def _work_out(
     started = time.perf_counter()
     name = getattr(function, "__name__", str(function))
     metas = {node: tensor.meta for node, tensor in operands.tensors.items()}
-    call = Call(function, args, kwargs, metas, name, operands.floats, operands.symbolic)
+    has_sizes = any(meta.symbolic for meta in metas.values()) or any(n.cls is int for n in operands.numbers)
+    call = Call(function, args, kwargs, metas, name, operands.floats, has_sizes)
     try:
         outcome = inference.infer(t, call, operands.symbolic)
     except exceptions.Raised:

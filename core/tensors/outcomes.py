@@ -65,7 +65,7 @@ class Call:
     tensors: dict[Node, TensorMeta]
     name: str
     floats: dict[Node, float | None]  # Those that are not constants, with their values if this call has them.
-    is_symbolic: bool
+    is_symbolic: bool  # In a size or an int.
 
     def run(self, tensors: list[torch.Tensor], other: Callable[[Any], Any]) -> Any:
         values = dict(zip(self.tensors, tensors))

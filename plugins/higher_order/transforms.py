@@ -84,6 +84,8 @@ def _grad_handler(
         api.call(t, _chosen, args, argnums),
         "grad_body",
     )
+    if any(api.is_outer(body, output) for output in body.outputs):
+        raise api.Unsupported("The function given to `grad` passes on an outer tensor.")
     like = _results_like(t, [*leaves, *body.outputs], [*leaves, *body.captured])
     results = api.call_higher_order(t, grad_and_value, [body, tuple(leaves), body.captured], like)
     gradients, pair = (

@@ -92,3 +92,8 @@ def is_written_during(container: Any, action: Callable[[], None]) -> bool:
     """Do `action`. Only a trace can tell whether it wrote to `container`, so that has a model."""
     action()
     return False
+
+
+def is_same(first: Any, second: Any) -> Any:
+    """As containers compare their items. To ask a symbolic int for its identity would fix its value."""
+    return (type(first) is not int and first is second) or first == second

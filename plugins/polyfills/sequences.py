@@ -16,6 +16,7 @@ from ._common import (
     SINCE_3_14,
     guarded_repr,
     has_special,
+    is_same,
     is_written_during,
     join_reprs,
     read_field,
@@ -40,7 +41,7 @@ def _add_searches(base: Any) -> None:
     @table.polyfill(base.__contains__)
     def contains(self: Any, value: Any, /) -> bool:
         for item in walk(self):
-            if item is value or item == value:
+            if is_same(item, value):
                 return True
         return False
 
@@ -48,7 +49,7 @@ def _add_searches(base: Any) -> None:
     def count(self: Any, value: Any, /) -> int:
         total = 0
         for item in walk(self):
-            if item is value or item == value:
+            if is_same(item, value):
                 total += 1
         return total
 
@@ -60,7 +61,7 @@ def _add_searches(base: Any) -> None:
         for item in walk(self):
             if position >= stop:
                 break
-            if position >= start and (item is value or item == value):
+            if position >= start and is_same(item, value):
                 return position
             position += 1
         if base is tuple or SINCE_3_14:
@@ -86,7 +87,7 @@ def _add_comparison(base: Any, name: str) -> None:
             if position >= size(other):
                 break
             right = get(other, position)
-            if not (left is right or left == right):
+            if not is_same(left, right):
                 if position >= size(self) or position >= size(other):  # The comparison has shortened one.
                     break
                 return when_unequal if is_equality else compare(get(self, position), get(other, position))
@@ -110,7 +111,7 @@ def _add_deque_comparison(name: str) -> None:
             left, right = next(lefts, end), next(rights, end)
             if left is end or right is end:
                 return compare(left is not end, right is not end)
-            if not (left is right or left == right):
+            if not is_same(left, right):
                 return bool(compare(left, right))
 
 
@@ -142,7 +143,7 @@ def tuple_getnewargs(self: tuple[Any, ...], /) -> tuple[Any, ...]:
 def list_remove(self: list[Any], value: Any, /) -> None:
     position = 0
     for item in list.__iter__(self):
-        if item is value or item == value:
+        if is_same(item, value):
             # A slice, because the comparison may have shortened the list.
             return list.__delitem__(self, slice(position, position + 1))
         position += 1

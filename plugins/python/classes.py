@@ -259,7 +259,7 @@ def _super(t: Tracer, start: Variable | None = None, receiver: Variable | None =
             raise exceptions.error(t, RuntimeError, "super(): no arguments")
         receiver = frame.locals[0]
         if isinstance(receiver, CellVariable) and code.names[0] in code.real.co_cellvars:
-            receiver = receiver.content
+            receiver = reads.read_cell(t, receiver)
         if receiver is None or "__class__" not in code.real.co_freevars:
             raise exceptions.error(
                 t,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import logging
 import sys
@@ -12,6 +13,7 @@ from typing import Any
 from ...core.errors import Unsupported, refuse
 from ...core.heap import reads
 from ...core.heap.writes import Note, effects_on_objects
+from ...core.locations import Location
 from ...core.protocol import attributes, calls, classes, dicts, exceptions, folding, operators
 from ...core.protocol.events import defer, require_as_it_is_now
 from ...core.tables import ModelTable, VariableKind
@@ -120,6 +122,15 @@ def _issue_inside(message: Any, category: Any, file: str, line: int, module: str
         _warnings._showwarnmsg(_warnings.WarningMessage(warning, category, file, line))
 
 
+def _require_unread_record(t: Tracer, place: Location) -> None:
+    """Under `catch_warnings(record=True)`, a list gets the warning, but only after the graph."""
+    record = getattr(getattr(warnings, "_showwarnmsg_impl", None), "__self__", None)
+    if type(record) is list and id(record) in t.heap.outside:
+        refusal = Unsupported("A warning is recorded in a list that the call also reads.")
+        refusal.location = place
+        raise refusal
+
+
 @table.model(warnings.warn)
 def _warn(
     t: Tracer,
@@ -148,6 +159,7 @@ def _warn(
     if changed_settings(t):
         calls.call_real(t, _issue_inside, message, category, *where, module)
         return
+    t.heap.final_checks.append(functools.partial(_require_unread_record, t, place))
     text = operators.to_text(t, message, "__str__")
     pattern_text = "" if isinstance(text, RuntimeTextVariable) else folding.scalar(t, text)
     if operators.truth(

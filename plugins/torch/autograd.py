@@ -1,6 +1,6 @@
 """Backward passes inside a trace. Each is one node, which runs torch's engine over the graph's own history.
 
-Python must know now which gradients will be None. That is worked out from the graph, and checked as it runs.
+Python must know now which gradients will be None. That is learnt on fake tensors, and checked in the graph.
 """
 
 from __future__ import annotations
@@ -148,8 +148,7 @@ def _reached(
     path = reached_from(recording.root, [output.node for output in outputs])
     _require_plain_history(t, path)
     reached = {names[node] for node in path if node in names}
-    if any(node.differentiates or node.bodies for node in path):
-        reached = _tried(t, outputs, [tensor for tensor in reached if tensor.meta.requires_grad])
+    reached = _tried(t, outputs, [tensor for tensor in reached if tensor.meta.requires_grad])
     for tensor in filter(reached.__contains__, outside):
         if not api.known_truth(t, reads.query(t, _torch.is_plain_leaf, tensor)) or _torch.has_node_hooks(
             tensor.real
@@ -161,7 +160,9 @@ def _reached(
 
 
 def _tried(t: Tracer, outputs: list[Any], candidates: list[TensorVariable]) -> set[TensorVariable]:
-    """A gradient need not depend on all that its function does, so the pass is tried on fake tensors."""
+    """Not all that is computed from a tensor gives it a gradient, so the pass is tried on fake tensors."""
+    if not candidates:
+        return set()
     try:
         with rehearsing(t, [tensor.node for tensor in (*outputs, *candidates)]) as fakes:
             roots, wanted = fakes[: len(outputs)], fakes[len(outputs) :]
@@ -231,11 +232,11 @@ def _backward_node(t: Tracer, outputs: Any, seeds: Any, inputs: Any, keep: Any, 
 def _in_order(t: Tracer, tensors: set[TensorVariable]) -> list[TensorVariable]:
     return [
         x for x in (*t.heap.outside.values(), *t.recording.leaves) if x in tensors and x.meta.requires_grad
-    ]  # type: ignore[attr-defined,misc]
+    ]
 
 
 def _gradients(outputs: Any, seeds: Any, inputs: Any, keeps: bool, creates: bool) -> tuple[Any, ...]:
-    found = torch.autograd.grad(outputs, inputs, seeds, keeps, creates, allow_unused=True)
+    found: tuple[Any, ...] = torch.autograd.grad(outputs, inputs, seeds, keeps, creates, allow_unused=True)
     assertions.holds(all(part is not None for part in found), "A tensor gets no gradient.")
     return found
 

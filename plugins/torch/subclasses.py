@@ -14,6 +14,7 @@ from typing import Any, cast
 import torch
 
 from ...core import _torch
+from ...core.bytecode import frames
 from ...core.errors import SideEffect, Unsupported
 from ...core.heap import reads
 from ...core.heap.writes import Note
@@ -39,14 +40,17 @@ _DISABLED = Note(0)  # How many regions are open in which subclasses count as pl
 _METADATA = frozenset(
     "shape size dim ndim numel dtype device layout requires_grad is_floating_point is_cuda is_cpu".split()
 )
-_OF_THE_OBJECT = frozenset("grad _grad grad_fn is_leaf _base data backward register_hook retain_grad".split())
+_OF_THE_OBJECT = frozenset(
+    "grad _grad grad_fn is_leaf _base data backward register_hook retain_grad __format__ __repr__".split()
+)
+_COPYING = torch.tensor, torch.as_tensor, torch.asarray  # A mode sees these, and a subclass does not.
 
 
 def overrides(cls: type) -> bool:
     return (
         issubclass(cls, torch.Tensor)
         and cls is not torch.Tensor
-        and not issubclass(cls, torch.nn.parameter.UninitializedTensorMixin)
+        and not issubclass(cls, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer)
         and (_has_torch_function(cls) or hasattr(cls, "__tensor_flatten__"))
     )
 
@@ -139,9 +143,14 @@ def _intercept(t: Tracer, target: Any, model: Callable[..., Any], args: Any, kwa
         return None
     if t.recording.function_modes or not _is_operation(target):
         raise Unsupported(f"A tensor subclass is given to `{calls.name_of(target)}`, or used under a mode.")
-    is_offered = any(_has_torch_function(box.cls) for box in _boxes(t, [*args, *kwargs.values()]))
-    passed = is_offered and is_enabled(t) and function_modes.as_torch_passes_it(t, target, args, kwargs)
-    return _offer(t, *passed) if passed else _beneath(t, target, model, args, kwargs)
+    if type(target) is types.FunctionType and "handle_torch_function" not in target.__code__.co_names:
+        return frames.inline(t, cast(Any, reads.read_fixed(t, target)), list(args), kwargs)
+    if not takes_over(t, list(_boxes(t, [*args, *kwargs.values()]))):
+        return _beneath(t, target, model, args, kwargs)
+    passed = None if target in _COPYING else function_modes.as_torch_passes_it(t, target, args, kwargs)
+    if passed is None:
+        raise Unsupported(f"It is not known whether a subclass takes over `{calls.name_of(target)}`.")
+    return _offer(t, *passed)
 
 
 def _offer(t: Tracer, function: Variable, _: Variable, args: Any, kwargs: Any) -> Variable:
@@ -190,6 +199,8 @@ def _beneath(t: Tracer, target: Any, model: Callable[..., Any], args: Any, kwarg
         result = wrappers.operate(t, target, name, args, kwargs)
     else:
         result = model(t, *args, **kwargs) or NONE
+    if type(result) is TupleVariable and result.cls is tuple:
+        return TupleVariable(tuple, tuple(boxes.get(item, item) for item in result.items))
     return boxes.get(result, result)
 
 

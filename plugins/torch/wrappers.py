@@ -62,13 +62,19 @@ def _known(t: Tracer, box: BoxedVariable) -> tuple[Node, torch.Tensor]:
             raise UnsupportedValue(reason, "Give it a `__tensor_flatten__`, or pass a plain tensor.")
         assert box.source is not None
         t.guards.add(called(_form, box.source), EQUALS, _form(box.real))
-        for name in box.real.__tensor_flatten__()[0]:
-            attributes.get(t, box, name)  # So that it is guarded which wrappers have a part in common.
+        # Reading them guards which wrappers have a part in common.
+        parts = [attributes.get(t, box, name) for name in box.real.__tensor_flatten__()[0]]
+        t.heap.final_checks.append(functools.partial(_require_unchanged, t, box, parts))
         fake = _MODE.of(t, t.heap.notes).from_tensor(box.real)
         known.append(
             (add_input(t, box.source, box.real, metadata.Wrapped(box.cls, fake.requires_grad)), fake)
         )
     return known[0]
+
+
+def _require_unchanged(t: Tracer, box: BoxedVariable, parts: list[Variable]) -> None:
+    if id(box.dict) in t.heap.mutated or any(tensor in parts for _, tensor, _ in t.recording.writes):
+        raise UnsupportedValue(f"The call changes a part of `{box.source}`, and computes with the whole.")
 
 
 @functools.cache

@@ -580,3 +580,48 @@ def case_builtins_compare_tensors(wrap):
     """`min`, `max` and `in` branch on the values."""
     f = wrap(lambda x, n: (x * min(max(x.sum(), 0), 1), n in [1, 6]))
     return [f(torch.full((2,), value), T(n)) for value, n in ((-1.0, 1), (0.25, 2), (3.0, 6))]
+
+
+def _on_an_array(wrap, fn):
+    array = np.arange(4.0)
+    result = wrap(fn)(array)
+    array[-1] = 9
+    return result, array
+
+
+def refusable_write_through_a_view_of_an_outside_array(wrap):
+    return _on_an_array(wrap, lambda a: torch.from_numpy(a[1:]).add_(1))
+
+
+def refusable_view_of_an_outside_array_leaves(wrap):
+    return _on_an_array(wrap, lambda a: a[1:])
+
+
+def refusable_ufunc_writes_an_outside_array(wrap):
+    return _on_an_array(wrap, lambda a: (np.add.at(a, [0, 0], 1), a.resize((2, 2))))
+
+
+def case_asarray_gives_the_array_itself(wrap):
+    return _on_an_array(wrap, lambda a: np.asarray(a) is a)
+
+
+def case_fields_of_an_array_are_guarded(wrap):
+    f = wrap(lambda a: int(a["a"][0]))
+    return [f(np.array([(1, 2)], dtype=[(name, "i4") for name in names])) for names in ("ab", "ba")]
+
+
+def refusable_strides_of_an_array(wrap):
+    return wrap(lambda: torch.from_numpy(np.arange(8.0)[::2]).stride())()
+
+
+def case_history_is_whole_after_a_failure(wrap):
+    def fn(matrix, x):
+        y = x * 2
+        w = y * 3
+        try:
+            return torch.linalg.inv(matrix) + w
+        except RuntimeError:
+            return y, w
+
+    y, w = wrap(fn)(torch.zeros(2, 2), torch.ones(1, requires_grad=True))
+    return torch.autograd.grad(w.sum(), y)
