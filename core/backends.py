@@ -185,6 +185,9 @@ class _Compiler:
             stack.enter_context(
                 _torch.tracing_context(_static_context(mode, [] if self.is_symbolic else given))
             )
+            if torch.is_grad_enabled() and any(node.target is torch.lstm for node in graph.walk()):
+                # Its MKLDNN kernel keeps nothing for the backward when AOTAutograd runs it.
+                stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
             if self.is_symbolic:
                 # The backward may add guards too, and they must be known before the next call.
                 stack.enter_context(_torch.functorch_config.patch(force_non_lazy_backward_lowering=True))

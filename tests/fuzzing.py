@@ -115,7 +115,6 @@ class Program:
         self.kind = list(KINDS)[seed % len(KINDS)]
         self.learns = self.random.random() < 0.5
         self.source = START + "\n".join([*self.block(0), END])
-        self.branches = bool(re.search(r"\b(if|while) (?!.*(self\.(cache|training)))", self.source))
         names = {"torch": torch, "F": F, "math": math, "__name__": __name__}
         exec(self.source, names)
         self.cls = type("Model", (Model,), {"forward": names["forward"]})
@@ -227,7 +226,7 @@ def gradients(loss, model):
         yield gradient
 
 
-def comparable(want, got, target, branches):
+def comparable(want, got, target, source):
     """Leave out what a target does not promise. None if the calls from here on cannot be compared."""
     if target == "eager":
         return want, got
@@ -236,8 +235,11 @@ def comparable(want, got, target, branches):
     if want["gradients"] == "fails":
         return None  # A compiler writes nothing in place, so it still has what the backward needs.
     if target == "export":
-        if "error" in got and ("error" in want or got["error"] == "AssertionError"):
-            return None  # A program checks its inputs, and has its own errors for failed checks.
+        if "error" in got and ("error" in want or got["error"] == "AssertionError" or "except" in source):
+            return (
+                None  # A program checks its inputs, has its own errors for failed checks, and catches none.
+            )
+        branches = re.search(r"\b(if|while) (?!.*(self\.(cache|training)))", source)
         if branches:  # docs/export.md says what torch's operators do with gradients.
             got["requires grad"] = list(map(operator.and_, want["requires grad"], got["requires grad"]))
             got["gradients"] = want["gradients"] if got["gradients"] == "fails" else got["gradients"]
@@ -261,7 +263,7 @@ def check(seed, targets=TARGETS):
             try:
                 seen = program.run(target)
                 for want, got in zip(plain, seen):
-                    if (pair := comparable(want, got, target, program.branches)) is None:
+                    if (pair := comparable(want, got, target, program.source)) is None:
                         break
                     oracle.assert_same(*pair)
             except Exception as error:

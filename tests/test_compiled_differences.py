@@ -303,3 +303,8 @@ def test_a_backward_starts_with_outside_state():
 def test_gradient_of_a_result_that_the_graph_uses():
     y, z = aot(lambda a: (y := a * 2, y * y))(torch.ones((), requires_grad=True))
     assert torch.autograd.grad(z + y, y)[0] == 5
+
+
+def test_an_lstm_learns():
+    lstm, x = nn.LSTM(3, 2), torch.randn(4, 2, 3)
+    assert_close(*[torch.autograd.grad(fn(x)[0].sum(), lstm.weight_ih_l0) for fn in (aot(lstm), lstm)])

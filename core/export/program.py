@@ -10,10 +10,12 @@ from torch import fx
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as kinds
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ...variables import ConstDictVariable, TensorVariable
 from ...variables.values import ABSENT
 from .. import _torch
+from ..errors import DataDependent
 from ..heap import reads
 from ..heap.writes import changed_entries
 from ..ir import metadata, modes
@@ -51,7 +53,11 @@ def export(
         whole.results[:] = fit_graph(traced.tracer, whole.results)
         nest_regions(traced.tracer.recording.root, traced.tracer.recording.modes)
         _assert_conditions(traced.tracer)
-        return _Builder(fn, whole).program((args, kwargs))
+        try:
+            return _Builder(fn, whole).program((args, kwargs))
+        except GuardOnDataDependentSymNode as error:
+            reason = f"An ATen operator asks about a size that depends on the data: {error.cond}"
+            raise DataDependent(reason) from None
 
     return trace_once(
         fn,

@@ -91,18 +91,19 @@ def history_of(root: Graph, of: Sequence[Any] | None = None) -> list[frozenset[N
 @attrs.frozen
 class _History:
     marked: set[Node]
-    # By node, and by storage for what has been written into it. A list has that of each result.
-    known: dict[object, Any] = attrs.Factory(dict)
+    known: dict[Node, Any] = attrs.Factory(dict)  # A list has the history of each result.
+    writes: dict[object, list[tuple[int, frozenset[Node]]]] = attrs.Factory(dict)  # By storage, with serials.
 
     def of(self, value: Any) -> frozenset[Node]:
         if type(value) is not Node:
             return frozenset()
         own = self.known.get(value, frozenset())
         found = frozenset().union(*own) if type(own) is list else own
-        found |= self.known.get(value.storage, frozenset()) if value.storage else frozenset()
-        return (
-            found | {value} if getattr(value.value, "requires_grad", True) and value in self.marked else found
-        )
+        learns = getattr(value.value, "requires_grad", True)
+        # One that was detached after a write has none of the history of that.
+        writes = self.writes.get(value.storage or value, ())
+        found = found.union(*[history for serial, history in writes if learns or serial > value.serial])
+        return found | {value} if learns and value in self.marked else found
 
     def follow(self, graph: Graph) -> list[frozenset[Node]]:
         known = self.known
@@ -111,9 +112,9 @@ class _History:
             reached = self._reached(node)
             if getattr(node.value, "requires_grad", type(node.value) in (tuple, list)):
                 known[node] = reached
-            for target in node.writes:
+            for target in node.writes if node.target != "detach_" else ():
                 written = frozenset().union(*reached) if type(reached) is list else reached
-                known[target.storage or target] = known.get(target.storage or target, frozenset()) | written
+                self.writes.setdefault(target.storage or target, []).append((node.serial, written))
         return list(map(self.of, graph.outputs))
 
     def _reached(self, node: Node) -> Any:
@@ -129,7 +130,7 @@ class _History:
                 before, carries = carries, list(map(operator.or_, carries, self.follow(body)))
             return carries
         if not (node.modes is None or node.modes.grad or node.bodies or node.differentiates):
-            return frozenset()
+            return self.of(node.args[0]) if node.args else frozenset()  # It may give its operand.
         if (
             name in _ITEM_BY_ITEM
             and type(node.value) in (tuple, list)
@@ -211,16 +212,8 @@ def reached_from(root: Graph, outputs: list[Node]) -> set[Node]:
 
 def _differentiated(node: Node) -> Sequence[Node]:
     name = str(getattr(node.target, "__name__", node.target))
-    if (
-        node.target is None
-        or name == "requires_grad_"
-        or not (node.modes.grad or node.bodies or node.differentiates)
-    ):
-        return (
-            node.inputs[:1]
-            if node.storage and node.inputs and not node.writes and name != "requires_grad_"
-            else ()
-        )
+    if node.target is None or (name == "requires_grad_" and cast(TensorMeta, node.value).is_leaf):
+        return ()
     whole = node.args[0] if node.target is operator.getitem and type(node.args[0]) is Node else None
     if whole is not None and type(whole.value) in (tuple, list):
         parent = str(getattr(whole.target, "__name__", whole.target))

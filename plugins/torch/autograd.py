@@ -147,8 +147,9 @@ def _reached(
     names = _names_of(t, [*outside, *recording.leaves, *wanted])
     path = reached_from(recording.root, [output.node for output in outputs])
     _require_plain_history(t, path)
-    reached = {names[node] for node in path if node in names}
-    reached = _tried(t, outputs, [tensor for tensor in reached if tensor.meta.requires_grad])
+    reached = _tried(
+        t, outputs, [tensor for tensor in dict.fromkeys(names.values()) if tensor.meta.requires_grad]
+    )
     for tensor in filter(reached.__contains__, outside):
         if not api.known_truth(t, reads.query(t, _torch.is_plain_leaf, tensor)) or _torch.has_node_hooks(
             tensor.real
