@@ -72,6 +72,8 @@ class WithUnusedResults:
             for place in inner:
                 outputs[place].register_hook(watch.expect)
             node.register_hook(functools.partial(self._correct, slots, held, watch))
+        elif self._edges is None and torch.is_grad_enabled():
+            self.histories, self._edges = {}, []  # The backend left each operator its own node.
         return outputs
 
     def _correct(

@@ -157,6 +157,32 @@ def _layer_norm(mode: Any, func: Any, x: Any, normalized: Any, weight: Any, bias
     )
 
 
+def _convolution(mode: Any, func: Any, x: Any, weight: Any, bias: Any, *settings: Any) -> Any:
+    strides, paddings, dilations, transposed, extra, groups = settings
+    rank, numbers = x.dim() - 2, [*x.shape, *weight.shape, *strides, *paddings, *dilations, groups]
+    if transposed or any(extra) or any(type(number) is not int for number in numbers):
+        return None
+    if not (_is_ordinary(x) and _is_ordinary(weight) and _alike(x, weight, bias) and 1 <= rank <= 2):
+        return None
+    if any(len(part) != rank for part in (weight.shape[2:], strides, paddings, dilations)):
+        return None
+    if x.fake_device.type != "cpu" or min(*strides, *dilations, groups) < 1 or min(paddings) < 0:
+        return None
+    sizes = [
+        (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+        for size, kernel, stride, padding, dilation in zip(
+            x.shape[2:], weight.shape[2:], strides, paddings, dilations
+        )
+    ]
+    channels = weight.shape[0]
+    fits = x.shape[1] == weight.shape[1] * groups and channels % groups == 0 and _has_shape([channels], bias)
+    return (
+        _new(mode, (x.shape[0], channels, *sizes), x.dtype, x.fake_device)
+        if fits and min(sizes) > 0
+        else None
+    )
+
+
 def _view(mode: Any, func: Any, x: Any, *args: Any) -> Any:
     """Views have quick C++ kernels, as long as no size is symbolic."""
     flat = [part for arg in args for part in (arg if type(arg) is list else [arg])]
@@ -178,6 +204,7 @@ _VIEWS = [aten.view.default, _torch.unsafe_view.default, aten.t.default, aten.tr
 _VIEWS += [aten.permute.default, aten.expand.default, aten.unsqueeze.default]
 _VIEWS += [aten.slice.Tensor, aten.select.int]
 _RULES: dict[Any, Rule] = {
+    aten.convolution.default: _convolution,
     aten.native_batch_norm.default: _batch_norm,
     aten.native_layer_norm.default: _layer_norm,
 }
