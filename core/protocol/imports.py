@@ -34,6 +34,7 @@ def import_module(t: Tracer, name: str, package: str | None, names: Any, level: 
     table: Any = reads.read(t, sys.modules, pinned(sys.modules))
     if table.changes:
         raise Unsupported("An import follows a change to `sys.modules`.")
+    had_all = not level and name in sys.modules and _holds(sys.modules[name], names or ())
     try:
         settings = contextlib.nullcontext() if name in sys.modules else isolation.with_the_callers_collector()
         with t.budget.paused(), signals.holding(False), settings:
@@ -49,15 +50,22 @@ def import_module(t: Tracer, name: str, package: str | None, names: Any, level: 
         raise Unsupported(f"Importing {name!r} raises {type(error).__name__}: {error}") from None
     full_name = importlib.util.resolve_name("." * level + name, package) if level else name
     key = full_name if names else full_name.partition(".")[0]
-    _forget_absences(t)
+    if had_all:
+        _refresh(table)
+    else:
+        _forget_absences(t)
     return dicts.lookup(t, table, key) or reads.read_fixed(t, module)
+
+
+def _holds(module: Any, names: Any) -> bool:
+    return isinstance(module, types.ModuleType) and all(name in vars(module) for name in names)
 
 
 def _forget_absences(t: Tracer) -> None:
     """An import adds names to `sys.modules` and to packages, which may have been seen to be missing."""
     for variable in t.heap.outside.values():
         if (
-            isinstance(variable.real, types.ModuleType)
+            issubclass(type(variable.real), types.ModuleType)
             and not is_undecided(variable)
             and variable.dict is not None
         ):

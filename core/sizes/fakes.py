@@ -25,9 +25,13 @@ class _Computed(torch.autograd.Function):
         return tensor
 
 
+with torch.inference_mode(False):
+    _CAUSE = torch.empty((), device="cpu", requires_grad=True)
+
+
 def with_history(tensor: torch.Tensor) -> torch.Tensor:
     with torch.enable_grad():
-        return _Computed.apply(tensor, tensor.new_empty((), requires_grad=True))  # type: ignore[no-any-return]
+        return _Computed.apply(tensor, _CAUSE)  # type: ignore[no-any-return]
 
 
 def make_fake(mode: Any, meta: TensorMeta, faithful: bool = False) -> torch.Tensor:

@@ -183,6 +183,14 @@ def _convolution(mode: Any, func: Any, x: Any, weight: Any, bias: Any, *settings
     )
 
 
+def _embedding(mode: Any, func: Any, weight: Any, indices: Any, *for_backward: Any) -> Any:
+    if not (_is_ordinary(weight) and _is_ordinary(indices) and weight.dim() == 2):
+        return None
+    if indices.dtype is not torch.int64 or indices.fake_device != weight.fake_device:
+        return None
+    return _new(mode, (*indices.shape, weight.shape[1]), weight.dtype, weight.fake_device)
+
+
 def _view(mode: Any, func: Any, x: Any, *args: Any) -> Any:
     """Views have quick C++ kernels, as long as no size is symbolic."""
     flat = [part for arg in args for part in (arg if type(arg) is list else [arg])]
@@ -202,9 +210,10 @@ def _view(mode: Any, func: Any, x: Any, *args: Any) -> Any:
 _PRODUCTS = aten.mm.default, aten.bmm.default, aten.addmm.default
 _VIEWS = [aten.view.default, _torch.unsafe_view.default, aten.t.default, aten.transpose.int]
 _VIEWS += [aten.permute.default, aten.expand.default, aten.unsqueeze.default]
-_VIEWS += [aten.slice.Tensor, aten.select.int]
+_VIEWS += [aten.slice.Tensor, aten.select.int, aten.detach.default]
 _RULES: dict[Any, Rule] = {
     aten.convolution.default: _convolution,
+    aten.embedding.default: _embedding,
     aten.native_batch_norm.default: _batch_norm,
     aten.native_layer_norm.default: _layer_norm,
 }
