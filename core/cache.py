@@ -199,7 +199,7 @@ class Cache:
                 raise
             if not self.warned:
                 message = f"treetrace runs `{root_name(self.fn)}` as plain Python. {error}"
-                warnings.warn(message, RuntimeWarning, stacklevel=7)
+                warnings.warn(message, RuntimeWarning, stacklevel=6)
             self.warned, self.refused = True, (*self.refused, *refused[-1:])
             return NOTHING
         return self._keep(capture, why)

@@ -219,7 +219,7 @@ class Join:
             outlet.rebind(results)
         for pair in pairs:
             if isinstance(pair.joined, TensorVariable):
-                pair.joined.node.storage = pair.joined.storage
+                pair.joined.node.storage = pair.joined.node.storage or pair.joined.storage
 
     def _fill(self, pair: Pair, result: Any, sizes: dict[tuple[str, str], Any]) -> None:
         t, joined, state = self.t, pair.joined, shapes.of(self.t)

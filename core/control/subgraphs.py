@@ -409,4 +409,4 @@ def note_copy(t: Tracer, storage: Storage, original: TensorVariable) -> None:
     if (memory := storage_of(original)) is not None:
         storage.may_be, storage.since = (*storage.may_be, memory), t.recording.node_count
         if node := object.__getattribute__(original, "node"):
-            node.storage = memory
+            node.storage = node.storage or memory

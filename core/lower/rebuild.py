@@ -68,6 +68,7 @@ class Builder(Writer):
         self.outputs: dict[Node, int] = {}
         self.given: list[tuple[Source, Any]] = []
         self._arrays: list[Any] = []
+        self._converting = 0
         self._conditions: dict[tuple[Condition, ...], str] = {}
         self._named: dict[int, tuple[str, Variable]] = {}
         # A mutable object is made empty and filled later, which allows cycles. Keys are filled before dicts.
@@ -196,12 +197,17 @@ class Builder(Writer):
         if id(variable) in self._named:  # A class, reached again through its own bases or metaclass.
             return self._named[id(variable)][0]
         name = self._assign(expression)
-        self._unfilled.append(lambda: self._fill(name, variable))
         convert = self.t.plugins.kind(variable.cls).convert
-        if convert is not None:
-            self._named[id(variable)] = name, variable
-            self.flush()
-            self.lines.append(f"{name} = {self.call(convert, name)}")
+        if convert is None:
+            self._unfilled.append(lambda: self._fill(name, variable))
+            return name
+        self._named[id(variable)] = name, variable
+        self.flush()
+        self._converting += 1  # The stand-ins that it holds end with it.
+        self._fill(name, variable)
+        self.flush()
+        self._converting -= 1
+        self.lines.append(f"{name} = {self.call(convert, name)}")
         return name
 
     def _undecided(self, variable: Any) -> str:
@@ -290,7 +296,8 @@ class Builder(Writer):
 
     def _allocate(self, variable: ObjectVariable, base: Any) -> str:
         contents = ""
-        if reads.is_stand_in(variable.cls) and not self.t.plugins.kind(variable.cls).convert:
+        is_converted = self._converting or self.t.plugins.kind(variable.cls).convert
+        if reads.is_stand_in(variable.cls) and not is_converted:
             raise UnsupportedValue("An object that the trace only stands in for cannot leave it.")
         if isinstance(variable, TupleVariable):
             contents = f"({self.refs(variable.items)})"
