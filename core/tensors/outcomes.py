@@ -90,6 +90,8 @@ def essence(value: Any) -> Any:
                 ),
             )
         )
+    if isinstance(value, Exception):
+        return repr(value)
     parts = attrs.astuple(value, recurse=False) if attrs.has(type(value)) else value
     return tuple(map(essence, parts)) if isinstance(parts, tuple) else value
 
