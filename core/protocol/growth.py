@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import operator
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,7 +28,8 @@ def _shifted(number: Any, places: Any) -> int:
 
 def _repeated(first: Any, second: Any) -> int:
     text, count = (second, first) if isinstance(second, _TEXTS) else (first, second)
-    return len(text) * count // _CHARACTERS_PER_ITEM if isinstance(text, _TEXTS) and type(count) is int else 0
+    is_valid = isinstance(text, _TEXTS) and type(count) is int and count <= sys.maxsize
+    return len(text) * count // _CHARACTERS_PER_ITEM if is_valid else 0
 
 
 def _factorial(count: Any) -> int:

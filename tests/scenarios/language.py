@@ -692,3 +692,15 @@ def case_import_inside_the_function(wrap):
 
     f = wrap(fn)
     return f(torch.tensor([-1.0, 2.0])), f(torch.ones(1, 2))
+
+
+def case_text_is_repeated_more_often_than_an_index_can_say(wrap):
+    """That is Python's OverflowError, and no limit of the tracer's."""
+
+    def fn(x):
+        try:
+            return "a" * 2**100
+        except OverflowError:
+            return x + 1
+
+    return wrap(fn)(torch.ones(2))
