@@ -16,6 +16,7 @@ from .core.cache import NamedBackend, Settings
 from .core.capture import Capture
 from .core.errors import TraceError, presented
 from .core.registry import PluginSet
+from .core.sizes import specs
 
 if TYPE_CHECKING:
     from ._report import Report
@@ -102,7 +103,8 @@ def example_call(
         isinstance(kwargs, Mapping) and all(isinstance(name, str) for name in kwargs)
     ):
         raise TypeError(f"`kwargs` must be a dict of the keyword arguments, not {kwargs!r:.60}.")
-    _check_spec(dynamic_shapes)
+    if not specs.is_inferred(dynamic_shapes):
+        _check_spec(dynamic_shapes)
     return original(fn), tuple(args), dict(kwargs or {})
 
 
@@ -188,13 +190,23 @@ def export(
     *,
     dynamic_shapes: Any = None,
     plugins: Iterable[object] = (),
+    branch_on_sizes: bool = False,
+    preserve_module_call_signature: Sequence[str] = (),
 ) -> torch.export.ExportedProgram:
-    """Capture a module or function as an `ExportedProgram` in the training IR."""
+    """Capture a module or function as an `ExportedProgram` in the training IR.
+
+    branch_on_sizes: a test of a dynamic size becomes a `cond`, and a loop over one a `while_loop`.
+    preserve_module_call_signature: the paths of submodules that `unflatten` is to give their own signatures.
+    """
     from .core.export import program
 
-    return program.export(
-        *example_call(fn, args, kwargs, dynamic_shapes), dynamic_shapes, _plugins.provider(plugins)()
-    )
+    if type(branch_on_sizes) is not bool:
+        raise TypeError(f"`branch_on_sizes` must be True or False, not {branch_on_sizes!r}.")
+    paths = preserve_module_call_signature
+    if not isinstance(paths, tuple | list) or not all(isinstance(path, str) for path in paths):
+        raise TypeError(f"`preserve_module_call_signature` must be a tuple of names, not {paths!r}.")
+    call = example_call(fn, args, kwargs, dynamic_shapes)
+    return program.export(*call, dynamic_shapes, _plugins.provider(plugins)(), branch_on_sizes, paths)
 
 
 def joint_graph(program: torch.export.ExportedProgram) -> torch.fx.GraphModule:
@@ -213,14 +225,16 @@ def aot_compile(
     path: str | os.PathLike[str],
     dynamic_shapes: Any = None,
     plugins: Iterable[object] = (),
+    branch_on_sizes: bool = False,
 ) -> str:
     """Export, and compile to an AOTInductor package at `path`, which is returned."""
     from .core.export import downstream
 
     downstream.check_package_path(os.fspath(path))
-    return downstream.package(
-        export(fn, args, kwargs, dynamic_shapes=dynamic_shapes, plugins=plugins), os.fspath(path)
+    program = export(
+        fn, args, kwargs, dynamic_shapes=dynamic_shapes, plugins=plugins, branch_on_sizes=branch_on_sizes
     )
+    return downstream.package(program, os.fspath(path))
 
 
 def explain(

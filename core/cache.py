@@ -22,7 +22,7 @@ from .runtime import locks
 from .runtime.checker import Checker
 from .signatures import root_name
 from .sizes import constraints, specs
-from .sizes.policy import ShapePolicy
+from .sizes.policy import Declared, ShapePolicy
 from .tracer import Tracer
 
 logger = logging.getLogger("treetrace")
@@ -161,7 +161,7 @@ class Cache:
     ) -> Any:
         return failures.handle(capture, error, values, (args, kwargs), self._declared(args, kwargs))
 
-    def _declared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int, Any]:
+    def _declared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Declared:
         return specs.declare(self.fn, args, kwargs, self.settings.dynamic_shapes)
 
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found:

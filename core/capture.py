@@ -21,7 +21,7 @@ from .lower.segments import segment_of
 from .runtime.checker import Checker
 from .runtime.guard_code import is_trivial
 from .runtime.runner import Runner
-from .sizes.policy import VARIED, ShapePolicy
+from .sizes.policy import VARIED, Declared, ShapePolicy
 from .tracer import Tracer
 from .tracing import Traced
 
@@ -84,7 +84,7 @@ class Capture:
         self._fn = fn
         self._segment = segment
         self._options = attrs.evolve(
-            t.options, sought=None, policy=attrs.evolve(t.options.policy, declared={})
+            t.options, sought=None, policy=attrs.evolve(t.options.policy, declared=Declared())
         )
         self._shapes = t.shapes
         self._sought_at: Location | None = getattr(t.guards, "found", None)

@@ -17,6 +17,7 @@ from .options import Options
 from .runtime.executor import failed_node
 from .runtime.remainder import Progress
 from .runtime.runner import Undone
+from .sizes.policy import Declared
 from .tracing import trace_call
 
 _ASSUMPTION = "The data is not as the trace had to assume."
@@ -39,7 +40,7 @@ def needs_following(capture: Capture, error: Exception) -> bool:
 
 
 def handle(
-    capture: Capture, error: Exception, values: list[Any], call: tuple[Any, Any], declared: dict[Any, Any]
+    capture: Capture, error: Exception, values: list[Any], call: tuple[Any, Any], declared: Declared
 ) -> Any:
     """Go on from `error` as plain Python would, or refuse if that cannot be followed."""
     if capture._runner.compiled is not None and not isinstance(error, TraceError):
@@ -60,7 +61,7 @@ def handle(
     return aftermath._runner.replay(out, aftermath._first_values or [])
 
 
-def _options_for(capture: Capture, values: list[Any], declared: dict[Any, Any]) -> Options:
+def _options_for(capture: Capture, values: list[Any], declared: Declared) -> Options:
     """For a trace whose nodes are numbered as the capture's are, although this call's sizes may be others."""
     segment = capture._segment
     policy = attrs.evolve(capture._next_policy(capture._options.policy), declared=declared)

@@ -96,6 +96,7 @@ __all__ = [
     "call_higher_order",
     "call_opaque",
     "defer",
+    "depends_on_data",
     "eager_only",
     "error",
     "extending",
@@ -134,6 +135,7 @@ __all__ = [
     "to_python",
     "unflatten",
     "unpack",
+    "without_backward",
     "written_in_place",
 ]
 
@@ -201,6 +203,11 @@ def is_symbolic(value: Variable) -> bool:
     return isinstance(value, SymNumberVariable)
 
 
+def depends_on_data(value: Variable) -> bool:
+    """Whether this is a number that only the running graph knows."""
+    return isinstance(value, SymNumberVariable) and value.hint is None
+
+
 def requires_grad(t: Tracer, value: Variable) -> bool:
     """Whether this is a tensor that may require grad."""
     return isinstance(value, TensorVariable) and inputs.meta_of(t, value).requires_grad
@@ -237,6 +244,14 @@ def is_eager(t: Tracer) -> bool:
 def is_standalone(t: Tracer) -> bool:
     """Whether the graph is for `export`, or for `capture` with the function's own signature."""
     return t.options.standalone
+
+
+def without_backward(t: Tracer, name: str) -> None:
+    """Declare that a standalone graph lacks the backward of an op. `export` warns, and `capture` refuses."""
+    if not t.options.exporting:
+        reason = f"`{name}` has its own backward, which a standalone graph cannot hold."
+        raise Unsupported(reason, "Capture under torch.no_grad().")
+    t.recording.own_backwards.append(f"`{name}`")
 
 
 def known_truth(t: Tracer, value: Variable) -> bool | None:

@@ -38,6 +38,7 @@ class Recording:
     leaves: list[TensorVariable] = attrs.Factory(list)  # Those made in the trace that have required grad.
     spent: set[Node] = attrs.Factory(set)  # A backward pass has gone through these, and freed their history.
     has_own_gradients: bool = False  # Some are sparse, retained or hooked.
+    own_backwards: list[str] = attrs.Factory(list)  # The ops of which only the forward is kept.
     own_filters: bool = False  # The program has touched the filters of `warnings`.
     renamed: list[tuple[TensorVariable, Node]] = attrs.Factory(list)  # With the node that each had before.
     sure_of_gradient: frozenset[Node] = frozenset()  # The inputs that every path uses for some output.

@@ -24,10 +24,12 @@ from .options import Options
 from .protocol import calls, exceptions, folding, iteration
 from .registry import PluginSet
 from .signatures import argument_names, in_order
-from .sizes import constraints, specs
-from .sizes.policy import ShapePolicy
+from .sizes import constraints, formulas, specs
+from .sizes.dims import Hint, hint_of
+from .sizes.policy import ShapePolicy, is_in_arguments
 from .tensors import inputs
 from .tensors.operands import lowered
+from .tracer import Tracer
 from .tracing import Traced, trace_call
 
 T = TypeVar("T")
@@ -40,7 +42,8 @@ def trace_once(
         constraints.enforce(traced.tracer, fn, args, kwargs, spec, strict=True)
         return finish(traced)
 
-    policy = ShapePolicy(False, specs.declare(fn, args, kwargs, spec))
+    spec = specs.resolved(fn, args, kwargs, spec)
+    policy = ShapePolicy(False, specs.declare(fn, args, kwargs, spec), float_inputs=not options.standalone)
     return trace_call(fn, args, kwargs, attrs.evolve(options, policy=policy), checked)
 
 
@@ -48,8 +51,7 @@ def capture(
     fn: Any, args: Any, kwargs: Any, spec: Any, plugins: PluginSet, same_signature: bool, eager: bool = False
 ) -> Capture:
     def finish(traced: Traced) -> Capture:
-        if traced.raised:
-            raise _as_real_error(traced)
+        require_result(traced)
         whole = Whole.of(fn, args, in_order(fn, kwargs), traced) if same_signature else None
         made = Capture(fn, traced, flat_result=not same_signature, also=whole.results if whole else None)
         made._module, made._first_values = whole.module() if whole else None, None
@@ -73,9 +75,7 @@ class Whole:
 
     traced: Traced
     names: list[str]
-    arguments: list[
-        tuple[str, Any, Node | None]
-    ]  # For each leaf: its name, its value, and its input if it is a tensor.
+    arguments: list[tuple[str, Any, Node | None]]  # Each leaf's name and value, and its input if it has one.
     state: list[tuple[Source, torch.Tensor, Node]]
     results: list[Any]
     in_spec: Any
@@ -84,8 +84,7 @@ class Whole:
     @classmethod
     def of(cls, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], traced: Traced) -> Whole:
         t = traced.tracer
-        if traced.raised:
-            raise _as_real_error(traced)
+        require_result(traced)
         effects = effects_of(t)
         if effects or t.recording.modes.grad != t.recording.modes.ambient.grad:
             listed = ", ".join(map(str, effects[:3])) or "leave grad mode changed"
@@ -93,20 +92,14 @@ class Whole:
                 f"The function has side effects that a graph cannot hold: {listed}.",
                 "Return the new values instead, or use `trace`.",
             )
-        leaves, structure = iteration.unpack(
-            t, calls.call_real(t, _torch.torch_pytree.tree_flatten, traced.result)
-        )
-        results = [_result_leaf(t, leaf) for leaf in iteration.unpack(t, leaves)]
+        leaves, structure = flattened(t, traced.result)
+        results = [graph_value(t, leaf) for leaf in leaves]
         names = [*argument_names(fn, len(args)), *kwargs]
         arguments: list[tuple[str, Any, Node | None]] = []
         taken = set()
         for name, value in zip(names, (*args, *kwargs.values())):
-            for path, leaf in (
-                _torch.torch_pytree.tree_flatten_with_path(value)[0]
-                if _has_paths(value)
-                else _numbered(value)
-            ):
-                node = None
+            for path, leaf in _leaves_with_paths(value):
+                node, label = None, name + _torch.torch_pytree.keystr(path)
                 if isinstance(leaf, torch.Tensor):
                     if id(leaf) in taken:
                         raise UnsupportedValue(
@@ -114,26 +107,22 @@ class Whole:
                             "Pass a clone, so that the graph tells them apart.",
                         )
                     taken.add(id(leaf))
-                    known: Any = t.heap.outside.get(id(leaf)) or reads.read(
-                        t,
-                        leaf,
-                        sources.called(
-                            _leaf_at,
-                            Source(sources.ARGUMENTS),
-                            Source(sources.KEYWORDS),
-                            tuple(kwargs),
-                            len(arguments),
-                        ),
+                    roots = Source(sources.ARGUMENTS), Source(sources.KEYWORDS)
+                    node = _tensor_input(
+                        t, leaf, sources.called(_leaf_at, *roots, tuple(kwargs), len(arguments))
                     )
-                    inputs.meta_of(t, known)
-                    node = next(node for node, _, real in t.recording.inputs if real is leaf)
-                arguments.append((identifier(name + _torch.torch_pytree.keystr(path)), leaf, node))
-        state = [(source, real, node) for node, source, real in t.recording.inputs if id(real) not in taken]
+                elif t.shapes is not None and label in t.shapes.declared_ints:
+                    node = formulas.node_for(t, _torch.own_expression(t.shapes.declared_ints[label]))
+                elif hint_of(t.options.policy.declared.numbers.get(label)) is Hint.DYNAMIC:
+                    raise UnsupportedValue(
+                        f"`{label}` is declared as Dim.DYNAMIC, but cannot be an input of the graph.",
+                        "Pass it as a tensor, or as an int argument of its own.",
+                    )
+                arguments.append((identifier(label), leaf, node))
+        given = {node for *_, node in arguments}
+        state = [(source, real, node) for node, source, real in t.recording.inputs if node not in given]
         for source, real, _ in state:
-            if not isinstance(real, torch.Tensor) or source.root.form in (
-                sources.ARGUMENTS,
-                sources.KEYWORDS,
-            ):
+            if not isinstance(real, torch.Tensor) or is_in_arguments(source):
                 raise UnsupportedValue(
                     f"`{source}` is an input, but not a tensor in a pytree of the arguments.",
                     "Register its container as a pytree node.",
@@ -145,7 +134,7 @@ class Whole:
             state,
             results,
             _torch.torch_pytree.tree_structure((args, kwargs)),
-            _rebuilt(t, structure),
+            rebuilt(t, structure),
         )
 
     def _is_built_in(self, value: Any) -> bool:
@@ -153,7 +142,7 @@ class Whole:
         if type(value) not in (int, float, bool, str, type(None)):
             return False
         rows = (row for row in self.traced.tracer.guards.rows if row[2] is value and row[1] is not LENGTH)
-        return any(source.root.form in (sources.ARGUMENTS, sources.KEYWORDS) for source, *_ in rows)
+        return any(is_in_arguments(source) for source, *_ in rows)
 
     def module(self) -> fx.GraphModule:
         t = self.traced.tracer
@@ -165,7 +154,7 @@ class Whole:
             made = values[node] = lowering.placeholder(graph, like, name)
             if name in self.names:
                 made.target = name  # fx would rename an argument called `input`.
-            if self._is_built_in(value):
+            if node is None and self._is_built_in(value):
                 message = f"This graph was captured for {name}={value!r}."
                 checks.append(f"if repr({made.name}) != {repr(value)!r}: raise ValueError({message!r})\n")
         for source, tensor, node in self.state:
@@ -217,22 +206,28 @@ def _leaf_at(args: Any, kwargs: Any, order: tuple[str, ...], index: int) -> Any:
     return _torch.torch_pytree.tree_leaves((args, {name: kwargs[name] for name in order}))[index]
 
 
-def _has_paths(value: Any) -> bool:
+def _tensor_input(t: Tracer, tensor: torch.Tensor, source: Source) -> Node:
+    """One that the program has not used becomes an input now."""
+    known: Any = t.heap.outside.get(id(tensor)) or reads.read(t, tensor, source)
+    inputs.meta_of(t, known)
+    return next(node for node, _, real in t.recording.inputs if real is tensor)
+
+
+def _leaves_with_paths(value: Any) -> list[tuple[Any, Any]]:
+    trees = _torch.torch_pytree
     try:
-        _torch.torch_pytree.tree_flatten_with_path(value)
+        return trees.tree_flatten_with_path(value)[0]  # type: ignore[no-any-return]
     except ValueError:
-        return False
-    return True
+        return [((trees.SequenceKey(index),), leaf) for index, leaf in enumerate(trees.tree_leaves(value))]
 
 
-def _numbered(value: Any) -> list[tuple[Any, Any]]:
-    return [
-        ((_torch.torch_pytree.SequenceKey(index),), leaf)
-        for index, leaf in enumerate(_torch.torch_pytree.tree_leaves(value))
-    ]
+def flattened(t: Tracer, tree: Variable) -> tuple[list[Variable], Variable]:
+    """The leaves and the structure, by torch's registry."""
+    leaves, structure = iteration.unpack(t, calls.call_real(t, _torch.torch_pytree.tree_flatten, tree))
+    return iteration.unpack(t, leaves), structure
 
 
-def _result_leaf(t: Any, leaf: Variable) -> Any:
+def graph_value(t: Any, leaf: Variable) -> Any:
     if is_dynamic(leaf) or leaf.cls in (int, float, bool, str, type(None)):
         return lowered(t, leaf)
     if leaf.cls in (torch.dtype, torch.device, torch.Size) and not t.options.exporting:
@@ -245,7 +240,7 @@ def _result_leaf(t: Any, leaf: Variable) -> Any:
     )
 
 
-def _rebuilt(t: Any, variable: Variable) -> Any:
+def rebuilt(t: Any, variable: Variable) -> Any:
     """The real object for a Variable that holds no tensor."""
     builder = Builder(t)
     name = builder.ref(variable)
@@ -256,8 +251,11 @@ def _rebuilt(t: Any, variable: Variable) -> Any:
     return builder.compile("rebuild", "out, given")((), [value for _, value in builder.given])
 
 
-def _as_real_error(traced: Traced) -> BaseException:
-    try:
-        return _rebuilt(traced.tracer, traced.result)  # type: ignore[no-any-return]
-    except UnsupportedValue:
-        return Unsupported(f"The function raises {exceptions.describe(traced.result)}")  # type: ignore[arg-type]
+def require_result(traced: Traced) -> None:
+    """If the call ends in an exception, raise that."""
+    if traced.raised:
+        try:
+            error = rebuilt(traced.tracer, traced.result)
+        except UnsupportedValue:
+            error = Unsupported(f"The function raises {exceptions.describe(traced.result)}")  # type: ignore[arg-type]
+        raise error

@@ -12,6 +12,7 @@ from typing import Any
 
 from .members import (
     CustomOp,
+    add_guard,
     awaits_gradient,
     base_of,
     binds_to_parameters,
@@ -52,6 +53,7 @@ __all__ = [
     "has_hooks",
     "stance",
     "marked_axes",
+    "add_guard",
     "awaits_gradient",
     "base_of",
     "current_cuda_device",

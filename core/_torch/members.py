@@ -191,3 +191,9 @@ def has_node_hooks(leaf: torch.Tensor) -> bool:
     node = torch.autograd.graph.get_gradient_edge(leaf).node
     with node.register_hook(print) as after, node.register_prehook(print) as before:
         return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (before, after))
+
+
+def add_guard(env: Any, fact: Any) -> None:
+    """A guard from which a ShapeEnv learns nothing."""
+    if not env._suppress_guards_tls() and all(guard.expr != fact for guard in env.guards):
+        env.guards.append(torch._guards.ShapeGuard(fact, env._get_sloc(), size_oblivious=False))

@@ -15,6 +15,9 @@ BY_MODULE = {
         "assert_async": "ops.aten._assert_async",
         "assert_scalar": "ops.aten._assert_scalar",
         "pack_padded_sequence": "ops.aten._pack_padded_sequence",
+        "local_scalar_dense": "ops.aten._local_scalar_dense",
+        "pack_padded": "_pack_padded_sequence",
+        "pad_packed": "_pad_packed_sequence",
         "unsafe_view": "ops.aten._unsafe_view",
     },
     "torch._C": {
@@ -107,6 +110,7 @@ BY_MODULE = {
     "torch._subclasses.fake_tensor": {
         "FakeTensor": "FakeTensor",
         "FakeTensorMode": "FakeTensorMode",
+        "unset_fake_temporarily": "unset_fake_temporarily",
         "in_kernel_invocation_manager": "in_kernel_invocation_manager",
     },
     "torch.amp": {"enter_autocast": "_enter_autocast", "exit_autocast": "_exit_autocast"},
@@ -129,6 +133,7 @@ BY_MODULE = {
     "torch.utils": {"torch_pytree": "_pytree"},
     "torch.utils._device": {"DeviceContext": "DeviceContext", "device_constructors": "_device_constructors"},
     "torch.utils._pytree": {"tree_map": "tree_map"},
+    "torch.utils._sympy.functions": {"SymbolicMax": "Max"},
     "torch.utils._sympy.numbers": {"int_oo": "int_oo"},
     "torch.utils._sympy.printers": {"PythonPrinter": "PythonPrinter"},
     "torch.utils._sympy.value_ranges": {"ValueRanges": "ValueRanges"},

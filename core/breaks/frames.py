@@ -13,6 +13,7 @@ import attrs
 from ..bytecode.decoder import Instruction
 from ..control.stretches import EMPTY
 from ..locations import Location
+from ..sizes.policy import Declared
 
 if TYPE_CHECKING:
     from .plans import Plan
@@ -64,7 +65,7 @@ class Caller:
 
     location: Location | None
     depth: int
-    declared: dict[int, Any]
+    declared: Declared
 
 
 def contents_of(cell: types.CellType) -> Any:

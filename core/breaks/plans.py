@@ -17,6 +17,7 @@ from ..control.stretches import EMPTY, RAISED, RETURNED, SUSPENDS, Exit, Stretch
 from ..errors import TooManyCaptures, TraceError, Unsupported
 from ..locations import Location
 from ..options import Options
+from ..sizes.policy import Declared
 from .frames import Caller, LiveFrame, binder_for, stub_for
 from .parts import KeepsChanging, Part
 from .steps import STEPS
@@ -124,7 +125,7 @@ class Site(Part):
     def _plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Exit]:
         return (PLAINLY,)
 
-    def _declared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int, Any]:
+    def _declared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Declared:
         return args[0].caller.declared  # type: ignore[no-any-return]
 
     def _failed(self, capture: Capture, error: Exception, values: list[Any], args: Any, kwargs: Any) -> Any:

@@ -23,6 +23,7 @@ from ..ir import modes
 from ..locations import Location
 from ..options import Options
 from ..signatures import root_name
+from ..sizes.policy import Declared
 from . import driver
 from .frames import Caller, LiveFrame
 from .parts import KeepsChanging, Part
@@ -218,7 +219,7 @@ class Entry(Part):
     def _uncaptured(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.is_closed or modes.is_intercepted():
             return self._plainly(args, kwargs)
-        declared = self._declared(args, kwargs) if self.settings.dynamic_shapes else {}
+        declared = self._declared(args, kwargs) if self.settings.dynamic_shapes else Declared()
         return self.program.driven(self.fn, Caller(None, 0, declared))(*args, **kwargs)
 
     def _plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

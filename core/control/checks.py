@@ -54,7 +54,10 @@ def assume(t: Tracer, answer: SymNumberVariable, truth: bool) -> None:
                 for implied, known in (answer.cases.test, side), (case, truth):
                     if isinstance(implied, SymNumberVariable) and implied not in t.paths.facts:
                         assume(t, implied, known)
-    if answer.symbolic is not None:
+    if numbers.is_left_to_graph(t, answer):
+        known, fact = shapes.of(t).assumptions, answer.symbolic.node.expr
+        known.change((*known.facts, fact if truth else ~fact), t.recording.node_count)
+    elif answer.symbolic is not None:
         state = shapes.of(t)
         formulas.check_assumptions(t)
         # It raises if the fact cannot hold. No call then comes this way, so there is nothing to learn.

@@ -14,7 +14,7 @@ import itertools
 import math
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import attrs
@@ -204,7 +204,7 @@ class Join:
         true.outputs, false.outputs = [pair.first for pair in pairs], [pair.second for pair in pairs]
         outlets = []
         for index, (own, other) in enumerate([(true, false), (false, true)]):
-            outlets.append(Outlet(t, own, self.began, own.outputs))
+            outlets.append(Outlet(t, own, self.began, own.outputs, other.outputs[: len(pairs)]))
             outlets[-1].take_out(self.kept[index], self.images[index])
             with subgraphs.extending(t, other):
                 other.outputs += [stand_in(t, leaf) for leaf in own.outputs[len(other.outputs) :]]
@@ -249,11 +249,12 @@ class Join:
                     [leaf.value if isinstance(leaf, ConstantVariable) else leaf.symbolic for leaf in both],
                 )
 
-    def _bound(self, symbol: Any, ends: Iterable[Any]) -> None:
+    def _bound(self, symbol: Any, ends: Sequence[Any]) -> None:
         state = shapes.of(self.t)
         lows, highs = zip(*map(state.bounds, ends))
         if _torch.own_expression(symbol).is_Symbol and not symbol.node.has_hint():
             state.restrict(symbol, min(lows), max(highs))
+            state.joined[_torch.own_expression(symbol)] = tuple(ends)
 
 
 class _Merge:

@@ -42,7 +42,7 @@ from ..tensors import lists
 from ..tensors.inputs import new_tensor
 from ..tensors.operands import call_node, lowered, select
 from ..tensors.operations import call_operation
-from . import checks, subgraphs
+from . import capacities, checks, subgraphs
 from .alignment import is_same_image
 from .carries import Carry, Leaf, Size, Template, alternative_for
 from .matching import mismatch
@@ -72,6 +72,8 @@ class Round:
 
 def roll(t: Tracer, f: Frame, head: Instruction, run: Callable[[Instruction], list[Path]]) -> list[Path]:
     """The ways out of the loop at `head`, where the frame now is. `run(head)` traces one round."""
+    is_counted = t.options.exporting and head.name == "FOR_ITER"
+    rounds = capacities.rounds_left(t, f.stack[-1]) if is_counted else None
     make_node, template = control_flow(t, "while"), Template(t, f, Path.here(t, f, head))
     outer, samples, had_events, failed = t.paths.round_began, None, False, t.paths.failure_watch()
     try:
@@ -90,7 +92,7 @@ def roll(t: Tracer, f: Frame, head: Instruction, run: Callable[[Instruction], li
                 raise Unsupported(f"A round of this loop {ending}")
             before, samples = samples, _forms(t, template.runs)
             if not template.widen(again) and (before == samples or not template.runs):
-                return _emit(t, make_node, template, round_, again)
+                return _emit(t, make_node, template, round_, again, rounds)
     except exceptions.Raised:
         if failed() and trial and (had_events or _changes_state(template)):
             raise GraphFailed(
@@ -214,7 +216,9 @@ def _described(t: Tracer, value: Variable, like: Variable) -> Variable:
     return TensorVariable(torch.Tensor, lowered(t, value), like.meta, storage_of(value) or Storage())
 
 
-def _emit(t: Tracer, make_node: ControlFlow, template: Template, round_: Round, again: Path) -> list[Path]:
+def _emit(
+    t: Tracer, make_node: ControlFlow, template: Template, round_: Round, again: Path, rounds: Any
+) -> list[Path]:
     body, operands = round_.side.subgraph, round_.operands
     exits = [path for path in round_.side.paths if path is not again]
     if again.when is None:
@@ -238,6 +242,8 @@ def _emit(t: Tracer, make_node: ControlFlow, template: Template, round_: Round, 
         *[_as_carried(t, *key, key[0].start, like) for key, like in operands.items()],
         *[stand_in(t, leaf) for leaf in extra],
     ]
+    if rounds is not None:
+        capacities.note_capacities(t, body._graph, rounds, likes, starts, [flag, *ends])
     _note_copies(t, body, list(operands.values()), starts[1:], ends)
     body._graph.inputs[0].value = flag.meta
     body.operands = [_described(t, *pair) for pair in zip(starts, likes)]

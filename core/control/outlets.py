@@ -7,6 +7,7 @@ does not make a value gives a stand-in, at which nothing looks.
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
@@ -49,6 +50,7 @@ class Outlet:
     subgraph: Subgraph
     began: int
     leaves: list[Variable]
+    others: Sequence[Variable] = ()  # What the other side gives for the first leaves.
     _places: dict[Node, int] = attrs.Factory(dict)
     _moved: dict[Any, int] = attrs.Factory(dict)  # The Variables whose node is in the subgraph.
     _sizes: dict[Any, tuple[int, int, Any]] = attrs.Factory(dict)  # By symbol: the leaf, its axis, the size.
@@ -56,9 +58,12 @@ class Outlet:
     _formulas: list[SymNumberVariable] = attrs.Factory(list)
 
     def __attrs_post_init__(self) -> None:
-        self._places = {
-            node: index for index, leaf in enumerate(self.leaves) if (node := getattr(leaf, "node", None))
-        }
+        for index, (leaf, other) in enumerate(itertools.zip_longest(self.leaves, self.others)):
+            # A result whose size depends on the side would hide the size of this one from a compiler.
+            if (node := getattr(leaf, "node", None)) and (
+                other is None or _sizes_of(leaf) == _sizes_of(other)
+            ):
+                self._places[node] = index
 
     def is_young(self, variable: Any) -> bool:
         """Whether it may hold something that the subgraph made."""
@@ -153,6 +158,10 @@ class Outlet:
             symbols[symbol] = emit(t, "size", lowered(t, results[place]), axis, value=size, pure=True)
         for number in self._formulas:
             number.node = number.recipe = None
+
+
+def _sizes_of(leaf: Variable) -> str:
+    return str(getattr(leaf, "meta", None))
 
 
 def stand_in(t: Tracer, leaf: Variable) -> Variable:

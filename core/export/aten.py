@@ -6,8 +6,9 @@ An operation is worked out once for each signature, and then copied.
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -21,18 +22,20 @@ from .. import _torch
 from ..errors import UnsupportedOperation
 from ..heap.images import typed
 from ..ir import metadata, modes
-from ..ir.graph import Graph, Node, map_nodes
+from ..ir.graph import WHILE_LOOP, Graph, Node, map_nodes
 from ..ir.metadata import TensorMeta
 from ..lower.fx import Lowering
 from ..process.quiet import quietly
 from ..runtime.executor import Executable
 from ..sizes.fakes import make_fake
 from ..sizes.shapes import Shapes
-from . import recorder
+from . import module_calls, recorder
 
 aten = torch.ops.aten
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 _LARGEST_SPELLED_CONSTANT = 256
+_ATTENTION = aten.scaled_dot_product_attention.default
+_MAY_GIVE_THEIR_OPERAND = aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.contiguous.default
 _SAVED_AS_THEY_ARE = "torch", "_operator", "math"
 
 
@@ -84,6 +87,7 @@ class AtenLowering(Lowering):
         self.root_graph: fx.Graph | None = None
         self._stacks[None] = {"L__self__": ("", self.class_label(root_class))}
         self._templates: dict[Any, fx.Graph] = {}
+        self._read: set[fx.Node] = set()
         self._descriptions: dict[int, tuple[Any, Any]] = {}
 
     def class_label(self, cls: type) -> str:
@@ -120,6 +124,9 @@ class AtenLowering(Lowering):
         stack: tuple[Any, ...],
     ) -> Any:
         target: Any = node.target
+        self.shapes.assumptions.go_back_to(node.serial)
+        if target is module_calls.mark:
+            return None
         if isinstance(target, _torch.HigherOrderOperator):
             return self._higher_order(root, result, node, values, stack)
         args, kwargs = map_nodes(
@@ -189,7 +196,7 @@ class AtenLowering(Lowering):
 
     def _splice(self, result: fx.Graph, node: Node, args: Any, kwargs: Any) -> Any:
         operands: list[fx.Node] = []
-        key: list[Any] = [node.target, node.modes, *kwargs]
+        key: list[Any] = [node.target, node.modes, self.shapes.assumptions.facts, *kwargs]
 
         def slot(arg: Any) -> Any:
             if not isinstance(arg, fx.Node):
@@ -217,9 +224,13 @@ class AtenLowering(Lowering):
         copies: dict[fx.Node, Any] = dict(zip(template.find_nodes(op="placeholder"), operands))
         for step in template.nodes:
             if step.op == "call_function":
-                made = copies[step] = result.create_node(
-                    step.op, step.target, *map_arg((step.args, step.kwargs), copies.__getitem__)
-                )
+                given, named = map_arg((step.args, step.kwargs), copies.__getitem__)
+                if "unbacked_bindings" in step.meta:
+                    given = map_arg(given, functools.partial(self._not_read_before, result))
+                # Inside an op, the fake form of `item` fails on a tensor with a symbolic offset.
+                is_inner_read = step.target is aten.item.default and result is not self.root_graph
+                target = _torch.local_scalar_dense.default if is_inner_read else step.target
+                made = copies[step] = result.create_node(step.op, target, given, named)
                 made.meta["val"] = step.meta.get("val")
                 made.meta.update(
                     {name: step.meta[name] for name in ("unbacked_bindings", "torch_fn") if name in step.meta}
@@ -227,6 +238,16 @@ class AtenLowering(Lowering):
             elif step.op == "get_attr":
                 copies[step] = self._constant(result, step.meta["constant"])
         return map_arg(step.args[0], copies.__getitem__)
+
+    def _not_read_before(self, result: fx.Graph, operand: fx.Node) -> fx.Node:
+        """When torch traces a program again, two reads of one tensor's data would clash over one symbol."""
+        value = operand.meta["val"]
+        if not isinstance(value, torch.Tensor):
+            return operand
+        if operand not in self._read and operand.target not in _MAY_GIVE_THEIR_OPERAND:
+            self._read.add(operand)
+            return operand
+        return self._add(result, aten.alias.default, (operand,), {}, self.fresh(value))
 
     def _trace(self, node: Node, pattern: Any, values: list[Any]) -> fx.Graph:
         def operation(*operands: Any) -> Any:
@@ -237,29 +258,25 @@ class AtenLowering(Lowering):
         # Tracing has already guarded all that matters. Facts about run-time sizes, though, must be learnt
         # again.
         env = self.shapes.env
-        try:
-            with (
-                quietly(),
-                contextlib.nullcontext() if self.shapes.has_unbacked else env.suppress_guards(),
-                self.shapes.inferring(),
-                node.modes.applied(),
-                _torch.DisableTorchFunctionSubclass(),
-            ):
-                at_run_time = (
-                    self.shapes.has_unbacked or env.unbacked_symfloat_counter or isinstance(node.value, type)
-                )
-                ordinary = not at_run_time and not any(type(arg) is Graph for arg in node.args)
-                return (self._record(operation, values) if ordinary else None) or self._make_fx(
-                    operation, values
-                )
-        except Exception as error:
-            name = getattr(node.target, "__name__", node.target)
-            refusal = UnsupportedOperation(
-                f"`{name}` cannot be written in ATen operators: "
-                f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+        with (
+            _refusing(node),
+            quietly(),
+            contextlib.nullcontext() if self.shapes.has_unbacked else env.suppress_guards(),
+            self.shapes.inferring(),
+            node.modes.applied(),
+            _torch.DisableTorchFunctionSubclass(),
+        ):
+            at_run_time = (
+                self.shapes.has_unbacked or env.unbacked_symfloat_counter or isinstance(node.value, type)
             )
-            refusal.location = node.location
-            raise refusal from error
+            if node.bodies:
+                return self._beneath_transform(node, operation, values)
+            graph = (None if at_run_time else self._record(operation, values)) or self._make_fx(
+                operation, values
+            )
+            if node.modes.attention and graph.find_nodes(op="call_function", target=_ATTENTION):
+                return self._make_fx(operation, values, pre_dispatch=False)
+            return graph
 
     def _record(self, operation: Any, values: list[Any]) -> fx.Graph | None:
         quick = self.shapes.mode  # It has our quick rules, which the program's own mode must not.
@@ -270,10 +287,17 @@ class AtenLowering(Lowering):
             node.meta["val"] = _torch.tree_map(self.fresh, node.meta.get("val"))
         return graph
 
-    def _make_fx(self, operation: Any, values: list[Any]) -> fx.Graph:
+    def _beneath_transform(self, node: Node, operation: Any, values: list[Any]) -> fx.Graph:
+        """What `vmap` or `grad` makes of its body. That is below autograd too, so grad mode is not seen."""
+        inner = [part for body in node.bodies for part in body.walk()]
+        if any(value.requires_grad for value in node.value) and not all(part.modes.grad for part in inner):  # type: ignore[union-attr]
+            raise NotImplementedError("its function switches gradients off")
+        return self._make_fx(operation, values, pre_dispatch=False)
+
+    def _make_fx(self, operation: Any, values: list[Any], pre_dispatch: bool = True) -> fx.Graph:
         examples = list(map(self.fresh, values))
         with self.mode, _torch.use_lazy_graph_module(True):
-            module = make_fx(operation, pre_dispatch=True)(*examples)
+            module = make_fx(operation, pre_dispatch=pre_dispatch)(*examples)
         for node in module.graph.find_nodes(op="get_attr"):
             node.meta["constant"] = getattr(module, node.target)
         return module.graph
@@ -287,13 +311,12 @@ class AtenLowering(Lowering):
             result is not self.root_graph and tensor.numel() > _LARGEST_SPELLED_CONSTANT
         ):
             raise UnsupportedOperation(
-                "An operation holds a tensor that a program cannot: a large "
-                "constant in a branch, or a vmap's batch.",
-                "Make the constant a buffer, or write the batched operations out.",
+                "An operation holds a tensor that a program cannot, such as a large constant in a branch.",
+                "Make the constant a buffer.",
             )
         value = self.fresh(tensor)
         if result is self.root_graph:
-            with result.inserting_before(next(iter(result.nodes))):
+            with result.inserting_before(next(iter(result.nodes), None)):
                 made = result.placeholder(f"c_lifted_tensor_{len(self.constants)}")
             made.meta["val"] = value
             self.constants.append((made, tensor))
@@ -316,6 +339,8 @@ class AtenLowering(Lowering):
         values: dict[Node, Any],
         stack: tuple[Any, ...],
     ) -> Any:
+        for body in node.bodies if node.target is WHILE_LOOP else ():
+            values |= {given: values[start] for given, start in zip(body.inputs, node.args[2]) if type(start) is Node}
         args, kwargs = self.arguments(root, result, node, values, stack)
         if node.value is None:
             return self._add(result, node.target, args, kwargs, None)
@@ -329,7 +354,8 @@ class AtenLowering(Lowering):
                 getattr(root, str(arg.target)) if arg.op == "get_attr" else self.fresh(arg.meta["val"])
             ),
         )
-        with quietly(), self.mode, node.modes.applied(), torch.no_grad():
+        self.shapes.assumptions.go_back_to(node.serial)
+        with _refusing(node), quietly(), self.mode, node.modes.applied(), torch.no_grad():
             value = node.function(*map_aggregate(examples, lambda arg: arg))
         return self._add(result, node.target, args, kwargs, value)
 
@@ -344,7 +370,9 @@ class AtenLowering(Lowering):
     def subgraph(self, graph: Graph, values: dict[Node, Any], stack: tuple[Any, ...]) -> fx.GraphModule:
         root, result, inner = torch.nn.Module(), fx.Graph(), {}
         for index, parameter in enumerate(graph.inputs):
-            inner[parameter] = self.placeholder(result, parameter, f"arg{index}")
+            made = inner[parameter] = self.placeholder(result, parameter, f"arg{index}")
+            if parameter in values and type(parameter.value) is TensorMeta and parameter.value.symbolic:
+                made.meta["val"] = self.fresh(values[parameter].meta["val"])  # As the loop starts with.
         for outer, parameter in graph.captured.items():
             made = inner[parameter] = result.placeholder(values[outer].name)
             made.target, made.meta["val"] = made.name, self.fresh(values[outer].meta["val"])
@@ -352,6 +380,18 @@ class AtenLowering(Lowering):
             outputs = self.body(graph, root, result, inner, stack)
         result.output(outputs[0] if graph.single_output else tuple(outputs))
         return fx.GraphModule(root, result)
+
+
+@contextlib.contextmanager
+def _refusing(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        name = getattr(node.target, "__name__", node.target)
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+        refusal = UnsupportedOperation(f"`{name}` cannot be written in ATen operators: {cause}")
+        refusal.location = node.location
+        raise refusal from error
 
 
 def _walk(arg: Any, convert: Any, key: list[Any]) -> Any:

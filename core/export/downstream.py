@@ -10,14 +10,18 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from .. import _torch
+from ..errors import Unsupported
+
+OWN_BACKWARDS = "treetrace_own_backwards"  # In a graph module's `meta`: the names of its autograd.Functions.
 
 
 def joint_graph(program: ExportedProgram) -> torch.fx.GraphModule:
-
     if not isinstance(program, ExportedProgram):
         raise TypeError(
             f"joint_graph needs the ExportedProgram that `export` returns, not a {type(program).__name__}."
         )
+    for name in program.graph_module.meta.get(OWN_BACKWARDS, ()):
+        raise Unsupported(f"The program lacks the backward of {name}.", "Write it with `detach` instead.")
     loss = program.graph.output_node().args[0][0]
     value = loss.meta["val"] if isinstance(loss, torch.fx.Node) else loss
     if not isinstance(value, torch.Tensor) or value.shape != ():
@@ -47,7 +51,6 @@ def check_package_path(path: str) -> None:
 
 
 def package(program: ExportedProgram, path: str) -> str:
-
     # Built beside its place and then moved there, so that a failure leaves no half-written file.
     with tempfile.TemporaryDirectory(dir=os.path.dirname(path) or ".") as folder:
         os.replace(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import sympy
 import torch
@@ -12,28 +14,26 @@ from torch.export import graph_signature as kinds
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from ...variables import ConstDictVariable, TensorVariable
-from ...variables.values import ABSENT
 from .. import _torch
-from ..errors import DataDependent
-from ..heap import reads
-from ..heap.writes import changed_entries
+from ..capture import Capture
+from ..errors import BadShapeSpec, DataDependent
 from ..ir import metadata, modes
 from ..ir.graph import Node
 from ..ir.metadata import TensorMeta
 from ..lower.fx import fake_mode, identifier, module_path
+from ..lower.prune import prune
 from ..lower.segments import fit_graph
 from ..options import Options
-from ..protocol import calls
 from ..recording import emit
 from ..registry import PluginSet
 from ..sizes import formulas, shapes
-from ..sizes.policy import ShapePolicy
-from ..standalone import Whole, trace_once
-from ..tensors import inputs
+from ..sizes.policy import ShapePolicy, is_buffer
+from ..standalone import Whole, require_result, trace_once
 from ..tracer import Tracer
 from ..tracing import Traced
+from . import growth, lists, module_calls, state, trees, writes
 from .aten import AtenLowering
+from .downstream import OWN_BACKWARDS
 from .regions import nest_regions
 
 _ORDER = InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR, InputKind.USER_INPUT
@@ -45,84 +45,92 @@ _NUMBER_ARGUMENTS = {
 
 
 def export(
-    fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any, plugins: PluginSet
+    fn: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    spec: Any,
+    plugins: PluginSet,
+    branch_on_sizes: bool,
+    preserved: Sequence[str],
 ) -> ExportedProgram:
-    def finish(traced: Traced) -> ExportedProgram:
-        _write_rebound_buffers(traced.tracer)
-        whole = Whole.of(fn, args, kwargs, traced)
-        whole.results[:] = fit_graph(traced.tracer, whole.results)
-        nest_regions(traced.tracer.recording.root, traced.tracer.recording.modes)
-        _assert_conditions(traced.tracer)
+    owner = getattr(fn, "__self__", fn)
+    module = owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
+
+    def finish(traced: Traced) -> tuple[ExportedProgram, Capture | None]:
+        t = traced.tracer
+        require_result(traced)
+        trees.register_result(t, traced.result)
+        state.settle(t, traced.result)
+        whole, capture = Whole.of(fn, args, kwargs, traced), None
+        t.recording.root.outputs = whole.results
+        if t.paths.forks:
+            prune(t.recording.root)
+            growth.use_buffers(t, t.recording.root)
+            lists.use_rows(t, t.recording.root)
+        writes.hand_back(t, t.recording.root)
+        if plugins.manager.hook.treetrace_captured.get_hookimpls():
+            capture = Capture(fn, traced, also=whole.results)
+        else:
+            whole.results[:] = fit_graph(t, whole.results)
+        nest_regions(t.recording.root, t.recording.modes)
+        _assert_conditions(t)
         try:
-            return _Builder(fn, whole).program((args, kwargs))
+            return _Builder(module, whole).program((args, kwargs)), capture
         except GuardOnDataDependentSymNode as error:
             reason = f"An ATen operator asks about a size that depends on the data: {error.cond}"
             raise DataDependent(reason) from None
 
-    return trace_once(
-        fn,
-        args,
-        kwargs,
-        spec,
-        Options(plugins, ShapePolicy(), eager=False, standalone=True, exporting=True),
-        finish,
+    options = Options(
+        module_calls.marking(module, preserved, plugins),
+        ShapePolicy(),
+        eager=False,
+        standalone=True,
+        exporting=True,
+        branch_on_sizes=branch_on_sizes,
+        by_cases=branch_on_sizes,
     )
+    trees.register_arguments((args, kwargs), plugins)
+    with _torch.unset_fake_temporarily():
+        program, capture = trace_once(fn, args, kwargs, spec, options, finish)
+        if isinstance(spec, torch.export.AdditionalInputs):
+            _require_fit(spec, program)
+    for name in program.graph_module.meta.get(OWN_BACKWARDS, ()):
+        text = f"The exported program has the forward of {name}, but no gradient flows through it."
+        warnings.warn(text, RuntimeWarning, stacklevel=4)
+    if capture is not None:
+        capture._module, capture._first_values = program.module(), None
+        plugins.manager.hook.treetrace_captured(capture=capture)
+    return program
 
 
-def _write_rebound_buffers(t: Tracer) -> None:
-    """`self.total = self.total + x` is a Python effect, but for a buffer a write in place does as well."""
-    writes = []
-    for table in list(t.heap.mutated.values()):
-        if type(table) is ConstDictVariable and table.source is not None and table.source.key == "_buffers":
-            for name, new, _ in list(changed_entries(table)):
-                old = t.heap.outside.get(id(table.real.get(name, ABSENT))) or reads.read_fixed(
-                    t, table.real.get(name)
-                )
-                if (
-                    isinstance(old, TensorVariable)
-                    and type(new) is TensorVariable
-                    and str(inputs.meta_of(t, old)) == str(inputs.meta_of(t, new))
-                ):
-                    writes.append((old, calls.call_method(t, new, "clone")))
-                    del table.changes[name]  # type: ignore[union-attr]
-    for old, new in writes:
-        calls.call_method(t, _set_aside(t, old), "copy_", new)
-
-
-def _set_aside(t: Tracer, buffer: TensorVariable) -> TensorVariable:
-    """Give the program a copy, which it may return or save for the backward. Gives the buffer itself."""
-    root, known = t.recording.root, t.recording.inputs
-    place = next(place for place, (*_, real) in enumerate(known) if real is buffer.real)
-    copy, source, real = known[place]
-    node = root.inputs[root.inputs.index(copy)] = Node(root, value=copy.value)
-    known[place] = node, source, real
-    copy.target, copy.args, copy.inputs, copy.pure = "clone", (node,), [node], True
-    copy.modes, copy.location = t.recording.modes, t.last_location
-    root.nodes.insert(0, copy)
-    t.inference.evaluator = None
-    return inputs.new_tensor(node, cast(TensorMeta, node.value))
+def _require_fit(examples: Any, program: ExportedProgram) -> None:
+    try:
+        examples.verify(program)
+    except (RuntimeError, ValueError) as error:
+        raise BadShapeSpec(f"One of the AdditionalInputs does not fit the program: {error}") from None
 
 
 def _assert_conditions(t: Tracer) -> None:
     """A program has no guards, so what its ranges do not say about sizes is asserted in its graph."""
-    state = t.shapes
-    if state is None:
+    sizes = t.shapes
+    if sizes is None:
         return
-    facts = [state.env.replace(guard.expr) for guard in state.env.guards]
+    sizes.assumptions.change((), t.recording.node_count)
+    facts = [sizes.env.replace(guard.expr) for guard in sizes.env.guards]
     # torch takes a lower bound of 2 to mean "any size", and does not check it.
     facts += [
         sympy.Ge(symbol, 2, evaluate=False)
-        for symbol in state.sources
-        if symbol in state.input_sizes
-        and state.env.var_to_range[symbol].lower == 2
-        and state.env.replace(symbol) == symbol
+        for symbol in sizes.sources
+        if symbol in sizes.input_sizes
+        and sizes.env.var_to_range[symbol].lower == 2
+        and sizes.env.replace(symbol) == symbol
     ]
     before = len(t.recording.root.nodes)
     for fact in dict.fromkeys(facts):
         if fact.free_symbols and (
             isinstance(fact, sympy.Ge)
             and fact.rhs == 2
-            or _torch.static_value(state.env, fact, axioms=()) is None
+            or _torch.static_value(sizes.env, fact, axioms=()) is None
         ):
             emit(
                 t,
@@ -135,11 +143,9 @@ def _assert_conditions(t: Tracer) -> None:
 
 
 class _Builder:
-    def __init__(self, fn: Any, whole: Whole) -> None:
+    def __init__(self, module: torch.nn.Module, whole: Whole) -> None:
         t = self.t = whole.traced.tracer
-        self.whole = whole
-        owner = getattr(fn, "__self__", fn)
-        self.module = owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
+        self.module, self.whole = module, whole
         self.lowering = AtenLowering(fake_mode(shapes.of(t)), shapes.of(t), type(self.module))
         self.graph = self.lowering.root_graph = fx.Graph()
         self.specs: dict[fx.Node, InputSpec] = {}
@@ -166,7 +172,7 @@ class _Builder:
         # Arguments get first choice of names, and are moved to the end later.
         for name, value, node in self.whole.arguments:
             made = self._placeholder(name, node.value if node else value)
-            argument = kinds.TensorArgument(made.name) if node else kinds.ConstantArgument(made.name, value)
+            argument = _argument(made) if node else kinds.ConstantArgument(made.name, value)
             self.specs[made], self.values[node] = InputSpec(InputKind.USER_INPUT, argument, None), made  # type: ignore[index]
         known: dict[int, fx.Node] = {}
         for name, parameter in self.module.named_parameters(remove_duplicate=False):
@@ -175,20 +181,17 @@ class _Builder:
             path, _, own = name.rpartition(".")
             persistent = _torch.is_persistent(self.module.get_submodule(path), own)
             known.setdefault(id(buffer), self._add_state(InputKind.BUFFER, name, buffer, persistent))
+        written = {target for node in self.t.recording.root.nodes for target in node.writes}
         for source, tensor, node in self.whole.state:
             if id(tensor) not in known:
                 name = identifier(module_path(source))
                 while name in self.state_dict or name in self.constants or name in self.module._modules:
                     name += "_"
-                written = (
-                    any(node in other.writes for other in self.t.recording.root.nodes)
-                    or getattr(source.base, "key", None) == "_buffers"
-                )
                 kind = (
                     InputKind.PARAMETER
                     if isinstance(tensor, torch.nn.Parameter)
                     else InputKind.BUFFER
-                    if written
+                    if node in written or is_buffer(source)
                     else InputKind.CONSTANT_TENSOR
                 )
                 known[id(tensor)] = self._add_state(
@@ -213,7 +216,7 @@ class _Builder:
     def _input_ranges(self) -> dict[Any, Any]:
         env, ranges = shapes.of(self.t).env, {}
         for made in self.specs:
-            for size in getattr(made.meta["val"], "shape", ()):
+            for size in getattr(made.meta["val"], "shape", [made.meta["val"]]):
                 if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
                     ranges.update(
                         {symbol: env.var_to_range[symbol] for symbol in size.node.expr.free_symbols}
@@ -244,10 +247,13 @@ class _Builder:
             module, signature = _torch.replace_autocast_with_hop_pass(module, signature)
         env.guards = []
         env.var_to_range.update({symbol: bounds for symbol, bounds in ranges.items() if symbol.is_Symbol})
-        for node in self.graph.nodes:
-            ranges.update(
-                {symbol: env.var_to_range[symbol] for symbol in node.meta.get("unbacked_bindings", ())}
-            )
+        graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+        for node in (node for graph in graphs for node in graph.nodes):
+            ranges |= {symbol: env.var_to_range[symbol] for symbol in node.meta.get("unbacked_bindings", ())}
+        if own_backwards := t.recording.own_backwards:
+            module.meta[OWN_BACKWARDS] = list(dict.fromkeys(own_backwards))
+        preserved = module_calls.signatures(t.recording.root, self.values, _argument)
+        modules = [name for name, _ in self.module.named_modules(remove_duplicate=False) if name]
         call = ModuleCallSignature(
             [], [], self.whole.in_spec, self.whole.out_spec, [identifier(name) for name in self.whole.names]
         )
@@ -259,11 +265,7 @@ class _Builder:
             range_constraints=ranges,
             module_call_graph=[
                 ModuleCallEntry("", call),
-                *[
-                    ModuleCallEntry(name, None)
-                    for name, _ in self.module.named_modules(remove_duplicate=False)
-                    if name
-                ],
+                *[ModuleCallEntry(*entry) for entry in (dict.fromkeys(modules) | preserved).items()],
             ],
             example_inputs=example,
             constants=self.constants,

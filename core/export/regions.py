@@ -34,7 +34,9 @@ def nest_regions(graph: Graph, outer: Modes) -> None:
         entered.extend(add(modes.enter_autocast, *region) for region in innermost.values())
 
     for node in nodes:
-        wanted = node.modes.changed(grad=node.modes.grad or learns(node), inference=outer.inference)
+        wanted = node.modes.changed(
+            grad=node.modes.grad or learns(node), inference=outer.inference, attention=outer.attention
+        )
         if wanted is not now and not (node.target is operator.getitem and node.pure):
             switch(wanted, node)
             now = wanted

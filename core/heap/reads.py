@@ -43,6 +43,7 @@ from ...variables.values import (
     IdVariable,
     UnreadConstant,
 )
+from .. import _torch
 from ..errors import Unsupported
 from ..ir.guards import EQUALS, IS, LENGTH, TYPE
 from .identity import require_known_identity
@@ -394,7 +395,11 @@ def _read_container(t: Tracer, value: Any, source: Source) -> Variable:
         return _read_tuple(t, value, source)
     t.guards.add(source, TYPE, cls)
     variable: ObjectVariable
-    if issubclass(cls, torch.Tensor):
+    if t.options.exporting and cls is _torch.FakeTensor:  # A program needs no data.
+        variable = TensorVariable(
+            torch.nn.Parameter if isinstance(value, torch.nn.Parameter) else torch.Tensor
+        )
+    elif issubclass(cls, torch.Tensor):
         variable = TensorVariable(cls)
     elif issubclass(cls, list | deque):
         variable = ListVariable(cls, None)

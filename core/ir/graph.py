@@ -57,6 +57,13 @@ class Node:
             return lambda obj, /, *args, **kwargs: getattr(obj, target)(*args, **kwargs)
         return target
 
+    def become(self, target: Callable[..., Any] | str, *args: Any, like: Node) -> None:
+        """Turn this into a pure call, at the place and in the modes of `like`. Its users stay."""
+        self.target, self.args, self.pure = target, args, True
+        self.inputs = found = list[Node]()
+        map_nodes(args, found.append)
+        self.modes, self.location, self.serial = like.modes, like.location, like.serial
+
     @property
     def bodies(self) -> list[Graph]:
         return [arg for arg in self.args if type(arg) is Graph]
@@ -75,6 +82,9 @@ class Graph:
     single_output: bool = False
     starts: dict[Node, Any] = attrs.Factory(dict)  # In a loop's body: what each input is in the first round.
     mutates: bool = False  # It writes into a tensor that it did not make.
+    # In a loop's body, where known: the most rounds, and the largest size of each axis of an input.
+    most_rounds: Node | None = None
+    capacities: dict[tuple[Node, int], Node] = attrs.Factory(dict)
 
     def add_input(self, value: Value, name: str | None = None) -> Node:
         node = Node(self, value=value, name=name)
@@ -123,6 +133,13 @@ class Graph:
             yield node
             for body in node.bodies:
                 yield from body.walk()
+
+
+def call_like(like: Node, graph: Graph, target: Callable[..., Any] | str, *args: Any, value: Value) -> Node:
+    """A pure call for a pass to put in `graph`, on behalf of `like`."""
+    node = Node(graph, value=value)
+    node.become(target, *args, like=like)
+    return node
 
 
 def map_nodes(arg: Any, convert: Callable[[Any], Any]) -> Any:

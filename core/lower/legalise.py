@@ -18,7 +18,8 @@ from ..ir import modes
 from ..ir.graph import COND, WHILE_LOOP, Graph, Node, map_nodes
 from ..ir.metadata import TensorMeta
 from ..protocol import calls
-from ..recording import adding_to
+from ..recording import adding_to, emit
+from ..sizes import shapes
 from ..tensors.operands import lowered
 
 if TYPE_CHECKING:
@@ -109,8 +110,8 @@ def _pass_numbers_as_tensors(t: Tracer, node: Node) -> None:
     for body in node.bodies:
         for outer in filter(body.captured.__contains__, tensors):
             inner, parameter = body.captured[outer], Node(body, value=tensors[outer].value)
-            inner.target, inner.args, inner.inputs, inner.pure = "item", (parameter,), [parameter], True
-            inner.modes, inner.location, body.captured[outer] = node.modes, node.location, parameter
+            inner.become("item", parameter, like=node)
+            body.captured[outer] = parameter
             body.nodes.insert(0, inner)
     pred = node.args[0]
     _rewire(node, tensors)
@@ -146,6 +147,7 @@ def _correct(t: Tracer, node: Node) -> Sequence[Variable] | None:
     )
     correct, node.elsewhere = node.elsewhere, None
     with adding_to(t, graph):
+        _read_sizes_again(t, node)
         made = correct(t, *args, **kwargs)
     added = Graph(nodes=[*graph.nodes[start:], node])
     ready = {*graph.nodes, *graph.parameters}
@@ -161,6 +163,14 @@ def _correct(t: Tracer, node: Node) -> Sequence[Variable] | None:
         if new.serial >= first:  # A failure there is one of the node that it stands for.
             new.serial, new.location, new.after_effects = node.serial, node.location, node.after_effects
     return made
+
+
+def _read_sizes_again(t: Tracer, node: Node) -> None:
+    """The node that gave a run-time size while tracing may have been dropped, or be in another graph."""
+    for operand in node.inputs if t.shapes is not None and t.shapes.has_unbacked else ():
+        for axis, size in enumerate(operand.value.shape if type(operand.value) is TensorMeta else ()):
+            if type(size) is not int and size.node.expr.is_Symbol and not size.node.has_hint():
+                shapes.of(t).nodes[size.node.expr] = emit(t, "size", operand, axis, value=size, pure=True)
 
 
 def _legalise_tail(t: Tracer, graph: Graph, start: int, results: Sequence[Variable]) -> list[Variable]:

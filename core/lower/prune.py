@@ -36,7 +36,7 @@ def prune(graph: Graph) -> None:
     graph.nodes = kept[::-1]
 
 
-def _set_arguments(node: Node, *args: Any) -> None:
+def set_arguments(node: Node, *args: Any) -> None:
     """The last argument, what the bodies have captured, is added here."""
     bodies, used = node.bodies, set().union(*map(Graph.used, node.bodies))
     shared = [outer for outer in bodies[0].captured if any(body.captured[outer] in used for body in bodies)]
@@ -65,7 +65,7 @@ def _prune_branch(node: Node, parts: list[Node]) -> bool:
         for body in node.bodies:
             body.outputs = [body.outputs[place] for place in places]
             prune(body)
-        _set_arguments(node, *node.args[:-1])
+        set_arguments(node, *node.args[:-1])
     return bool(parts) or any(body.nodes for body in node.bodies)
 
 
@@ -86,4 +86,4 @@ def _prune_loop(node: Node, parts: list[Node]) -> None:
     for graph in test, body:
         graph.inputs = [graph.inputs[place] for place in places]
     prune(body)
-    _set_arguments(node, test, body, tuple(start[place] for place in places))
+    set_arguments(node, test, body, tuple(start[place] for place in places))

@@ -34,12 +34,11 @@ _LOGIC: dict[Any, Any] = {
     operator.or_: operator.or_,
 }
 _NO_CHANGE_TO_AN_INT = {int, operator.pos, operator.index, math.floor, math.ceil, math.trunc, round}
-# Forms that also take SymInts, as a graph must when a backend traces it again.
 
 
 def symbolic_input(t: Tracer, value: int | float, source: Source) -> SymNumberVariable:
     number = SymNumberVariable(
-        type(value), value, shapes.of(t).new_symbol(value, source) if type(value) is int else None
+        type(value), value, shapes.of(t).new_int(value, source) if type(value) is int else None
     )
     number.source = source
     t.recording.symbolic_numbers.append(source)
@@ -81,7 +80,9 @@ def specialize(t: Tracer, number: SymNumberVariable) -> Any:
     """The present value of a number, under a guard that it stays so."""
     if number.symbolic is not None and not number.symbolic.node.expr.free_symbols:
         return number.cls(number.symbolic.node.expr)
-    if number.hint is None:
+    if (number.hint is None and not is_left_to_graph(t, number)) or (
+        number.cls is bool and is_left_to_graph(t, number)
+    ):
         return _in_this_case(t, number)
     if number.symbolic is not None:
         return number.cls(number.symbolic)
@@ -98,6 +99,19 @@ def specialize(t: Tracer, number: SymNumberVariable) -> Any:
             number.hint,
         )
     return number.hint
+
+
+def is_left_to_graph(t: Tracer, number: SymNumberVariable) -> bool:
+    """Whether it follows from the sizes of inputs, and yet Python's tests of it are not to become guards."""
+    if not t.options.branch_on_sizes or number.symbolic is None:
+        return False
+    expression = number.symbolic.node.expr
+    return bool(expression.free_symbols) and shapes.of(t).assumptions.is_backed(expression)
+
+
+def is_unknown(t: Tracer, number: Variable) -> bool:
+    """Whether it is a number that Python must do without."""
+    return isinstance(number, SymNumberVariable) and (number.hint is None or is_left_to_graph(t, number))
 
 
 def has_few_values(number: Variable) -> bool:
@@ -165,6 +179,10 @@ def decide(t: Tracer, number: SymNumberVariable) -> bool | SymNumberVariable:
     truth = number if number.cls is bool else apply(t, operator.ne, number, ConstantVariable(0))
     if not isinstance(truth, SymNumberVariable):
         return bool(folding.scalar(t, truth))
+    if is_left_to_graph(t, truth) and truth not in t.paths.facts:
+        if not shapes.of(t).assumptions.leave_open(truth.symbolic.node.expr):
+            return bool(truth.symbolic)
+        return truth if truth.hint is None else SymNumberVariable(bool, None, truth.symbolic)
     if truth.hint is not None:
         return bool(specialize(t, truth))
     if truth in t.paths.facts:
@@ -234,7 +252,7 @@ def apply(t: Tracer, function: Callable[..., Any], *operands: Variable) -> Varia
         ):
             number.recipe = function, parts
         return number
-    if any(part.hint is None for part in symbols):
+    if any(part.hint is None or t.options.branch_on_sizes for part in symbols):
         return _at_run_time(t, function, parts)
     values = [part.hint if isinstance(part, SymNumberVariable) else part.value for part in parts]
     if id(function) in growth.SIZES:

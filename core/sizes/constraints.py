@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -16,31 +15,12 @@ from ..locations import Location
 from . import shapes, specs
 from .dims import Dim, Hint
 from .shapes import Shapes
+from .trials import FAR, Range, counterexample
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
 
-_FAR = 2**20  # Stands for "no upper bound" when trying sizes.
 _LONGEST_PERIOD = 1024
-_POINTS = 4000
-
-
-@attrs.define
-class Range:
-    """What one symbol may be."""
-
-    name: str
-    example: int
-    low: int
-    high: int | None
-    original: Dim | None = None
-
-    def points(self, near: set[int], count: int) -> list[int]:
-        top = max(_FAR, 4 * max(near, default=0)) if self.high is None else self.high
-        spread = [*range(self.low, self.low + count), *range(top - 2, top + 1), self.example]
-        return sorted(
-            n for n in {*spread, *[n + step for n in near for step in (-1, 0, 1)]} if self.low <= n <= top
-        )
 
 
 class Repair:
@@ -56,20 +36,8 @@ class Repair:
 
         A false yes is still caught by a guard or an assertion.
         """
-        import sympy
-
-        symbols = sorted(fact.free_symbols, key=str)
-        if not symbols:
-            return bool(fact)
-        test, near = _as_function(fact, symbols), {abs(int(n)) for n in fact.atoms(sympy.Integer)}
-        near |= (
-            {n // m for n in near for m in near if m} | {n * m for n in near for m in near}
-            if len(near) < 8
-            else set()
-        )
-        count = max(4, min(300, int(_POINTS ** (1 / len(symbols)))))
-        axes = [changed.get(symbol.name, self.ranges[symbol]).points(near, count) for symbol in symbols]
-        return all(itertools.starmap(test, itertools.islice(itertools.product(*axes), 50 * _POINTS)))
+        ranges = {symbol: changed.get(symbol.name, self.ranges[symbol]) for symbol in fact.free_symbols}
+        return counterexample(fact, ranges) is None
 
     def satisfy(self, fact: Any) -> bool:
         """Returns whether anything had to change."""
@@ -112,7 +80,7 @@ class Repair:
     def _inherit_bounds(self, root: Range, derived: Range, scale: int, offset: int) -> None:
         root.low = max(root.low, -((offset - derived.low) // scale))
         if derived.high is not None:
-            root.high = min(root.high or derived.high * _FAR, (derived.high - offset) // scale)
+            root.high = min(root.high or derived.high * FAR, (derived.high - offset) // scale)
 
     def _stride(self, fact: Any, symbol: Any) -> bool:
         """`n = 4*_n`."""
@@ -184,23 +152,6 @@ def _bisect(good: int, limit: int, works: Callable[[int], bool]) -> int:
     return good
 
 
-def _as_function(fact: Any, symbols: list[Any]) -> Callable[..., bool]:
-    import torch
-
-    test = eval(
-        f"lambda {', '.join(map(str, symbols))}: {_torch.PythonPrinter().doprint(fact)}",
-        {"math": math, "torch": torch},
-    )
-
-    def safely(*values: int) -> bool:
-        try:
-            return bool(test(*values))
-        except ArithmeticError:
-            return False
-
-    return safely
-
-
 def enforce(
     t: Tracer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any, *, strict: bool
 ) -> None:
@@ -225,7 +176,9 @@ def enforce(
     stuck = [
         axis
         for axis in state.axes
-        if axis.dim is Hint.DYNAMIC and (strict or axis.size > 1) and state.is_fixed(axis.expression)
+        if axis.dim is Hint.DYNAMIC
+        and (strict or (axis.size > 1 and axis.source.form is shapes.SIZE))
+        and state.is_fixed(axis.expression)
     ]
     if fixes or stuck:
         raise _violation(t, walk, fixes, stuck, culprit, symbols)
@@ -285,12 +238,15 @@ def _violation(
     import sympy
 
     tensors = {row.source: real for row, real in t.guards.tensors}
-    fixed_axes = {(id(tensors[axis.source.base]), axis.source.key) for axis in stuck}
+    fixed = {
+        (id(tensors[axis.source.base]), axis.source.key) if axis.source.base in tensors else str(axis.source)
+        for axis in stuck
+    }
 
     def rewrite(path: str, tensor: Any, axis: int, entry: Any) -> Any:
         if isinstance(entry, Dim) and entry._name in fixes:
             return fixes[entry._name] * entry._scale + entry._offset
-        return Dim.STATIC if (id(tensor), axis) in fixed_axes else entry
+        return Dim.STATIC if fixed & {(id(tensor), axis), path} else entry
 
     roots = {entry.root for entry in fixes.values() if isinstance(entry, Dim) and entry._name not in symbols}
     lines = [f"{root.name} = {root!r}" for root in sorted(roots, key=repr)]

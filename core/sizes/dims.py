@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from typing import Any, ClassVar
 
 import attrs
@@ -24,6 +25,36 @@ class Hint(enum.Enum):
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return getattr, (Dim, self.name)
 
+    def __call__(self, *, min: int | None = None, max: int | None = None) -> Bounded:
+        """The same hint, for sizes from `min` to `max`."""
+        _check_bounds(self.value, min, max)
+        return Bounded(self, min, max)
+
+
+@attrs.frozen(repr=False)
+class Bounded:
+    hint: Hint
+    min: int | None
+    max: int | None
+
+    def __repr__(self) -> str:
+        return f"{self.hint}(min={self.min}, max={self.max})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(self.hint, min=self.min, max=self.max), ()
+
+
+def hint_of(entry: object) -> Hint | None:
+    return entry.hint if isinstance(entry, Bounded) else entry if isinstance(entry, Hint) else None
+
+
+def _check_bounds(name: str, low: Any, high: Any) -> None:
+    for label, bound in ("min", low), ("max", high):
+        if bound is not None and (type(bound) is not int or bound < 0):
+            raise ValueError(f"The {label} of the Dim {name!r} must be an int from 0 up, not {bound!r}.")
+    if high is not None and high < (low or 0):
+        raise ValueError(f"The Dim {name!r} has max={high} below min={low}.")
+
 
 AUTOMATIC = Hint.SEEN_TO_CHANGE
 
@@ -34,6 +65,7 @@ class Dim:
 
     `2 * n + 1` is a Dim derived from `n`. `Dim.AUTO` is dynamic as far as the program allows,
     `Dim.DYNAMIC` is the same but must not become a constant, and `Dim.STATIC` never varies.
+    `Dim.AUTO(min=2, max=8)` adds bounds.
     """
 
     AUTO: ClassVar[Hint] = Hint.AUTO
@@ -50,11 +82,7 @@ class Dim:
     def __init__(self, name: str, *, min: int | None = None, max: int | None = None) -> None:
         if not isinstance(name, str) or not name.isidentifier():
             raise ValueError(f"The name of a Dim must be an identifier, not {name!r}.")
-        for label, bound in ("min", min), ("max", max):
-            if bound is not None and (type(bound) is not int or bound < 0):
-                raise ValueError(f"The {label} of the Dim {name!r} must be an int from 0 up, not {bound!r}.")
-        if max is not None and max < (min or 0):
-            raise ValueError(f"The Dim {name!r} has max={max} below min={min}.")
+        _check_bounds(name, min, max)
         self.__attrs_init__(name, min, max, 1, 0, False)
 
     @property
@@ -121,7 +149,8 @@ def adopt(entry: Any) -> Any:
         return entry
     _, hint, static = classes
     if isinstance(entry, hint):
-        return Hint[entry.type.name]
+        ours = Hint[entry.type.name]
+        return ours if entry.min is None and entry.max is None else ours(min=entry.min, max=entry.max)
     if isinstance(entry, static):
         return entry.value
     root = getattr(entry, "root", entry)

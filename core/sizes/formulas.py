@@ -117,7 +117,7 @@ def _symbol(t: Tracer, symbol: Any) -> Any:
     state = shapes.of(t)
     if symbol not in state.sources:
         raise DataDependent("A size is needed that an operation works out from its data, and does not show.")
-    if not t.options.standalone:
+    if not t.options.standalone or str(state.sources[symbol]) in state.declared_ints:
         symbolic = state.backed[symbol]
         node = t.recording.root.numbers[symbol] = add_input(
             t, state.sources[symbol], symbolic.node.hint, symbolic
@@ -133,6 +133,7 @@ def _symbol(t: Tracer, symbol: Any) -> Any:
     return int(state.backed[symbol])
 
 
+# Forms that also take SymInts, as a graph must when a backend traces it again.
 TRACEABLE: dict[Any, Any] = {
     int: torch.sym_int,
     float: torch.sym_float,

@@ -10,7 +10,7 @@ import torch
 
 from ...variables import Source, TensorVariable, sources
 from .. import _torch
-from .dims import AUTOMATIC, Dim, Hint
+from .dims import AUTOMATIC, Bounded, Dim, Hint, hint_of
 
 VARIED: Any = object()
 _ATTRIBUTES = (
@@ -23,17 +23,29 @@ _ATTRIBUTES = (
 
 
 @attrs.frozen
+class Declared:
+    """What `dynamic_shapes` says about the arguments of one call."""
+
+    axes: dict[int, tuple[Any, ...]] = attrs.Factory(dict)  # By the id of a tensor.
+    numbers: dict[str, Hint | Bounded] = attrs.Factory(dict)  # By the name of its Source.
+
+    def __bool__(self) -> bool:
+        return bool(self.axes or self.numbers)
+
+
+@attrs.frozen
 class ShapePolicy:
     """`numbers` and `sizes` hold what earlier captures saw, by the name of its Source."""
 
     dynamic: bool | None = False
-    declared: dict[int, tuple[Any, ...]] = attrs.Factory(dict)  # By the id of a tensor argument.
+    declared: Declared = Declared()
     numbers: dict[str, Any] = attrs.Factory(dict)
     sizes: dict[str, tuple[int | None, ...]] = attrs.Factory(dict)
     fixed_dims: frozenset[str] = frozenset()  # Declared, but 0 or 1 in this call, where the program differs.
     float_operands: bool = (
         True  # Whether a float that varies stays symbolic as an operand of a tensor operation.
     )
+    float_inputs: bool = True  # Whether a float may be symbolic at all.
     obeys_marks: bool = False  # Those of `mark_dynamic` and its kin.
     varies: bool = attrs.field(init=False)
 
@@ -45,16 +57,22 @@ class ShapePolicy:
     def varies_unasked(self) -> bool:
         return bool(self.dynamic or self.numbers or self.sizes)
 
+    def declared_for(self, number: Source) -> Hint | Bounded | None:
+        is_argument = self.declared.numbers and is_in_arguments(number)
+        return self.declared.numbers.get(str(number)) if is_argument else None
+
     def number_is_symbolic(self, source: Source, value: Any) -> bool:
+        if (entry := self.declared_for(source)) is not None:
+            return hint_of(entry) is not Hint.STATIC and (self.float_inputs or type(value) is int)
         if self.numbers:
             before = self.numbers.get(str(source), value)
             if before is VARIED or (type(before) is type(value) and before != value and value == value):
                 return True
         return bool(self.dynamic) and _is_passed_in(source)
 
-    def dynamic_axes(self, tensor: TensorVariable) -> dict[int, Dim | Hint]:
+    def dynamic_axes(self, tensor: TensorVariable) -> dict[int, Dim | Hint | Bounded]:
         shape = tensor.real.shape
-        declared = self.declared.get(id(tensor.real)) or (None,) * len(shape)
+        declared = self.declared.axes.get(id(tensor.real)) or (None,) * len(shape)
         if issubclass(tensor.cls, torch.nn.Parameter):
             before = shape
         elif self.dynamic and not is_buffer(tensor.source):
@@ -66,11 +84,11 @@ class ShapePolicy:
                 marks.get(axis, size)
                 for axis, size in enumerate(before if len(before) == len(shape) else shape)
             )
-        axes: dict[int, Dim | Hint] = {}
+        axes: dict[int, Dim | Hint | Bounded] = {}
         for axis, (size, dim) in enumerate(zip(shape, declared)):
             if dim is None and len(before) == len(shape) and before[axis] != size and size > 1:
                 axes[axis] = AUTOMATIC
-            elif dim is not None and dim is not Dim.STATIC:
+            elif dim is not None and hint_of(dim) is not Hint.STATIC:
                 axes[axis] = dim
         return axes
 
@@ -93,12 +111,13 @@ class ShapePolicy:
         return attrs.evolve(self, numbers=values, sizes=sizes)
 
 
+def is_in_arguments(source: Source) -> bool:
+    return source.root.form in (sources.ARGUMENTS, sources.KEYWORDS)
+
+
 def _is_passed_in(source: Source) -> bool:
     """Whether a number is an argument, or is inside one's containers. Settings on objects rarely change."""
-    steps = list(source.inward())
-    return steps[-1].form in (sources.ARGUMENTS, sources.KEYWORDS) and not any(
-        step.form in _ATTRIBUTES for step in steps
-    )
+    return is_in_arguments(source) and not any(step.form in _ATTRIBUTES for step in source.inward())
 
 
 def is_buffer(source: Source | None) -> bool:

@@ -22,7 +22,8 @@ from ..ir.guards import HOLDS
 from ..ir.metadata import TensorMeta, intern_static
 from ..locations import Location
 from ..recording import emit
-from .dims import AUTOMATIC, Dim, Hint
+from .assumptions import Assumptions
+from .dims import AUTOMATIC, Bounded, Dim, Hint, hint_of
 from .fakes import observing_mode
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class Restart(BaseException):
 
 @attrs.frozen
 class Axis:
-    """An axis of an input whose size is symbolic."""
+    """An axis of an input whose size is symbolic, or a declared int."""
 
     source: Source
     dim: Dim | Hint
@@ -72,15 +73,39 @@ def _environment() -> Any:
 
         may_be_one: frozenset[Any] = frozenset()
         keeps_symbols = False
+        assumptions: Assumptions | None = None
+        taken_for_more: set[Any] | None = (
+            None  # If it is a set, it gets any other size that is taken not to be 1.
+        )
 
         def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
             if self.keeps_symbols and orig_expr.is_integer and self.replace(orig_expr).free_symbols:
                 raise NotImplementedError("It would fix a symbolic size.")
-            if self.may_be_one and isinstance(orig_expr, sympy.Eq | sympy.Ne) and orig_expr.rhs == 1:
-                factors = set(sympy.Mul.make_args(orig_expr.lhs))
-                if factors <= self.may_be_one:
-                    return sympy.true if isinstance(orig_expr, sympy.Ne) else sympy.false
+            if isinstance(orig_expr, sympy.Eq | sympy.Ne) and self._only_chooses_strides(orig_expr):
+                return sympy.true if isinstance(orig_expr, sympy.Ne) else sympy.false
+            if self.assumptions is not None and self.assumptions.bear_on(self.replace(orig_expr)):
+                return self._in_this_side(self.assumptions, self.replace(orig_expr))
             return super().evaluate_expr(orig_expr, *args, **kwargs)
+
+        def _only_chooses_strides(self, test: Any) -> bool:
+            """Whether the two sides can be equal only where some size is 1."""
+            factor, size = test.lhs.as_coeff_Mul()
+            if test.rhs == factor and set(sympy.Mul.make_args(size)) <= self.may_be_one:
+                return True
+            known, sizes = self.assumptions, self.taken_for_more
+            if known is None or sizes is None or not known.is_backed(test) or not known.leave_open(test):
+                return False
+            if test.rhs == factor:
+                sizes.add(size)
+            others = [sympy.Ne(n, 1) for n in sizes | self.may_be_one if n.free_symbols & test.free_symbols]
+            return not known.allow(sympy.And(sympy.Eq(test.lhs, test.rhs), *others))
+
+        def _in_this_side(self, assumptions: Assumptions, expression: Any) -> Any:
+            if (known := _torch.static_value(self, expression)) is not None:
+                return known
+            value, guard = assumptions.answer(expression)
+            _torch.add_guard(self, guard)
+            return value
 
     return Environment
 
@@ -113,11 +138,17 @@ class Shapes:
         self.input_sizes: dict[Any, tuple[Node, int]] = {}
         self.derived: dict[Any, Any] = {}
         self.named: dict[str, Any] = {}
+        self.declared_ints: dict[str, Any] = {}  # By the name of its Source.
         self.declared_floor: dict[Any, int] = {}
         self.axes: list[Axis] = []
         self.premises: list[Source] = []
         self.oblivious: set[Any] = set()  # Declared symbols that may be 1.
         self.checked: set[Any] = set()
+        self.joined: dict[Any, tuple[Any, ...]] = {}  # What each size that a branch gives is in its sides.
+        self.assumptions = Assumptions(weakref.proxy(self.env))
+        self.taken_for_more: set[Any] = set()
+        if t.options.branch_on_sizes:
+            self.env.assumptions = self.assumptions
 
     @property
     def has_unbacked(self) -> bool:
@@ -125,8 +156,8 @@ class Shapes:
 
     @contextlib.contextmanager
     def inferring(self) -> Iterator[None]:
-
         self.env.may_be_one = frozenset(self.oblivious)
+        self.env.taken_for_more = self.taken_for_more if self.env.assumptions else None
         try:
             with (
                 _torch.symbolic_config.patch(backed_size_oblivious=True)
@@ -135,7 +166,7 @@ class Shapes:
             ):
                 yield
         finally:
-            self.env.may_be_one = frozenset()
+            self.env.may_be_one, self.env.taken_for_more = frozenset(), None
             self.env.pending_fresh_unbacked_symbols.clear()
 
     def stand_in(self, node: Node) -> Any:
@@ -161,7 +192,7 @@ class Shapes:
         self.backed[symbol] = self.env.create_symintnode(symbol, hint=value)
         return self.backed[symbol]
 
-    def _size(self, source: Source, size: int, dim: Dim | Hint) -> Any:
+    def _size(self, source: Source, size: int, dim: Dim | Hint | Bounded) -> Any:
         fixed = self.t.options.policy.fixed_dims
         if dim is AUTOMATIC:
             return self.new_symbol(size, source, 2)
@@ -169,6 +200,10 @@ class Shapes:
             return size
         if isinstance(dim, Hint):
             root, symbolic = None, self.new_symbol(size, source, 1)
+        elif isinstance(dim, Bounded):
+            if max(dim.min or 1, 1) == dim.max:
+                return size
+            root, symbolic = None, self.new_symbol(size, source, dim.min or 1, dim.max)
         elif dim._name in self.named:
             root, symbolic = dim, self.named[dim._name]
             self.premises.append(
@@ -198,13 +233,15 @@ class Shapes:
             self.oblivious.add(_torch.own_expression(symbolic))
         return symbolic if root is None else symbolic * root._scale + root._offset
 
-    def symbolic_meta(self, source: Source, meta: TensorMeta, axes: dict[int, Dim | Hint]) -> TensorMeta:
+    def symbolic_meta(
+        self, source: Source, meta: TensorMeta, axes: dict[int, Dim | Hint | Bounded]
+    ) -> TensorMeta:
         shape = list(meta.shape)
         for axis, dim in axes.items():
             path = Source(SIZE, source, axis)
             shape[axis] = self._size(path, meta.shape[axis], dim)
             if type(shape[axis]) is not int:
-                self.axes.append(Axis(path, dim, _torch.own_expression(shape[axis]), meta.shape[axis]))
+                self._note_axis(path, dim, shape[axis], meta.shape[axis])
         strides: list[Any] = list(meta.strides)
         # From the innermost axis out: a stride that is the product of those within follows their sizes.
         step: Any = 1
@@ -233,6 +270,20 @@ class Shapes:
                 step, step_now = strides[axis] * shape[axis], meta.strides[axis] * meta.shape[axis]
         return changed(self.t, meta, shape=shape, strides=strides)
 
+    def _note_axis(self, source: Source, dim: Any, symbolic: Any, size: int) -> None:
+        self.axes.append(Axis(source, hint_of(dim) or dim, _torch.own_expression(symbolic), size))
+
+    def new_int(self, value: int, source: Source) -> Any:
+        """The symbol for an outside int."""
+        symbolic = self.new_symbol(value, source)
+        if (entry := self.t.options.policy.declared_for(source)) is not None:
+            self._note_axis(source, entry, symbolic, value)
+            self.declared_ints[str(source)] = symbolic
+        if isinstance(entry, Bounded):
+            low, high = entry.min, entry.max
+            self.restrict(symbolic, -math.inf if low is None else low, math.inf if high is None else high)
+        return symbolic
+
     def note_sizes(self, node: Node, meta: TensorMeta) -> None:
         for axis, size in enumerate(meta.shape):
             if type(size) is not int:
@@ -249,6 +300,9 @@ class Shapes:
         for symbol in symbols & self.oblivious:
             if self.backed[symbol] == 1:
                 raise self.restart_without(symbol)
+        for size in self.taken_for_more:
+            if size.free_symbols & symbols and self.env.create_symintnode(size, hint=None) == 1:
+                raise self.restart_without(*size.free_symbols)
 
     def restart_without(self, *symbols: Any) -> Restart:
         names = {
@@ -313,8 +367,7 @@ class Shapes:
         return int(low) if low.is_Integer else -math.inf, int(high) if high.is_Integer else math.inf
 
     def restrict(self, number: Any, low: float, high: float = math.inf) -> None:
-        """State the bounds of a new unbacked symbol. They hold by construction, so nothing checks them."""
-
+        """State the bounds of a new symbol. Those of an unbacked one hold by construction, unchecked."""
         if low < high:
             bounds = _torch.ValueRanges(
                 -_torch.int_oo if low == -math.inf else low, _torch.int_oo if high == math.inf else high
@@ -324,12 +377,13 @@ class Shapes:
     @contextlib.contextmanager
     def local_knowledge(self) -> Iterator[None]:
         """What is learnt inside a branch holds only there."""
-        checked = set(self.checked)
+        checked, facts = set(self.checked), self.assumptions.facts
         try:
             with _torch.forgetting(self.env):
                 yield
         finally:
             self.checked = checked
+            self.assumptions.change(facts, self.t.recording.node_count)
 
     def conditions(self) -> list[Any]:
         """All that must hold of the backed symbols, as sympy relations."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import typing
 from collections.abc import Callable
@@ -12,10 +13,24 @@ import torch
 from ... import pytree
 from ..errors import BadShapeSpec
 from ..signatures import argument_names, in_order, underlying
-from .dims import Dim, Hint, adopt
+from .dims import Bounded, Dim, Hint, adopt, hint_of
+from .policy import Declared
 
-# Called with the path, the tensor, an axis and its entry; returns the entry for a rewritten spec.
-Visitor = Callable[[str, torch.Tensor, int, Any], Any]
+# Called with the path, a tensor and its axis or a number and None, and the entry. Gives that of a new spec.
+Visitor = Callable[[str, Any, Any, Any], Any]
+_ENTRIES = int, Dim, Hint, Bounded
+
+
+def is_inferred(spec: object) -> bool:
+    """Whether it is one of torch's objects that work a spec out from the example arguments."""
+    return isinstance(spec, torch.export.ShapesCollection | torch.export.AdditionalInputs)
+
+
+def resolved(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any) -> Any:
+    try:
+        return spec.dynamic_shapes(fn, args, kwargs) if is_inferred(spec) else spec
+    except (ValueError, TypeError) as error:
+        raise BadShapeSpec(f"The {type(spec).__name__} does not fit the call: {error}") from None
 
 
 def _annotated(fn: Any) -> dict[str, Any]:
@@ -46,7 +61,7 @@ def _annotated(fn: Any) -> dict[str, Any]:
             is_tensor = isinstance(annotation.__origin__, type) and issubclass(
                 annotation.__origin__, torch.Tensor
             )
-            if is_tensor and all(entry is None or type(entry) in (int, Dim, Hint) for entry in entries):
+            if is_tensor and all(entry is None or type(entry) in _ENTRIES for entry in entries):
                 found[name] = entries
     return found
 
@@ -62,6 +77,12 @@ def _by_name(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[di
     function, _ = underlying(fn)
     names = list(inspect.signature(function).parameters) if function else []
     return given | in_order(fn, kwargs), names
+
+
+def _keywords_name(fn: Any) -> Any:
+    function, _ = underlying(fn)
+    parameters = inspect.signature(function).parameters.values() if function else ()
+    return next((parameter.name for parameter in parameters if parameter.kind is parameter.VAR_KEYWORD), None)
 
 
 def walk(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any, visit: Visitor) -> Any:
@@ -87,8 +108,10 @@ def walk(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any, visi
         raise BadShapeSpec(
             f"dynamic_shapes must be a dict by argument name, or a tuple by position, not {spec!r}."
         )
-    rewritten = {}
-    for name, entry in (annotated | (spec or {})).items():
+    rewritten, entries = {}, annotated | (spec or {})
+    if (rest := _keywords_name(fn)) in entries and rest not in given and isinstance(entries[rest], dict):
+        entries |= entries.pop(rest)  # torch's form for `**kwargs`.
+    for name, entry in entries.items():
         if name not in given and name not in parameters:
             raise BadShapeSpec(
                 f"dynamic_shapes names {name!r}, but the call has the arguments {list(given)}."
@@ -109,7 +132,9 @@ def _walk(spec: Any, value: Any, path: str, visit: Visitor) -> Any:
             )
         return {key: _walk(entry, value[key], f"{path}[{key!r}]", visit) for key, entry in spec.items()}
     if pytree.tree_is_leaf(value):
-        if isinstance(adopt(spec), Hint) and type(value) in (int, float):
+        if hint_of(adopt(spec)) and type(value) in (int, float):
+            return visit(path, value, None, adopt(spec))
+        if (type(spec) is int and spec == value) or adopt(spec) is Hint.STATIC:
             return spec
         raise BadShapeSpec(
             f"dynamic_shapes has {spec!r} for `{path}`, which is a {type(value).__name__} and has no axes."
@@ -118,13 +143,21 @@ def _walk(spec: Any, value: Any, path: str, visit: Visitor) -> Any:
     if type(spec) is type(value) or (isinstance(spec, tuple | list) and not isinstance(value, dict)):
         entries, structure = pytree.tree_flatten(spec, is_leaf=lambda node: node is not spec)
         if len(entries) == len(children):
-            return structure.unflatten(
-                [_walk(*pair, f"{path}[{index}]", visit) for index, pair in enumerate(zip(entries, children))]
-            )
+            paths = [path + step for step in _steps_to(value, len(children))]
+            return structure.unflatten([_walk(*child, visit) for child in zip(entries, children, paths)])
     raise BadShapeSpec(
         f"dynamic_shapes has {spec!r} for `{path}`, which is a "
         f"{type(value).__name__} of {len(children)} items."
     )
+
+
+def _steps_to(node: Any, count: int) -> list[str]:
+    """How the program gets at each child of a node."""
+    if not isinstance(node, tuple | list):
+        with contextlib.suppress(ValueError):
+            children = pytree.tree_leaves_with_path(node, is_leaf=lambda part: part is not node)
+            return [pytree.keystr(path) for path, _ in children]
+    return [f"[{index}]" for index in range(count)]
 
 
 def _walk_axes(spec: Any, tensor: torch.Tensor, path: str, visit: Visitor) -> Any:
@@ -140,7 +173,7 @@ def _walk_axes(spec: Any, tensor: torch.Tensor, path: str, visit: Visitor) -> An
         if type(axis) is not int or not -rank <= axis < rank:
             raise BadShapeSpec(f"`{path}` has {rank} axes, so it has no axis {axis!r}.")
         ours = adopt(entry)
-        if ours is not None and type(ours) not in (int, Dim, Hint):
+        if ours is not None and type(ours) not in _ENTRIES:
             raise BadShapeSpec(
                 f"Axis {axis} of `{path}` is declared as {entry!r}, which is not a Dim, an int or None."
             )
@@ -148,14 +181,26 @@ def _walk_axes(spec: Any, tensor: torch.Tensor, path: str, visit: Visitor) -> An
     return rewritten if isinstance(spec, dict) else type(spec)(rewritten.values())
 
 
-def declare(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any) -> dict[int, tuple[Any, ...]]:
-    """The entry for each axis of each declared tensor, by the tensor's id. The sizes must fit the Dims."""
+def _require_within(entry: Any, size: float, what: str) -> None:
+    if isinstance(entry, Bounded) and not (
+        (entry.min is None or entry.min <= size) and (entry.max is None or size <= entry.max)
+    ):
+        raise BadShapeSpec(f"{what} is {size}, which does not fit {entry}.", "Widen it, or change the input.")
+
+
+def declare(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any) -> Declared:
+    """The entry for each declared axis and number. The arguments must fit them."""
     declared: dict[int, list[Any]] = {}
+    numbers: dict[str, Hint | Bounded] = {}
     first_uses: dict[str, tuple[Dim, int, str]] = {}
 
-    def visit(path: str, tensor: torch.Tensor, axis: int, entry: Any) -> None:
+    def visit(path: str, tensor: Any, axis: int | None, entry: Any) -> None:
+        if axis is None:
+            numbers[path] = entry
+            return _require_within(entry, tensor, f"`{path}`")
         size, where = tensor.shape[axis], f"axis {axis} of `{path}`"
         axes = declared.setdefault(id(tensor), [None] * tensor.dim())
+        _require_within(entry, size, f"The size of {where}")
         if type(entry) is int:
             if size != entry:
                 raise BadShapeSpec(f"The size of {where} is {size}, but it is declared as {entry}.")
@@ -183,4 +228,4 @@ def declare(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any) -
         axes[axis] = entry
 
     walk(fn, args, kwargs, spec, visit)
-    return {key: tuple(axes) for key, axes in declared.items()}
+    return Declared({key: tuple(axes) for key, axes in declared.items()}, numbers)

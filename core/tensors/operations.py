@@ -227,6 +227,7 @@ def _work_out(
         outcome.repeatable
         and not outcome.by_interval
         and not (t.recording.in_subgraph and operands.symbolic and shapes.of(t).has_unbacked)
+        and not (operands.symbolic and shapes.of(t).assumptions.facts)
     ):
         if len(memo) >= _MOST_OUTCOMES and memo is _memo:
             memo.clear()
@@ -248,6 +249,10 @@ def _compare_with_fresh_run(t: Tracer, call: Call, outcome: Outcome) -> None:
 
 def _fix_symbols(t: Tracer, operands: Operands) -> bool:
     """Specialise the operands a little more. False if there is nothing left to specialise."""
+    for number in operands.numbers:
+        if number.cls is bool:  # Operators take no symbolic one.
+            operands.fixed[number] = numbers.specialize(t, number)
+            return True
     for cls in float, int:
         pending = [number for number in operands.numbers if number.hint is not None and number.cls is cls]
         for number in pending:
@@ -255,8 +260,10 @@ def _fix_symbols(t: Tracer, operands: Operands) -> bool:
         if pending and cls is float:
             return True
     progress = bool(pending)
+    if pending and shapes.of(t).assumptions.facts:
+        operands.fixed |= {number: numbers.specialize(t, number) for number in pending}
     for tensor in operands.tensors.values():
-        if tensor.meta.symbolic:
+        if tensor.meta.symbolic and not shapes.of(t).assumptions.facts:  # It would outlast the side.
             shape, strides = (
                 [shapes.fixed_if_backed(n) for n in ns] for ns in (tensor.meta.shape, tensor.meta.strides)
             )

@@ -109,10 +109,8 @@ def _handler(
     if not learns:
         return api.call(t, _without_gradients, cls, needs, bound)
     if api.is_standalone(t):
-        raise api.Unsupported(
-            "An autograd.Function has its own backward, which a standalone graph cannot hold.",
-            "Capture under torch.no_grad().",
-        )
+        api.without_backward(t, api.to_python(t, cls).__name__)
+        return api.call(t, _without_gradients, cls, needs, bound)
 
     forward = api.speculate_closure(
         t, api.as_callable(t, lambda t: api.call(t, _forward, cls, needs, bound)), name="forward_graph"

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from ...core import _torch
 from ...core import plugin_api as api
 from .batching import batching
 from .carries import packed, return_fresh, unpacked
 
 COND = torch.ops.higher_order.cond
+_CHECK = _torch.check  # Looked up now, since traced code calls it.
 spellings = api.ModelTable()
 
 
@@ -151,9 +153,17 @@ def _for_compiler(
         raise api.Unsupported(
             "The branches give tensors of different sizes, which torch's backward cannot.", hint
         )
+    moved = [_with_unknown_axes(t, *pair) for pair in zip(true.outputs, moved)]
+    flattened = [
+        (index, axis)
+        for index, axes in enumerate(moved)
+        if len(axes) > 1
+        for axis in range(len(api.tensor_info(t, originals[index]).shape))
+    ]
     for side in true, false:
         with api.extending(t, side):
-            side.outputs = [api.call(t, _to_front, value, axes) for value, axes in zip(side.outputs, moved)]
+            sizes = [_size(t, side.outputs[index], axis) for index, axis in flattened]
+            side.outputs = [api.call(t, _to_front, *pair) for pair in zip(side.outputs, moved)] + sizes
             side.outputs = [api.call(t, packed, value, compiles_backward) for value in side.outputs] or [
                 api.call(t, torch.zeros, ())
             ]
@@ -162,7 +172,15 @@ def _for_compiler(
     if not api.is_tensor(pred) and not api.is_standalone(t):
         pred = api.call(t, torch.scalar_tensor, pred, dtype=torch.bool)
     joined = api.call_higher_order(t, COND, [pred, true, false, api.share_captured(true, false)], like)
-    joined = [api.call(t, _from_front, value, axes) for value, axes in zip(joined, moved)]
+    shapes: dict[int, list[api.Variable]] = {}
+    for (index, axis), size in zip(flattened, joined[len(moved) :]):
+        known = api.tensor_info(t, originals[index]).shape[axis]
+        is_known = axis not in moved[index] and not api.is_symbolic(known)
+        shapes.setdefault(index, []).append(known if is_known else api.call(t, torch.Tensor.item, size))
+    joined = [
+        api.call(t, _from_front, value, axes, api.make_tuple(shapes.get(index, ())))
+        for index, (value, axes) in enumerate(zip(joined, moved))
+    ]
     # Once one result requires grad, torch's cond says so of all.
     return [
         unpacked(
@@ -181,13 +199,28 @@ def _varying_axes(t: api.Tracer, first: api.Variable, second: api.Variable) -> t
     return tuple(axis for axis in range(len(one.shape)) if not one.same_size(other, axis))
 
 
+def _with_unknown_axes(t: api.Tracer, value: api.Variable, axes: tuple[int, ...]) -> tuple[int, ...]:
+    shape = api.tensor_info(t, value).shape if api.is_tensor(value) and api.is_standalone(t) else ()
+    return tuple(sorted({*axes, *[axis for axis, size in enumerate(shape) if api.depends_on_data(size)]}))
+
+
+def _size(t: api.Tracer, tensor: api.Variable, axis: int) -> api.Variable:
+    return api.call_opaque(t, torch.ops.aten.sym_size.int, [tensor, axis], returns=api.from_python(t, 0))
+
+
 def _to_front(value: Any, axes: tuple[int, ...]) -> Any:
     """torch's cond cannot join strides that depend on a size which differs between the branches."""
-    return value.movedim(axes, tuple(range(len(axes)))) if any(axes) else value
+    if len(axes) > 1:
+        return value.clone(memory_format=torch.contiguous_format).view(-1)
+    return value.movedim(axes[0], 0) if any(axes) else value
 
 
-def _from_front(value: Any, axes: tuple[int, ...]) -> Any:
-    return value.movedim(tuple(range(len(axes))), axes).contiguous() if any(axes) else value
+def _from_front(value: Any, axes: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+    if shape:
+        for size in shape:
+            _CHECK(size >= 0)
+        return value.view(shape)
+    return value.movedim(0, axes[0]).contiguous() if any(axes) else value
 
 
 def _either(t: api.Tracer, first: api.Variable, second: api.Variable, learns: bool) -> api.Variable:

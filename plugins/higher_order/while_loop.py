@@ -120,6 +120,10 @@ def _for_compiler(
             infos[0].same_size(infos[1], axis, guard=True) for axis in range(len(infos[0].shape))
         ):
             hint = 'Keep its shape fixed, by padding, or use backend="eager".'
+            if api.is_standalone(t):
+                hint = (
+                    "For `export`, loop with `for ... in range(limit)`, and add a fixed amount in each round."
+                )
             raise api.BranchMismatch(
                 f"Two rounds of a loop give a tensor the shapes {infos[0]} and {infos[1]}.", hint
             )

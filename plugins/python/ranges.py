@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from ...core.errors import DataDependent, refuse
-from ...core.protocol import calls, folding, operators
+from ...core.protocol import calls, folding, numbers, operators
 from ...core.tables import Field, ModelTable
 from ...core.tracer import Tracer
 from ...variables import (
@@ -52,6 +52,9 @@ class _Counter:
     def __iter__(self) -> _Counter:
         return self
 
+    def __length_hint__(self) -> int:
+        return _count(self.next, self.stop, self.step)
+
     def __next__(self) -> Any:
         if not _has_next(self.more):
             raise StopIteration
@@ -93,7 +96,7 @@ def _range(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
     ):
         args = tuple(operators.index(t, arg) for arg in args)
         start, stop, step = (ConstantVariable(0), *args, ConstantVariable(1))[len(args) > 1 :][:3]
-        if any(isinstance(end, SymNumberVariable) and end.hint is None for end in (start, stop)):
+        if any(numbers.is_unknown(t, end) for end in (start, stop)):
             step = ConstantVariable(folding.scalar(t, step))
             folding.fold(t, range, [step, step, step], {})  # A step of 0 raises.
             return BoxedVariable(range, TupleVariable(tuple, (start, stop, step)))

@@ -6,7 +6,18 @@ from typing import Any
 
 from ...core.hookspecs import hookimpl
 from ...core.tables import ModelTable
-from . import autograd, compiler, constructors, modes, modules, operators, scalars, subclasses, tensors
+from . import (
+    autograd,
+    compiler,
+    constructors,
+    modes,
+    modules,
+    operators,
+    recurrent,
+    scalars,
+    subclasses,
+    tensors,
+)
 
 table = ModelTable()
 table.include(subclasses.table)
@@ -16,6 +27,7 @@ table.include(
     constructors.table,
     modes.table,
     modules.table,
+    recurrent.table,
     scalars.table,
     tensors.table,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import types
 from collections.abc import Callable
@@ -91,6 +92,12 @@ def model_for(target: Any) -> Callable[..., Any] | None:
                 return lambda t, /, *args, **kwargs: None
             if target.__name__ in ("disable", "allow_in_graph"):
                 return table.treetrace_model(getattr(torch.compiler, target.__name__))  # type: ignore[no-any-return]
+        if module in _WRAPPER_MODULES and target.__code__.co_qualname.startswith(
+            "wrap_dunder_call_ctx_manager."
+        ):
+            names = inspect.getclosurevars(target).nonlocals
+            if hasattr(names.get("self"), "config_patch"):  # It only changes Dynamo's settings.
+                return _through_wrapper(names["func"], False)
         if module in _WRAPPER_MODULES and "__wrapped__" in own:
             is_disabled = (
                 module == "torch._dynamo.eval_frame"

@@ -140,9 +140,9 @@ class _SdpaKernel:
 
 @table.model(attention.sdpa_kernel)
 def _sdpa_kernel(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
-    eager_only(
-        t, Unsupported("`sdpa_kernel` is entered inside a graph for a compiler.", "Enter it around the call.")
-    )
+    if not t.options.exporting:  # There, each attention becomes the operators of its kernel.
+        reason = "`sdpa_kernel` is entered inside a graph for a compiler."
+        eager_only(t, Unsupported(reason, "Enter it around the call."))
     return calls.call(t, reads.read_fixed(t, _SdpaKernel), list(args), kwargs)
 
 

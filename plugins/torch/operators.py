@@ -338,5 +338,7 @@ def _decide_ones(t: Tracer, args: tuple[Variable, ...], kwargs: dict[str, Variab
                         "`squeeze` meets a size that depends on the data, and may be 1.",
                         "Name the axes to drop.",
                     )
-            else:
-                bool(size == 1)
+            elif size == 1 and size.node.expr.free_symbols and shapes.of(t).assumptions.facts:
+                raise DataDependent(
+                    "`squeeze` meets a size that is 1 in this branch alone.", "Index it with 0."
+                )

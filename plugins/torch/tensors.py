@@ -266,7 +266,7 @@ def _rows(tensor: torch.Tensor) -> Any:
 @table.model(Tensor.__iter__)
 def _iterate(t: Tracer, self: TensorVariable, /) -> Variable:
     length: Any = next(iter(meta_of(t, self).shape), 0)
-    if type(length) is not int and length.node.expr.free_symbols and not length.node.has_hint():
+    if numbers.is_unknown(t, numbers.from_symbolic(t, length)):
         return calls.call_real(t, _rows, self)
     return frames.inline(t, cast(UserFunctionVariable, reads.read_fixed(t, Tensor.__iter__)), [self], {})
 

@@ -1,0 +1,121 @@
+"""Changes to Python objects that an exported program can do without, or make in another way."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, cast
+
+import torch
+
+from ...variables import (
+    ConstDictVariable,
+    ListVariable,
+    Source,
+    TensorVariable,
+    TupleVariable,
+    Variable,
+    sources,
+)
+from ...variables.choices import is_undecided
+from ...variables.values import ABSENT, UNREAD
+from ..heap import images, reads
+from ..heap.writes import changed_entries
+from ..ir.graph import Node
+from ..ir.metadata import TensorMeta
+from ..protocol import calls
+from ..sizes.policy import is_in_arguments
+from ..tensors import inputs
+from ..tracer import Tracer
+
+
+def settle(t: Tracer, result: Variable) -> None:
+    """Take those changes off the list of effects. Any that is left is refused."""
+    if t.heap.mutated:
+        _write_rebound_buffers(t)
+        _drop_scratch(t)
+        _drop_returned(t, result)
+
+
+def _drop_returned(t: Tracer, result: Variable) -> None:
+    """An argument that comes out again, such as a cache, has its new state in the result."""
+    reached = images.reachable([result], lambda holder: True)
+    returned = {part.source for part in reached if part.source and is_in_arguments(part.source)}
+    for holder in list(t.heap.mutated.values()):
+        if _hangs_from(holder.source, returned):
+            del t.heap.mutated[id(holder)]
+
+
+def _drop_scratch(t: Tracer) -> None:
+    """What a module keeps on itself makes no difference to the next call, if that cannot tell."""
+    modules = {
+        value.source
+        for value in t.heap.outside.values()
+        if not is_undecided(value) and issubclass(value.cls, torch.nn.Module)
+    }
+    for holder in list(t.heap.mutated.values()):
+        if is_undecided(holder) or not _hangs_from(holder.source, modules):
+            continue
+        if type(holder) is ListVariable and holder.items is None and not holder.keeps_original:
+            del t.heap.mutated[id(holder)]
+        elif type(holder) is ConstDictVariable and holder.changes and holder.owner is None:
+            for name, new, change in list(changed_entries(holder)):
+                is_unread = change.original is UNREAD and not change.moved
+                if (is_unread and not _is_table(holder)) or _is_alike(t, change.original, new):
+                    del holder.changes[name]
+
+
+def _hangs_from(source: Source | None, owners: Collection[Source | None]) -> bool:
+    for step in source.inward() if source else ():
+        if step in owners or step.form in (sources.CALL, sources.CONTENTS):
+            return step in owners
+    return False
+
+
+def _is_table(mapping: ConstDictVariable) -> bool:
+    """Whether it holds what the program lifts to its inputs."""
+    return mapping.source is not None and mapping.source.key in ("_buffers", "_parameters")
+
+
+def _is_alike(t: Tracer, old: Any, new: Any) -> bool:
+    """Whether `new` is `old`, or a new list or tuple of the same things."""
+    if images.unchanged(old, new):
+        return True
+    if type(old) not in (ListVariable, TupleVariable) or type(new) is not type(old) or new.source is not None:
+        return False
+    if old.cls is not new.cls or old.items is None or new.items is None or id(old) in t.heap.mutated:
+        return False
+    return len(old.items) == len(new.items) and all(_is_alike(t, *pair) for pair in zip(old.items, new.items))
+
+
+def _write_rebound_buffers(t: Tracer) -> None:
+    """`self.total = self.total + x` is a Python effect, but for a buffer a write in place does as well."""
+    writes = []
+    for table in list(t.heap.mutated.values()):
+        if type(table) is ConstDictVariable and table.source is not None and table.source.key == "_buffers":
+            for name, new, _ in list(changed_entries(table)):
+                old = t.heap.outside.get(id(table.real.get(name, ABSENT))) or reads.read_fixed(
+                    t, table.real.get(name)
+                )
+                if (
+                    isinstance(old, TensorVariable)
+                    and type(new) is TensorVariable
+                    and str(inputs.meta_of(t, old)) == str(inputs.meta_of(t, new))
+                ):
+                    writes.append((old, calls.call_method(t, new, "clone")))
+                    del table.changes[name]  # type: ignore[union-attr]
+    for old, new in writes:
+        calls.call_method(t, _set_aside(t, old), "copy_", new)
+
+
+def _set_aside(t: Tracer, buffer: TensorVariable) -> TensorVariable:
+    """Give the program a copy, which it may return or save for the backward. Gives the buffer itself."""
+    root, known = t.recording.root, t.recording.inputs
+    place = next(place for place, (*_, real) in enumerate(known) if real is buffer.real)
+    copy, source, real = known[place]
+    node = root.inputs[root.inputs.index(copy)] = Node(root, value=copy.value)
+    known[place] = node, source, real
+    copy.target, copy.args, copy.inputs, copy.pure = "clone", (node,), [node], True
+    copy.modes, copy.location = t.recording.modes, t.last_location
+    root.nodes.insert(0, copy)
+    t.inference.evaluator = None
+    return inputs.new_tensor(node, cast(TensorMeta, node.value))

@@ -1,0 +1,196 @@
+"""Recurrent layers on sequences of any length, and packed sequences.
+
+torch's fake kernels go through the steps one by one, so they would fix the length.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, cast
+
+import torch
+from torch.nn import functional
+
+from ...core import _torch
+from ...core import plugin_api as api
+from ...core.protocol import folding
+from ...core.tables import ModelTable
+from ...variables import TensorVariable, Variable
+from .operators import operation
+
+table = ModelTable()
+_CHECK = _torch.check  # Looked up now, since a polyfill calls it.
+_LOOP = torch.ops.higher_order.while_loop
+_UNSORTED = (
+    "`lengths` array must be sorted in decreasing order when `enforce_sorted` is True. You can pass "
+    "`enforce_sorted=False` to pack_padded_sequence and/or pack_sequence to sidestep this requirement if "
+    "you do not need ONNX exportability."
+)
+
+
+def _present(batch_sizes: torch.Tensor, count: int) -> torch.Tensor:
+    """For each step and each sequence, whether the packed data has a row."""
+    return torch.arange(count, device="cpu") < batch_sizes[:, None]
+
+
+@table.polyfill(_torch.pack_padded)
+def _pack(input: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
+    steps = input.transpose(0, 1) if batch_first else input
+    is_usual = steps.dim() >= 2 and steps.numel() and lengths.dtype is torch.int64 and lengths.is_cpu
+    if not is_usual or lengths.shape != steps.shape[1:2]:
+        api.refuse("A sequence is packed that is empty, or does not fit its lengths.")
+    if lengths[-1] <= 0:
+        text = (
+            "Length of all samples has to be greater than 0, but found an element in 'lengths' that is <= 0"
+        )
+        raise RuntimeError(text)
+    if (lengths[1:] > lengths[:-1]).any():
+        raise RuntimeError(_UNSORTED)
+    longest = int(lengths[0])
+    if not 1 <= longest <= steps.shape[0]:
+        api.refuse("A sequence is packed with a length beyond its end.")
+        raise AssertionError  # A branch that ends so is a check: only a call that takes it is refused.
+    present = torch.arange(steps.shape[0], device="cpu")[:, None] < lengths
+    return steps[present.to(steps.device)], present.sum(1).index_select(
+        0, torch.arange(longest, device="cpu")
+    )
+
+
+@table.polyfill(_torch.pad_packed)
+def _pad(data: Any, batch_sizes: Any, batch_first: bool, padding_value: float, total_length: int) -> Any:
+    count, steps = int(batch_sizes[0]), batch_sizes.shape[0]
+    if total_length < steps:
+        api.refuse("A packed sequence is padded to less than its length.")
+        raise AssertionError
+    padded = data.new_full((total_length, count, *data.shape[1:]), padding_value)
+    present = _present(batch_sizes, count)
+    padded = padded.index_put(present.to(data.device).nonzero(as_tuple=True), data)
+    return padded.transpose(0, 1) if batch_first else padded, present.sum(0)
+
+
+def _lstm_step(given: torch.Tensor, own: torch.Tensor, hidden: Any, cell: Any) -> Any:
+    enter, keep, new, show = (given + own).chunk(4, 1)
+    cell = keep.sigmoid() * cell + enter.sigmoid() * new.tanh()
+    return show.sigmoid() * cell.tanh(), cell
+
+
+def _gru_step(given: torch.Tensor, own: torch.Tensor, hidden: Any) -> Any:
+    (reset, keep, new), (own_reset, own_keep, own_new) = given.chunk(3, 1), own.chunk(3, 1)
+    new = (new + (reset + own_reset).sigmoid() * own_new).tanh()
+    return (new + (keep + own_keep).sigmoid() * (hidden - new),)
+
+
+def _direction(
+    step: Any, x: Any, present: Any, state: Any, weights: Any, has_biases: bool, reverse: bool
+) -> Any:
+    biases, projections = (weights[2:4], weights[4:]) if has_biases else ((None, None), weights[2:])
+    given, length = functional.linear(x, weights[0], biases[0]), x.shape[0]
+
+    def round_(done: Any, output: Any, *old: Any) -> Any:
+        place = (length - 1 - done if reverse else done)[None]
+        new = step(given.index_select(0, place)[0], functional.linear(old[0], weights[1], biases[1]), *old)
+        for projection in projections:
+            new = functional.linear(new[0], projection), new[1]
+        if present is not None:
+            new = [torch.where(present.index_select(0, place).t(), *pair) for pair in zip(new, old)]
+        return done + 1, output.index_copy(0, place, new[0][None]), *new
+
+    # If the data decides the batch, this gives the sizes one name.
+    state = [part.index_select(0, torch.arange(x.shape[1], device=x.device)) for part in state]
+    start = x.new_zeros((), dtype=torch.int64), x.new_zeros((length, *state[0].shape)), *state
+    return _LOOP(lambda done, *rest: done < length, round_, start, ())[1:]
+
+
+def _by_steps(step: Any, x: Any, present: Any, hx: Any, params: Any, *settings: Any) -> Any:
+    has_biases, layers, dropout, train, bidirectional = settings
+    states, ways, finals = _each(hx), 1 + bidirectional, []
+    each = len(params) // (layers * ways)
+    for layer in range(layers):
+        x, outputs = functional.dropout(x, dropout, train) if layer else x, []
+        for index in range(layer * ways, (layer + 1) * ways):
+            state, weights = [part[index] for part in states], params[index * each : (index + 1) * each]
+            output, *final = _direction(step, x, present, state, weights, has_biases, index % ways == 1)
+            outputs.append(output)
+            finals.append(final)
+        x = torch.cat(outputs, 2)
+    return x, *map(torch.stack, zip(*finals))
+
+
+def _dense_by_steps(kind: str, x: Any, *rest: Any) -> Any:
+    batch_first = rest[-1]
+    output, *finals = _by_steps(_STEPS[kind], x.transpose(0, 1) if batch_first else x, None, *rest[:-1])
+    return output.transpose(0, 1).contiguous() if batch_first else output, *finals
+
+
+def _packed_by_steps(kind: str, data: Any, batch_sizes: Any, hx: Any, *rest: Any) -> Any:
+    present = _present(batch_sizes, _each(hx)[0].shape[1]).to(data.device)
+    places = present.nonzero(as_tuple=True)
+    x = data.new_zeros((*present.shape, data.shape[1])).index_put(places, data)
+    output, *finals = _by_steps(_STEPS[kind], x, present, hx, *rest)
+    _CHECK(places[0].shape[0] == data.shape[0])
+    return output[places], *finals
+
+
+def _on_two_steps(layer: Any, is_packed: bool, x: Any, *rest: Any) -> Any:
+    """The same call on a short dense sequence, which shows what the results are like."""
+    if is_packed:
+        hx = [part.new_zeros((part.shape[0], 2, part.shape[2])) + part.sum() for part in _each(rest[1])]
+        short = x.new_zeros((2, 2, x.shape[1])) + x.sum()
+        return layer(short, hx if layer is torch.lstm else hx[0], *rest[2:], False)
+    shape = (x.shape[0], 2, x.shape[2]) if rest[-1] else (2, *x.shape[1:])
+    return layer(x.new_zeros(shape) + x.sum(), *rest)
+
+
+def _each(hx: Any) -> Any:
+    return hx if isinstance(hx, tuple | list) else (hx,)
+
+
+_STEPS = {
+    "lstm": _lstm_step,
+    "gru": _gru_step,
+    "rnn_tanh": lambda given, own, hidden: ((given + own).tanh(),),
+    "rnn_relu": lambda given, own, hidden: ((given + own).relu(),),
+}
+
+
+def _add_layer(layer: Any) -> None:
+    plain = operation(layer, layer.__name__)
+
+    def for_compiler(is_packed: bool, t: api.Tracer, *args: Any) -> list[Variable] | None:
+        given = [api.make_tuple(arg) if isinstance(arg, tuple | list) else arg for arg in args]
+        if is_packed or api.is_standalone(t):
+            return api.unpack(
+                t, api.call(t, _packed_by_steps if is_packed else _dense_by_steps, layer.__name__, *given)
+            )
+        folding.scalar(t, api.tensor_info(t, args[0]).shape[args[-1]])  # A compiler unrolls the steps.
+        return None
+
+    @table.model(layer)
+    def model(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+        if len(args) != 9 or kwargs or not api.is_tensor(args[0]) or t.recording.function_modes:
+            return plain(t, *args, **kwargs)
+        shape, is_packed = api.tensor_info(t, args[0]).shape, args[3].cls is not bool
+        axis = 0 if is_packed else int(api.to_python(t, args[-1]))
+        if not is_packed and (len(shape) != 3 or not api.is_symbolic(shape[axis])):
+            return plain(t, *args)
+        trial = api.as_callable(t, lambda t: api.call(t, _on_two_steps, layer, is_packed, *args))
+        sample = api.speculate_subgraph(t, trial, name=layer.__name__)
+        output, *finals = sample.outputs
+        states = api.unpack(t, api.call(t, _each, args[1 + is_packed]))
+        like = [
+            api.tensor_like(t, output, [*shape[:-1], api.tensor_info(t, output).shape[-1]], vague=True),
+            *[api.tensor_like(t, new, api.tensor_info(t, old).shape) for new, old in zip(finals, states)],
+        ]
+        results = api.call_opaque(
+            t,
+            layer,
+            args,
+            returns=api.make_tuple(like),
+            for_compiler=functools.partial(for_compiler, is_packed),
+        )
+        cast(TensorVariable, api.unpack(t, results)[0]).node.args[0].random = sample.is_random
+        return results
+
+
+for _name in _STEPS:
+    _add_layer(getattr(torch, _name))
