@@ -136,7 +136,8 @@ class Capture:
         seen = [
             (source, value)
             for source, test, value in self._checker.rows
-            if test in (EQUALS, SAME_BITS) and type(value) in (int, float)
+            if test in (EQUALS, SAME_BITS)
+            and (type(value) in (int, float) or hasattr(type(value), "is_integer"))
         ]
         return policy.having_seen(
             [*seen, *[(source, VARIED) for source in self._symbolic_numbers]], self._checker.tensors

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import operator
 import re
 import sys
 import types
@@ -14,18 +15,21 @@ from ..core.errors import Unsupported
 from ..core.heap import arrays, reads
 from ..core.hookspecs import hookimpl
 from ..core.process.quiet import quietly
-from ..core.protocol import calls, exceptions, folding, operators
+from ..core.protocol import calls, exceptions, folding, numbers, operators
+from ..core.sizes import formulas
 from ..core.tables import Field, VariableKind
 from ..core.tracer import Tracer
 from ..variables import (
     ConstantVariable,
     NativeVariable,
     ObjectVariable,
+    SymNumberVariable,
     TensorVariable,
     TupleVariable,
     Variable,
 )
-from ..variables.values import NOT_IMPLEMENTED
+from ..variables.sources import called
+from ..variables.values import NOT_IMPLEMENTED, UnreadConstant
 from .torch.constructors import TENSORS_ON
 
 # What is known to be a function of its arguments alone. Ufuncs and scalar types are too.
@@ -73,6 +77,11 @@ _TEXTS = "__repr__", "__str__", "__format__"  # These depend on the print option
 _FLOATING_ERRORS = {"divide": "divide", "overflow": "over", "underflow": "under", "invalid": "invalid"}
 _OPERATORS = {op.method for op in (*operators.BINARY.values(), *operators.COMPARISONS.values())}
 _LARGEST_GUARDED = 2**20
+_ARITHMETIC = {
+    f"__{'r' * is_reflected}{name}__": (getattr(operator, name), is_reflected)
+    for name in ("add", "sub", "mul", "truediv")
+    for is_reflected in (False, True)
+}
 
 
 def _contents(array: Any) -> tuple[Any, ...]:
@@ -111,6 +120,8 @@ def _folded(function: Any) -> Callable[..., Variable]:
     def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         if defers and len(args) == 2 and isinstance(args[1], TensorVariable):
             return NOT_IMPLEMENTED  # A tensor's `__array_priority__` makes NumPy give it the operator.
+        if name in _ARITHMETIC and len(args) == 2 and (result := _varying_result(t, name, *args)):
+            return result
         bridge, first = folding.Bridge(t, proxies=False), len(t.heap.borrowed_arrays)
         values, named = (
             [bridge.over(_known(t, arg)) for arg in args],
@@ -140,6 +151,37 @@ def _folded(function: Any) -> Callable[..., Variable]:
         return bridge.back(result)
 
     return model
+
+
+def _varying_result(t: Tracer, name: Any, own: Variable, other: Variable) -> Variable | None:
+    """Arithmetic on a float64 that varies. While it is finite, Python's floats give the same bits."""
+    float64 = sys.modules["numpy"].float64
+    if own.cls is not float64 or other.cls not in (float64, float, int):
+        return None
+    parts = [numbers.varying_part(t, part) or part for part in (own, other)]
+    known = [part for part in parts if isinstance(part, SymNumberVariable) and part.hint is not None]
+    if not known or any(type(part) is SymNumberVariable and part not in known for part in parts):
+        return None
+    operands = [part if part in known else ConstantVariable(float(folding.scalar(t, part))) for part in parts]
+    function, is_reflected = _ARITHMETIC[name]
+    try:
+        result = numbers.apply(t, function, *(operands[::-1] if is_reflected else operands))
+    except exceptions.Raised:
+        return None
+    if not isinstance(result, SymNumberVariable) or not operators.truth(
+        t, numbers.apply(t, _is_ordinary, result)
+    ):
+        return None
+    scalar = UnreadConstant(
+        float64(result.hint), called(float64, formulas.source_of(t, result)), t.guards.fix_value
+    )
+    t.heap.varying_parts[scalar] = result
+    return scalar
+
+
+def _is_ordinary(number: float) -> bool:
+    """Whether NumPy would have nothing to say about getting it."""
+    return sys.float_info.min < abs(number) < sys.float_info.max
 
 
 def _sees_layout(name: object, result: Any, copy: Any) -> bool:

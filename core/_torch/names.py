@@ -107,6 +107,7 @@ BY_MODULE = {
         "OpOverloadPacket": "OpOverloadPacket",
         "OperatorBase": "OperatorBase",
     },
+    "torch._refs": {"tensor_by_steps": "tensor"},
     "torch._subclasses.fake_tensor": {
         "FakeTensor": "FakeTensor",
         "FakeTensorMode": "FakeTensorMode",

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -29,7 +29,7 @@ from ..process.quiet import quietly
 from ..runtime.executor import Executable
 from ..sizes.fakes import make_fake
 from ..sizes.shapes import Shapes
-from . import module_calls, recorder
+from . import arithmetic, module_calls, recorder
 
 aten = torch.ops.aten
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -37,22 +37,6 @@ _LARGEST_SPELLED_CONSTANT = 256
 _ATTENTION = aten.scaled_dot_product_attention.default
 _MAY_GIVE_THEIR_OPERAND = aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.contiguous.default
 _SAVED_AS_THEY_ARE = "torch", "_operator", "math"
-
-
-_SYMBOLIC = torch.sym_int, torch.sym_float, torch.sym_max, torch.sym_min, torch.sym_not, torch.sym_sqrt
-
-
-def _on_tensors(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
-    return lambda *numbers: function(
-        *[torch.scalar_tensor(number, dtype=torch.float64) for number in numbers]
-    ).item()
-
-
-# A program may hold few of Python's own functions.
-_ON_TENSORS = {
-    name: _on_tensors(getattr(torch, {"fabs": "abs"}.get(name, name)))
-    for name in "exp log log2 log10 log1p sin cos tan tanh pow fabs isnan isinf isfinite".split()
-}
 
 
 @attrs.frozen
@@ -166,24 +150,19 @@ class AtenLowering(Lowering):
         return self._arithmetic(result, node, target, args)
 
     def _arithmetic(self, result: fx.Graph, node: Node, target: Any, args: Any) -> Any:
-        target = operator.abs if target is abs else target
         if target is operator.pos:
             return args[0]
-        if (
-            target in _torch.TrainingIRVerifier().allowed_builtin_ops()
-            or target in _SYMBOLIC
-            or target is aten.sym_size.int
-        ):
+        if target in arithmetic.SAVED or target is aten.sym_size.int:
             return self._add(result, target, args, {}, target(*map_arg(args, lambda arg: arg.meta["val"])))
         name = getattr(target, "__name__", str(target))
-        if name not in _ON_TENSORS:
+        if name not in arithmetic.SPELLED:
             refusal = UnsupportedOperation(
                 f"An exported program cannot compute `{name}` of a number that varies.",
                 "Compute it on a tensor.",
             )
             refusal.location = node.location
             raise refusal
-        return self._splice(result, attrs.evolve(node, target=_ON_TENSORS[name]), args, {})
+        return self._splice(result, attrs.evolve(node, target=arithmetic.SPELLED[name]), args, {})
 
     def _add(self, result: fx.Graph, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
         made = result.create_node("call_function", target, args, kwargs)
@@ -340,7 +319,9 @@ class AtenLowering(Lowering):
         stack: tuple[Any, ...],
     ) -> Any:
         for body in node.bodies if node.target is WHILE_LOOP else ():
-            values |= {given: values[start] for given, start in zip(body.inputs, node.args[2]) if type(start) is Node}
+            values |= {
+                given: values[start] for given, start in zip(body.inputs, node.args[2]) if type(start) is Node
+            }
         args, kwargs = self.arguments(root, result, node, values, stack)
         if node.value is None:
             return self._add(result, node.target, args, kwargs, None)

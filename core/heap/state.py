@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 import attrs
 import torch
 
-from ...variables import ClassVariable, ConstDictVariable, ObjectVariable, Source, Variable
+from ...variables import ClassVariable, ConstDictVariable, ObjectVariable, Source, SymNumberVariable, Variable
 from ...variables.values import IdVariable
 from ..ir.guards import Guard, Row, TensorRow, Test, equality_for
 from ..locations import Location
@@ -32,6 +32,7 @@ class Heap:
     made_up_hashes: set[int] = attrs.Factory(set)  # Of objects that will have another address.
     addressed: list[Variable] = attrs.Factory(list)  # Kept, so that no later Variable takes their address.
     tuples_as_keys: dict[int, tuple[object, Variable]] = attrs.Factory(dict)
+    varying_parts: dict[Variable, SymNumberVariable] = attrs.Factory(dict)  # Of NumPy's scalars.
     locks: dict[ObjectVariable, None] = attrs.Factory(dict)  # The outside ones that are acquired.
     shared_arrays: list[Shared] = attrs.Factory(list)
     borrowed_arrays: list[tuple[Any, ObjectVariable]] = attrs.Factory(list)  # Copies of outside ones.

@@ -15,7 +15,7 @@ from ...variables import (
     Variable,
 )
 from ...variables.sources import called
-from ...variables.values import FALSE, NONE, TRUE
+from ...variables.values import FALSE, NONE, TRUE, UnreadConstant
 from ..heap import reads
 from ..heap.writes import write_slot
 from . import attributes, calls, classes, folding, operators
@@ -160,5 +160,6 @@ def matches(t: Tracer, exception: Variable, pattern: Variable) -> bool:
 
 def describe(exception: ObjectVariable) -> str:
     args = getattr((exception.slots or {}).get(ARGS), "items", ())
-    text = ", ".join(str(arg.value) for arg in args if type(arg) is ConstantVariable)
+    known = [arg for arg in args if type(arg) in (ConstantVariable, UnreadConstant)]
+    text = ", ".join(str(reads.current_value(arg)) for arg in known)
     return f"{exception.cls.__name__}: {text}".rstrip(": ")

@@ -13,6 +13,8 @@ import torch
 
 from ...variables import ConstantVariable, Source, SymNumberVariable, Variable
 from ...variables.choices import NeedsCase
+from ...variables.sources import called
+from ...variables.values import UnreadConstant
 from .. import _torch
 from ..errors import DataDependent
 from ..ir.graph import Node
@@ -43,6 +45,22 @@ def symbolic_input(t: Tracer, value: int | float, source: Source) -> SymNumberVa
     number.source = source
     t.recording.symbolic_numbers.append(source)
     return number
+
+
+def varying_part(t: Tracer, value: Variable) -> SymNumberVariable | None:
+    """The int or float in one of NumPy's scalars, if that is from outside and may differ in the next call."""
+    if type(value) is not UnreadConstant or value.cls.__module__ != "numpy" or value.source is None:
+        return None
+    real, policy = value.unread[0], t.options.policy
+    cls = {"f": float, "i": int}.get(getattr(getattr(real, "dtype", None), "kind", ""))
+    if cls is None or not policy.varies or t.options.standalone or real.itemsize > 8:
+        return None
+    if value not in t.heap.varying_parts and not policy.number_is_symbolic(value.source, real):
+        return None
+    if value not in t.heap.varying_parts:
+        t.heap.varying_parts[value] = symbolic_input(t, cls(real), called(cls, value.source))
+        t.recording.symbolic_numbers.append(value.source)
+    return t.heap.varying_parts[value]
 
 
 def from_symbolic(t: Tracer, value: Any) -> Variable:

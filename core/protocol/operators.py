@@ -30,7 +30,7 @@ from ..errors import DataDependent, Unsupported
 from ..heap import reads
 from ..heap.identity import require_known_identity
 from ..ir.guards import IS, IS_NOT
-from . import attributes, calls, classes, dicts, exceptions, folding, iteration, keys, numbers
+from . import attributes, calls, classes, dicts, exceptions, folding, iteration, keys, numbers, texts
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -355,6 +355,6 @@ def to_text(t: Tracer, obj: Variable, name: str, *args: Variable) -> Variable:
 
 
 def concatenate(t: Tracer, parts: list[Variable]) -> Variable:
-    if any(type(part) is RuntimeTextVariable for part in parts):
+    if any(type(part) is RuntimeTextVariable or texts.is_derived(part) for part in parts):
         return calls.call_real(t, str.join, ConstantVariable(""), TupleVariable(tuple, tuple(parts)))
     return ConstantVariable("".join([folding.scalar(t, part) for part in parts]))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
+import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +29,7 @@ from ...variables import (
     Variable,
 )
 from ...variables.containers import Either, Part, Run
+from ...variables.values import UnreadConstant
 from ..errors import DataDependent, UnsupportedValue
 from ..heap import arrays, reads
 from ..ir.graph import Node
@@ -39,6 +42,7 @@ if TYPE_CHECKING:
     from ..tracer import Tracer
 
 _MOST_CASES = 32
+_KEEP_DTYPES = re.compile("tensor|asarray|item|^new$", re.IGNORECASE)
 
 
 class NotAnOperand(UnsupportedValue):
@@ -65,6 +69,15 @@ def is_long_or_unknown(sequence: ListVariable) -> bool:
         return cases
 
     return sequence.items is None and count(sequence.appended or ()) > _MOST_CASES
+
+
+def _takes_any_scalar(function: Any, cls: type) -> bool:
+    """Whether an operation treats one of NumPy's scalars as the number in it."""
+    if cls.__module__ != "numpy" or function is None:
+        return False
+    name = getattr(function, "__name__", "")
+    is_python = type(function) is types.FunctionType and not name.startswith("__")
+    return not _KEEP_DTYPES.search(name) and (issubclass(cls, float) or not is_python)
 
 
 class Operands:
@@ -96,6 +109,9 @@ class Operands:
                 self.key.append(meta)
                 self.symbolic |= meta.symbolic
             return node
+        if kind is UnreadConstant and _takes_any_scalar(self.key[0], value.cls):
+            if (number := numbers.varying_part(t, value)) is not None:
+                return self._number(number)
         if kind is ConstantVariable or isinstance(value, ConstantVariable):
             self.key += value.cls, value.value
             return value.value

@@ -14,7 +14,17 @@ import torch
 
 from ...core.errors import Unsupported
 from ...core.heap import reads
-from ...core.protocol import attributes, calls, classes, exceptions, folding, iteration, numbers, operators
+from ...core.protocol import (
+    attributes,
+    calls,
+    classes,
+    exceptions,
+    folding,
+    iteration,
+    numbers,
+    operators,
+    texts,
+)
 from ...core.tables import ModelTable, VariableKind
 from ...core.tensors.operands import runtime_text
 from ...core.tracer import Tracer
@@ -158,7 +168,8 @@ def _add_unary(cls: type, name: str, function: Callable[..., Any]) -> None:
 def _text_of(t: Tracer, function: Callable[..., str], number: SymNumberVariable, *args: Variable) -> Variable:
     if number.hint is None:
         return runtime_text(t, function, number, *args)
-    return folding.fold(t, function, [number, *args], {})
+    method = vars(number.cls).get(f"__{function.__name__}__") or vars(int)[f"__{function.__name__}__"]
+    return texts.lazily(t, method, [number, *args]) or folding.fold(t, function, [number, *args], {})
 
 
 _UNARY: dict[str, Any] = {
@@ -250,6 +261,8 @@ def _add_conversion(cls: type, method: str) -> None:
         if len(args) == 1 and not kwargs:
             if args[0].cls is cls:
                 return args[0]
+            if (number := numbers.varying_part(t, args[0])) is not None:
+                return convert(t, number)
             if isinstance(args[0], SymNumberVariable | TensorVariable):
                 return calls.call_method(t, args[0], method)
         return folding.fold(t, cls, args, kwargs)
@@ -300,7 +313,8 @@ def _add_text_operation(name: str, function: Callable[..., str]) -> None:
         )
         if late and not kwargs and (name != "__add__" or args[1].cls is str):
             return runtime_text(t, function, *args)
-        return folding.fold(t, descriptor, args, kwargs)
+        pending = None if kwargs else texts.lazily(t, descriptor, args)
+        return pending or folding.fold(t, descriptor, args, kwargs)
 
 
 for _name in "__add__", "__mod__", "format", "__format__":
@@ -315,7 +329,7 @@ def _join(t: Tracer, self: Variable, iterable: Variable, /) -> Variable:
     if any(type(part) is RuntimeTextVariable for part in (self, *parts.items)):
         if all(issubclass(part.cls, str) for part in parts.items):
             return runtime_text(t, str.join, self, TupleVariable(tuple, tuple(map(_plain, parts.items))))
-    return folding.fold(t, str.join, [self, parts], {})
+    return texts.lazily(t, str.join, [self, parts]) or folding.fold(t, str.join, [self, parts], {})
 
 
 @table.model(slice)

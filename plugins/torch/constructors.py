@@ -17,8 +17,16 @@ from ...core.protocol import attributes, calls, exceptions, folding, iteration, 
 from ...core.recording import eager_only, emit, opaque_input
 from ...core.sizes import shapes
 from ...core.tables import ModelTable, VariableKind
+from ...core.tensors.operations import call_operation
 from ...core.tracer import Tracer
-from ...variables import ClassVariable, ObjectVariable, TensorVariable, TupleVariable, Variable
+from ...variables import (
+    ClassVariable,
+    ObjectVariable,
+    SymNumberVariable,
+    TensorVariable,
+    TupleVariable,
+    Variable,
+)
 from ...variables.values import FALSE, NONE
 from ..python.constants import fold_functions, fold_methods
 from .operators import operation
@@ -82,6 +90,41 @@ for _name in {"__hash__", *[op.method for op in operators.COMPARISONS.values()]}
     table.add(
         vars(torch.Size)[_name], lambda t, /, *args, name=_name: calls.call_real(t, vars(tuple)[name], *args)
     )
+
+
+def _leaves(data: Variable) -> list[Variable]:
+    items = getattr(data, "items", None) if data.cls in (list, tuple, torch.Size) else None
+    return [data] if items is None else [leaf for item in items for leaf in _leaves(item)]
+
+
+def from_numbers(data: Any, **options: Any) -> torch.Tensor:
+    """`torch.tensor` in a form that keeps symbolic ints."""
+    return _torch.tensor_by_steps(data, **options)  # type: ignore[no-any-return]
+
+
+def _add_tensor_maker(function: Any) -> None:
+    plain = operation(function, function.__name__)
+
+    @table.model(function)
+    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+        leaves = _leaves(args[0]) if len(args) == 1 and not t.recording.function_modes else []
+        is_symbolic = any(type(leaf) is SymNumberVariable and leaf.cls is int for leaf in leaves)
+        if (
+            not is_symbolic
+            or kwargs.keys() - {"dtype", "device"}
+            or any(leaf.cls not in (int, float) for leaf in leaves)
+        ):
+            return plain(t, *args, **kwargs)
+        try:
+            made: Any = call_operation(t, from_numbers, args, kwargs)
+        except (Unsupported, exceptions.Raised):
+            return plain(t, *args, **kwargs)
+        made.node.run = function
+        return made  # type: ignore[no-any-return]
+
+
+_add_tensor_maker(torch.tensor)
+_add_tensor_maker(torch.as_tensor)
 
 _LEGACY_TYPES: list[Any] = [cls for cls in _torch.tensor_classes if not cls.is_sparse]
 for _cls in torch.Tensor, *_LEGACY_TYPES:
