@@ -221,3 +221,38 @@ def test_sizes_stay_symbolic_through_padding_comparing_and_indexing():
     for shape in (3, 4), (5, 9), (2, 6):
         torch.testing.assert_close(*[f(torch.ones(shape), torch.ones(shape)) for f in (traced, fn)])
     assert len(traced.captures) == 1
+
+
+def test_a_size_in_a_message_is_not_fixed():
+    def fn(x):
+        text = f"bad shape {x.shape}, {len(x):>3} rows, " + "%d" % len(x) + "{}".format(len(x))  # noqa: UP031, UP032
+        if x.isnan().any():
+            raise ValueError(text)
+        return x + 1, text
+
+    traced = treetrace.trace(fn, dynamic=True)
+    for size in 2, 5, 30:
+        assert traced(torch.ones(size))[1] == fn(torch.ones(size))[1]
+    assert len(traced.captures) == 1
+    with pytest.raises(ValueError, match=r"Size\(\[7\]\),   7 rows, 77"):
+        traced(torch.full((7,), torch.nan))
+
+
+def test_text_that_is_looked_at_fixes_its_size():
+    traced = treetrace.trace(lambda x: x * len(f"{len(x)}!"), dynamic=True)
+    assert [traced(torch.ones(size))[0].item() for size in (9, 10, 100)] == [2, 3, 4]
+
+
+@pytest.mark.parametrize("name", ["float64", "float32", "int64"])
+def test_numpys_scalars_become_symbolic(name):
+    import numpy
+
+    def fn(x, scale):
+        return x * scale + float(scale), x * (1 - scale / 2) if name == "float64" else None
+
+    traced, x = treetrace.trace(fn), torch.ones(2)
+    for value in map(getattr(numpy, name), range(3, 9)):
+        torch.testing.assert_close(traced(x, value), fn(x, value))
+    assert len(traced.captures) == 2
+    made = treetrace.trace(lambda scale: torch.tensor([scale]), dynamic=True)(value)
+    torch.testing.assert_close(made, torch.tensor([value]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -117,27 +118,27 @@ def _assert_conditions(t: Tracer) -> None:
         return
     sizes.assumptions.change((), t.recording.node_count)
     facts = [sizes.env.replace(guard.expr) for guard in sizes.env.guards]
-    # torch takes a lower bound of 2 to mean "any size", and does not check it.
-    facts += [
-        sympy.Ge(symbol, 2, evaluate=False)
-        for symbol in sizes.sources
-        if symbol in sizes.input_sizes
-        and sizes.env.var_to_range[symbol].lower == 2
-        and sizes.env.replace(symbol) == symbol
+    facts = [
+        fact
+        for fact in facts
+        if fact.free_symbols and _torch.static_value(sizes.env, fact, axioms=()) is None
     ]
+    # torch takes a lower bound of up to 2 to mean "any size", and does not check it.
+    numbers = set(map(_torch.own_expression, sizes.declared_ints.values()))
+    for symbol in sizes.sources:
+        low = sizes.env.var_to_range[symbol].lower
+        lowest = -math.inf if symbol in numbers else 0 if t.options.branch_on_sizes else 1
+        is_given = symbol in numbers or any(symbol in size.free_symbols for size in sizes.input_sizes)
+        if is_given and low.is_Integer and lowest < low <= 2 and sizes.env.replace(symbol) == symbol:
+            facts.append(sympy.Ge(symbol, low, evaluate=False))
     before = len(t.recording.root.nodes)
     for fact in dict.fromkeys(facts):
-        if fact.free_symbols and (
-            isinstance(fact, sympy.Ge)
-            and fact.rhs == 2
-            or _torch.static_value(sizes.env, fact, axioms=()) is None
-        ):
-            emit(
-                t,
-                _torch.assert_scalar.default,
-                formulas.node_for(t, fact),
-                f"The input sizes must satisfy {fact}",
-            )
+        emit(
+            t,
+            _torch.assert_scalar.default,
+            formulas.node_for(t, fact),
+            f"The input sizes must satisfy {fact}",
+        )
     for node in t.recording.root.nodes[before:]:
         node.location = t.last_location
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Collection
 from typing import Any, cast
 
@@ -34,6 +35,7 @@ def settle(t: Tracer, result: Variable) -> None:
         _write_rebound_buffers(t)
         _drop_scratch(t)
         _drop_returned(t, result)
+        _drop_lazy_imports(t)
 
 
 def _drop_returned(t: Tracer, result: Variable) -> None:
@@ -43,6 +45,16 @@ def _drop_returned(t: Tracer, result: Variable) -> None:
     for holder in list(t.heap.mutated.values()):
         if _hangs_from(holder.source, returned):
             del t.heap.mutated[id(holder)]
+
+
+def _drop_lazy_imports(t: Tracer) -> None:
+    """A package's `__getattr__` keeps the class, function or module that it has found."""
+    code = type, types.FunctionType, types.ModuleType
+    for names in t.heap.mutated.values():
+        if type(names) is ConstDictVariable and names.changes and "__spec__" in names.real:
+            for name, new, change in list(changed_entries(names)):
+                if change.original is ABSENT and new.source is not None and issubclass(new.cls, code):
+                    del names.changes[name]
 
 
 def _drop_scratch(t: Tracer) -> None:

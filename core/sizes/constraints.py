@@ -204,7 +204,11 @@ def _promised(
     for name, symbol in symbols.items():
         dim, example = examples[name]
         if strict or example > 1:
-            floor = 2 if example > 1 and (dim._lenient or not strict) else min(example, 1)
+            floor = (
+                2
+                if example > 1 and (dim._lenient or not strict)
+                else min(example, 1, state.declared_floor[symbol])
+            )
             ranges[symbol] = Range(
                 name, example, max(int(state.declared_floor[symbol]), floor), dim._max, dim
             )

@@ -88,16 +88,16 @@ def _environment() -> Any:
             return super().evaluate_expr(orig_expr, *args, **kwargs)
 
         def _only_chooses_strides(self, test: Any) -> bool:
-            """Whether the two sides can be equal only where some size is 1."""
+            """Whether the two sides can be equal only where some size is 1 or 0."""
             factor, size = test.lhs.as_coeff_Mul()
             if test.rhs == factor and set(sympy.Mul.make_args(size)) <= self.may_be_one:
                 return True
             known, sizes = self.assumptions, self.taken_for_more
             if known is None or sizes is None or not known.is_backed(test) or not known.leave_open(test):
                 return False
-            if test.rhs == factor:
+            if test.rhs == factor or (test.rhs == 0 and size.is_Mul):
                 sizes.add(size)
-            others = [sympy.Ne(n, 1) for n in sizes | self.may_be_one if n.free_symbols & test.free_symbols]
+            others = [n > 1 for n in sizes | self.may_be_one if n.free_symbols & test.free_symbols]
             return not known.allow(sympy.And(sympy.Eq(test.lhs, test.rhs), *others))
 
         def _in_this_side(self, assumptions: Assumptions, expression: Any) -> Any:
@@ -225,6 +225,8 @@ class Shapes:
                     Source(FORMULA, None, (f"({{0}} - {dim._offset}) % {dim._scale} == 0", source))
                 )
             low = max(dim._min or 0, min(1, value), -((dim._offset - 1) // dim._scale))
+            if dim._min == 0 and dim._offset >= 0 and self.t.options.branch_on_sizes:
+                low = 0
             if low == dim._max:
                 return size
             symbolic = self.named[dim._name] = self.new_symbol(value, path, low, dim._max)
@@ -298,10 +300,10 @@ class Shapes:
             for symbol in size.node.expr.free_symbols
         }
         for symbol in symbols & self.oblivious:
-            if self.backed[symbol] == 1:
+            if self.backed[symbol] <= 1:
                 raise self.restart_without(symbol)
         for size in self.taken_for_more:
-            if size.free_symbols & symbols and self.env.create_symintnode(size, hint=None) == 1:
+            if size.free_symbols & symbols and self.env.create_symintnode(size, hint=None) <= 1:
                 raise self.restart_without(*size.free_symbols)
 
     def restart_without(self, *symbols: Any) -> Restart:

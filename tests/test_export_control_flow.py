@@ -1,0 +1,242 @@
+"""Exported branches and loops that write, grow, or depend on sizes."""
+
+import pytest
+import torch
+import treetrace
+from exporting import check, check_function, count
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils import rnn
+from treetrace import Dim
+
+COND, LOOP = torch.ops.higher_order.cond, torch.ops.higher_order.while_loop
+T = torch.tensor
+
+
+def rows(*lengths):
+    return [(torch.randn(n, 3),) for n in lengths]
+
+
+def on_sizes(fn, calls, low=1, **options):
+    return check_function(fn, calls, ({0: Dim("n", min=low, max=64)},), branch_on_sizes=True, **options)
+
+
+def by_length(x):
+    if len(x) == 1:
+        return x.sum(0) * 2
+    return x[:4].mean(0) if len(x) > 4 else x.amax(0)
+
+
+@pytest.mark.parametrize("example", [1, 3, 9])
+def test_a_test_of_a_size_is_a_cond(example):
+    assert count(on_sizes(by_length, rows(example, 1, 2, 4, 5, 64), decompose=example == 9), COND) == 2
+
+
+def test_without_the_option_it_is_a_violation():
+    with pytest.raises(treetrace.ConstraintViolation, match="Suggested fix"):
+        treetrace.export(by_length, rows(9)[0], dynamic_shapes=({0: Dim("n", min=1, max=64)},))
+
+
+def test_a_test_that_the_range_decides_is_no_cond():
+    assert count(on_sizes(lambda x: x + 1 if 0 < len(x) <= 64 else x, rows(3, 1)), COND) == 0
+
+
+def test_a_size_of_zero_needs_its_declaration():
+    def fn(x):
+        return x.sum(0) if len(x) else torch.ones(3)
+
+    on_sizes(fn, rows(3, 0, 1), low=0)
+    with pytest.raises(RuntimeError, match="must satisfy"):
+        on_sizes(fn, rows(3)).module()(torch.ones(0, 3))
+
+
+def test_padding_that_is_needed_only_sometimes():
+    def fn(x):
+        extra = -len(x) % 4
+        return (functional.pad(x, (0, 0, 0, extra)) if extra else x).reshape(-1, 4, 3).cumsum(1)
+
+    on_sizes(fn, rows(10, 8, 3, 21), low=2, decompose=False)
+
+
+def test_a_size_that_is_one_in_a_side_is_not_squeezed_wrongly():
+    with pytest.raises(treetrace.Unsupported, match="squeeze"):
+        on_sizes(lambda x: x.squeeze(0) if len(x) == 1 else x[0], rows(3, 1))
+
+
+def test_a_loop_over_a_size():
+    def fn(x):
+        total = torch.zeros(3)
+        for row in x:
+            total = total * 0.5 + row
+        return total
+
+    assert count(on_sizes(fn, rows(4, 1, 2, 11)), LOOP) == 1
+
+
+def test_a_list_grows_in_a_loop():
+    def fn(x):
+        states, state = [], x[0]
+        for step in range(len(x)):
+            state = (state + x[step]).tanh()
+            states.append(state)
+        return torch.stack(states, 1) * len(states)
+
+    on_sizes(fn, rows(4, 1, 2, 7), decompose=False)
+
+
+def test_a_list_grows_in_a_loop_on_data():
+    def fn(n):
+        parts = [torch.zeros(1)]
+        while n > 0:
+            parts.append(torch.ones(n.item()) * n)
+            n = n - 1
+        return torch.cat(parts)
+
+    check_function(fn, [(T(n),) for n in (3, 0, 1, 5)], decompose=False)
+
+
+def test_a_list_whose_item_is_written_later_is_refused():
+    def fn(x):
+        states, state = [], x[0].clone()
+        for row in x:
+            states.append(state)
+            state += row
+        return torch.stack(states)
+
+    with pytest.raises(treetrace.Unsupported):
+        on_sizes(fn, rows(4, 2))
+
+
+class Speller(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("after", torch.eye(6).roll(1, 1))
+
+    def forward(self, ids, most):
+        for _ in range(most):
+            best = self.after[ids[-1:]].argmax(-1)
+            ids = torch.cat([ids, best])
+            if best == 5:
+                break
+        return ids
+
+
+def test_decoding_grows_a_tensor_and_stops():
+    calls = [
+        (T(ids), most)
+        for ids, most in (([0, 2], 6), ([1, 1, 4], 6), ([3, 3, 0], 3), ([3, 0], 9), ([0, 0], 1))
+    ]
+    shapes = {0: Dim("n", min=2, max=64)}, Dim.DYNAMIC(min=1)
+    assert count(check(Speller, calls, shapes, branch_on_sizes=True), LOOP) == 1
+    check(Speller, calls[:2], (shapes[0], None), decompose=False)
+
+
+def test_growth_without_a_bound_is_refused_with_advice():
+    def fn(x):
+        while x.sum() < 9:
+            x = torch.cat([x, x[-1:] + 1])
+        return x
+
+    with pytest.raises(treetrace.Unsupported, match=r"range\(limit\)"):
+        treetrace.export(fn, (torch.ones(2),))
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("keys", torch.zeros(3))
+        self.register_buffer("total", torch.zeros(3))
+
+    def forward(self, x):
+        if x.sum() > 0:
+            self.keys[1:].copy_(x[1:])
+            if x[0] > 0:
+                self.total = self.total + x
+        return x * self.keys + self.total
+
+
+def test_buffers_are_written_under_a_branch():
+    check(Stateful, [(T(x),) for x in ([1.0, 2, 3], [-1.0, 0, 0], [-1.0, 5, 2], [2.0, 1, 1], [0.0, 0, -1])])
+
+
+def test_a_write_in_a_loop_keeps_its_gradient():
+    def fn(x, chosen):
+        out = torch.zeros(4, 3)
+        for place in chosen.nonzero()[:, 0]:
+            out[place] = x[place] ** 2
+        return out
+
+    x = torch.randn(4, 3, requires_grad=True)
+    module = treetrace.export(fn, (x, T([1, 0, 1, 1]))).module()
+    for chosen in T([1, 1, 0, 1]), T([0, 1, 0, 0]):
+        got, want = module(x, chosen), fn(x, chosen)
+        torch.testing.assert_close(got, want)
+        assert got.requires_grad
+
+
+def test_a_write_beside_a_view_of_the_same_tensor_is_refused():
+    def fn(x):
+        y = x.clone()
+        head = y[:1]
+        if x.sum() > 0:
+            y.add_(1)
+            x = x + head
+        return x
+
+    with pytest.raises(treetrace.Unsupported):
+        treetrace.export(fn, (torch.ones(2),))
+
+
+def test_nested_branches_of_different_sizes():
+    def fn(x):
+        if x.sum() > 0:
+            return (x[:2, :2] if x[0, 0] > 0 else torch.cat([x, x])) * 2
+        return (x[1:] if x[0, 1] > 0 else x) * 3
+
+    torch.manual_seed(0)
+    check_function(fn, rows(*[5] * 10))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(3, 4, proj_size=2),
+        lambda: nn.GRU(3, 2, bidirectional=True, bias=False),
+        lambda: nn.RNN(3, 2, num_layers=2, nonlinearity="relu"),
+    ],
+)
+def test_recurrent_layers_take_any_length(make):
+    calls, layer = [(torch.randn(n, 4, 3),) for n in (6, 2, 9)], make()
+    with torch.no_grad():
+        check(make, calls, ({0: Dim("n", min=2, max=64)},), decompose=type(layer) is nn.LSTM)
+    traced = treetrace.trace(layer, dynamic=True)
+    for (x,) in calls:
+        torch.testing.assert_close(traced(x), layer(x))
+    assert len(traced.captures) == 1
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.reader = nn.LSTM(3, 2, bidirectional=True)
+
+    def forward(self, words, counts):
+        states, last = self.reader(rnn.pack_padded_sequence(words, counts, True, enforce_sorted=False))
+        return *rnn.pad_packed_sequence(states, True, -1.0), *last
+
+
+def test_packed_sequences():
+    calls = [(torch.randn(3, 4, 3), T(counts)) for counts in ([4, 1, 2], [2, 3, 3], [1, 1, 1])]
+    with torch.no_grad():
+        check(Tagger, calls, decompose=False)
+    model = Tagger()
+    traced = treetrace.trace(model)
+    for call in calls:
+        got, want = traced(*call), model(*call)
+        torch.testing.assert_close(got, want)
+        torch.testing.assert_close(
+            *[torch.autograd.grad(r[0].sum(), model.reader.weight_hh_l0) for r in (got, want)]
+        )
+    assert len(traced.captures) == 1
+    with pytest.raises(RuntimeError, match="greater than 0"):
+        traced(calls[0][0], T([2, 0, 1]))
