@@ -163,7 +163,7 @@ def test_a_write_in_a_loop_keeps_its_gradient():
     def fn(x, chosen):
         out = torch.zeros(4, 3)
         for place in chosen.nonzero()[:, 0]:
-            out[place] = x[place] ** 2
+            out.index_add_(0, place[None], x[place][None] ** 2)
         return out
 
     x = torch.randn(4, 3, requires_grad=True)

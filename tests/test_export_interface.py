@@ -142,7 +142,8 @@ class Scaled:
 
 def test_dataclasses_go_in_and_come_out():
     calls = [(Scaled(x),) for (x,) in ROWS]
-    check_function(lambda given: Scaled(given.value + 1), calls, ([BATCH[0]],))
+    with torch.serialization.safe_globals([Scaled]):  # The file holds the example.
+        check_function(lambda given: Scaled(given.value + 1), calls, ([BATCH[0]],))
 
 
 class Pair:
@@ -182,7 +183,7 @@ class Anchors(nn.Module):
     def forward(self, x):
         self.cells = [cell.to(x.dtype) for cell in self.cells]
         self.rows = self.seen["last"] = len(x)
-        self.log.clear()
+        self.log = []
         self.log.append(x * 2)
         return self.log[0] + self.cells[0] * self.rows
 

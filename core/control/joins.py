@@ -40,6 +40,7 @@ from ..heap import images, reads
 from ..heap.identity import make_twins
 from ..heap.images import Image
 from ..ir import metadata
+from ..protocol import numbers
 from ..sizes import shapes
 from ..tensors import lists
 from ..tensors.operands import lowered
@@ -353,6 +354,8 @@ class _Merge:
         if first.cls is bool and [getattr(leaf, "value", None) for leaf in key] == [True, False]:
             self.t.paths.expect_cases()
             return self.join.test
+        if (common := self._for_both(first, second)) is not None:
+            return common
         pair = self.join.pairs.get(key)
         if pair is None:
             joined: Variable = SymNumberVariable(first.cls)
@@ -367,6 +370,19 @@ class _Merge:
             if base := getattr(leaf, "base", None):
                 self.uses[base].add(key)
         return pair.joined
+
+    def _for_both(self, first: Any, second: Any) -> Variable | None:
+        """After a test of sizes, one side's number may be right for the other too, as `n` is where it is 0."""
+        t, test = self.t, self.join.test
+        if first.cls not in (int, bool) or not numbers.is_left_to_graph(t, test):
+            return None
+        if not all(type(n) is ConstantVariable or numbers.is_left_to_graph(t, n) for n in (first, second)):
+            return None
+        one, other = (n.value if type(n) is ConstantVariable else n.symbolic.node.expr for n in (first, second))
+        known, condition = shapes.of(t).assumptions, test.symbolic.node.expr
+        if known.make_equal(condition, one, other):
+            return cast(Variable, second)
+        return first if known.make_equal(~condition, one, other) else None
 
     def _merged(self, first: ObjectVariable, second: ObjectVariable, name: str) -> Variable | None:
         t = self.t

@@ -67,9 +67,7 @@ def _drop_scratch(t: Tracer) -> None:
     for holder in list(t.heap.mutated.values()):
         if is_undecided(holder) or not _hangs_from(holder.source, modules):
             continue
-        if type(holder) is ListVariable and holder.items is None and not holder.keeps_original:
-            del t.heap.mutated[id(holder)]
-        elif type(holder) is ConstDictVariable and holder.changes and holder.owner is None:
+        if type(holder) is ConstDictVariable and holder.changes and holder.owner is None:
             for name, new, change in list(changed_entries(holder)):
                 is_unread = change.original is UNREAD and not change.moved
                 if (is_unread and not _is_table(holder)) or _is_alike(t, change.original, new):

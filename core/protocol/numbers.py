@@ -119,9 +119,9 @@ def specialize(t: Tracer, number: SymNumberVariable) -> Any:
     return number.hint
 
 
-def is_left_to_graph(t: Tracer, number: SymNumberVariable) -> bool:
+def is_left_to_graph(t: Tracer, number: Variable) -> bool:
     """Whether it follows from the sizes of inputs, and yet Python's tests of it are not to become guards."""
-    if not t.options.branch_on_sizes or number.symbolic is None:
+    if not t.options.branch_on_sizes or type(number) is not SymNumberVariable or number.symbolic is None:
         return False
     expression = number.symbolic.node.expr
     return bool(expression.free_symbols) and shapes.of(t).assumptions.is_backed(expression)

@@ -12,6 +12,7 @@ from typing import Any
 
 import attrs
 
+from .. import _torch
 from .trials import FAR, Range, counterexample
 
 
@@ -48,6 +49,17 @@ class Assumptions:
 
     def allow(self, test: Any) -> bool:
         return self._witness(test) is not None
+
+    def make_equal(self, condition: Any, first: Any, second: Any) -> bool:
+        """Whether two ints or bools are equal wherever `condition` holds. If so, that becomes a guard."""
+        import sympy
+
+        one, other = sympy.sympify(first), sympy.sympify(second)
+        same = sympy.Eq(one, other) if isinstance(one, sympy.Expr) else (one & other) | (~one & ~other)
+        if self.allow(condition & ~same):
+            return False
+        _torch.add_guard(self.env, ~sympy.And(condition, *self.facts) | same)
+        return True
 
     def answer(self, expression: Any) -> tuple[Any, Any]:
         """The value of an expression in this side, and the guard that makes it right."""
