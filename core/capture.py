@@ -25,6 +25,8 @@ from .sizes.policy import VARIED, Declared, ShapePolicy
 from .tracer import Tracer
 from .tracing import Traced
 
+_SHARE_FOR_WRITING = 0.025  # Of the time of a capture, in each later call until its check is written.
+
 
 @attrs.frozen
 class Stats:
@@ -97,6 +99,9 @@ class Capture:
         self._first_values: list[Any] | None = values  # This call's, held only until it has run.
         seconds = {"interpret": traced.seconds - t.inference.seconds, "infer": t.inference.seconds}
         seconds["finish"] = time.perf_counter() - started
+        self._checker.seconds_to_write = max(
+            Checker.seconds_to_write, sum(seconds.values()) * _SHARE_FOR_WRITING
+        )
         guards = len(self._checker.rows) + len(segment.tensor_guards)
         self.stats = Stats(t.thread.instructions, t.recording.node_count, guards, t.inference.misses, seconds)
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from treetrace.core.breaks.records import totals
 from treetrace.core.cache import Cache
+from treetrace.core.runtime.checker import Checker
 from treetrace.core.runtime.executor import Executable
 
 pytest.register_assert_rewrite("oracle")
@@ -45,6 +46,7 @@ def warm(monkeypatch):
         return capture, fetched if type(fetched) is list else values
 
     monkeypatch.setattr(Cache, "_capture", capture_and_watch)
+    monkeypatch.setattr(Checker, "seconds_to_write", float("inf"))
     monkeypatch.setattr(Executable, "interpreted_runs", 0)
 
 

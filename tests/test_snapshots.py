@@ -48,7 +48,7 @@ def test_a_word_is_read_only_if_python_confirms_it():
     pytest.importorskip("numpy")
     layer, hooks, snapshot = Scale(), {}, Snapshot(size=100)
     assert not snapshot.note_namespace(layer, {}) and not snapshot.note_empty([])
-    assert snapshot.note_namespace(layer, vars(layer)) and snapshot.note_type(layer)
+    assert snapshot.note_namespace(layer, vars(layer)) and snapshot.note_type(layer, Scale)
     assert snapshot.note_empty(hooks) and snapshot.seal() and not snapshot.differs()
     hooks[0] = None
     assert snapshot.differs()

@@ -102,6 +102,11 @@ class SymNumberVariable(Variable):
     guarded: bool = False  # A guard holds it to its hint.
     born: int = attrs.field(factory=tick, init=False)
 
+    @property
+    def expression(self) -> Any:
+        assert self.symbolic is not None
+        return self.symbolic.node.expr
+
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
 class OpaqueVariable(Variable):

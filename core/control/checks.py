@@ -55,8 +55,8 @@ def assume(t: Tracer, answer: SymNumberVariable, truth: bool) -> None:
                     if isinstance(implied, SymNumberVariable) and implied not in t.paths.facts:
                         assume(t, implied, known)
     if numbers.is_left_to_graph(t, answer):
-        known, fact = shapes.of(t).assumptions, answer.symbolic.node.expr
-        known.change((*known.facts, fact if truth else ~fact), t.recording.node_count)
+        sizes, fact = shapes.of(t).assumptions, answer.expression
+        sizes.change((*sizes.facts, fact if truth else ~fact), t.recording.node_count)
     elif answer.symbolic is not None:
         state = shapes.of(t)
         formulas.check_assumptions(t)

@@ -372,14 +372,14 @@ class _Merge:
         return pair.joined
 
     def _for_both(self, first: Any, second: Any) -> Variable | None:
-        """After a test of sizes, one side's number may be right for the other too, as `n` is where it is 0."""
+        """After a test of sizes, one side's number may be right for both, as `n` is where it is 0."""
         t, test = self.t, self.join.test
         if first.cls not in (int, bool) or not numbers.is_left_to_graph(t, test):
             return None
         if not all(type(n) is ConstantVariable or numbers.is_left_to_graph(t, n) for n in (first, second)):
             return None
-        one, other = (n.value if type(n) is ConstantVariable else n.symbolic.node.expr for n in (first, second))
-        known, condition = shapes.of(t).assumptions, test.symbolic.node.expr
+        one, other = (n.value if type(n) is ConstantVariable else n.expression for n in (first, second))
+        known, condition = shapes.of(t).assumptions, test.expression
         if known.make_equal(condition, one, other):
             return cast(Variable, second)
         return first if known.make_equal(~condition, one, other) else None

@@ -198,7 +198,7 @@ def decide(t: Tracer, number: SymNumberVariable) -> bool | SymNumberVariable:
     if not isinstance(truth, SymNumberVariable):
         return bool(folding.scalar(t, truth))
     if is_left_to_graph(t, truth) and truth not in t.paths.facts:
-        if not shapes.of(t).assumptions.leave_open(truth.symbolic.node.expr):
+        if not shapes.of(t).assumptions.leave_open(truth.expression):
             return bool(truth.symbolic)
         return truth if truth.hint is None else SymNumberVariable(bool, None, truth.symbolic)
     if truth.hint is not None:

@@ -1,8 +1,13 @@
-"""Checking a capture's guards on a call. The code for that is compiled by the first call that needs it."""
+"""Checking a capture's guards on a call.
+
+At first the rows are walked. Each call whose guards hold then gives a little time to writing quicker code.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import threading
+import time
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -15,10 +20,12 @@ from .. import _torch
 from ..ir import guards, metadata
 from ..ir.guards import Guard, Row, TensorRow
 from ..process import collector
-from .guard_code import TENSORS_DIFFER, Evaluation, Fetch, GuardWriter
+from .evaluation import Evaluation
+from .guard_code import TENSORS_DIFFER, Fetch, GuardWriter, Steps
 from .watches import Watcher, dict_version
 
 _MOST_PATIENCE = 4096
+_LEAST_PATIENCE_TO_COMPILE = 4  # Until watches have failed so often, the rows are walked between them.
 
 
 def tensor_check(rows: list[TensorRow], tensors: list[torch.Tensor]) -> Any:
@@ -29,6 +36,8 @@ def tensor_check(rows: list[TensorRow], tensors: list[torch.Tensor]) -> Any:
 
 
 class Checker:
+    seconds_to_write = 0.002  # In one call. A capture that took long allows more.
+
     def __init__(
         self,
         rows: Sequence[Row],
@@ -42,10 +51,13 @@ class Checker:
         self.tensors = [row for row, _ in tensors]
         self.inputs = list(inputs)
         self.check_tensors: Any = self.tensors and tensor_check(self.tensors, [real for _, real in tensors])
-        self.fetch: Fetch = self._check_and_watch
+        self.fetch: Fetch = self._check_unwatched
         self._full: Fetch | None = None
-        self._watched: list[tuple[dict[Any, Any], int, Source]] = []
-        self._anchored: list[Source] = []
+        self._watcher: Watcher | None = None
+        self._writing: Steps[Fetch] | None = None
+        self._writing_lock = threading.Lock()
+        self._watched: dict[int, tuple[dict[Any, Any], int, Source]] = {}
+        self._anchored: dict[Source, Any] = {}
         self._volatile = set(changed)  # Containers whose version it is no use to watch.
         self._patience = self._calls_until_watching = 1
         self._shapes, self._shape_rows = shapes, 0
@@ -58,59 +70,85 @@ class Checker:
             self.rows[len(self.rows) - self._shape_rows :] = added
             self._shape_rows = len(added)
 
-    def _check_and_watch(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Check by walking the rows, which needs no compiling. If they hold, watch what they read."""
-        self.fetch = self._check_fully
-        values, forget = Evaluation(fn, args, kwargs), weakref.WeakMethod(self._stop_watching)
-        watcher = Watcher(values, self._volatile, lambda _: (method := forget()) and method())
-        failed = watcher.verify(self.rows)
-        if failed is not None:
+    def _walk(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        values = Evaluation(fn, args, kwargs)
+        if (failed := values.first_failure(self.rows)) is not None:
             return failed
-        tensors = [row.source for row in self.tensors]
         try:
-            if tensors and not self.check_tensors(*[values[source] for source in tensors]):
+            if self.tensors and not self.check_tensors(*[values[row.source] for row in self.tensors]):
                 return TENSORS_DIFFER
-            inputs = [values[source] for source in self.inputs]
+            return [values[source] for source in self.inputs]
         except Exception:
             return TENSORS_DIFFER
-        watcher.checked_tensors = frozenset(id(values[source]) for source in tensors)
-        watcher.check_tensors(self.check_tensors, tensors)
-        quick = watcher.finish(watcher.pack(self.inputs))
-        self._watched, self._anchored = watcher.watched(), [source for source, _ in watcher.anchors]
-        quick.__globals__["fall_back"] = weakref.WeakMethod(self._fall_back)
-        self.fetch = quick
+
+    def _check_unwatched(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = (self._full or self._walk)(fn, args, kwargs)
+        if type(result) is list and self._writing_lock.acquire(blocking=False):
+            try:
+                self._calls_until_watching -= 1
+                self._write_some(fn, args, kwargs)
+            finally:
+                self._writing_lock.release()
+        return result
+
+    def _write_some(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._writing is None:
+            if self._calls_until_watching <= 0:
+                self._begin_watch()
+            elif self._full is None and self._patience > _LEAST_PATIENCE_TO_COMPILE:
+                self._writing = self._steps_of(GuardWriter())
+        writing, watcher = self._writing, self._watcher
+        if writing is None:
+            return
+        end = time.perf_counter() + self.seconds_to_write
+        try:
+            with watcher.during(fn, args, kwargs) if watcher else contextlib.nullcontext():
+                while time.perf_counter() < end:
+                    next(writing)
+        except StopIteration as done:
+            if self._writing is writing:
+                self._writing = self._watcher = None
+                if watcher is None:
+                    self._full = done.value
+                else:
+                    done.value.__globals__["fall_back"] = weakref.WeakMethod(self._fall_back)
+                    self.fetch = done.value
+        except BaseException as error:
+            self._learn_and_stop()
+            if not isinstance(error, Exception):  # Any other comes from state that has changed meanwhile.
+                raise
+
+    def _steps_of(self, writer: GuardWriter) -> Steps[Fetch]:
+        return writer.write(self.rows, self.check_tensors, [row.source for row in self.tensors], self.inputs)
+
+    def _begin_watch(self) -> None:
+        forget = weakref.WeakMethod(self._stop_watching)
+        watcher = self._watcher = Watcher(self._volatile, lambda _: (method := forget()) and method())
+        self._writing, self._watched, self._anchored = self._steps_of(watcher), watcher.dicts, watcher.anchors
         _watching.add(self)
-        return inputs
 
     def _stop_watching(self) -> None:
         """This also lets go of every object that was watched."""
-        self.fetch, self._watched = self._check_fully, []
+        self.fetch, self._watched, self._watcher, self._writing = self._check_unwatched, {}, None, None
         self._patience = self._calls_until_watching = min(2 * self._patience, _MOST_PATIENCE)
+
+    def _changed(self) -> list[Source]:
+        watched = list(self._watched.values())
+        return [source for mapping, version, source in watched if dict_version(mapping) != version]
 
     def release_if_stale(self) -> None:
         """A watch may be all that still holds a module or a buffer which the program has replaced."""
-        if any(dict_version(mapping) != version for mapping, version, _ in self._watched):
+        if self._changed():
             self._stop_watching()
 
-    def _check_fully(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._full is None:
-            writer = GuardWriter()
-            writer.check(self.rows)
-            writer.check_tensors(self.check_tensors, [row.source for row in self.tensors])
-            self._full = writer.finish(writer.pack(self.inputs))
-        result = self._full(fn, args, kwargs)
-        if type(result) is list:
-            self._calls_until_watching -= 1
-            if self._calls_until_watching <= 0:
-                self.fetch = self._check_and_watch
-        return result
+    def _learn_and_stop(self) -> None:
+        """Watch again later, ever less readily, and not what keeps changing."""
+        self._volatile.update(self._changed() or (list(self._anchored) if self._patience > 2 else ()))
+        self._stop_watching()
 
     def _fall_back(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A watch has failed. Watch again later, ever less readily, and not what keeps changing."""
-        changed = [source for mapping, version, source in self._watched if dict_version(mapping) != version]
-        self._volatile.update(changed or (self._anchored if self._patience > 2 else ()))
-        self._stop_watching()
-        return self._check_fully(fn, args, kwargs)
+        self._learn_and_stop()
+        return self._check_unwatched(fn, args, kwargs)
 
     def explain(
         self, failed: int, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -1,10 +1,12 @@
 """The eager backend.
 
-A graph is interpreted the first time, and compiled to straight-line Python if run again.
+A graph is interpreted the first time, and compiled to straight-line Python if run again. A long one is
+compiled in parts, a few in each run, so that no run costs much more than the others.
 """
 
 from __future__ import annotations
 
+import functools
 import keyword
 import traceback
 from collections.abc import Callable
@@ -13,6 +15,8 @@ from typing import Any
 from ..ir.graph import COND, WHILE_LOOP, Graph, Node, map_nodes
 from .codegen import Writer
 
+_RUNS_TO_COMPILE = 12
+Step = tuple[Node, list[Node]]
 _NODES, _NAMES = "__treetrace_nodes__", "__treetrace_names__"
 
 
@@ -23,12 +27,14 @@ class Executable:
     """
 
     interpreted_runs = 1  # Compiling costs more than one run saves.
+    most_nodes = 250  # In one function.
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.take: Callable[[list[Any]], Any] = self._interpret
         self._subgraphs: dict[Graph, Executable] = {}
         self._runs = 0
+        self._parts: tuple[Callable[[dict[Node, Any]], None], ...] = ()
 
     def __call__(self, *inputs: Any) -> Any:
         return self.take(list(inputs))
@@ -36,7 +42,8 @@ class Executable:
     def _subgraph(self, graph: Graph) -> Executable:
         return self._subgraphs.get(graph) or self._subgraphs.setdefault(graph, Executable(graph))
 
-    def _schedule(self) -> tuple[list[tuple[Node, list[Node]]], list[Node]]:
+    @functools.cached_property
+    def _schedule(self) -> tuple[list[Step], list[Node]]:
         """Each node with the values that are last used there, and the parameters that are never used."""
         used = {output for output in self.graph.outputs if type(output) is Node}
         steps = []
@@ -50,12 +57,14 @@ class Executable:
         return steps[::-1], [node for node in self.graph.parameters if node not in used]
 
     def _interpret(self, inputs: list[Any]) -> Any:
+        steps, unused = self._schedule
         if self._runs >= self.interpreted_runs:
-            self.take = self._compile()
-            return self.take(inputs)
+            if len(steps) <= self.most_nodes:
+                self.take = self._compile(steps, is_whole=True)
+                return self.take(inputs)
+            self._compile_more(steps)
         self._runs += 1
         values: dict[Any, Any] = dict(zip(self.graph.parameters, inputs))
-        steps, unused = self._schedule()
         inputs.clear()
         for node in unused:
             del values[node]
@@ -63,7 +72,9 @@ class Executable:
         def fetch(arg: Any) -> Any:
             return values[arg] if type(arg) is Node else self._subgraph(arg)
 
-        for node, dying in steps:
+        for part in (parts := self._parts):
+            part(values)
+        for node, dying in steps[len(parts) * self.most_nodes :]:
             if run := _taker(node):
                 args = [list(arg) if type(arg) is tuple else arg for arg in map_nodes(node.args, fetch)]
                 for operand in dying:
@@ -76,9 +87,18 @@ class Executable:
         results = map_nodes(tuple(self.graph.outputs), fetch)
         return results[0] if self.graph.single_output else results
 
-    def _compile(self) -> Callable[..., Any]:
-        writer, (steps, unused), parameters = Writer(), self._schedule(), self.graph.parameters
-        names = {node: f"v{index}" for index, node in enumerate([*parameters, *self.graph.nodes])}
+    def _compile_more(self, steps: list[Step]) -> None:
+        parts, size = self._parts, self.most_nodes
+        starts = range(len(parts) * size, len(steps), size)[: 1 + len(steps) // size // _RUNS_TO_COMPILE]
+        if starts:
+            self._parts = *parts, *[self._compile(steps[start : start + size], False) for start in starts]
+
+    def _compile(self, steps: list[Step], is_whole: bool) -> Callable[..., Any]:
+        """A part takes its values from a dict, and leaves there those that later parts need."""
+        writer, made = Writer(), {node: None for node, _ in steps}
+        needed = dict.fromkeys(part for node in made for part in node.inputs if part not in made)
+        given, dead = self.graph.parameters if is_whole else list(needed), {x for _, xs in steps for x in xs}
+        names = {node: f"v{index}" for index, node in enumerate([*given, *made])}
 
         def spell(arg: Any) -> str:
             kind = type(arg)
@@ -98,7 +118,14 @@ class Executable:
         def drop(nodes: list[Node]) -> str:
             return f"; del {', '.join([names[node] for node in nodes])}" if nodes else ""
 
-        writer.lines.append(f"{spell(parameters)} = inputs; inputs.clear(){drop(unused)}")
+        if is_whole:
+            writer.lines.append(f"{spell(given)} = inputs; inputs.clear(){drop(self._schedule[1])}")
+        else:
+            ending, staying = ([node for node in given if (node in dead) is ends] for ends in (True, False))
+            writer.lines.append(
+                f"{spell(ending)} = map(held.pop, {writer.literal(ending)}); "
+                f"{spell(staying)} = map(held.get, {writer.literal(staying)})"
+            )
         for node, dying in steps:
             if run := _taker(node):
                 args = spell([list(arg) if type(arg) is tuple else arg for arg in node.args])
@@ -116,11 +143,15 @@ class Executable:
                 ]
                 line = f"{names[node]} = {callee}({', '.join(parts)}){drop(dying)}"
             writer.lines.append(line)
-        outputs = self.graph.outputs
-        writer.lines.append(f"return {spell(outputs[0] if self.graph.single_output else tuple(outputs))}")
+        outputs, left = self.graph.outputs, [node for node in made if node not in dead]
+        writer.lines.append(
+            f"return {spell(outputs[0] if self.graph.single_output else tuple(outputs))}"
+            if is_whole
+            else f"held.update(zip({writer.literal(left)}, {spell(left)}))"
+        )
         writer.namespace[_NODES] = [None, *[node for node, _ in steps]]
         writer.namespace[_NAMES] = names
-        return writer.compile("graph", "inputs")
+        return writer.compile("graph", "inputs" if is_whole else "held")
 
 
 def _taker(node: Node) -> Callable[..., Any] | None:

@@ -1,34 +1,46 @@
-"""Guards as one flat function that walks each path once, and returns the call's inputs if all hold."""
+"""Guards as flat code that walks each path once, and returns the call's inputs if all hold.
+
+Writing it costs many times what a check does, so the writers are generators, which can be paused.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
 from ...variables import Source
-from ...variables.sources import ATTRIBUTE, CALL, FORMULA, ITEM, PINNED
-from ..ir.guards import EQUALS, HAS, IS, KEYS, LACKS, LENGTH, NAMES, NONE_OF, Row, bits
+from ...variables.sources import ATTRIBUTE, CALL, FORMULA, PINNED
+from ..ir.guards import EQUALS, HAS, IS, KEYS, LACKS, LENGTH, NAMES, Row, bits
 from .codegen import Writer
 
 TENSORS_DIFFER = -1
 # It gives a list of the inputs, or the number of the row that fails.
 Fetch = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+_ROWS_IN_A_STEP = 64
+T = TypeVar("T")
+Steps: TypeAlias = Generator[None, None, T]
 _BY_EQUALITY = EQUALS, HAS, LACKS, LENGTH, KEYS, NAMES
 
 
 class GuardWriter(Writer):
+    most_lines = 200  # In one function. A longer check has several, which hand their values on in a list.
+
     def __init__(self) -> None:
         super().__init__(bits=bits, math=math, torch=torch)
         self.locals: dict[Source, str] = {}
-        self._conditions: set[str] = set()
         self.row_of_line: list[int] = []
+        self._conditions: set[str] = set()
         self._expressions: dict[str, str] = {}
+        self._parts: list[Callable[..., Any]] = []
+        self._handed_on = 0
+        self._named: list[Source] = []  # Those that this function has read.
 
     def value(self, source: Source) -> str:
-        """The name of a local that holds the value at `source`, which is read here if it has not been."""
+        """An expression that holds the value at `source`, which is read here if it has not been."""
         pending = [source]
         while pending:
             step = pending[-1]
@@ -38,16 +50,18 @@ class GuardWriter(Writer):
             if missing:
                 pending += missing
             elif pending.pop() not in self.locals:
-                self.locals[step] = self._read(self._expression(step))
+                self._read(step, self._expression(step))
         return self.locals[source]
 
-    def _read(self, expression: str) -> str:
+    def _read(self, source: Source, expression: str) -> None:
         if expression.isidentifier():
-            return expression
+            self.locals[source] = expression
+            return
         if expression not in self._expressions:
-            name = self._expressions[expression] = f"v{len(self._expressions)}"
+            name = self._expressions[expression] = f"v{self._handed_on + len(self._expressions)}"
             self.lines.append(f" {name} = {expression}")
-        return self._expressions[expression]
+        self.locals[source] = self._expressions[expression]
+        self._named.append(source)
 
     def operand(self, part: Any) -> str:
         return self.value(part) if type(part) is Source else self.equal(part)
@@ -75,76 +89,102 @@ class GuardWriter(Writer):
             against = self.literal(expected)
         return test.fails.format(self.value(source), against)
 
-    def check(self, rows: Sequence[Row], numbers: Sequence[int] | None = None) -> None:
-        written = self._conditions
-        for number, row in zip(numbers or range(len(rows)), rows):
-            if not is_trivial(row):
-                condition = self.failure(row)
-                if condition not in written:
-                    written.add(condition)
-                    self.lines.append(f" if {condition}: return {number}")
-                self.row_of_line += [number] * (len(self.lines) - len(self.row_of_line))
-
-    def check_tensors(self, check: Any, tensors: Sequence[Source]) -> None:
+    def write(
+        self, rows: Sequence[Row], check_tensors: Any, tensors: Sequence[Source], inputs: Sequence[Source]
+    ) -> Steps[Fetch]:
+        for number, row in enumerate(rows):
+            if self.needs(row):
+                yield from self._check(number, row)
+            if not number % _ROWS_IN_A_STEP or len(self.lines) >= self.most_lines:
+                yield from self._pause()
         if tensors:
-            self.lines.append(
-                f" if not {self.literal(check)}({self.pack(tensors)[1:-1]}): return {TENSORS_DIFFER}"
+            packed = yield from self._pack(tensors)
+            self.lines.append(f" if not {self.literal(check_tensors)}({packed}): return {TENSORS_DIFFER}")
+        packed = yield from self._pack(inputs)  # This may begin a new function, with new `lines`.
+        self.lines.append(f" return [{packed}]")
+        opening = yield from self.opening(tensors)
+        if self._parts:
+            opening += " v = []", f" for part in {self.literal(self._parts)}:"
+            opening.append("  if (ended := part(fn, args, kwargs, v)) is not None: return ended")
+        self.lines[:0], self.row_of_line[:0] = opening, [0] * len(opening)
+        return self._function("fn, args, kwargs")
+
+    def needs(self, row: Row) -> bool:
+        return not is_trivial(row)
+
+    def opening(self, tensors: Sequence[Source]) -> Steps[list[str]]:
+        """Lines that come before all others."""
+        yield
+        return []
+
+    def constant(self, source: Source) -> list[Any]:
+        """The value at `source` in a list, if it is the same object in every call. Otherwise an empty one."""
+        return []
+
+    def _check(self, number: int, row: Row) -> Steps[None]:
+        source = row[0]
+        if (
+            source.form is CALL
+            and len(operands := source.operands()) == len(source.key) - 1 > self.most_lines
+        ):
+            self._read(source, f"{self.literal(source.key[0])}({(yield from self._pack(operands))})")
+        condition = self.failure(row)
+        if condition not in self._conditions:
+            self._conditions.add(condition)
+            self.lines.append(f" if {condition}: return {number}")
+        self.row_of_line += [number] * (len(self.lines) - len(self.row_of_line))
+
+    def _pack(self, wanted: Sequence[Source]) -> Steps[str]:
+        """The values as arguments of a call, or items of a list."""
+        parts: list[Source | list[Any]] = []
+        for count, source in enumerate(wanted):
+            if not (known := self.constant(source)):
+                self.value(source)
+                parts.append(source)
+            elif parts and isinstance(parts[-1], list):
+                parts[-1] += known
+            else:
+                parts.append(known)
+            if not count % _ROWS_IN_A_STEP or len(self.lines) >= self.most_lines:
+                yield from self._pause()
+        if len(parts) <= self.most_lines:
+            return ", ".join(f"*{self.literal(x)}" if isinstance(x, list) else self.locals[x] for x in parts)
+        for part in parts:
+            if not isinstance(part, list) and not self.locals[part].startswith("v"):
+                self._read(part, f"({self.locals[part]})")
+        self._end_function()
+        constants, places = list[Any](), list[int]()
+        for part in parts:
+            first = self._handed_on + len(constants)
+            places += (
+                range(first, first + len(part)) if isinstance(part, list) else [int(self.locals[part][2:-1])]
             )
+            constants += part if isinstance(part, list) else ()
+        pick = self.literal(operator.itemgetter(*places))
+        return f"*{pick}(v[:{self._handed_on}] + {self.literal(constants)})"
 
-    def pack(self, sources: Sequence[Source]) -> str:
-        return f"[{', '.join([self.value(source) for source in sources])}]"
+    def _pause(self) -> Steps[None]:
+        if len(self.lines) >= self.most_lines:
+            self._end_function()
+        yield
 
-    def finish(self, result: str) -> Fetch:
+    def _end_function(self) -> None:
+        self.lines.append(f" v += [{', '.join(self._expressions.values())}]")
+        self._parts.append(self._function("fn, args, kwargs, v"))
+        for source in set(self._named):
+            self.locals[source] = f"v[{self.locals[source][1:]}]"
+        self._handed_on += len(self._expressions)
+        self.lines, self.row_of_line, self._named, self._expressions, self._conditions = [], [], [], {}, set()
+
+    def _function(self, parameters: str) -> Callable[..., Any]:
         # A path that no longer exists is a failed guard like any other.
         rows = self.literal(
-            [*self.row_of_line, *[TENSORS_DIFFER] * (len(self.lines) + 1 - len(self.row_of_line))]
+            [*self.row_of_line, *[TENSORS_DIFFER] * (len(self.lines) - len(self.row_of_line))]
         )
-        self.lines = ["try:", *self.lines, f" return {result}", "except Exception as error:"]
+        self.lines = ["try:", *self.lines, "except Exception as error:"]
         self.lines.append(f" return {rows}[error.__traceback__.tb_lineno - 3]")
-        return self.compile("guards", "fn, args, kwargs")
+        return self.compile("guards", parameters)
 
 
 def is_trivial(row: Row) -> bool:
     return row[1] is IS and row[0].form is PINNED and type(row[2]) is not Source
-
-
-class Evaluation(dict[Source, Any]):
-    """The value of each Source in one call, found on demand."""
-
-    _compiled: dict[str, Callable[..., Any]] = {}
-
-    def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.roots = {"fn": fn, "args": args, "kwargs": kwargs}
-
-    def run(self, code: str, *values: Any) -> Any:
-        function = self._compiled.get(code)
-        if function is None:
-            if len(self._compiled) > 1000:
-                self._compiled.clear()
-            body = code.format(*[f"_[{index}]" for index in range(len(values))])
-            function = self._compiled[code] = eval(f"lambda *_: {body}", GuardWriter().namespace)
-        return function(*values)
-
-    def fails(self, row: Row) -> Any:
-        source, test, expected = row
-        if test is NONE_OF:
-            expected = [self[part] for part in expected]
-        return self.run(test.fails, self[source], self[expected] if type(expected) is Source else expected)
-
-    def __missing__(self, source: Source) -> Any:
-        form, key = source.form, source.key
-        if form is CALL or form is FORMULA:
-            parts = [self[part] if type(part) is Source else part for part in key[1:]]
-            value = key[0](*parts) if form is CALL else self.run(key[0], *parts)
-        elif form is ITEM and type(key) is not Source:
-            value = self[source.base][key]  # type: ignore[index]
-        elif form.code in self.roots:
-            value = self.roots[form.code]
-        elif form is ATTRIBUTE:
-            value = getattr(self[source.base], key)  # type: ignore[index]
-        else:
-            value = self.run(
-                form.code, source.base and self[source.base], self[key] if type(key) is Source else key
-            )
-        self[source] = value
-        return value

@@ -40,8 +40,8 @@ class Snapshot:
     def note_version(self, mapping: dict[Any, Any], version: int) -> bool:
         return issubclass(type(mapping), dict) and self._note(mapping, _VERSION, version)
 
-    def note_type(self, obj: Any) -> bool:
-        return self._note(obj, _TYPE, id(type(obj)), type(obj))
+    def note_type(self, obj: Any, cls: type) -> bool:
+        return self._note(obj, _TYPE, id(cls), cls)
 
     def note_empty(self, container: Any) -> bool:
         return type(container) in (dict, OrderedDict) and self._note(container, _LENGTH, 0)

@@ -7,12 +7,13 @@ the full check, so a watch can only save time.
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import sys
 import types
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -21,7 +22,8 @@ from ...variables import Source, sources
 from .. import _torch
 from ..ir import guards
 from ..ir.guards import Row
-from .guard_code import Evaluation, Fetch, GuardWriter
+from .evaluation import Evaluation
+from .guard_code import GuardWriter, Steps, is_trivial
 from .snapshots import Snapshot
 
 dict_version = _torch.dict_version
@@ -41,6 +43,7 @@ _OF_THE_CONTENTS = (
     guards.NOT_EMPTY,
     guards.LENGTH,
 )
+_NOTES_IN_A_STEP = 500
 _STATE_TABLES = "_parameters", "_buffers"
 _NEVER_REASSIGNED = "__self__", "__func__", "__globals__"
 _OF_CODE = "__mro__", "__globals__"  # They live as long as the class or the function.
@@ -77,20 +80,35 @@ def _is_loose_data(source: Source, value: Any) -> bool:
     )
 
 
-class Watcher(GuardWriter):
-    """Checks the rows on one call, and meanwhile writes the function for the calls after it."""
+class Outdated(Exception):
+    """What a Watcher has seen in earlier calls no longer holds."""
 
-    def __init__(self, values: Evaluation, volatile: set[Source], on_release: Callable[[Any], None]) -> None:
+
+class Watcher(GuardWriter):
+    """Writes the check over several calls whose guards hold. Between them it keeps only what is settled."""
+
+    def __init__(self, volatile: set[Source], on_release: Callable[[Any], None]) -> None:
         super().__init__()
-        self.values, self.volatile, self.on_release = values, volatile, on_release
+        self.values, self.volatile, self.on_release = Evaluation(None, (), {}), volatile, on_release
         self.settled: dict[Source, bool] = {}
+        self.kept: dict[Source, Any] = {}
         self.held: set[Source] = set()  # Sources beneath which any value may be kept.
         self.dicts: dict[int, tuple[dict[Any, Any], int, Source]] = {}
         self.empty: list[Any] = []
-        self.instances: dict[int, Any] = {}
-        self.checked_tensors: frozenset[int] = frozenset()
+        self.instances: dict[int, tuple[Any, type]] = {}
         self.namespaces: list[tuple[Any, Any]] = []
-        self.anchors: list[tuple[Source, weakref.ref[Any]]] = []
+        self.anchors: dict[Source, weakref.ref[Any]] = {}
+
+    @contextlib.contextmanager
+    def during(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+        """Paths go on from the objects that were settled, since it is those that the check makes sure of."""
+        self.values = Evaluation(fn, args, kwargs)
+        self.values.update(self.kept)
+        self.values.update({source: anchor() for source, anchor in self.anchors.items()})
+        try:
+            yield
+        finally:
+            self.values = Evaluation(None, (), {})
 
     def _watch(self, source: Source) -> bool:
         mapping = self.values[source]
@@ -107,6 +125,8 @@ class Watcher(GuardWriter):
         known = self.settled.get(source)
         if known is None:
             known = self.settled[source] = self._settle(source)
+            if known and source not in self.anchors:
+                self.kept[source] = self.values[source]
         return known
 
     def _settle(self, source: Source) -> bool:
@@ -146,7 +166,7 @@ class Watcher(GuardWriter):
         if (
             source.base in self.held
             and form is not sources.CONTENTS
-            and not any(value is anchor() for _, anchor in self.anchors)
+            and not any(value is anchor() for anchor in self.anchors.values())
         ):
             self.held.add(source)
             return True
@@ -163,7 +183,7 @@ class Watcher(GuardWriter):
         if is_item and (type(self.values[base]) is tuple or self._watch(base)):
             return True
         if form is sources.INSTANCE_DICT:
-            self.namespaces.append((base, value))  # `finish` compares these in bulk.
+            self.namespaces.append((base, value))  # `opening` compares these in bulk.
             return True
         if is_item or form in (sources.ATTRIBUTE, sources.FIELD, sources.CONTENTS):
             self.lines.append(
@@ -180,7 +200,7 @@ class Watcher(GuardWriter):
         anchor = weakref.ref(value, self.on_release)
         self.settled[source] = False
         self.lines.append(f" if {self.value(source)} is not {self.literal(anchor)}(): return {CHANGED}")
-        self.anchors.append((source, anchor))
+        self.anchors[source] = anchor
         self.held.add(source)
         return True
 
@@ -194,7 +214,7 @@ class Watcher(GuardWriter):
             if self.is_settled(source) and source not in self.locals:
                 self.locals[source] = self.literal(self.values[source])
             elif source not in self.locals:
-                self.locals[source] = self._read(self._expression_for(source))
+                self._read(source, self._expression_for(source))
         return self.locals[source]
 
     def covers(self, row: Row) -> bool:
@@ -206,7 +226,7 @@ class Watcher(GuardWriter):
             if not expected.__flags__ & 1 << 8:  # Only between mutable classes can `__class__` be assigned.
                 if source in self.locals:
                     return False
-                self.instances[id(self.values[source])] = self.values[source]
+                self.instances[id(self.values[source])] = self.values[source], expected
             return True
         if test is guards.EMPTY:
             self.empty.append(self.values[source])
@@ -215,18 +235,13 @@ class Watcher(GuardWriter):
             test in _OF_THE_CONTENTS and (type(self.values[source]) is tuple or self._watch(source))
         )
 
-    def verify(self, rows: Sequence[Row]) -> int | None:
-        """The number of the first row that fails now, if any."""
-        for number, row in enumerate(rows):
-            try:
-                covered = self.covers(row) or self._covers_keys(row)
-                if self.values.fails(row):
-                    return number
-            except Exception:
-                return number
-            if not covered:
-                self.check([row], [number])
-        return None
+    def needs(self, row: Row) -> bool:
+        if is_trivial(row):
+            return False
+        is_covered = self.covers(row) or self._covers_keys(row)
+        if is_covered and self.values.first_failure([row]) is not None:
+            raise Outdated
+        return not is_covered
 
     def _covers_keys(self, row: Row) -> bool:
         """An OrderedDict can be reordered without a new version, so this is for plain dicts alone."""
@@ -239,60 +254,41 @@ class Watcher(GuardWriter):
             and self._watch(source.base)
         )
 
-    def pack(self, wanted: Sequence[Source]) -> str:
-        parts: list[Any] = []
-        for source in wanted:
-            if not self.is_settled(source) or any(source is anchored for anchored, _ in self.anchors):
-                parts.append(self.value(source))
-            elif parts and type(parts[-1]) is list:
-                parts[-1].append(self.values[source])
-            else:
-                parts.append([self.values[source]])
-        return f"[{', '.join(part if type(part) is str else '*' + self.literal(part) for part in parts)}]"
+    def constant(self, source: Source) -> list[Any]:
+        return [self.values[source]] if self.is_settled(source) and source not in self.anchors else []
 
-    def finish(self, result: str) -> Fetch:
-        anchored = {source for source, _ in self.anchors}
+    def opening(self, tensors: Sequence[Source]) -> Steps[list[str]]:
+        for source in tensors:  # The check of a tensor's metadata covers its type.
+            self.instances.pop(id(self.kept.get(source)), None)
         tests = [
-            f"{self.value(base)}.__dict__ is not {self.literal(value)}"
+            f"{self.literal(self.anchors[base])}().__dict__ is not {self.literal(value)}"
             for base, value in self.namespaces
-            if base in anchored
+            if base in self.anchors
         ]
-        self.lines += [f" if {test}: return {CHANGED}" for test in tests]
-        owners = [(self.values[base], value) for base, value in self.namespaces if base not in anchored]
-        # The check of a tensor's metadata covers its type.
-        instances = [value for key, value in self.instances.items() if key not in self.checked_tensors]
-        snapshot = Snapshot(len(self.dicts) + len(instances) + len(self.empty) + len(owners))
-        dicts = [
-            (mapping, version)
-            for mapping, version, _ in self.dicts.values()
-            if not snapshot.note_version(mapping, version)
-        ]
-        instances = [value for value in instances if not snapshot.note_type(value)]
-        empty = [container for container in self.empty if not snapshot.note_empty(container)]
-        owners = [pair for pair in owners if not snapshot.note_namespace(*pair)]
-        tests = [f"{self.literal(snapshot.differs)}()"] if snapshot.seal() else []
-        bulk = [
-            (dict_version, [mapping for mapping, _ in dicts], [version for _, version in dicts]),
-            (type, instances, list(map(type, instances))),
-        ]
-        tests += [
-            f"[*map({self.literal(function)}, {self.literal(objects)})] != {self.literal(wanted)}"
-            for function, objects, wanted in bulk
-            if objects
-        ]
+        owners = [(self.kept[base], value) for base, value in self.namespaces if base not in self.anchors]
+        snapshot = Snapshot(len(self.dicts) + len(self.instances) + len(self.empty) + len(owners))
+        dicts = yield from _left_by(snapshot.note_version, [row[:2] for row in self.dicts.values()])
+        instances = yield from _left_by(snapshot.note_type, list(self.instances.values()))
+        empty = yield from _left_by(snapshot.note_empty, [(container,) for container in self.empty])
+        owners = yield from _left_by(snapshot.note_namespace, owners)
+        tests += [f"{self.literal(snapshot.differs)}()"] if snapshot.seal() else []
+        for function, pairs in (dict_version, dicts), (type, instances):
+            if pairs:
+                objects, wanted = (self.literal(list(column)) for column in zip(*pairs))
+                tests.append(f"[*map({self.literal(function)}, {objects})] != {wanted}")
         if empty:
-            tests.append(f"any({self.literal(empty)})")
+            tests.append(f"any({self.literal([container for (container,) in empty])})")
         if owners:
             getter, same = self.literal(operator.attrgetter("__dict__")), self.literal(operator.is_)
-            tests.append(
-                f"not all(map({same}, map({getter}, "
-                f"{self.literal([owner for owner, _ in owners])}), "
-                f"{self.literal([value for _, value in owners])}))"
-            )
-        if tests:
-            self.lines.insert(0, f" if {' or '.join(tests)}: return {CHANGED}")
-            self.row_of_line.insert(0, 0)
-        return super().finish(result)
+            objects, wanted = (self.literal(list(column)) for column in zip(*owners))
+            tests.append(f"not all(map({same}, map({getter}, {objects}), {wanted}))")
+        return [f" if {' or '.join(tests)}: return {CHANGED}"] if tests else []
 
-    def watched(self) -> list[tuple[dict[Any, Any], int, Source]]:
-        return list(self.dicts.values())
+
+def _left_by(note: Callable[..., bool], checks: list[Any]) -> Steps[list[Any]]:
+    """The checks that a snapshot does not take over."""
+    left = []
+    for start in range(0, len(checks), _NOTES_IN_A_STEP):
+        left += [check for check in checks[start : start + _NOTES_IN_A_STEP] if not note(*check)]
+        yield
+    return left
