@@ -8,6 +8,13 @@ import statistics
 from pathlib import Path
 
 KINDS = {
+    "inference cold": "Inductor: first call with an empty cache",
+    "inference restart": "Inductor: first call after a restart",
+    "inference step": "Inductor: a later call",
+    "training cold": "Inductor, forward and backward: first call with an empty cache",
+    "training restart": "Inductor, forward and backward: first call after a restart",
+    "training step": "Inductor, forward and backward: a later call",
+    "wide": "Inductor: GPT-2 small at full width",
     "capture": "First call, against Dynamo",
     "dynamic": "First call with dynamic=True, against Dynamo",
     "export": "Export, against non-strict torch.export",
@@ -16,6 +23,7 @@ KINDS = {
     "breaks": "compile with ten breaks, against torch.compile",
     "program": "First call of small programs, against Dynamo",
 }
+CHARTED = "inference cold", "training cold", "inference restart", "capture", "dynamic", "export"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +87,7 @@ def markdown(run: Run) -> str:
     for kind, rows in run.by_kind().items():
         lines = [(row.name, duration(row.ours), duration(row.theirs), times(row.ratio)) for row in rows]
         ratios = [row.ratio for row in rows if row.name != "x + y"]
-        if kind not in ("program", "breaks") and len(ratios) > 1:
+        if kind not in ("program", "breaks", "wide") and len(ratios) > 1:
             mean = times(statistics.geometric_mean(ratios))
             lines.append(("geometric mean of the models", "", "", f"**{mean}**"))
         parts.append(_table(KINDS[kind], ["treetrace", "PyTorch", "ratio"], lines))
@@ -103,7 +111,7 @@ def markdown(run: Run) -> str:
 
 def chart(run: Run) -> str:
     """A pair of bars for each model. Each panel has a linear scale of its own, from zero."""
-    panels = {kind: rows for kind, rows in run.by_kind().items() if kind not in ("whole", "program")}
+    panels = {kind: rows for kind, rows in run.by_kind().items() if kind in CHARTED}
     ours, theirs, width, longest = "#1f6feb", "#afb8c1", 450, 230
     height = 44 + 32 * max(map(len, panels.values()), default=0)
     shapes = []

@@ -19,8 +19,16 @@ def saved_runs(storage: Path) -> list[Path]:
     return sorted(storage.glob("*/*_speed.json"), key=lambda path: path.stat().st_mtime)
 
 
-def measure(only: str, storage: Path) -> results.Run:
-    command = [sys.executable, "-m", "pytest", "-q", "bench", "-k", only, "--benchmark-quiet"]
+def newest_of_each(storage: Path) -> results.Run:
+    """Each case from the newest saved run that has both of its sides."""
+    runs = [results.load(path) for path in saved_runs(storage)]
+    rows = {(row.kind, row.name): row for run in runs for row in run.rows}
+    return results.Run(list(rows.values()), runs[-1].machine)
+
+
+def measure(only: str, inductor: bool, storage: Path) -> results.Run:
+    cases = "bench/test_compiled.py" if inductor else "bench/test_speed.py"
+    command = [sys.executable, "-m", "pytest", "-q", cases, "-k", only, "--benchmark-quiet"]
     command += [f"--benchmark-storage={storage}", "--benchmark-save=speed"]
     if subprocess.run(command, cwd=ROOT, stdout=sys.stderr).returncode:
         sys.exit("A benchmark failed, or none matched. After a plain run, --saved shows those that passed.")
@@ -35,15 +43,13 @@ def regressions(run: results.Run, baseline: dict[tuple[str, str], float], tolera
     ]
 
 
-def compare(only: str, tolerance: float) -> int:
+def compare(only: str, inductor: bool, tolerance: float) -> int:
     """Each case is held to the newest saved run that has it. This run is not saved, so a failure stays."""
-    baseline = {
-        (row.kind, row.name): row.ratio for path in saved_runs(STORAGE) for row in results.load(path).rows
-    }
-    if not baseline:
+    if not saved_runs(STORAGE):
         sys.exit("There is no saved run to compare with. Run `python -m bench.run` first.")
+    baseline = {(row.kind, row.name): row.ratio for row in newest_of_each(STORAGE).rows}
     with tempfile.TemporaryDirectory() as scratch:
-        run = measure(only, Path(scratch))
+        run = measure(only, inductor, Path(scratch))
     print(results.markdown(run), end="\n\n")
     compared = sum((row.kind, row.name) in baseline for row in run.rows)
     worse = regressions(run, baseline, tolerance)
@@ -52,6 +58,8 @@ def compare(only: str, tolerance: float) -> int:
 
 
 def publish(run: results.Run) -> None:
+    if missing := [kind for kind in results.KINDS if kind not in run.by_kind()]:
+        sys.exit(f"No saved run has the cases {missing}. Measure both with and without --inductor.")
     before, _, rest = PAGE.read_text(encoding="utf-8").partition(BEGIN)
     _, found, after = rest.partition(END)
     if not found:
@@ -66,7 +74,8 @@ def publish(run: results.Run) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.run", description=__doc__)
     parser.add_argument("-k", default="", help="only the cases that match this pytest expression")
-    parser.add_argument("--saved", action="store_true", help="use the newest saved run; measure nothing")
+    parser.add_argument("--inductor", action="store_true", help="the cases that compile; they are slow")
+    parser.add_argument("--saved", action="store_true", help="use the saved runs; measure nothing")
     parser.add_argument("--publish", action="store_true", help="rewrite docs/performance.md and its chart")
     parser.add_argument("--compare", action="store_true", help="fail if a ratio fell since it was saved")
     parser.add_argument("--tolerance", type=float, default=0.25, help="the fall allowed (default: 0.25)")
@@ -76,13 +85,13 @@ def main() -> int:
     if args.k and (args.publish or args.saved):
         parser.error("-k goes with neither --publish nor --saved")
     if args.compare:
-        return compare(args.k, args.tolerance)
+        return compare(args.k, args.inductor, args.tolerance)
     if args.saved and not saved_runs(STORAGE):
         sys.exit("There is no saved run.")
-    run = results.load(saved_runs(STORAGE)[-1]) if args.saved else measure(args.k, STORAGE)
+    run = newest_of_each(STORAGE) if args.saved else measure(args.k, args.inductor, STORAGE)
     print(results.markdown(run))
     if args.publish:
-        publish(run)
+        publish(newest_of_each(STORAGE))
     return 0
 
 

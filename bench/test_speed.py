@@ -1,7 +1,6 @@
 """Times each case for treetrace and for PyTorch. `python -m bench.run` pairs the two into a table.
 
-This process never traces anything. Each side of a case is timed in a fork of it, and the seconds are
-handed to pytest-benchmark through a clock of our own.
+This process never traces anything. Each side of a case is timed in a fork of it.
 """
 
 import gc
@@ -18,6 +17,7 @@ import treetrace
 
 from . import workloads
 from .forking import forked
+from .reporting import both_sides, by_reported_time, report
 from .workloads import MODELS, Workload
 
 ROUNDS = {"treetrace": 2, "pytorch": 1}
@@ -33,26 +33,7 @@ PROGRAMS = {
 Start = Callable[[str, Workload], Callable[[], Any]]
 
 
-class ReportedTime:
-    """A clock that moves only by what a forked process has measured."""
-
-    now = 0.0
-
-    def read(self) -> float:
-        return self.now
-
-    def record(self, benchmark: Any, rounds: list[float]) -> None:
-        left = iter(rounds)
-
-        def advance() -> None:
-            self.now += next(left)
-
-        benchmark.pedantic(advance, rounds=len(rounds))
-
-
-clock = ReportedTime()
-pytestmark = pytest.mark.benchmark(timer=clock.read)
-both_sides = pytest.mark.parametrize("side", ROUNDS)
+pytestmark = by_reported_time
 torch.set_num_threads(1)
 
 
@@ -112,7 +93,7 @@ def first_calls(side: str, start: Start, work: Workload) -> list[float]:
 
 def later_calls(job: Callable[[], Any], work: Workload) -> list[float]:
     def all_rounds() -> list[float]:
-        for _ in range(3):
+        for _ in range(40):
             result = job()
         check(work, result)
         timer = timeit.Timer(job, timer=time.process_time)
@@ -122,12 +103,6 @@ def later_calls(job: Callable[[], Any], work: Workload) -> list[float]:
         return [seconds / number for seconds in timer.repeat(7, number)]
 
     return forked(all_rounds)
-
-
-def report(benchmark: Any, kind: str, name: str, side: str, rounds: list[float]) -> None:
-    benchmark.group = f"{kind} {name}"
-    benchmark.extra_info.update(kind=kind, name=name, side=side)
-    clock.record(benchmark, rounds)
 
 
 @both_sides

@@ -8,6 +8,7 @@ from typing import Any
 
 import models
 import torch
+import transformers
 from torch.utils import _pytree
 from treetrace import pytree
 
@@ -26,6 +27,13 @@ class Workload:
 def model(name: str) -> Workload:
     module, inputs = models.build(MODELS[name], full_depth=True)
     return Workload(module, inputs(2))
+
+
+@functools.cache
+def gpt2_small() -> Workload:
+    torch.manual_seed(0)
+    module = transformers.GPT2Model(transformers.GPT2Config(use_cache=False)).eval()
+    return Workload(module, {"input_ids": torch.randint(50_000, (1, 128))})
 
 
 def unrelated_module() -> Workload:

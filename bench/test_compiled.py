@@ -1,0 +1,88 @@
+"""Times what a user of Inductor waits for, with `treetrace.compile` and with `torch.compile`."""
+
+import functools
+import os
+import shutil
+import tempfile
+import time
+import timeit
+from pathlib import Path
+
+import pytest
+import torch
+import torch._inductor.config
+import treetrace
+
+from . import workloads
+from .forking import forked
+from .reporting import both_sides, by_reported_time, report
+from .workloads import MODELS, Workload
+
+COMPILERS = {"treetrace": treetrace.compile, "pytorch": torch.compile}
+
+pytestmark = by_reported_time
+torch.set_num_threads(1)
+torch._inductor.config.compile_threads = 1
+
+
+def seconds_with_children() -> float:
+    return sum(os.times()[:4])
+
+
+def step(run, work: Workload, trains: bool) -> list[torch.Tensor]:
+    with torch.set_grad_enabled(trains):
+        result = run(**work.inputs)[0]
+    if not trains:
+        return [result]
+    work.fn.zero_grad()
+    result.square().mean().backward()
+    return [result, *[weight.grad for weight in work.fn.parameters() if weight.grad is not None]]
+
+
+def warm_up(side: str, cache: Path | str) -> None:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
+    small = workloads.unrelated_module()
+    COMPILERS[side](small.fn)(**small.inputs).sum().backward()
+
+
+def first_and_later(side: str, work: Workload, trains: bool, cache: str) -> tuple[float, float]:
+    warm_up(side, cache)
+    compiled, began = COMPILERS[side](work.fn, fullgraph=True), seconds_with_children()
+    results = step(compiled, work, trains)
+    first = seconds_with_children() - began
+    for got, want in zip(results, step(work.fn, work, trains), strict=True):
+        torch.testing.assert_close(got, want, rtol=1e-2, atol=1e-2 * want.abs().max().item() + 1e-6)
+    later = timeit.repeat(lambda: step(compiled, work, trains), number=1, repeat=90, timer=time.process_time)
+    return first, min(later)
+
+
+@pytest.fixture(scope="module")
+def figures(tmp_path_factory):
+    """The cache of each case starts with Inductor's probes of the machine, and nothing of the model."""
+    probes = tmp_path_factory.mktemp("probes")
+    forked(lambda: warm_up("pytorch", probes))
+
+    @functools.cache
+    def measure(side: str, name: str, trains: bool) -> dict[str, float]:
+        work = workloads.model(name) if name in MODELS else workloads.gpt2_small()
+        with tempfile.TemporaryDirectory() as cache:
+            shutil.copytree(probes, cache, dirs_exist_ok=True)
+            job = functools.partial(first_and_later, side, work, trains, cache)
+            (cold, later), (restart, again) = (forked(job, seconds=1800) for _ in range(2))
+        return {"cold": cold, "restart": restart, "step": min(later, again)}
+
+    return measure
+
+
+@both_sides
+@pytest.mark.parametrize("figure", ["cold", "restart", "step"])
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("work", ["inference", "training"])
+def test_model(benchmark, figures, work, name, figure, side):
+    report(benchmark, f"{work} {figure}", name, side, [figures(side, name, work == "training")[figure]])
+
+
+@both_sides
+@pytest.mark.parametrize("figure", ["cold", "restart", "step"])
+def test_full_width(benchmark, figures, figure, side):
+    report(benchmark, "wide", figure, side, [figures(side, "gpt2-small", False)[figure]])
