@@ -14,14 +14,14 @@ from . import _torch
 from .capture import Capture
 from .control.subgraphs import is_dynamic
 from .errors import SideEffect, Unsupported, UnsupportedValue
-from .heap import reads
+from .heap import images, reads
 from .ir.graph import Node
 from .ir.guards import LENGTH
 from .lower.effects import effects_of
 from .lower.fx import Lowering, fake_mode, identifier, module_path
 from .lower.rebuild import Builder
 from .options import Options
-from .protocol import calls, exceptions, folding, iteration
+from .protocol import calls, exceptions, folding, iteration, texts
 from .registry import PluginSet
 from .signatures import argument_names, in_order
 from .sizes import constraints, formulas, specs
@@ -39,6 +39,9 @@ def trace_once(
     fn: Any, args: Any, kwargs: Any, spec: Any, options: Options, finish: Callable[[Traced], T]
 ) -> T:
     def checked(traced: Traced) -> T:
+        if options.standalone and traced.tracer.shapes is not None:
+            for part in filter(texts.is_derived, images.reachable([traced.result], lambda _: True)):
+                folding.scalar(traced.tracer, part)  # Text in the result fixes the sizes that it shows.
         constraints.enforce(traced.tracer, fn, args, kwargs, spec, strict=True)
         return finish(traced)
 

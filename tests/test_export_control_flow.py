@@ -240,3 +240,85 @@ def test_packed_sequences():
     assert len(traced.captures) == 1
     with pytest.raises(RuntimeError, match="greater than 0"):
         traced(calls[0][0], T([2, 0, 1]))
+
+
+def writes_what_was_passed_on(x):
+    y = x * 1
+    z = y if x.sum() > 0 else x * 3
+    y.mul_(2)
+    return z * 1
+
+
+def writes_what_was_appended(x):
+    items, item, total = [], x * 1, x.sum()
+    while total < 30:
+        items.append(item)
+        total = total * 2
+    item.add_(1)
+    return torch.stack(items)
+
+
+def writes_a_tensor_with_gaps(x):
+    y = torch.cat([x, x])[::2]
+    if x.sum() > 0:
+        y.contiguous().add_(1)
+        y.mul_(2)
+    return y * 1
+
+
+@pytest.mark.parametrize(
+    "fn", [writes_what_was_passed_on, writes_what_was_appended, writes_a_tensor_with_gaps]
+)
+def test_a_write_that_a_copy_would_hide_is_refused(fn):
+    with pytest.raises(treetrace.Unsupported):
+        treetrace.export(fn, (T([1.0, 2.0]),))
+
+
+def test_a_compiler_does_not_miss_a_write_to_what_was_passed_on():
+    fn, x = writes_what_was_passed_on, T([1.0, 2.0])
+    assert torch.equal(treetrace.compile(fn, backend="aot_eager")(x), fn(x))
+
+
+def test_what_one_side_knows_stays_there():
+    def fn(x):
+        n = len(x)
+        return (x[n - 4 :].sum() if n > 4 else x.sum()) + len(x[n - 4 :])
+
+    on_sizes(fn, rows(6, 1, 2, 3), decompose=False)
+
+
+def test_a_row_is_written_in_each_round():
+    def fn(x):
+        out = torch.zeros_like(x)
+        for row in range(len(x)):
+            out[row] = x[row] + row
+        return out
+
+    with torch.no_grad():
+        on_sizes(fn, rows(4, 1, 6))
+
+
+def test_stacking_nothing_fails():
+    def fn(n):
+        parts = []
+        while n > 0:
+            parts.append(n * 2)
+            n = n - 1
+        return torch.stack(parts)
+
+    with pytest.raises(RuntimeError, match="non-empty"):
+        check_function(fn, [(T(2),), (T(1),)], decompose=False).module()(T(0))
+
+
+def test_a_recurrent_output_keeps_its_layout():
+    layer = nn.GRU(3, 2, batch_first=True)
+
+    def fn(x):
+        output = layer(x)[0]
+        output.contiguous().add_(1)
+        return output
+
+    with torch.no_grad():
+        check_function(
+            fn, [(torch.randn(2, n, 3),) for n in (4, 3)], ({1: Dim("n", min=2)},), decompose=False
+        )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import types
 
 import pytest
 import torch
@@ -275,3 +276,102 @@ def test_arithmetic_on_sizes_and_items(fn):
     for (x,) in ROWS:
         close(traced(x), fn(x))
     assert len(traced.captures) == 1
+
+
+def test_numbers_at_the_edges():
+    shapes = None, Dim.DYNAMIC(min=1)
+    calls = [(torch.ones(1), n) for n in (3, 1, 2, 5, 6, 26)]
+    check_function(lambda x, n: x * math.ceil(n * 1e-20) + round(n / 2) + math.log(n, 2), calls, shapes)
+    with pytest.raises(RuntimeError, match="math domain error"):
+        treetrace.export(lambda x, n: x * math.log(n - 2), calls[0], dynamic_shapes=shapes).module()(
+            *calls[1]
+        )
+    with pytest.raises(treetrace.Unsupported, match="`round`"):
+        treetrace.export(lambda x, n: x * round(n, -1), calls[0], dynamic_shapes=shapes)
+
+
+@pytest.mark.parametrize("cut", [lambda x: x[len(x) - 4 :], lambda x: x[: math.ceil(x[0, 0].item())]])
+def test_a_bound_whose_sign_is_open(cut):
+    calls = [(torch.full((n, 2), n - 3.5),) for n in (6, 1, 2, 3, 4)]
+    check_function(lambda x: cut(x) * len(cut(x)), calls, ({0: Dim("n", min=1)},))
+
+
+def test_returned_text_fixes_its_size():
+    with pytest.raises(treetrace.ConstraintViolation, match="n == 6"):
+        treetrace.export(lambda x: (x + 1, f"{len(x)}"), ROWS[0], dynamic_shapes=BATCH)
+
+
+class Holder(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.register_buffer("a", torch.ones(2))
+        self.register_buffer("b", torch.zeros(2))
+        self.step, self.first, self.head, self.seen = step, self.a, self.a[:1], {}
+        self.items = self.same_items = [1]
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def keeps_the_old_buffer(self, x):
+    self.a = self.a + x
+    return self.a - self.first
+
+
+def keeps_a_view(self, x):
+    self.a = self.a + x
+    return self.a - self.head
+
+
+def joins_two_buffers(self, x):
+    result = self.a.add_(x) + self.b
+    self.b = self.a
+    return result
+
+
+def counts_entries(self, x):
+    result = x * len(self.seen)
+    self.seen["last"] = x
+    return result
+
+
+def parts_two_lists(self, x):
+    result = x + (self.items is self.same_items)
+    self.items = list(self.items)
+    return result
+
+
+@pytest.mark.parametrize(
+    "step", [keeps_the_old_buffer, keeps_a_view, joins_two_buffers, counts_entries, parts_two_lists]
+)
+def test_state_that_shows_through_another_name_is_refused(step):
+    with pytest.raises(treetrace.Unsupported, match="side effects|shares memory"):
+        treetrace.export(Holder(step), (torch.ones(2),))
+
+
+def test_buffers_that_hand_their_values_on():
+    def step(self, x):
+        self.a, self.b = self.b, self.a + x
+        return self.a * 2 + self.b
+
+    check(lambda: Holder(step), [(torch.randn(2),) for _ in range(3)])
+
+
+@dataclasses.dataclass(slots=True)
+class Base:
+    first: torch.Tensor
+
+
+@dataclasses.dataclass(slots=True)
+class Derived(Base):
+    second: torch.Tensor
+
+
+def test_inherited_slots():
+    result = treetrace.export(lambda x: Derived(x + 1, x + 2), (torch.ones(1),)).module()(torch.zeros(1))
+    assert (result.first, result.second) == (1, 2)
+
+
+def test_an_argument_that_a_program_cannot_take_is_named():
+    with pytest.raises(treetrace.Unsupported, match="`settings` is a SimpleNamespace"):
+        treetrace.export(lambda x, settings: x * settings.k, (torch.ones(1), types.SimpleNamespace(k=2)))

@@ -147,6 +147,8 @@ class Outlet:
         for variable, place in self._moved.items():
             node = variable.node = lowered(t, results[place])
             if issubclass(type(variable), TensorVariable):
+                if node.storage is not None and node.storage.may_be:  # The joined tensor's uses are its own.
+                    node = variable.node = emit(t, node.target, *node.args, value=node.value, pure=True)
                 node.storage = storage_of(variable)
             if type(variable) in (SymNumberVariable, RuntimeTextVariable):
                 variable.recipe = None

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .. import _torch
+
 _OPERATORS = "eq ne le ge lt gt neg mul add sub floordiv mod pow truediv and_ or_ lshift rshift"
 SAVED = {
     *[getattr(operator, name) for name in _OPERATORS.split()],
@@ -22,31 +24,52 @@ def _on_tensors(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
     return lambda *numbers: function(*[torch.scalar_tensor(n, dtype=torch.float64) for n in numbers]).item()
 
 
-def _to_int(name: str, from_positive: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _checked(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Where a tensor would get NaN or infinity, `math` raises."""
+
+    def checked(*numbers: torch.Tensor) -> torch.Tensor:
+        result = function(*numbers)
+        is_fine = result.isfinite() | ~torch.stack(numbers).isfinite().all()
+        _torch.assert_async(is_fine, f"math domain error or overflow in {function.__name__}")
+        return result
+
+    return checked
+
+
+def log(number: torch.Tensor, base: torch.Tensor | None = None) -> torch.Tensor:
+    return number.log() if base is None else number.log() / base.log()
+
+
+def _to_int(name: str, from_positive: Callable[[Any], Any], least: float = 0) -> Callable[[Any], Any]:
     """The algebra can follow `from_positive`, and so keeps what it knows of a size."""
     general = _on_tensors(lambda number: getattr(torch, name)(number).long())
-    return lambda number: from_positive(number) if statically_known_true(number >= 0) else general(number)
+    return lambda number: (from_positive if statically_known_true(number >= least) else general)(number)
 
 
 def _ceil(number: Any) -> Any:
+    """One less a fraction is cut to 1 only if there is no fraction, or one too small for a float to keep."""
     whole = math.trunc(number)
     return whole + 1 - math.trunc(1 - (number - whole))
 
 
 def _round(number: Any) -> Any:
     """A half goes to the even neighbour."""
-    nearest = math.trunc(number + 0.5)
-    return nearest - nearest % 2 * math.trunc(nearest - number + 0.5)
+    whole = math.trunc(number)
+    twice = 2 * (number - whole)
+    from_half, up_to_half = math.trunc(twice), math.trunc(2 - twice)
+    return whole + from_half * (1 - up_to_half * (1 - whole % 2))
 
 
 SPELLED: dict[str, Callable[..., Any]] = {
     **{
-        name: _on_tensors(getattr(torch, name))
-        for name in "exp log log2 log10 log1p sin cos tan tanh pow isnan isinf isfinite".split()
+        name: _on_tensors(_checked(getattr(torch, name)))
+        for name in "exp log2 log10 log1p sin cos tan tanh pow".split()
     },
+    **{name: _on_tensors(getattr(torch, name)) for name in ("isnan", "isinf", "isfinite")},
+    "log": _on_tensors(_checked(log)),
     "fabs": _on_tensors(torch.abs),
     "abs": lambda n: torch.sym_max(n, -n) if isinstance(n, torch.SymInt) else _on_tensors(torch.abs)(n),
     "floor": _to_int("floor", math.trunc),
-    "ceil": _to_int("ceil", _ceil),
+    "ceil": _to_int("ceil", _ceil, least=2.0**-50),
     "round": _to_int("round", _round),
 }

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -22,14 +22,14 @@ from .. import _torch
 from ..errors import UnsupportedOperation
 from ..heap.images import typed
 from ..ir import metadata, modes
-from ..ir.graph import WHILE_LOOP, Graph, Node, map_nodes
+from ..ir.graph import COND, WHILE_LOOP, Graph, Node, map_nodes
 from ..ir.metadata import TensorMeta
 from ..lower.fx import Lowering
 from ..process.quiet import quietly
 from ..runtime.executor import Executable
 from ..sizes.fakes import make_fake
 from ..sizes.shapes import Shapes
-from . import arithmetic, module_calls, recorder
+from . import arithmetic, indices, module_calls, recorder
 
 aten = torch.ops.aten
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -67,6 +67,8 @@ class AtenLowering(Lowering):
     def __init__(self, mode: Any, shapes: Shapes, root_class: type) -> None:
         super().__init__(mode)
         self.shapes = shapes
+        if shapes.env.assumptions is not None:
+            mode.cache_enabled = False  # An answer may hold only in the side that asked for it.
         self.constants: list[tuple[fx.Node, torch.Tensor]] = []
         self.root_graph: fx.Graph | None = None
         self._stacks[None] = {"L__self__": ("", self.class_label(root_class))}
@@ -155,7 +157,7 @@ class AtenLowering(Lowering):
         if target in arithmetic.SAVED or target is aten.sym_size.int:
             return self._add(result, target, args, {}, target(*map_arg(args, lambda arg: arg.meta["val"])))
         name = getattr(target, "__name__", str(target))
-        if name not in arithmetic.SPELLED:
+        if name not in arithmetic.SPELLED or (name == "round" and len(args) > 1):
             refusal = UnsupportedOperation(
                 f"An exported program cannot compute `{name}` of a number that varies.",
                 "Compute it on a tensor.",
@@ -250,6 +252,7 @@ class AtenLowering(Lowering):
             )
             if node.bodies:
                 return self._beneath_transform(node, operation, values)
+            at_run_time = at_run_time or any(map(indices.is_open, values))
             graph = (None if at_run_time else self._record(operation, values)) or self._make_fx(
                 operation, values
             )
@@ -276,7 +279,7 @@ class AtenLowering(Lowering):
     def _make_fx(self, operation: Any, values: list[Any], pre_dispatch: bool = True) -> fx.Graph:
         examples = list(map(self.fresh, values))
         with self.mode, _torch.use_lazy_graph_module(True):
-            module = make_fx(operation, pre_dispatch=pre_dispatch)(*examples)
+            module = make_fx(operation, indices.REWRITES, pre_dispatch=pre_dispatch)(*examples)
         for node in module.graph.find_nodes(op="get_attr"):
             node.meta["constant"] = getattr(module, node.target)
         return module.graph
@@ -329,16 +332,22 @@ class AtenLowering(Lowering):
         args = tuple(
             tuple(self._as_node(result, part) for part in arg) if type(arg) is tuple else arg for arg in args
         )
+        body = self._known_results if node.target in (COND, WHILE_LOOP) else lambda module: module
         examples = map_arg(
             args,
             lambda arg: (
-                getattr(root, str(arg.target)) if arg.op == "get_attr" else self.fresh(arg.meta["val"])
+                body(getattr(root, str(arg.target))) if arg.op == "get_attr" else self.fresh(arg.meta["val"])
             ),
         )
         self.shapes.assumptions.go_back_to(node.serial)
         with _refusing(node), quietly(), self.mode, node.modes.applied(), torch.no_grad():
             value = node.function(*map_aggregate(examples, lambda arg: arg))
         return self._add(result, node.target, args, kwargs, value)
+
+    def _known_results(self, body: fx.GraphModule) -> Callable[..., Any]:
+        """Stands for a body. To run that again would be slow, and without what its side knows of sizes."""
+        results = map_arg(body.graph.output_node().args[0], lambda output: self.fresh(output.meta["val"]))
+        return lambda *operands: results
 
     def _as_node(self, result: fx.Graph, value: Any) -> Any:
         if type(value) is not int:

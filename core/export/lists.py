@@ -92,6 +92,9 @@ class _Lists:
             axis %= len(meta.shape)
             rows_of = rows.number if use.target is torch.tensor else rows.data
             layout = _layout(rows_of, axis if use.target in _CONCATENATE else None, meta, axis)
+            if rows_of is rows.data and not any(type(part) is not Node and part for part in given.args):
+                counted = self._of(given, layout if layout.axis is None else Layout(rows.size))
+                _call(use, rows.require_some, counted, value=None).pure = False
             use.become(rows.joined, self._of(given, layout), axis, like=use)
             use.kwargs = None
             use.graph.nodes = [
@@ -260,7 +263,8 @@ class _Lists:
 
 
 def _memories(node: Node) -> set[object]:
-    return {node, *(node.storage.memories() if node.storage else ())}
+    outers = [_memories(outer) for outer, inner in node.graph.captured.items() if inner is node]
+    return {node, *(node.storage.memories() if node.storage else ())}.union(*outers)
 
 
 def _call(before: Node, target: Any, *args: Any, value: Any) -> Node:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from .. import _torch
 from ..capture import Capture
-from ..errors import BadShapeSpec, DataDependent
+from ..errors import BadShapeSpec, DataDependent, UnsupportedValue
 from ..ir import metadata, modes
 from ..ir.graph import Node
 from ..ir.metadata import TensorMeta
@@ -38,6 +38,7 @@ from .downstream import OWN_BACKWARDS
 from .regions import nest_regions
 
 _ORDER = InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR, InputKind.USER_INPUT
+_CONSTANTS = int, float, type(None), Iterable, torch.dtype, torch.device, torch.layout, torch.memory_format
 _NUMBER_ARGUMENTS = {
     torch.SymInt: kinds.SymIntArgument,
     torch.SymFloat: kinds.SymFloatArgument,
@@ -172,6 +173,11 @@ class _Builder:
     def _inputs(self) -> None:
         # Arguments get first choice of names, and are moved to the end later.
         for name, value, node in self.whole.arguments:
+            if node is None and not isinstance(value, _CONSTANTS):
+                raise UnsupportedValue(
+                    f"The argument `{name}` is a {type(value).__name__}, which a program cannot take.",
+                    "Register its class as a pytree node, or bind it in a function that you export.",
+                )
             made = self._placeholder(name, node.value if node else value)
             argument = _argument(made) if node else kinds.ConstantArgument(made.name, value)
             self.specs[made], self.values[node] = InputSpec(InputKind.USER_INPUT, argument, None), made  # type: ignore[index]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .. import _torch
 from .growth import taken
 
 
@@ -36,6 +37,11 @@ def chosen(test: bool, if_true: torch.Tensor, if_false: torch.Tensor) -> torch.T
     count = torch.scalar_tensor(test, dtype=torch.int64)
     lengths: Any = (count * if_true.shape[0]).item(), ((1 - count) * if_false.shape[0]).item()
     return torch.cat([taken(rows, [0], [length]) for rows, length in zip((if_true, if_false), lengths)])
+
+
+def require_some(rows: torch.Tensor) -> None:
+    has_some = torch.scalar_tensor(rows.shape[0], dtype=torch.int64) > 0
+    _torch.assert_async(has_some, "expected a non-empty list of Tensors")
 
 
 def joined(rows: torch.Tensor, axis: int) -> torch.Tensor:

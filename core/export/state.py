@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, cast
 
 import torch
@@ -22,6 +22,7 @@ from ...variables.values import ABSENT, UNREAD
 from ..heap import images, reads
 from ..heap.writes import changed_entries
 from ..ir.graph import Node
+from ..ir.guards import IS
 from ..ir.metadata import TensorMeta
 from ..protocol import calls
 from ..sizes.policy import is_in_arguments
@@ -32,7 +33,7 @@ from ..tracer import Tracer
 def settle(t: Tracer, result: Variable) -> None:
     """Take those changes off the list of effects. Any that is left is refused."""
     if t.heap.mutated:
-        _write_rebound_buffers(t)
+        _write_rebound_buffers(t, result)
         _drop_scratch(t)
         _drop_returned(t, result)
         _drop_lazy_imports(t)
@@ -69,7 +70,8 @@ def _drop_scratch(t: Tracer) -> None:
             continue
         if type(holder) is ConstDictVariable and holder.changes and holder.owner is None:
             for name, new, change in list(changed_entries(holder)):
-                is_unread = change.original is UNREAD and not change.moved
+                is_counted = name not in holder.real and (holder.complete or holder.measured)
+                is_unread = change.original is UNREAD and not change.moved and not is_counted
                 if (is_unread and not _is_table(holder)) or _is_alike(t, change.original, new):
                     del holder.changes[name]
 
@@ -94,27 +96,55 @@ def _is_alike(t: Tracer, old: Any, new: Any) -> bool:
         return False
     if old.cls is not new.cls or old.items is None or new.items is None or id(old) in t.heap.mutated:
         return False
+    if _has_another_name(t, old):
+        return False
     return len(old.items) == len(new.items) and all(_is_alike(t, *pair) for pair in zip(old.items, new.items))
 
 
-def _write_rebound_buffers(t: Tracer) -> None:
+def _has_another_name(t: Tracer, value: Variable) -> bool:
+    """Whether the program has reached this outside object by a second path."""
+    paths = [path for path, test, first in t.guards.rows if test is IS and first is value.source]
+    return any(str(path) != str(value.source) for path in paths)
+
+
+def _write_rebound_buffers(t: Tracer, result: Variable) -> None:
     """`self.total = self.total + x` is a Python effect, but for a buffer a write in place does as well."""
-    writes = []
+    rebound = list(_rebound_buffers(t))
+    if not rebound or not _stay_apart(t, {old: new for *_, old, new in rebound}, result):
+        return
+    copies = [calls.call_method(t, new, "clone") for *_, new in rebound]
+    for (changes, name, old, _), copy in zip(rebound, copies):
+        del changes[name]
+        calls.call_method(t, _set_aside(t, old), "copy_", copy)
+
+
+def _rebound_buffers(t: Tracer) -> Iterator[tuple[Any, str, TensorVariable, TensorVariable]]:
     for table in list(t.heap.mutated.values()):
         if type(table) is ConstDictVariable and table.source is not None and table.source.key == "_buffers":
             for name, new, _ in list(changed_entries(table)):
-                old = t.heap.outside.get(id(table.real.get(name, ABSENT))) or reads.read_fixed(
-                    t, table.real.get(name)
-                )
+                old = reads.read(t, table.real.get(name), Source(sources.ITEM, table.source, name))
                 if (
                     isinstance(old, TensorVariable)
                     and type(new) is TensorVariable
                     and str(inputs.meta_of(t, old)) == str(inputs.meta_of(t, new))
                 ):
-                    writes.append((old, calls.call_method(t, new, "clone")))
-                    del table.changes[name]  # type: ignore[union-attr]
-    for old, new in writes:
-        calls.call_method(t, _set_aside(t, old), "copy_", new)
+                    yield table.changes, name, old, new
+
+
+def _stay_apart(t: Tracer, rebound: dict[TensorVariable, TensorVariable], result: Variable) -> bool:
+    """Whether no later call could tell that each buffer has kept its own memory."""
+    outside: list[Any] = [value for value in t.heap.outside.values() if type(value) is TensorVariable]
+    returned = [part for part in images.reachable([result], lambda _: True) if type(part) is TensorVariable]
+    held = [value for value in outside if value not in rebound and not is_in_arguments(value.source)]
+    for old, new in rebound.items():
+        inputs.require_unshared(t, old, "is rebound")
+        others = held + [other for buffer, other in rebound.items() if buffer is not old]
+        if any(buffer.storage.written for buffer in rebound):
+            others += [value for value in outside + returned if value not in rebound]
+        memories = new.storage.memories()
+        if _has_another_name(t, old) or any(memories & other.storage.memories() for other in others):
+            return False
+    return True
 
 
 def _set_aside(t: Tracer, buffer: TensorVariable) -> TensorVariable:

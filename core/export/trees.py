@@ -9,8 +9,6 @@ import dataclasses
 import functools
 from typing import Any
 
-import torch
-
 from ... import pytree
 from ...pytree._registry import find_node
 from ...variables import Variable
@@ -22,10 +20,8 @@ from ..tracer import Tracer
 
 
 def register_arguments(tree: Any, plugins: PluginSet) -> None:
-    """An object that holds no tensor stays a constant."""
     for leaf in _torch.torch_pytree.tree_leaves(tree):
-        node = _node_for(type(leaf), plugins)
-        if node is not None and _holds_tensor(leaf, plugins):
+        if node := _node_for(type(leaf), plugins):
             _register(node)
             register_arguments(leaf, plugins)
 
@@ -39,21 +35,12 @@ def register_result(t: Tracer, result: Variable) -> None:
         raise Restart(t.options.policy)
 
 
-def _holds_tensor(tree: Any, plugins: PluginSet) -> bool:
-    return any(
-        _holds_tensor(list(node.flatten_fn(leaf)[0]), plugins)
-        if (node := _node_for(type(leaf), plugins))
-        else isinstance(leaf, torch.Tensor)
-        for leaf in _torch.torch_pytree.tree_leaves(tree)
-    )
-
-
 def _node_for(cls: type, plugins: PluginSet) -> pytree.NodeDef | None:
     """None if torch knows the class already, or it is a leaf."""
     if cls in _torch.torch_pytree.SUPPORTED_NODES:
         return None
     node: pytree.NodeDef | None = find_node(cls) or plugins.pytree_node(cls)
-    if node is None and dataclasses.is_dataclass(cls):
+    if node is None and dataclasses.is_dataclass(cls) and cls.__new__ is object.__new__:
         return pytree.NodeDef(cls, _fields, functools.partial(_with_fields, cls), _keyed_fields)
     return node
 
@@ -73,7 +60,8 @@ def _register(node: pytree.NodeDef) -> None:
 
 def _fields(obj: Any) -> tuple[list[Any], list[list[str]]]:
     """The context is that of `torch.export.register_dataclass`, so that either can load the program."""
-    names = [name for name in obj.__dataclass_fields__ if name in getattr(type(obj), "__slots__", ())]
+    slots = {name for base in type(obj).__mro__ for name in vars(base).get("__slots__", ())}
+    names = [name for name in obj.__dataclass_fields__ if name in slots]
     values = {name: getattr(obj, name) for name in names} | getattr(obj, "__dict__", {})
     present = {name: value for name, value in values.items() if value is not None}
     return list(present.values()), [list(present), [name for name in values if name not in present]]

@@ -8,8 +8,11 @@ from __future__ import annotations
 import operator
 from typing import Any, cast
 
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
 from ...variables import TensorVariable
 from ..heap.identity import storage_of
+from ..ir import metadata
 from ..ir.graph import COND, WHILE_LOOP, Graph, Node, call_like
 from ..ir.metadata import TensorMeta
 from ..lower.prune import set_arguments
@@ -55,7 +58,17 @@ def _written(node: Node) -> dict[Node, list[Node]] | None:
     operands = [_memory(part) for part in dict.fromkeys(node.inputs) if isinstance(part.value, TensorMeta)]
     starts = node.args[2] if node.target is WHILE_LOOP else ()
     is_apart = all(operands.count(_memory(outer)) == 1 and outer not in starts for outer in written)
-    return written if is_apart else None
+    return written if is_apart and all(map(_is_dense, written)) else None
+
+
+def _is_dense(node: Node) -> bool:
+    """Then a copy has its strides, so that what is a view of one is a view of the other."""
+    meta = cast(TensorMeta, node.value)
+    last = sum((size - 1) * stride for size, stride in zip(meta.shape, meta.strides))
+    count = metadata.numel(meta)
+    if str(meta.strides) == str(metadata.contiguous_strides(meta.shape)) or meta.vague:
+        return True
+    return statically_known_true(count == 0) or statically_known_true(last + 1 == count)
 
 
 def _is_passed_on(node: Node) -> bool:

@@ -244,6 +244,7 @@ def _algebra(t: Tracer, function: Any, operands: tuple[Any, ...]) -> Any:
     if (
         t.options.exporting
         and is_known
+        and not (function is round and len(values) > 1)  # A SymInt ignores the digits.
         and bool not in kinds
         and all(getattr(part, "hint", 0) is not None for part in operands)
     ):

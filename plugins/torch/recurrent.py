@@ -13,8 +13,10 @@ from torch.nn import functional
 
 from ...core import _torch
 from ...core import plugin_api as api
+from ...core.ir import metadata
 from ...core.protocol import folding
 from ...core.tables import ModelTable
+from ...core.tensors import inputs
 from ...variables import TensorVariable, Variable
 from .operators import operation
 
@@ -116,10 +118,11 @@ def _by_steps(step: Any, x: Any, present: Any, hx: Any, params: Any, *settings: 
     return x, *map(torch.stack, zip(*finals))
 
 
-def _dense_by_steps(kind: str, x: Any, *rest: Any) -> Any:
+def _dense_by_steps(kind: str, is_contiguous: bool, x: Any, *rest: Any) -> Any:
     batch_first = rest[-1]
     output, *finals = _by_steps(_STEPS[kind], x.transpose(0, 1) if batch_first else x, None, *rest[:-1])
-    return output.transpose(0, 1).contiguous() if batch_first else output, *finals
+    output = output.transpose(0, 1) if batch_first else output
+    return output.contiguous() if is_contiguous else output, *finals
 
 
 def _packed_by_steps(kind: str, data: Any, batch_sizes: Any, hx: Any, *rest: Any) -> Any:
@@ -156,12 +159,14 @@ _STEPS = {
 def _add_layer(layer: Any) -> None:
     plain = operation(layer, layer.__name__)
 
-    def for_compiler(is_packed: bool, t: api.Tracer, *args: Any) -> list[Variable] | None:
+    def for_compiler(
+        is_packed: bool, is_contiguous: bool, t: api.Tracer, *args: Any
+    ) -> list[Variable] | None:
         given = [api.make_tuple(arg) if isinstance(arg, tuple | list) else arg for arg in args]
-        if is_packed or api.is_standalone(t):
-            return api.unpack(
-                t, api.call(t, _packed_by_steps if is_packed else _dense_by_steps, layer.__name__, *given)
-            )
+        if is_packed:
+            return api.unpack(t, api.call(t, _packed_by_steps, layer.__name__, *given))
+        if api.is_standalone(t):
+            return api.unpack(t, api.call(t, _dense_by_steps, layer.__name__, is_contiguous, *given))
         folding.scalar(t, api.tensor_info(t, args[0]).shape[args[-1]])  # A compiler unrolls the steps.
         return None
 
@@ -181,12 +186,14 @@ def _add_layer(layer: Any) -> None:
             api.tensor_like(t, output, [*shape[:-1], api.tensor_info(t, output).shape[-1]], vague=True),
             *[api.tensor_like(t, new, api.tensor_info(t, old).shape) for new, old in zip(finals, states)],
         ]
+        meta = inputs.meta_of(t, cast(TensorVariable, output))
+        is_contiguous = str(meta.strides) == str(metadata.contiguous_strides(meta.shape))
         results = api.call_opaque(
             t,
             layer,
             args,
             returns=api.make_tuple(like),
-            for_compiler=functools.partial(for_compiler, is_packed),
+            for_compiler=functools.partial(for_compiler, is_packed, is_contiguous),
         )
         cast(TensorVariable, api.unpack(t, results)[0]).node.args[0].random = sample.is_random
         return results
