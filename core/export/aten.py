@@ -332,13 +332,14 @@ class AtenLowering(Lowering):
         args = tuple(
             tuple(self._as_node(result, part) for part in arg) if type(arg) is tuple else arg for arg in args
         )
-        body = self._known_results if node.target in (COND, WHILE_LOOP) else lambda module: module
-        examples = map_arg(
-            args,
-            lambda arg: (
-                body(getattr(root, str(arg.target))) if arg.op == "get_attr" else self.fresh(arg.meta["val"])
-            ),
-        )
+
+        def example(arg: fx.Node) -> Any:
+            if arg.op != "get_attr":
+                return self.fresh(arg.meta["val"])
+            module = getattr(root, str(arg.target))
+            return self._known_results(module) if node.target in (COND, WHILE_LOOP) else module
+
+        examples = map_arg(args, example)
         self.shapes.assumptions.go_back_to(node.serial)
         with _refusing(node), quietly(), self.mode, node.modes.applied(), torch.no_grad():
             value = node.function(*map_aggregate(examples, lambda arg: arg))
