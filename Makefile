@@ -10,12 +10,13 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 -m "not slow"
 	TREETRACE_CHECK_MEMO=1 $(BIN)/python -m pytest -q -n 2 tests/test_scenarios.py tests/test_training.py \
 		-k "not watch"
 
 # The long form of the searches for differences. TARGETS is any of eager, aot_eager and export; all by default.
 fuzz: $(READY)
+	$(BIN)/python -m pytest -q -n 2 -m slow
 	TREETRACE_SAMPLES=4 $(BIN)/python -m pytest -q -n 2 tests/test_kernels.py
 	$(BIN)/python tests/fuzzing.py 0 $(PROGRAMS) $(TARGETS)
 

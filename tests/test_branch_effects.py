@@ -563,7 +563,10 @@ def test_with_the_watch_and_the_compiled_executor(fn, warm):
     check(fn)
 
 
-@pytest.mark.parametrize("fn", COMPILED)
+SLOW = while_with_continue, while_with_return, while_indexes_by_its_counter
+
+
+@pytest.mark.parametrize("fn", [pytest.param(fn, marks=[pytest.mark.slow] * (fn in SLOW)) for fn in COMPILED])
 def test_aot_eager_with_gradients(fn):
     check(fn, backend="aot_eager")
 

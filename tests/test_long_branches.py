@@ -63,6 +63,7 @@ def test_a_decoding_loop_is_one_capture(decode, learns):
     assert len(traced.captures) == 1 + learns  # The first call is always without gradients.
 
 
+@pytest.mark.slow
 def test_a_decoding_loop_under_aot_eager():
     model, traced = llama(), treetrace.trace(decode_with_for, backend="aot_eager")
     oracle.assert_same(decodings(decode_with_for, model, False), decodings(traced, model, False))

@@ -147,9 +147,9 @@ class Outlet:
         for variable, place in self._moved.items():
             node = variable.node = lowered(t, results[place])
             if issubclass(type(variable), TensorVariable):
-                if node.storage is not None and node.storage.may_be:  # The joined tensor's uses are its own.
-                    node = variable.node = emit(t, node.target, *node.args, value=node.value, pure=True)
-                node.storage = storage_of(variable)
+                joined, node.storage = node.storage, storage_of(variable)
+                if joined is not None and node.storage is not None and joined is not node.storage:
+                    node.storage.also = (*node.storage.also, joined, *joined.also)
             if type(variable) in (SymNumberVariable, RuntimeTextVariable):
                 variable.recipe = None
         for symbol, place in self._symbols.items():

@@ -53,8 +53,11 @@ def _last_uses(t: Tracer, root: Graph) -> dict[Storage, float]:
     kept = [output.storage for output in root.outputs if type(output) is Node] + [
         *map(storage_of, _outside(t))
     ]
-    found: dict[Storage, float] = {storage: serial for storage, serial in uses if storage}
-    return found | dict.fromkeys(filter(None, kept), math.inf)
+    found: dict[Storage, float] = {}
+    for storage, serial in *uses, *[(storage, math.inf) for storage in kept]:
+        for used in (storage, *storage.also) if storage else ():
+            found[used] = serial
+    return found
 
 
 def _memories(
