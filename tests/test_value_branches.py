@@ -1,6 +1,7 @@
 """Python that branches, loops and checks on the data in tensors: one capture, and what plain Python gives."""
 
 import textwrap
+import tracemalloc
 
 import pytest
 import torch
@@ -408,6 +409,43 @@ def repeated(x, count):
 def test_branches_in_a_row_cost_linear_work():
     ten, twenty = (treetrace.capture(repeated, (torch.ones(3), count)).stats for count in (10, 20))
     assert twenty.instructions <= 2 * ten.instructions and twenty.nodes <= 2 * ten.nodes
+
+
+def handed_through_many_joins(x, w):
+    y = x + w
+    if x[0] > -1 or y[1] > -1:
+        for _ in range(2):
+            if w[1] > 0:
+                break
+    elif w[1] > 1 and x[1] > 0:
+        while y.abs().max() > 1:
+            z = y / 4
+            if w[0] > 1 or y[2] > 0:
+                y = x
+            elif x[2] > 1:
+                return w.sin(), y
+            y = z
+    if x[1] > 0 and x[0] > 0:
+        while y.abs().max() > 1:
+            z = y / 4
+            if x[0] > 1 and x[2] > 1:
+                y = y.sin()
+            elif not w[1] > -1:
+                raise ValueError(4)
+            y = z
+    return x, y
+
+
+def test_a_tensor_that_passes_many_joins_takes_little_memory_to_trace():
+    # This also imports what tracing needs, which would count below.
+    assert_same(treetrace.trace(handed_through_many_joins), handed_through_many_joins)
+    tracemalloc.start()
+    try:
+        treetrace.capture(handed_through_many_joins, (torch.ones(3), torch.ones(3)))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 100e6
 
 
 def test_too_many_branches_are_refused(monkeypatch):

@@ -149,7 +149,7 @@ class Outlet:
             if issubclass(type(variable), TensorVariable):
                 joined, node.storage = node.storage, storage_of(variable)
                 if joined is not None and node.storage is not None and joined is not node.storage:
-                    node.storage.also = (*node.storage.also, joined, *joined.also)
+                    node.storage.also |= {joined, *joined.also}
             if type(variable) in (SymNumberVariable, RuntimeTextVariable):
                 variable.recipe = None
         for symbol, place in self._symbols.items():

@@ -59,7 +59,8 @@ class Storage:
     may_be: tuple[Storage, ...] = ()
     since: int = -1
     split_at: int | None = None  # From this serial on, some tensors with this storage are such copies.
-    also: tuple[Storage, ...] = ()  # Those of a branch's results that have the same node as such a tensor.
+    # Those of a branch's results that have the same node as such a tensor.
+    also: frozenset[Storage] = frozenset()
 
     def memories(self) -> set[Storage]:
         """Those that it may be in plain Python."""
