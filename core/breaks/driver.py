@@ -70,13 +70,19 @@ def _resume(frame: LiveFrame, thrown: list[BaseException] | None = None) -> bool
 
 def _run(frame: LiveFrame) -> object:
     plan, stack, stepping = frame.plan, frame.stack, False
+    marks, arguments = plan.marks, (frame,)
     while True:
         inst = frame.inst
         if inst.name in ENDS_A_RUN:
             return RETURNED if inst.name == "RETURN_VALUE" else None
-        if stepping and inst.offset in plan.marks:
+        if stepping and inst.offset in marks:
             stepping = frame.is_plain = False
-        site = None if stepping else plan.site_at(inst)
+        if stepping:
+            site = None
+        elif inst in (starts := plan.starts) and plan.marks_known == len(marks):
+            site = starts[inst]
+        else:
+            site = plan.site_at(inst)
         if site is None:
             if frame.handled is None:
                 frame.inst = STEPS[inst.name](frame, stack, inst.arg) or inst.next
@@ -85,15 +91,16 @@ def _run(frame: LiveFrame) -> object:
                     while_handling(frame.handled, STEPS[inst.name], frame, stack, inst.arg) or inst.next
                 )
             continue
-        out = site.call((frame,), _NO_KEYWORDS)
-        if out is None or out[0] is PLAINLY:
+        out = site.call(arguments, _NO_KEYWORDS)
+        if out is None or (ending := out[0]) is PLAINLY:
             stepping, frame.is_plain = plan.site_at(inst) is not None, out is not None
-        elif out[0].at is None:
+        elif ending.at is None:
             stack[:] = out[1:]
-            return out[0]
+            return ending
         else:
-            frame.inst, frame.handled = out[0].at, out[1]
-            for place, index in enumerate(out[0].changed, 2):
+            frame.inst, frame.handled, place = ending.at, out[1], 2
+            for index in ending.changed:
                 frame.locals[index] = out[place]
-            stack[:] = out[2 + len(out[0].changed) :]
+                place += 1
+            stack[:] = out[place:]
         del out

@@ -38,7 +38,7 @@ class LiveFrame:
 
     def do(self) -> Callable[..., Any]:
         """`operator.call`, in a Python frame with the name, line and globals of this one."""
-        return self.plan.stub_at(self.inst)
+        return self.plan.stubs.get(self.inst) or self.plan.new_stub(self.inst)
 
     def named_locals(self) -> dict[str, Any]:
         code, found = self.plan.code, {}

@@ -44,9 +44,11 @@ class Plan:
         self.idle_calls = 0  # The latest calls in a row in which no graph ran.
         self.sites: dict[Instruction, Site] = {}
         self._namespace = types.FunctionType(self.binder, function.__globals__)
-        self._stubs: dict[int, Callable[..., Any]] = {}
-        self._starts: dict[Instruction, Site | None] = {}
-        self._marks_known = 0
+        self.stubs: dict[Instruction, Callable[..., Any]] = {}
+        self.starts: dict[
+            Instruction, Site | None
+        ] = {}  # The answers of `site_at`, until there is a new mark.
+        self.marks_known = 0
 
     @functools.cached_property
     def can_be_stepped(self) -> bool:
@@ -73,20 +75,21 @@ class Plan:
         values += [EMPTY] * (len(self.code.names) - len(values))
         return LiveFrame(self, function, values, [], self.code.entry, caller)
 
-    def stub_at(self, inst: Instruction) -> Callable[..., Any]:
-        if inst.offset not in self._stubs:
-            self._stubs[inst.offset] = stub_for(self._namespace, Location(self.code.real, inst.offset, None))
-        return self._stubs[inst.offset]
+    def new_stub(self, inst: Instruction) -> Callable[..., Any]:
+        stub = self.stubs[inst] = stub_for(self._namespace, Location(self.code.real, inst.offset, None))
+        return stub
 
     def site_at(self, inst: Instruction) -> Site | None:
         """None if the instruction is run as plain Python."""
-        if self._marks_known != len(self.marks):
-            self._starts, self._marks_known = {}, len(self.marks)
-        if inst not in self._starts:
-            if inst not in self.sites and self._is_worth_tracing(inst):
+        if self.marks_known != len(self.marks):
+            self.starts, self.marks_known = {}, len(self.marks)
+        starts = self.starts  # Another thread may replace it.
+        if inst not in starts:
+            is_traced = self._is_worth_tracing(inst)
+            if is_traced and inst not in self.sites:
                 self.sites[inst] = Site(self, inst)
-            self._starts[inst] = self.sites[inst] if self._is_worth_tracing(inst) else None
-        return self._starts[inst]
+            starts[inst] = self.sites[inst] if is_traced else None
+        return starts[inst]
 
     def _is_worth_tracing(self, start: Instruction) -> bool:
         inst = start

@@ -31,7 +31,10 @@ def step(*names: str) -> Callable[[Any], Any]:
 
 
 def _take(stack: Stack, count: int) -> list[Any]:
-    taken, stack[len(stack) - count :] = stack[len(stack) - count :], ()
+    if not count:
+        return []
+    taken = stack[-count:]
+    del stack[-count:]
     return taken
 
 
@@ -85,7 +88,6 @@ _applies("BUILD_SLICE", lambda _, *parts: slice(*parts), None)
 _applies("BUILD_STRING", lambda _, *parts: "".join(parts), None)
 step("LOOP", "RETURN_VALUE")(lambda f, stack, _: None)
 step("JUMP")(lambda f, stack, target: target)
-step("POP_TOP")(lambda f, stack, _: stack.__delitem__(-1))
 step("END_SEND")(lambda f, stack, _: stack.__delitem__(-2))
 step("PUSH_NULL")(lambda f, stack, _: stack.append(EMPTY))
 step("RETURN_GENERATOR")(lambda f, stack, _: stack.append(None))  # What the first `next` sends.
@@ -109,6 +111,11 @@ def _constant(variable: Any) -> Any:
     if variable.cls is slice:
         return slice(*map(_constant, variable.parts))
     return variable.members if variable.cls is frozenset else variable.value
+
+
+@step("POP_TOP")
+def _pop_top(f: LiveFrame, stack: Stack, _: None) -> None:
+    del stack[-1]
 
 
 @step("SWAP")
@@ -265,7 +272,7 @@ def _call(f: LiveFrame, stack: Stack, callee: Any, args: Any, kwargs: dict[str, 
 
 @step("CALL")
 def _call_by_position(f: LiveFrame, stack: Stack, count: int, names: tuple[str, ...] = ()) -> None:
-    kwargs = dict(zip(names, _take(stack, len(names))))
+    kwargs = dict(zip(names, _take(stack, len(names)))) if names else {}
     first, second, *args = _take(stack, count - len(names) + 2)
     if first is not EMPTY and second is not EMPTY:
         args.insert(0, second)
