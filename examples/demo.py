@@ -1,7 +1,9 @@
 """Compile a small Transformer, check it against eager, and show part of the graph."""
 
 import contextlib
+import functools
 import time
+import timeit
 
 import torch
 import treetrace
@@ -10,11 +12,15 @@ from torch import nn
 SHOWN_NODES = 12
 
 
+def show(label, seconds):
+    print(f"{label:<50}{seconds * 1e3:8.1f} ms", flush=True)
+
+
 @contextlib.contextmanager
 def timed(label):
     started = time.perf_counter()
     yield
-    print(f"{label:<50}{(time.perf_counter() - started) * 1e3:8.1f} ms", flush=True)
+    show(label, time.perf_counter() - started)
 
 
 def describe(node):
@@ -40,13 +46,11 @@ def main():
         result = traced(source, target)
     torch.testing.assert_close(result, model(source, target))
 
-    for _ in range(3):  # The first cached calls compile the guards and the graph to Python.
+    for _ in range(40):  # The first cached calls turn the guards and the graph into Python.
         source, target = torch.randn_like(source), torch.randn_like(target)
         torch.testing.assert_close(traced(source, target), model(source, target))
-    with timed("Cached call"):
-        traced(source, target)
-    with timed("Eager call"):
-        model(source, target)
+    for label, call in ("Cached call", traced), ("Eager call", model):
+        show(label, min(timeit.repeat(functools.partial(call, source, target), number=1, repeat=20)))
 
     (capture,) = traced.captures
     nodes = [node for node in capture.graph_module.graph.nodes if node.op.startswith("call_")]
