@@ -174,6 +174,7 @@ class _Compiler:
         _torch.mark_static_inputs(module, [node.is_static for node in inputs])
         fakes = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
         mode = _torch.detect_fake_mode(fakes) or fake_mode(self.capture._shapes)
+        _torch.keep_scalar_inputs_unread(mode)
         given = [
             fake if fake is not None and self.is_symbolic else self._example(node)
             for fake, node in zip(fakes, inputs)

@@ -19,6 +19,7 @@ from ..pytree import NodeDef, tree_flatten
 from ..variables import (
     ListVariable,
     ObjectVariable,
+    OpaqueVariable,
     SymNumberVariable,
     TensorVariable,
     TupleVariable,
@@ -115,6 +116,7 @@ __all__ = [
     "is_tensor",
     "known_truth",
     "make_tuple",
+    "opaque_like",
     "output_path",
     "pure",
     "query",
@@ -282,6 +284,11 @@ def get_attribute(t: Tracer, obj: Variable, name: str) -> Variable:
 def make_tuple(items: Sequence[Variable]) -> Variable:
     """A new tuple of these Variables."""
     return TupleVariable(tuple, tuple(items))
+
+
+def opaque_like(cls: type) -> Variable:
+    """Describe a result of an op that is neither a tensor nor a number. Only other ops can take it."""
+    return OpaqueVariable(cls, None)  # type: ignore[arg-type]
 
 
 def tensor_operation(function: Callable[..., Any]) -> Callable[..., Variable]:

@@ -37,7 +37,10 @@ class Recording:
     reshapes_inputs: bool = False
     leaves: list[TensorVariable] = attrs.Factory(list)  # Those made in the trace that have required grad.
     spent: set[Node] = attrs.Factory(set)  # A backward pass has gone through these, and freed their history.
-    has_own_gradients: bool = False  # Some are sparse, retained or hooked.
+    hooks: list[tuple[TensorVariable, Variable]] = attrs.Factory(list)
+    retained: list[TensorVariable] = attrs.Factory(list)  # They keep their gradients, as leaves do.
+    has_own_gradients: bool = False  # Some are sparse, or are hooked or retained on one path only.
+    in_backward: bool = False  # A hook is traced, which would see only some of the new gradients.
     own_backwards: list[str] = attrs.Factory(list)  # The ops of which only the forward is kept.
     own_filters: bool = False  # The program has touched the filters of `warnings`.
     renamed: list[tuple[TensorVariable, Node]] = attrs.Factory(list)  # With the node that each had before.

@@ -114,6 +114,116 @@ def test_a_backward_pass_is_captured(fn, backend):
     oracle.check(scenario_of(fn), backend=backend)
 
 
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, bias):
+        ctx.save_for_backward(x)
+        return x.sin() + bias
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0] / 2, None
+
+
+def through_a_function(model, x):
+    Halved.apply(model[0](x)[:, :3], model[2].bias).sum().backward()
+
+
+def through_a_branch(model, x):
+    y = model(x)
+    loss = y.square().sum() if x.sum() > 0 else y.abs().sum()
+    loss.backward()
+
+
+def through_a_loop(model, x):
+    y = model[0](x)
+    while y.abs().sum() < 100:
+        y = y * 2
+    y.sum().backward()
+
+
+def with_a_hook(model, x):
+    hidden, limit = model[0](x), x.abs().mean()
+    hidden.register_hook(lambda gradient: gradient.clamp(max=limit))
+    hidden.register_hook(lambda gradient: gradient * 2)
+    model[2](hidden).sum().backward()
+
+
+def with_onlookers(model, x):
+    seen, hidden = [], model[0](x)
+    y = model[2](hidden)
+    hidden.register_hook(lambda gradient: seen.append(("hidden", gradient)))
+    y.register_hook(lambda gradient: seen.append(("y", gradient.norm())))
+    y.square().sum().backward()
+    return seen
+
+
+def with_a_retained_gradient(model, x):
+    hidden = model[0](x)
+    hidden.retain_grad()
+    loss = model[2](hidden).sum()
+    loss.backward(retain_graph=True)
+    first = hidden.grad
+    loss.backward()
+    return first, hidden.grad
+
+
+def with_a_frozen_layer(model, x):
+    model[2].requires_grad_(False)
+    model(x).sum().backward()
+    model[2].requires_grad_(True)
+
+
+def with_generators(model, x):
+    generator = torch.Generator().manual_seed(3)
+    first = torch.rand(2)
+    torch.manual_seed(5)
+    return first, torch.rand(2), x + torch.rand(4, generator=generator), torch.rand(4, generator=generator)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        through_a_function,
+        through_a_branch,
+        through_a_loop,
+        with_a_hook,
+        with_onlookers,
+        with_a_retained_gradient,
+        with_a_frozen_layer,
+        with_generators,
+    ],
+)
+def test_the_eager_backend_captures_more_and_a_compiler_breaks(fn):
+    oracle.check(scenario_of(fn))
+    compiled = functools.partial(treetrace.compile, backend="aot_eager")
+    oracle.assert_same(*[oracle.seeded(scenario_of(fn), wrap) for wrap in (lambda fn: fn, compiled)])
+
+
+def layer_on_one_path(model, x):
+    y = model[0](x)
+    (model[2](y) if x.sum() > 0 else y).sum().backward()
+
+
+def hook_reads_a_gradient(model, x):
+    hidden = model[0](x)
+    hidden.register_hook(lambda gradient: gradient * (model[2].bias.grad is None))
+    model[2](hidden).sum().backward()
+
+
+def hook_changes_and_counts(model, x):
+    hidden, calls = model[0](x), []
+    hidden.register_hook(lambda gradient: calls.append(1) or gradient * 2)
+    hidden.sum().backward()
+
+
+@pytest.mark.parametrize("fn", [layer_on_one_path, hook_reads_a_gradient, hook_changes_and_counts])
+def test_a_pass_that_cannot_be_followed_is_refused(fn):
+    with pytest.raises(treetrace.Unsupported) as caught:
+        scenario_of(fn)(treetrace.trace)
+    assert oracle.is_refusal(caught.value)
+
+
 def test_a_hook_on_a_tensor_runs_in_the_backward():
     def fn(x):
         hidden = x * 2

@@ -197,3 +197,8 @@ def add_guard(env: Any, fact: Any) -> None:
     """A guard from which a ShapeEnv learns nothing."""
     if not env._suppress_guards_tls() and all(guard.expr != fact for guard in env.guards):
         env.guards.append(torch._guards.ShapeGuard(fact, env._get_sloc(), size_oblivious=False))
+
+
+def keep_scalar_inputs_unread(fake_mode: Any) -> None:
+    """It would give the value in a tensor with no axes a symbol, which only Dynamo knows how to guard."""
+    fake_mode.fake_tensor_converter.export = True

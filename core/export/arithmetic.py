@@ -11,6 +11,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .. import _torch
+from ..sizes.formulas import float_max, float_min
 
 _OPERATORS = "eq ne le ge lt gt neg mul add sub floordiv mod pow truediv and_ or_ lshift rshift"
 SAVED = {
@@ -67,6 +68,8 @@ SPELLED: dict[str, Callable[..., Any]] = {
     },
     **{name: _on_tensors(getattr(torch, name)) for name in ("isnan", "isinf", "isfinite")},
     "log": _on_tensors(_checked(log)),
+    "float_max": float_max,
+    "float_min": float_min,
     "fabs": _on_tensors(torch.abs),
     "abs": lambda n: torch.sym_max(n, -n) if isinstance(n, torch.SymInt) else _on_tensors(torch.abs)(n),
     "floor": _to_int("floor", math.trunc),

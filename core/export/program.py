@@ -21,6 +21,7 @@ from ..errors import BadShapeSpec, DataDependent, UnsupportedValue
 from ..ir import metadata, modes
 from ..ir.graph import Node
 from ..ir.metadata import TensorMeta
+from ..lower import writes
 from ..lower.fx import fake_mode, identifier, module_path
 from ..lower.prune import prune
 from ..lower.segments import fit_graph
@@ -32,7 +33,7 @@ from ..sizes.policy import ShapePolicy, is_buffer
 from ..standalone import Whole, require_result, trace_once
 from ..tracer import Tracer
 from ..tracing import Traced
-from . import growth, lists, module_calls, state, trees, writes
+from . import derivatives, growth, lists, module_calls, state, trees
 from .aten import AtenLowering
 from .downstream import OWN_BACKWARDS
 from .regions import nest_regions
@@ -74,6 +75,7 @@ def export(
             capture = Capture(fn, traced, also=whole.results)
         else:
             whole.results[:] = fit_graph(t, whole.results)
+        derivatives.gather(t.recording.root)
         nest_regions(t.recording.root, t.recording.modes)
         _assert_conditions(t)
         try:

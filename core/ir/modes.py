@@ -35,6 +35,16 @@ class AttentionKernels:
         self.stack.close()
 
 
+def enter_dual_level() -> int:
+    return int(torch.autograd.forward_ad.enter_dual_level())
+
+
+def exit_dual_level(level: int) -> None:
+    """After a failure, it has been left already."""
+    if _torch.has_dual_level():
+        torch.autograd.forward_ad.exit_dual_level(level=level)
+
+
 SWITCHES: tuple[Any, ...] = set_grad, enter_autocast, exit_autocast, enter_inference, exit_inference
 SWITCHES += AttentionKernels, AttentionKernels.leave
 

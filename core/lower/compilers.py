@@ -11,10 +11,11 @@ from ...variables.sources import called
 from .. import _torch
 from ..errors import Unsupported
 from ..heap.identity import storage_of
-from ..ir.graph import Graph
-from ..ir.guards import EQUALS, HOLDS
+from ..ir.graph import Graph, Node
+from ..ir.guards import EQUALS, HOLDS, IS
 from ..sizes import formulas
 from ..tensors import inputs
+from ..tensors.regions import current_modes
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -31,6 +32,20 @@ def sees_offsets(graph: Graph) -> bool:
     return any(getattr(node.target, "__name__", node.target) in _SEE_OFFSETS for node in graph.walk())
 
 
+def _pass_floats_as_tensors(t: Tracer) -> None:
+    """A compiler takes a float or a bool that it is given as a constant."""
+    recording, start = t.recording, Node(t.recording.root, modes=current_modes())
+    for node, source, value in list(recording.inputs):
+        if node.value is bool:
+            t.guards.add(source, IS, value)
+        elif node.value is float:
+            tensor = inputs.tensor_of_float(t, value, source)
+            recording.inputs[:] = [entry for entry in recording.inputs if entry[0] is not node]
+            recording.root.inputs.remove(node)
+            node.become("item", tensor.node, like=start)
+            recording.root.nodes.insert(0, node)
+
+
 def prepare_for_compiler(t: Tracer) -> None:
     """Guard what compilers assume and our own executor does not."""
     if t.shapes is not None:
@@ -38,6 +53,7 @@ def prepare_for_compiler(t: Tracer) -> None:
         for symbol in list(t.shapes.sources):
             if t.shapes.env.replace(symbol) == symbol:
                 formulas.node_for(t, symbol)
+    _pass_floats_as_tensors(t)
     written = [
         cast(TensorVariable, v)
         for v in t.heap.outside.values()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import attrs
@@ -55,8 +55,15 @@ def _common(first: Reached, second: Reached) -> Reached:
     return second if first is None else first if second is None else first & second
 
 
-def _follow(graph: Graph, known: dict[Any, Any]) -> list[Reached]:
-    """What each output depends on, given that of the inputs."""
+def reached_on_every_path(root: Graph, outputs: list[Node], marked: set[Node]) -> tuple[set[Node], set[Node]]:
+    """Those of `marked` that a pass from `outputs` reaches whatever the data, and those that it may reach."""
+    graph, history = Graph(inputs=root.inputs, nodes=root.nodes, outputs=outputs), _History(marked)
+    always = _follow(graph, {node: frozenset([node]) & marked for node in root.inputs}, marked)
+    return set().union(*filter(None, always)), set().union(*history.follow(graph))
+
+
+def _follow(graph: Graph, known: dict[Any, Any], marked: Collection[Node] = ()) -> list[Reached]:
+    """What each output depends on, given that of the inputs. The `marked` nodes count as inputs do."""
     known |= {inner: known[outer] for outer, inner in graph.captured.items()}
 
     def of(value: Any) -> Any:
@@ -78,6 +85,8 @@ def _follow(graph: Graph, known: dict[Any, Any]) -> list[Reached]:
             known[node] = known[node.args[0]][node.args[1]]
         else:
             known[node] = frozenset().union(*filter(None, map(of, node.inputs)))
+        if node in marked and known[node] is not None:
+            known[node] |= {node}
     return list(map(of, graph.outputs))
 
 

@@ -259,6 +259,8 @@ class Builder(Writer):
         if isinstance(variable, ClassVariable):
             return self._create_class(variable)
         if isinstance(variable, UserFunctionVariable):
+            if variable.model is not None and variable.globals is None:
+                raise UnsupportedValue("A function that only works inside the trace leaves it.")
             parts = self.literal(frames.code_of(t, variable).real), self.ref(variable.globals), "None, None"
             return self.call(types.FunctionType, *parts, f"({self.refs(variable.closure)}) or None")
         if isinstance(variable, MethodVariable):

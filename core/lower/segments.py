@@ -10,7 +10,7 @@ from ..heap import aliases
 from ..heap.identity import is_doubtful, storage_of
 from ..ir.segment import Effect, Segment
 from ..tracing import Traced
-from . import copies, gradients
+from . import copies, gradients, writes
 from .effects import Replay
 from .legalise import legalise
 from .prune import prune
@@ -30,7 +30,10 @@ def fit_graph(t: Tracer, outputs: list[Any]) -> list[Any]:
     if not t.options.eager:
         try:
             copies.require_unseen_writes(t)
-            gradients.require_reachable(root)
+            if t.paths.forks and not t.options.standalone:
+                writes.hand_back(t, root)
+            if not (t.options.exporting and any(node.differentiates for node in root.nodes)):
+                gradients.require_reachable(root)
             if not t.options.standalone:
                 gradients.require_written_inputs_reached(root)
             t.recording.sure_of_gradient = gradients.always_reached(t, root)

@@ -26,6 +26,7 @@ from ..heap.journal import will_mutate
 from ..heap.writes import note_rebinding
 from ..ir.guards import DICT_HAS, DICT_LACKS, EMPTY, HAS, KEYS, LACKS, LENGTH, NOT_EMPTY
 from ..protocol import keys
+from ..sizes import formulas
 from . import numbers
 
 if TYPE_CHECKING:
@@ -47,6 +48,8 @@ def lookup(t: Tracer, mapping: ConstDictVariable, key: Any) -> Variable | None:
 
 def key_to_find(t: Tracer, mapping: ConstDictVariable, key: Variable) -> Any:
     """The host key for a look-up. A run-time int or text is traced for each key that it may be."""
+    if type(key) is SymNumberVariable and _is_guarded_absent(t, mapping, key):
+        return _no_key(t)
     at_run_time = type(key) is RuntimeTextVariable or (
         type(key) is SymNumberVariable and key.cls is int and not numbers.has_few_values(key)
     )
@@ -56,7 +59,22 @@ def key_to_find(t: Tracer, mapping: ConstDictVariable, key: Variable) -> Any:
     candidates.sort()
     refusal = DataDependent("Which entry of a dict is taken depends on the data in a tensor.")
     place = numbers.which_of(t, key, candidates, refusal)
-    return keys.Key(t, ObjectVariable(object), 0, by_identity=True) if place is None else candidates[place]
+    return _no_key(t) if place is None else candidates[place]
+
+
+def _no_key(t: Tracer) -> keys.Key:
+    return keys.Key(t, ObjectVariable(object), 0, by_identity=True)
+
+
+def _is_guarded_absent(t: Tracer, mapping: ConstDictVariable, key: SymNumberVariable) -> bool:
+    """All the ints that an outside dict lacks share a capture, such as the steps between two milestones."""
+    if type(key.hint) is not int or t.options.standalone or mapping.source is None or mapping.fixed:
+        return False
+    if id(mapping) in t.heap.mutated or any(type(known) is not int for known in dict.keys(mapping.real)):
+        return False
+    if is_absent := not dict.__contains__(mapping.real, key.hint):
+        t.guards.add(mapping.source, DICT_LACKS, formulas.source_of(t, key))
+    return is_absent
 
 
 def contains(t: Tracer, mapping: ConstDictVariable, key: Any) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from .. import _torch
-from ..ir.modes import AttentionKernels, autocast_state, exit_inference, set_grad
+from ..ir.modes import AttentionKernels, autocast_state, exit_dual_level, exit_inference, set_grad
 from . import executor
 
 
@@ -26,9 +26,12 @@ def restored_on_error() -> Iterator[None]:
         torch.is_autocast_cache_enabled(),
         _autocast_depth(),
     )
+    had_dual_level = _torch.has_dual_level()
     try:
         yield
     except BaseException as error:
+        if not had_dual_level:
+            exit_dual_level(0)
         _leave_regions(error)
         while _autocast_depth() > depth:
             if not torch.autocast_decrement_nesting():

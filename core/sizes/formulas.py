@@ -142,6 +142,23 @@ TRACEABLE: dict[Any, Any] = {
 }
 
 
+def _picked(compare: Callable[..., Any], first: Any, second: Any) -> Any:
+    one, other = (torch.scalar_tensor(number, dtype=torch.float64) for number in (first, second))
+    return torch.where(compare(other, one), other, one).item()
+
+
+def float_max(first: Any, second: Any) -> Any:
+    return _picked(torch.gt, first, second)
+
+
+def float_min(first: Any, second: Any) -> Any:
+    return _picked(torch.lt, first, second)
+
+
+# For floats from the data. `torch.sym_max` treats NaN otherwise than Python does.
+_WITHOUT_A_TEST: dict[Any, Any] = {max: float_max, min: float_min}
+
+
 def source_of(t: Tracer, number: SymNumberVariable) -> Source:
     if number.source is not None:
         return number.source
@@ -178,7 +195,7 @@ def follow_recipe(t: Tracer, number: SymNumberVariable) -> Node:
     value = number.cls if number.symbolic is None else number.symbolic
     node = emit(
         t,
-        TRACEABLE.get(function, function),
+        (number.hint is None and _WITHOUT_A_TEST.get(function)) or TRACEABLE.get(function, function),
         *[node_of(t, part) for part in operands],
         value=value,
         pure=number.hint is not None,

@@ -136,7 +136,7 @@ def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome | Exception:
     """Only an error of the operation itself is given back. One of ours is raised."""
     state = shapes.of(t)
     metas = list(call.tensors.values())
-    vague = any(meta.vague for meta in metas)
+    vague = any(meta.vague for meta in metas) and not call.name.startswith("new_")
     with state.inferring():
         fakes = [make_fake(state.mode, meta, faithful) for meta in metas]
         storages = [_torch.storage_id(fake) for fake in fakes]

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
-from ...variables import TensorVariable
+from ...variables import Source, TensorVariable
 from ...variables.sources import called
 from .. import _torch
 from ..errors import UnsupportedValue
+from ..heap import reads
 from ..heap.identity import ask_which
 from ..ir import metadata
 from ..ir.graph import Node
@@ -123,3 +124,16 @@ def require_no_views(t: Tracer, tensor: TensorVariable, why: str) -> None:
     """Refuse if another input is a view of this one."""
     if any(_torch.base_of(other) is tensor.real for _, other in t.guards.tensors):
         require_unshared(t, tensor, why)
+
+
+def as_tensor(number: float) -> torch.Tensor:
+    return torch.scalar_tensor(number, dtype=torch.float64, device="cpu")
+
+
+def tensor_of_float(t: Tracer, number: float, source: Source) -> TensorVariable:
+    """An input with the float at `source`, which each call makes anew."""
+    if (key := (as_tensor, source)) not in t.heap.queries:
+        t.heap.queries[key] = reads.read(t, as_tensor(number), called(as_tensor, source))
+    tensor = cast(TensorVariable, t.heap.queries[key])
+    meta_of(t, tensor)
+    return tensor

@@ -171,6 +171,9 @@ class Operands:
             self.key += array.shape, array.strides, array.dtype.str
             node = emit(t, arrays.maker_of(array), value=array)
             node.constant = True
+        elif type(value) is OpaqueVariable and value.cls is torch.Generator:
+            self.key.append(value.cls)
+            node = self.graph.local(value.node)
         elif (
             isinstance(value, ObjectVariable)
             and value.source is not None

@@ -312,7 +312,7 @@ def _spread_requires_grad(t: Tracer, tensor: TensorVariable) -> None:
         check = inputs.require_unshared if by_history else inputs.require_no_views
         t.heap.final_checks.append(functools.partial(check, t, root, "changes whether it requires grad"))
         t.heap.final_checks.append(functools.partial(inputs.guard_sharing, t))
-        if not by_history:
+        if not by_history and not t.options.exporting:
             reason = f"The call changes whether `{root.source}` requires grad, which a compiled graph cannot."
             eager_only(t, SideEffect(reason, 'Do it outside, or use backend="eager".'))
     views = [(view, tracked) for view, tracked in tensor.storage.views or () if view.base is root]

@@ -6,8 +6,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from .. import _torch
 from ..ir.graph import Node
 from ..ir.metadata import TensorMeta
+from ..ir.modes import enter_dual_level, exit_dual_level
 from ..process.quiet import quietly
 from ..runtime.executor import Executable, run_node
 from ..runtime.unwinding import restored_on_error
@@ -19,12 +21,20 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
+def _leaving_dual_level() -> Iterator[None]:
+    had_level = _torch.has_dual_level()
+    yield
+    if not had_level:
+        exit_dual_level(0)
+
+
+@contextlib.contextmanager
 def rehearsing(t: Tracer, wanted: list[Node]) -> Iterator[list[Any]]:
     """Gives the fake values of `wanted`, with the fake mode on."""
     root, state = t.recording.root, shapes.of(t)
     needed, nodes = set(wanted), []
     for node in reversed(root.nodes):
-        if node in needed or node.writes:
+        if node in needed or node.writes or node.target in (enter_dual_level, exit_dual_level):
             needed.update(node.inputs)
             nodes.append(node)
     with quietly(), state.inferring(), restored_on_error():
@@ -39,7 +49,7 @@ def rehearsing(t: Tracer, wanted: list[Node]) -> Iterator[list[Any]]:
         def fetch(arg: Any) -> Any:
             return values[arg] if type(arg) is Node else Executable(arg)
 
-        with state.mode:
+        with state.mode, _leaving_dual_level():
             for node in reversed(nodes):
                 with node.modes.applied():
                     values[node] = run_node(node, fetch)

@@ -104,7 +104,7 @@ def _handler(
     learns = api.grad_enabled(t) and any(needs)
     if batching.get() and (learns or not api.known_truth(t, api.get_attribute(t, cls, "generate_vmap_rule"))):
         raise api.Unsupported("An autograd.Function is called under vmap.")
-    if api.known_truth(t, api.query(t, _torch.has_dual_level)):
+    if api.known_truth(t, api.call(t, _torch.has_dual_level)):
         raise api.Unsupported("An autograd.Function is called under forward-mode differentiation.")
     if not learns:
         return api.call(t, _without_gradients, cls, needs, bound)
@@ -140,7 +140,17 @@ def _handler(
             plan.late = functools.partial(_backward, api.to_python(t, cls), needs)
         return api.call_higher_order(t, _applier(plan), [*given, *backward], like)
 
-    results = api.call_higher_order(t, _applier(plan), graphs, like, for_compiler=with_backward)
+    def before_backward(t: api.Tracer, has_changes: bool) -> None:
+        """A pass in this call runs the real backward, before any of the call's changes to Python's state."""
+        backward: list[Any] = []
+        reads = api.reads_state(t, lambda: backward.extend(_trace_backward(t, plan, cls, needs, kept, like)))
+        if (reads and has_changes) or backward[0].mutates:
+            raise api.Unsupported("A Function's backward writes a tensor, or reads what the call may change.")
+        plan.gives = list(map(api.is_tensor, backward[0].outputs))
+
+    op: Any = _applier(plan)
+    op.before_backward = before_backward
+    results = api.call_higher_order(t, op, graphs, like, for_compiler=with_backward)
     dirty = layout[1].get("mark_dirty", ())
     results = [
         api.written_in_place(t, leaves[index], result)
@@ -222,11 +232,14 @@ class _Plan:
         self.layout, self.argument_count, self.captured_count = layout, argument_count, captured_count
 
         self.late: Callable[..., Any] | None = None  # The real backward, if a compiled one must call it.
+        self.gives: list[bool] = []  # Which gradients are not None, for a pass that is only rehearsed.
 
         def forward(ctx: Any, *args: Any) -> Any:
             run, ctx._traced_backward = _calling.graphs
             del _calling.graphs
             leaves = run()
+            is_rehearsed = ctx._traced_backward is None and _torch.FakeTensor in map(type, args)
+            ctx._rehearsed_with = args if is_rehearsed else None
             result, marks, stored = pytree.tree_map(leaves.__getitem__, layout)
             if ctx._traced_backward is not None:
                 kept, structure = pytree.tree_flatten((marks, stored))
@@ -241,6 +254,11 @@ class _Plan:
             return result
 
         def backward(ctx: Any, *gradients: Any) -> Any:
+            if ctx._rehearsed_with is not None:
+                given = zip(ctx._rehearsed_with, self.gives, ctx.needs_input_grad)
+                return tuple(
+                    torch.zeros_like(arg) if gives and needs else None for arg, gives, needs in given
+                )
             if ctx._traced_backward is None:
                 return cls.backward(ctx, *gradients)
             tensors = [*ctx.saved_tensors, *[gradient for gradient in gradients if gradient is not None]]

@@ -1,7 +1,11 @@
-"""`torch.func.grad`, `grad_and_value` and `jvp`. torch's own transform runs over the body's subgraph."""
+"""`torch.func.grad`, `jvp` and `vjp`. torch's own transform runs over the body's subgraph.
+
+`jacrev`, `jacfwd` and `hessian` are torch's Python on these and `vmap`.
+"""
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +19,14 @@ from .batching import batching
 
 @api.hookimpl
 def treetrace_speculate_subgraph(op: object) -> api.Model | None:
-    if op is _torch.eager_transforms.grad_and_value_impl:
-        return _grad_handler
-    return _jvp_handler if op is torch.func.jvp else None
+    handlers: dict[str, api.Model] = {
+        "grad_and_value_impl": _grad_handler,
+        "_jvp_with_argnums": _jvp_handler,
+        "_vjp_with_argnums": _vjp_handler,
+    }
+    return next(
+        (model for name, model in handlers.items() if op is getattr(_torch.eager_transforms, name)), None
+    )
 
 
 def _are_floats(tensors: list[Any]) -> bool:
@@ -26,23 +35,29 @@ def _are_floats(tensors: list[Any]) -> bool:
 
 def _chosen(args: tuple[Any, ...], argnums: Any) -> Any:
     places = argnums if isinstance(argnums, tuple) else (argnums,)
-    if not all(type(place) is int and 0 <= place < len(args) for place in places) or len({*places}) < len(
-        places
-    ):
-        api.refuse("`grad` is given unusual `argnums`.")
+    are_places = all(type(place) is int and 0 <= place < len(args) for place in places)
+    if not are_places or len({*places}) < len(places):
+        api.refuse("A transform is given unusual `argnums`.")
     chosen = tuple(args[place] for place in places)
     if not _are_floats(pytree.tree_leaves(chosen)):
-        api.refuse("`grad` is asked for the gradient of something other than real tensors.")
+        api.refuse("A transform is asked for the derivative by something other than real tensors.")
     return chosen
 
 
-def _scalar_and_aux(func: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bool, chosen: Any) -> Any:
+def _with_chosen(args: tuple[Any, ...], argnums: Any, chosen: Any) -> list[Any]:
     given = dict(zip(argnums if isinstance(argnums, tuple) else (argnums,), chosen))
-    with torch.enable_grad():
-        result = func(*[given.get(place, arg) for place, arg in enumerate(args)], **kwargs)
+    return [given.get(place, arg) for place, arg in enumerate(args)]
+
+
+def _pair(result: Any, has_aux: bool) -> Any:
     if has_aux and not (isinstance(result, tuple) and len(result) == 2):
-        api.refuse("The function given to `grad` gives no pair.")
-    value, aux = result if has_aux else (result, ())
+        api.refuse("The function given to a transform gives no pair.")
+    return result if has_aux else (result, ())
+
+
+def _scalar_and_aux(func: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bool, chosen: Any) -> Any:
+    with torch.enable_grad():
+        value, aux = _pair(func(*_with_chosen(args, argnums, chosen), **kwargs), has_aux)
     if not isinstance(value, torch.Tensor) or value.dim():
         api.refuse("The function given to `grad` gives no scalar tensor.")
     return value, aux
@@ -60,16 +75,22 @@ def _speculate(t: api.Tracer, body: Callable[..., api.Variable], tree: api.Varia
         batching.reset(token)
     if subgraph.mutates or not all(map(api.is_tensor, subgraph.outputs)):
         raise api.Unsupported("The function given to a transform writes an outer tensor, or gives no tensor.")
+    if any(api.is_outer(subgraph, output) for output in subgraph.outputs):
+        raise api.Unsupported("The function given to a transform passes on an outer tensor.")
     return subgraph, leaves, structure
 
 
 def _results_like(
-    t: api.Tracer, values: list[api.Variable], inputs: list[api.Variable]
+    t: api.Tracer, body: api.Subgraph, values: list[api.Variable], given: list[api.Variable]
 ) -> list[api.Variable]:
-    learns = api.grad_enabled(t) and any(api.requires_grad(t, value) for value in inputs)
+    learns = api.grad_enabled(t) and any(api.requires_grad(t, value) for value in (*given, *body.captured))
     return [
         api.tensor_like(
-            t, value, requires_grad=learns and api.tensor_info(t, value).dtype.is_floating_point, vague=True
+            t,
+            value,
+            requires_grad=learns and api.tensor_info(t, value).dtype.is_floating_point,
+            vague=True,
+            may_be=given if value in body.outputs and not api.is_fresh(body, value) else (),
         )
         for value in values
     ]
@@ -84,9 +105,7 @@ def _grad_handler(
         api.call(t, _chosen, args, argnums),
         "grad_body",
     )
-    if any(api.is_outer(body, output) for output in body.outputs):
-        raise api.Unsupported("The function given to `grad` passes on an outer tensor.")
-    like = _results_like(t, [*leaves, *body.outputs], [*leaves, *body.captured])
+    like = _results_like(t, body, [*leaves, *body.outputs], leaves)
     results = api.call_higher_order(t, grad_and_value, [body, tuple(leaves), body.captured], like)
     gradients, pair = (
         api.unflatten(t, structure, results[: len(leaves)]),
@@ -112,26 +131,134 @@ def grad_and_value(body: Callable[..., Any], primals: Any, captured: Any) -> tup
 
 def _tangents(primals: Any, tangents: Any) -> list[Any]:
     (first, structure), (second, other) = pytree.tree_flatten(primals), pytree.tree_flatten(tangents)
-    if type(primals) is not tuple or structure != other or not _are_floats(first + second):
-        api.refuse("`jvp` is given primals and tangents that are not alike tuples of real tensors.")
+    if structure != other or not _are_floats(first + second):
+        api.refuse("`jvp` or a `vjp` is given directions that are not like its real tensors.")
     if any(primal.shape != tangent.shape for primal, tangent in zip(first, second)):
-        api.refuse("`jvp` is given a tangent that does not fit its primal.")
+        api.refuse("`jvp` or a `vjp` is given a direction that does not fit its tensor.")
     return second
 
 
+def _varied(primals: Any, argnums: Any) -> Any:
+    if type(primals) is not tuple:
+        api.refuse("The primals of `jvp` are no tuple.")
+    return _chosen(primals, tuple(range(len(primals))) if argnums is None else argnums)
+
+
+def _outputs_and_aux(func: Any, primals: Any, argnums: Any, has_aux: bool, varied: Any) -> Any:
+    result = func(*(varied if argnums is None else _with_chosen(primals, argnums, varied)))
+    outputs, aux = _pair(result, has_aux)
+    if not _are_floats(pytree.tree_leaves(outputs)):
+        api.refuse("The function given to `jvp` or `vjp` gives something other than real tensors.")
+    return outputs, aux
+
+
+def _count_outputs(t: api.Tracer, body: api.Subgraph) -> int:
+    """Those before the auxiliary ones."""
+    return len(api.flatten(t, api.unpack(t, api.unflatten(t, body, body.outputs))[0])[0])
+
+
 def _jvp_handler(
-    t: api.Tracer, func: api.Variable, primals: api.Variable, tangents: api.Variable
+    t: api.Tracer,
+    func: api.Variable,
+    primals: api.Variable,
+    tangents: api.Variable,
+    argnums: api.Variable,
+    *,
+    has_aux: api.Variable,
+    strict: api.Variable | None = None,
 ) -> api.Variable:
-    directions = api.unpack(t, api.call(t, _tangents, primals, tangents))
+    varied = api.call(t, _varied, primals, argnums)
+    directions = api.unpack(t, api.call(t, _tangents, varied, tangents))
     body, leaves, _ = _speculate(
-        t, lambda inner: api.call(t, func, *api.unpack(t, inner)), primals, "jvp_body"
+        t,
+        lambda inner: api.call(t, _outputs_and_aux, func, primals, argnums, has_aux, inner),
+        varied,
+        "jvp_body",
     )
-    like = _results_like(t, body.outputs * 2, [*leaves, *directions, *body.captured])
-    results = api.call_higher_order(t, jvp, [body, tuple(leaves), tuple(directions), body.captured], like)
-    half = len(results) // 2
-    return api.make_tuple([api.unflatten(t, body, results[:half]), api.unflatten(t, body, results[half:])])
+    count, given = _count_outputs(t, body), [*leaves, *directions]
+    like = _results_like(t, body, [*body.outputs, *body.outputs[:count]], given)
+    is_strict = strict is not None and bool(api.known_truth(t, strict))
+    args = [body, tuple(leaves), tuple(directions), body.captured, count, is_strict]
+    results, total = api.call_higher_order(t, jvp, args, like), len(body.outputs)
+    values, aux = api.unpack(t, api.unflatten(t, body, results[:total]))
+    slopes = api.unflatten(t, api.flatten(t, values)[1], results[total:])
+    return api.make_tuple([values, slopes, aux][: 2 + bool(api.known_truth(t, has_aux))])
 
 
-def jvp(body: Callable[..., Any], primals: Any, tangents: Any, captured: Any) -> tuple[Any, ...]:
-    values, slopes = torch.func.jvp(lambda *inner: tuple(body(*inner, *captured)), primals, tangents)  # type: ignore[misc]
-    return *values, *slopes
+def _split(body: Callable[..., Any], captured: Any, count: int) -> Callable[..., Any]:
+    def outputs_and_aux(*inner: Any) -> Any:
+        results = tuple(body(*inner, *captured))
+        return results[:count], results[count:]
+
+    return outputs_and_aux
+
+
+def jvp(
+    body: Callable[..., Any], primals: Any, tangents: Any, captured: Any, count: int, strict: bool
+) -> tuple[Any, ...]:
+    function = _split(body, captured, count)
+    values, slopes, aux = torch.func.jvp(function, primals, tangents, strict=strict, has_aux=True)  # type: ignore[misc]
+    return *values, *aux, *slopes
+
+
+def _with_gradients(*args: Any) -> Any:
+    with torch.enable_grad():
+        return _outputs_and_aux(*args)
+
+
+def _vjp_handler(
+    t: api.Tracer,
+    func: api.Variable,
+    /,
+    *args: api.Variable,
+    has_aux: api.Variable,
+    argnums: api.Variable | None = None,
+) -> api.Variable:
+    primals, places = api.make_tuple(args), argnums or api.from_python(t, None)
+    body, leaves, structure = _speculate(
+        t,
+        lambda inner: api.call(t, _with_gradients, func, primals, places, has_aux, inner),
+        api.call(t, _varied, primals, places),
+        "vjp_body",
+    )
+    like = _results_like(t, body, body.outputs, leaves)
+    *results, pullback = api.call_higher_order(
+        t,
+        vjp,
+        [body, tuple(leaves), body.captured, _count_outputs(t, body)],
+        [*like, api.opaque_like(types.FunctionType)],
+    )
+    values, aux = api.unpack(t, api.unflatten(t, body, results))
+    (outputs, shape), sources = api.flatten(t, values), (*leaves, *body.captured)
+    gradient_forms = [api.tensor_like(t, leaf) for leaf in leaves]
+
+    def pull(
+        t: api.Tracer,
+        cotangents: api.Variable,
+        retain_graph: api.Variable | None = None,
+        create_graph: api.Variable | None = None,
+    ) -> api.Variable:
+        given = api.unpack(t, api.call(t, _tangents, api.unflatten(t, shape, outputs), cotangents))
+        keeps = retain_graph is None or api.to_python(t, retain_graph)
+        creates = create_graph and api.to_python(t, create_graph)
+        learns = api.grad_enabled(t) if creates is None else creates
+        learns = learns and any(api.requires_grad(t, value) for value in (*sources, *given))
+        like = [
+            api.tensor_like(t, form, requires_grad=bool(learns), vague=True, may_be=given)
+            for form in gradient_forms
+        ]
+        found = api.call_higher_order(t, pull_back, [pullback, tuple(given), keeps, creates, sources], like)
+        gradients = api.unflatten(t, structure, found)
+        return api.unpack(t, gradients)[0] if places.cls is int else gradients
+
+    return api.make_tuple([values, api.as_callable(t, pull), aux][: 2 + bool(api.known_truth(t, has_aux))])
+
+
+def vjp(body: Callable[..., Any], primals: Any, captured: Any, count: int) -> tuple[Any, ...]:
+    values, pullback, aux = torch.func.vjp(_split(body, captured, count), *primals, has_aux=True)  # type: ignore[misc]
+    return *values, *aux, pullback
+
+
+def pull_back(pullback: Any, cotangents: Any, keeps: bool, creates: bool | None, sources: Any) -> Any:
+    """`sources` only shows the graph's passes what the gradients depend on."""
+    return pullback(tuple(cotangents), keeps, creates)

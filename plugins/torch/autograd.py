@@ -1,36 +1,27 @@
-"""Backward passes inside a trace. Each is one node, which runs torch's engine over the graph's own history.
-
-Python must know now which gradients will be None. That is learnt on fake tensors, and checked in the graph.
-"""
+"""Backward passes inside a trace. Each is one node, which runs torch's engine over the graph's history."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.errors import Unsupported, UnsupportedCall, UnsupportedValue
+from ...core.errors import UnsupportedValue
 from ...core.heap import reads
-from ...core.heap.identity import require_known_identity
 from ...core.heap.writes import write_slot
 from ...core.ir import assertions
-from ...core.ir.graph import COND, WHILE_LOOP, Node
-from ...core.lower.gradients import reached_from
-from ...core.protocol import events, exceptions
 from ...core.tables import ModelTable
 from ...core.tensors.inputs import meta_of
-from ...core.tensors.rehearsal import rehearsing
 from ...core.tracer import Tracer
-from ...variables import TensorVariable, UnknownVariable, Variable
-from ...variables.choices import is_undecided
+from ...variables import TensorVariable, Variable
 from ...variables.values import NONE
+from .hooks import firing, gradient_like
+from .reach import HINT, is_leaf, reach
 
 table = ModelTable()
 _GRAD = _torch.TensorBase.grad
-_HINT = "Return the loss, and differentiate it outside."
 _UNUSED = (
     "The differentiated Tensor at index {} appears to not have been used in the graph. "
     "Set allow_unused=True if this is the desired behavior."
@@ -125,67 +116,6 @@ def _differentiate(*args: Any) -> Any:
     """Only its model runs."""
 
 
-def _names_of(t: Tracer, tensors: Sequence[TensorVariable]) -> dict[Node, TensorVariable]:
-    """An operation that gives its operand renames it, so a tensor may have had several nodes."""
-    wanted = set(tensors)
-    earlier = {node: tensor for tensor, node in t.recording.renamed if tensor in wanted}
-    return earlier | {tensor.node: tensor for tensor in tensors}
-
-
-def _reached(
-    t: Tracer, outputs: list[Any], wanted: Sequence[TensorVariable], keeps: bool
-) -> set[TensorVariable]:
-    """Those of `wanted`, and of all the leaves, to which a gradient flows."""
-    recording = t.recording
-    for tensor in *outputs, *wanted:
-        meta_of(t, tensor), require_known_identity(tensor)  # type: ignore[func-returns-value]
-    outside = [
-        cast(TensorVariable, value)
-        for value in t.heap.outside.values()
-        if issubclass(type(value), TensorVariable) and (is_undecided(value) or value.meta)  # type: ignore[attr-defined]
-    ]
-    names = _names_of(t, [*outside, *recording.leaves, *wanted])
-    path = reached_from(recording.root, [output.node for output in outputs])
-    _require_plain_history(t, path)
-    reached = _tried(
-        t, outputs, [tensor for tensor in dict.fromkeys(names.values()) if tensor.meta.requires_grad]
-    )
-    for tensor in filter(reached.__contains__, outside):
-        if not api.known_truth(t, reads.query(t, _torch.is_plain_leaf, tensor)) or _torch.has_node_hooks(
-            tensor.real
-        ):
-            reason = f"A backward pass reaches `{tensor.source}`, which has hooks or a history."
-            raise UnsupportedCall(reason, _HINT)
-    recording.spent |= set() if keeps else {node for node in path if names.get(node) not in reached}
-    return reached
-
-
-def _tried(t: Tracer, outputs: list[Any], candidates: list[TensorVariable]) -> set[TensorVariable]:
-    """Not all that is computed from a tensor gives it a gradient, so the pass is tried on fake tensors."""
-    if not candidates:
-        return set()
-    try:
-        with rehearsing(t, [tensor.node for tensor in (*outputs, *candidates)]) as fakes:
-            roots, wanted = fakes[: len(outputs)], fakes[len(outputs) :]
-            found = torch.autograd.grad(roots, wanted, list(map(torch.ones_like, roots)), allow_unused=True)
-    except Exception as error:
-        raise UnsupportedCall(f"A backward pass fails on fake tensors: {error}", _HINT) from None
-    return {tensor for tensor, gradient in zip(candidates, found) if gradient is not None}
-
-
-def _require_plain_history(t: Tracer, path: set[Node]) -> None:
-    if t.recording.in_subgraph or t.recording.has_own_gradients or path & t.recording.spent:
-        reason = "A backward pass is run in a branch, twice, or with hooked, sparse or retained gradients."
-        raise UnsupportedCall(reason, _HINT)
-    for node in path:
-        inner = [node, *[part for body in node.bodies for part in body.walk()]]
-        names = {getattr(part.target, "__name__", None) for part in inner}
-        if any(part.target in (COND, WHILE_LOOP) for part in inner) or "autograd_function" in names:
-            raise UnsupportedCall(
-                "A backward pass goes through a branch on data, or an autograd.Function.", _HINT
-            )
-
-
 def _emit(t: Tracer, op: Any, run: Any, args: list[Any], like: list[Variable], writes: Any) -> list[Variable]:
     first = len(t.recording.root.nodes)
     results = api.call_opaque(t, op, args, returns=api.make_tuple(like), writes=writes, run=run)
@@ -197,7 +127,7 @@ def _emit(t: Tracer, op: Any, run: Any, args: list[Any], like: list[Variable], w
 @table.model(_differentiate)
 def _grad_node(t: Tracer, outputs: Any, seeds: Any, inputs: Any, keep: Any, create: Any) -> Variable:
     keeps, creates = keep.value, create.value
-    reached = _reached(t, outputs.items, inputs.items, keeps)
+    reached, _ = reach(t, outputs.items, inputs.items, keeps, creates)
     used = [tensor for tensor in dict.fromkeys(inputs.items) if tensor in reached]
     # One tensor may be the gradient of several, or a seed.
     like = [api.tensor_like(t, x, requires_grad=creates, vague=True) for x in used]
@@ -211,29 +141,35 @@ def _grad_node(t: Tracer, outputs: Any, seeds: Any, inputs: Any, keep: Any, crea
 @table.model(_accumulate)
 def _backward_node(t: Tracer, outputs: Any, seeds: Any, inputs: Any, keep: Any, create: Any) -> None:
     keeps, creates = keep.value, create.value
-    reached = _reached(t, outputs.items, getattr(inputs, "items", ()), keeps)
+    reached, hooks = reach(t, outputs.items, getattr(inputs, "items", ()), keeps, creates)
     leaves = [x for x in getattr(inputs, "items", None) or _in_order(t, reached) if x in reached]
     leaves = list(dict.fromkeys(leaves))
     before: list[Any] = [reads.read_slot(t, leaf, _GRAD) or NONE for leaf in leaves]
     held = [old for old in before if isinstance(old, TensorVariable)]
     if any(meta_of(t, old).layout is not torch.strided for old in held):
-        raise UnsupportedValue("A backward pass adds to a sparse gradient.", _HINT)
-    renewed = [leaf for leaf, old in zip(leaves, before) if creates or old not in held]
+        raise UnsupportedValue("A backward pass adds to a sparse gradient.", HINT)
+    renewed = [leaf for leaf, old in zip(leaves, before) if creates or old not in held or not is_leaf(leaf)]
     like = [
         api.tensor_like(
-            t, leaf, requires_grad=creates, vague=creates or not api.tensor_info(t, leaf).is_contiguous
+            t,
+            leaf,
+            requires_grad=creates,
+            vague=creates or not (is_leaf(leaf) and api.tensor_info(t, leaf).is_contiguous),
         )
         for leaf in renewed
     ]
+    like += [gradient_like(t, tensor) for tensor in hooks.watched]
     args = [outputs, seeds, leaves, before, keeps, creates]
-    for leaf, new in zip(renewed, _emit(t, backward, _run_backward, args, like, () if creates else held)):
+    args += hooks.arguments() if hooks.bodies or hooks.onlookers else ()
+    results = _emit(t, backward, _run_backward, args, like, () if creates else held)
+    for leaf, new in zip(renewed, results):
         write_slot(t, leaf, _GRAD, new)
+    hooks.look_on(t, results[len(renewed) :])
 
 
 def _in_order(t: Tracer, tensors: set[TensorVariable]) -> list[TensorVariable]:
-    return [
-        x for x in (*t.heap.outside.values(), *t.recording.leaves) if x in tensors and x.meta.requires_grad
-    ]
+    keeping = *t.heap.outside.values(), *t.recording.leaves, *t.recording.retained
+    return [x for x in keeping if x in tensors and x.meta.requires_grad]
 
 
 def _gradients(outputs: Any, seeds: Any, inputs: Any, keeps: bool, creates: bool) -> tuple[Any, ...]:
@@ -262,47 +198,22 @@ def backward(
     return tuple(made)
 
 
-def _run_backward(outputs: Any, seeds: Any, leaves: Any, before: Any, keeps: bool, creates: bool) -> Any:
+def _run_backward(
+    outputs: Any, seeds: Any, leaves: Any, before: Any, keeps: bool, creates: bool, *hooks: Any
+) -> Any:
     """torch accumulates, into what `.grad` is at this point of the program. The replay sets the real one."""
     real = [leaf.grad for leaf in leaves]
     try:
         for leaf, old in zip(leaves, before):
             leaf.grad = old
-        torch.autograd.backward(outputs, seeds, keeps, creates, inputs=leaves or None)
-        made = tuple(leaf.grad for leaf, old in zip(leaves, before) if creates or old is None)
+        with firing(*hooks) as seen:
+            torch.autograd.backward(outputs, seeds, keeps, creates, inputs=None if hooks else leaves or None)
+        made = [leaf.grad for leaf, old in zip(leaves, before) if creates or old is None or not leaf.is_leaf]
     finally:
         for leaf, old in zip(leaves, real):
             leaf.grad = old
     assertions.holds(all(part is not None for part in made), "A tensor gets no gradient.")
-    return made
-
-
-@table.model(torch.Tensor.register_hook)
-def _register_hook(t: Tracer, self: TensorVariable, /, hook: Variable) -> Variable:
-    """No backward pass follows in this call, so the hook can wait until the graph has run."""
-    if not api.known_truth(t, api.get_attribute(t, self, "requires_grad")):
-        text = "cannot register a hook on a tensor that doesn't require gradient"
-        raise exceptions.error(t, RuntimeError, text)
-    api.eager_only(t, UnsupportedCall("A compiled graph runs no hook of a tensor.", 'Use backend="eager".'))
-    t.recording.has_own_gradients, written = True, len(t.recording.writes)
-    events.defer(t, "register a hook on a tensor", torch.Tensor.register_hook, self, hook)
-
-    def require_same_history() -> None:
-        if any(tensor.storage is self.storage for _, tensor, _ in t.recording.writes[written:]):
-            raise Unsupported("A tensor is written in place after it has been given a hook.")
-
-    t.heap.final_checks.append(require_same_history)
-    return UnknownVariable(_Handle, UnsupportedValue(_HANDLE))
-
-
-_HANDLE = "The handle of a tensor's hook is used, which only exists once the graph has run."
-
-
-class _Handle:
-    def __getattribute__(self, *args: Any) -> Any:
-        api.refuse(_HANDLE)
-
-    __repr__ = __setattr__ = __enter__ = __exit__ = __getattribute__
+    return *made, *seen
 
 
 @table.polyfill(_torch.group_tensors)

@@ -175,21 +175,14 @@ def _refuse(reason: str, hint: str, *targets: Any) -> None:
         raise UnsupportedCall(reason, hint)
 
 
-_transforms: Any = _torch.eager_transforms
-_refuse(
-    "A torch.func transform other than vmap, grad and jvp is used.",
-    "Return the loss, and differentiate it outside.",
-    *[getattr(_transforms, name) for name in ("vjp", "_vjp_with_argnums", "_jvp_with_argnums")],
-)
 _refuse(
     "A module has a full backward hook.",
     "Remove the hook, or register it on a module around the traced one.",
     torch.utils.hooks.BackwardHook,
 )
 _refuse(
-    "The random generator is seeded or set inside the traced function.",
-    "Seed it before the call.",
-    torch.manual_seed,
+    "The random generator is given a state inside the traced function.",
+    "Do it before the call.",
     torch.seed,
     torch.set_rng_state,
 )

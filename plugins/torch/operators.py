@@ -35,7 +35,7 @@ from ...variables import (
 )
 from ...variables.values import NOT_IMPLEMENTED
 from ..higher_order.batching import batching
-from . import function_modes
+from . import function_modes, scalar_operands
 
 _NAMESPACES = (
     _torch.nn_functions,
@@ -114,10 +114,13 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
     ordinary = not (
         is_python or query or symbol or name in _BEYOND_A_GRAPH or name.startswith(("squeeze", "retain_grad"))
     )
+    rewrite = scalar_operands.rewrite_for(function, name)
 
     def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         if t.recording.function_modes:
             return function_modes.dispatch(t, function, model, args, kwargs)
+        if rewrite and (rewritten := rewrite(t, args, kwargs)) is not None:
+            return rewritten
         if not ordinary:
             if name in _BEYOND_A_GRAPH:
                 raise UnsupportedCall(
@@ -136,7 +139,8 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
             elif name == "__setitem__" and len(args) == 3 and (selected := _select_at_run_time(t, *args[:2])):
                 return model(t, selected[0], [*selected, ConstantVariable(...)][1], args[2])
             elif name == "retain_grad":
-                t.recording.has_own_gradients = True
+                t.recording.has_own_gradients |= t.recording.in_subgraph or args[0].source is not None
+                t.recording.retained.append(cast(TensorVariable, args[0]))
                 eager_only(
                     t,
                     UnsupportedOperation(

@@ -168,11 +168,18 @@ def _set_requires_grad(t: Tracer, tensor: TensorVariable, value: Variable | None
     calls.call_method(t, tensor, "requires_grad_", value or NONE)
 
 
+def _require_between_passes(t: Tracer) -> None:
+    if t.recording.in_backward:
+        raise Unsupported("A hook uses `.grad` in the middle of a backward pass.")
+
+
 def _grad(t: Tracer, tensor: TensorVariable) -> Variable:
+    _require_between_passes(t)
     return reads.read_slot(t, tensor, Base.grad) or NONE
 
 
 def _set_grad(t: Tracer, tensor: TensorVariable, value: Variable | None) -> None:
+    _require_between_passes(t)
     if isinstance(value, TensorVariable):
         mine, theirs = meta_of(t, tensor), meta_of(t, value)
         if (str(mine), mine.device) != (str(theirs), theirs.device) or value is tensor:

@@ -15,10 +15,10 @@ from ..heap.identity import storage_of
 from ..ir import metadata
 from ..ir.graph import COND, WHILE_LOOP, Graph, Node, call_like
 from ..ir.metadata import TensorMeta
-from ..lower.prune import set_arguments
 from ..sizes import shapes
 from ..tensors import inputs
 from ..tracer import Tracer
+from .prune import set_arguments
 
 
 def hand_back(t: Tracer, graph: Graph) -> None:
@@ -30,13 +30,21 @@ def hand_back(t: Tracer, graph: Graph) -> None:
             for body in node.bodies:
                 hand_back(t, body)
             written = _written(node) if any(body.mutates for body in node.bodies) else None
-            if written is not None:
+            if written is not None and (t.options.exporting or _is_update(node, written)):
                 for outer, writes in written.items():
                     _require_unshared(t, outer)
                     _hand_back(t, node, outer, writes)
                 for body in node.bodies:
                     body.mutates = False
                 node.writes = ()
+
+
+def _is_update(node: Node, written: dict[Node, list[Node]]) -> bool:
+    """Whether autograd could not tell: no write has a history, and each version goes up either way."""
+    return node.target is COND and all(
+        {write.graph for write in writes} == {*node.bodies} and not any(write.modes.grad for write in writes)
+        for writes in written.values()
+    )
 
 
 def _memory(node: Node) -> object:

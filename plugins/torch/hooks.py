@@ -1,0 +1,154 @@
+"""Hooks on tensors, and `retain_grad`.
+
+A hook is really registered once the graph has run. For a backward pass in the same call it is traced: into
+a subgraph that torch's engine calls or, if it has side effects and only looks on, after the pass.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import attrs
+import torch
+
+from ...core import plugin_api as api
+from ...core.errors import SideEffect, Unsupported, UnsupportedCall, UnsupportedValue
+from ...core.ir import assertions
+from ...core.protocol import events, exceptions
+from ...core.tables import ModelTable
+from ...core.tracer import Tracer
+from ...variables import TensorVariable, UnknownVariable, Variable
+from ...variables.values import NONE
+
+table = ModelTable()
+_HANDLE = "The handle of a tensor's hook is used, which only exists once the graph has run."
+_HINT = "Run the backward pass outside."
+
+
+@table.model(torch.Tensor.register_hook)
+def _register_hook(t: Tracer, self: TensorVariable, /, hook: Variable) -> Variable:
+    if not api.known_truth(t, api.get_attribute(t, self, "requires_grad")):
+        text = "cannot register a hook on a tensor that doesn't require gradient"
+        raise exceptions.error(t, RuntimeError, text)
+    if t.recording.in_backward:
+        raise UnsupportedCall("A hook registers another in the middle of a backward pass.", _HINT)
+    api.eager_only(t, UnsupportedCall("A compiled graph runs no hook of a tensor.", 'Use backend="eager".'))
+    t.recording.has_own_gradients |= t.recording.in_subgraph
+    t.recording.hooks.append((self, hook))
+    written = len(t.recording.writes)
+    events.defer(t, "register a hook on a tensor", torch.Tensor.register_hook, self, hook)
+
+    def require_same_history() -> None:
+        if any(tensor.storage is self.storage for _, tensor, _ in t.recording.writes[written:]):
+            raise Unsupported("A tensor is written in place after it has been given a hook.")
+
+    t.heap.final_checks.append(require_same_history)
+    return UnknownVariable(_Handle, UnsupportedValue(_HANDLE))
+
+
+class _Handle:
+    def __getattribute__(self, *args: Any) -> Any:
+        api.refuse(_HANDLE)
+
+    __repr__ = __setattr__ = __enter__ = __exit__ = __getattribute__
+
+
+@attrs.frozen
+class Hooks:
+    """Those that one pass fires."""
+
+    bodies: list[tuple[TensorVariable, api.Subgraph]]
+    onlookers: list[tuple[TensorVariable, Variable]]  # In the order of the engine: the latest tensor first.
+
+    @classmethod
+    def among(cls, t: Tracer, reached: set[TensorVariable]) -> Hooks:
+        bodies, onlookers = [], []
+        for tensor, hook in t.recording.hooks:
+            if tensor in reached:
+                body = _without_side_effects(t, tensor, hook)
+                onlookers.append((tensor, hook)) if body is None else bodies.append((tensor, body))
+        watched = {tensor for tensor, _ in onlookers}
+        if (bodies and onlookers) or (len(watched) > 1 and any(tensor.meta.is_leaf for tensor in watched)):
+            raise UnsupportedCall(
+                "Hooks with side effects fire in an order that only the engine knows.", _HINT
+            )
+        return cls(bodies, sorted(onlookers, key=lambda pair: -pair[0].node.serial))
+
+    @property
+    def watched(self) -> list[TensorVariable]:
+        return list(dict.fromkeys(tensor for tensor, _ in self.onlookers))
+
+    def arguments(self) -> list[Any]:
+        """For `firing`."""
+        operands = [(tensor, body.captured) for tensor, body in self.bodies]
+        return [self.watched, operands, *[body for _, body in self.bodies]]
+
+    def look_on(self, t: Tracer, gradients: Sequence[Variable]) -> None:
+        seen, written = dict(zip(self.watched, gradients)), len(t.recording.writes)
+        for tensor, hook in self.onlookers:
+            try:
+                result = _call(t, hook, seen[tensor])
+            except exceptions.Raised:
+                raise UnsupportedCall("A hook raises in the middle of a backward pass.", _HINT) from None
+            memories = {cast(TensorVariable, gradient).storage for gradient in gradients}
+            if result is not NONE or any(x.storage in memories for _, x, _ in t.recording.writes[written:]):
+                raise UnsupportedCall("A hook has side effects, and also changes its gradient.", _HINT)
+
+
+def gradient_like(t: Tracer, tensor: Variable) -> Variable:
+    like = cast(TensorVariable, api.tensor_like(t, tensor, requires_grad=False, vague=True))
+    like.ambiguous = True  # One tensor may be the gradient of several, or a seed.
+    return like
+
+
+def _without_gradients(hook: Any, gradient: Any) -> Any:
+    with torch.no_grad():
+        return hook(gradient)
+
+
+def _call(t: Tracer, hook: Variable, gradient: Variable) -> Variable:
+    t.recording.in_backward = True
+    try:
+        return api.call(t, _without_gradients, hook, gradient)
+    finally:
+        t.recording.in_backward = False
+
+
+def _without_side_effects(t: Tracer, tensor: TensorVariable, hook: Variable) -> api.Subgraph | None:
+    model = api.as_callable(t, lambda t, gradient: _call(t, hook, gradient))
+    t.journal.checkpoint()
+    try:
+        body = api.speculate_subgraph(t, model, [gradient_like(t, tensor)], name="hook")
+    except SideEffect:
+        return None
+    finally:
+        t.journal.rollback(t)
+    result = api.unflatten(t, body, body.outputs)
+    if body.mutates or not (result is NONE or api.is_tensor(result)):
+        raise UnsupportedCall("A hook writes a tensor in place, or gives something else than one.", _HINT)
+    return body
+
+
+@contextlib.contextmanager
+def firing(watched: Any = (), operands: Any = (), *bodies: Callable[..., Any]) -> Iterator[list[Any]]:
+    """Around the real pass. The list then has the gradient of each of `watched`."""
+    seen: dict[int, Any] = {}
+    gradients: list[Any] = []
+
+    def changing(body: Callable[..., Any], captured: Any) -> Callable[[Any], Any]:
+        return lambda gradient: next(iter(body(gradient, *captured)), None)
+
+    def noting(place: int) -> Callable[[Any], None]:
+        return lambda gradient: seen.__setitem__(place, gradient)
+
+    with contextlib.ExitStack() as stack:
+        for (tensor, captured), body in zip(operands, bodies):
+            stack.enter_context(tensor.register_hook(changing(body, captured)))
+        for place, tensor in enumerate(watched):
+            stack.enter_context(tensor.register_hook(noting(place)))
+        yield gradients
+    gradients += [gradient for gradient in seen.values() if gradient is not None]
+    is_expected = [*seen] == [*range(len(watched))] and len(gradients) == len(watched)
+    assertions.holds(is_expected, "Hooks fire in another order, or with no gradient.")

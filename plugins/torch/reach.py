@@ -1,0 +1,117 @@
+"""Where a backward pass goes.
+
+Python must know now which gradients will be None. That is learnt on fake tensors, and checked in the graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+
+from ...core import _torch
+from ...core import plugin_api as api
+from ...core.errors import UnsupportedCall
+from ...core.heap import reads
+from ...core.heap.identity import require_known_identity
+from ...core.ir.graph import COND, WHILE_LOOP, Graph, Node
+from ...core.lower.gradients import reached_from, reached_on_every_path
+from ...core.tensors.inputs import meta_of
+from ...core.tensors.rehearsal import rehearsing
+from ...core.tracer import Tracer
+from ...variables import TensorVariable
+from ...variables.choices import is_undecided
+from .hooks import Hooks
+
+HINT = "Return the loss, and differentiate it outside."
+
+
+def is_leaf(tensor: TensorVariable) -> bool:
+    return tensor.meta.is_leaf and tensor.meta.requires_grad
+
+
+def reach(
+    t: Tracer, outputs: list[Any], wanted: Sequence[TensorVariable], keeps: bool, creates: bool
+) -> tuple[set[TensorVariable], Hooks]:
+    """Those of `wanted`, of the leaves, and of the hooked and retained tensors, to which a gradient flows."""
+    recording = t.recording
+    marked = [*recording.retained, *[tensor for tensor, _ in recording.hooks]]
+    for tensor in *outputs, *wanted, *marked:
+        meta_of(t, tensor), require_known_identity(tensor)  # type: ignore[func-returns-value]
+    path = reached_from(recording.root, [output.node for output in outputs])
+    if (
+        recording.in_subgraph
+        or recording.in_backward
+        or recording.has_own_gradients
+        or path & recording.spent
+    ):
+        reason = "A backward pass is run in a branch, twice, or with gradients that the trace cannot follow."
+        raise UnsupportedCall(reason, HINT)
+    calls = list(Graph(nodes=sorted(path, key=lambda node: node.serial)).walk())
+    has_functions = _trace_own_backwards(t, calls)
+    outside = _outside_tensors(t)
+    names = _names_of(t, [*outside, *recording.leaves, *wanted, *marked])
+    if any(call.target in (COND, WHILE_LOOP) for call in calls):
+        reached = _on_every_path(t, outputs, names, has_functions)
+    else:
+        reached = _tried(t, outputs, [x for x in dict.fromkeys(names.values()) if x.meta.requires_grad])
+    if (creates and has_functions) or ((creates or wanted) and reached & {*marked}):
+        reason = "A pass with `create_graph` or `inputs` meets a hook, a retained gradient or a Function."
+        raise UnsupportedCall(reason, HINT)
+    for tensor in filter(reached.__contains__, outside):
+        _require_plain_leaf(t, tensor)
+    ends = {tensor for tensor in reached if is_leaf(tensor) or tensor not in marked}
+    recording.spent |= set() if keeps else {node for node in path if names.get(node) not in ends}
+    return reached, Hooks.among(t, reached)
+
+
+def _trace_own_backwards(t: Tracer, calls: list[Node]) -> bool:
+    """Whether there are any, as an `autograd.Function` has."""
+    checks = [check for call in calls if (check := getattr(call.target, "before_backward", None))]
+    for check in checks:
+        check(t, bool(t.heap.mutated or t.recording.hooks))
+    return bool(checks)
+
+
+def _outside_tensors(t: Tracer) -> list[TensorVariable]:
+    tensors = [cast(Any, x) for x in t.heap.outside.values() if issubclass(type(x), TensorVariable)]
+    return [tensor for tensor in tensors if is_undecided(tensor) or tensor.meta]
+
+
+def _names_of(t: Tracer, tensors: Sequence[TensorVariable]) -> dict[Node, TensorVariable]:
+    """An operation that gives its operand renames it, so a tensor may have had several nodes."""
+    wanted = set(tensors)
+    earlier = {node: tensor for tensor, node in t.recording.renamed if tensor in wanted}
+    return earlier | {tensor.node: tensor for tensor in tensors}
+
+
+def _require_plain_leaf(t: Tracer, tensor: TensorVariable) -> None:
+    is_plain = api.known_truth(t, reads.query(t, _torch.is_plain_leaf, tensor))
+    if not is_plain or _torch.has_node_hooks(tensor.real):
+        raise UnsupportedCall(
+            f"A backward pass reaches `{tensor.source}`, which has hooks or a history.", HINT
+        )
+
+
+def _tried(t: Tracer, outputs: list[Any], candidates: list[TensorVariable]) -> set[TensorVariable]:
+    """Not all that is computed from a tensor gives it a gradient, so the pass is tried on fake tensors."""
+    if not candidates:
+        return set()
+    try:
+        with rehearsing(t, [tensor.node for tensor in (*outputs, *candidates)]) as fakes:
+            roots, wanted = fakes[: len(outputs)], fakes[len(outputs) :]
+            found = torch.autograd.grad(roots, wanted, list(map(torch.ones_like, roots)), allow_unused=True)
+    except Exception as error:
+        raise UnsupportedCall(f"A backward pass fails on fake tensors: {error}", HINT) from None
+    return {tensor for tensor, gradient in zip(candidates, found) if gradient is not None}
+
+
+def _on_every_path(
+    t: Tracer, outputs: list[Any], names: dict[Node, TensorVariable], has_functions: bool
+) -> set[TensorVariable]:
+    """A branch on data cannot be rehearsed, so here the flow of data has to tell."""
+    always, ever = reached_on_every_path(t.recording.root, [output.node for output in outputs], {*names})
+    if has_functions or {names[node] for node in always} != {names[node] for node in ever}:
+        raise UnsupportedCall("Which tensors get a gradient depends on a branch on data.", HINT)
+    return {names[node] for node in always if names[node].meta.requires_grad}
