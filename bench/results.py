@@ -14,6 +14,8 @@ KINDS = {
     "training cold": "Inductor, forward and backward: first call with an empty cache",
     "training restart": "Inductor, forward and backward: first call after a restart",
     "training step": "Inductor, forward and backward: a later call",
+    "update compiled": "Inductor, a later whole training step, against torch.compile of the same function",
+    "update plain": "Inductor, a later whole training step, against a compiled model with a plain optimizer",
     "wide": "Inductor: GPT-2 small at full width",
     "capture": "First call, against Dynamo",
     "dynamic": "First call with dynamic=True, against Dynamo",

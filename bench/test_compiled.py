@@ -86,3 +86,40 @@ def test_model(benchmark, figures, work, name, figure, side):
 @pytest.mark.parametrize("figure", ["cold", "restart", "step"])
 def test_full_width(benchmark, figures, figure, side):
     report(benchmark, "wide", figure, side, [figures(side, "gpt2-small", False)[figure]])
+
+
+@functools.cache
+def whole_step(way: str, name: str) -> float:
+    """A later step with AdamW. `way` is a compiler for the whole function, or "plain" for the model alone."""
+
+    def measure() -> float:
+        work = workloads.model(name)
+        optimizer = torch.optim.AdamW(work.fn.parameters(), lr=1e-4)
+
+        def train(model) -> torch.Tensor:
+            loss = model(**work.inputs)[0].square().mean()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(work.fn.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        train(work.fn)  # The optimizer's state exists, so each way compiles once.
+        if way == "plain":
+            job = functools.partial(train, torch.compile(work.fn))
+        else:
+            job = functools.partial(COMPILERS[way](train), work.fn)
+        for _ in range(3):
+            expected = work.fn(**work.inputs)[0].square().mean().detach()
+            torch.testing.assert_close(job(), expected, rtol=1e-3, atol=0)
+        return min(timeit.repeat(job, number=1, repeat=90, timer=time.process_time))
+
+    return forked(measure, seconds=3600)
+
+
+@both_sides
+@pytest.mark.parametrize("peer", ["compiled", "plain"])
+@pytest.mark.parametrize("name", ["bert-12", "llama-32"])
+def test_whole_step(benchmark, name, peer, side):
+    way = "plain" if (side, peer) == ("pytorch", "plain") else side
+    report(benchmark, f"update {peer}", name, side, [whole_step(way, name)])
