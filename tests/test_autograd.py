@@ -235,16 +235,90 @@ def test_a_hook_on_a_tensor_runs_in_the_backward():
         torch.testing.assert_close(*[torch.autograd.grad(f(x).sum(), x) for f in (fn, wrapped)])
 
 
-@pytest.mark.parametrize("cause", ["history", "hook", "accumulator"])
-def test_a_pass_that_reaches_beyond_the_call_is_a_break(cause):
+def test_a_pass_goes_on_into_an_earlier_history():
+    def scenario(wrap):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def update(hidden):
+            slope = torch.autograd.grad(hidden.sum(), model[0].bias, retain_graph=True)
+            model[2](hidden).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return slope
+
+        wrapped = wrap(update)
+        return [wrapped(model[:2](torch.randn(5, 4))) for _ in range(4)], model
+
+    oracle.check(scenario)
+
+
+def test_a_quiet_hook_from_before_the_call_is_captured():
+    def scenario(wrap):
+        w = torch.ones(2, requires_grad=True)
+        w.register_hook(lambda gradient: gradient.clamp(max=2))
+        wrapped = wrap(lambda x: (x * w).sum().backward())
+        return [wrapped(torch.tensor([1.0, 5.0])) for _ in range(3)], w.grad
+
+    oracle.check(scenario)
+
+
+def hooked_history(w, log):
+    inner = w * 2
+    inner.register_hook(log.append)
+    return inner.sin()
+
+
+def hooked_leaf(w, log):
+    w.register_hook(log.append)
+    return w
+
+
+def hooked_accumulator(w, log):
+    w.node = torch.autograd.graph.get_gradient_edge(w).node
+    w.node.register_hook(lambda *args: log.append(1))
+    return w
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        hooked_history,
+        hooked_leaf,
+        hooked_accumulator,
+        lambda w, log: Halved.apply(w, w),
+        lambda w, log: checkpoint(lambda w: log.append(1) or w.sin(), w, use_reentrant=False),
+    ],
+)
+def test_a_pass_that_would_run_earlier_python_is_a_break(earlier):
     def outcome(wrap):
         w, log = torch.ones(2, requires_grad=True), []
-        node = torch.autograd.graph.get_gradient_edge(w).node
-        if cause != "history":
-            (w if cause == "hook" else node).register_hook(lambda *args: log.append(len(log)))
-        wrap(lambda x: (x * 3).sum().backward())(w * 2 if cause == "history" else w)
-        return w.grad, log
+        return wrap(lambda x: (x * 3).sum().backward() or len(log))(earlier(w, log)), w.grad, log
 
-    with pytest.raises(treetrace.Unsupported, match="hooks or a history"):
+    with pytest.raises(treetrace.Unsupported, match="hook"):
         outcome(treetrace.trace)
     oracle.assert_same(outcome(lambda fn: fn), outcome(treetrace.compile(backend="aot_eager")))
+
+
+def test_hooks_on_modules_and_nodes_fire_in_a_later_pass():
+    def scenario(wrap):
+        model, log = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3)), []
+        model[1].register_full_backward_hook(lambda module, given, taken: (given[0] * 2,))
+        model[2].register_full_backward_pre_hook(lambda module, taken: log.append(taken))
+
+        def fn(x):
+            y = model(x).sin()
+            y.grad_fn.register_hook(lambda given, taken: (given[0] + 1,))
+            y.grad_fn.register_prehook(lambda taken: log.append(len(taken)))
+            y.register_hook(lambda gradient: gradient * 0).remove()
+            return y
+
+        wrapped = wrap(fn)
+        for _ in range(3):
+            wrapped(torch.randn(5, 4)).sum().backward()
+        with torch.no_grad():
+            return wrap(model)(torch.ones(4)), log, [parameter.grad for parameter in model.parameters()]
+
+    oracle.check(scenario)
+    compiled = functools.partial(treetrace.compile, backend="aot_eager")
+    oracle.assert_same(*[oracle.seeded(scenario, wrap) for wrap in (lambda fn: fn, compiled)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -202,3 +203,26 @@ def add_guard(env: Any, fact: Any) -> None:
 def keep_scalar_inputs_unread(fake_mode: Any) -> None:
     """It would give the value in a tensor with no axes a symbol, which only Dynamo knows how to guard."""
     fake_mode.fake_tensor_converter.export = True
+
+
+@functools.cache
+def _saved_names(cls: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(cls) if name.startswith("_raw_saved_"))
+
+
+def runs_python(node: Any) -> bool:
+    """Whether a node of autograd is a Function's, or unpacks what it has saved with a hook."""
+    if isinstance(node, torch.autograd.function.BackwardCFunction) or node.name().endswith("CopySlices"):
+        return True
+    saved = [getattr(node, name) for name in _saved_names(node.__class__)]
+    return any(part.unpack_hook for one in saved for part in (one if type(one) is tuple else [one]))
+
+
+def own_hooks(leaf: torch.Tensor) -> list[Any] | None:
+    """The hooks on a leaf's gradient. None if one runs after that has been accumulated."""
+    return None if leaf._post_accumulate_grad_hooks else list((leaf._backward_hooks or {}).values())
+
+
+def remove_last_hook(tensor: torch.Tensor, hook: Any) -> None:
+    hooks: Any = tensor._backward_hooks
+    del hooks[next(key for key in reversed(hooks) if hooks[key] is hook)]

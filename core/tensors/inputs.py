@@ -137,3 +137,9 @@ def tensor_of_float(t: Tracer, number: float, source: Source) -> TensorVariable:
     tensor = cast(TensorVariable, t.heap.queries[key])
     meta_of(t, tensor)
     return tensor
+
+
+def note_view(view: TensorVariable, tensor: TensorVariable) -> None:
+    """Declare that the result of a node that was not inferred is a view of `tensor`."""
+    view.node.storage = tensor.node.storage = view.storage = tensor.storage
+    view.base, tensor.storage.has_views = tensor.base or tensor, True

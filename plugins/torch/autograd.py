@@ -168,8 +168,12 @@ def _backward_node(t: Tracer, outputs: Any, seeds: Any, inputs: Any, keep: Any, 
 
 
 def _in_order(t: Tracer, tensors: set[TensorVariable]) -> list[TensorVariable]:
-    keeping = *t.heap.outside.values(), *t.recording.leaves, *t.recording.retained
-    return [x for x in keeping if x in tensors and x.meta.requires_grad]
+    outside = [x for x in t.heap.outside.values() if x in tensors and is_leaf(x)]
+    return [
+        x
+        for x in (*outside, *t.recording.leaves, *t.recording.retained)
+        if x in tensors and x.meta.requires_grad
+    ]
 
 
 def _gradients(outputs: Any, seeds: Any, inputs: Any, keeps: bool, creates: bool) -> tuple[Any, ...]:

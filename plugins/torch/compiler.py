@@ -176,11 +176,6 @@ def _refuse(reason: str, hint: str, *targets: Any) -> None:
 
 
 _refuse(
-    "A module has a full backward hook.",
-    "Remove the hook, or register it on a module around the traced one.",
-    torch.utils.hooks.BackwardHook,
-)
-_refuse(
     "The random generator is given a state inside the traced function.",
     "Do it before the call.",
     torch.seed,

@@ -16,7 +16,7 @@ from ...core.ir.metadata import TensorMeta
 from ...core.ir.modes import enter_dual_level, exit_dual_level
 from ...core.recording import emit
 from ...core.tables import ModelTable
-from ...core.tensors.inputs import meta_of
+from ...core.tensors.inputs import meta_of, note_view
 from ...core.tensors.rehearsal import rehearsing
 from ...core.tracer import Tracer
 from ...variables import ConstantVariable, TensorVariable, TupleVariable, Variable
@@ -63,8 +63,7 @@ def _require_level(t: Tracer, level: Variable | None, *tensors: Variable) -> lis
 def _view(t: Tracer, op: Any, args: list[Any], like: Variable, of: Any, learns: bool) -> Variable:
     described = api.tensor_like(t, like, requires_grad=learns, vague=True)
     view = cast(TensorVariable, api.call_opaque(t, op, args, returns=described))
-    view.node.storage = of.node.storage = view.storage = of.storage
-    view.base, of.storage.has_views = of.base or of, True
+    note_view(view, of)
     return view
 
 

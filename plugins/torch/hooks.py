@@ -13,11 +13,12 @@ from typing import Any, cast
 import attrs
 import torch
 
+from ...core import _torch
 from ...core import plugin_api as api
 from ...core.errors import SideEffect, Unsupported, UnsupportedCall, UnsupportedValue
 from ...core.ir import assertions
 from ...core.protocol import events, exceptions
-from ...core.tables import ModelTable
+from ...core.tables import ModelTable, VariableKind
 from ...core.tracer import Tracer
 from ...variables import TensorVariable, UnknownVariable, Variable
 from ...variables.values import NONE
@@ -37,22 +38,70 @@ def _register_hook(t: Tracer, self: TensorVariable, /, hook: Variable) -> Variab
     api.eager_only(t, UnsupportedCall("A compiled graph runs no hook of a tensor.", 'Use backend="eager".'))
     t.recording.has_own_gradients |= t.recording.in_subgraph
     t.recording.hooks.append((self, hook))
-    written = len(t.recording.writes)
     events.defer(t, "register a hook on a tensor", torch.Tensor.register_hook, self, hook)
+    keep_history(t, self, len(t.recording.writes))
+    return api.call(t, _Handle, self, hook)
 
-    def require_same_history() -> None:
-        if any(tensor.storage is self.storage for _, tensor, _ in t.recording.writes[written:]):
+
+def keep_history(t: Tracer, tensor: TensorVariable, since: int) -> None:
+    def check() -> None:
+        if any(written.storage is tensor.storage for _, written, _ in t.recording.writes[since:]):
             raise Unsupported("A tensor is written in place after it has been given a hook.")
 
-    t.heap.final_checks.append(require_same_history)
-    return UnknownVariable(_Handle, UnsupportedValue(_HANDLE))
+    t.heap.final_checks.append(check)
 
 
 class _Handle:
-    def __getattribute__(self, *args: Any) -> Any:
+    """Stands in for a `RemovableHandle`, which only exists once the graph has run."""
+
+    def __init__(self, tensor: Any, hook: Any) -> None:
+        self._left = [(tensor, hook)]
+
+    def remove(self) -> None:
+        if self._left:
+            _remove(*self._left.pop())
+
+    def __enter__(self) -> _Handle:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.remove()
+
+    def __getattr__(self, *args: Any) -> Any:
         api.refuse(_HANDLE)
 
-    __repr__ = __setattr__ = __enter__ = __exit__ = __getattribute__
+    __repr__ = __getattr__
+    __class__ = property(__getattr__)
+
+
+def _remove(tensor: Any, hook: Any) -> None:
+    """Only its model runs."""
+
+
+table.represent(VariableKind(rebuild=lambda t, handle: api.refuse(_HANDLE)), _Handle)
+
+
+@table.model(_remove)
+def _remove_hook(t: Tracer, tensor: TensorVariable, hook: Variable) -> None:
+    if t.recording.in_subgraph or t.recording.in_backward or t.recording.hooks.count((tensor, hook)) != 1:
+        raise UnsupportedCall("A hook is removed in a branch or a backward pass, or was registered twice.")
+    t.recording.hooks.remove((tensor, hook))
+    events.defer(t, "remove a hook from a tensor", _torch.remove_last_hook, tensor, hook)
+
+
+def register_on_node(t: Tracer, tensor: TensorVariable, since: int, method: str, hook: Variable) -> Variable:
+    """For a backward pass after the call. The `grad_fn` was taken after `since` writes."""
+    keep_history(t, tensor, since)
+    api.eager_only(
+        t, UnsupportedCall("A compiled graph runs no hook of a `grad_fn`.", 'Use backend="eager".')
+    )
+    t.recording.has_own_gradients = True
+    events.defer(t, "register a hook on a grad_fn", _hook_node, tensor, api.from_python(t, method), hook)
+    return UnknownVariable(_Handle, UnsupportedValue(_HANDLE))
+
+
+def _hook_node(tensor: torch.Tensor, method: str, hook: Any) -> None:
+    getattr(tensor.grad_fn, method)(hook)
 
 
 @attrs.frozen
@@ -129,6 +178,13 @@ def _without_side_effects(t: Tracer, tensor: TensorVariable, hook: Variable) -> 
     if body.mutates or not (result is NONE or api.is_tensor(result)):
         raise UnsupportedCall("A hook writes a tensor in place, or gives something else than one.", _HINT)
     return body
+
+
+def is_quiet(t: Tracer, tensor: TensorVariable, hook: Variable) -> bool:
+    """Whether a hook has no side effects, and reads nothing that the call may have changed."""
+    bodies: list[api.Subgraph | None] = []
+    reads = api.reads_state(t, lambda: bodies.append(_without_side_effects(t, tensor, hook)))
+    return bodies[0] is not None and not (reads and (t.heap.mutated or t.recording.hooks))
 
 
 @contextlib.contextmanager

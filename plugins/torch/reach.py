@@ -22,8 +22,11 @@ from ...core.tensors.rehearsal import rehearsing
 from ...core.tracer import Tracer
 from ...variables import TensorVariable
 from ...variables.choices import is_undecided
-from .hooks import Hooks
+from ...variables.values import NONE
+from . import history
+from .hooks import Hooks, is_quiet
 
+_IS_LEAF = _torch.TensorBase.is_leaf.__get__
 HINT = "Return the loss, and differentiate it outside."
 
 
@@ -59,11 +62,24 @@ def reach(
     if (creates and has_functions) or ((creates or wanted) and reached & {*marked}):
         reason = "A pass with `create_graph` or `inputs` meets a hook, a retained gradient or a Function."
         raise UnsupportedCall(reason, HINT)
-    for tensor in filter(reached.__contains__, outside):
-        _require_plain_leaf(t, tensor)
+    entered = [x for x in outside if x in reached and _has_history(t, x)]
+    if entered:
+        if creates or any(x.source and x not in reached and not x.meta.is_leaf for x in wanted):
+            raise UnsupportedCall(
+                "A pass with `create_graph` or inner `inputs` meets an earlier history.", HINT
+            )
+        reached |= {*history.follow(t, entered)}
+    for tensor in _outside_tensors(t):
+        if tensor in reached and tensor not in entered:
+            _require_quiet_hooks(t, tensor, creates)
     ends = {tensor for tensor in reached if is_leaf(tensor) or tensor not in marked}
     recording.spent |= set() if keeps else {node for node in path if names.get(node) not in ends}
     return reached, Hooks.among(t, reached)
+
+
+def _has_history(t: Tracer, tensor: TensorVariable) -> bool:
+    is_plain = api.known_truth(t, reads.query(t, _torch.is_plain_leaf, tensor))
+    return not (is_plain or api.known_truth(t, reads.query(t, _IS_LEAF, tensor)))
 
 
 def _trace_own_backwards(t: Tracer, calls: list[Node]) -> bool:
@@ -86,12 +102,19 @@ def _names_of(t: Tracer, tensors: Sequence[TensorVariable]) -> dict[Node, Tensor
     return earlier | {tensor.node: tensor for tensor in tensors}
 
 
-def _require_plain_leaf(t: Tracer, tensor: TensorVariable) -> None:
-    is_plain = api.known_truth(t, reads.query(t, _torch.is_plain_leaf, tensor))
-    if not is_plain or _torch.has_node_hooks(tensor.real):
-        raise UnsupportedCall(
-            f"A backward pass reaches `{tensor.source}`, which has hooks or a history.", HINT
-        )
+def _require_quiet_hooks(t: Tracer, leaf: TensorVariable, creates: bool) -> None:
+    """The hooks that a leaf has from before the call really run, ahead of its changes to Python's state."""
+    refusal = UnsupportedCall(
+        f"A backward pass reaches `{leaf.source}`, whose hooks cannot be followed.", HINT
+    )
+    if _torch.has_node_hooks(leaf.real):
+        raise refusal
+    if api.known_truth(t, reads.query(t, _torch.is_plain_leaf, leaf)):
+        return
+    api.eager_only(t, refusal)
+    hooks = reads.query(t, _torch.own_hooks, leaf)
+    if hooks is NONE or creates or not all(is_quiet(t, leaf, hook) for hook in api.unpack(t, hooks)):
+        raise refusal
 
 
 def _tried(t: Tracer, outputs: list[Any], candidates: list[TensorVariable]) -> set[TensorVariable]:

@@ -14,7 +14,7 @@ from ...core.bytecode import frames
 from ...core.errors import Unsupported, UnsupportedValue, refuse
 from ...core.heap import reads
 from ...core.heap.identity import ask_which, make_twins, require_known_identity
-from ...core.heap.writes import write_slot
+from ...core.heap.writes import Note, write_slot
 from ...core.ir import metadata
 from ...core.protocol import calls, exceptions, keys, numbers, operators
 from ...core.recording import eager_only, emit
@@ -35,6 +35,7 @@ from ...variables import (
 )
 from ...variables.values import NONE
 from ..python.ranges import counting
+from . import hooks
 from .function_modes import through_modes
 from .operators import operation, require_known_layout
 
@@ -143,16 +144,36 @@ _UNKNOWN_NODE = "A `grad_fn` is looked into, which only exists once the graph ru
 
 
 class _SomeNode:
-    def __getattribute__(self, *args: Any) -> Any:
+    def __getattribute__(self, name: str) -> Any:
+        if name not in ("register_hook", "register_prehook"):
+            refuse(_UNKNOWN_NODE)
+        return lambda hook, /: _hook(self, name, hook)
+
+    def __call__(self, *args: Any) -> Any:
         refuse(_UNKNOWN_NODE)
 
-    __eq__ = __ne__ = __hash__ = __repr__ = __setattr__ = __call__ = __getattribute__
+    __eq__ = __ne__ = __hash__ = __repr__ = __setattr__ = __call__
+
+
+_OWNER: Note[Any] = Note(None)  # The tensor of a `grad_fn`, and the number of writes when that was taken.
+
+
+def _hook(node: Any, method: str, hook: Any) -> Any:
+    """Only its model runs."""
+
+
+@table.model(_hook)
+def _hook_on_node(t: Tracer, node: Any, method: Any, hook: Variable) -> Variable:
+    tensor, since = _OWNER.get(t, node).items
+    return hooks.register_on_node(t, tensor, since.value, method.value, hook)
 
 
 def _grad_fn(t: Tracer, tensor: TensorVariable) -> Variable:
     if operators.truth(t, _is_leaf(t, tensor)):
         return NONE
-    return UnknownVariable(_SomeNode, UnsupportedValue(_UNKNOWN_NODE, "Only test it against None."))
+    node = UnknownVariable(_SomeNode, UnsupportedValue(_UNKNOWN_NODE, "Only test it against None."))
+    _OWNER.set(t, TupleVariable(tuple, (tensor, ConstantVariable(len(t.recording.writes)))), node)
+    return node
 
 
 def _base(t: Tracer, tensor: TensorVariable) -> Variable:
