@@ -158,6 +158,15 @@ def with_onlookers(model, x):
     return seen
 
 
+def with_onlookers_on_parts(model, x):
+    seen, hidden = [], model[0](x)
+    parts = [*hidden.chunk(2, 1), hidden.float()]
+    for place, part in enumerate(parts):
+        part.register_hook(lambda gradient, place=place: seen.append(place))
+    (parts[0] * parts[1]).sum().backward()
+    return seen
+
+
 def with_a_retained_gradient(model, x):
     hidden = model[0](x)
     hidden.retain_grad()
@@ -189,6 +198,7 @@ def with_generators(model, x):
         through_a_loop,
         with_a_hook,
         with_onlookers,
+        with_onlookers_on_parts,
         with_a_retained_gradient,
         with_a_frozen_layer,
         with_generators,
@@ -217,11 +227,46 @@ def hook_changes_and_counts(model, x):
     hidden.sum().backward()
 
 
-@pytest.mark.parametrize("fn", [layer_on_one_path, hook_reads_a_gradient, hook_changes_and_counts])
+def hook_on_an_unused_part(model, x):
+    used, unused = model[0](x).chunk(2, 1)
+    unused.register_hook(print)
+    used.sum().backward()
+
+
+def hook_writes_a_saved_tensor(model, x):
+    hidden = model[0](x)
+    hidden.register_hook(lambda gradient: print(len(x.mul_(2))))
+    hidden.sum().backward()
+
+
+def hook_reads_a_sum_of_gradients(model, x):
+    model[0](x).sum().backward()
+    hidden, so_far, seen = model[0](x), model[0].bias.grad, []
+    hidden.register_hook(lambda gradient: seen.append(so_far.clone()))
+    hidden.sum().backward()
+
+
+def partly_connected_after_a_branch(model, x):
+    y = model[0].bias * 2 if x.sum() > 0 else model[0].bias * 3
+    torch.meshgrid(y, model[2].bias, indexing="ij")[0].sum().backward()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        layer_on_one_path,
+        hook_reads_a_gradient,
+        hook_changes_and_counts,
+        hook_on_an_unused_part,
+        hook_writes_a_saved_tensor,
+        hook_reads_a_sum_of_gradients,
+        partly_connected_after_a_branch,
+    ],
+)
 def test_a_pass_that_cannot_be_followed_is_refused(fn):
     with pytest.raises(treetrace.Unsupported) as caught:
         scenario_of(fn)(treetrace.trace)
-    assert oracle.is_refusal(caught.value)
+    assert oracle.is_refusal(caught.value) and not isinstance(caught.value, treetrace.GraphFailed)
 
 
 def test_a_hook_on_a_tensor_runs_in_the_backward():

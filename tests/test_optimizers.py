@@ -112,6 +112,7 @@ ARITHMETIC = {
     "weight": lambda x, s: x.lerp(x * 3, s),
     "lists": lambda x, s: torch._foreach_mul([x, x.double()], s),
     "beside a number from the data": lambda x, s: x * (x.sum().item() * s),
+    "halves": lambda x, s: (x * 0).half().addcdiv_(*[(x * 1e-4).half()] * 2, value=s / 500) * 1000,
     "in a branch": lambda x, s: x * s if x.sum() > 2 else x - s,
 }
 
@@ -123,6 +124,10 @@ def test_a_compiled_graph_follows_a_changing_float(name):
         return [wrapped(torch.rand(4), scale) for scale in (0.5, 1.5, 0.25, 2.5, 0.75)]
 
     oracle.check(scenario, backend="aot_eager", max_captures=2)
+
+
+def test_equal_floats_stay_two_objects():
+    oracle.check(lambda wrap: [*map(wrap(lambda s: (s * 2) is (s * 2)), (0.5, 1.5, 2.5))])
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 def pulled_twice(model, x):
     value, pull = func.vjp(model, x)
-    return value, pull(torch.ones_like(value)), pull(value.detach())
+    return value, pull(torch.ones_like(value)), pull(value.detach()), len(pull.__name__)
 
 
 def pulled_through_trees(model, x):
@@ -178,6 +178,22 @@ def straight_through(model, x):
     return func.grad(lambda x: (model(x).detach() * model(x)).sum())(x)
 
 
+def constant_slope(model, x):
+    x = x.detach().requires_grad_()
+    y = model(x).tanh()
+    (slope,) = torch.autograd.grad(y.sum(), x, retain_graph=True)
+    return torch.autograd.grad((y * slope[:, :3]).sum(), x, create_graph=True)[0]
+
+
+def constant_pull(model, x):
+    pull = func.vjp(lambda x: model[0](x).tanh(), x)[1]
+    return pull(pull(x, create_graph=False)[0])
+
+
+def detached_twice(model, x):
+    return func.grad(lambda x: (model(x).detach().float().detach() * model(x) ** 2).sum())(x)
+
+
 class Running(nn.Module):
     def __init__(self, fn):
         super().__init__()
@@ -195,6 +211,9 @@ class Running(nn.Module):
         curvature,
         functional_forces,
         straight_through,
+        constant_slope,
+        constant_pull,
+        detached_twice,
         pulled_twice,
         reverse_jacobian,
         forward_jacobian,
@@ -216,3 +235,16 @@ def test_a_derivative_is_exported(fn, tmp_path):
 
     oracle.assert_same(outcome(module), outcome(torch.export.load(tmp_path / "program.pt2").module()))
     torch.testing.assert_close(program.run_decompositions().module()(x.clone()), module(x.clone()))
+
+
+def test_a_gradient_through_a_function_is_not_exported():
+    class Rounded(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.round())
+        backward = staticmethod(lambda ctx, gradient: gradient * 3)
+
+    def fn(x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad((Rounded.apply(x) + x).sum(), x)[0]
+
+    with pytest.raises(treetrace.Unsupported, match="only the forward"):
+        treetrace.export(fn, (torch.ones(2),))

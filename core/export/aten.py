@@ -29,7 +29,7 @@ from ..process.quiet import quietly
 from ..runtime.executor import Executable
 from ..sizes.fakes import make_fake
 from ..sizes.shapes import Shapes
-from . import arithmetic, indices, module_calls, recorder
+from . import arithmetic, derivatives, indices, module_calls, recorder
 
 aten = torch.ops.aten
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -277,9 +277,8 @@ class AtenLowering(Lowering):
         inner = [part for body in node.bodies for part in body.walk()]
         if any(value.requires_grad for value in node.value) and not all(part.modes.grad for part in inner):  # type: ignore[union-attr]
             raise NotImplementedError("its function switches gradients off")
-        if any(_detaches(part) and any(map(_detaches, part.inputs)) for part in inner):
-            raise NotImplementedError("its function detaches a tensor twice")
-        return _with_saved_results_attached(self._make_fx(operation, values, pre_dispatch=False))
+        derivatives.mark_detaches(inner)
+        return derivatives.with_saved_results_attached(self._make_fx(operation, values, pre_dispatch=False))
 
     def _make_fx(self, operation: Any, values: list[Any], pre_dispatch: bool = True) -> fx.Graph:
         examples = list(map(self.fresh, values))
@@ -376,22 +375,6 @@ class AtenLowering(Lowering):
             outputs = self.body(graph, root, result, inner, stack)
         result.output(outputs[0] if graph.single_output else tuple(outputs))
         return fx.GraphModule(root, result)
-
-
-def _detaches(node: Node) -> bool:
-    name = getattr(node.target, "__name__", node.target)
-    return name == "detach" or (node.target is getattr and node.args[1] == "data")
-
-
-def _with_saved_results_attached(graph: fx.Graph) -> fx.Graph:
-    """Autograd detaches a result to save it, and again to use it. That would cut off a second derivative."""
-    for saved in graph.find_nodes(op="call_function", target=aten.detach.default):
-        if saved.users and all(user.target is aten.detach.default for user in saved.users):
-            for user in list(saved.users):
-                user.replace_all_uses_with(saved.all_input_nodes[0])
-                graph.erase_node(user)
-            graph.erase_node(saved)
-    return graph
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import fx
 
 from ..errors import Unsupported
 from ..ir.graph import Graph, Node, call_like, copy_nodes
@@ -77,7 +78,7 @@ def _as_one(graph: Graph, span: range) -> list[Node]:
     made = [whole]
     for place, node in enumerate(given):
         node.kwargs, node.run, node.elsewhere, node.writes, node.differentiates = None, None, None, (), False
-        if type(node.value) is TensorMeta and not _learns(node):
+        if type(node.value) is TensorMeta and not node.modes.grad:
             made.append(call_like(like, graph, operator.getitem, whole, place, value=node.value))
             node.become("detach", made[-1], like=like)
         else:
@@ -94,3 +95,40 @@ def differentiating(body: Callable[..., Any], learning: tuple[int, ...], *operan
     for place in learning:
         torch.Tensor.requires_grad_(operands[place])
     return body(*operands)
+
+
+def mark_detaches(nodes: list[Node]) -> None:
+    """Beneath autograd, only a detach says that a result has no history. An alias marks the program's."""
+    for node in nodes:
+        name = getattr(node.target, "__name__", node.target)
+        if name == "detach" or (node.target is getattr and node.args[1] == "data"):
+            node.run = lambda tensor, *_: _detached(tensor)
+        elif node.target is operator.getitem and _creates_no_graph(node.args[0]):
+            node.run = lambda gradients, place: _detached(gradients[place])
+
+
+def _detached(tensor: torch.Tensor) -> Any:
+    return torch.ops.aten.alias.default(tensor.detach())
+
+
+def _creates_no_graph(node: Any) -> bool:
+    if type(node) is not Node or not node.args:
+        return False
+    if node.differentiates:
+        return not node.args[4]
+    is_pullback = (
+        getattr(node.args[0], "value", None) is types.FunctionType and node.target is not operator.getitem
+    )
+    return is_pullback and not (node.modes.grad if node.args[3] is None else node.args[3])
+
+
+def with_saved_results_attached(graph: fx.Graph) -> fx.Graph:
+    """Autograd detaches a result to save it, and again to use it. That would cut off a second derivative."""
+    detach = torch.ops.aten.detach.default
+    for saved in graph.find_nodes(op="call_function", target=detach):
+        if saved.users and all(user.target is detach for user in saved.users):
+            for user in list(saved.users):
+                user.replace_all_uses_with(saved.all_input_nodes[0])
+                graph.erase_node(user)
+            graph.erase_node(saved)
+    return graph

@@ -27,7 +27,7 @@ class Heap:
     hashed: dict[int, ObjectVariable] = attrs.Factory(dict)
     mutated: dict[int, ObjectVariable] = attrs.Factory(dict)  # On any path, so perhaps with no net change.
     queries: dict[tuple[Any, ...], Variable] = attrs.Factory(dict)
-    floats: dict[tuple[Any, ...], Variable] = attrs.Factory(dict)  # By the function and its operands.
+    floats: dict[tuple[Any, ...], Source] = attrs.Factory(dict)  # By the function and its operands.
     ids_as_keys: list[IdVariable] = attrs.Factory(list)
     identified: set[Variable] = attrs.Factory(set)  # Those whose `id` or default hash has been taken.
     made_up_hashes: set[int] = attrs.Factory(set)  # Of objects that will have another address.

@@ -283,13 +283,12 @@ def apply(t: Tracer, function: Callable[..., Any], *operands: Variable) -> Varia
     if not symbols or type(hint) not in (int, float, bool):
         return folding.fold(t, function, [ConstantVariable(folding.scalar(t, part)) for part in parts], {})
     number = SymNumberVariable(type(hint), hint, recipe=(function, parts))
-    if (
-        number.cls is float and not t.options.standalone
-    ):  # An optimizer works out the same for each parameter.
-        key = function, *[part if part in symbols else (part.cls, repr(part.value)) for part in parts]
-        if (known := t.heap.floats.setdefault(key, number)) is not number:
-            return known
     source = formulas.source_of(t, number)
+    if number.cls is float:  # An optimizer works out the same for each parameter, and needs it only once.
+        key = function, *[part.source if part in symbols else (part.cls, repr(part.value)) for part in parts]
+        number.source = t.heap.floats.setdefault(key, source) if None not in key else source
+        if number.source is not source:
+            return number
     t.guards.add(source, TYPE, number.cls)  # Evaluating it also fails the guard on a division by zero.
     if number.cls is int:
         state = shapes.of(t)

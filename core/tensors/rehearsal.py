@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from .. import _torch
-from ..ir.graph import Node
+from ..ir.graph import COND, WHILE_LOOP, Graph, Node, map_nodes
 from ..ir.metadata import TensorMeta
 from ..ir.modes import enter_dual_level, exit_dual_level
 from ..process.quiet import quietly
@@ -30,27 +31,45 @@ def _leaving_dual_level() -> Iterator[None]:
 
 @contextlib.contextmanager
 def rehearsing(t: Tracer, wanted: list[Node]) -> Iterator[list[Any]]:
-    """Gives the fake values of `wanted`, with the fake mode on."""
+    """Gives the fake values of `wanted`, with the fake mode on.
+
+    A branch takes its first side, and a loop one round.
+    """
     root, state = t.recording.root, shapes.of(t)
-    needed, nodes = set(wanted), []
-    for node in reversed(root.nodes):
-        if node in needed or node.writes or node.target in (enter_dual_level, exit_dual_level):
-            needed.update(node.inputs)
-            nodes.append(node)
+    nodes = _needed(root, wanted)
+    used = {*wanted, *[part for node in nodes for part in node.inputs]}
     with quietly(), state.inferring(), restored_on_error():
         values = {
             node: make_fake(state.mode, node.value)
             if type(node.value) is TensorMeta
             else state.stand_in(node)
             for node in root.inputs
-            if node in needed
+            if node in used
         }
-
-        def fetch(arg: Any) -> Any:
-            return values[arg] if type(arg) is Node else Executable(arg)
-
         with state.mode, _leaving_dual_level():
-            for node in reversed(nodes):
-                with node.modes.applied():
-                    values[node] = run_node(node, fetch)
+            _run(nodes, values)
             yield [values[node] for node in wanted]
+
+
+def _needed(graph: Graph, wanted: list[Any]) -> list[Node]:
+    needed, nodes = {node for node in wanted if type(node) is Node}, []
+    for node in reversed(graph.nodes):
+        if node in needed or node.writes or node.target in (enter_dual_level, exit_dual_level):
+            needed.update(node.inputs)
+            nodes.append(node)
+    return nodes[::-1]
+
+
+def _run(nodes: list[Node], values: dict[Node, Any]) -> None:
+    def fetch(arg: Any) -> Any:
+        return values[arg] if type(arg) is Node else Executable(arg)
+
+    for node in nodes:
+        if node.target in (COND, WHILE_LOOP) and node.run is None:
+            body, given = node.args[1], map_nodes(node.args[3 if node.target is COND else 2 :], fetch)
+            inner = dict(zip(body.parameters, itertools.chain(*given)))
+            _run(_needed(body, body.outputs), inner)
+            values[node] = map_nodes(tuple(body.outputs), inner.__getitem__)
+        else:
+            with node.modes.applied():
+                values[node] = run_node(node, fetch)

@@ -233,14 +233,10 @@ def _vjp_handler(
     gradient_forms = [api.tensor_like(t, leaf) for leaf in leaves]
 
     def pull(
-        t: api.Tracer,
-        cotangents: api.Variable,
-        retain_graph: api.Variable | None = None,
-        create_graph: api.Variable | None = None,
+        t: api.Tracer, cotangents: api.Variable, retain_graph: api.Variable, create_graph: api.Variable
     ) -> api.Variable:
         given = api.unpack(t, api.call(t, _tangents, api.unflatten(t, shape, outputs), cotangents))
-        keeps = retain_graph is None or api.to_python(t, retain_graph)
-        creates = create_graph and api.to_python(t, create_graph)
+        keeps, creates = api.to_python(t, retain_graph), api.to_python(t, create_graph)
         learns = api.grad_enabled(t) if creates is None else creates
         learns = learns and any(api.requires_grad(t, value) for value in (*sources, *given))
         like = [
@@ -251,7 +247,18 @@ def _vjp_handler(
         gradients = api.unflatten(t, structure, found)
         return api.unpack(t, gradients)[0] if places.cls is int else gradients
 
-    return api.make_tuple([values, api.as_callable(t, pull), aux][: 2 + bool(api.known_truth(t, has_aux))])
+    return api.make_tuple(
+        [values, api.call(t, _as_function, api.as_callable(t, pull)), aux][
+            : 2 + bool(api.known_truth(t, has_aux))
+        ]
+    )
+
+
+def _as_function(pull: Any) -> Any:
+    def wrapper(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
+        return pull(cotangents, retain_graph, create_graph)
+
+    return wrapper
 
 
 def vjp(body: Callable[..., Any], primals: Any, captured: Any, count: int) -> tuple[Any, ...]:

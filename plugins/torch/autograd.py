@@ -8,7 +8,7 @@ import torch
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.errors import UnsupportedValue
+from ...core.errors import UnsupportedCall, UnsupportedValue
 from ...core.heap import reads
 from ...core.heap.writes import write_slot
 from ...core.ir import assertions
@@ -105,7 +105,14 @@ def _may_learn(tensor: Any) -> Any:
     """Only its model runs. If that is wrong, torch says so as the graph runs."""
 
 
-table.add(_may_learn, lambda t, tensor: api.from_python(t, api.requires_grad(t, tensor)))
+@table.model(_may_learn)
+def _may_learn_here(t: Tracer, tensor: Variable) -> Variable:
+    if t.recording.own_backwards:
+        name = t.recording.own_backwards[0]
+        raise UnsupportedCall(
+            f"A backward pass follows {name}, of which an export has only the forward.", HINT
+        )
+    return api.from_python(t, api.requires_grad(t, tensor))
 
 
 def _accumulate(*args: Any) -> Any:
@@ -164,7 +171,7 @@ def _backward_node(t: Tracer, outputs: Any, seeds: Any, inputs: Any, keep: Any, 
     results = _emit(t, backward, _run_backward, args, like, () if creates else held)
     for leaf, new in zip(renewed, results):
         write_slot(t, leaf, _GRAD, new)
-    hooks.look_on(t, results[len(renewed) :])
+    hooks.look_on(t, results[len(renewed) :], has_accumulated=bool(held))
 
 
 def _in_order(t: Tracer, tensors: set[TensorVariable]) -> list[TensorVariable]:

@@ -11,7 +11,7 @@ from ...core import _torch
 from ...core import plugin_api as api
 from ...core.errors import Unsupported
 from ...core.ir import assertions
-from ...core.ir.graph import Node
+from ...core.ir.graph import COND, WHILE_LOOP, Node
 from ...core.ir.metadata import TensorMeta
 from ...core.ir.modes import enter_dual_level, exit_dual_level
 from ...core.recording import emit
@@ -100,6 +100,8 @@ def _unpack_dual(t: Tracer, tensor: Variable, *, level: Variable | None = None) 
     if _level(t) is None and not t.recording.modes.ambient.forward_ad and level in (None, NONE):
         return TupleVariable(forward_ad.UnpackedDualTensor, (tensor, NONE))
     (meta,) = _require_level(t, level, tensor)
+    if any(node.target in (COND, WHILE_LOOP) for node in t.recording.root.nodes):
+        raise Unsupported("Whether a tensor has a tangent may depend on a branch on data.", _HINT)
     try:
         with rehearsing(t, [cast(TensorVariable, tensor).node]) as (fake,):
             found = forward_ad.unpack_dual(fake).tangent

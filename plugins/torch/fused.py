@@ -9,8 +9,13 @@ from typing import Any
 import torch
 
 
-def _wide(tensor: Any) -> Any:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+def wide(tensor: Any) -> Any:
+    return tensor.float() if tensor.dtype.itemsize < 4 else tensor
+
+
+def update(form: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    with torch.no_grad():
+        form(*args, **kwargs)
 
 
 def _store(tensor: Any, value: Any, found_inf: Any) -> None:
@@ -18,7 +23,7 @@ def _store(tensor: Any, value: Any, found_inf: Any) -> None:
 
 
 def _gradient(grad: Any, maximize: bool, grad_scale: Any, found_inf: Any) -> Any:
-    value = _wide(grad)
+    value = wide(grad)
     if grad_scale is not None:
         value = value / grad_scale.reshape(())
         _store(grad, value, found_inf)
@@ -26,7 +31,7 @@ def _gradient(grad: Any, maximize: bool, grad_scale: Any, found_inf: Any) -> Any
 
 
 def _decayed(grad: Any, param: Any, weight_decay: Any) -> Any:
-    return grad + _wide(param) * weight_decay if weight_decay else grad
+    return grad + wide(param) * weight_decay if weight_decay else grad
 
 
 def _count(step: Any) -> Any:
@@ -56,10 +61,10 @@ def _sgd(
     for index, param in enumerate(params):
         grad = _decayed(_gradient(grads[index], maximize, grad_scale, found_inf), param, weight_decay)
         if momentum:
-            speed = grad if is_first_step else _wide(buffers[index]) * momentum + grad * (1 - dampening)
+            speed = grad if is_first_step else wide(buffers[index]) * momentum + grad * (1 - dampening)
             _store(buffers[index], speed, found_inf)
             grad = grad + speed * momentum if nesterov else speed
-        _store(param, _wide(param) - grad * _number(lr), found_inf)
+        _store(param, wide(param) - grad * _number(lr), found_inf)
 
 
 def _adam(
@@ -82,17 +87,17 @@ def _adam(
     found_inf: Any = None,
 ) -> None:
     for index, param in enumerate(params):
-        grad, value = _gradient(grads[index], maximize, grad_scale, found_inf), _wide(param)
+        grad, value = _gradient(grads[index], maximize, grad_scale, found_inf), wide(param)
         if not is_decoupled:
             grad = _decayed(grad, param, weight_decay)
         elif weight_decay:
             value = value * (1 - _number(lr) * weight_decay)
-        mean = _wide(means[index]).lerp(grad, 1 - beta1)
-        square = _wide(squares[index]) * beta2 + grad * grad * (1 - beta2)
+        mean = wide(means[index]).lerp(grad, 1 - beta1)
+        square = wide(squares[index]) * beta2 + grad * grad * (1 - beta2)
         _store(means[index], mean, found_inf)
         _store(squares[index], square, found_inf)
         if amsgrad:
-            square = torch.maximum(_wide(peaks[index]), square)
+            square = torch.maximum(wide(peaks[index]), square)
             _store(peaks[index], square, found_inf)
         step = _count(steps[index])
         spread = square.sqrt() / (1 - beta2**step).sqrt().to(value.dtype) + eps
@@ -116,10 +121,10 @@ def _adagrad(
 ) -> None:
     for index, param in enumerate(params):
         grad = _decayed(_gradient(grads[index], maximize, grad_scale, found_inf), param, weight_decay)
-        total = _wide(sums[index]) + grad * grad
+        total = wide(sums[index]) + grad * grad
         _store(sums[index], total, found_inf)
         rate = (_number(lr) / (1 + (_count(steps[index]) - 1) * lr_decay)).to(grad.dtype)
-        _store(param, _wide(param) - rate * grad / (total.sqrt() + eps), found_inf)
+        _store(param, wide(param) - rate * grad / (total.sqrt() + eps), found_inf)
 
 
 FORMS: dict[str, Callable[..., None]] = {

@@ -21,7 +21,7 @@ from ...core.protocol import events, exceptions
 from ...core.tables import ModelTable, VariableKind
 from ...core.tracer import Tracer
 from ...variables import TensorVariable, UnknownVariable, Variable
-from ...variables.values import NONE
+from ...variables.values import NONE, tick
 
 table = ModelTable()
 _HANDLE = "The handle of a tensor's hook is used, which only exists once the graph has run."
@@ -109,21 +109,20 @@ class Hooks:
     """Those that one pass fires."""
 
     bodies: list[tuple[TensorVariable, api.Subgraph]]
-    onlookers: list[tuple[TensorVariable, Variable]]  # In the order of the engine: the latest tensor first.
+    onlookers: list[tuple[TensorVariable, Variable]]  # In the order in which they fire.
 
     @classmethod
-    def among(cls, t: Tracer, reached: set[TensorVariable]) -> Hooks:
+    def among(cls, t: Tracer, fired: list[int]) -> Hooks:
         bodies, onlookers = [], []
-        for tensor, hook in t.recording.hooks:
-            if tensor in reached:
-                body = _without_side_effects(t, tensor, hook)
-                onlookers.append((tensor, hook)) if body is None else bodies.append((tensor, body))
+        for tensor, hook in [t.recording.hooks[place] for place in fired]:
+            body = _without_side_effects(t, tensor, hook)
+            onlookers.append((tensor, hook)) if body is None else bodies.append((tensor, body))
         watched = {tensor for tensor, _ in onlookers}
         if (bodies and onlookers) or (len(watched) > 1 and any(tensor.meta.is_leaf for tensor in watched)):
             raise UnsupportedCall(
                 "Hooks with side effects fire in an order that only the engine knows.", _HINT
             )
-        return cls(bodies, sorted(onlookers, key=lambda pair: -pair[0].node.serial))
+        return cls(bodies, onlookers)
 
     @property
     def watched(self) -> list[TensorVariable]:
@@ -134,16 +133,24 @@ class Hooks:
         operands = [(tensor, body.captured) for tensor, body in self.bodies]
         return [self.watched, operands, *[body for _, body in self.bodies]]
 
-    def look_on(self, t: Tracer, gradients: Sequence[Variable]) -> None:
-        seen, written = dict(zip(self.watched, gradients)), len(t.recording.writes)
-        for tensor, hook in self.onlookers:
-            try:
-                result = _call(t, hook, seen[tensor])
-            except exceptions.Raised:
-                raise UnsupportedCall("A hook raises in the middle of a backward pass.", _HINT) from None
-            memories = {cast(TensorVariable, gradient).storage for gradient in gradients}
-            if result is not NONE or any(x.storage in memories for _, x, _ in t.recording.writes[written:]):
-                raise UnsupportedCall("A hook has side effects, and also changes its gradient.", _HINT)
+    def look_on(self, t: Tracer, gradients: Sequence[Any], has_accumulated: bool) -> None:
+        """They run later than they would, so they may not touch what the pass reads or adds to."""
+        seen, born, root = dict(zip(self.watched, gradients)), tick(), t.recording.root
+        written, first = len(t.recording.writes), len(root.nodes)
+        try:
+            results = [_call(t, hook, seen[tensor]) for tensor, hook in self.onlookers]
+        except exceptions.Raised:
+            raise UnsupportedCall("A hook raises in the middle of a backward pass.", _HINT) from None
+        if any(result is not NONE for result in results):
+            raise UnsupportedCall("A hook has side effects, and also changes its gradient.", _HINT)
+        own = {*root.nodes[first:], *[gradient.node for gradient in gradients]}
+        read = [part for node in root.nodes[first:] for part in node.inputs if part not in own]
+        if any(tensor.storage.born < born for _, tensor, _ in t.recording.writes[written:]) or (
+            has_accumulated and not all(getattr(part.value, "requires_grad", True) for part in read)
+        ):
+            raise UnsupportedCall(
+                "A hook has side effects, and uses a tensor that the pass may use too.", _HINT
+            )
 
 
 def gradient_like(t: Tracer, tensor: Variable) -> Variable:

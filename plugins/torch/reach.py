@@ -5,6 +5,7 @@ Python must know now which gradients will be None. That is learnt on fake tensor
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -55,10 +56,9 @@ def reach(
     has_functions = _trace_own_backwards(t, calls)
     outside = _outside_tensors(t)
     names = _names_of(t, [*outside, *recording.leaves, *wanted, *marked])
+    reached, fired = _tried(t, outputs, [x for x in dict.fromkeys(names.values()) if x.meta.requires_grad])
     if any(call.target in (COND, WHILE_LOOP) for call in calls):
-        reached = _on_every_path(t, outputs, names, has_functions)
-    else:
-        reached = _tried(t, outputs, [x for x in dict.fromkeys(names.values()) if x.meta.requires_grad])
+        _require_same_on_every_path(t, outputs, names, reached, bool(has_functions or recording.hooks))
     if (creates and has_functions) or ((creates or wanted) and reached & {*marked}):
         reason = "A pass with `create_graph` or `inputs` meets a hook, a retained gradient or a Function."
         raise UnsupportedCall(reason, HINT)
@@ -74,7 +74,7 @@ def reach(
             _require_quiet_hooks(t, tensor, creates)
     ends = {tensor for tensor in reached if is_leaf(tensor) or tensor not in marked}
     recording.spent |= set() if keeps else {node for node in path if names.get(node) not in ends}
-    return reached, Hooks.among(t, reached)
+    return reached, Hooks.among(t, fired)
 
 
 def _has_history(t: Tracer, tensor: TensorVariable) -> bool:
@@ -117,24 +117,42 @@ def _require_quiet_hooks(t: Tracer, leaf: TensorVariable, creates: bool) -> None
         raise refusal
 
 
-def _tried(t: Tracer, outputs: list[Any], candidates: list[TensorVariable]) -> set[TensorVariable]:
-    """Not all that is computed from a tensor gives it a gradient, so the pass is tried on fake tensors."""
+def _tried(
+    t: Tracer, outputs: list[Any], candidates: list[TensorVariable]
+) -> tuple[set[TensorVariable], list[int]]:
+    """Not all that is computed from a tensor gives it a gradient, so the pass is tried on fake tensors.
+
+    Also gives the places of the call's hooks, in the order in which they fire.
+    """
     if not candidates:
-        return set()
+        return set(), []
+    fired: dict[int, Any] = {}
     try:
         with rehearsing(t, [tensor.node for tensor in (*outputs, *candidates)]) as fakes:
-            roots, wanted = fakes[: len(outputs)], fakes[len(outputs) :]
-            found = torch.autograd.grad(roots, wanted, list(map(torch.ones_like, roots)), allow_unused=True)
+            roots, wanted = fakes[: len(outputs)], dict(zip(candidates, fakes[len(outputs) :]))
+            for place, (tensor, _) in enumerate(t.recording.hooks):
+                wanted[tensor].register_hook(functools.partial(_note, fired, place))
+            seeds = list(map(torch.ones_like, roots))
+            found = torch.autograd.grad(roots, [*wanted.values()], seeds, allow_unused=True)
     except Exception as error:
         raise UnsupportedCall(f"A backward pass fails on fake tensors: {error}", HINT) from None
-    return {tensor for tensor, gradient in zip(candidates, found) if gradient is not None}
+    if any(gradient is None for gradient in fired.values()):
+        raise UnsupportedCall("A hook fires with no gradient, on a result that is not used.", HINT)
+    return {tensor for tensor, gradient in zip(candidates, found) if gradient is not None}, [*fired]
 
 
-def _on_every_path(
-    t: Tracer, outputs: list[Any], names: dict[Node, TensorVariable], has_functions: bool
-) -> set[TensorVariable]:
-    """A branch on data cannot be rehearsed, so here the flow of data has to tell."""
-    always, ever = reached_on_every_path(t.recording.root, [output.node for output in outputs], {*names})
-    if has_functions or {names[node] for node in always} != {names[node] for node in ever}:
-        raise UnsupportedCall("Which tensors get a gradient depends on a branch on data.", HINT)
-    return {names[node] for node in always if names[node].meta.requires_grad}
+def _note(fired: dict[int, Any], place: int, gradient: Any) -> None:
+    fired[place] = gradient
+
+
+def _require_same_on_every_path(
+    t: Tracer,
+    outputs: list[Any],
+    names: dict[Node, TensorVariable],
+    reached: set[TensorVariable],
+    runs_python: bool,
+) -> None:
+    """Only one path has been tried, so the flow of data has to tell of the others."""
+    bounds = reached_on_every_path(t.recording.root, [output.node for output in outputs], {*names})
+    if runs_python or any({names[node] for node in bound} != reached for bound in bounds):
+        raise UnsupportedCall("Which tensors get a gradient may depend on a branch on data.", HINT)

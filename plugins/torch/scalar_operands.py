@@ -46,6 +46,9 @@ def rewrite_for(function: Any, name: str) -> Rewrite | None:
             return None
         given = [*args, *kwargs.values()]
         form: tuple[Any, ...]
+        is_product = stem in ("addcmul", "addcdiv") or "alpha" in kwargs
+        if is_product and not in_place and args and any(_is_half(t, part) for part in _items(t, args[0])):
+            return None  # The product is kept in float32, which only a write in place rounds again.
         if stem == "lerp" and len(given) == 3 and given[2].cls is float and numbers.is_unknown(t, given[2]):
             weight = calls.call_real(t, as_tensor, given[2])  # Inductor would compare the number with 0.5.
             return _on_tensors(t, (_with_all_last if each else _with_last, function), given[:2], weight, each)
@@ -71,8 +74,12 @@ def rewrite_for(function: Any, name: str) -> Rewrite | None:
 def _unfused(form: Any, t: Tracer, args: Sequence[Variable], kwargs: dict[str, Variable]) -> Variable | None:
     if t.options.policy.float_operands:
         return None
-    calls.call(t, reads.read_fixed(t, form), list(args), kwargs)
+    calls.call(t, reads.read_fixed(t, fused.update), [reads.read_fixed(t, form), *args], kwargs)
     return NONE
+
+
+def _is_half(t: Tracer, value: Variable) -> bool:
+    return type(value) is TensorVariable and meta_of(t, value).dtype in _HALVES
 
 
 def _holds_tensors(t: Tracer, value: Variable) -> bool:
@@ -156,21 +163,21 @@ def _with_all_last(function: Any, *operands: Any) -> Any:
 
 
 def _add_scaled(function: Any, tensor: Any, other: Any, alpha: Any) -> Any:
-    other = other.to(torch.promote_types(tensor.dtype, other.dtype))
+    other = fused.wide(other.to(torch.promote_types(tensor.dtype, other.dtype)))
     return function(tensor, other * _beside(other, alpha))
 
 
 def _add_all_scaled(function: Any, tensors: Any, others: Any, alpha: Any) -> Any:
-    return function(tensors, _FOREACH["mul"](others, _beside_each(others, alpha)))
+    return function(tensors, _FOREACH["mul"]([*map(fused.wide, others)], _beside_each(others, alpha)))
 
 
 def _add_product(divides: bool, in_place: bool, tensor: Any, first: Any, second: Any, value: Any) -> Any:
-    scaled = first * _beside(first, value)
+    scaled = fused.wide(first) * _beside(first, value)
     change = scaled / second if divides else scaled * second
     return tensor.add_(change) if in_place else tensor + change
 
 
 def _add_products(divides: bool, in_place: bool, tensors: Any, firsts: Any, seconds: Any, values: Any) -> Any:
-    scaled = _FOREACH["mul"](firsts, _beside_each(firsts, values))
+    scaled = _FOREACH["mul"]([*map(fused.wide, firsts)], _beside_each(firsts, values))
     changes = _FOREACH["div" if divides else "mul"](scaled, seconds)
     return _FOREACH["add_" if in_place else "add"](tensors, changes)
