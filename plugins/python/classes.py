@@ -117,6 +117,13 @@ for _function in (
     table.add(_function, _real_classes(_function))
 
 
+@table.model(type.__subclasses__)
+def _subclasses(t: Tracer, cls: Variable, /) -> Variable:
+    if any(known.source is None for known in t.heap.classes.values()) or cls.source is None:
+        raise Unsupported("`__subclasses__` is asked of a builtin class, or after the call has made a class.")
+    return calls.call_real(t, list, reads.query(t, type.__subclasses__, cls))
+
+
 @table.polyfill(type.__repr__)
 def _class_repr(cls: Any, /) -> str:
     module = cls.__module__

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
+import torch
 
 from ...core.errors import SideEffect, Unsupported
 from ...core.heap import reads
@@ -139,8 +140,8 @@ class _Call:
 
     cache: ObjectVariable
     given: tuple[Variable, Variable]  # The arguments, and the pairs of keyword arguments.
-    real: tuple[Any, Any]
-    paths: tuple[Any, Any]  # How a guard gets the same.
+    real: tuple[Any, ...]  # Empty if one of them is a new object, which no entry can have.
+    paths: tuple[Any, ...]  # How a guard gets the same.
     key: Any  # Equal for two calls exactly if the cache takes them for one.
 
     def guard(self, question: Callable[..., Any], *more: Any) -> Source:
@@ -156,19 +157,32 @@ def _describe(
 ) -> _Call:
     pairs = [TupleVariable(tuple, (ConstantVariable(name), value)) for name, value in kwargs.items()]
     given = TupleVariable(tuple, args), TupleVariable(tuple, tuple(pairs))
-    host_keys = [keys.host_key(t, part) for part in given]
-    located = list(map(keys.locate, host_keys))
-    if any(place is keys.NEEDS_ALL_KEYS or place is keys.MADE_INSIDE for place in located):
-        reason = (
-            f"`{cache.source}` is an lru_cache, and is called with an object that has its own hash or is new."
-        )
-        raise Unsupported(reason)
-    by_type = cache.real.cache_parameters()["typed"] or (
-        len(args) == 1 and not kwargs and args[0].cls in (int, str)
-    )
+    is_typed = cache.real.cache_parameters()["typed"]
+    host_keys = [keys.host_key(t, part if is_typed else _with_plain_sizes(part)) for part in given]
+    by_type = is_typed or (len(args) == 1 and not kwargs and args[0].cls in (int, str))
     key = *host_keys, tuple(id(arg.cls) for arg in (*args, *kwargs.values()) if by_type)
+    if _holds_a_new_object(tuple(host_keys)):
+        return _Call(cache, given, (), (), key)
+    located = list(map(keys.locate, host_keys))
+    if any(place is keys.NEEDS_ALL_KEYS for place in located):
+        raise Unsupported(
+            f"`{cache.source}` is an lru_cache, and is called with an object that has its own hash."
+        )
     real, paths = zip(*located)
     return _Call(cache, given, real, paths, key)
+
+
+def _with_plain_sizes(value: Variable) -> Variable:
+    """A `torch.Size` hashes and compares as a tuple does."""
+    if type(value) is TupleVariable and value.cls in (tuple, torch.Size):
+        return TupleVariable(tuple, tuple(map(_with_plain_sizes, value.items)))
+    return value
+
+
+def _holds_a_new_object(key: Any) -> bool:
+    if type(key) is tuple:
+        return any(map(_holds_a_new_object, key))
+    return type(key) is keys.Key and key.by_identity and key.variable.source is None
 
 
 @table.model(vars(Wrapper)["__call__"])
@@ -184,7 +198,7 @@ def _call_cached(t: Tracer, self: ObjectVariable, /, *args: Variable, **kwargs: 
         call.use(t, early=True)
         return misses.lasting[call.key]
     stored = dicts.lookup(t, misses.stored, call.key)
-    found = _MISS if stored else _cached(wrapper, *call.real)
+    found = _MISS if stored or not call.real else _cached(wrapper, *call.real)
     if stored is None and found is _MISS:
         return _miss(t, call, misses, run)
     added = len(misses.lasting) + len(misses.stored.entries)
@@ -219,7 +233,7 @@ def _miss(t: Tracer, call: _Call, misses: _Misses, run: Callable[[], Variable]) 
         return t.recording.node_count, sum(not event.early for event in t.journal.events)
 
     before, result = effects(), run()
-    value = _lasting_value(t, result)
+    value = _lasting_value(t, result) if call.real else _MISS
     # A real call runs before the replay, and so would not see what the trace has changed.
     if value is not _MISS and effects() == before and not t.heap.mutated:
         misses.lasting[call.key] = result
@@ -233,7 +247,8 @@ def _miss(t: Tracer, call: _Call, misses: _Misses, run: Callable[[], Variable]) 
     if type(_internals(call.cache.real)[0]) is not types.FunctionType:
         raise Unsupported("An lru_cache around something other than a function cannot be filled.")
     dicts.store(t, misses.stored, call.key, result)
-    t.guards.add(call.guard(_is_missing), HOLDS)
+    if call.real:
+        t.guards.add(call.guard(_is_missing), HOLDS)
     defer(t, f"fill the lru_cache {call.cache.source}", _store, call.cache, *call.given, result)
     return result
 

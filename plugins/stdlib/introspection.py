@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import importlib.metadata
 import importlib.util
 import inspect
 import sys
@@ -54,6 +55,24 @@ def _find_spec(t: Tracer, /, name: Variable) -> Variable:
     if found is None:
         raise Unsupported(f"Looking for the module {folding.scalar(t, name)!r} raises.")
     return ObjectVariable(importlib.machinery.ModuleSpec) if found else NONE
+
+
+def _installed_version(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+table.add(_installed_version, lambda t, name: reads.query(t, _installed_version, folding.scalar(t, name)))
+
+
+@table.polyfill(importlib.metadata.version)
+def _version(distribution_name: str) -> str:
+    found = _installed_version(distribution_name)
+    if found is None:
+        raise importlib.metadata.PackageNotFoundError(distribution_name)
+    return found
 
 
 @table.model(importlib.import_module)

@@ -9,6 +9,7 @@ import copy
 import datetime
 import functools
 import gc
+import importlib.metadata
 import io
 import json
 import logging
@@ -240,6 +241,32 @@ def case_cache_made_inside_tells_keywords_from_equal_numbers(wrap):
 def case_cache_hands_back_the_first_of_equal_keys(wrap):
     kind = functools.cache(lambda value: type(value).__name__)
     return wrap(lambda: (kind(1.0), kind(True)))()
+
+
+def case_cache_is_keyed_by_a_new_object_and_a_size(wrap):
+    class Recipe:
+        pass
+
+    calls, recipe_for = [], functools.lru_cache(8)(lambda name: Recipe())
+    plan = functools.lru_cache(8)(lambda recipe, shape: calls.append(shape) or [*shape])
+    f = wrap(lambda x: [plan(recipe_for("a"), x.shape) for _ in range(2)])
+    return [f(torch.ones(size)) for size in (2, 2, 3, 2)], calls, tuple(plan.cache_info())
+
+
+def case_subclasses_and_installed_versions_are_read(wrap):
+    class Base:
+        pass
+
+    def fn():
+        try:
+            missing = importlib.metadata.version("no-such-distribution")
+        except importlib.metadata.PackageNotFoundError as error:
+            missing = str(error)
+        return [cls.__name__ for cls in Base.__subclasses__()], importlib.metadata.version("attrs"), missing
+
+    f = wrap(fn)
+    before, child = [f() for _ in range(3)], type("Child", (Base,), {})
+    return before, f(), child.__name__
 
 
 def refusable_cache_evicts_within_one_call(wrap):
