@@ -121,6 +121,7 @@ COMMON, RARE = ([text.strip() for text in pool if text.strip()] for pool in (COM
 GOOD = """
     type: "A"; (); {}
     type.__new__: type; "A"; (); {}
+    importlib.metadata.version: "attrs"
     type.__setattr__: type("A", (), {}); "a"; 1
     type.__delattr__ type.__getattribute__: type("A", (), {"a": 1}); "a"
     type.__subclasscheck__ issubclass: int; bool
