@@ -86,3 +86,9 @@ def test_blocks_under_a_region_keep_its_mode():
 
     x = torch.randn(3, 4)
     oracle.assert_same(fn(x), treetrace.trace(fn, backend="aot_eager")(x))
+
+
+def test_an_operation_between_blocks_is_compiled_though_its_result_is_viewed():
+    blocks, seen = [Block() for _ in range(8)], Recording()
+    check(nn.Sequential(*blocks, nn.Linear(4, 6), nn.Unflatten(1, (2, 3))), backend=seen)
+    assert len(seen) == 3

@@ -117,9 +117,8 @@ class _Cutter:
 
 
 def _computes(node: Node) -> bool:
-    is_new = (
-        node.storage is None and isinstance(node.value, TensorMeta) and node.target is not operator.getitem
-    )
+    is_view = node.storage is not None and any(part.storage is node.storage for part in node.inputs)
+    is_new = isinstance(node.value, TensorMeta) and not is_view and node.target is not operator.getitem
     return is_new or bool(node.writes or node.bodies) or isinstance(node.value, tuple | list)
 
 
