@@ -38,13 +38,11 @@ def verdict(scenario: oracle.Scenario, cold: bool) -> tuple[str, str]:
     traced_calls: list[Any] = []
 
     def plain() -> Any:
-        return oracle._seeded(scenario, lambda fn: oracle._recorded(plain_calls, fn))
+        return oracle.seeded(scenario, lambda fn: oracle._recorded(plain_calls, fn))
 
     def traced() -> Any:
         try:
-            return oracle._seeded(
-                scenario, lambda fn: oracle._recorded(traced_calls, oracle._watched(fn, {}))
-            )
+            return oracle.seeded(scenario, lambda fn: oracle._recorded(traced_calls, oracle._watched(fn, {})))
         except oracle.Stop as stop:
             return stop
 
@@ -65,7 +63,7 @@ def verdict(scenario: oracle.Scenario, cold: bool) -> tuple[str, str]:
 
 
 def repeats_in_plain_python(scenario: oracle.Scenario) -> bool:
-    return oracle.difference(*(oracle._seeded(scenario, lambda fn: fn) for _ in range(2))) is None
+    return oracle.difference(*(oracle.seeded(scenario, lambda fn: fn) for _ in range(2))) is None
 
 
 def judged(scenario: oracle.Scenario, cold: bool, seconds: float) -> tuple[str, str]:
