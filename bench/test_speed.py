@@ -3,6 +3,7 @@
 This process never traces anything. Each side of a case is timed in a fork of it.
 """
 
+import functools
 import gc
 import time
 import timeit
@@ -145,14 +146,27 @@ def compiling(side: str, work: Workload) -> Callable[[], Any]:
     return lambda: compiled(**work.inputs)
 
 
+@functools.cache
+def later_breaks() -> dict[str, list[float]]:
+    """The sides take turns, since they differ by less than a shared machine's speed drifts."""
+
+    def all_rounds() -> dict[str, list[float]]:
+        timers = {}
+        for side in "treetrace", "pytorch":
+            work = workloads.ten_breaks()
+            job = compiling(side, work)
+            check(work, [job() for _ in range(40)][-1])
+            timers[side] = timeit.Timer(job, timer=time.process_time)
+        turns = [{side: timer.timeit(200) / 200 for side, timer in timers.items()} for _ in range(40)]
+        return {side: [turn[side] for turn in turns] for side in timers}
+
+    return forked(all_rounds)
+
+
 @both_sides
 @pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
 @pytest.mark.parametrize("call", ["first call", "later call"])
 def test_breaks(benchmark, call, side):
-    work = workloads.ten_breaks()
-    rounds = (
-        first_calls(side, compiling, work)
-        if call == "first call"
-        else later_calls(compiling(side, work), work)
-    )
+    is_first = call == "first call"
+    rounds = first_calls(side, compiling, workloads.ten_breaks()) if is_first else later_breaks()[side]
     report(benchmark, "breaks", call, side, rounds)
