@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -87,12 +88,15 @@ def meta_of(t: Tracer, tensor: TensorVariable) -> TensorMeta:
 
 
 def sharing(*tensors: torch.Tensor) -> list[Any]:
-    """For each tensor, the first with the same storage, and its offset if that is another."""
-    first: dict[int, int] = {}
-    owners = [first.setdefault(_torch.storage_id(tensor), index) for index, tensor in enumerate(tensors)]
-    return [
-        (owner, owners.count(owner) > 1 and tensor.storage_offset()) for owner, tensor in zip(owners, tensors)
-    ]
+    """Each group of tensors with one storage, as their places and offsets."""
+    storages = list(map(_torch.storage_id, tensors))
+    if len(set(storages)) == len(storages):
+        return []
+    groups = collections.defaultdict(list)
+    for place, storage in enumerate(storages):
+        groups[storage].append(place)
+    shared = [places for places in groups.values() if len(places) > 1]
+    return [[(place, tensors[place].storage_offset()) for place in places] for places in shared]
 
 
 def guard_sharing(t: Tracer) -> None:
