@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ..pytree import NodeDef
     from .capture import Capture
     from .control.sides import ControlFlow
-    from .tables import Model, VariableKind
+    from .tables import Model, TensorKind, VariableKind
 
 hookspec = pluggy.HookspecMarker("treetrace")
 hookimpl = pluggy.HookimplMarker("treetrace")
@@ -42,6 +42,14 @@ def treetrace_variable(cls: type) -> VariableKind | None:
 
     Asked once for each type. With no answer an instance is an `ObjectVariable`, whose attributes
     are read on first use.
+    """
+
+
+@hookspec(firstresult=True)
+def treetrace_tensor_kind(cls: type) -> TensorKind | None:
+    """Admit a tensor subclass that has a `__torch_dispatch__` but no `__tensor_flatten__`.
+
+    Asked once for each such type. With no answer, an operation on one is refused.
     """
 
 

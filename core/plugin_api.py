@@ -68,7 +68,7 @@ from .protocol.exceptions import error
 from .protocol.folding import from_python, pure, to_python
 from .protocol.iteration import unpack
 from .recording import eager_only, emit
-from .tables import Field, Model, ModelTable, Polyfill, VariableKind
+from .tables import Field, Model, ModelTable, Polyfill, TensorKind, VariableKind
 from .tensors import inputs, operations
 from .tensors.operands import call_node, lowered
 from .tracer import Tracer
@@ -85,6 +85,7 @@ __all__ = [
     "SideEffect",
     "Subgraph",
     "TensorInfo",
+    "TensorKind",
     "Tracer",
     "Unsupported",
     "UnsupportedCall",

@@ -6,7 +6,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import pluggy
@@ -14,7 +14,7 @@ import pluggy
 from ..variables import Variable
 from . import hookspecs
 from .errors import PluginError, TraceError
-from .tables import Field, Polyfill, VariableKind
+from .tables import Field, Polyfill, TensorKind, VariableKind
 
 _MOST_ANSWERS = 20_000
 _PLAIN_OBJECT = VariableKind()
@@ -42,6 +42,7 @@ class PluginSet:
         self.models: dict[int, Answer] = {}
         self.kinds: dict[int, Answer] = {}
         self.nodes: dict[int, Answer] = {}
+        self.tensor_kinds: dict[int, Answer] = {}
         self.outside: list[str] = []
         self.built_in, self.outside_plugins = list(built_in), list(outside)
         self._answered_by: str | None = None
@@ -114,6 +115,12 @@ class PluginSet:
         if answer is None:
             answer = self._remember(self.kinds, cls, self.manager.hook.treetrace_variable(cls=cls))
         return answer.value or _PLAIN_OBJECT
+
+    def tensor_kind(self, cls: type) -> TensorKind | None:
+        answer = self.tensor_kinds.get(id(cls))
+        if answer is None:
+            answer = self._remember(self.tensor_kinds, cls, self.manager.hook.treetrace_tensor_kind(cls=cls))
+        return cast(TensorKind | None, answer.value)
 
     def pytree_node(self, cls: type) -> Any:
         answer = self.nodes.get(id(cls))

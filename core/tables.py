@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import attrs
@@ -53,6 +53,18 @@ class VariableKind:
     read: Callable[..., Variable] | None = None
     rebuild: Callable[..., tuple[Callable[..., Any], list[Variable]]] | None = None
     convert: Callable[[Any], Any] | None = None
+
+
+@attrs.frozen
+class TensorKind:
+    """How to take apart a tensor subclass with a `__torch_dispatch__`, and how to put one together.
+
+    `flatten(tensor)`: the names of the attributes that hold its tensors, and a context to compare with `==`.
+    `unflatten(parts, context, shape, strides)`: a tensor of the class, from a dict of such attributes.
+    """
+
+    flatten: Callable[[Any], tuple[Sequence[str], Any]]
+    unflatten: Callable[..., Any]
 
 
 class ModelTable:

@@ -114,6 +114,8 @@ class OpaqueVariable(Variable):
 
     node: Node
     born: int = attrs.field(factory=tick, init=False)
+    # If a model knows the attributes: gives one of the box around this, or None for one that it lacks.
+    attribute: Callable[[Any, str], Variable | None] | None = attrs.field(default=None, init=False)
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)

@@ -16,6 +16,7 @@ from .members import (
     awaits_gradient,
     base_of,
     binds_to_parameters,
+    collectives_module,
     compiler_settings,
     current_cuda_device,
     dim_classes,
@@ -44,6 +45,7 @@ from .members import (
     static_value,
     storage_id,
     version_of,
+    wraps_collective_results,
 )
 from .names import BY_MODULE
 
@@ -81,6 +83,8 @@ __all__ = [
     "static_value",
     "storage_id",
     "version_of",
+    "collectives_module",
+    "wraps_collective_results",
 ]
 
 _PLACES = {name: (module, path) for module, names in BY_MODULE.items() for name, path in names.items()}

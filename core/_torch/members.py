@@ -131,8 +131,10 @@ def example_for(env: Any, symbol: Any) -> Any:
 
 
 def awaits_gradient(tensor: torch.Tensor) -> bool:
-    """The first hook is ours."""
-    return tensor.retains_grad or len(tensor._backward_hooks or ()) > 1
+    """The first hook is ours. FSDP's only need to run before the node does, and have no use for a value."""
+    hooks = list((tensor._backward_hooks or {}).values())[1:]
+    homes = [str(getattr(hook, "__module__", "")) for hook in hooks]
+    return tensor.retains_grad or not all(home.startswith("torch.distributed.fsdp.") for home in homes)
 
 
 def mark_static_inputs(module: torch.fx.GraphModule, static: list[bool]) -> None:
@@ -226,3 +228,12 @@ def own_hooks(leaf: torch.Tensor) -> list[Any] | None:
 def remove_last_hook(tensor: torch.Tensor, hook: Any) -> None:
     hooks: Any = tensor._backward_hooks
     del hooks[next(key for key in reversed(hooks) if hooks[key] is hook)]
+
+
+def collectives_module() -> Any:
+    """That of the functional collectives, if it has been imported."""
+    return sys.modules.get("torch.distributed._functional_collectives")
+
+
+def wraps_collective_results(function: object) -> bool:
+    return function is getattr(collectives_module(), "_maybe_wrap_tensor", ...)

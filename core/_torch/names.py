@@ -19,6 +19,11 @@ BY_MODULE = {
         "pack_padded": "_pack_padded_sequence",
         "pad_packed": "_pad_packed_sequence",
         "unsafe_view": "ops.aten._unsafe_view",
+        "functional_collectives": "ops._c10d_functional",
+    },
+    "torch.distributed.distributed_c10d": {
+        "group_named": "_resolve_process_group",
+        "group_size_by_name": "_get_group_size_by_name",
     },
     "torch._C": {
         "DisableTorchFunctionSubclass": "DisableTorchFunctionSubclass",

@@ -27,7 +27,7 @@ from ..ir.metadata import TensorMeta
 from ..lower.fx import Lowering
 from ..process.quiet import quietly
 from ..runtime.executor import Executable
-from ..sizes.fakes import make_fake
+from ..sizes.fakes import make_fake, rewrapped
 from ..sizes.shapes import Shapes
 from . import arithmetic, derivatives, indices, module_calls, recorder
 
@@ -45,6 +45,8 @@ class _Slot:
 
 
 def _description(value: Any) -> Any:
+    if hasattr(value, "__tensor_flatten__"):
+        return object()  # Its parts decide what an operation does, so it is like no other.
     if isinstance(value, torch.Tensor):
         return (
             str(tuple(value.shape)),
@@ -97,6 +99,9 @@ class AtenLowering(Lowering):
     def fresh(self, value: Any, mode: Any = None) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
+        if hasattr(value, "__tensor_flatten__"):
+            with mode or self.mode, _torch.DisableTorchFunctionSubclass():
+                return rewrapped(value, lambda part: self.fresh(part, mode))
         meta = TensorMeta(*metadata.fields_of(value), *[_torch.has_symbolic_sizes(value)])
         plain = attrs.evolve(meta, requires_grad=False, is_leaf=True, inference=False)
         return make_fake(mode or self.mode, plain, faithful=True)

@@ -167,7 +167,11 @@ class _Builder:
         self, kind: InputKind, name: str, tensor: torch.Tensor, persistent: bool | None = None
     ) -> fx.Node:
         prefix = {InputKind.PARAMETER: "p", InputKind.BUFFER: "b"}.get(kind, "c")
-        made = self._placeholder(f"{prefix}_{name}", metadata.intern_static(metadata.fields_of(tensor)))
+        is_wrapper = hasattr(tensor, "__tensor_flatten__")
+        value = (
+            self.lowering.fresh(tensor) if is_wrapper else metadata.intern_static(metadata.fields_of(tensor))
+        )
+        made = self._placeholder(f"{prefix}_{name}", value)
         self.specs[made] = InputSpec(kind, kinds.TensorArgument(made.name), name, persistent)
         (self.state_dict if kind is InputKind.PARAMETER or persistent else self.constants)[name] = tensor
         return made

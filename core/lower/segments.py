@@ -86,10 +86,14 @@ def segment_of(
     return segment, [value for *_, value in (*builder.given, *recording.inputs)]
 
 
+def _is_outside(tensor: TensorVariable) -> bool:
+    return getattr(storage_of(tensor), "born", None) == 0
+
+
 def _may_change_inputs(t: Tracer) -> bool:
     tensors = [variable for variable in t.heap.outside.values() if issubclass(type(variable), TensorVariable)]
     return (
-        any(is_doubtful(tensor) for _, tensor, _ in t.recording.writes)
+        any(is_doubtful(tensor) or _is_outside(tensor) for _, tensor, _ in t.recording.writes)
         or any(node.writes for node in t.recording.root.walk() if node.bodies)
         or any(
             id(tensor) in t.heap.mutated or getattr(storage_of(tensor), "written", False)

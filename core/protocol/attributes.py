@@ -138,13 +138,26 @@ def generic_get(t: Tracer, kind: ClassVariable, obj: Any, name: str) -> Variable
                 value = dicts.lookup(t, namespace, name)  # type: ignore[assignment]
             if value is not None and value is not ABSENT:
                 return value
-    if found is None and type(obj) is BoxedVariable and isinstance(obj.payload, OpaqueVariable):
-        raise UnsupportedCall(f"`{name}` is read from a {obj.cls.__name__} that only the running graph has.")
+    if type(obj) is BoxedVariable and (own := of_run_time_object(obj, name)) is not None:
+        return own
     if found is None and type(obj) is TensorVariable and obj.ambiguous:
         for twin in twins_of(obj):
             if not twin.ambiguous and generic_get(t, class_of(t, twin), twin, name):
                 require_known_identity(obj)
     return found and bind(t, found, obj, kind)
+
+
+def is_run_time_object(obj: Variable) -> bool:
+    return type(obj) is BoxedVariable and isinstance(obj.payload, OpaqueVariable) and not obj.source
+
+
+def of_run_time_object(obj: Any, name: str) -> Variable | None:
+    """An attribute that the running graph, and not the program, has given to an object."""
+    if not is_run_time_object(obj):
+        return None
+    if obj.payload.attribute is None and not callable(getattr(obj.cls, name, None)):
+        raise UnsupportedCall(f"`{name}` is read from a {obj.cls.__name__} that only the running graph has.")
+    return obj.payload.attribute and obj.payload.attribute(obj, name)  # type: ignore[no-any-return]
 
 
 def _class_get(t: Tracer, meta: ClassVariable, cls: ClassVariable, name: str) -> Variable | None:
@@ -293,6 +306,8 @@ def generic_set(t: Tracer, obj: Variable, name: str, value: Variable | None) -> 
     if isinstance(obj, ClassVariable) and reads.is_immutable(obj.real):
         text = f"cannot set {name!r} attribute of immutable type '{obj.real.__name__}'"
         raise exceptions.error(t, TypeError, text)
+    if value is None and is_run_time_object(obj):
+        raise UnsupportedCall(f"`{name}` is deleted from a {obj.cls.__name__} that the running graph makes.")
     found = lookup(t, obj.cls, name)
     if found is not None and _set_through(t, found, obj, value):
         return

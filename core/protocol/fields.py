@@ -54,12 +54,14 @@ def get(t: Tracer, field: Any, obj: Variable) -> Variable:
     found: Variable | None
     if isinstance(model, Field) and model.get is not None:
         found = model.get(t, obj)
+    elif field.__name__ == "__dict__" and attributes.is_run_time_object(obj):
+        raise _refuse(field, "read")
     elif field.__name__ == "__dict__" and isinstance(obj, ObjectVariable):
         found = reads.instance_dict(t, obj)
         if isinstance(obj, ClassVariable) and found is not None:
             found = ViewVariable(types.MappingProxyType, found)
     elif _is_python_slot(field) and isinstance(obj, ObjectVariable):
-        found = reads.read_slot(t, obj, field)
+        found = reads.read_slot(t, obj, field) or attributes.of_run_time_object(obj, field.__name__)
     elif (
         isinstance(obj, ConstantVariable | SymNumberVariable | NativeVariable)
         or field.__objclass__ in reads.BOXED

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -53,6 +53,15 @@ def make_fake(mode: Any, meta: TensorMeta, faithful: bool = False) -> torch.Tens
         computed = faithful and not meta.is_leaf
         fake = _torch.FakeTensor(mode, data, meta.device, requires_grad=meta.requires_grad and not computed)
         return with_history(fake) if computed else fake
+
+
+def rewrapped(tensor: Any, convert: Callable[[torch.Tensor], Any], kind: Any = None) -> torch.Tensor:
+    """A wrapper subclass like `tensor`, around what `convert` makes of each tensor in it."""
+    names, context = kind.flatten(tensor) if kind else tensor.__tensor_flatten__()
+    parts = {name: getattr(tensor, name) for name in names}
+    parts = {name: convert(part) if isinstance(part, torch.Tensor) else part for name, part in parts.items()}
+    unflatten = kind.unflatten if kind else type(tensor).__tensor_unflatten__
+    return unflatten(parts, context, tensor.shape, tensor.stride())  # type: ignore[no-any-return]
 
 
 def set_flags(tensor: torch.Tensor, meta: TensorMeta) -> None:

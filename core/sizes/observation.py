@@ -96,6 +96,7 @@ class Observation:
         self.random |= behaviour.random and (
             not behaviour.dropout_rate or bool(given(*behaviour.dropout_rate))
         )
+        self.random |= op.namespace.startswith("_c10d")  # No rank may repeat a collective on its own.
         self.foreign |= op.namespace not in ("aten", "prim", "prims")
         self.sparse_gradient |= behaviour.sparse_flag is not None and given(*behaviour.sparse_flag) is True
         for index, name in behaviour.written:

@@ -23,6 +23,8 @@ from ..sizes import shapes
 if TYPE_CHECKING:
     from ..tracer import Tracer
 
+_NO_FORM = TensorMeta((), (), torch.uint8, torch.device("cpu"), False, True)
+
 
 def _require_plain(tensor: TensorVariable) -> None:
     cls: Any = tensor.cls
@@ -141,6 +143,20 @@ def tensor_of_float(t: Tracer, number: float, source: Source) -> TensorVariable:
     tensor = cast(TensorVariable, t.heap.queries[key])
     meta_of(t, tensor)
     return tensor
+
+
+def hidden_memory(node: Node, is_outside: bool) -> TensorVariable:
+    """A tensor that stands, in the record of writes, for the data of something that is no plain tensor."""
+    storage = Storage(born=0) if is_outside else Storage()
+    memory = TensorVariable(torch.Tensor, node, _NO_FORM, storage, ambiguous=is_outside)
+    memory.born = storage.born
+    return memory
+
+
+def share_memory(tensor: TensorVariable, other: TensorVariable) -> None:
+    """Declare that a new tensor is on the memory of another, without being a view for autograd."""
+    tensor.node.storage = tensor.storage = other.storage
+    other.storage.has_views, other.storage.constant = True, False
 
 
 def note_view(view: TensorVariable, tensor: TensorVariable) -> None:

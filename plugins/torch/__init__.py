@@ -47,6 +47,7 @@ def treetrace_model(target: object) -> Any:
         table.treetrace_model(target)
         or compiler.model_for(target)
         or operators.model_for(target)
+        or subclasses.model_for(target)
         or modes.state_query(target)
     )
 

@@ -29,6 +29,7 @@ from ...variables import (
 )
 from ...variables.values import FALSE, NONE
 from ..python.constants import fold_functions, fold_methods
+from . import subclasses
 from .operators import operation
 
 table = ModelTable()
@@ -154,7 +155,7 @@ def _make_subclass(
     t: Tracer, cls: ClassVariable, data: Variable, require_grad: Variable = FALSE, /
 ) -> Variable:
     if cls.real is not torch.nn.Parameter:
-        raise Unsupported(f"A tensor of the subclass {cls.real.__name__} is made.", "Use a plain tensor.")
+        return _leaf_of_class(t, cls, data, require_grad)
     made = calls.call_method(t, data, "detach")
     assert isinstance(made, TensorVariable)
     made.node.run = _parameter
@@ -164,6 +165,12 @@ def _make_subclass(
         calls.call_method(t, made, "requires_grad_")
     made.cls = torch.nn.Parameter
     return made
+
+
+def _leaf_of_class(t: Tracer, cls: ClassVariable, data: Variable, learns: Variable) -> Variable:
+    if operators.truth(t, learns):
+        raise Unsupported(f"A {cls.real.__name__} that requires grad is made.", "Make it outside.")
+    return subclasses.as_subclass(t, calls.call_method(t, data, "detach"), cls)
 
 
 def _parameter(data: torch.Tensor) -> torch.Tensor:

@@ -17,7 +17,7 @@ from ...core import _torch
 from ...core.bytecode import frames
 from ...core.errors import SideEffect, Unsupported
 from ...core.heap import reads
-from ...core.heap.writes import Note
+from ...core.heap.writes import Note, changed_slots, write_slot
 from ...core.protocol import attributes, calls, collections, exceptions, folding
 from ...core.tables import ModelTable, VariableKind
 from ...core.tensors.operations import call_operation
@@ -34,6 +34,8 @@ from ...variables import (
 from ...variables.choices import is_undecided
 from ...variables.values import NONE
 from . import function_modes, operators, wrappers
+from .pending import is_pending, turned
+from .wrapper_forms import is_wrapper
 
 table = ModelTable()
 _DISABLED = Note(0)  # How many regions are open in which subclasses count as plain tensors.
@@ -51,7 +53,7 @@ def overrides(cls: type) -> bool:
         issubclass(cls, torch.Tensor)
         and cls is not torch.Tensor
         and not issubclass(cls, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer)
-        and (_has_torch_function(cls) or hasattr(cls, "__tensor_flatten__"))
+        and (_has_torch_function(cls) or is_wrapper(cls) or hasattr(cls, "__tensor_flatten__"))
     )
 
 
@@ -75,6 +77,8 @@ def is_enabled(t: Tracer) -> bool:
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     """A view of it. A write or a gradient reaches the tensor itself through that."""
+    if is_pending(type(tensor)):
+        return turned(tensor)  # type: ignore[no-any-return]
     with _torch.DisableTorchFunctionSubclass(), torch.enable_grad():
         return tensor.as_subclass(torch.Tensor)
 
@@ -91,11 +95,16 @@ def _read(t: Tracer, value: Any, source: Source) -> Variable:
 
 
 def _with_class(tensor: torch.Tensor, cls: type[torch.Tensor]) -> torch.Tensor:
-    tensor.__class__ = cls
+    if type(tensor) is not cls:
+        tensor.__class__ = cls
     return tensor
 
 
 def _recipe(t: Tracer, box: BoxedVariable) -> tuple[Callable[..., Any], list[Variable]]:
+    if is_wrapper(box.cls) and changed_slots(box):
+        raise Unsupported(f"The call changes a part of a {box.cls.__name__} that it has made.")
+    if is_pending(box.cls):
+        return turned, [box.payload]
     return _with_class, [box.payload, attributes.class_of(t, box)]
 
 
@@ -103,7 +112,7 @@ KIND = VariableKind(read=_read, rebuild=_recipe)
 
 
 def _inside(t: Tracer, box: BoxedVariable) -> Variable:
-    if wrappers.is_wrapper(box.cls):
+    if is_wrapper(box.cls) and not is_pending(box.cls):
         return box
     if box.source is None:
         return box.payload
@@ -141,6 +150,8 @@ def _intercept(t: Tracer, target: Any, model: Callable[..., Any], args: Any, kwa
     """Called for every model once the trace has met a subclass. None if it is not concerned."""
     if not _is_torchs(target) or id(target) in _TAKE_BOXES or not any(_boxes(t, [*args, *kwargs.values()])):
         return None
+    if hasattr(calls.model_of(t, target), "takes_boxes"):
+        return None
     if t.recording.function_modes or not _is_operation(target):
         raise Unsupported(f"A tensor subclass is given to `{calls.name_of(target)}`, or used under a mode.")
     if type(target) is types.FunctionType and "handle_torch_function" not in target.__code__.co_names:
@@ -177,6 +188,9 @@ def _beneath(t: Tracer, target: Any, model: Callable[..., Any], args: Any, kwarg
         is_jagged = name in ("shape", "size") and _metadata(args[0].real, "is_nested")
         if name in _METADATA and hasattr(_torch.TensorBase, name) and not is_jagged:
             return reads.query(t, _metadata, args[0], name, *[folding.scalar(t, arg) for arg in args[1:]])
+        if name in ("grad", "is_leaf"):
+            t.heap.final_checks.append(functools.partial(_require_no_backward, t))
+            return grad_of(t, args[0]) if name == "grad" else reads.query(t, _metadata, args[0], name)
     if name in _OF_THE_OBJECT:
         raise Unsupported(f"`{name}` is used on a tensor subclass.")
     boxes: dict[Variable, Variable] = {}
@@ -196,7 +210,7 @@ def _beneath(t: Tracer, target: Any, model: Callable[..., Any], args: Any, kwarg
 
     args, kwargs = list(map(plain, args)), {key: plain(value) for key, value in kwargs.items()}
     if any(map(is_subclass_tensor, boxes)):
-        result = wrappers.operate(t, target, name, args, kwargs)
+        result = wrappers.operate(t, target, name, args, kwargs, beneath=True)
     else:
         result = model(t, *args, **kwargs) or NONE
     if type(result) is TupleVariable and result.cls is tuple:
@@ -204,17 +218,78 @@ def _beneath(t: Tracer, target: Any, model: Callable[..., Any], args: Any, kwarg
     return boxes.get(result, result)
 
 
+def grad_of(t: Tracer, box: BoxedVariable) -> Variable:
+    return reads.read_slot(t, box, _torch.TensorBase.grad) or NONE
+
+
+def _require_no_backward(t: Tracer) -> None:
+    if any(node.differentiates for node in t.recording.root.nodes):
+        raise Unsupported("The call has a backward pass, and uses `.grad` of a tensor subclass.")
+
+
+def clear_grad(t: Tracer, box: Any) -> None:
+    if takes_over(t, [box]) or box.source is None:
+        raise Unsupported("`grad` of a tensor subclass is assigned to.")
+    t.heap.final_checks.append(functools.partial(_require_no_backward, t))
+    write_slot(t, box, _torch.TensorBase.grad, NONE)
+
+
+def taking_boxes(model: Callable[..., Variable]) -> Callable[..., Variable]:
+    """Mark a model of one of torch's callables as one that is given subclasses as they are."""
+    model.takes_boxes = True  # type: ignore[attr-defined]
+    return model
+
+
+def wrapper_operation(function: Any) -> Callable[..., Variable]:
+    """The model of a function that takes or gives wrappers, and works on fake ones."""
+
+    @taking_boxes
+    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+        t.thread.intercept = _intercept
+        return wrappers.operate(t, function, function.__name__, args, kwargs, beneath=False)
+
+    return model
+
+
+def model_for(target: Any) -> Callable[..., Variable] | None:
+    """Making a wrapper is an operation too."""
+    is_class = isinstance(target, type) and issubclass(target, torch.Tensor) and is_wrapper(target)
+    is_known = is_class and hasattr(target, "__tensor_flatten__") and not is_pending(target)
+    return wrapper_operation(target) if is_known else None
+
+
+@table.model(_torch.TensorBase.__new__)
+@taking_boxes
+def _new(t: Tracer, cls: Any, /, *args: Variable, **kwargs: Variable) -> Variable:
+    if (
+        len(args) == 1
+        and not kwargs
+        and issubclass(args[0].cls, torch.Tensor)
+        and not is_subclass_tensor(args[0])
+    ):
+        return as_subclass(t, args[0], cls)
+    made = calls.call(t, reads.read_fixed(t, torch.Tensor), list(args), kwargs)
+    return as_subclass(t, made, cls)
+
+
 @table.model(_torch.TensorBase.as_subclass)
-def _as_subclass(t: Tracer, self: Variable, /, cls: Variable) -> Variable:
+@taking_boxes
+def as_subclass(t: Tracer, self: Variable, /, cls: Variable) -> Variable:
     if not isinstance(cls, ClassVariable) or not issubclass(cls.real, torch.Tensor):
         raise exceptions.error(t, TypeError, "cls must be a subclass of Tensor")
     is_plain = cls.real is torch.Tensor
-    if not is_plain and not (overrides(cls.real) and not wrappers.is_wrapper(cls.real)):
+    if not is_plain and not (overrides(cls.real) and not is_wrapper(cls.real)):
         raise Unsupported(f"A tensor of the subclass {cls.real.__name__} is made.", "Use a plain tensor.")
     inner = _inside(t, cast(BoxedVariable, self)) if is_subclass_tensor(self) else self
+    if is_subclass_tensor(inner):
+        raise Unsupported("A wrapper subclass is given another class.")
     alias = call_operation(t, torch.ops.aten.alias.default, [inner], {})
+    return alias if is_plain else boxed(t, cls.real, alias)
+
+
+def boxed(t: Tracer, cls: type, tensor: Variable) -> Variable:
     t.thread.intercept = _intercept
-    return alias if is_plain else BoxedVariable(cls.real, alias)
+    return BoxedVariable(cls, tensor)
 
 
 def _switch(step: int, t: Tracer, self: ObjectVariable, /, *exception: Variable) -> None:
@@ -238,7 +313,7 @@ _TAKE_BOXES = frozenset(
         id,
         [
             *(_torch.has_torch_function, _torch.has_torch_function_unary, _torch.has_torch_function_variadic),
-            *(_torch.TensorBase.as_subclass, _torch.module_wrapped_call_impl),
+            _torch.module_wrapped_call_impl,
         ],
     )
 )

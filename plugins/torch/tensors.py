@@ -35,7 +35,7 @@ from ...variables import (
 )
 from ...variables.values import NONE
 from ..python.ranges import counting
-from . import hooks
+from . import hooks, subclasses
 from .function_modes import through_modes
 from .operators import operation, require_known_layout
 
@@ -48,6 +48,8 @@ def _add_field(name: str, get: Callable[..., Any] | None, set_: Callable[..., No
     field = vars(Base)[name]
 
     def set_plain(t: Tracer, tensor: Variable, value: Variable | None) -> None:
+        if name == "grad" and value is NONE and not isinstance(tensor, TensorVariable):
+            return subclasses.clear_grad(t, tensor)
         if not isinstance(tensor, TensorVariable):
             raise Unsupported(f"`{name}` of a tensor subclass is assigned to.")
         cast(Any, set_)(t, tensor, value)

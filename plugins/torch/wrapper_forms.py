@@ -1,0 +1,73 @@
+"""What a wrapper subclass is made of: its parts, what a guard compares, and a fake one like it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+import torch
+
+from ...core import _torch
+from ...core.ir import metadata
+from ...core.registry import PluginSet
+from ...core.sizes.fakes import make_fake, rewrapped
+from ...core.tables import TensorKind
+
+
+def is_wrapper(cls: Any) -> bool:
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and cls is not _torch.FakeTensor
+
+
+def kind_of(plugins: PluginSet, cls: Any) -> TensorKind | None:
+    if hasattr(cls, "__tensor_flatten__"):
+        return TensorKind(cls.__tensor_flatten__, cls.__tensor_unflatten__)
+    return plugins.tensor_kind(cls)
+
+
+def flattened(plugins: PluginSet, tensor: Any) -> tuple[dict[str, Any], Any]:
+    """The parts by name, and the context. Some parts are no tensors, such as a DTensor's mesh."""
+    kind = kind_of(plugins, type(tensor))
+    if kind is None:
+        raise TypeError(f"a {type(tensor).__name__} cannot be flattened")
+    names, context = kind.flatten(tensor)
+    return {name: getattr(tensor, name) for name in names}, context
+
+
+@attrs.frozen(eq=False)
+class _Same:
+    held: object
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Same and other.held is self.held
+
+
+def wrapper_form(plugins: PluginSet, tensor: Any) -> Any:
+    """A jagged size is an object of its own for each batch, so it is left out."""
+    if not isinstance(tensor, torch.Tensor):
+        return _Same(tensor)
+    with _torch.DisableTorchFunctionSubclass():
+        shape, strides, *rest = metadata.fields_of(tensor)
+        own = [[n if type(n) is int else None for n in numbers] for numbers in (shape, strides)], rest
+        if not is_wrapper(type(tensor)):
+            return own
+        parts, context = flattened(plugins, tensor)
+        return type(tensor), own, context, {name: wrapper_form(plugins, parts[name]) for name in parts}
+
+
+def plain_parts(plugins: PluginSet, tensor: Any) -> list[torch.Tensor]:
+    """The tensors that hold its data."""
+    if not is_wrapper(type(tensor)):
+        return [tensor]
+    parts = [part for part in flattened(plugins, tensor)[0].values() if isinstance(part, torch.Tensor)]
+    return [plain for part in parts for plain in plain_parts(plugins, part)]
+
+
+def fake_wrapper(plugins: PluginSet, mode: Any, tensor: torch.Tensor) -> torch.Tensor:
+    if not is_wrapper(type(tensor)):
+        return make_fake(mode, metadata.intern_static(metadata.fields_of(tensor)), faithful=True)
+    if hasattr(tensor, "__tensor_flatten__"):
+        return mode.from_tensor(tensor)  # type: ignore[no-any-return]
+    kind = kind_of(plugins, type(tensor))
+    with mode, _torch.DisableTorchFunctionSubclass():
+        fake = rewrapped(tensor, lambda part: fake_wrapper(plugins, mode, part), kind)
+        return fake.requires_grad_(tensor.requires_grad)
