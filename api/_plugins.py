@@ -23,7 +23,7 @@ _BUILT_IN = {
     **{
         name: f"plugins.higher_order.{name}"
         for name in "cond while_loop scan map checkpoint autograd_function vmap".split()
-        + ["transforms", "triton", "flex_attention"]
+        + ["transforms", "triton", "flex_attention", "associative_scan", "switch", "regions"]
     },
 }
 

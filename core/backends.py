@@ -34,19 +34,28 @@ Backend: TypeAlias = Callable[..., Any]
 
 def _static_context(mode: Any, inputs: list[Any]) -> Any:
     """Given a real tensor, AOTAutograd makes each size a symbol of its own unless it is told otherwise."""
-    from torch.fx.experimental.symbolic_shapes import DimDynamic, StatefulSymbolicContext
+    from torch.fx.experimental.symbolic_shapes import (
+        DimDynamic,
+        StatefulSymbolicContext,
+        SubclassSymbolicContext,
+    )
 
     def static(tensor: torch.Tensor, name: str) -> Any:
         base = _torch.base_of(tensor)
-        return StatefulSymbolicContext(
-            dynamic_sizes=[DimDynamic.STATIC] * tensor.dim(),
-            view_base_context=None if base is None else static(base, f"{name}_base"),
-            tensor_source=_torch.ConstantSource(name),
-        )
+        own: dict[str, Any] = {
+            "dynamic_sizes": [DimDynamic.STATIC if type(n) is int else DimDynamic.DYNAMIC for n in tensor.shape],
+            "view_base_context": None if base is None else static(base, f"{name}_base"),
+            "tensor_source": _torch.ConstantSource(name),
+        }
+        if not hasattr(tensor, "__tensor_flatten__"):
+            return StatefulSymbolicContext(**own)
+        parts = {key: getattr(tensor, key) for key in tensor.__tensor_flatten__()[0]}
+        inner = {key: static(part, f"{name}_{key}") for key, part in parts.items() if torch.is_tensor(part)}
+        return SubclassSymbolicContext(**own, inner_contexts=inner)
 
     context = _torch.TracingContext(mode)
     for index, value in enumerate(inputs):
-        if isinstance(value, torch.Tensor) and not hasattr(value, "__tensor_flatten__"):
+        if isinstance(value, torch.Tensor):
             context.tensor_to_context[value] = static(value, f"input{index}")
     return context
 

@@ -6,6 +6,7 @@ import torch
 import treetrace
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
+from treetrace import plugin_api
 
 backends = pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 
@@ -87,16 +88,103 @@ def test_a_wrapper_stays_one_operand(backend):
     oracle.check(scenario, backend=backend)
 
 
-def test_a_write_to_a_wrapper_is_a_break():
-    def fn(x):
-        return x.add_(1) * 2
+class Scaled(torch.Tensor):
+    """A wrapper with a setting, and no protocol for flattening."""
 
-    with pytest.raises(treetrace.Unsupported, match="in place"):
-        treetrace.trace(fn)(TwoTensor(torch.ones(2), torch.ones(2)))
-    assert treetrace.compile(fn, backend="eager")(TwoTensor(torch.ones(2), torch.zeros(2))).b.tolist() == [
-        2,
-        2,
-    ]
+    def __new__(cls, raw, scale):
+        made = torch.Tensor._make_wrapper_subclass(cls, raw.shape, dtype=raw.dtype, device=raw.device)
+        made.raw, made.scale = raw, scale
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.t.default:
+            return Scaled(args[0].raw.t(), args[0].scale)
+        return func(
+            *[arg.raw * arg.scale if isinstance(arg, Scaled) else arg for arg in args], **kwargs or {}
+        )
+
+
+class AdmitsScaled:
+    @treetrace.hookimpl
+    def treetrace_tensor_kind(self, cls):
+        if cls is Scaled:
+            return plugin_api.TensorKind(
+                lambda tensor: (["raw"], tensor.scale), lambda parts, scale, *_: Scaled(parts["raw"], scale)
+            )
+
+
+def test_a_plugin_admits_a_kind_of_tensor():
+    def scenario(wrap):
+        fn = wrap(lambda w, x: (x @ w.t(), w.t().scale, w.t().raw))
+        return [fn(Scaled(torch.randn(2, 3), scale), torch.randn(4, 3)) for scale in (2.0, 2.0, 3.0)]
+
+    oracle.check(scenario, plugins=[AdmitsScaled()])
+    with pytest.raises(treetrace.Unsupported, match="treetrace_tensor_kind"):
+        scenario(treetrace.trace)
+
+
+def written(x, y):
+    x.add_(y)
+    return x.a * 2
+
+
+def written_through_a_part(x, y):
+    doubled = x * 2
+    doubled.a.mul_(3)
+    return doubled + y
+
+
+def written_through_the_whole(x, y):
+    ones = torch.ones(4)
+    TwoTensor(ones, y).mul_(2)
+    return ones.tolist(), y + 0
+
+
+def accumulated(x, y):
+    total = x * 2
+    total += y
+    total[0] = 1
+    return total
+
+
+WITH_WRAPPERS = {
+    "made": lambda x, y: (TwoTensor(y, y * 2) * x).sin(),
+    "made and returned": lambda x, y: TwoTensor(y + 1, y + 2),
+    "parts": lambda x, y: ((z := x * y).a + z.b, z.a is z.a, hasattr(z, "missing")),
+    "several results": lambda x, y: (x.chunk(2), torch.max(x * y, 0).values),
+    "nested": lambda x, y: (TwoTensor(x, x * 2) + y).b,
+    **{fn.__name__: fn for fn in (written, written_through_a_part, written_through_the_whole, accumulated)},
+}
+
+
+def parts_of(value):
+    if isinstance(value, tuple):
+        return list(map(parts_of, value))
+    return [parts_of(value.a), parts_of(value.b)] if isinstance(value, TwoTensor) else value
+
+
+@pytest.mark.parametrize("name", WITH_WRAPPERS)
+def test_wrappers_are_made_taken_apart_and_written(name):
+    def scenario(wrap):
+        fn, seen = wrap(WITH_WRAPPERS[name]), []
+        for _ in range(3):
+            x, y = TwoTensor(torch.randn(4), torch.randn(4)), torch.randn(4)
+            seen.append(parts_of((fn(x, y), x, y)))
+        return seen
+
+    oracle.check(scenario)
+    compiled = oracle.seeded(scenario, lambda fn: treetrace.compile(fn, backend="aot_eager"))
+    oracle.assert_same(oracle.seeded(scenario, lambda fn: fn), compiled)
+
+
+@backends
+def test_a_subclass_is_made_by_its_constructor(backend):
+    def scenario(wrap):
+        fn = wrap(lambda x: (Plain(x) + 1, torch.Tensor._make_subclass(Plain, x * 2)))
+        return [fn(torch.randn(3)) for _ in range(2)]
+
+    oracle.check(scenario, backend=backend)
 
 
 @backends

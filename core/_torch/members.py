@@ -237,3 +237,11 @@ def collectives_module() -> Any:
 
 def wraps_collective_results(function: object) -> bool:
     return function is getattr(collectives_module(), "_maybe_wrap_tensor", ...)
+
+
+def only_runs_its_subgraph(op: Any) -> bool:
+    """Whether a BaseHOP keeps the meaning that its base gives it."""
+    own = [
+        cls for cls in type(op).__mro__ if not cls.__module__.startswith("torch._higher_order_ops.base_hop")
+    ]
+    return not any(name.startswith("_call_") or name == "_fake_impl" for cls in own for name in vars(cls))

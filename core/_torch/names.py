@@ -95,6 +95,13 @@ BY_MODULE = {
         "detect_fake_mode": "detect_fake_mode",
         "tracing_context": "tracing",
     },
+    "torch._higher_order_ops.associative_scan": {"associative_scan_op": "associative_scan_op"},
+    "torch._higher_order_ops.base_hop": {"BaseHOP": "BaseHOP"},
+    "torch._higher_order_ops.invoke_subgraph": {
+        "invoke_subgraph": "invoke_subgraph",
+        "invoke_subgraph_placeholder": "invoke_subgraph_placeholder",
+    },
+    "torch._higher_order_ops.utils": {"compile_and_run": "_maybe_compile_and_run_fn"},
     "torch._higher_order_ops.map": {"torch_map": "map"},
     "torch._higher_order_ops.scan": {"torch_scan": "scan"},
     "torch._higher_order_ops.triton_kernel_wrap": {

@@ -169,7 +169,8 @@ def _sizes_of(leaf: Variable) -> str:
 def stand_in(t: Tracer, leaf: Variable) -> Variable:
     """Something of the kind of `leaf` in the current graph. The eager backend spends nothing on it."""
     if isinstance(leaf, OpaqueVariable):
-        return type(leaf)(leaf.cls, emit(t, leaf.cls, pure=True))
+        is_empty_at_first = issubclass(leaf.cls, str | list)
+        return type(leaf)(leaf.cls, emit(t, leaf.cls if is_empty_at_first else type(None), pure=True))
     if not isinstance(leaf, TensorVariable):
         return ConstantVariable(leaf.cls())
     meta, state = leaf.meta, shapes.of(t)

@@ -71,6 +71,8 @@ class Subgraph:
 def handle_of(node: Node) -> Variable:
     if isinstance(node.value, metadata.TensorMeta):
         return TensorVariable(torch.Tensor, node, node.value, Storage())
+    if isinstance(node.value, metadata.Wrapped):
+        return OpaqueVariable(node.value.cls, node)
     if isinstance(node.value, type) and node.value not in NUMBER_TYPES:
         return OpaqueVariable(node.value, node)
     return (

@@ -17,6 +17,7 @@ import torch
 from ...variables import TensorVariable
 from ..errors import UnsupportedValue
 from ..ir.metadata import Storage
+from .identity import storage_of
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -45,6 +46,20 @@ def overlap(first: Any, second: Any) -> bool:
 def is_borrowed(t: Tracer, array: Any) -> bool:
     """Whether it stands for a view of an outside array."""
     return any(overlap(array, copy) for copy, _ in t.heap.borrowed_arrays)
+
+
+def as_outside_view(t: Tracer, array: Any) -> tuple[Callable[[Any], Any], Any] | None:
+    """If it stands for a view of an outside array: what makes that view of the real one, and its Variable."""
+    for copy, outside in t.heap.borrowed_arrays:
+        is_plain = outside.real.flags.c_contiguous and 0 not in array.strides and array.base is not None
+        if is_plain and overlap(array, copy):
+            start = array.__array_interface__["data"][0] - copy.__array_interface__["data"][0]
+            return functools.partial(_view, array.shape, array.dtype, start, array.strides), outside
+    return None
+
+
+def _view(shape: Any, dtype: Any, start: int, strides: Any, base: Any) -> Any:
+    return type(base)(shape, dtype, base, start, strides)
 
 
 def refusal() -> UnsupportedValue:
@@ -77,3 +92,10 @@ def require_current(t: Tracer, array: Any) -> None:
     """The data of `array` is about to be read."""
     if any(shared.storage.written and overlap(shared.array, array) for shared in t.heap.shared_arrays):
         raise refusal()
+    if t.heap.borrowed_arrays and may_be_written(t) and is_borrowed(t, array):
+        raise refusal()
+
+
+def may_be_written(t: Tracer) -> bool:
+    """Whether the call has so far written to memory from outside, which any outside array may be on."""
+    return any(getattr(storage_of(tensor), "born", 0) == 0 for _, tensor, _ in t.recording.writes)

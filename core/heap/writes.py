@@ -14,7 +14,6 @@ from ...variables import (
     CellVariable,
     ConstantVariable,
     ConstDictVariable,
-    IteratorVariable,
     ListVariable,
     ObjectVariable,
     SetVariable,
@@ -136,7 +135,7 @@ def changed_items(sequence: ListVariable) -> tuple[int | None, list[Part]]:
 def effects_on_objects(t: Tracer) -> bool:
     """Whether any outside object is left other than it was."""
     for obj in t.heap.mutated.values():
-        if is_undecided(obj) or changed_slots(obj) or (isinstance(obj, IteratorVariable) and obj.steps):
+        if is_undecided(obj) or changed_slots(obj) or getattr(obj, "steps", 0):
             return True
         if isinstance(obj, ConstDictVariable) and (obj.reordered or any(changed_entries(obj))):
             return True

@@ -10,6 +10,7 @@ import torch
 
 from ...variables.values import tick
 
+COMPRESSED = torch.sparse_csr, torch.sparse_csc
 _MOST_METAS = 50_000
 _static: dict[tuple[Any, ...], TensorMeta] = {}
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ...variables import (
     CellVariable,
     ConstDictVariable,
+    GeneratorVariable,
     IteratorVariable,
     ListVariable,
     ObjectVariable,
@@ -101,6 +102,12 @@ class Replay:
             self._add(statement, "set {}", variable.source)
         elif isinstance(variable, IteratorVariable) and variable.steps:
             self._iterator(variable)
+        elif isinstance(variable, GeneratorVariable) and variable.steps:
+            if variable.frame is not None:
+                raise Unsupported(
+                    f"The generator `{variable.source}` is left half run.", "Pass a list instead."
+                )
+            self._add(f"{builder.ref(variable)}.close()", "finish {}", variable.source)
 
     def _dict(self, mapping: ConstDictVariable) -> None:
         builder = self.builder

@@ -252,7 +252,11 @@ class Builder(Writer):
             listed = self.refs(arguments)
             self.flush()
             return self.call(maker, listed)
+        if type(variable) is BoxedVariable and isinstance(variable.payload, TensorVariable):
+            return f"{self.ref(variable.payload)}.numpy()"  # Any other box around one has a recipe.
         if isinstance(variable, NativeVariable):
+            if cls.__module__ == "numpy" and (view := arrays.as_outside_view(t, variable.value)):
+                return self.call(view[0], self.ref(view[1]))
             if cls.__module__ == "numpy":
                 self._require_own_memory(variable.value)
             return self.call(copy.copy, self.literal(variable.value))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...variables import TensorVariable
 from ..errors import TraceError
-from ..heap import aliases
+from ..heap import aliases, arrays
 from ..heap.identity import is_doubtful, storage_of
 from ..ir.segment import Effect, Segment
 from ..tracing import Traced
@@ -86,14 +86,11 @@ def segment_of(
     return segment, [value for *_, value in (*builder.given, *recording.inputs)]
 
 
-def _is_outside(tensor: TensorVariable) -> bool:
-    return getattr(storage_of(tensor), "born", None) == 0
-
-
 def _may_change_inputs(t: Tracer) -> bool:
     tensors = [variable for variable in t.heap.outside.values() if issubclass(type(variable), TensorVariable)]
     return (
-        any(is_doubtful(tensor) or _is_outside(tensor) for _, tensor, _ in t.recording.writes)
+        any(is_doubtful(tensor) for _, tensor, _ in t.recording.writes)
+        or arrays.may_be_written(t)
         or any(node.writes for node in t.recording.root.walk() if node.bodies)
         or any(
             id(tensor) in t.heap.mutated or getattr(storage_of(tensor), "written", False)

@@ -136,6 +136,8 @@ def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome | Exception:
     """Only an error of the operation itself is given back. One of ours is raised."""
     state = shapes.of(t)
     metas = list(call.tensors.values())
+    if any(meta.layout in metadata.COMPRESSED for meta in metas):
+        return NotImplementedError("they have few kernels for compressed layouts")
     vague = any(meta.vague for meta in metas) and not call.name.startswith("new_")
     with state.inferring():
         fakes = [make_fake(state.mode, meta, faithful) for meta in metas]

@@ -17,7 +17,7 @@ from ..ir import metadata
 from ..ir.graph import Node
 from ..ir.guards import EQUALS, TensorRow
 from ..ir.metadata import Storage, TensorMeta
-from ..recording import add_input
+from ..recording import add_input, eager_only
 from ..sizes import shapes
 
 if TYPE_CHECKING:
@@ -41,10 +41,10 @@ def _require_plain(tensor: TensorVariable) -> None:
         real.is_nested
         or real.is_quantized
         or real.is_mkldnn
-        or real.layout not in (torch.strided, torch.sparse_coo)
+        or real.layout not in (torch.strided, torch.sparse_coo, *metadata.COMPRESSED)
     ):
         raise UnsupportedValue(
-            f"`{tensor.source}` is a nested, quantized or compressed tensor.", "Pass a dense one."
+            f"`{tensor.source}` is a nested, quantized or block-sparse tensor.", "Pass a dense one."
         )
 
 
@@ -58,7 +58,12 @@ def is_plain(tensor: TensorVariable) -> bool:
 
 
 def sparse_form(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return *metadata.fields_of(tensor), tensor.dense_dim()
+    """The last item says whether it is unlike what made-up data of this form would be."""
+    is_unusual = bool(tensor.dense_dim())
+    if tensor.layout in metadata.COMPRESSED:
+        indices = tensor.col_indices() if tensor.layout is torch.sparse_csr else tensor.row_indices()
+        is_unusual |= indices.dtype is not torch.int64
+    return *metadata.fields_of(tensor), is_unusual
 
 
 def meta_of(t: Tracer, tensor: TensorVariable) -> TensorMeta:
@@ -72,9 +77,12 @@ def meta_of(t: Tracer, tensor: TensorVariable) -> TensorMeta:
         if (before := t.options.before_failure.get(id(real))) is not None:
             meta = shapes.changed(t, meta, requires_grad=before.requires_grad, is_leaf=before.is_leaf)
         if meta.layout is not torch.strided:
-            t.guards.add(called(sparse_form, source), EQUALS, (*metadata.fields_of(real), 0))
-            if real.dense_dim():
-                raise UnsupportedValue(f"`{source}` is a hybrid sparse tensor.", "Pass a dense one.")
+            t.guards.add(called(sparse_form, source), EQUALS, sparse_form(real))
+            if sparse_form(real)[-1]:
+                reason = f"`{source}` is a hybrid sparse tensor, or has narrow indices."
+                raise UnsupportedValue(reason, "Pass a dense one.")
+            if meta.layout in metadata.COMPRESSED:
+                eager_only(t, UnsupportedValue(f"A compiler cannot take `{source}`, a compressed tensor."))
         elif t.options.policy.varies and (axes := t.options.policy.dynamic_axes(tensor)):
             static, meta = meta, shapes.of(t).symbolic_meta(source, meta, axes)
             sizes, strides = (
@@ -145,7 +153,7 @@ def tensor_of_float(t: Tracer, number: float, source: Source) -> TensorVariable:
     return tensor
 
 
-def hidden_memory(node: Node, is_outside: bool) -> TensorVariable:
+def hidden_memory(node: Any, is_outside: bool) -> TensorVariable:
     """A tensor that stands, in the record of writes, for the data of something that is no plain tensor."""
     storage = Storage(born=0) if is_outside else Storage()
     memory = TensorVariable(torch.Tensor, node, _NO_FORM, storage, ambiguous=is_outside)

@@ -7,7 +7,7 @@ import math
 import re
 import types
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import attrs
 import torch
@@ -222,14 +222,14 @@ class AnyOperands(Operands):
         if isinstance(value, OpaqueVariable):
             return self._node(value.node)
         if (
-            type(value) is ObjectVariable
+            (type(value) is ObjectVariable or issubclass(value.cls, torch.Tensor))
             and value.source is not None
             and not t.plugins.kind(value.cls).pinned
         ):
             eager_only(
                 t, UnsupportedValue(f"A graph for a compiler cannot take the object `{value.source}`.")
             )
-            return self._node(opaque_input(t, value))
+            return self._node(opaque_input(t, cast(ObjectVariable, value)))
         if isinstance(value, ConstDictVariable) and value.cls is dict:
             return {
                 folding.to_python(t, keys.key_variable(key)): self.lower(item)

@@ -25,7 +25,11 @@ DATA_DEPENDENT = "GuardOnDataDependentSymNode", "DataDependentOutputException", 
 def sample(meta: TensorMeta, fill: int) -> torch.Tensor:
     with torch.inference_mode(meta.inference), torch.no_grad():
         if meta.layout is not torch.strided:
-            return torch.full(meta.shape, fill, dtype=meta.dtype).to_sparse(layout=meta.layout)
+            return (
+                torch.full(meta.shape, fill, dtype=meta.dtype)
+                .to_sparse(layout=meta.layout)
+                .requires_grad_(meta.requires_grad)
+            )
         memory = torch.full((_span(meta),), fill, dtype=meta.dtype, device=meta.device)
         tensor = memory.new_empty(0).set_(memory.untyped_storage(), 0, meta.shape, meta.strides)
         set_flags(tensor, meta)

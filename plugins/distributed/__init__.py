@@ -19,4 +19,4 @@ def treetrace_model(target: object) -> api.Model | None:
 def treetrace_variable(cls: type) -> api.VariableKind | None:
     if not dist.is_available():
         return None
-    return collectives.kind_for(cls) or groups.kind_for(cls) or sharded.kind_for(cls)
+    return collectives.kind_for(cls) or sharded.kind_for(cls)

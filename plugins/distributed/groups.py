@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch.distributed as dist
 
 from ...core import _torch
 from ...core import plugin_api as api
+from ..torch.bindings import c_functions
 
 _QUESTIONS = """get_rank get_world_size is_initialized get_backend get_group_rank get_global_rank
     get_process_group_ranks""".split()
@@ -38,17 +38,6 @@ def _question(function: Callable[..., Any]) -> api.Model:
     return model
 
 
-def c_functions(cls: type, *names: str) -> list[Any]:
-    """What lies behind the methods and properties of a pybind11 class."""
-    members = [vars(cls)[name] for name in names if name in vars(cls)]
-    return [getattr(member, "fget", None) or member.__func__ for member in members]
-
-
-def _bind_method(t: api.Tracer, method: Any, obj: api.Variable, owner: Any = None, /) -> api.Variable:
-    function = api.query(t, getattr, method, "__func__")
-    return function if obj.cls is types.NoneType else api.call(t, types.MethodType, function, obj)
-
-
 @functools.cache
 def _table() -> api.ModelTable:
     table = api.ModelTable()
@@ -60,18 +49,11 @@ def _table() -> api.ModelTable:
         _torch.group_named,
     ):
         table.add(function, _question(function))
-    for function in c_functions(type(dist.ReduceOp.SUM), "__eq__", "__ne__", "__hash__"):
-        table.add(function, api.pure(function))
-    table.add(type(vars(dist.ProcessGroup)["size"]).__get__, _bind_method)
     return table
 
 
 def model_for(target: object) -> Any:
     return _table().treetrace_model(target)
-
-
-def kind_for(cls: type) -> api.VariableKind | None:
-    return api.VariableKind(constant=True, pinned=True) if cls is type(dist.ReduceOp.SUM) else None
 
 
 def registered_name(group: Any) -> str | None:

@@ -10,9 +10,9 @@ from ...core import _torch
 from ...core import plugin_api as api
 from ...core.heap import reads
 from ...core.protocol import folding
+from ..torch.bindings import c_functions
 from ..torch.subclasses import boxed, taking_boxes, wrapper_operation
 from ..torch.wrappers import fake_of
-from .groups import c_functions
 
 _PLACEMENTS = "Shard", "Replicate", "Partial", "_StridedShard"
 _OF_A_PLACEMENT = "is_shard is_replicate is_partial dim split_factor reduce_op __eq__".split()
@@ -64,10 +64,7 @@ def _dtensor_table() -> api.ModelTable:
     for placement in _placement_classes():
         table.add(placement, api.pure(placement))
         for base in placement.__mro__[1:-2]:
-            names = [
-                name for name in _OF_A_PLACEMENT if not isinstance(vars(base).get(name), functools.partial)
-            ]
-            for function in c_functions(base, *names):
+            for function in c_functions(base, *_OF_A_PLACEMENT):
                 table.add(function, api.pure(function))
     return table
 

@@ -18,13 +18,13 @@ from . import late_backward
 from .batching import batching
 
 # It is written in Python up to torch 2.13, and in C after.
-_APPLY = getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"])
+APPLY = getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"])
 _calling = threading.local()
 
 
 @api.hookimpl
 def treetrace_speculate_subgraph(op: object) -> api.Model | None:
-    return _handler if op is _APPLY else None
+    return _handler if op is APPLY else None
 
 
 class Context:
@@ -127,6 +127,8 @@ def _handler(
     returned = layout[0] if isinstance(layout[0], tuple) else (layout[0],)
     if not all(isinstance(index, int) for index in returned):
         raise api.Unsupported("An autograd.Function returns nested containers.")
+    if any(issubclass(leaves[i].cls, torch.Tensor) and not api.is_tensor(leaves[i]) for i in returned):
+        raise api.Unsupported("An autograd.Function returns a tensor subclass.")
     inert = layout[1].get("mark_non_differentiable", ())
     like = [_result_like(t, leaves[index], index not in inert) for index in returned]
     plan = _Plan(api.to_python(t, cls), layout, len(args), len(forward.captured))

@@ -5,10 +5,22 @@ from __future__ import annotations
 from ...core.tables import ModelTable
 from ..polyfills import builtins, functools, itertools, mappings, operator, sequences
 from ..polyfills import sets as set_polyfills
-from . import classes, constants, containers, dicts, errors, functions, iterators, objects, ranges, sets
+from . import (
+    classes,
+    constants,
+    containers,
+    crossing,
+    dicts,
+    errors,
+    functions,
+    iterators,
+    objects,
+    ranges,
+    sets,
+)
 
 _POLYFILLS = builtins, functools, itertools, mappings, operator, sequences, set_polyfills
-_MODELS = constants, classes, containers, dicts, errors, functions, iterators, objects, ranges, sets
+_MODELS = constants, classes, containers, crossing, dicts, errors, functions, iterators, objects, ranges, sets
 
 # A later row replaces an earlier one.
 table = ModelTable()

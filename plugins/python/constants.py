@@ -33,6 +33,7 @@ from ...variables import (
     ConstantVariable,
     NativeVariable,
     ObjectVariable,
+    OpaqueVariable,
     RuntimeTextVariable,
     SliceVariable,
     SymNumberVariable,
@@ -131,6 +132,14 @@ def _plain(value: Variable) -> Variable:
     return value.payload if isinstance(value, BoxedVariable) else value
 
 
+def _is_run_time_scalar(value: Variable) -> bool:
+    return type(value) is OpaqueVariable and hasattr(value.cls, "__float__")
+
+
+def _is_run_time_float(value: Variable) -> bool:
+    return _is_run_time_scalar(value) and hasattr(value.cls, "as_integer_ratio")
+
+
 def _add_binary(cls: type, name: str, function: Callable[..., Any], reflected: bool) -> None:
     accepted = {bool: (int,), int: (int,), float: (int, float)}[cls]
     descriptor = vars(cls)[name]
@@ -226,7 +235,10 @@ def _add_math(function: Callable[..., Any]) -> None:
         ):
             return calls.call_special(t, found, args[0])
         operands = [
-            calls.call_real(t, float, arg) if isinstance(arg, TensorVariable) else arg for arg in args
+            calls.call_real(t, float, arg)
+            if isinstance(arg, TensorVariable) or _is_run_time_float(arg)
+            else arg
+            for arg in args
         ]
         if not kwargs and all(arg.cls in (int, float, bool) for arg in operands):
             return numbers.apply(t, function, *operands)
@@ -263,7 +275,7 @@ def _add_conversion(cls: type, method: str) -> None:
                 return args[0]
             if (number := numbers.varying_part(t, args[0])) is not None:
                 return convert(t, number)
-            if isinstance(args[0], SymNumberVariable | TensorVariable):
+            if isinstance(args[0], SymNumberVariable | TensorVariable) or _is_run_time_scalar(args[0]):
                 return calls.call_method(t, args[0], method)
         return folding.fold(t, cls, args, kwargs)
 

@@ -12,10 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core.errors import Unsupported, UnsupportedValue
-from ...core.heap import reads
-from ...core.ir.guards import EQUALS
-from ...core.protocol import attributes, calls, collections, exceptions, generators, iteration, operators
-from ...core.tables import Field, ModelTable, VariableKind
+from ...core.protocol import attributes, calls, exceptions, generators, iteration, operators
+from ...core.tables import Field, ModelTable
 from ...core.tracer import Tracer
 from ...variables import (
     BoxedVariable,
@@ -23,13 +21,10 @@ from ...variables import (
     ConstantVariable,
     GeneratorVariable,
     IteratorVariable,
-    ListVariable,
     ObjectVariable,
-    Source,
     TupleVariable,
     Variable,
 )
-from ...variables.sources import called
 from ...variables.values import NONE
 from ..polyfills.builtins import CallableIterator, SequenceIterator
 
@@ -86,74 +81,9 @@ for _cls in _TYPES:
         table.add(_cls.__length_hint__, _length_hint)
 
 
-def _walked(iterator: Any) -> Any:
-    return iterator.__reduce__()[1][0]
-
-
-def _place(iterator: Any) -> Any:
-    return iterator.__reduce__()[2:]
-
-
-def _read_iterator(t: Tracer, value: Any, source: Source) -> Variable:
-    """An outside iterator over a sequence: a new one at the same place. Its steps are replayed."""
-    sequence: Any = reads.read(t, _walked(value), called(_walked, source))
-    t.guards.add(called(_place, source), EQUALS, _place(value))
-    containers = isinstance(sequence, ListVariable | TupleVariable)
-    host = value.__reduce__()[0](collections.items_of(t, sequence) if containers else sequence.value)
-    if _place(value) not in ((), (None,)):
-        host.__setstate__(*_place(value))
-    iterator = IteratorVariable(type(value), host, None if containers else ConstantVariable)
-    if isinstance(sequence, ListVariable):
-        iterator.walks, iterator.storage, iterator.backward = (
-            sequence,
-            sequence.items,
-            type(value) is not type(iter([])),
-        )
-    return iterator
-
-
-def _recipe(t: Tracer, iterator: Variable) -> tuple[Callable[..., Any], list[Variable]]:
-    """An iterator over something immutable leaves the trace as one over what is left."""
-    if not isinstance(iterator, IteratorVariable):
-        raise UnsupportedValue("An iterator whose length depends on the data cannot leave the trace.")
-    sequence, place = _walked(iterator.host), _place(iterator.host)
-    walked = TupleVariable(tuple, sequence) if type(sequence) is tuple else ConstantVariable(sequence)
-    return _resumed, [walked, ConstantVariable(place[0] if place else None)]
-
-
-def _resumed(sequence: Any, place: int | None) -> Any:
-    iterator = iter(sequence)
-    if place is not None:
-        iterator.__setstate__(place)
-    return iterator
-
-
-table.represent(VariableKind(read=_read_iterator), type(iter([])), type(reversed([])))
-table.represent(
-    VariableKind(read=_read_iterator, rebuild=_recipe),
-    *[type(iter(sample)) for sample in ((), "", "é", range(0))],
-)
-
-
-def _count_after(counter: Any, steps: int) -> int | None:
-    """What an `itertools.count` of ints will give after so many steps. Only its repr shows its state."""
-    found = re.fullmatch(r"count\((-?\d+)(?:, (-?\d+))?\)", itertools.count.__repr__(counter))
-    return found and int(found[1]) + steps * int(found[2] or 1)
-
-
-def _read_counter(t: Tracer, value: Any, source: Source) -> Variable:
-    def item(steps: int) -> Variable:
-        number = reads.read(t, _count_after(value, steps), called(_count_after, source, steps))
-        if number.cls is not int:
-            raise UnsupportedValue(f"The counter `{source}` does not count in ints.")
-        return number
-
-    return IteratorVariable(type(value), iter(range(sys.maxsize)), item)
-
-
-table.represent(VariableKind(read=_read_counter), itertools.count)
-table.add(itertools.count.__iter__, lambda t, self, /: self)
-table.add(itertools.count.__next__, _step)
+for _cls in itertools.count, enumerate:
+    table.add(_cls.__iter__, lambda t, self, /: self)
+    table.add(_cls.__next__, _step)
 
 
 def _own(generator: Variable) -> GeneratorVariable:

@@ -71,6 +71,25 @@ table.represent(
 )
 
 
+@table.polyfill(_PARTIAL.__reduce__)
+def _reduce_partial(self: Any, /) -> Any:
+    return type(self), (self.func,), (self.func, self.args, self.keywords, vars(self) or None)
+
+
+@table.model(_PARTIAL.__setstate__)
+def _set_state(t: Tracer, self: ObjectVariable, state: Variable, /) -> None:
+    parts = list(state.items) if isinstance(state, TupleVariable) else []
+    is_usual = len(parts) == 4 and (parts[1].cls, parts[2].cls) == (tuple, dict) and self.source is None
+    if not (is_usual and calls.is_callable(t, parts[0]) and parts[3].cls in (dict, types.NoneType)):
+        raise Unsupported("An outside partial is given a state, or a new one is given an unusual state.")
+    for field, value in zip(_PARTS, parts):
+        write_slot(t, self, field, value)
+    if parts[3].cls is dict or self.dict is not None:
+        attributes.assign(
+            t, self, "__dict__", parts[3] if parts[3].cls is dict else ConstDictVariable(dict, {})
+        )
+
+
 @table.polyfill(_PARTIAL.__repr__)
 def _partial_repr(self: Any, /) -> str:
     parts = [

@@ -5,9 +5,11 @@ from __future__ import annotations
 import datetime
 import json
 import operator
+import pickle
 from typing import Any
 
-from ...core.errors import Unsupported
+from ... import pytree
+from ...core.errors import Unsupported, UnsupportedCall
 from ...core.heap import reads
 from ...core.protocol import calls, folding, iteration
 from ...core.tables import ModelTable, VariableKind
@@ -17,6 +19,7 @@ from ...variables.sources import called
 from ..python.constants import fold_functions, fold_methods
 
 table = ModelTable()
+_PLAIN_DATA = type(None), bool, int, float, str, bytes
 
 table.represent(VariableKind(constant=True), datetime.timedelta)
 fold_functions(table, datetime.timedelta)
@@ -49,3 +52,13 @@ def _read_getter(t: Tracer, value: Any, source: Source) -> Variable:
 
 
 table.represent(VariableKind(read=_read_getter), operator.itemgetter, operator.attrgetter)
+
+
+@table.model(pickle.dumps)
+def _dumps(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+    """Only of plain data, as in the key of a cache."""
+    given = [folding.to_python(t, arg) for arg in args]
+    named = {name: folding.to_python(t, arg) for name, arg in kwargs.items()}
+    if not all(type(leaf) in _PLAIN_DATA for leaf in pytree.tree_leaves((given, named))):
+        raise UnsupportedCall("`pickle.dumps` is given more than plain data.")
+    return folding.fold_constants(t, lambda: pickle.dumps(*given, **named))

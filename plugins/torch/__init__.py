@@ -7,7 +7,9 @@ from typing import Any
 from ...core.hookspecs import hookimpl
 from ...core.tables import ModelTable
 from . import (
+    arrays,
     autograd,
+    bindings,
     compiler,
     constructors,
     forward_mode,
@@ -26,6 +28,7 @@ from . import (
 table = ModelTable()
 table.include(subclasses.table)
 table.include(
+    arrays.table,
     autograd.table,
     compiler.table,
     constructors.table,
@@ -45,6 +48,7 @@ table.include(
 def treetrace_model(target: object) -> Any:
     return (
         table.treetrace_model(target)
+        or bindings.table.treetrace_model(target)
         or compiler.model_for(target)
         or operators.model_for(target)
         or subclasses.model_for(target)
@@ -54,4 +58,8 @@ def treetrace_model(target: object) -> Any:
 
 @hookimpl
 def treetrace_variable(cls: type) -> Any:
-    return subclasses.KIND if subclasses.overrides(cls) else table.treetrace_variable(cls)
+    return (
+        subclasses.KIND
+        if subclasses.overrides(cls)
+        else table.treetrace_variable(cls) or bindings.kind_for(cls)
+    )

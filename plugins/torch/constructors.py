@@ -29,7 +29,7 @@ from ...variables import (
 )
 from ...variables.values import FALSE, NONE
 from ..python.constants import fold_functions, fold_methods
-from . import subclasses
+from . import arrays, subclasses
 from .operators import operation
 
 table = ModelTable()
@@ -183,6 +183,8 @@ _from_inside_array = operation(torch.from_numpy, "from_numpy")
 
 @table.model(torch.from_numpy)
 def _from_numpy(t: Tracer, array: Variable, /) -> Variable:
+    if arrays.is_made_by_graph(array) and array.cls.__name__ == "ndarray":
+        return calls.call_real(t, arrays.tensor_on, array)
     if not isinstance(array, ObjectVariable) or array.source is None:
         return (
             calls.call_real(t, torch.as_tensor, array)

@@ -17,7 +17,7 @@ from ...core.errors import DataDependent, UnsupportedCall, UnsupportedOperation
 from ...core.heap import reads
 from ...core.heap.identity import ask_which
 from ...core.ir import assertions
-from ...core.protocol import attributes, calls, numbers
+from ...core.protocol import attributes, numbers
 from ...core.protocol.operators import BINARY, COMPARISONS
 from ...core.recording import eager_only, emit
 from ...core.sizes import shapes
@@ -27,7 +27,6 @@ from ...core.tensors.operations import call_operation
 from ...core.tracer import Tracer
 from ...variables import (
     ConstantVariable,
-    ObjectVariable,
     SymNumberVariable,
     TensorVariable,
     TupleVariable,
@@ -35,7 +34,7 @@ from ...variables import (
 )
 from ...variables.values import NOT_IMPLEMENTED
 from ..higher_order.batching import batching
-from . import function_modes, scalar_operands
+from . import arrays, function_modes, scalar_operands
 
 _NAMESPACES = (
     _torch.nn_functions,
@@ -60,7 +59,7 @@ _QUERIES = _LAYOUT_QUERIES | set(
 # These reach what a graph does not hold: memory, the autograd engine, or Python objects.
 _BEYOND_A_GRAPH = set(
     """
-    data_ptr storage untyped_storage _typed_storage storage_type numpy __array__ __dlpack__ __reduce_ex__
+    data_ptr storage untyped_storage _typed_storage storage_type __array__ __dlpack__ __reduce_ex__
     __setstate__ register_post_accumulate_grad_hook apply_ map_ map2_ set_ share_memory_
     is_shared is_set_to _is_view from_file frombuffer __dir__ _make_wrapper_subclass
     module_load
@@ -161,8 +160,8 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
             if isinstance(refusal, NotAnOperand):
                 if symbol is not None and "item" not in name and _is_unrelated(t, args[-1]):
                     return NOT_IMPLEMENTED
-                if (converted := _numpy_as_tensors(t, args)) is not None:
-                    return model(t, *converted, **kwargs)
+                if (result := arrays.with_tensors(t, function, name, model, args, kwargs)) is not None:
+                    return result
             if not is_python:
                 raise
         return frames.inline(t, reads.read_fixed(t, function), list(args), kwargs)  # type: ignore[arg-type]
@@ -265,25 +264,6 @@ def _is_unrelated(t: Tracer, other: Variable) -> bool:
     claims = "__torch_function__", "__array__", "__index__", "__float__"
     return not issubclass(other.cls, list | tuple) and not any(
         attributes.lookup(t, other.cls, name) for name in claims
-    )
-
-
-def _numpy_as_tensors(t: Tracer, args: tuple[Variable, ...]) -> list[Variable] | None:
-    """An outside array is read afresh in each call, as a tensor on its memory."""
-    arrays = [
-        isinstance(arg, ObjectVariable)
-        and arg.source is not None
-        and arg.cls.__name__ == "ndarray"
-        and arg.cls.__module__ == "numpy"
-        for arg in args
-    ]
-    return (
-        [
-            calls.call_real(t, torch.from_numpy, arg) if is_array else arg
-            for arg, is_array in zip(args, arrays)
-        ]
-        if any(arrays)
-        else None
     )
 
 

@@ -27,12 +27,14 @@ from ...variables import (
     ClassVariable,
     ListVariable,
     ObjectVariable,
+    OpaqueVariable,
     Source,
     TupleVariable,
     Variable,
 )
 from ...variables.choices import is_undecided
 from ...variables.values import NONE
+from ..higher_order.autograd_function import APPLY
 from . import function_modes, operators, wrappers
 from .pending import is_pending, turned
 from .wrapper_forms import is_wrapper
@@ -95,8 +97,7 @@ def _read(t: Tracer, value: Any, source: Source) -> Variable:
 
 
 def _with_class(tensor: torch.Tensor, cls: type[torch.Tensor]) -> torch.Tensor:
-    if type(tensor) is not cls:
-        tensor.__class__ = cls
+    tensor.__class__ = cls
     return tensor
 
 
@@ -105,6 +106,8 @@ def _recipe(t: Tracer, box: BoxedVariable) -> tuple[Callable[..., Any], list[Var
         raise Unsupported(f"The call changes a part of a {box.cls.__name__} that it has made.")
     if is_pending(box.cls):
         return turned, [box.payload]
+    if is_wrapper(box.cls):
+        return (lambda wrapper: wrapper), [box.payload]
     return _with_class, [box.payload, attributes.class_of(t, box)]
 
 
@@ -150,7 +153,7 @@ def _intercept(t: Tracer, target: Any, model: Callable[..., Any], args: Any, kwa
     """Called for every model once the trace has met a subclass. None if it is not concerned."""
     if not _is_torchs(target) or id(target) in _TAKE_BOXES or not any(_boxes(t, [*args, *kwargs.values()])):
         return None
-    if hasattr(calls.model_of(t, target), "takes_boxes"):
+    if hasattr(calls.model_of(t, target), "takes_boxes") or (target is APPLY and _is_inert(t, args)):
         return None
     if t.recording.function_modes or not _is_operation(target):
         raise Unsupported(f"A tensor subclass is given to `{calls.name_of(target)}`, or used under a mode.")
@@ -158,10 +161,37 @@ def _intercept(t: Tracer, target: Any, model: Callable[..., Any], args: Any, kwa
         return frames.inline(t, cast(Any, reads.read_fixed(t, target)), list(args), kwargs)
     if not takes_over(t, list(_boxes(t, [*args, *kwargs.values()]))):
         return _beneath(t, target, model, args, kwargs)
+    if (
+        all(map(_is_torchs_wrapper, _boxes(t, [*args, *kwargs.values()])))
+        and _name_of(target) not in _OF_THE_OBJECT
+    ):
+        return wrappers.operate(t, target, _name_of(target), args, kwargs, beneath=False)
     passed = None if target in _COPYING else function_modes.as_torch_passes_it(t, target, args, kwargs)
     if passed is None:
         raise Unsupported(f"It is not known whether a subclass takes over `{calls.name_of(target)}`.")
     return _offer(t, *passed)
+
+
+def _name_of(target: Any) -> str:
+    return getattr(target.__self__ if target.__name__ == "__get__" else target, "__name__", "")
+
+
+def _is_torchs_wrapper(box: Any) -> bool:
+    """Its `__torch_function__` only computes, so it is a part of the operation."""
+    return is_wrapper(box.cls) and box.cls.__module__.startswith("torch.nested.")
+
+
+def _is_inert(t: Tracer, args: Sequence[Variable]) -> bool:
+    """Whether no gradient is due to a subclass among these."""
+    return not t.recording.modes.grad or not any(_requires_grad(t, box) for box in _boxes(t, args))
+
+
+def _requires_grad(t: Tracer, box: Any) -> Any:
+    if box.source is not None:
+        return folding.scalar(t, reads.query(t, _metadata, box, "requires_grad"))
+    return (
+        wrappers.fake_of(t, box) if type(box.payload) is OpaqueVariable else box.payload.meta
+    ).requires_grad
 
 
 def _offer(t: Tracer, function: Variable, _: Variable, args: Any, kwargs: Any) -> Variable:
@@ -183,7 +213,7 @@ def _offer(t: Tracer, function: Variable, _: Variable, args: Any, kwargs: Any) -
 
 def _beneath(t: Tracer, target: Any, model: Callable[..., Any], args: Any, kwargs: Any) -> Variable:
     """The operation on the plain tensors. If it gives one of those, that is its box."""
-    name = getattr(target.__self__ if target.__name__ == "__get__" else target, "__name__", "")
+    name = _name_of(target)
     if args and is_subclass_tensor(args[0]) and args[0].source is not None and not kwargs:
         is_jagged = name in ("shape", "size") and _metadata(args[0].real, "is_nested")
         if name in _METADATA and hasattr(_torch.TensorBase, name) and not is_jagged:

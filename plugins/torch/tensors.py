@@ -260,6 +260,8 @@ def _type(t: Tracer, self: TensorVariable, /, *args: Variable, **kwargs: Variabl
     if args or kwargs:
         return _any_type(t, self, *args, **kwargs)
     meta = meta_of(t, self)
+    if meta.layout in metadata.COMPRESSED:
+        raise UnsupportedValue("The legacy type of a compressed tensor is asked for.")
     name = torch.empty(0, dtype=meta.dtype).type().rpartition(".")[2]
     parts: Any = (
         "torch",

@@ -59,6 +59,7 @@ class _Wrappers:
     mode: Any
     fakes: dict[Variable, torch.Tensor] = attrs.Factory(dict)  # By the outside box, or a new box's payload.
     inputs: dict[Variable, Node] = attrs.Factory(dict)
+    operands: dict[int, Variable] = attrs.Factory(dict)  # By the id of the fake that each was tried as.
     # By the storage of a fake part, which the first item keeps alive: a tensor that stands for that memory.
     memories: dict[int, tuple[torch.Tensor, TensorVariable]] = attrs.Factory(dict)
 
@@ -178,9 +179,12 @@ class _Operands:
                 fake = self.fakes[value] = make_fake(_known(t).mode, value.meta, faithful=True)
                 _known(t).memories[_torch.storage_id(fake)] = fake, value
             return value, self.fakes[value]
-        if type(value) in (TupleVariable, ListVariable) and value.cls in (tuple, list):
+        if type(value) is OpaqueVariable and value in _known(t).fakes:
+            return value, _known(t).fakes[value]
+        if type(value) in (TupleVariable, ListVariable) and value.cls in (tuple, list, torch.Size):
             pairs = list(map(self.both, collections.items_of(t, value)))
-            return value.cls(first for first, _ in pairs), value.cls(second for _, second in pairs)
+            kind = list if value.cls is list else tuple
+            return kind(first for first, _ in pairs), kind(second for _, second in pairs)
         return (_constant(t, value),) * 2
 
 
@@ -210,6 +214,8 @@ def operate(
             return same[0]
         node = call_node(t, target, *given, kwargs={key: pair[0] for key, pair in named.items()})
         node.random = t.recording.has_own_gradients = True  # What happens beneath it is not known.
+        node.pure = isinstance(function, type) and not written
+        _known(t).operands |= {id(fake): variable for variable, fake in operands.fakes.items()}
         node.writes = tuple(node.inputs) if written else ()
         if t.recording.own_filters:
             filters.apply_to(t, node)
@@ -268,7 +274,14 @@ def _described(
         return (
             ListVariable(list, items) if type(result) is list else TupleVariable(type(result), tuple(items))
         )
-    if type(result) in _NUMBERS and not result.node.is_nested_int():
+    if _is_answer(result):
+        return folding.from_python(t, result)
+    if (
+        type(result) is torch.SymInt and result.node.is_nested_int()
+    ):  # Only operations can take a jagged size.
+        _known(t).fakes[size := OpaqueVariable(torch.SymInt, node)] = result  # type: ignore[assignment]
+        return size
+    if type(result) in _NUMBERS:
         return numbers.computed(t, node, _NUMBERS[type(result)])
     if isinstance(result, _torch.FakeTensor):
         if _torch.has_symbolic_sizes(result):
@@ -295,6 +308,7 @@ def _note_for(name: str) -> Note[Any]:
 
 def _attribute(t: Tracer, box: Any, name: str) -> Variable | None:
     """One of a wrapper that the graph makes. Only what flattening names is sure to be as on the fake one."""
+    fake: Any
     fake, note = _known(t).fakes.get(box.payload), _note_for(name)
     if note.get(t, box) is not None:
         return cast(Variable, note.get(t, box))
@@ -303,7 +317,9 @@ def _attribute(t: Tracer, box: Any, name: str) -> Variable | None:
         return None
     parts, context = flattened(t.plugins, fake_of(t, box))
     value = getattr(fake, name)
-    if isinstance(parts.get(name), torch.Tensor):
+    if id(value) in _known(t).operands:
+        found = _known(t).operands[id(value)]
+    elif isinstance(parts.get(name), torch.Tensor):
         with _torch.DisableTorchFunctionSubclass():
             found = _described(t, name, emit(t, getattr, box.payload.node, name, pure=True), value, {})
     elif name in parts or _holds(context, value):
