@@ -105,7 +105,7 @@ def main() -> int:
     tally: collections.Counter[str] = collections.Counter()
     passed = 0
     for name, scenario in chosen:
-        found, why = judged(scenario, args.suite == "transformers", args.seconds)
+        found, why = judged(scenario, args.suite in ("transformers", "libraries"), args.seconds)
         tally[found] += 1
         if found == SAME or (found == REFUSED and ":refusable_" in name):
             passed += 1

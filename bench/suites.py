@@ -83,6 +83,15 @@ def transformers() -> Suite:
         yield kind, functools.partial(scenario, kind)
 
 
+def libraries() -> Suite:
+    """Training code on other people's libraries, and on torch's own training features."""
+    from . import libraries
+
+    for name, scenario in vars(libraries).items():
+        if name.startswith("case_"):
+            yield name.removeprefix("case_"), scenario
+
+
 def cpython() -> Suite:
     """CPython's own regression tests, each method traced whole with its assertions."""
 
@@ -113,4 +122,4 @@ def cpython() -> Suite:
                     yield f"{file}:{cls.__name__}.{name}", functools.partial(scenario, cls(name))
 
 
-SUITES = {suite.__name__: suite for suite in (cases, nn, ops, transformers, cpython)}
+SUITES = {suite.__name__: suite for suite in (cases, nn, ops, transformers, libraries, cpython)}

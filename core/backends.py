@@ -43,7 +43,9 @@ def _static_context(mode: Any, inputs: list[Any]) -> Any:
     def static(tensor: torch.Tensor, name: str) -> Any:
         base = _torch.base_of(tensor)
         own: dict[str, Any] = {
-            "dynamic_sizes": [DimDynamic.STATIC if type(n) is int else DimDynamic.DYNAMIC for n in tensor.shape],
+            "dynamic_sizes": [
+                DimDynamic.STATIC if type(n) is int else DimDynamic.DYNAMIC for n in tensor.shape
+            ],
             "view_base_context": None if base is None else static(base, f"{name}_base"),
             "tensor_source": _torch.ConstantSource(name),
         }

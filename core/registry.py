@@ -46,6 +46,7 @@ class PluginSet:
         self.outside: list[str] = []
         self.built_in, self.outside_plugins = list(built_in), list(outside)
         self._answered_by: str | None = None
+        self._plain_hooks: dict[str, list[Callable[..., Any]] | None] = {}
         for name, plugin in self.built_in:
             self._register(name, plugin, trusted=True)
         for name, plugin in self.outside_plugins:
@@ -80,6 +81,20 @@ class PluginSet:
 
         return ask
 
+    def _ask(self, hook: str, **argument: object) -> Any:
+        """A capture asks of every function that it meets, so plain hooks are called without pluggy's loop."""
+        if hook not in self._plain_hooks:
+            impls = getattr(self.manager.hook, hook).get_hookimpls()[::-1]
+            are_plain = all(impl.argnames and not (impl.wrapper or impl.hookwrapper) for impl in impls)
+            self._plain_hooks[hook] = [impl.function for impl in impls] if are_plain else None
+        if (functions := self._plain_hooks[hook]) is None:
+            return getattr(self.manager.hook, hook)(**argument)
+        (subject,) = argument.values()
+        for function in functions:
+            if (answer := function(subject)) is not None:
+                return answer
+        return None
+
     def _remember(self, answers: dict[int, Answer], subject: object, value: Any) -> Answer:
         if len(answers) >= _MOST_ANSWERS:
             answers.clear()
@@ -97,10 +112,9 @@ class PluginSet:
     def model(self, target: object) -> Answer:
         answer = self.models.get(id(target))
         if answer is None:
-            hook = self.manager.hook
-            model = hook.treetrace_speculate_subgraph(op=target)
+            model = self._ask("treetrace_speculate_subgraph", op=target)
             if model is None or (self.outside and self._answered_by not in self.outside):
-                first, other = self._answered_by, hook.treetrace_model(target=target)
+                first, other = self._answered_by, self._ask("treetrace_model", target=target)
                 if model is None or (other is not None and self._answered_by in self.outside):
                     model = other
                 else:
@@ -113,7 +127,7 @@ class PluginSet:
     def kind(self, cls: type) -> VariableKind:
         answer = self.kinds.get(id(cls))
         if answer is None:
-            answer = self._remember(self.kinds, cls, self.manager.hook.treetrace_variable(cls=cls))
+            answer = self._remember(self.kinds, cls, self._ask("treetrace_variable", cls=cls))
         return answer.value or _PLAIN_OBJECT
 
     def tensor_kind(self, cls: type) -> TensorKind | None:

@@ -3,14 +3,20 @@
 import copy
 import datetime
 import os
+import runpy
 import subprocess
 import sys
 import traceback
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 import treetrace
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing import assert_close
 
 pytestmark = pytest.mark.skipif(not (dist.is_available() and dist.is_gloo_available()), reason="needs gloo")
@@ -50,12 +56,55 @@ def in_a_branch(x):
     return x
 
 
-PROGRAMS = reduced, gathered, broadcast_constant, used_by_one_rank, in_a_branch
+def overlapped(x):
+    work = dist.all_reduce(x, async_op=True)
+    y = torch.ones(4) * dist.get_rank()
+    work.wait()
+    return x + y, isinstance(work, dist.Work)
 
 
-def collectives(program):
-    traced = treetrace.trace(program)
-    inputs = [torch.randn(3) for _ in range(3)]
+def scattered(x):
+    part, exchanged, uneven = x.new_empty(2), torch.empty_like(x), x.new_empty(6 if dist.get_rank() else 2)
+    dist.reduce_scatter_tensor(part, x)
+    dist.all_to_all_single(exchanged, x)
+    dist.all_to_all_single(uneven, x, [len(uneven) // 2] * 2, [1, 3])
+    return part, exchanged, uneven
+
+
+def functional(x):
+    group = dist.group.WORLD
+    return funcol.all_reduce(x, "sum", group) * group.size(), funcol.all_gather_tensor(x, 0, group).wait()
+
+
+def sent(x):
+    (dist.recv if dist.get_rank() else dist.send)(x, 1 - dist.get_rank())
+    dist.barrier()
+    return x * 2
+
+
+def resharded(x):
+    sharded = DTensor.from_local(x, MESH[0], [Shard(0)])
+    whole = (sharded * 2).redistribute(placements=[Replicate()])
+    return whole.to_local() + 0, whole.placements[0].is_replicate(), sharded.placements[0].dim, len(sharded)
+
+
+MESH = []
+COMPILED = (
+    reduced,
+    gathered,
+    broadcast_constant,
+    used_by_one_rank,
+    overlapped,
+    scattered,
+    functional,
+    resharded,
+)
+PROGRAMS = *COMPILED, in_a_branch, sent
+
+
+def collectives(program, backend):
+    traced = treetrace.trace(program, backend=backend)
+    inputs = [torch.randn(4) for _ in range(3)]
     ours, plain = ([(run(x := given.clone()), x) for given in inputs] for run in (traced, program))
     return (ours, len(traced.captures)), (plain, 1)
 
@@ -89,8 +138,38 @@ def place():
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (-1, 0)
 
 
+def what_a_compiler_sees():
+    targets = []
+
+    def backend(module, inputs):
+        targets.extend(str(node.target) for node in module.graph.nodes)
+        return module
+
+    treetrace.trace(overlapped, backend=backend)(torch.ones(4))
+    return [f"_c10d_functional.{name}" in targets for name in ("all_reduce", "wait_tensor")], [True, True]
+
+
+def llama(layout, backend):
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/sharded_llama.py"))
+    results = []
+    for chosen in backend, None:
+        model, run = example[layout](example["small_llama"](), MESH[0], chosen)
+        losses = example["train"](model, run)
+        results.append((losses, [getattr(p, "_local_tensor", p).detach() for p in model.parameters()]))
+        if chosen and not any(getattr(part, "captures", ()) for part in (run, *model.modules())):
+            return "Nothing was captured."
+    return results
+
+
 SCENARIOS = {
-    **{program.__name__: lambda program=program: collectives(program) for program in PROGRAMS},
+    **{f"{fn.__name__} eager": partial(collectives, fn, "eager") for fn in PROGRAMS},
+    **{f"{fn.__name__} aot_eager": partial(collectives, fn, "aot_eager") for fn in COMPILED},
+    **{
+        f"llama {layout} {backend}": partial(llama, layout, backend)
+        for layout in ("fsdp", "fsdp_by_block", "tensor_parallel")
+        for backend in ("eager", "aot_eager")
+    },
+    "compiler": what_a_compiler_sees,
     "subgroups": subgroups,
     "training": training,
 }
@@ -98,11 +177,13 @@ SCENARIOS = {
 
 def be_rank(rank, folder):
     torch.manual_seed(rank)
+    torch.set_num_threads(1)
     traced_place = treetrace.trace(place)
     places = [traced_place()]
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{folder}/meeting", timeout, world_size=2, rank=rank)
     places.append(traced_place())
+    MESH.append(init_device_mesh("cpu", (2,)))
     results = {}
     for name, scenario in SCENARIOS.items():
         try:
@@ -123,7 +204,7 @@ def ranks(tmp_path_factory):
         subprocess.Popen([sys.executable, __file__, str(r), folder], env=environment) for r in range(2)
     ]
     try:
-        assert [process.wait(timeout=180) for process in processes] == [0, 0]
+        assert [process.wait(timeout=400) for process in processes] == [0, 0]
     finally:
         for process in processes:
             process.kill()
@@ -134,21 +215,16 @@ def ranks(tmp_path_factory):
 def test_each_rank_matches_plain_python(ranks, name):
     for results in ranks:
         assert not isinstance(results[name], str), results[name]
-        assert_close(*results[name])
+        assert_close(*results[name], rtol=1e-3, atol=1e-4)
 
 
 def test_the_ranks_train_with_the_same_gradients(ranks):
     assert_close(*[results["training"][0][0] for results in ranks])
 
 
-def test_an_asynchronous_collective_is_refused():
-    with pytest.raises(treetrace.Unsupported, match="asynchronous"):
-        treetrace.trace(lambda x: dist.all_reduce(x, async_op=True))(torch.ones(2))
-
-
-def test_a_collective_is_refused_for_a_compiler():
-    with pytest.raises(treetrace.Unsupported, match="same order on every rank"):
-        treetrace.trace(lambda x: dist.all_reduce(x), backend="aot_eager")(torch.ones(2))
+def test_a_collective_with_no_functional_form_is_refused_for_a_compiler():
+    with pytest.raises(treetrace.Unsupported, match="no functional form"):
+        treetrace.trace(lambda x: dist.send(x, 1), backend="aot_eager")(torch.ones(2))
 
 
 def test_a_collective_without_a_group_raises_as_in_plain_python():

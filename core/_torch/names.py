@@ -77,6 +77,7 @@ BY_MODULE = {
     "torch._dispatch.python": {
         "enable_pre_dispatch": "enable_pre_dispatch",
         "enable_python_dispatcher": "enable_python_dispatcher",
+        "no_python_dispatcher": "no_python_dispatcher",
     },
     "torch._dynamo.backends": {"backend_registry": "registry"},
     "torch._dynamo.eval_frame": {"OptimizedModule": "OptimizedModule", "told_of_reset": "cached_backends"},

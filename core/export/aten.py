@@ -272,7 +272,7 @@ class AtenLowering(Lowering):
         quick = self.shapes.mode  # It has our quick rules, which the program's own mode must not.
         examples = [self.fresh(value, quick) for value in values]
         with quick.observed():
-            graph = recorder.record(operation, examples)
+            graph = recorder.record(operation, examples, bool(self.shapes.sources))
         for node in graph.nodes if graph is not None else ():
             node.meta["val"] = _torch.tree_map(self.fresh, node.meta.get("val"))
         return graph
@@ -396,6 +396,8 @@ def _refusing(node: Node) -> Iterator[None]:
 
 def _walk(arg: Any, convert: Any, key: list[Any]) -> Any:
     """Convert the leaves of an argument, and add its structure to `key`."""
+    if type(arg) is fx.Node or type(arg) is int:
+        return convert(arg)
     if isinstance(arg, tuple | list) and not isinstance(arg, torch.Size):
         key.append((isinstance(arg, tuple), len(arg)))
         return (tuple if isinstance(arg, tuple) else list)([_walk(part, convert, key) for part in arg])

@@ -5,6 +5,7 @@ It covers the ordinary case, in which the operators use only the operands and ea
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, PythonKey
 from torch.fx.node import map_aggregate
 
 from .. import _torch
+from ..ir import metadata
 
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 
@@ -26,14 +28,29 @@ class _NotOrdinary(BaseException):
 class _Recorder(ProxyTorchDispatchMode):
     """Above autograd and decompositions only torch's own kinds of mode may sit, so this poses as one."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_symbolic: bool) -> None:
         super().__init__(PythonKeyTracer(), "real", pre_dispatch=True)
+        # Python's forms of the operators keep symbols, and are far slower.
+        self.beneath = contextlib.nullcontext if is_symbolic else _torch.no_python_dispatcher
         self.graph = fx.Graph()
         self.grad = torch.is_grad_enabled()
         self.known: dict[Any, tuple[fx.Node, Any]] = {}
 
     def note(self, value: Any, node: fx.Node) -> None:
         self.known[str(value) if isinstance(value, _SYMBOLS) else id(value)] = node, value
+
+    def note_if_made(self, result: Any) -> None:
+        """A factory, such as `arange`, gives another object than its operator does."""
+        last: Any = next(reversed(self.graph.nodes), None)
+        made: Any = last and last.meta.get("val")
+        if id(result) not in self.known and torch.is_tensor(result) and torch.is_tensor(made):
+            is_same = str(metadata.fields_of(made)) == str(metadata.fields_of(result))
+            if (
+                is_same
+                and "pin_memory" in last.kwargs
+                and _torch.storage_id(made) == _torch.storage_id(result)
+            ):
+                self.note(result, last)
 
     def node_for(self, value: Any) -> Any:
         if not isinstance(value, (torch.Tensor, *_SYMBOLS)):
@@ -64,7 +81,8 @@ class _Recorder(ProxyTorchDispatchMode):
         ):
             raise _NotOrdinary
         operands: Any = map_aggregate((args, kwargs or {}), self.node_for)
-        result = func(*args, **(kwargs or {}))
+        with self.beneath():
+            result = func(*args, **(kwargs or {}))
         self.add(func, operands[0], dict(operands[1]), result)
         return result
 
@@ -72,14 +90,15 @@ class _Recorder(ProxyTorchDispatchMode):
         return func(*args, **kwargs)
 
 
-def record(operation: Callable[..., Any], examples: list[Any]) -> fx.Graph | None:
+def record(operation: Callable[..., Any], examples: list[Any], is_symbolic: bool) -> fx.Graph | None:
     """The operators of `operation(*examples)`, or None if the case is not ordinary."""
-    recorder = _Recorder()
+    recorder = _Recorder(is_symbolic)
     for index, example in enumerate(examples):
         recorder.note(example, recorder.graph.placeholder(f"operand{index}"))
     try:
         with _torch.enable_python_dispatcher(), _torch.enable_pre_dispatch(), recorder:
             result = operation(*examples)
+        recorder.note_if_made(result)
         recorder.graph.output(map_aggregate(result, recorder.node_for))
     except _NotOrdinary:
         return None

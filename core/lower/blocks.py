@@ -5,9 +5,10 @@ from __future__ import annotations
 import collections
 import itertools
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
+import attrs
 import torch
 
 from ..ir import modes
@@ -18,7 +19,7 @@ from .pieces import Piece
 
 # A piece costs a compiler as much as some nodes do, and each crossing costs every call some microseconds.
 _SMALLEST_BLOCK = 4
-_LEAST_SAVING = 16  # In nodes, for one kind of block.
+_LEAST_SAVING = 16  # In nodes, for one kind of block, and for each further piece that it leaves.
 _MOST_LEFT = 0.5  # The share of the nodes that is still compiled.
 
 
@@ -80,13 +81,14 @@ class _Cutter:
                     and self._is_closed(span)
                 ):
                     piece, free_from = self.piece(span), span.stop
-                    alike[piece.key][span] = piece
-            for found in alike.values():
-                size = next(iter(found.values())).size
-                if size >= _SMALLEST_BLOCK and (len(found) - 1) * size >= _LEAST_SAVING:
-                    chosen |= found
-                    for span in found:
-                        taken[span.start : span.stop] = b"x" * len(span)
+                    alike[piece.work][span] = piece
+            for found in (group for same in alike.values() for group in _with_common_outputs(same)):
+                size, after = next(iter(found.values())).size, bytearray(taken)
+                for span in found:
+                    after[span.start : span.stop] = b"x" * len(span)
+                more_pieces = max(1, _gaps(after) - _gaps(taken))
+                if size >= _SMALLEST_BLOCK and (len(found) - 1) * size >= _LEAST_SAVING * more_pieces:
+                    chosen, taken = chosen | found, after
         return chosen
 
     def _is_closed(self, span: range) -> bool:
@@ -114,6 +116,26 @@ class _Cutter:
         for run in runs:
             nodes = self.nodes[run.start : run.stop]
             yield from [self.piece(run)] if any(map(_computes, nodes)) else nodes
+
+
+def _gaps(taken: bytearray) -> int:
+    """How many runs of nodes lie outside the blocks."""
+    return (b"x" + taken).count(b"x\0")
+
+
+def _with_common_outputs(pieces: dict[range, Piece]) -> Iterable[dict[range, Piece]]:
+    """Groups with one key. The last layer often gives less than the others, and may as well give as much.
+
+    Only a tensor that requires grad must not leave unused.
+    """
+    places = [{place for place, node in enumerate(p.nodes) if node in p.outputs} for p in pieces.values()]
+    wanted, groups = set().union(*places), collections.defaultdict[Hashable, dict[range, Piece]](dict)
+    for (span, piece), own in zip(pieces.items(), places):
+        more = [piece.nodes[place].value for place in wanted - own]
+        if more and all(type(value) is TensorMeta and not value.requires_grad for value in more):
+            piece = attrs.evolve(piece, outputs=[piece.nodes[place] for place in sorted(wanted)])
+        groups[piece.key][span] = piece
+    return groups.values()
 
 
 def _computes(node: Node) -> bool:

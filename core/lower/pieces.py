@@ -32,8 +32,13 @@ class Piece:
     outputs: list[Any]
 
     @functools.cached_property
-    def key(self) -> Hashable:
+    def key(self) -> tuple[Hashable, ...]:
         return _key(self.nodes, self.inputs, self.outputs)
+
+    @property
+    def work(self) -> Hashable:
+        """The key without the outputs."""
+        return self.key[:-1]
 
     @property
     def size(self) -> int:
@@ -50,7 +55,7 @@ class Piece:
         return made
 
 
-def _key(nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Any]) -> Hashable:
+def _key(nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Any]) -> tuple[Hashable, ...]:
     places = {node: place for place, node in enumerate([*inputs, *nodes])}
 
     def spell(arg: Any) -> Any:
