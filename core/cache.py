@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from . import failures, tracing
+from . import _torch, failures, tracing
 from .backends import compile_capture
 from .capture import Capture, Recapture, checker_of
 from .control.stretches import Interruption
@@ -165,6 +165,10 @@ class Cache:
         return specs.declare(self.fn, args, kwargs, self.settings.dynamic_shapes)
 
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found:
+        if self.settings.backend is None and _torch.is_checkpointing_selectively():
+            # Its modes change no result. They must see the graph's operations, and nothing else.
+            with _torch.without_dispatch_modes():
+                return self._find(args, kwargs)
         if self.refused and self.plugins is self.current_plugins():
             if len(self.refused) >= self.settings.max_captures or any(
                 type(checker.fetch(self.fn, args, kwargs)) is list for checker in self.refused

@@ -367,3 +367,50 @@ def test_hooks_on_modules_and_nodes_fire_in_a_later_pass():
     oracle.check(scenario)
     compiled = functools.partial(treetrace.compile, backend="aot_eager")
     oracle.assert_same(*[oracle.seeded(scenario, wrap) for wrap in (lambda fn: fn, compiled)])
+
+
+def test_a_traced_block_under_selective_checkpointing():
+    from torch.utils import checkpoint
+
+    def scenario(wrap):
+        block, seen = torch.nn.Sequential(torch.nn.Linear(3, 3, bias=False), torch.nn.SiLU()), []
+
+        def policy(context, op, *args, **kwargs):
+            seen.append(str(op))
+            return op is torch.ops.aten.mm.default
+
+        traced = wrap(block)
+        for rows in 2, 2, 3:
+            checkpoint.checkpoint(
+                traced,
+                torch.randn(rows, 3),
+                use_reentrant=False,
+                context_fn=lambda: checkpoint.create_selective_checkpoint_contexts(policy),
+            ).sum().backward()
+        return block[0].weight.grad, seen
+
+    oracle.check(scenario)
+
+
+def test_a_changed_gradient_adds_to_an_earlier_one():
+    def fn(p):
+        with p.register_hook(lambda gradient: gradient * 2):
+            (p * 3).sum().backward()
+
+    def scenario(wrap):
+        step, p = wrap(fn), torch.ones(2, requires_grad=True)
+        return [(step(p), p.grad.clone()) for _ in range(3)]
+
+    oracle.check(scenario)
+
+
+def test_a_new_hook_behind_an_earlier_history():
+    def fn(p, earlier):
+        p.register_hook(lambda gradient: gradient * 3)
+        earlier.sum().backward()
+
+    def scenario(wrap):
+        wrap(fn)(p := torch.ones(2, requires_grad=True), p * 2)
+        return p.grad
+
+    oracle.check(scenario, refusable=True)

@@ -110,7 +110,7 @@ RARE = """
     functools.lru_cache(lambda *args: 1); weakref.ref(KEPT); io.StringIO("a b"); io.BytesIO(b"a b")
     io.TextIOWrapper(io.BytesIO()); random.Random(0); re.compile("a"); re.match("(a)", "a")
     struct.Struct("b"); threading.Lock(); threading.RLock(); threading.local(); contextvars.ContextVar("v")
-    itertools.count(2)
+    itertools.count(2); enumerate([1, 2])
     ExceptionGroup("a", [KeyError(1), ValueError(2)]); OSError(2, "a", "b"); StopIteration(1)
     SyntaxError("a", ("b", 1, 2, "c")); UnicodeDecodeError("a", b"b", 0, 1, "c")
     UnicodeEncodeError("a", "b", 0, 1, "c"); UnicodeTranslateError("a", 0, 1, "c")
@@ -163,6 +163,7 @@ GOOD = """
     UnionType.__or__ UnionType.__ror__: int | None; str
     GenericAlias.__or__ GenericAlias.__ror__: list[int]; str
     partial.__get__: functools.partial(max); None; int
+    partial.__setstate__: functools.partial(max); (min, (1,), {}, None)
     operator.matmul: Thing(); 2
     list.__add__: [1]; [2]
     bytes.fromhex: bytes; "61"

@@ -101,3 +101,11 @@ def test_a_dict_that_changes_under_its_iterator():
 def test_a_started_generator_cannot_leave():
     with pytest.raises(treetrace.Unsupported, match="once it has started"):
         treetrace.trace(lambda x: advanced(doubled(x, x, log=[])))(torch.ones(2))
+
+
+def test_two_counters_of_one_iterator():
+    def scenario(wrap):
+        shared = iter([1, 2, 3])
+        return wrap(lambda a, b: (next(a), next(b)))(enumerate(shared), enumerate(shared))
+
+    oracle.check(scenario, refusable=True)

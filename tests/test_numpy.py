@@ -62,6 +62,15 @@ REFUSABLE = {
     "eigenvalues": lambda a, x: np.linalg.eigvals(a[:, :2]),
     "other promotion": lambda a, x: x * (a * 9).astype("int64"),
     "into a constant": lambda a, x: np.add(a, 1, out=np.zeros((2, 3))),
+    "backwards": lambda a, x: x + x.numpy()[::-1],
+    "base": lambda a, x: a.T.base is a,
+    "real part": lambda a, x: setattr(x.numpy(), "real", 2),
+    "kind of iterator": lambda a, x: type(iter(x.numpy())).__name__,
+    "dtypes of scalars": lambda a, x: (
+        torch.tensor(np.int32(3)),
+        torch.as_tensor([a.sum()]),
+        x.int() * np.True_,
+    ),
     "as a key": lambda a, x: {a.sum(): 1},
     "rounded": lambda a, x: (round(a.sum()), max(a[0, 0], a[0, 1]), a.sum() ** 2, sum(a[0]), abs(a[0, 0])),
 }
@@ -105,6 +114,10 @@ def test_an_array_enters_and_leaves_on_shared_memory(backend):
         return results
 
     oracle.check(scenario, backend=backend)
+
+
+def test_a_read_only_view_stays_so():
+    assert not treetrace.trace(lambda a: a.diagonal())(np.eye(2)).flags.writeable
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Tensor subclasses and `flex_attention`, against plain Python."""
 
+import copy
+
 import oracle
 import pytest
 import torch
@@ -176,6 +178,43 @@ def test_wrappers_are_made_taken_apart_and_written(name):
     oracle.check(scenario)
     compiled = oracle.seeded(scenario, lambda fn: treetrace.compile(fn, backend="aot_eager"))
     oracle.assert_same(oracle.seeded(scenario, lambda fn: fn), compiled)
+
+
+@pytest.mark.parametrize("program", [copy.deepcopy, lambda x: (x._version, x.add_(1)._version)])
+def test_what_belongs_to_the_wrapper_object(program):
+    def scenario(wrap):
+        fn = wrap(lambda x: program(x))
+        return [parts_of(fn(TwoTensor(torch.randn(2), torch.randn(2)))) for _ in range(2)]
+
+    oracle.check(scenario, refusable=True)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda a, b: a.is_same_size(b),
+        lambda a, b: a.shape == b.shape,
+        lambda a, b: (a * 2).offsets() is b.offsets(),
+    ],
+)
+def test_jagged_tensors_that_come_to_share_their_offsets(program):
+    def scenario(wrap):
+        fn, offsets = wrap(program), torch.tensor([0, 1, 3])
+        first = torch.nested.nested_tensor_from_jagged(torch.ones(3, 2), offsets)
+        others = [
+            torch.nested.nested_tensor_from_jagged(torch.ones(3, 2), o) for o in (offsets.clone(), offsets)
+        ]
+        return [fn(first, other) for other in others]
+
+    oracle.check(scenario, refusable=True)
+
+
+def test_the_context_of_a_wrapper_is_guarded_by_type():
+    def scenario(wrap):
+        fn = wrap(lambda w: w.t().scale)
+        return [fn(Scaled(torch.ones(2, 2), scale)) for scale in (1, 1.0, True)]
+
+    oracle.check(scenario, plugins=[AdmitsScaled()])
 
 
 @backends

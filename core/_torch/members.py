@@ -245,3 +245,9 @@ def only_runs_its_subgraph(op: Any) -> bool:
         cls for cls in type(op).__mro__ if not cls.__module__.startswith("torch._higher_order_ops.base_hop")
     ]
     return not any(name.startswith("_call_") or name == "_fake_impl" for cls in own for name in vars(cls))
+
+
+def is_checkpointing_selectively() -> bool:
+    """Whether there are dispatch modes, and all are those of selective checkpointing."""
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return bool(modes) and all(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)

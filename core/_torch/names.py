@@ -103,6 +103,7 @@ BY_MODULE = {
         "invoke_subgraph_placeholder": "invoke_subgraph_placeholder",
     },
     "torch._higher_order_ops.utils": {"compile_and_run": "_maybe_compile_and_run_fn"},
+    "torch.utils._python_dispatch": {"without_dispatch_modes": "_disable_current_modes"},
     "torch._higher_order_ops.map": {"torch_map": "map"},
     "torch._higher_order_ops.scan": {"torch_scan": "scan"},
     "torch._higher_order_ops.triton_kernel_wrap": {

@@ -14,6 +14,8 @@ from ...variables import (
     CellVariable,
     ConstantVariable,
     ConstDictVariable,
+    GeneratorVariable,
+    IteratorVariable,
     ListVariable,
     ObjectVariable,
     SetVariable,
@@ -135,7 +137,11 @@ def changed_items(sequence: ListVariable) -> tuple[int | None, list[Part]]:
 def effects_on_objects(t: Tracer) -> bool:
     """Whether any outside object is left other than it was."""
     for obj in t.heap.mutated.values():
-        if is_undecided(obj) or changed_slots(obj) or getattr(obj, "steps", 0):
+        if (
+            is_undecided(obj)
+            or changed_slots(obj)
+            or (isinstance(obj, IteratorVariable | GeneratorVariable) and obj.steps)
+        ):
             return True
         if isinstance(obj, ConstDictVariable) and (obj.reordered or any(changed_entries(obj))):
             return True

@@ -21,6 +21,7 @@ from ..locations import Location
 from ..process import signals
 from ..sizes.fakes import make_fake
 
+_TAKE_DTYPES = "tensor", "as_tensor", "asarray"
 _LITERALS = (
     type(None),
     bool,
@@ -156,7 +157,10 @@ class Lowering:
         values: dict[Node, Any],
         stack: tuple[Any, ...],
     ) -> Any:
-        args, kwargs = self.literals(root, result, self.arguments(root, result, node, values, stack))
+        makes_tensor = getattr(node.target, "__name__", node.target) in _TAKE_DTYPES
+        args, kwargs = self.literals(
+            root, result, self.arguments(root, result, node, values, stack), makes_tensor
+        )
         made = result.create_node(
             "call_method" if isinstance(node.target, str) else "call_function",
             _by_public_name(node.target),
@@ -189,15 +193,18 @@ class Lowering:
         setattr(root, name, value)
         return result.create_node("get_attr", name)
 
-    def literals(self, root: torch.nn.Module, result: fx.Graph, arg: Any) -> Any:
-        """fx writes constants with repr, so those that would not read back become attributes."""
+    def literals(self, root: torch.nn.Module, result: fx.Graph, arg: Any, as_it_is: bool = False) -> Any:
+        """fx writes constants with repr, so those that would not read back become attributes.
+
+        One of NumPy's real scalars becomes a Python number, unless it is wanted `as_it_is`, for its dtype.
+        """
         if type(arg) in (tuple, list):
-            return type(arg)([self.literals(root, result, part) for part in arg])
+            return type(arg)([self.literals(root, result, part, as_it_is) for part in arg])
         if type(arg) is dict:
-            return {key: self.literals(root, result, part) for key, part in arg.items()}
+            return {key: self.literals(root, result, part, as_it_is) for key, part in arg.items()}
         if type(arg) in _LITERALS or isinstance(arg, fx.Node | slice | _torch.OperatorBase):
             return arg
-        if type(arg).__module__ == "numpy" and not arg.shape:
+        if type(arg).__module__ == "numpy" and not arg.shape and arg.dtype.kind in "iuf" and not as_it_is:
             return arg.item()
         return list(arg) if type(arg) is range else self.attribute(root, result, "constant", arg)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ...variables import Variable
+from ...variables import ConstantVariable, Variable
 from ..control import subgraphs
 from ..errors import Unsupported
 from ..ir import modes
@@ -176,7 +176,7 @@ def _read_sizes_again(t: Tracer, node: Node) -> None:
 def _legalise_tail(t: Tracer, graph: Graph, start: int, results: Sequence[Variable]) -> list[Variable]:
     with adding_to(t, graph):
         outputs = _legalise_from(t, graph, start, [lowered(t, result) for result in results])
-    return [subgraphs.handle_of(output) for output in outputs]
+    return [subgraphs.handle_of(out) if type(out) is Node else ConstantVariable(out) for out in outputs]
 
 
 def learns(node: Node) -> bool:

@@ -140,6 +140,8 @@ def generic_get(t: Tracer, kind: ClassVariable, obj: Any, name: str) -> Variable
                 return value
     if type(obj) is BoxedVariable and (own := of_run_time_object(obj, name)) is not None:
         return own
+    if found is None and type(obj) is OpaqueVariable and obj.cls.__dictoffset__:
+        raise UnsupportedCall(f"`{name}` is read from a {obj.cls.__name__} that only the running graph has.")
     if found is None and type(obj) is TensorVariable and obj.ambiguous:
         for twin in twins_of(obj):
             if not twin.ambiguous and generic_get(t, class_of(t, twin), twin, name):

@@ -152,7 +152,7 @@ def close_abandoned(t: Tracer) -> None:
     """CPython closes a generator as it is dropped. We cannot tell when that is, so it must not matter."""
     for generator in list(t.thread.generators):
         for _ in images.each_case(t, generator):
-            if generator.frame is not None and generator.started:
+            if generator.frame is not None and generator.started and generator.source is None:
                 _close_unnoticed(t, generator, generator.frame.location())
 
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from ...core import _torch
 from ...core import plugin_api as api
+from ...variables import BoxedVariable
 from . import functional, groups
 
 # Each collective, with the arguments that it writes.
@@ -28,51 +29,31 @@ _WRITES = {
 _HINT = 'Use backend="eager", or call it outside the traced function.'
 
 
-class Work:
-    """Stands in for what an asynchronous collective gives."""
-
-    def __init__(self, handle: Any, written: Any) -> None:
-        self._handle, self._written = handle, written
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return dist.Work
-
-    def wait(self, *timeout: Any, **named: Any) -> bool:
-        if timeout or named:
-            api.refuse("A collective is waited for with a timeout.")
-        _finish(self._handle, self._written)
-        return True
-
-    def __getattr__(self, name: str) -> Any:
-        api.refuse(f"`{name}` of an asynchronous collective is used.")
-
-
-def _finish(handle: Any, written: Any) -> None:
-    """Only its model runs."""
-
-
 def wait(handle: Any, *written: torch.Tensor) -> None:
     handle.wait()
 
 
-def _wait(t: api.Tracer, handle: api.Variable, written: api.Variable) -> None:
-    tensors = api.unpack(t, written)
-    api.call_opaque(t, wait, [handle, *tensors], writes=tensors, for_compiler=lambda t, *args: ())
+def _wait(t: api.Tracer, work: api.Variable, /, *args: api.Variable, **kwargs: api.Variable) -> api.Variable:
+    """The trace's own is a box around the real handle and the tensors that it writes."""
+    if not isinstance(work, BoxedVariable) or args or kwargs:
+        raise api.Unsupported("A collective from outside is waited for, or one with a timeout.")
+    handle, *written = api.unpack(t, work.payload)
+    api.call_opaque(t, wait, [handle, *written], writes=written, for_compiler=lambda t, *args: ())
+    return api.from_python(t, True)
 
 
-def _leave(t: api.Tracer, work: api.Variable) -> tuple[Callable[..., Any], list[api.Variable]]:
+def _leave(t: api.Tracer, work: Any) -> tuple[Callable[..., Any], list[api.Variable]]:
     api.eager_only(t, api.Unsupported("The handle of an asynchronous collective leaves the call.", _HINT))
-    return (lambda handle: handle), [api.get_attribute(t, work, "_handle")]
+    return (lambda handle: handle), api.unpack(t, work.payload)[:1]
 
 
 def kind_for(cls: type) -> api.VariableKind | None:
-    return api.VariableKind(rebuild=_leave) if cls is Work else None
+    return api.VariableKind(rebuild=_leave) if cls is dist.Work else None
 
 
 def model_for(target: object) -> api.Model | None:
     name = target.__name__ if inspect.isfunction(target) else ""
-    if target is _finish:
+    if target is vars(dist.Work)["wait"].__func__:
         return _wait
     return (
         functools.partial(_collective, target) if name in _WRITES and getattr(dist, name) is target else None
@@ -123,4 +104,4 @@ def _collective(function: Any, t: api.Tracer, /, *args: api.Variable, **kwargs: 
         if not api.requires_grad(t, tensor):
             api.written_in_place(t, tensor, api.tensor_like(t, tensor, requires_grad=True, vague=True))
     result = api.unpack(t, results)[0]
-    return api.call(t, Work, result, api.make_tuple(written)) if is_async else result
+    return BoxedVariable(dist.Work, api.make_tuple([result, *written])) if is_async else result

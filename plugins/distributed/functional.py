@@ -14,12 +14,19 @@ from ...core import plugin_api as api
 _ops = _torch.functional_collectives
 
 
+def _require_dense(tensor: Any) -> None:
+    if not tensor.is_contiguous():
+        api.refuse("A collective works in place on a tensor that is not contiguous.")
+
+
 def _all_reduce(size: int, tensor: Any, group: str, op: str = "sum") -> None:
+    _require_dense(tensor)
     tensor.copy_(_ops.wait_tensor(_ops.all_reduce(tensor, op, group)))
 
 
 def _broadcast(size: int, tensor: Any, group: str, group_src: int) -> None:
-    tensor.copy_(_ops.wait_tensor(_ops.broadcast(tensor.contiguous(), group_src, group)))
+    _require_dense(tensor)
+    tensor.copy_(_ops.wait_tensor(_ops.broadcast(tensor, group_src, group)))
 
 
 def _flat(*tensors: Any) -> Any:

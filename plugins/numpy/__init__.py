@@ -6,10 +6,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ...core.errors import UnsupportedValue
+from ...core.heap import reads
+from ...core.heap.arrays import is_borrowed
 from ...core.hookspecs import hookimpl
+from ...core.protocol import folding
 from ...core.tables import Field, VariableKind
 from ...core.tracer import Tracer
-from ...variables import Variable
+from ...variables import NativeVariable, Variable
 from ..torch import arrays
 from . import constants, running
 from .purity import DESCRIPTORS, is_numpy, is_pure
@@ -29,15 +33,34 @@ def _model(function: Any, name: str) -> Callable[..., Variable]:
     return model
 
 
+def _base(t: Tracer, array: Any) -> Variable | None:
+    field = sys.modules["numpy"].ndarray.base
+    if array.source is not None:
+        return reads.read_slot(t, array, field)
+    if not isinstance(array, NativeVariable) or is_borrowed(t, array.value):
+        raise UnsupportedValue("`base` is read from an array that only the running graph has.")
+    return folding.fold(t, field.__get__, [array], {})
+
+
+def _refuse_setting(t: Tracer, array: Variable, value: Variable | None) -> None:
+    raise UnsupportedValue("An attribute of one of NumPy's objects is assigned to.")
+
+
 @hookimpl
 def treetrace_model(target: Any) -> Any:
     numpy = sys.modules.get("numpy")
     if target is arrays.tensor_on:
         return running.tensor_on
+    if numpy is not None and target is numpy.ndarray.base:
+        return Field(_base)
     if numpy is None or not is_pure(target, numpy):
         return None
     name = getattr(target, "__name__", "")
-    return Field(_model(target.__get__, name)) if type(target) in DESCRIPTORS[2:] else _model(target, name)
+    return (
+        Field(_model(target.__get__, name), _refuse_setting)
+        if type(target) in DESCRIPTORS[2:]
+        else _model(target, name)
+    )
 
 
 @hookimpl

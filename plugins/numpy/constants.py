@@ -34,6 +34,7 @@ from .purity import TEXTS
 
 _FLOATING_ERRORS = {"divide": "divide", "overflow": "over", "underflow": "under", "invalid": "invalid"}
 OPERATORS = {op.method for op in (*operators.BINARY.values(), *operators.COMPARISONS.values())}
+_READ_ONLY_VIEWS = "diag", "diagonal", "broadcast_to"
 _LARGEST_GUARDED = 2**20
 _ARITHMETIC = {
     f"__{'r' * is_reflected}{name}__": (getattr(operator, name), is_reflected)
@@ -115,6 +116,8 @@ def folded(function: Any) -> Callable[..., Variable]:
                 raise NotConstant("NumPy writes into an array that is from outside.")
             if copy.strides != outside.real.strides and _sees_layout(name, result, copy):
                 raise Unsupported(f"NumPy depends on the layout of `{outside.source}`, which is not dense.")
+            if name in _READ_ONLY_VIEWS and arrays.overlap(result, copy):
+                raise NotConstant("NumPy gives a read-only view of an array that is from outside.")
             if result is copy:
                 return outside
         if warned:

@@ -205,7 +205,7 @@ def call(
     if name in constants.OPERATORS and len(args) == 2 and issubclass(args[1].cls, torch.Tensor):
         return NOT_IMPLEMENTED
     if name == "__iter__" and _array(t, args[0]).form.shape:
-        return calls.call_real(t, _rows, args[0])
+        return BoxedVariable(type(iter(sys.modules["numpy"].empty(0))), calls.call_real(t, _rows, args[0]))
     if name in TEXTS:
         return runtime_text(t, function, OpaqueVariable(object, _node_of(t, args[0])), *args[1:])
     trial = _try(t, function, name, args, kwargs)

@@ -21,6 +21,7 @@ from typing import Any, TypeAlias
 from ...core.bytecode import frames, interpreter
 from ...core.errors import Unsupported, UnsupportedValue
 from ...core.heap import images, reads
+from ...core.heap.writes import Knowledge
 from ...core.ir.guards import EQUALS
 from ...core.protocol import attributes, calls, collections, dicts, folding, iteration
 from ...core.tables import ModelTable, VariableKind
@@ -40,6 +41,7 @@ from ...variables.sources import called
 
 table = ModelTable()
 Recipe: TypeAlias = tuple[Callable[..., Any], list[Variable]]
+_COUNTERS: Knowledge[list[Source]] = Knowledge(lambda t: [])  # Each `enumerate` of an outside iterator.
 _VIEWS = {type(iter(getattr({}, name)())): getattr(dict, name) for name in ("keys", "values", "items")}
 
 
@@ -130,8 +132,15 @@ def _read_enumerate(t: Tracer, value: Any, source: Source) -> Variable:
     inner, start = iteration.unpack(
         t, iteration.unpack(t, reads.read(t, _parts(value), called(_parts, source)))[0]
     )
-    if type(value) is not enumerate or type(inner) is not IteratorVariable or inner.cls is itertools.count:
+    if (
+        type(value) is not enumerate
+        or type(inner) is not IteratorVariable
+        or inner.cls in (itertools.count, enumerate)
+    ):
         raise Unsupported("What it walks is not known.")
+    if _COUNTERS.of(t, inner):
+        raise Unsupported("Another one walks the same.")
+    _COUNTERS.of(t, inner).append(source)
     items = map(inner.convert, copy.copy(inner.host)) if inner.convert else copy.copy(inner.host)
     places = enumerate(items, folding.scalar(t, start))
     pairs = tuple(TupleVariable(tuple, (ConstantVariable(place), item)) for place, item in places)
@@ -184,15 +193,11 @@ def _read_generator(t: Tracer, value: Any, source: Source) -> Variable:
     """One that has not started is made anew. If the call runs that to its end, the real one is closed."""
     if _call_behind(value) is None:
         raise Unsupported("It has started.")
-    function, *values = iteration.unpack(t, reads.read(t, _call_behind(value), called(_call_behind, source)))
-    code = frames.code_of(t, function)  # type: ignore[arg-type]
-    frame = frames.Frame(
-        function,
-        code,
-        values + [None] * (code.argument_count + len(code.padding) - len(values)),
-        [],
-        code.entry,
-    )  # type: ignore[arg-type]
+    parts: list[Any] = iteration.unpack(t, reads.read(t, _call_behind(value), called(_call_behind, source)))
+    function, *values = parts
+    code = frames.code_of(t, function)
+    unbound = [None] * (code.argument_count + len(code.padding) - len(values))
+    frame = frames.Frame(function, code, values + unbound, [], code.entry)
     return interpreter.run(t, frame, frame.inst)
 
 

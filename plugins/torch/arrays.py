@@ -98,7 +98,12 @@ def with_tensors(
     if name.startswith("__i") and f"__{name[3:]}" in _ARITHMETIC:
         return NOT_IMPLEMENTED
     array = value if value.cls.__name__ == "ndarray" else calls.call_method(t, value, "__array__")
-    tensor: Any = calls.call_real(t, torch.from_numpy, array)
+    try:
+        tensor: Any = calls.call_real(t, torch.from_numpy, array)
+    except exceptions.Raised:
+        if name in _COPYING | _SHARING:
+            raise
+        return None
     given[places[0]] = tensor
     if name in _COPYING and places == [len(args) - 1]:
         helper = _copied if name == "tensor" else _copied_like

@@ -18,8 +18,7 @@ def c_functions(cls: type, *names: str) -> list[Any]:
     members = [
         vars(cls)[name] for name in names if not isinstance(vars(cls).get(name), functools.partial | None)
     ]
-    functions = [getattr(member, "fget", member) for member in members]
-    return [getattr(function, "__func__", function) for function in functions]
+    return [getattr(member, "fget", None) or getattr(member, "__func__", member) for member in members]
 
 
 _METHOD: Any = type(vars(_torch.DispatchKey)["__int__"])

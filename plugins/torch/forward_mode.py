@@ -60,8 +60,8 @@ def _require_level(t: Tracer, level: Variable | None, *tensors: Variable) -> lis
     return [meta_of(t, cast(TensorVariable, tensor)) for tensor in tensors]
 
 
-def _view(t: Tracer, op: Any, args: list[Any], like: Variable, of: Any, learns: bool) -> Variable:
-    described = api.tensor_like(t, like, requires_grad=learns, vague=True)
+def _view(t: Tracer, op: Any, args: list[Any], of: Any, learns: bool) -> Variable:
+    described = api.tensor_like(t, of, requires_grad=learns, vague=True)
     view = cast(TensorVariable, api.call_opaque(t, op, args, returns=described))
     note_view(view, of)
     return view
@@ -77,7 +77,7 @@ def _make_dual(t: Tracer, tensor: Variable, tangent: Variable, *, level: Variabl
         raise Unsupported("`make_dual` is given a tangent that is not like its real tensor.", _HINT)
     cast(TensorVariable, tangent).storage.constant = False
     _keep_unwritten(t, tensor, tangent)
-    return _view(t, make_dual, [tensor, tangent], tensor, tensor, primal.requires_grad)
+    return _view(t, make_dual, [tensor, tangent], tensor, primal.requires_grad)
 
 
 def _keep_unwritten(t: Tracer, *tensors: Any) -> None:
@@ -107,7 +107,7 @@ def _unpack_dual(t: Tracer, tensor: Variable, *, level: Variable | None = None) 
             found = forward_ad.unpack_dual(fake).tangent
     except Exception as error:
         raise Unsupported(f"A tangent cannot be followed on fake tensors: {error}", _HINT) from None
-    primal, tangent = _view(t, primal_of, [tensor], tensor, tensor, meta.requires_grad), NONE
+    primal, tangent = _view(t, primal_of, [tensor], tensor, meta.requires_grad), NONE
     if found is None:
         api.call_opaque(t, _require_no_tangent, [tensor])
     else:

@@ -201,7 +201,11 @@ def firing(watched: Any = (), operands: Any = (), *bodies: Callable[..., Any]) -
     gradients: list[Any] = []
 
     def changing(body: Callable[..., Any], captured: Any) -> Callable[[Any], Any]:
-        return lambda gradient: next(iter(body(gradient, *captured)), None)
+        def hook(gradient: Any) -> Any:
+            with torch.set_grad_enabled(torch.is_grad_enabled()):  # The body ends in the call's mode.
+                return next(iter(body(gradient, *captured)), None)
+
+        return hook
 
     def noting(place: int) -> Callable[[Any], None]:
         return lambda gradient: seen.__setitem__(place, gradient)

@@ -77,7 +77,6 @@ def _make_node(t: Tracer, module: Variable, *lists: Variable) -> Variable:
 
 @table.model(_set_up)
 def _set_up_node(t: Tracer, real: Variable, method: Variable, tensors: Any, learning: Variable) -> Variable:
-    api.eager_only(t, UnsupportedCall("A compiled graph runs no backward hook.", 'Use backend="eager".'))
     flags = api.to_python(t, learning)
     like = [
         tensor if tensor is NONE else api.tensor_like(t, tensor, requires_grad=flag)

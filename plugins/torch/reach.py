@@ -68,6 +68,8 @@ def reach(
             raise UnsupportedCall(
                 "A pass with `create_graph` or inner `inputs` meets an earlier history.", HINT
             )
+        if any(tensor.source and [tensor] != entered for tensor in marked):
+            raise UnsupportedCall("A hook of this call may lie in an earlier history.", HINT)
         reached |= {*history.follow(t, entered)}
     for tensor in _outside_tensors(t):
         if tensor in reached and tensor not in entered:

@@ -45,7 +45,8 @@ _METADATA = frozenset(
     "shape size dim ndim numel dtype device layout requires_grad is_floating_point is_cuda is_cpu".split()
 )
 _OF_THE_OBJECT = frozenset(
-    "grad _grad grad_fn is_leaf _base data backward register_hook retain_grad __format__ __repr__".split()
+    """grad _grad grad_fn is_leaf _base data backward register_hook retain_grad retains_grad output_nr
+    _version _cdata data_ptr __deepcopy__ __format__ __repr__""".split()
 )
 _COPYING = torch.tensor, torch.as_tensor, torch.asarray  # A mode sees these, and a subclass does not.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import attrs
@@ -41,6 +42,26 @@ class _Same:
         return type(other) is _Same and other.held is self.held
 
 
+def _snapshot(context: Any) -> Any:
+    """It stays as it is if the context is changed, and tells 1 from 1.0."""
+    if isinstance(context, tuple | list):
+        return type(context), *map(_snapshot, context)
+    if isinstance(context, dict):
+        return type(context), *[(key, _snapshot(value)) for key, value in context.items()]
+    if dataclasses.is_dataclass(context) and not isinstance(context, type) and hasattr(context, "__dict__"):
+        return type(context), *[
+            _snapshot(getattr(context, f.name)) for f in dataclasses.fields(context) if f.compare
+        ]
+    return type(context), repr(context) if type(context) in (float, set) else context
+
+
+def jagged_pattern(*tensors: torch.Tensor) -> list[int]:
+    """Which of their jagged sizes are the same."""
+    with _torch.DisableTorchFunctionSubclass():
+        sizes = [str(size) for tensor in tensors for size in tensor.shape if type(size) is not int]
+    return list(map(sizes.index, sizes))
+
+
 def wrapper_form(plugins: PluginSet, tensor: Any) -> Any:
     """A jagged size is an object of its own for each batch, so it is left out."""
     if not isinstance(tensor, torch.Tensor):
@@ -51,7 +72,12 @@ def wrapper_form(plugins: PluginSet, tensor: Any) -> Any:
         if not is_wrapper(type(tensor)):
             return own
         parts, context = flattened(plugins, tensor)
-        return type(tensor), own, context, {name: wrapper_form(plugins, parts[name]) for name in parts}
+        return (
+            type(tensor),
+            own,
+            _snapshot(context),
+            {name: wrapper_form(plugins, parts[name]) for name in parts},
+        )
 
 
 def plain_parts(plugins: PluginSet, tensor: Any) -> list[torch.Tensor]:

@@ -46,7 +46,15 @@ from ...variables import (
 )
 from ...variables.sources import called
 from ...variables.values import NONE
-from .wrapper_forms import fake_wrapper, flattened, is_wrapper, kind_of, plain_parts, wrapper_form
+from .wrapper_forms import (
+    fake_wrapper,
+    flattened,
+    is_wrapper,
+    jagged_pattern,
+    kind_of,
+    plain_parts,
+    wrapper_form,
+)
 
 _IN_PLACE = re.compile(r"(.*[^_]_|__setitem__|__i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)__)")
 _NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -59,6 +67,7 @@ class _Wrappers:
     mode: Any
     fakes: dict[Variable, torch.Tensor] = attrs.Factory(dict)  # By the outside box, or a new box's payload.
     inputs: dict[Variable, Node] = attrs.Factory(dict)
+    jagged: list[BoxedVariable] = attrs.Factory(list)
     operands: dict[int, Variable] = attrs.Factory(dict)  # By the id of the fake that each was tried as.
     # By the storage of a fake part, which the first item keeps alive: a tensor that stands for that memory.
     memories: dict[int, tuple[torch.Tensor, TensorVariable]] = attrs.Factory(dict)
@@ -111,6 +120,12 @@ def _admit(t: Tracer, box: BoxedVariable) -> None:
     known.fakes[box] = fake
     known.inputs[box] = add_input(t, box.source, box.real, metadata.Wrapped(box.cls, fake.requires_grad))
     _note_memories(t, known.inputs[box], fake, is_outside=True)
+    tried = [part for part in flattened(t.plugins, fake)[0].values() if isinstance(part, torch.Tensor)]
+    known.operands |= {id(part): variable for part, variable in zip(tried, parts)}
+    if jagged_pattern(box.real):
+        known.jagged.append(box)
+        sources, reals = zip(*[(other.source, other.real) for other in known.jagged])
+        t.guards.add(called(jagged_pattern, *sources), EQUALS, jagged_pattern(*reals))
 
 
 def _note_memories(t: Tracer, node: Node, fake: torch.Tensor, is_outside: bool = False) -> None:
@@ -143,6 +158,10 @@ def _as_target(function: Any, beneath: bool) -> Callable[..., Any]:
 
 def _constant(t: Tracer, value: Any) -> Any:
     """An argument that is the same in every call, such as the settings that a constructor takes."""
+    if issubclass(value.cls, dict | set | list):
+        raise UnsupportedValue(
+            f"An operation on a wrapper subclass would get a copy of a {value.cls.__name__}."
+        )
     if not isinstance(value, ObjectVariable):
         return folding.to_python(t, value)
     if value.source is not None and issubclass(value.cls, enum.Enum):
@@ -265,6 +284,8 @@ def _described(
 ) -> Variable:
     if same := [variable for variable, fake in operands.items() if fake is result]:
         return same[0]
+    if id(result) in _known(t).operands:
+        return _known(t).operands[id(result)]
     if result is None:
         return NONE
     if isinstance(result, tuple | list):
@@ -317,12 +338,10 @@ def _attribute(t: Tracer, box: Any, name: str) -> Variable | None:
         return None
     parts, context = flattened(t.plugins, fake_of(t, box))
     value = getattr(fake, name)
-    if id(value) in _known(t).operands:
-        found = _known(t).operands[id(value)]
-    elif isinstance(parts.get(name), torch.Tensor):
+    if isinstance(parts.get(name), torch.Tensor):
         with _torch.DisableTorchFunctionSubclass():
             found = _described(t, name, emit(t, getattr, box.payload.node, name, pure=True), value, {})
-    elif name in parts or _holds(context, value):
+    elif name in parts or (_holds(context, value) and not isinstance(value, dict | set)):
         found = folding.Bridge(t).back(value, pin=True)
         t.heap.final_checks.append(functools.partial(_require_as_it_was, t, found, value, name))
     else:
@@ -340,6 +359,6 @@ def _require_as_it_was(t: Tracer, setting: Any, value: Any, name: str) -> None:
     if setting.source is not None:
         is_changed = id(setting) in t.heap.mutated or id(getattr(setting, "dict", None)) in t.heap.mutated
     else:
-        is_changed = setting.cls in (list, dict, set) and folding.to_python(t, setting) != value
+        is_changed = setting.cls is list and folding.to_python(t, setting) != value
     if is_changed:
         raise UnsupportedValue(f"The call changes `{name}` of a wrapper subclass that it has made.")
