@@ -22,9 +22,10 @@ from .lower.compilers import sees_offsets
 from .lower.fx import Lowering, fake_mode
 from .lower.gradients import history_of
 from .lower.pieces import Piece
+from .lower.snapshots import read_snapshots
 from .process import isolation
 from .runtime.executor import Executable
-from .runtime.unused import History, WithUnusedResults
+from .runtime.unused import History, WithUnusedResults, with_one_result
 from .runtime.unwinding import restored_on_error
 from .sizes.policy import is_buffer
 from .tensors.samples import sample
@@ -67,7 +68,7 @@ def _minding_unused_results(compiled: Callable[..., Any], graph: Graph) -> Calla
         place for place, output in enumerate(graph.outputs) if getattr(output.value, "requires_grad", False)
     ]
     if len(learning) < 2:
-        return compiled
+        return functools.partial(with_one_result, compiled, learning[0]) if learning else compiled
     reached = history_of(graph)
     histories = {
         place: History(
@@ -91,6 +92,7 @@ def compile_capture(capture: Capture, backend: Backend, inputs: list[Any], share
     started, graph = time.perf_counter(), capture._segment.graph
     for node, source, value in zip(graph.inputs, capture._segment.inputs, inputs):
         node.is_static = isinstance(value, torch.nn.Parameter) or is_buffer(source)
+    read_snapshots(graph)
     compiler = _Compiler(capture, backend, dict(zip(graph.inputs, inputs)))
     capture._runner.compiled = (
         compiler.in_pieces() if share_blocks and compiler.can_share else compiler.whole()
@@ -200,6 +202,8 @@ class _Compiler:
             if torch.is_grad_enabled() and any(node.target is torch.lstm for node in graph.walk()):
                 # Its MKLDNN kernel keeps nothing for the backward when AOTAutograd runs it.
                 stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
+            # Otherwise the first backward decides for all later ones whether they may be repeated.
+            stack.enter_context(_torch.functorch_config.patch(donated_buffer=False))
             if self.is_symbolic:
                 # The backward may add guards too, and they must be known before the next call.
                 stack.enter_context(_torch.functorch_config.patch(force_non_lazy_backward_lowering=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import warnings
 from collections.abc import Callable
@@ -159,7 +160,9 @@ class Cache:
     def _failed(
         self, capture: Capture, error: Exception, values: list[Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        return failures.handle(capture, error, values, (args, kwargs), self._declared(args, kwargs))
+        is_watched = _torch.is_checkpointing_selectively()
+        with _torch.without_dispatch_modes() if is_watched else contextlib.nullcontext():
+            return failures.handle(capture, error, values, (args, kwargs), self._declared(args, kwargs))
 
     def _declared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Declared:
         return specs.declare(self.fn, args, kwargs, self.settings.dynamic_shapes)

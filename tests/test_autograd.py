@@ -379,7 +379,7 @@ def test_a_traced_block_under_selective_checkpointing():
             seen.append(str(op))
             return op is torch.ops.aten.mm.default
 
-        traced = wrap(block)
+        traced = wrap(lambda x: (y := block(x), seen.append(len(x)), y @ y.t())[-1])
         for rows in 2, 2, 3:
             checkpoint.checkpoint(
                 traced,
@@ -387,7 +387,7 @@ def test_a_traced_block_under_selective_checkpointing():
                 use_reentrant=False,
                 context_fn=lambda: checkpoint.create_selective_checkpoint_contexts(policy),
             ).sum().backward()
-        return block[0].weight.grad, seen
+        return block[0].weight.grad, sorted(map(str, seen))
 
     oracle.check(scenario)
 

@@ -92,3 +92,70 @@ def test_an_operation_between_blocks_is_compiled_though_its_result_is_viewed():
     blocks, seen = [Block() for _ in range(8)], Recording()
     check(nn.Sequential(*blocks, nn.Linear(4, 6), nn.Unflatten(1, (2, 3))), backend=seen)
     assert len(seen) == 3
+
+
+def mixing(x, weight):
+    return ((x @ weight).tanh() * 0.5 + x).sin().cos() + 1
+
+
+def test_the_blocks_behind_an_unused_result_get_no_gradient():
+    def scenario(wrap):
+        weights = [torch.randn(4, 4, requires_grad=True) for _ in range(10)]
+
+        def block(y, weight):
+            return (mixing(y, weight) * 0).sqrt()
+
+        def fn(x):
+            y = x
+            for weight in weights:
+                y = block(y, weight)
+            return (x * 2).sum(), y.sum()
+
+        wrap(fn)(x := torch.randn(3, 4, requires_grad=True))[0].backward()
+        return x.grad, [weight.grad for weight in weights]
+
+    oracle.check(scenario, backend="aot_eager")
+
+
+@pytest.mark.parametrize("share_blocks", [True, False])
+def test_a_gradient_uses_the_data_from_before_a_write(share_blocks):
+    def scenario(wrap):
+        weights, queue = [torch.randn(4, 4, requires_grad=True) for _ in range(10)], torch.ones(2, 4)
+
+        def block(x, weight):
+            return mixing(x, weight) * queue[0].clone() * (queue.chunk(2)[1] + 1)
+
+        def fn(x):
+            for weight in weights:
+                x = block(x, weight)
+            queue.mul_(0.5)
+            return x
+
+        traced = wrap(fn)
+        return [torch.autograd.grad(traced(torch.randn(3, 4)).sum(), weights) for _ in range(2)], queue
+
+    oracle.check(scenario, backend="aot_eager", share_blocks=share_blocks)
+
+
+def test_one_backward_does_not_keep_another_from_being_repeated():
+    def scenario(wrap):
+        models = [nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Linear(4, 4), nn.GELU()) for _ in range(2)]
+        first, second = map(wrap, models)
+        first(torch.ones(2, 4)).sum().backward()
+        second(torch.ones(2, 4)).sum().backward(retain_graph=True)
+        return models[1][0].weight.grad
+
+    oracle.check(scenario, backend="aot_eager")
+
+
+def test_a_small_block_does_not_shred_the_layers_that_are_left():
+    def small(x):
+        return x.sin().cos().tanh().exp().neg().abs()
+
+    def fn(x):
+        for scale in range(6):
+            x = mixing(small(x) * scale, x.t() @ x)
+        return x
+
+    treetrace.trace(fn, backend=(pieces := Recording()), share_blocks=True)(torch.randn(3, 4))
+    assert len(pieces) == 1

@@ -13,6 +13,7 @@ from typing import Any
 from .members import (
     CustomOp,
     add_guard,
+    allow_repeated_backward,
     awaits_gradient,
     base_of,
     binds_to_parameters,
@@ -62,6 +63,7 @@ __all__ = [
     "stance",
     "marked_axes",
     "add_guard",
+    "allow_repeated_backward",
     "awaits_gradient",
     "base_of",
     "current_cuda_device",

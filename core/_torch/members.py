@@ -251,3 +251,10 @@ def is_checkpointing_selectively() -> bool:
     """Whether there are dispatch modes, and all are those of selective checkpointing."""
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
     return bool(modes) and all(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
+
+
+def allow_repeated_backward(node: Any) -> None:
+    """A backward that was compiled without donating buffers has None where torch looks for an empty list."""
+    metadata = getattr(node._forward_cls, "metadata", None)
+    if getattr(metadata, "bw_donated_idxs", ()) is None:
+        metadata.bw_donated_idxs = []  # type: ignore[union-attr]

@@ -55,7 +55,7 @@ def _legalise_from(t: Tracer, graph: Graph, start: int, outputs: list[Any]) -> l
                 replaced[node] = lowered(t, results[node.args[0]][node.args[1]])
             continue
         if replaced:
-            _rewire(node, replaced)
+            rewire(node, replaced)
         for body in node.bodies:
             body.starts = dict(zip(body.inputs, node.args[2])) if node.target is WHILE_LOOP else {}
             _legalise(t, body)
@@ -75,7 +75,7 @@ def _legalise_from(t: Tracer, graph: Graph, start: int, outputs: list[Any]) -> l
     return [replaced.get(output, output) if type(output) is Node else output for output in outputs]
 
 
-def _rewire(node: Node, replaced: dict[Node, Any]) -> None:
+def rewire(node: Node, replaced: dict[Node, Any]) -> None:
     node.args, node.kwargs = map_nodes((node.args, node.kwargs), lambda part: replaced.get(part, part))
     node.inputs, node.writes = (
         [replaced.get(part, part) for part in parts] for parts in (node.inputs, node.writes)
@@ -114,7 +114,7 @@ def _pass_numbers_as_tensors(t: Tracer, node: Node) -> None:
             body.captured[outer] = parameter
             body.nodes.insert(0, inner)
     pred = node.args[0]
-    _rewire(node, tensors)
+    rewire(node, tensors)
     if type(pred) is Node:
         node.args, node.inputs = (pred, *node.args[1:]), [pred, *node.inputs]
 
@@ -130,7 +130,7 @@ def _pass_operands_apart(t: Tracer, node: Node) -> None:
             with adding_to(t, node.graph):
                 copies[operand] = lowered(t, calls.call_real(t, torch.clone, subgraphs.handle_of(operand)))
         storages.add(operand.storage)
-    _rewire(node, copies)
+    rewire(node, copies)
 
 
 def _correct(t: Tracer, node: Node) -> Sequence[Variable] | None:

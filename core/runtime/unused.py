@@ -64,6 +64,7 @@ class WithUnusedResults:
         if node is not None:
             if self._edges is None:
                 self._edges = _places_of(node, before)
+                _torch.allow_repeated_backward(node)
             inner = {
                 place for history in self.histories.values() for place in history.outputs if place in slots
             }
@@ -102,6 +103,22 @@ class WithUnusedResults:
                 "A gradient is NaN, and a result that the loss does not use may be the cause.", _HINT
             )
         return tuple(None if places and not places & reached else gradient for gradient, places in pairs)
+
+
+def with_one_result(compiled: Callable[..., Any], place: int, /, *inputs: Any) -> Any:
+    """Calls compiled code of which one output requires grad. A later graph may give that no gradient."""
+    outputs = compiled(*inputs)
+    node = outputs[place].grad_fn
+    if node is not None and not _is_compiled(node):
+        node = _compiled_edge(outputs[place], ())[0]
+    if node is not None:  # If it is an earlier graph's, a second hook does no harm.
+        node.register_hook(_none_for_none)
+        _torch.allow_repeated_backward(node)
+    return outputs
+
+
+def _none_for_none(gradients: Any, incoming: Any) -> Any:
+    return None if any(part is not None for part in incoming) else (None,) * len(gradients)
 
 
 def _edge_of(value: Any) -> object:
