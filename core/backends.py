@@ -25,7 +25,7 @@ from .lower.pieces import Piece
 from .lower.snapshots import read_snapshots
 from .process import isolation
 from .runtime.executor import Executable
-from .runtime.unused import History, WithUnusedResults, with_one_result
+from .runtime.unused import History, WithOneResult, WithUnusedResults, ready_for_none
 from .runtime.unwinding import restored_on_error
 from .sizes.policy import is_buffer
 from .tensors.samples import sample
@@ -63,12 +63,15 @@ def _static_context(mode: Any, inputs: list[Any]) -> Any:
     return context
 
 
+def _learning(graph: Graph) -> list[int]:
+    values = [getattr(output, "value", None) for output in graph.outputs]
+    return [place for place, value in enumerate(values) if getattr(value, "requires_grad", False)]
+
+
 def _minding_unused_results(compiled: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
-    learning = [
-        place for place, output in enumerate(graph.outputs) if getattr(output.value, "requires_grad", False)
-    ]
+    learning = _learning(graph)
     if len(learning) < 2:
-        return functools.partial(with_one_result, compiled, learning[0]) if learning else compiled
+        return WithOneResult(compiled, learning[0]) if learning else compiled
     reached = history_of(graph)
     histories = {
         place: History(
@@ -94,8 +97,10 @@ def compile_capture(capture: Capture, backend: Backend, inputs: list[Any], share
         node.is_static = isinstance(value, torch.nn.Parameter) or is_buffer(source)
     read_snapshots(graph)
     compiler = _Compiler(capture, backend, dict(zip(graph.inputs, inputs)))
+    compiled = compiler.in_pieces() if share_blocks and compiler.can_share else compiler.whole()
+    learning = _learning(graph)
     capture._runner.compiled = (
-        compiler.in_pieces() if share_blocks and compiler.can_share else compiler.whole()
+        functools.partial(ready_for_none, compiled, *learning) if len(learning) == 1 else compiled
     )
     capture._checker.refresh_shape_guards()
     capture.stats.seconds["compile"] = time.perf_counter() - started

@@ -159,3 +159,13 @@ def test_a_small_block_does_not_shred_the_layers_that_are_left():
 
     treetrace.trace(fn, backend=(pieces := Recording()), share_blocks=True)(torch.randn(3, 4))
     assert len(pieces) == 1
+
+
+def test_none_passes_through_plain_code_into_an_earlier_graph():
+    def scenario(wrap):
+        x, weight = torch.randn(3, 4, requires_grad=True), torch.randn(4, 4, requires_grad=True)
+        hidden = wrap(mixing)(torch.ones(3, 4), weight) * 2
+        wrap(lambda x, hidden: (x.sum(), hidden.sum()))(x, hidden)[0].backward()
+        return x.grad, weight.grad
+
+    oracle.check(scenario, backend="aot_eager")

@@ -36,6 +36,7 @@ BY_MODULE = {
         "VariableFunctions": "_VariableFunctions",
         "are_functorch_transforms_active": "_are_functorch_transforms_active",
         "disabled_torch_function_impl": "_disabled_torch_function_impl",
+        "current_autograd_node": "_current_autograd_node",
         "dispatch_keys": "_dispatch_keys",
         "GlobalStateGuard": "_dynamo.guards.GlobalStateGuard",
         "TensorGuards": "_dynamo.guards.TensorGuards",

@@ -7,6 +7,7 @@ NaN of a zero and an infinite slope. A hook on its node puts the first right, an
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -102,23 +103,59 @@ class WithUnusedResults:
             raise GraphFailed(
                 "A gradient is NaN, and a result that the loss does not use may be the cause.", _HINT
             )
-        return tuple(None if places and not places & reached else gradient for gradient, places in pairs)
+        kept = tuple(None if places and not places & reached else gradient for gradient, places in pairs)
+        return _passed_on(kept) if any(map(operator.is_not, kept, gradients)) else None
 
 
-def with_one_result(compiled: Callable[..., Any], place: int, /, *inputs: Any) -> Any:
-    """Calls compiled code of which one output requires grad. A later graph may give that no gradient."""
+@attrs.define(eq=False)
+class WithOneResult:
+    """Calls compiled code of which only the output at `place` requires grad."""
+
+    compiled: Callable[..., Any]
+    place: int
+    _is_new: bool = True
+
+    def __call__(self, *inputs: Any) -> Any:
+        outputs = self.compiled(*inputs)
+        if self._is_new:
+            self._is_new = False
+            if (node := _compiled_edge(outputs[self.place], inputs)[0]) is not None:
+                _torch.allow_repeated_backward(node)
+        return outputs
+
+
+def ready_for_none(compiled: Callable[..., Any], place: int, /, *inputs: Any) -> Any:
+    """Calls a whole graph with one such output, to which a Function of the caller's may give no gradient."""
     outputs = compiled(*inputs)
-    node = outputs[place].grad_fn
-    if node is not None and not _is_compiled(node):
-        node = _compiled_edge(outputs[place], ())[0]
-    if node is not None:  # If it is an earlier graph's, a second hook does no harm.
+    if (node := _compiled_edge(outputs[place], ())[0]) is not None:
         node.register_hook(_none_for_none)
-        _torch.allow_repeated_backward(node)
     return outputs
 
 
 def _none_for_none(gradients: Any, incoming: Any) -> Any:
-    return None if any(part is not None for part in incoming) else (None,) * len(gradients)
+    return None if any(part is not None for part in incoming) else _passed_on((None,) * len(gradients))
+
+
+def _passed_on(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A compiled node that gets None would make zeros. It is only hooked now, which spares the usual call."""
+    for (following, _), gradient in zip(_torch.current_autograd_node().next_functions, gradients):
+        if gradient is None:
+            _hook_compiled_behind(following)
+    return gradients
+
+
+def _hook_compiled_behind(start: Any) -> None:
+    """torch's own nodes pass None on by themselves."""
+    pending, seen = [start], set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if _is_compiled(node):
+            node.register_hook(_none_for_none)
+        else:
+            pending += [following for following, _ in node.next_functions]
 
 
 def _edge_of(value: Any) -> object:
