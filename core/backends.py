@@ -15,6 +15,7 @@ import torch
 
 from . import _torch
 from .capture import Capture
+from .errors import PluginError
 from .ir.graph import Graph, Node, copy_nodes, map_nodes
 from .ir.metadata import TensorMeta, Wrapped
 from .lower import blocks
@@ -91,12 +92,22 @@ def _minding_unused_results(compiled: Callable[..., Any], graph: Graph) -> Calla
     return WithUnusedResults(compiled, histories, has_halves)
 
 
+def _giving_all(compiled: Callable[..., Any], count: int, backend: object, /, *inputs: Any) -> Any:
+    """A bare tensor would be taken for a sequence of its rows."""
+    outputs = compiled(*inputs)
+    if count and not (isinstance(outputs, tuple | list) and len(outputs) >= count):
+        reason = f"The code from the backend {backend!r} gives a {type(outputs).__name__}"
+        raise PluginError(f"{reason}, not a tuple of {count}.", "Give what the graph module gives.")
+    return outputs
+
+
 def compile_capture(capture: Capture, backend: Backend, inputs: list[Any], share_blocks: bool) -> None:
     started, graph = time.perf_counter(), capture._segment.graph
     for node, source, value in zip(graph.inputs, capture._segment.inputs, inputs):
         node.is_static = isinstance(value, torch.nn.Parameter) or is_buffer(source)
-    read_snapshots(graph)
-    compiler = _Compiler(capture, backend, dict(zip(graph.inputs, inputs)))
+    values = dict(zip(graph.inputs, inputs))
+    read_snapshots(graph, values)
+    compiler = _Compiler(capture, backend, values)
     compiled = compiler.in_pieces() if share_blocks and compiler.can_share else compiler.whole()
     learning = _learning(graph)
     capture._runner.compiled = (
@@ -215,4 +226,8 @@ class _Compiler:
             compiled = self.backend(module, given)
         if not callable(compiled):
             raise TypeError(f"The backend returned {compiled!r}, which is not callable.")
+        home = getattr(getattr(self.backend, "compile", self.backend), "__module__", None)
+        if str(home).partition(".")[0] != "torch":
+            name = getattr(self.backend, "name", None) or getattr(self.backend, "__name__", self.backend)
+            compiled = functools.partial(_giving_all, compiled, len(graph.outputs), name)
         return _minding_unused_results(compiled, graph)

@@ -98,7 +98,16 @@ def test_a_dict_that_changes_under_its_iterator():
     oracle.check(scenario, refusable=True)
 
 
+def guarded(x):
+    try:
+        yield from (x, x)
+    finally:
+        pass
+
+
 def test_a_started_generator_cannot_leave():
+    with pytest.raises(treetrace.Unsupported, match="once it has started"):
+        treetrace.trace(lambda x: advanced(guarded(x)))(torch.ones(2))
     with pytest.raises(treetrace.Unsupported, match="once it has started"):
         treetrace.trace(lambda x: advanced(doubled(x, x, log=[])))(torch.ones(2))
 
@@ -107,5 +116,22 @@ def test_two_counters_of_one_iterator():
     def scenario(wrap):
         shared = iter([1, 2, 3])
         return wrap(lambda a, b: (next(a), next(b)))(enumerate(shared), enumerate(shared))
+
+    oracle.check(scenario, refusable=True)
+
+
+def test_two_counters_of_one_iterator_are_not_taken_for_two():
+    def scenario(wrap):
+        fn, items = wrap(lambda first, second: (next(first), next(second))), [1, 2, 3]
+        shared = iter(items)
+        return fn(enumerate(items), enumerate(items)), fn(enumerate(shared), enumerate(shared))
+
+    oracle.check(scenario, refusable=True)
+
+
+def test_what_a_counter_walks_is_not_seen_unmoved():
+    def scenario(wrap):
+        inner = iter([1, 2, 3])
+        return wrap(lambda counter, inner: (next(counter), inner.__length_hint__()))(enumerate(inner), inner)
 
     oracle.check(scenario, refusable=True)

@@ -136,3 +136,11 @@ def test_errors_are_those_of_plain_python(program):
         return raised.value
 
     oracle.check(scenario, refusable=True)
+
+
+def test_the_base_of_a_view_keeps_its_identity():
+    oracle.check(lambda wrap: wrap(lambda: (whole := np.zeros(3))[1:].base is whole)(), refusable=True)
+
+
+def test_an_iterator_over_an_array_knows_its_length():
+    oracle.check(lambda wrap: wrap(lambda x: iter(x.numpy()).__length_hint__())(torch.ones(2)))

@@ -10,6 +10,7 @@ import importlib
 import operator
 from typing import Any
 
+from . import releases
 from .members import (
     CustomOp,
     add_guard,
@@ -28,6 +29,7 @@ from .members import (
     has_node_hooks,
     has_saved_tensor_hooks,
     has_symbolic_sizes,
+    hook_tables,
     is_checkpointing_selectively,
     is_persistent,
     is_plain_leaf,
@@ -44,6 +46,7 @@ from .members import (
     remove_last_hook,
     runs_python,
     schema_of,
+    skip_next_backward,
     stance,
     static_value,
     storage_id,
@@ -59,6 +62,9 @@ __all__ = [
     "binds_to_parameters",
     "compiler_settings",
     "has_saved_tensor_hooks",
+    "has",
+    "hook_tables",
+    "skip_next_backward",
     "has_hooks",
     "stance",
     "marked_axes",
@@ -93,7 +99,17 @@ __all__ = [
     "wraps_collective_results",
 ]
 
+releases.warn_if_untested()
 _PLACES = {name: (module, path) for module, names in BY_MODULE.items() for name, path in names.items()}
+
+
+def has(name: str) -> bool:
+    """Whether this release of torch has one of the names in `names.py`."""
+    try:
+        __getattr__(name)
+    except ImportError:
+        return False
+    return True
 
 
 def __getattr__(name: str) -> Any:
@@ -101,8 +117,13 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module, path = _PLACES[name]
     try:
-        found = operator.attrgetter(path)(importlib.import_module(module))
-    except AttributeError:
-        found = importlib.import_module(f"{module}.{path}")  # A submodule that nothing has imported yet.
+        try:
+            found = operator.attrgetter(path)(importlib.import_module(module))
+        except AttributeError:
+            found = importlib.import_module(f"{module}.{path}")  # A submodule that nothing has imported yet.
+    except ModuleNotFoundError as error:
+        if not f"{module}.{path}.".startswith(f"{error.name}."):
+            raise
+        raise releases.gone(f"{module}.{path}") from None
     globals()[name] = found
     return found

@@ -86,7 +86,7 @@ _CACHED = "guard_or_defer_runtime_assert", "_maybe_guard_rel", "_inner_evaluate_
 @contextlib.contextmanager
 def forgetting(env: Any) -> Iterator[None]:
     """What a ShapeEnv learns meanwhile about its older symbols is forgotten afterwards."""
-    saved = {name: getattr(env, name).copy() for name in _LEARNT}
+    saved = {name: getattr(env, name).copy() for name in _LEARNT if name in vars(env)}
     asserts = {symbol: list(facts) for symbol, facts in env.deferred_runtime_asserts.items()}
     count = env.num_deferred_runtime_asserts
     try:
@@ -95,7 +95,8 @@ def forgetting(env: Any) -> Iterator[None]:
         if env.num_deferred_runtime_asserts != count:
             env.var_to_range.update(saved.pop("var_to_range"))
             vars(env).update(saved, deferred_runtime_asserts=asserts)
-            env._replacements_version_counter += 1
+            if hasattr(env, "_replacements_version_counter"):  # From torch 2.13.
+                env._replacements_version_counter += 1
             env._version_counter += 1
             env._prev_cache_key = env._get_key()
             for name in _CACHED:
@@ -199,7 +200,7 @@ def has_node_hooks(leaf: torch.Tensor) -> bool:
 def add_guard(env: Any, fact: Any) -> None:
     """A guard from which a ShapeEnv learns nothing."""
     if not env._suppress_guards_tls() and all(guard.expr != fact for guard in env.guards):
-        env.guards.append(torch._guards.ShapeGuard(fact, env._get_sloc(), size_oblivious=False))
+        env.guards.append(torch._guards.ShapeGuard(fact, env._get_sloc(), False))
 
 
 def keep_scalar_inputs_unread(fake_mode: Any) -> None:
@@ -258,3 +259,19 @@ def allow_repeated_backward(node: Any) -> None:
     metadata = getattr(node._forward_cls, "metadata", None)
     if getattr(metadata, "bw_donated_idxs", ()) is None:
         metadata.bw_donated_idxs = []  # type: ignore[union-attr]
+
+
+def hook_tables(leaf: torch.Tensor) -> tuple[Any, Any]:
+    """The hooks that get its gradient, and those that run once that has been accumulated."""
+    return leaf._backward_hooks or {}, leaf._post_accumulate_grad_hooks or {}
+
+
+def skip_next_backward(node: Any) -> None:
+    """Make a Function's node give None for everything, once. The engine looks these methods up by name."""
+    own, count = vars(node), len(node.needs_input_grad)
+
+    def nothing(*gradients: Any) -> tuple[None, ...]:
+        del own["apply"], own["apply_boxed"]
+        return (None,) * count
+
+    own["apply"] = own["apply_boxed"] = nothing

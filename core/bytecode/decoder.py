@@ -141,6 +141,8 @@ class Code:
             steps = [self._jump(offset, name, argument, following)]
         elif name in versions.SKIPPED:
             steps = [("JUMP", self.at(following))]
+        elif name == "PUSH_NULL" and versions.HAS_INDEX_SLOT and self._iterates_at(following):
+            steps = versions.NULL_BENEATH
         else:
             steps = versions.translate(self, name, argument)
         if name == "KW_NAMES":
@@ -152,6 +154,10 @@ class Code:
             after = _step(offset, step[0], step[1], after)
         return _step(offset, steps[0][0], steps[0][1], after, inst)
 
+    def _iterates_at(self, offset: int) -> bool:
+        name, _, following = self._read(offset)
+        return name == "FOR_ITER" or (name.startswith("LOAD_CO") and self._read(following)[0] == "SEND")
+
     def _jump(self, offset: int, name: str, distance: int, following: int) -> tuple[str, Any]:
         if "BACKWARD" in name:
             return versions.JUMPS[name], _step(offset, "LOOP", None, self.at(following - 2 * distance))
@@ -159,6 +165,8 @@ class Code:
         for _ in range(versions.LOOP_CLEAN_UP if name == "FOR_ITER" else 0):
             landing = self._read(landing)[2]
         target = self.at(landing)
+        if name == "FOR_ITER" and versions.HAS_INDEX_SLOT:
+            target = _step(offset, "POP_TOP", None, target)
         if name == "SEND":
             target = target if versions.SEND_JUMPS_TO_END_SEND else _step(offset, "END_SEND", None, target)
             target = _step(

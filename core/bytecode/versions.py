@@ -1,4 +1,4 @@
-"""All that differs between CPython 3.11 and 3.14: each opcode, as steps of one common instruction set."""
+"""All that differs between CPython 3.11 and 3.15: each opcode, as steps of one common instruction set."""
 
 from __future__ import annotations
 
@@ -13,11 +13,16 @@ VERSION = sys.version_info[:2]
 Steps = list[tuple[str, Any]]
 Rule = Callable[[Any, int], Steps]
 
+# From 3.15 an iterator has a second slot above it, for an index. We keep that empty, and beneath it.
+HAS_INDEX_SLOT = VERSION >= (3, 15)
+NULL_BENEATH: Steps = [("PUSH_NULL", None), ("SWAP", 2)]
+
 SKIPPED = {"CACHE", "NOP", "RESUME", "PRECALL", "NOT_TAKEN"}
 # Some never appear in `co_code`; the others are features that a trace does not have.
 REFUSED = {
     **dict.fromkeys(
-        ["RESERVED", "INTERPRETER_EXIT", "EXIT_INIT_CHECK", "ENTER_EXECUTOR"], "An internal opcode"
+        ["RESERVED", "INTERPRETER_EXIT", "EXIT_INIT_CHECK", "ENTER_EXECUTOR", "TRACE_RECORD"],
+        "An internal opcode",
     ),
     **dict.fromkeys(["PRINT_EXPR", "INTRINSIC_PRINT"], "Interactive code"),
     **dict.fromkeys(["IMPORT_STAR", "INTRINSIC_IMPORT_STAR"], "`import *`"),
@@ -86,6 +91,23 @@ def _format_value(code: Any, n: int) -> Steps:
     return [*convert, ("FORMAT", bool(n & 4))]
 
 
+def _common_constant(code: Any, n: int) -> Steps:
+    value = _table["_common_constants"][n]
+    return [("LOAD_REAL" if callable(value) else "LOAD_CONST", value)]
+
+
+def _import_name(code: Any, n: int) -> Steps:
+    if VERSION < (3, 15):
+        return [("IMPORT_NAME", _name(code, n))]
+    return [("REFUSE", "A lazy import") if n & 1 else ("IMPORT_NAME", _name(code, n >> 2))]
+
+
+def _get_iterator(code: Any, n: int) -> Steps:
+    if not HAS_INDEX_SLOT:
+        return [("GET_ITER", None)]
+    return [("GET_YIELD_FROM_ITER" if n else "GET_ITER", None), *NULL_BENEATH]
+
+
 def _intrinsic(names: str) -> Rule:
     return lambda code, n: translate(code, _table[names][n], 0)
 
@@ -99,8 +121,8 @@ RULES: dict[str, Rule] = {
         BINARY_SUBSCR STORE_SUBSCR DELETE_SUBSCR UNARY_NOT TO_BOOL IS_OP CONTAINS_OP BUILD_TUPLE
         BUILD_LIST BUILD_SET BUILD_MAP BUILD_CONST_KEY_MAP BUILD_SLICE BUILD_STRING LIST_APPEND
         LIST_EXTEND LIST_TO_TUPLE SET_ADD SET_UPDATE MAP_ADD DICT_UPDATE DICT_MERGE UNPACK_SEQUENCE
-        UNPACK_EX GET_ITER GET_YIELD_FROM_ITER GET_AWAITABLE GET_AITER GET_ANEXT END_ASYNC_FOR CALL
-        CALL_KW RETURN_VALUE RETURN_GENERATOR YIELD_VALUE END_SEND CLEANUP_THROW RAISE_VARARGS RERAISE
+        UNPACK_EX GET_YIELD_FROM_ITER GET_AWAITABLE GET_AITER GET_ANEXT END_ASYNC_FOR CALL
+        CALL_KW RETURN_VALUE RETURN_GENERATOR YIELD_VALUE CLEANUP_THROW RAISE_VARARGS RERAISE
         PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH CHECK_EG_MATCH PREP_RERAISE_STAR GET_LEN MATCH_MAPPING
         MATCH_SEQUENCE MATCH_KEYS MATCH_CLASS SETUP_ANNOTATIONS
         """.split()
@@ -109,7 +131,7 @@ RULES: dict[str, Rule] = {
         name: _same(name, _name)
         for name in """
         LOAD_NAME STORE_NAME DELETE_NAME STORE_GLOBAL DELETE_GLOBAL STORE_ATTR DELETE_ATTR LOAD_METHOD
-        IMPORT_NAME IMPORT_FROM LOAD_FROM_DICT_OR_GLOBALS
+        IMPORT_FROM LOAD_FROM_DICT_OR_GLOBALS
         """.split()
     },
     **dict.fromkeys(["LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_CLOSURE"], _same("LOAD_FAST")),
@@ -122,7 +144,10 @@ RULES: dict[str, Rule] = {
     "KW_NAMES": _same("LOAD_CONST", lambda code, n: code.real.co_consts[n]),  # The decoder marks the CALL.
     "RETURN_CONST": lambda code, n: [("LOAD_CONST", code.real.co_consts[n]), ("RETURN_VALUE", None)],
     "LOAD_SMALL_INT": _same("LOAD_CONST"),
-    "LOAD_COMMON_CONSTANT": _same("LOAD_REAL", lambda code, n: _table["_common_constants"][n]),
+    "LOAD_COMMON_CONSTANT": _common_constant,
+    "IMPORT_NAME": _import_name,
+    "GET_ITER": _get_iterator,
+    "END_SEND": lambda code, n: [("END_SEND", None)] * (1 + HAS_INDEX_SLOT),
     "LOAD_ASSERTION_ERROR": _fixed("LOAD_REAL", AssertionError),
     "LOAD_BUILD_CLASS": _fixed("LOAD_GLOBAL", "__build_class__"),
     "LOAD_GLOBAL": _load_global,
@@ -150,7 +175,8 @@ RULES: dict[str, Rule] = {
     "BEFORE_WITH": _fixed("BEFORE_WITH", ("__enter__", "__exit__")),
     "BEFORE_ASYNC_WITH": _fixed("BEFORE_WITH", ("__aenter__", "__aexit__")),
     "WITH_EXCEPT_START": _fixed("WITH_EXCEPT_START", 5 if VERSION >= (3, 14) else 4),
-    **dict.fromkeys(["END_FOR", "POP_ITER"], _fixed("POP_TOP")),  # FOR_ITER jumps past END_FOR.
+    "END_FOR": _fixed("POP_TOP"),  # FOR_ITER jumps past it.
+    "POP_ITER": lambda code, n: [("POP_TOP", None)] * (1 + HAS_INDEX_SLOT),
     "CALL_INTRINSIC_1": _intrinsic("_intrinsic_1_descs"),
     "CALL_INTRINSIC_2": _intrinsic("_intrinsic_2_descs"),
     "INTRINSIC_LIST_TO_TUPLE": _fixed("LIST_TO_TUPLE"),

@@ -19,6 +19,7 @@ from ...variables import (
     ViewVariable,
 )
 from ...variables.values import NONE
+from .. import _torch
 from ..errors import SideEffect, UnsupportedCall
 from ..heap import reads
 from ..heap.writes import write_slot
@@ -40,6 +41,11 @@ def _check_owner(t: Tracer, field: Any, obj: Variable) -> None:
 
 def _is_python_slot(field: Any) -> bool:
     return type(field) is types.MemberDescriptorType and "__slots__" in vars(field.__objclass__)
+
+
+def _is_of_a_tensor(field: Any, obj: Variable) -> bool:
+    """Operations change such a field, so what it held when the call began says nothing."""
+    return isinstance(obj, TensorVariable) or field.__objclass__ is _torch.TensorBase
 
 
 def _refuse(field: Any, verb: str) -> UnsupportedCall:
@@ -69,7 +75,7 @@ def get(t: Tracer, field: Any, obj: Variable) -> Variable:
         found = folding.fold(t, field.__get__, [obj], {}, pin=isinstance(obj, ConstantVariable))
     elif isinstance(obj, TupleVariable) and field.__name__ in getattr(obj.cls, "__match_args__", ()):
         found = obj.items[obj.cls.__match_args__.index(field.__name__)]  # type: ignore[attr-defined]
-    elif isinstance(obj, ObjectVariable) and not isinstance(obj, TensorVariable):
+    elif isinstance(obj, ObjectVariable) and not _is_of_a_tensor(field, obj):
         found = reads.read_slot(t, obj, field)
         if found is None and obj.source is None and model is None:
             if not issubclass(obj.cls, BaseException):

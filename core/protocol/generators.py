@@ -153,7 +153,11 @@ def close_abandoned(t: Tracer) -> None:
     for generator in list(t.thread.generators):
         for _ in images.each_case(t, generator):
             if generator.frame is not None and generator.started and generator.source is None:
-                _close_unnoticed(t, generator, generator.frame.location())
+                t.journal.checkpoint()  # It may not have been dropped, and then it is still suspended.
+                try:
+                    _close_unnoticed(t, generator, generator.frame.location())
+                finally:
+                    t.journal.rollback(t)
 
 
 def _close_unnoticed(t: Tracer, generator: GeneratorVariable, location: Location) -> None:

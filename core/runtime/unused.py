@@ -17,6 +17,7 @@ import torch
 
 from .. import _torch
 from ..errors import GraphFailed
+from .unreached import hide_none, is_compiled, skip_if_given_nothing
 
 _HINT = 'Return only what the loss needs, detach the rest, or use backend="eager".'
 _INNER = "A compiled graph cannot give the gradient of a result that it uses itself."
@@ -104,7 +105,13 @@ class WithUnusedResults:
                 "A gradient is NaN, and a result that the loss does not use may be the cause.", _HINT
             )
         kept = tuple(None if places and not places & reached else gradient for gradient, places in pairs)
-        return _passed_on(kept) if any(map(operator.is_not, kept, gradients)) else None
+        if not any(map(operator.is_not, kept, gradients)):
+            return None
+        edges = zip(_torch.current_autograd_node().next_functions, kept)
+        hide_none(
+            [following for (following, _), gradient in edges if gradient is None], is_unreached=bool(given)
+        )
+        return kept
 
 
 @attrs.define(eq=False)
@@ -128,34 +135,8 @@ def ready_for_none(compiled: Callable[..., Any], place: int, /, *inputs: Any) ->
     """Calls a whole graph with one such output, to which a Function of the caller's may give no gradient."""
     outputs = compiled(*inputs)
     if (node := _compiled_edge(outputs[place], ())[0]) is not None:
-        node.register_hook(_none_for_none)
+        node.register_prehook(skip_if_given_nothing)
     return outputs
-
-
-def _none_for_none(gradients: Any, incoming: Any) -> Any:
-    return None if any(part is not None for part in incoming) else _passed_on((None,) * len(gradients))
-
-
-def _passed_on(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A compiled node that gets None would make zeros. It is only hooked now, which spares the usual call."""
-    for (following, _), gradient in zip(_torch.current_autograd_node().next_functions, gradients):
-        if gradient is None:
-            _hook_compiled_behind(following)
-    return gradients
-
-
-def _hook_compiled_behind(start: Any) -> None:
-    """torch's own nodes pass None on by themselves."""
-    pending, seen = [start], set()
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if _is_compiled(node):
-            node.register_hook(_none_for_none)
-        else:
-            pending += [following for following, _ in node.next_functions]
 
 
 def _edge_of(value: Any) -> object:
@@ -174,16 +155,12 @@ def _places_of(node: Any, inputs: list[object]) -> list[frozenset[int]]:
 def _compiled_edge(output: torch.Tensor, inputs: Sequence[Any]) -> tuple[Any, int]:
     """The node and the slot behind an output. One that is a view is made outside the node."""
     base = _torch.base_of(output)
-    if base is not None and output.grad_fn is not None and not _is_compiled(output.grad_fn):
+    if base is not None and output.grad_fn is not None and not is_compiled(output.grad_fn):
         output = base
     node = output.grad_fn
-    if not _is_compiled(node) or any(getattr(value, "grad_fn", None) is node for value in inputs):
+    if not is_compiled(node) or any(getattr(value, "grad_fn", None) is node for value in inputs):
         return None, 0
     return node, output.output_nr
-
-
-def _is_compiled(node: Any) -> bool:
-    return type(node).__name__ == "CompiledFunctionBackward"
 
 
 def _has_nan(gradients: list[Any]) -> bool:

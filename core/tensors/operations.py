@@ -353,6 +353,10 @@ def _as_it_is(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
     return tensor
 
 
+def _is_dropout(node: Node) -> bool:
+    return "dropout" in getattr(node.target, "__name__", "")
+
+
 def _wrap(t: Tracer, node: Node, result: Any, tensors: list[TensorVariable], repeatable: bool) -> Variable:
     if type(result) is Result:
         meta = result.meta if repeatable else shapes.of(t).bind_sizes(node, result.meta)
@@ -368,7 +372,9 @@ def _wrap(t: Tracer, node: Node, result: Any, tensors: list[TensorVariable], rep
             if not repeatable:
                 origin.meta = meta
             node.value = origin.meta
-            if origin.node.graph is node.graph and origin.node.constant is node.constant:
+            # Compilers make an inactive dropout a copy, which a later write must not go to.
+            is_same = origin.node.graph is node.graph and (node.writes or not _is_dropout(node))
+            if is_same and origin.node.constant is node.constant:
                 t.recording.renamed.append((origin, origin.node))
                 origin.node = node
             return origin

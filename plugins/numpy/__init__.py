@@ -37,9 +37,9 @@ def _base(t: Tracer, array: Any) -> Variable | None:
     field = sys.modules["numpy"].ndarray.base
     if array.source is not None:
         return reads.read_slot(t, array, field)
-    if not isinstance(array, NativeVariable) or is_borrowed(t, array.value):
-        raise UnsupportedValue("`base` is read from an array that only the running graph has.")
-    return folding.fold(t, field.__get__, [array], {})
+    if not isinstance(array, NativeVariable) or is_borrowed(t, array.value) or array.value.base is not None:
+        raise UnsupportedValue("`base` is read from a view or a result that the call has made.")
+    return folding.from_python(t, None)
 
 
 def _refuse_setting(t: Tracer, array: Variable, value: Variable | None) -> None:

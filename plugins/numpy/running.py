@@ -193,8 +193,18 @@ def _as_target(function: Any, name: str) -> Callable[..., Any]:
     return call
 
 
-def _rows(array: Any) -> Any:
-    return map(array.__getitem__, range(len(array)))
+class _Rows:
+    def __init__(self, array: Any) -> None:
+        self.array, self.places = array, iter(range(len(array)))
+
+    def __iter__(self) -> _Rows:
+        return self
+
+    def __next__(self) -> Any:
+        return self.array[next(self.places)]
+
+    def __length_hint__(self) -> int:
+        return operator.length_hint(self.places)
 
 
 def call(
@@ -205,7 +215,7 @@ def call(
     if name in constants.OPERATORS and len(args) == 2 and issubclass(args[1].cls, torch.Tensor):
         return NOT_IMPLEMENTED
     if name == "__iter__" and _array(t, args[0]).form.shape:
-        return BoxedVariable(type(iter(sys.modules["numpy"].empty(0))), calls.call_real(t, _rows, args[0]))
+        return BoxedVariable(type(iter(sys.modules["numpy"].empty(0))), calls.call_real(t, _Rows, args[0]))
     if name in TEXTS:
         return runtime_text(t, function, OpaqueVariable(object, _node_of(t, args[0])), *args[1:])
     trial = _try(t, function, name, args, kwargs)

@@ -18,11 +18,11 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from ...core.bytecode import frames, interpreter
+from ...core.bytecode import frames, interpreter, versions
 from ...core.errors import Unsupported, UnsupportedValue
 from ...core.heap import images, reads
 from ...core.heap.writes import Knowledge
-from ...core.ir.guards import EQUALS
+from ...core.ir.guards import EQUALS, IS, IS_NOT
 from ...core.protocol import attributes, calls, collections, dicts, folding, iteration
 from ...core.tables import ModelTable, VariableKind
 from ...core.tracer import Tracer
@@ -147,7 +147,20 @@ def _read_enumerate(t: Tracer, value: Any, source: Source) -> Variable:
     iterator, container = IteratorVariable(enumerate, iter(pairs)), _container(inner.real)
     holders = inner, inner.walks, container is not None and t.heap.outside.get(id(container))
     t.heap.final_checks.append(functools.partial(_require_still, t, iterator, *holders))
+    t.heap.final_checks.append(functools.partial(_require_sole_reader, t, iterator, inner))
     return iterator
+
+
+def _require_sole_reader(t: Tracer, counter: IteratorVariable, inner: IteratorVariable) -> None:
+    """The steps of an `enumerate` do not show in the Variable of what it walks."""
+    if id(counter) not in t.heap.mutated:
+        return
+    is_own = inner.source is not None and any(step is counter.source for step in inner.source.inward())
+    if not is_own or any(test is IS and other is inner.source for _, test, other in t.guards.rows):
+        raise Unsupported(f"What the iterator `{counter.source}` walks is read in another way too.")
+    for other in t.heap.outside.values():
+        if other.cls is inner.cls and other is not inner:
+            t.guards.add(inner.source, IS_NOT, other.source)
 
 
 def _read_stateless(t: Tracer, value: Any, source: Source) -> Variable:
@@ -196,6 +209,13 @@ def _read_generator(t: Tracer, value: Any, source: Source) -> Variable:
     parts: list[Any] = iteration.unpack(t, reads.read(t, _call_behind(value), called(_call_behind, source)))
     function, *values = parts
     code = frames.code_of(t, function)
+    if (
+        versions.HAS_INDEX_SLOT
+        and code.names[:1] == (".0",)
+        and values[0].cls not in (list, tuple, range, str)
+    ):
+        if not hasattr(values[0].cls, "__next__"):
+            raise Unsupported("It holds an iterator that cannot be read.")
     unbound = [None] * (code.argument_count + len(code.padding) - len(values))
     frame = frames.Frame(function, code, values + unbound, [], code.entry)
     return interpreter.run(t, frame, frame.inst)

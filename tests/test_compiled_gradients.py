@@ -1,0 +1,95 @@
+"""Gradients through a compiled graph that writes its inputs, or of which only some results are used."""
+
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+
+def check(scenario):
+    oracle.check(scenario, backend="aot_eager")
+
+
+def learning():
+    return torch.ones(2, requires_grad=True)
+
+
+@pytest.mark.parametrize("dropout", [F.dropout, F.dropout1d, F.alpha_dropout])
+def test_a_write_after_an_inactive_dropout(dropout):
+    def fn(x):
+        result = dropout(x, 0.5, False) + 1
+        x.mul_(2)
+        return result
+
+    check(lambda wrap: (wrap(fn)(x := torch.ones(1, 2)), x))
+
+
+def test_a_view_that_a_checkpoint_gives_sees_a_later_write():
+    def fn(x, weight):
+        view = checkpoint(lambda x: x[:1], x, use_reentrant=False)
+        x.mul_(2)
+        return view * weight
+
+    check(lambda wrap: wrap(fn)(torch.ones(2), learning()))
+
+
+def test_a_read_is_followed_by_a_write_through_another_input():
+    def fn(x, tail, weight):
+        result = (x + 1) * weight
+        tail.mul_(3)
+        return result
+
+    def scenario(wrap):
+        x, weight = torch.ones(2), learning()
+        wrap(fn)(x, x[1:], weight).sum().backward()
+        return weight.grad
+
+    check(scenario)
+
+
+def test_an_update_whose_backward_needs_the_old_data():
+    def scenario(wrap):
+        weight = learning()
+        wrap(lambda x: x.sin_() * 2)(hidden := weight * 2).sum().backward()
+        return weight.grad, hidden.detach()
+
+    check(scenario)
+
+
+def test_a_step_that_gives_a_loss_with_history():
+    def step(weight):
+        (weight * weight).sum().backward()
+        with torch.no_grad():
+            weight.sub_(weight.grad * 0.1)
+        return (weight * weight).sum()
+
+    check(lambda wrap: wrap(step)(learning()))
+
+
+def both_sums(first, second):
+    return first.sum(), second.sum()
+
+
+def test_a_function_behind_an_unused_result_does_not_run():
+    def scenario(wrap):
+        used, unused, inner = learning(), learning(), learning()
+        hidden = checkpoint(lambda x: (x * inner * 0).sqrt(), unused, use_reentrant=True)
+        wrap(both_sums)(used, hidden)[0].backward()
+        return used.grad, unused.grad, inner.grad
+
+    check(scenario)
+
+
+@pytest.mark.parametrize("is_used_elsewhere", [False, True])
+def test_the_hooks_of_a_leaf_behind_an_unused_result(is_used_elsewhere):
+    def scenario(wrap):
+        used, unused, log = learning(), learning(), []
+        unused.register_hook(lambda gradient: gradient * 2)
+        unused.register_post_accumulate_grad_hook(lambda leaf: log.append(leaf.grad.clone()))
+        loss = wrap(both_sums)(used, unused)[0]
+        (loss + unused.sum() if is_used_elsewhere else loss).backward()
+        unused.sum().backward()
+        return log, len(unused._backward_hooks)
+
+    check(scenario)
