@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.installed
+CUDA_PYTHON ?= $(BIN)/python
 PROGRAMS ?= 50000
 
-.PHONY: demo test fuzz test-matrix check-install lint typecheck bench bench-compare
+.PHONY: demo test test-cuda fuzz test-matrix check-install lint typecheck bench bench-compare
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -13,6 +14,11 @@ test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -m "not slow"
 	TREETRACE_CHECK_MEMO=1 $(BIN)/python -m pytest -q -n 2 tests/test_scenarios.py tests/test_training.py \
 		-k "not watch"
+
+# It needs a CUDA build of torch: make test-cuda CUDA_PYTHON=/path/to/python
+test-cuda:
+	$(CUDA_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device.")'
+	$(CUDA_PYTHON) -m pytest -q -m cuda
 
 # The long form of the searches for differences. TARGETS is any of eager, aot_eager and export; all by default.
 fuzz: $(READY)

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -27,6 +28,8 @@ from ..variables import (
     Variable,
 )
 from ..variables.choices import is_undecided
+from ..variables.values import TRUE
+from .control.descriptions import hold_to_description
 from .control.matching import require_joinable, same_value
 from .control.sides import ControlFlow
 from .control.subgraphs import (
@@ -58,6 +61,7 @@ from .errors import (
 )
 from .heap import reads
 from .heap.reads import query
+from .heap.writes import Note
 from .hookspecs import hookimpl
 from .ir import metadata
 from .ir.graph import Node
@@ -81,6 +85,7 @@ __all__ = [
     "Model",
     "ModelTable",
     "NodeDef",
+    "Note",
     "Polyfill",
     "SideEffect",
     "Subgraph",
@@ -107,6 +112,7 @@ __all__ = [
     "get_attribute",
     "grad_enabled",
     "gradient_sources",
+    "guard",
     "hookimpl",
     "inline",
     "is_eager",
@@ -116,6 +122,8 @@ __all__ = [
     "is_symbolic",
     "is_tensor",
     "known_truth",
+    "make_dict",
+    "make_list",
     "make_tuple",
     "opaque_like",
     "output_path",
@@ -127,6 +135,7 @@ __all__ = [
     "require_same_structure",
     "requires_grad",
     "same_value",
+    "set_attribute",
     "set_outputs",
     "settle_carries",
     "share_captured",
@@ -282,9 +291,51 @@ def get_attribute(t: Tracer, obj: Variable, name: str) -> Variable:
     return attributes.get(t, obj, name)
 
 
+def set_attribute(t: Tracer, obj: Variable, name: str, value: Variable) -> None:
+    """`setattr(obj, name, value)`. If `obj` comes from outside, each call replays it."""
+    attributes.assign(t, obj, name, *_variables("set_attribute", [value]))
+
+
+def guard(t: Tracer, condition: Callable[..., object], *args: Any) -> bool:
+    """The truth of `condition(*args)`. The capture serves only the calls in which it is the same.
+
+    `condition` must only read. It gets constants, and for outside Variables the real values as they are when
+    the call begins.
+    """
+    return query(t, _truth_of(condition), *args) is TRUE
+
+
+def _truth_of(condition: Callable[..., object]) -> Callable[..., bool]:
+    def truth(*args: Any) -> bool:
+        return bool(condition(*args))
+
+    truth.__name__ = getattr(condition, "__name__", "condition")
+    return truth
+
+
+def _variables(function: str, items: Iterable[Variable]) -> list[Variable]:
+    found = list(items)
+    for item in found:
+        if not isinstance(item, Variable):
+            raise TypeError(f"{function} takes Variables, not {item!r}. Convert it with from_python.")
+    return found
+
+
 def make_tuple(items: Sequence[Variable]) -> Variable:
     """A new tuple of these Variables."""
-    return TupleVariable(tuple, tuple(items))
+    return TupleVariable(tuple, tuple(_variables("make_tuple", items)))
+
+
+def make_list(items: Sequence[Variable]) -> Variable:
+    """A new list of these Variables."""
+    return ListVariable(list, _variables("make_list", items))
+
+
+def make_dict(t: Tracer, entries: Mapping[Any, Variable]) -> Variable:
+    """A new dict of these Variables. The keys are Variables or constants."""
+    names = [key if isinstance(key, Variable) else from_python(t, key) for key in entries]
+    pairs = zip(names, _variables("make_dict", entries.values()))
+    return call(t, dict, make_list([make_tuple(pair) for pair in pairs]))
 
 
 def opaque_like(cls: type) -> Variable:
@@ -434,7 +485,9 @@ def call_opaque(
     node.writes = tuple(lowered(t, tensor) for tensor in written)
     for tensor in written:
         operations.note_write(t, tensor)
-    return _result(t, node, returns or from_python(t, None))
+    result = _result(t, node, returns or from_python(t, None))
+    hold_to_description(node, sys._getframe(1))
+    return result
 
 
 def _result(t: Tracer, node: Node, like: Variable) -> Variable:

@@ -11,6 +11,11 @@ pytest.register_assert_rewrite("oracle")
 torch.set_num_threads(1)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+
+
 def _modes():
     return {
         "grad": torch.is_grad_enabled(),

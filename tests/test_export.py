@@ -293,7 +293,7 @@ def test_onnx():
     "device",
     [
         "cpu",
-        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")),
+        pytest.param("cuda", marks=pytest.mark.cuda),
     ],
 )
 def test_aot_compile(tmp_path, device):

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 PROGRAMS = Path(__file__).parent / "triton_programs"
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs triton")
@@ -31,7 +30,7 @@ def test_with_the_compiler():
 
 
 @needs_triton
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.cuda
 def test_on_a_gpu():
     run("running.py", interpret=False)
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def same_value(first: Variable | None, second: Variable | None) -> bool:
+    """Whether the two are surely one value: one Variable, or constants that are equal and print alike."""
     if first is second:
         return True
     if is_undecided(first) or is_undecided(second):

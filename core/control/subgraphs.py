@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -23,6 +24,7 @@ from ...variables import (
 )
 from ...variables.choices import is_undecided
 from ...variables.values import tick
+from .. import _torch
 from ..errors import BranchMismatch, GraphFailed, SideEffect, Unsupported
 from ..heap.identity import storage_of
 from ..heap.journal import no_side_effects
@@ -36,6 +38,7 @@ from ..tensors import inputs, lists
 from ..tensors.inputs import new_tensor
 from ..tensors.operands import call_node, lowered
 from . import checks
+from .descriptions import hold_to_description
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -302,6 +305,8 @@ def tensor_like(
     tensor: Variable,
     shape: Sequence[Variable | None] | None = None,
     *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
     requires_grad: bool | None = None,
     vague: bool | None = None,
     may_be: Sequence[Variable] = (),
@@ -312,12 +317,18 @@ def tensor_like(
     If it is `vague`, the program may not read its strides or `requires_grad`. `may_be` lists the
     tensors that it may turn out to be, or to be a view of.
     """
-    assert isinstance(tensor, TensorVariable)
+    if not isinstance(tensor, TensorVariable):
+        raise TypeError(f"tensor_like takes the Variable of a tensor, not {tensor!r}.")
     meta = inputs.meta_of(t, tensor)
     changes: dict[str, Any] = {"vague": meta.vague if vague is None else vague}
     if shape is not None:
         sizes = [shapes.of(t).unbacked_size() if size is None else _size(t, size) for size in shape]
         changes |= {"shape": sizes, "strides": metadata.contiguous_strides(sizes)}
+    if dtype is not None:
+        changes["dtype"] = dtype
+        requires_grad = requires_grad if dtype.is_floating_point or dtype.is_complex else False
+    if device is not None:
+        changes["device"] = torch.device(device)
     if requires_grad is not None:
         changes |= {"requires_grad": requires_grad, "is_leaf": not requires_grad}
     described = TensorVariable(torch.Tensor, meta=shapes.changed(t, meta, **changes), storage=Storage())
@@ -371,6 +382,8 @@ def call_higher_order(
         results.append(result)
         values.append(part.value)
     node.value = tuple(values)
+    if not isinstance(op, _torch.HigherOrderOperator):
+        hold_to_description(node, sys._getframe(1))
     return results
 
 

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from ...core import _torch
@@ -101,4 +102,15 @@ def _reentrant_result(t: api.Tracer, leaf: api.Variable, tensors: list[api.Varia
 
 
 def _run(settings: dict[str, Any], count: int, body: Callable[..., Any], *inputs: Any) -> Any:
-    return checkpoint(lambda *operands: body(*operands, *inputs[count:]), *inputs[:count], **settings)
+    def block(*operands: Any) -> Any:
+        return body(*operands[:count], *inputs[count:])
+
+    return checkpoint(block, *inputs[:count], *_witnesses(settings, inputs[count:]), **settings)
+
+
+def _witnesses(settings: dict[str, Any], closed_over: tuple[Any, ...]) -> list[torch.Tensor]:
+    """torch keeps the random state only of the devices that its tensor arguments are on."""
+    if settings.get("use_reentrant") is not False:  # It has been given the program's own arguments.
+        return []
+    devices = dict.fromkeys(value.device for value in closed_over if isinstance(value, torch.Tensor))
+    return [torch.empty(0, device=device) for device in devices if device.type != "cpu"]

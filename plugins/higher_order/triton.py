@@ -1,8 +1,7 @@
-"""Triton: a `triton_op` is one custom-op node, and a bare launch is one node too. No kernel runs here."""
+"""Triton's hooks, and `triton_op`, which is one custom-op node. No kernel runs here."""
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import inspect
 from collections.abc import Callable
@@ -12,6 +11,8 @@ import torch
 
 from ...core import _torch
 from ...core import plugin_api as api
+from . import triton_launch
+from .triton_launch import inside_op, lineage
 
 # Triton is optional and slow to import, so its classes are known by name.
 _LAUNCHERS = {
@@ -25,7 +26,6 @@ _PINNED = {
     ("triton.language.core", "dtype"),
     ("triton.language.core", "constexpr"),
 }
-_inside_op = contextvars.ContextVar("inside_op", default=False)
 
 
 @api.hookimpl
@@ -38,27 +38,17 @@ def treetrace_speculate_subgraph(op: object) -> api.Model | None:
 def treetrace_model(target: object) -> api.Model | None:
     if target is torch.library.wrap_triton:
         return _wrap_triton
-    if inspect.isfunction(target) and (target.__module__, target.__qualname__) in _LAUNCHERS:
-        return _launch
-    return None
+    place = (target.__module__, target.__qualname__) if inspect.isfunction(target) else None
+    if place == (triton_launch.DESCRIPTORS, "TensorDescriptor.__post_init__"):
+        return triton_launch.check_descriptor
+    return triton_launch.launch if place in _LAUNCHERS else None
 
 
 @api.hookimpl
 def treetrace_variable(cls: type) -> api.VariableKind | None:
-    if cls is CompiledKernel:
-        return api.VariableKind(rebuild=lambda t, variable: api.refuse(_RESULT_USED))
-    return api.VariableKind(pinned=True) if _lineage(cls) & _PINNED else None
-
-
-def _lineage(cls: type) -> set[tuple[str, str]]:
-    describe = type.__getattribute__  # A metaclass's own is the user's code.
-    return {
-        (str(describe(base, "__module__")), describe(base, "__name__")) for base in describe(cls, "__mro__")
-    }
-
-
-def _is_a(kernel: object, name: str) -> bool:
-    return any(module.startswith("triton.") and known == name for module, known in _lineage(type(kernel)))
+    if cls is triton_launch.CompiledKernel:
+        return api.VariableKind(rebuild=lambda t, variable: api.refuse(triton_launch.RESULT_USED))
+    return api.VariableKind(pinned=True) if lineage(cls) & _PINNED else None
 
 
 def _definition(op: Any) -> _torch.CustomOpDef | None:
@@ -67,12 +57,8 @@ def _definition(op: Any) -> _torch.CustomOpDef | None:
         op = _torch.OPDEFS.get(_torch.qualified_name(op))
     elif type(op) is _torch.OpOverload:
         op = _torch.OPDEFS.get(_torch.qualified_name(op))
-    if (
-        type(op) is _torch.CustomOpDef
-        and getattr(_torch.CustomOp(op).body, "__module__", None) == "torch._library.triton"
-    ):
-        return op
-    return None
+    body = _torch.CustomOp(op).body if type(op) is _torch.CustomOpDef else None
+    return op if getattr(body, "__globals__", {}).get("__name__") == "torch._library.triton" else None
 
 
 def _call_op(name: str, t: api.Tracer, /, *args: api.Variable, **kwargs: api.Variable) -> api.Variable:
@@ -93,13 +79,13 @@ def _call_op(name: str, t: api.Tracer, /, *args: api.Variable, **kwargs: api.Var
             t, RuntimeError, f"{name}() was given arguments that do not fit {_torch.schema_of(op)}"
         )
     received = {key: _as_received(t, parameters[key], value) for key, value in given.items()}
-    token = _inside_op.set(True)
+    token = inside_op.set(True)
     try:
         plain = api.as_callable(t, lambda t: api.call(t, fn, **received))
         run_body = api.as_callable(t, lambda t: api.call(t, _without_gradients, plain))
         body = api.speculate_subgraph(t, run_body, name=name)
     finally:
-        _inside_op.reset(token)
+        inside_op.reset(token)
 
     leaves = {key: api.flatten(t, value)[0] for key, value in given.items()}
     declared = [key for key in given if parameters[key].alias_info and parameters[key].alias_info.is_write]
@@ -138,162 +124,7 @@ def _result_like(t: api.Tracer, leaf: api.Variable, learns: bool, unsure: bool) 
 
 
 def _wrap_triton(t: api.Tracer, kernel: api.Variable, /) -> api.Variable:
-    if not {name for _, name in _lineage(kernel.cls)} & {"JITFunction", "InterpretedFunction", "Autotuner"}:
+    if not {name for _, name in lineage(kernel.cls)} & {"JITFunction", "InterpretedFunction", "Autotuner"}:
         text = "wrap_triton only works on functions annotated with triton.jit or triton.autotune"
         raise api.error(t, RuntimeError, text)
     return kernel
-
-
-_RESULT_USED = "The result of a Triton launch is used, but it only exists once the graph runs."
-
-
-class CompiledKernel:
-    """Stands in for what a launch on a GPU returns."""
-
-    def __getattr__(self, name: str) -> Any:
-        api.refuse(_RESULT_USED)
-
-    def __repr__(self) -> str:
-        api.refuse(_RESULT_USED)
-
-
-def _grid_of(kernel: Any, config: Any, grid: Any, defaults: Any, /, **arguments: Any) -> tuple[Any, ...]:
-    """The grid that a launch would work out, if the autotuner chose `config`."""
-    if config is not None:
-        if config.pre_hook is not None:
-            api.refuse("A Triton config has a `pre_hook`, which would run out of order.")
-        arguments.update(config.all_kwargs())
-        kernel = kernel.fn
-    while type(kernel).__name__ == "Heuristics":
-        for name, heuristic in kernel.values.items():
-            arguments[name] = heuristic(dict(arguments))
-        kernel = kernel.fn
-    if kernel.pre_run_hooks:
-        api.refuse("A Triton kernel has a pre-run hook, which would run out of order.")
-    sizes = tuple(grid({**defaults, **arguments}) if callable(grid) else grid)
-    if not 1 <= len(sizes) <= 3:
-        api.refuse("A Triton grid must have one, two or three sizes.")
-    return sizes + (1,) * (3 - len(sizes))
-
-
-def _launch(
-    t: api.Tracer,
-    launched: api.Variable,
-    /,
-    *args: api.Variable,
-    grid: api.Variable,
-    warmup: api.Variable,
-    **kwargs: api.Variable,
-) -> api.Variable:
-    if api.known_truth(t, warmup) is not False:
-        raise api.Unsupported("A Triton kernel is warmed up.", "Do that outside the traced function.")
-    layers = [api.to_python(t, launched)]
-    while _is_a(layers[-1].fn, "KernelInterface"):
-        layers.append(layers[-1].fn)
-    kernel, parameters = layers[0], inspect.signature(layers[-1].fn).parameters
-    if any(_is_a(layer, "Autotuner") for layer in layers[1:]):
-        raise api.Unsupported("A Triton kernel is autotuned twice.")
-    given = {**dict(zip(parameters, args)), **kwargs}
-    if len(given) != len(args) + len(kwargs):
-        raise api.error(t, TypeError, f"The arguments do not fit the kernel {layers[-1].fn.__name__}")
-
-    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
-    configs = api.unpack(t, api.get_attribute(t, launched, "configs")) if _is_a(kernel, "Autotuner") else []
-
-    def trace_grids(t: api.Tracer) -> api.Variable:
-        choices = configs or [api.from_python(t, None)]
-        return api.make_tuple(
-            [api.call(t, _grid_of, launched, one, grid, defaults, **given) for one in choices]
-        )
-
-    if configs:  # The autotuner calls the grid function any number of times, so it may have no side effect.
-        api.speculate_subgraph(t, api.as_callable(t, trace_grids), name="grid")
-    grids = api.unpack(t, trace_grids(t))
-    if not _inside_op.get():
-        _emit_launch(t, layers, given, len(args), grids, [api.to_python(t, config) for config in configs])
-    return (
-        api.from_python(t, None) if _is_a(layers[-1], "InterpretedFunction") else api.call(t, CompiledKernel)
-    )
-
-
-def _emit_launch(
-    t: api.Tracer,
-    layers: list[Any],
-    given: dict[str, api.Variable],
-    positional: int,
-    grids: list[api.Variable],
-    configs: list[Any],
-) -> None:
-
-    kernel, annotations = layers[0], layers[-1].fn.__annotations__
-    if len(layers) > 2 or (configs and given.keys() & {"num_warps", "num_stages"}):
-        hint = 'Use backend="eager", or put @triton.heuristics above @triton.autotune.'
-        reason = "An autotuned Triton kernel has heuristics or launch options of its own."
-        api.eager_only(t, api.Unsupported(reason, hint))
-
-    def emit(varying: dict[str, api.Variable], grids: Any, for_compiler: Any = None) -> None:
-        constants = {name: api.to_python(t, value) for name, value in given.items() if name not in varying}
-        operands = {
-            "kernel_idx": _torch.kernel_side_table.add_kernel(kernel),
-            "constant_args_idx": _torch.kernel_side_table.add_constant_args(constants),
-            "grid": grids,
-            "tma_descriptor_metadata": {},
-            "kwargs": varying,
-        }
-        # Which pointers a kernel stores through is known only to Triton's compiler, so any may be.
-        written = [leaf for value in varying.values() for leaf in api.flatten(t, value)[0]]
-        run = functools.partial(_run, kernel, constants, list(given)[:positional], configs)
-        api.call_opaque(
-            t,
-            _torch.triton_kernel_wrapper_mutation,
-            (),
-            operands,
-            writes=written,
-            run=run,
-            for_compiler=for_compiler,
-        )
-
-    def is_ordinary(name: str) -> bool:
-        return name in layers[-1].arg_names and "constexpr" not in str(annotations.get(name))
-
-    def with_more_constants(
-        t: api.Tracer, /, *, grid: Any, kwargs: Any, **indices: Any
-    ) -> list[api.Variable]:
-        """Compilers want everything but tensors and ordinary ints as constants."""
-        wanted = [
-            name
-            for name in kwargs
-            if api.is_tensor(given[name]) or (given[name].cls is int and is_ordinary(name))
-        ]
-        emit({name: kwargs[name] for name in wanted}, grid)
-        return []
-
-    def varies(value: api.Variable) -> bool:
-        return any(api.is_tensor(leaf) or api.is_symbolic(leaf) for leaf in api.flatten(t, value)[0])
-
-    emit({name: value for name, value in given.items() if varies(value)}, grids, with_more_constants)
-
-
-def _run(
-    kernel: Any,
-    constants: dict[str, Any],
-    positional: list[str],
-    configs: list[Any],
-    *,
-    grid: list[tuple[int, ...]],
-    kwargs: dict[str, Any],
-    **indices: Any,
-) -> None:
-    def chosen(meta: dict[str, Any]) -> tuple[int, ...]:
-        fitting = [
-            (len(config.kwargs), sizes)
-            for config, sizes in zip(configs, grid)
-            if all(meta.get(name, value) == value for name, value in config.kwargs.items())
-        ]
-        if not fitting:
-            raise api.Unsupported("The autotuner chose a config that is not among the kernel's own.")
-        return max(fitting)[1]
-
-    named = {**constants, **kwargs}
-    args = [named.pop(name) for name in positional]
-    kernel[grid[0] if len(grid) == 1 else chosen](*args, **named)

@@ -7,8 +7,19 @@ import pytest
 import torch
 import treetrace
 import triton
-from kernels import accumulate, autotuned, axpy, axpy_op, launch, pair, targets, undeclared, uses_op
-from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
+from kernels import (
+    accumulate,
+    autotuned,
+    axpy,
+    axpy_op,
+    described,
+    launch,
+    pair,
+    targets,
+    undeclared,
+    uses_op,
+)
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
 
 OP = torch.ops.treetrace_test.axpy.default
 LAUNCH = triton_kernel_wrapper_mutation
@@ -51,7 +62,7 @@ def test_an_undeclared_write_is_refused():
 
 @pytest.mark.parametrize(
     "kernel, grids",
-    [(axpy, [(2, 1, 1)]), (autotuned(axpy, 8), [(3, 1, 1), (1, 1, 1)])],
+    [(axpy, [(2, 1, 1)]), (autotuned(axpy, 8), [(1, 1, 1)])],
     ids=["plain", "tuned"],
 )
 def test_a_launch_is_one_node_with_its_grid_worked_out(kernel, grids):
@@ -59,6 +70,49 @@ def test_a_launch_is_one_node_with_its_grid_worked_out(kernel, grids):
     (node,) = graph.find_nodes(op="call_function", target=LAUNCH)
     assert list(node.kwargs["grid"]) == grids
     assert list(node.kwargs["kwargs"]) == ["x", "y", "out"]
+
+
+def handed_over(fn, *args):
+    """The launch's operands, its kernel and its constants, as a compiler gets them."""
+    (node,) = treetrace.capture(fn, args).graph_module.graph.find_nodes(op="call_function", target=LAUNCH)
+    constants = kernel_side_table.get_constant_args(node.kwargs["constant_args_idx"])
+    return node.kwargs, kernel_side_table.get_kernel(node.kwargs["kernel_idx"]), constants
+
+
+def test_a_compiler_gets_only_the_configs_that_pruning_leaves():
+    tuned = autotuned(axpy, 2)
+    operands, kernel, _ = handed_over(lambda x, y: launch(x, y, tuned), *inputs())
+    assert [config.kwargs for config in kernel.configs] == [{"BLOCK": 2}]
+    assert list(operands["grid"]) == [(3, 1, 1)] and len(tuned.configs) == 2
+
+
+def test_a_compiler_gets_launch_options_in_a_config():
+    def with_options(x, y):
+        axpy[(2,)](x, y, y, 1.0, 6, num_warps=2, num_stages=1)
+
+    _, kernel, constants = handed_over(with_options, *inputs())
+    assert [(config.num_warps, config.num_stages) for config in kernel.configs] == [(2, 1)]
+    assert kernel.fn is axpy and constants == {"a": 1.0, "n": 6}
+
+
+@pytest.mark.parametrize(
+    "options, reason",
+    [
+        ({"pre_hook": print}, "pre_hook"),
+        ({"prune_configs_by": {"early_config_prune": lambda *args, **kwargs: []}}, "gives no configs"),
+    ],
+)
+def test_what_a_compiler_would_ignore_is_refused(options, reason):
+    kernel = triton.autotune([triton.Config({"BLOCK": n}) for n in (2, 4)], ["n"], **options)(axpy)
+    with pytest.raises(treetrace.Unsupported, match=reason):
+        handed_over(lambda x, y: launch(x, y, kernel), *inputs())
+
+
+def test_a_compiler_gets_a_descriptor_as_its_tensor_and_its_block():
+    operands, _, _ = handed_over(described, torch.ones(4, 8))
+    assert operands["tma_descriptor_metadata"] == dict.fromkeys(["source", "target"], ("stable", ([4, 8],)))
+    with pytest.raises(treetrace.Unsupported, match="whole tensor"):
+        handed_over(lambda x: described(x, rows=2), torch.ones(4, 8))
 
 
 def test_a_launch_exports_as_one_node():

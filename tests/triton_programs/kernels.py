@@ -4,12 +4,25 @@ import torch
 import triton
 import triton.language as tl
 from torch.library import triton_op, wrap_triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 @triton.jit
 def axpy(x, y, out, a, n, BLOCK: tl.constexpr = 4):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + at, a * tl.load(x + at, mask=at < n) + tl.load(y + at, mask=at < n), mask=at < n)
+
+
+@triton.jit
+def double_block(source, target):
+    target.store([0, 0], 2 * source.load([0, 0]))
+
+
+def described(x, rows=None):
+    out = torch.zeros_like(x)
+    source = TensorDescriptor(x, [rows or len(x), x.shape[1]], x.stride(), [4, 8])
+    double_block[(1,)](source, TensorDescriptor.from_tensor(out, [4, 8]))
+    return out
 
 
 def prefer(block):

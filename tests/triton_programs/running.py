@@ -6,7 +6,7 @@ import pytest
 import torch
 import treetrace
 import triton
-from kernels import accumulate, autotuned, axpy, launch, uses_op
+from kernels import accumulate, autotuned, axpy, described, launch, uses_op
 from torch.testing import assert_close
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
@@ -66,6 +66,14 @@ def test_a_launch(kernel, backend):
         x, y = inputs(n)
         assert_close(traced(x, y), 2 * x + y + 1)
     assert len(traced.captures) == 1
+
+
+@pytest.mark.parametrize("rows", [None, 2])
+def test_a_launch_with_descriptors(rows):
+    traced, x = treetrace.trace(described), torch.randn(4, 8, device=DEVICE)
+    assert_close(traced(x, rows), described(x, rows))
+    with pytest.raises(AssertionError, match="16-byte"):
+        traced(torch.randn(33, device=DEVICE)[1:].view(4, 8), rows)
 
 
 def test_a_launch_under_aot_eager():

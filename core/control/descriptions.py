@@ -1,0 +1,75 @@
+"""Holding an outside plugin's op to the description that the plugin gave of its result."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from .. import blame
+from ..errors import PluginError
+from ..ir.graph import Node
+from ..ir.metadata import TensorMeta
+from ..locations import is_ours
+
+
+def hold_to_description(node: Node, caller: FrameType) -> None:
+    """The rest of the trace trusts `node.value`. The eager backend compares each real result with it."""
+    if is_ours(caller.f_code.co_filename) or node.value is None:
+        return
+    name = getattr(node.target, "__name__", node.target)
+    place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+    lead = f"The plugin {blame.running.get()} describes the result of `{name}` wrongly, at {place}:"
+    node.run = functools.partial(_checked, node.run or node.function, _expectation(node.value), lead)
+
+
+def _expectation(value: Any) -> Any:
+    """A list for several results, a tuple for a tensor, a class for a number, and None for anything."""
+    if type(value) in (tuple, list):
+        return [_expectation(part) for part in value]
+    if type(value) is TensorMeta:
+        return value.dtype, value.device, tuple(size if type(size) is int else None for size in value.shape)
+    kinds: dict[Any, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+    return value if value in (int, float, bool) else kinds.get(type(value))
+
+
+def _checked(run: Callable[..., Any], expected: Any, lead: str, /, *args: Any, **kwargs: Any) -> Any:
+    result = run(*args, **kwargs)
+    if (difference := _difference(expected, result)) is not None:
+        raise PluginError(f"{lead} {difference}.")
+    return result
+
+
+def _difference(expected: Any, real: Any) -> str | None:
+    if expected is None:
+        return None
+    if type(expected) is list:
+        if not isinstance(real, tuple | list) or len(real) < len(expected):
+            return f"it is {_shown(real)}, not {len(expected)} results"
+        return next(filter(None, map(_difference, expected, real)), None)
+    if type(expected) is not tuple:
+        return (
+            None if isinstance(real, expected) else f"it is {_shown(real)}, not of type {expected.__name__}"
+        )
+    dtype, device, shape = expected
+    if (
+        isinstance(real, torch.Tensor)
+        and (real.dtype, real.device, real.dim()) == (dtype, device, len(shape))
+        and all(want in (None, size) for want, size in zip(shape, real.shape))
+    ):
+        return None
+    return f"it is {_shown(real)}, not {_tensor(dtype, device, shape)}"
+
+
+def _tensor(dtype: torch.dtype, device: torch.device, shape: Any) -> str:
+    sizes = ", ".join("*" if size is None else str(size) for size in shape)
+    return f"{str(dtype).removeprefix('torch.')}[{sizes}] on {device}"
+
+
+def _shown(real: Any) -> str:
+    if isinstance(real, torch.Tensor):
+        return _tensor(real.dtype, real.device, real.shape)
+    return f"of type {type(real).__name__}"
