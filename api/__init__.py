@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys as _sys
 
-if _sys.implementation.name != "cpython" or not (3, 11) <= _sys.version_info[:2] <= (3, 14):
+if _sys.implementation.name != "cpython" or not (3, 11) <= _sys.version_info[:2] <= (3, 15):
     raise ImportError(
-        "treetrace reads the bytecode of CPython 3.11 to 3.14, but this is "
+        "treetrace reads the bytecode of CPython 3.11 to 3.15, but this is "
         f"{_sys.implementation.name} {_sys.version.split()[0]}."
     )
 
@@ -14,16 +14,14 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-from . import pytree as pytree
-from .pytree._registry import set_plugin_resolver as _set_plugin_resolver
-
 if _TYPE_CHECKING:
+    from . import pytree as pytree
     from ._public import *  # noqa: F403
 
 __version__ = "0.1.0"
 
 
-_SUBMODULES = "core", "plugin_api", "plugins", "variables"
+_SUBMODULES = "core", "plugin_api", "plugins", "pytree", "variables"
 
 
 def _load() -> _Any:
@@ -33,12 +31,11 @@ def _load() -> _Any:
 
 
 def _plugin_node(cls: type) -> _Any:
+    """`pytree` asks this about the types that no registry knows."""
     from ._plugins import current
 
     return current().pytree_node(cls)
 
-
-_set_plugin_resolver(_plugin_node)
 
 if not _TYPE_CHECKING:
 

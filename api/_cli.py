@@ -21,6 +21,8 @@ from typing import Any
 
 import attrs
 
+from . import __version__
+
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 _EXAMPLE_SIZE = 4
 
@@ -107,6 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "treetrace", description="Capture a PyTorch program as a graph.", **style
     )
+    parser.add_argument("--version", action="version", version=f"treetrace {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(run: Callable[[argparse.Namespace], int], name: str, text: str) -> argparse.ArgumentParser:

@@ -60,9 +60,11 @@ def _installed() -> Iterable[tuple[str, object]]:
 def current() -> PluginSet:
     global _current
     plugins = _current
-    if plugins is None:
+    if plugins is None or plugins.is_outdated:
         with _lock:
-            plugins = _current = _current or PluginSet(_built_in(), [*_installed(), *_registered.items()])
+            if _current is None or _current.is_outdated:
+                _current = PluginSet(_built_in(), [*_installed(), *_registered.items()])
+            plugins = _current
     return plugins
 
 
@@ -79,7 +81,7 @@ class _WithOwn:
 
     def __call__(self) -> PluginSet:
         shared = current()
-        if self._known[0] is not shared:
+        if self._known[0] is not shared or self._known[1].is_outdated:
             self._known = self._joined(shared)
         return self._known[1]
 

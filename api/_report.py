@@ -43,7 +43,7 @@ _MOST_GUARDS_EACH = 8
 _WIDEST_CALL = 72
 
 _GUARD_KINDS = "argument", "size", "callable", "global", "mode", "class", "library"
-_ON_VALUES = guards.EQUALS, guards.SAME_BITS, guards.HOLDS, guards.LENGTH, guards.KEYS
+_ON_VALUES = guards.EQUALS, guards.SAME_BITS, guards.ALIKE, guards.HOLDS, guards.LENGTH, guards.KEYS
 _CALL_FORMS = sources.ARGUMENTS, sources.KEYWORDS
 
 

@@ -2,5 +2,9 @@
 
 from __future__ import annotations
 
+from ._checking import check_model
+from .core import plugin_api as _core
 from .core.plugin_api import *  # noqa: F403
-from .core.plugin_api import __all__ as __all__
+
+__all__ = ["check_model"]
+__all__ += _core.__all__

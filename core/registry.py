@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Iterable
 from types import ModuleType
@@ -11,10 +10,9 @@ from typing import Any, cast
 import attrs
 import pluggy
 
-from ..variables import Variable
-from . import hookspecs
-from .errors import PluginError, TraceError
-from .tables import Field, Polyfill, TensorKind, VariableKind
+from . import blame, hookspecs, tables
+from .errors import PluginError
+from .tables import TensorKind, VariableKind
 
 _MOST_ANSWERS = 20_000
 _PLAIN_OBJECT = VariableKind()
@@ -44,6 +42,7 @@ class PluginSet:
         self.nodes: dict[int, Answer] = {}
         self.tensor_kinds: dict[int, Answer] = {}
         self.outside: list[str] = []
+        self.is_outdated = False  # A table has changed one of the remembered answers.
         self.built_in, self.outside_plugins = list(built_in), list(outside)
         self._answered_by: str | None = None
         self._plain_hooks: dict[str, list[Callable[..., Any]] | None] = {}
@@ -52,6 +51,14 @@ class PluginSet:
         for name, plugin in self.outside_plugins:
             if not self.manager.is_registered(plugin):
                 self.outside.append(self._register(name, plugin, trusted=False))
+        if self.outside:
+            tables.readers.add(self)
+
+    def model_changed(self, target: object) -> None:
+        self.is_outdated |= id(target) in self.models
+
+    def kind_changed(self, cls: type) -> None:
+        self.is_outdated |= id(cls) in self.kinds or bool(type.__subclasses__(cls))
 
     def _register(self, name: str, plugin: object, *, trusted: bool) -> str:
         while self.manager.has_plugin(name):
@@ -68,9 +75,18 @@ class PluginSet:
         for caller in callers:
             for impl in caller.get_hookimpls():
                 if impl.plugin is plugin and not (impl.wrapper or impl.hookwrapper):
-                    hook = impl.function if trusted else _blaming(name, impl.function)
+                    hook = (
+                        impl.function
+                        if trusted
+                        else blame.checked_hook(self._title(name), caller.name, impl.function)
+                    )
                     impl.function = self._signed(name, hook)  # type: ignore[misc]
         return name
+
+    def _title(self, name: str) -> str:
+        plugin = self.manager.get_plugin(name)
+        is_nameless = isinstance(plugin, tables.ModelTable) and name.rstrip("'") == "ModelTable"
+        return f"{name!r} of {cast(Any, plugin)._origin}" if is_nameless else repr(name)
 
     def _signed(self, name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
         def ask(*args: Any) -> Any:
@@ -119,8 +135,6 @@ class PluginSet:
                     model = other
                 else:
                     self._answered_by = first
-            if model is not None and self._answered_by in self.outside:
-                model = _checked_model(str(self._answered_by), model)
             answer = self._remember(self.models, target, model)
         return answer
 
@@ -141,33 +155,3 @@ class PluginSet:
         if answer is None:
             answer = self._remember(self.nodes, cls, self.manager.hook.treetrace_pytree_node(cls=cls))
         return answer.value
-
-
-def _blaming(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except (TraceError, RecursionError):
-            raise
-        except Exception as error:
-            raise PluginError(f"The plugin {name!r} raised {type(error).__name__}: {error}") from error
-
-    return run
-
-
-def _checked_model(name: str, model: Any) -> Any:
-    if isinstance(model, Polyfill | Field):
-        return model
-    if not callable(model):
-        raise PluginError(f"The plugin {name!r} gave {model!r} as a model, which is not callable.")
-    blamed = _blaming(name, model)
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        result = blamed(*args, **kwargs)
-        if result is not None and not isinstance(result, Variable):
-            hint = "Wrap a plain value with plugin_api.from_python."
-            raise PluginError(f"A model of the plugin {name!r} returned {result!r}, not a Variable.", hint)
-        return result
-
-    return run

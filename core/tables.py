@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -11,6 +13,8 @@ from ..variables import ObjectVariable, Variable
 from .hookspecs import hookimpl
 
 T = TypeVar("T")
+# The sets of plugins that are told when a table changes an answer which they may have remembered.
+readers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @attrs.frozen
@@ -38,7 +42,7 @@ Model: TypeAlias = Callable[..., Variable | None] | Polyfill | Field
 class VariableKind:
     """How the instances of a type enter and leave a trace.
 
-    `constant`: they are immutable and compared with `==`.
+    `constant`: they are immutable. A capture serves those that are equal and print alike.
     `pinned`: a capture is for one particular instance, which it keeps alive.
     `native`: those that the trace makes really exist, and leave it as copies.
     `read(tracer, value, source)`: makes the Variable for an outside instance.
@@ -68,16 +72,31 @@ class TensorKind:
 
 
 class ModelTable:
-    """Maps callables and types, by identity, to their models. A table is itself a plugin."""
+    """Maps callables and types, by identity, to their models. A table is itself a plugin.
 
-    def __init__(self) -> None:
+    Errors call it by its `name`, or by the line that made it. A changed entry holds from the next call.
+    """
+
+    name: str | None = None
+    _origin = ""
+    _was_asked = False
+
+    def __init__(self, name: str | None = None) -> None:
+        maker = sys._getframe(1)
+        self.name, self._origin = name, f"{maker.f_code.co_filename}:{maker.f_lineno}"
         self.rows: dict[int, tuple[object, Any]] = {}
         self.kinds: dict[int, tuple[type, VariableKind]] = {}
 
     def add(self, target: object, model: Any) -> None:
+        """Make `model` the model of `target`."""
+        is_new = self.rows.get(id(target), (None, None))[1] is not model
         self.rows[id(target)] = target, model
+        for reader in list(readers) if self._was_asked and is_new else ():
+            reader.model_changed(target)
 
     def model(self, *targets: object) -> Callable[[T], T]:
+        """A decorator that adds a function as the model of each target."""
+
         def register(model: T) -> T:
             for target in targets:
                 self.add(target, model)
@@ -86,6 +105,8 @@ class ModelTable:
         return register
 
     def polyfill(self, *targets: object) -> Callable[[T], T]:
+        """A decorator that adds a function as the `Polyfill` of each target."""
+
         def register(replacement: T) -> T:
             self.model(*targets)(Polyfill(replacement))
             return replacement
@@ -94,20 +115,30 @@ class ModelTable:
 
     def represent(self, kind: VariableKind, *classes: type) -> None:
         """Use `kind` for these classes and their subclasses. A constant kind is not inherited."""
-        self.kinds.update({id(cls): (cls, kind) for cls in classes})
+        for cls in classes:
+            is_new = self.kinds.get(id(cls)) != (cls, kind)
+            self.kinds[id(cls)] = cls, kind
+            for reader in list(readers) if self._was_asked and is_new else ():
+                reader.kind_changed(cls)
 
     def include(self, *tables: ModelTable) -> None:
+        """Add the entries that these tables have now."""
         for table in tables:
-            self.rows.update(table.rows)
-            self.kinds.update(table.kinds)
+            for target, model in table.rows.values():
+                self.add(target, model)
+            for cls, kind in table.kinds.values():
+                self.represent(kind, cls)
 
     @hookimpl
     def treetrace_model(self, target: object) -> Any:
-        row = self.rows.get(id(target))
+        """The entry for `target`."""
+        self._was_asked, row = True, self.rows.get(id(target))
         return row and row[1]
 
     @hookimpl
     def treetrace_variable(self, cls: type) -> VariableKind | None:
+        """The entry for `cls`, or the one that it inherits."""
+        self._was_asked = True
         for base in type.__getattribute__(cls, "__mro__"):
             row = self.kinds.get(id(base))
             if row and (base is cls or not (row[1].constant or row[1].native)):

@@ -24,7 +24,7 @@ from .errors import (
 )
 from .heap import reads
 from .ir import modes
-from .ir.guards import EQUALS, LENGTH, NAMES
+from .ir.guards import LENGTH, NAMES
 from .options import Options
 from .process import isolation
 from .protocol import calls, exceptions, generators
@@ -95,7 +95,7 @@ def _interpret(t: Tracer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     started = time.perf_counter()
     if t.options.by_cases:
         t.paths.expect_cases()
-    t.guards.add(sources.called(modes.torch_modes), EQUALS, tuple(t.recording.modes.ambient))
+    t.guards.add(sources.called(modes.torch_modes), modes.SAME_MODES, tuple(t.recording.modes.ambient))
     traced = Traced(t, [], {}, fn.interpret(t, *args)) if type(fn) is Stretch else _call(t, fn, args, kwargs)
     generators.close_abandoned(t)
     if t.recording.regions or t.recording.function_modes:

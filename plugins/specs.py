@@ -52,13 +52,10 @@ def _layout(cls: Any, context: str) -> Layout:
 
 
 # These go by the id of a class, because hashing the class could run its metaclass's code.
-_LAYOUTS = {
-    id(pytree.TreeSpec): _layout(pytree.TreeSpec, "context"),
-    id(_torch.torch_pytree.TreeSpec): _layout(_torch.torch_pytree.TreeSpec, "_context"),
-    id(type(_torch.torch_pytree.treespec_leaf())): _layout(
-        type(_torch.torch_pytree.treespec_leaf()), "_context"
-    ),
-}
+_LAYOUTS = {id(pytree.TreeSpec): _layout(pytree.TreeSpec, "context")}
+if hasattr(_torch.torch_pytree.TreeSpec, "__slots__"):  # In older releases its specs are ordinary objects.
+    for _class in _torch.torch_pytree.TreeSpec, type(_torch.torch_pytree.treespec_leaf()):
+        _LAYOUTS[id(_class)] = _layout(_class, "_context")
 _BY_VALUE = frozenset(map(id, (int, str, bytes, bool, types.NoneType, types.EllipsisType, torch.dtype)))
 _BY_BITS = frozenset(map(id, (float, complex)))
 _CONSTANTS = _BY_VALUE | _BY_BITS
@@ -393,7 +390,7 @@ def _or_inline(method: Any, answer: Callable[..., Variable]) -> Callable[..., Va
 
 
 table = ModelTable()
-for _cls in pytree.TreeSpec, _torch.torch_pytree.TreeSpec:
+for _cls in [cls for cls in (pytree.TreeSpec, _torch.torch_pytree.TreeSpec) if id(cls) in _LAYOUTS]:
     table.represent(VariableKind(variable=TreeSpecVariable, read=_read_spec), _cls)
     table.add(_cls.__eq__, _or_inline(_cls.__eq__, _equals))
     table.add(_cls.__hash__, _or_inline(_cls.__hash__, _hash))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -26,7 +27,8 @@ T = TypeVar("T")
 # Each NodeDef holds its type, so the id cannot pass to another.
 SUPPORTED_NODES: dict[int, NodeDef] = {id(node.type): node for node in BUILTIN_NODES}
 
-_plugin_resolver: Callable[[type], NodeDef | None] | None = None
+# The package loads `pytree` late, since it needs torch. So its resolver is fetched, not installed.
+_plugin_resolver: Callable[[type], NodeDef | None] | None = sys.modules["treetrace"]._plugin_node
 
 
 def set_plugin_resolver(resolver: Callable[[type], NodeDef | None] | None) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 
@@ -118,3 +119,10 @@ def test_slow_work_shows_progress(monkeypatch, capsys):
     with progress.shown("Working"):
         time.sleep(0.3)
     assert capsys.readouterr().err.startswith("Working...")
+
+
+@pytest.mark.parametrize("flag, answer", [("--help", "usage: treetrace"), ("--version", "treetrace 0.")])
+def test_help_and_version_answer_without_torch(flag, answer):
+    command = [sys.executable, "-X", "importtime", "-m", "treetrace", flag]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout.startswith(answer) and "torch" not in done.stderr

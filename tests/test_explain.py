@@ -132,3 +132,12 @@ def test_fallback_warns_once_at_the_callers_line_and_runs_effects_once():
     logged.reset()
     with pytest.warns(RuntimeWarning, match="getpid"):
         logged(x)
+
+
+def test_torchs_modes_are_guarded_in_words():
+    traced = treetrace.trace(lambda x: x + 1)
+    traced(torch.ones(2))
+    with torch.no_grad():
+        traced(torch.ones(2))
+    assert str(traced.captures[0].guards[0]).startswith("grad mode is on, inference mode is off")
+    assert str(traced.captures[1].recapture).startswith("`grad mode` changed from on to off")

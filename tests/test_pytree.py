@@ -348,7 +348,7 @@ def document(name, context=None, children=()):
         ('{"version": 1}', "not a serialized TreeSpec"),
         ("[1, null]", "not a serialized TreeSpec"),
         ("{", "Expecting"),
-        pytest.param("[" * 10_000, "too deeply", id="deep"),
+        pytest.param("[" * 10_000_000, "too deeply", id="deep"),
         ('{"version": 1, "spec": 3}', "Malformed"),
         (document("this.Zen"), "Unknown type 'this.Zen'"),
         (document("collections.defaultdict", ["this.s", []]), "unknown default_factory"),

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import sys
 
 import oracle
 import pytest
@@ -14,16 +15,18 @@ SCENARIOS = {
     for name, scenario in vars(importlib.import_module(f"scenarios.{module.name}")).items()
     if name.startswith(("case_", "refusable_"))
 }
+# From 3.14 the first test of a `while` is not an instruction of its own, so no case stands for "no rounds".
+REFUSED_HERE = ["branches:case_is_leaf_after_a_loop"] if sys.version_info >= (3, 14) else []
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_scenario(name):
-    oracle.check(SCENARIOS[name], refusable=":refusable_" in name)
+    oracle.check(SCENARIOS[name], refusable=":refusable_" in name or name in REFUSED_HERE)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_scenario_with_the_watch_and_the_compiled_executor(name, warm):
-    oracle.check(SCENARIOS[name], refusable=":refusable_" in name)
+    oracle.check(SCENARIOS[name], refusable=":refusable_" in name or name in REFUSED_HERE)
 
 
 def test_the_oracle_notices_a_difference():

@@ -388,7 +388,7 @@ def growing(x):
 @pytest.mark.parametrize(
     "fn, words",
     [
-        (different_strings, ["`mode`", "'up'", "'down'", "if x.sum() > 0"]),
+        (different_strings, ["'up'", "'down'", "if x.sum() > 0"]),
         (different_dtypes, ["int64[3]", "float32[3]"]),
         (different_ranks, ["float32[]", "float32[3]"]),
         (growing, ["a loop", "shapes"]),

@@ -16,7 +16,7 @@ from ..bytecode.flow import flow_of
 from ..cache import NOTHING, Cache, Found
 from ..capture import Capture, Recapture
 from ..control.stretches import Interruption
-from ..errors import GraphFailed, TooManyCaptures, TraceError, Unsupported
+from ..errors import GraphFailed, PluginError, TooManyCaptures, TraceError, Unsupported
 from ..ir import assertions, guards, modes
 from ..locations import Location
 from ..options import Options
@@ -136,6 +136,8 @@ class Part(Cache):
         self, capture: Capture, error: Exception, values: list[Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
         """Effects come last, so a graph that has changed nothing is as good as not run."""
+        if isinstance(error, PluginError):
+            raise error
         segment, may_break = capture._segment, self.program.may_break
         can_repeat = may_break and not (
             segment.changes_inputs or segment.rebound or _torch.has_saved_tensor_hooks()

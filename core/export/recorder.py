@@ -41,7 +41,7 @@ class _Recorder(ProxyTorchDispatchMode):
 
     def note_if_made(self, result: Any) -> None:
         """A factory, such as `arange`, gives another object than its operator does."""
-        last: Any = next(reversed(self.graph.nodes), None)
+        last: Any = next(iter(reversed(self.graph.nodes)), None)
         made: Any = last and last.meta.get("val")
         if id(result) not in self.known and torch.is_tensor(result) and torch.is_tensor(made):
             is_same = str(metadata.fields_of(made)) == str(metadata.fields_of(result))

@@ -68,11 +68,15 @@ def write_slot(t: Tracer, obj: ObjectVariable, field: Any, value: Variable | Non
 
 @attrs.frozen(eq=False)
 class Note(Private, Generic[T]):
-    """What a model remembers about an object, or about the whole trace. It is journalled like a slot."""
+    """What a model remembers for one trace: about the whole of it, or `about` one object.
+
+    Each side of a branch on data has its own value. Every trace, and the rest after a break, starts anew.
+    """
 
     default: T
 
     def get(self, t: Tracer, about: ObjectVariable | None = None) -> T:
+        """The value at this point of the program."""
         found = ((about or t.heap.notes).slots or {}).get(self, ABSENT)
         if found is ABSENT:
             return self.default

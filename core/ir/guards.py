@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import struct
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import attrs
+import torch
 
 from ...variables import Source
 from ...variables.sources import show
@@ -15,11 +18,13 @@ from ...variables.sources import show
 class Test:
     """Python that is true when the guard fails, and how the guard reads.
 
-    `{0}` is the value, `{1}` the expected.
+    `{0}` is the value, `{1}` the expected. For a value that sums up several things, `facets(source, value)`
+    names each and says how it is.
     """
 
     fails: str
     text: str
+    facets: Callable[[Source, Any], dict[str, str]] | None = None
 
 
 TYPE = Test("type({0}) is not {1}", "type({0}) is {1}")
@@ -27,6 +32,7 @@ IS = Test("{0} is not {1}", "{0} is {1}")
 IS_NOT = Test("{0} is {1}", "{0} is not {1}")
 EQUALS = Test("{0} != {1}", "{0} == {1}")
 SAME_BITS = Test("bits({0}) != bits({1})", "{0} == {1}")
+ALIKE = Test("{0} is not {1} and bits({0}) != bits({1})", "{0} == {1}")
 LENGTH = Test("len({0}) != {1}", "len({0}) == {1}")
 KEYS = Test("[*{0}] != {1} or [*map(type, {0})].count(str) != len({1})", "list({0}) == {1}")
 NAMES = Test("[*{0}] != {1}", "list({0}) == {1}")  # Of keyword arguments.
@@ -40,6 +46,7 @@ HOLDS = Test("not ({0})", "{0}")
 NONE_OF = Test("id({0}) in map(id, {1})", "{0} is none of {1}")
 
 Row: TypeAlias = tuple[Source, Test, Any]
+_ADDRESS = re.compile(" at 0x[0-9a-f]+")
 
 
 @attrs.frozen(eq=False)
@@ -66,11 +73,12 @@ class Guard:
     """One condition under which a capture is right. It prints in the program's own names."""
 
     _row: Row | TensorRow
+    _facet: str | None = None  # The one that has changed.
 
     @property
     def subject(self) -> str:
         """The name of the value that is tested."""
-        return str(self._source)
+        return self._facet or str(self._source)
 
     @property
     def _source(self) -> Source:
@@ -80,22 +88,29 @@ class Guard:
         if isinstance(self._row, TensorRow):
             return str(self._row)
         source, test, expected = self._row
-        return test.text.format(source, show(expected))
+        if test.facets is None:
+            return test.text.format(source, show(expected))
+        facets = test.facets(source, expected).items()
+        return ", ".join(f"{name} is {state}" for name, state in facets if self._facet in (None, name))
 
     __repr__ = __str__
 
 
 def bits(value: Any) -> Any:
-    """Tells 0.0 from -0.0, and finds NaN equal to NaN."""
+    """Tells 0.0 from -0.0 and Decimal("1.0") from Decimal("1.00"), and finds NaN equal to NaN."""
     if type(value) is range:
         return value.start, value.stop, value.step
     if hasattr(value, "tobytes"):
         return value.tobytes()
-    return struct.pack("dd", value.real, value.imag)
+    if isinstance(value, float | complex):
+        return struct.pack("dd", value.real, value.imag)
+    return value, _ADDRESS.sub("", f"{value!r} {value}")
 
 
 def equality_for(value: Any) -> Test:
     kind = type(value)
     if kind is int or kind is str or (kind is float and value and value == value):
         return EQUALS
-    return SAME_BITS if kind in (float, complex, range) or hasattr(kind, "tobytes") else EQUALS
+    if kind in (float, complex, range) or hasattr(kind, "tobytes"):
+        return SAME_BITS
+    return EQUALS if kind in (bool, bytes, torch.device) else ALIKE

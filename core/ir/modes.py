@@ -11,6 +11,7 @@ import attrs
 import torch
 
 from .. import _torch
+from .guards import EQUALS
 
 _AUTOCAST_DEVICES = "cpu", "cuda", "mps", "xpu"
 
@@ -95,6 +96,32 @@ def torch_modes() -> tuple[Any, ...]:
             _torch.uses_cudnn_attention(),
         ),
     )
+
+
+_KERNELS = "cuDNN", "MKLDNN", "flash attention", "efficient attention", "math attention", "cuDNN attention"
+
+
+def _in_words(source: object, fields: tuple[Any, ...]) -> dict[str, str]:
+    now, switch = Ambient(*fields), ("off", "on")
+    casts = [f"{dtype} on {device}" for device, is_on, dtype in now.autocast or () if is_on]
+    modes = [getattr(mode, "__name__", None) or f"device {mode}" for mode in now.function_modes or ()]
+    return {
+        "grad mode": switch[now.grad],
+        "inference mode": switch[now.inference],
+        "the default dtype": str(now.default_dtype),
+        "autocast": " and ".join(casts) or "off",
+        "the torch function mode": " and ".join(modes) or "none",
+        "a dispatch mode or transform": switch[bool(now.intercepted)],
+        "forward-mode AD": switch[now.forward_ad],
+        "the current CUDA device": str(now.cuda_device),
+        "the set of disabled kernels": " and ".join(
+            name for name, is_on in zip(_KERNELS, now.kernels) if not is_on
+        )
+        or "empty",
+    }
+
+
+SAME_MODES = attrs.evolve(EQUALS, facets=_in_words)
 
 
 def is_intercepted() -> bool:

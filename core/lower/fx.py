@@ -139,7 +139,7 @@ class Lowering:
                 node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "call")
             )
             label = self.source_label(node.target)
-            last = next(reversed(result.nodes), None)
+            last = next(iter(reversed(result.nodes)), None)
             values[node] = self.lower(root, result, node, values, (*enclosing, (name, label)))
             made = list(itertools.takewhile(functools.partial(operator.is_not, last), reversed(result.nodes)))
             for part in made:

@@ -162,6 +162,10 @@ class Checker:
             return Guard(row), *(str(side).partition(" is ")[2] or str(side) for side in (row, shown))  # type: ignore[return-value]
         source, test, expected = self.rows[failed]
         try:
+            if test.facets is not None:
+                before, after = test.facets(source, expected), test.facets(source, values[source])
+                name = next(name for name in before if before[name] != after[name])
+                return Guard(self.rows[failed], name), before[name], after[name]
             old, new = _sides(test, expected, source, values)
         except Exception:
             old, new = "present", "missing"

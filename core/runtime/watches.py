@@ -34,7 +34,7 @@ _MISSES_FIRST_UPDATE = sys.version_info >= (3, 12)
 _VERSIONS_ARE_KEPT = sys.version_info[:3] != (3, 13, 0)  # There, setting an attribute wakes no watcher.
 _ALWAYS_THE_SAME = sources.ROOT, sources.PINNED, sources.GLOBALS, sources.CLASS_DICT
 _FRESH_EACH_TIME = sources.CALL, sources.FORMULA, sources.ARGUMENTS, sources.KEYWORDS
-_OF_THE_OBJECT = guards.IS, guards.IS_NOT, guards.NONE_OF, guards.EQUALS, guards.SAME_BITS
+_OF_THE_OBJECT = guards.IS, guards.IS_NOT, guards.NONE_OF, guards.EQUALS, guards.SAME_BITS, guards.ALIKE
 _OF_THE_CONTENTS = (
     guards.HAS,
     guards.LACKS,

@@ -51,7 +51,7 @@ def make_fake(mode: Any, meta: TensorMeta, faithful: bool = False) -> torch.Tens
             data.untyped_storage().resize_(_ROOMY_STORAGE)
         set_flags(data, meta)
         computed = faithful and not meta.is_leaf
-        fake = _torch.FakeTensor(mode, data, meta.device, requires_grad=meta.requires_grad and not computed)
+        fake = _torch.FakeTensor(mode, data.requires_grad_(meta.requires_grad and not computed), meta.device)
         return with_history(fake) if computed else fake
 
 

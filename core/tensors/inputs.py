@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from typing import TYPE_CHECKING, Any, cast
 
+import attrs
 import torch
 
 from ...variables import Source, TensorVariable
@@ -109,11 +110,20 @@ def sharing(*tensors: torch.Tensor) -> list[Any]:
     return [[(place, tensors[place].storage_offset()) for place in places] for places in shared]
 
 
+def _sharing_in_words(source: Source, groups: list[Any]) -> dict[str, str]:
+    names = source.key[1:]
+    shared = [" with ".join(f"{names[place]} from {offset}" for place, offset in group) for group in groups]
+    return {"the memory shared by inputs": " and ".join(shared) or "none"}
+
+
+_SAME_SHARING = attrs.evolve(EQUALS, facets=_sharing_in_words)
+
+
 def guard_sharing(t: Tracer) -> None:
     """Guard which inputs share memory."""
     rows = t.guards.tensors
     t.guards.add(
-        called(sharing, *[row.source for row, _ in rows]), EQUALS, sharing(*[real for _, real in rows])
+        called(sharing, *[row.source for row, _ in rows]), _SAME_SHARING, sharing(*[real for _, real in rows])
     )
 
 

@@ -150,6 +150,10 @@ def _variable(data: Any = None, requires_grad: bool = False, volatile: bool = Fa
     return made.requires_grad_() if requires_grad else made
 
 
+if _torch.has("is_fake_tensor"):
+    table.add(_torch.is_fake_tensor, lambda t, tensor: folding.from_python(t, False))
+
+
 @table.model(_torch.make_subclass)
 def _make_subclass(
     t: Tracer, cls: ClassVariable, data: Variable, require_grad: Variable = FALSE, /

@@ -88,7 +88,8 @@ def _call(t: Tracer, self: Variable, /, *args: Variable, **kwargs: Variable) -> 
 # Only for code that reads just what these do. With any other, torch's own is always inlined.
 if _GET.__code__.co_names[0] == "__dict__" and set(_TABLES) <= set(_GET.__code__.co_consts):
     table.add(_GET, _get_attribute)
-_FIRST_READS = {"torch", "_C", "_get_tracing_state", "_slow_forward", "forward", *_HOOKS, *_GLOBAL_HOOKS}
+_JIT_TEST = "_is_tracing" if "_is_tracing" in _INNER.__code__.co_names[:4] else "_get_tracing_state"
+_FIRST_READS = {"torch", "_C", _JIT_TEST, "_slow_forward", "forward", *_HOOKS, *_GLOBAL_HOOKS}
 if set(_INNER.__code__.co_names[: len(_FIRST_READS)]) == _FIRST_READS and _OUTER.__code__.co_names == (
     "_compiled_call_impl",
     "_call_impl",

@@ -1,0 +1,168 @@
+"""What the author of a plugin is told about a mistake, and the helpers for writing and testing one."""
+
+import decimal
+import inspect
+import types
+import zlib
+
+import pytest
+import torch
+import treetrace
+from treetrace import plugin_api as api
+
+X = torch.tensor([1.0, 2.0])
+
+
+def native(*args):
+    """Stands for a callable that needs a model."""
+
+
+def traced_with(model, fn=lambda x: native(x), **options):
+    table = api.ModelTable("mine")
+    table.add(native, model)
+    return treetrace.trace(fn, plugins=[table], **options)
+
+
+@pytest.mark.parametrize("wrap", [treetrace.trace, treetrace.compile])
+def test_a_backend_that_gives_a_bare_tensor(wrap):
+    def bare(module, inputs):
+        return lambda *args: module(*args)[0]
+
+    with pytest.raises(treetrace.PluginError, match="'bare' gives a Tensor, not a tuple of 1"):
+        wrap(lambda x: x + 1, backend=bare)(X)
+
+
+@pytest.mark.parametrize(
+    "op, real", [(torch.sum, r"float32\[\]"), (torch.Tensor.long, r"int64\[2\]"), (len, "of type int")]
+)
+def test_a_result_that_is_not_as_described(op, real):
+    traced = traced_with(lambda t, x: api.call_opaque(t, op, [x], returns=api.tensor_like(t, x)))
+    with pytest.raises(treetrace.PluginError, match=rf"'mine'.*mistakes.py:\d+: it is {real}.*float32\[2\]"):
+        traced(X)
+
+
+def test_a_result_of_another_dtype():
+    def model(t, x):
+        return api.call_opaque(t, torch.Tensor.long, [x], returns=api.tensor_like(t, x, dtype=torch.int64))
+
+    assert traced_with(model, lambda x: (native(x) + 1).dtype)(X.clone().requires_grad_()) == torch.int64
+
+
+def test_equal_constants_that_print_differently():
+    table = api.ModelTable()
+    table.represent(api.VariableKind(constant=True), decimal.Decimal)
+    table.add(native, api.pure(str))
+    traced = treetrace.trace(lambda number: native(number), plugins=[table])
+    texts = ["1.0", "1.00", "1.0"]
+    assert [traced(decimal.Decimal(text)) for text in texts] == texts
+    assert len(traced.captures) == 2
+
+
+def test_plain_values_among_variables_are_blamed_on_the_models_line():
+    def model(t, x):
+        return api.make_tuple([1, 2])
+
+    line = model.__code__.co_firstlineno + 1
+    with pytest.raises(treetrace.PluginError, match=rf"(?s)'mine'.*from_python.*py:{line}, in model"):
+        traced_with(model)(X)
+
+
+def test_a_table_without_a_name_is_known_by_its_line():
+    table, line = api.ModelTable(), inspect.currentframe().f_lineno
+    table.add(native, lambda t: 1 / 0)
+    with pytest.raises(treetrace.PluginError, match=rf"'ModelTable' of .*mistakes.py:{line} raised"):
+        treetrace.trace(lambda: native(), plugins=[table])()
+
+
+def test_a_control_flow_that_gives_nothing():
+    class Forgetful:
+        @treetrace.hookimpl
+        def treetrace_control_flow(self, construct):
+            return lambda t, *parts: None
+
+    with pytest.raises(treetrace.PluginError, match="'Forgetful' returned None, not 1 Variables"):
+        treetrace.trace(lambda x: x + 1 if x.sum() > 0 else x - 1, plugins=[Forgetful()])(X)
+
+
+@pytest.mark.parametrize("is_registered", [False, True])
+def test_a_changed_entry_holds_from_the_next_call(is_registered):
+    table = api.ModelTable()
+    traced = treetrace.trace(lambda: native(), plugins=[] if is_registered else [table])
+    if is_registered:
+        treetrace.register_plugin(table)
+    try:
+        assert traced() is None
+        for value in 1, 2:
+            table.add(native, lambda t, value=value: api.from_python(t, value))
+            assert traced() == value
+        captures = traced.captures
+        table.add(zlib.adler32, api.pure(zlib.adler32))
+        assert traced() == 2 and traced.captures == captures
+    finally:
+        if is_registered:
+            treetrace.unregister_plugin(table)
+
+
+def test_a_model_makes_containers_and_sets_attributes():
+    def model(t, box, x):
+        api.set_attribute(t, box, "seen", api.make_dict(t, {"all": api.make_list([x, x])}))
+
+    traced = traced_with(model, lambda box, x: native(box, x + 1))
+    for value in 1, 2:
+        traced(box := types.SimpleNamespace(), torch.tensor(value))
+        assert box.seen == {"all": [value + 1] * 2}
+
+
+def test_a_note_lasts_for_one_trace_and_one_side_of_a_branch():
+    calls = api.Note(0)
+
+    def model(t):
+        calls.set(t, calls.get(t) + 1)
+        return api.from_python(t, calls.get(t))
+
+    traced = traced_with(model, lambda x: x + native() * 10 + (x * native() if x > 0 else x * native() * 2))
+    assert [traced(torch.tensor(value)) for value in (1, -1, 1.0)] == [13, 5, 13]
+
+
+def test_a_guard_of_ones_own():
+    def model(t, box):
+        return api.from_python(t, api.guard(t, lambda box, least: box.size >= least, box, 10))
+
+    traced = traced_with(model)
+    assert [traced(types.SimpleNamespace(size=size)) for size in (1, 2, 10, 11)] == [False, False, True, True]
+    assert len(traced.captures) == 2
+
+
+def scale(x, factor, log):
+    log.append(factor)
+    return x * (1 / factor)
+
+
+@pytest.mark.parametrize(
+    "polyfill, fault",
+    [
+        (lambda x, factor, log: log.append(factor) or x * (1 / factor), None),
+        (lambda x, factor, log: log.append(factor) or x * (2 / factor), "its result on example 1"),
+        (lambda x, factor, log: x * (1 / factor), "its arguments"),
+        (lambda x, factor, log: log.append(factor) or x / factor, "its exception on example 2"),
+        (lambda x, factor, log: log.append(factor) or x - x.detach() + x.detach() / factor, "its gradients"),
+    ],
+)
+def test_a_model_is_compared_with_the_real_callable(polyfill, fault):
+    table = api.ModelTable()
+    table.add(scale, api.Polyfill(polyfill))
+    examples = [(X.clone().requires_grad_(), factor, []) for factor in (2, 0)]
+    if fault is None:
+        api.check_model(scale, *examples, plugins=[table])
+    else:
+        with pytest.raises(AssertionError, match=fault):
+            api.check_model(scale, *examples, plugins=[table])
+    assert examples[0][2] == []
+
+
+@pytest.mark.parametrize("module", [treetrace, api, treetrace.pytree], ids=lambda module: module.__name__)
+def test_every_public_name_has_a_docstring(module):
+    found = {name: getattr(module, name) for name in module.__all__}
+    ours = {name: it for name, it in found.items() if inspect.isclass(it) or inspect.isfunction(it)}
+    ours = {name: it for name, it in ours.items() if it.__module__.startswith("treetrace")}
+    assert [name for name, it in ours.items() if not it.__doc__] == []
