@@ -83,7 +83,9 @@ class ModelTable:
 
     def __init__(self, name: str | None = None) -> None:
         maker = sys._getframe(1)
-        self.name, self._origin = name, f"{maker.f_code.co_filename}:{maker.f_lineno}"
+        self._origin = f"{maker.f_code.co_filename}:{maker.f_lineno}"
+        if name is not None:
+            self.name = name
         self.rows: dict[int, tuple[object, Any]] = {}
         self.kinds: dict[int, tuple[type, VariableKind]] = {}
 

@@ -48,10 +48,25 @@ def test_a_read_is_followed_by_a_write_through_another_input():
     check(scenario)
 
 
-def test_an_update_whose_backward_needs_the_old_data():
+def test_a_strided_copy_is_followed_by_a_write():
+    def fn(x, weight):
+        result = torch.as_strided_copy(x[::2], (2,), (1,)) * weight
+        x.add_(1)
+        return result
+
+    oracle.check(lambda wrap: wrap(fn)(torch.arange(4.0), learning()), backend="aot_eager", refusable=True)
+
+
+def squared(x):
+    x **= 2
+
+
+@pytest.mark.parametrize("update", [lambda x: x.sin_() * 2, squared])
+def test_an_update_whose_backward_needs_the_old_data(update):
     def scenario(wrap):
         weight = learning()
-        wrap(lambda x: x.sin_() * 2)(hidden := weight * 2).sum().backward()
+        wrap(update)(hidden := weight * 2)
+        hidden.sum().backward()
         return weight.grad, hidden.detach()
 
     check(scenario)
@@ -91,5 +106,15 @@ def test_the_hooks_of_a_leaf_behind_an_unused_result(is_used_elsewhere):
         (loss + unused.sum() if is_used_elsewhere else loss).backward()
         unused.sum().backward()
         return log, len(unused._backward_hooks)
+
+    check(scenario)
+
+
+def test_a_hook_on_several_gradients_does_not_wait_for_an_unused_one():
+    def scenario(wrap):
+        used, unused, log = learning(), learning(), []
+        torch.autograd.graph.register_multi_grad_hook([used, unused], lambda both: log.append(list(both)))
+        wrap(both_sums)(used, unused)[0].backward()
+        return log
 
     check(scenario)

@@ -133,6 +133,27 @@ def test_a_guard_of_ones_own():
     assert len(traced.captures) == 2
 
 
+def test_a_guard_takes_constants_and_refuses_what_the_call_has_made():
+    flags = {}
+    traced = traced_with(lambda t, key: api.from_python(t, api.guard(t, flags.get, key)), lambda: native("a"))
+    assert [traced() for flags["a"] in (False, True, False)] == [False, True, False]
+    with pytest.raises(treetrace.Unsupported, match="list that the call has made"):
+        traced_with(lambda t, items: api.from_python(t, api.guard(t, len, items)), lambda: native([1]))()
+
+
+def test_a_constant_kind_of_float_has_its_own_equality():
+    class Length(float):
+        def __eq__(self, other):
+            return float(self) == float(other) and self.unit == other.unit
+
+    table, metres, miles = api.ModelTable(), Length(2), Length(2)
+    metres.unit, miles.unit = "m", "mi"
+    table.represent(api.VariableKind(constant=True), Length)
+    table.add(native, api.pure(lambda length: length.unit))
+    traced = treetrace.trace(lambda length: native(length), plugins=[table])
+    assert [traced(metres), traced(miles)] == ["m", "mi"]
+
+
 def scale(x, factor, log):
     log.append(factor)
     return x * (1 / factor)

@@ -275,3 +275,9 @@ def skip_next_backward(node: Any) -> None:
         return (None,) * count
 
     own["apply"] = own["apply_boxed"] = nothing
+
+
+def counts_gradients(hook: Any) -> bool:
+    """A part of a multi-grad hook, which waits for every node that the engine will run."""
+    home = getattr(hook, "__globals__", {}).get("__name__")
+    return bool(home == "torch.autograd.graph" and hook.__code__.co_name == "inner_hook")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -14,6 +15,8 @@ from ..errors import PluginError
 from ..ir.graph import Node
 from ..ir.metadata import TensorMeta
 from ..locations import is_ours
+
+_NUMBERS: dict[type, Any] = {int: numbers.Integral, float: numbers.Real, bool: numbers.Integral}
 
 
 def hold_to_description(node: Node, caller: FrameType) -> None:
@@ -51,9 +54,8 @@ def _difference(expected: Any, real: Any) -> str | None:
             return f"it is {_shown(real)}, not {len(expected)} results"
         return next(filter(None, map(_difference, expected, real)), None)
     if type(expected) is not tuple:
-        return (
-            None if isinstance(real, expected) else f"it is {_shown(real)}, not of type {expected.__name__}"
-        )
+        fits = isinstance(real, _NUMBERS[expected]) or (expected is bool and type(real).__name__ == "bool")
+        return None if fits else f"it is {_shown(real)}, not of type {expected.__name__}"
     dtype, device, shape = expected
     if (
         isinstance(real, torch.Tensor)

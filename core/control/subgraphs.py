@@ -328,7 +328,9 @@ def tensor_like(
         changes["dtype"] = dtype
         requires_grad = requires_grad if dtype.is_floating_point or dtype.is_complex else False
     if device is not None:
-        changes["device"] = torch.device(device)
+        kind, index = torch.device(device).type, torch.device(device).index
+        index = _torch.current_cuda_device() if (kind, index) == ("cuda", None) else index
+        changes["device"] = torch.device(kind) if kind == "cpu" else torch.device(kind, index)
     if requires_grad is not None:
         changes |= {"requires_grad": requires_grad, "is_leaf": not requires_grad}
     described = TensorVariable(torch.Tensor, meta=shapes.changed(t, meta, **changes), storage=Storage())

@@ -103,6 +103,7 @@ def query(t: Tracer, function: Callable[..., Any], *args: Any) -> Variable:
 
     It must only read. Arguments are outside Variables or constants.
     """
+    args = tuple(map(_as_operand, args))
     key = function, *[(type(arg), arg) for arg in args]
     if key not in t.heap.queries:
         source = called(function, *[arg.source if isinstance(arg, Variable) else arg for arg in args])
@@ -112,6 +113,14 @@ def query(t: Tracer, function: Callable[..., Any], *args: Any) -> Variable:
             raise Unsupported(f"`{source}` raises {type(error).__name__}: {error}") from None
         t.heap.queries[key] = read(t, value, source)
     return t.heap.queries[key]
+
+
+def _as_operand(arg: Any) -> Any:
+    if not isinstance(arg, Variable) or arg.source is not None:
+        return arg
+    if isinstance(arg, ConstantVariable):
+        return arg.value
+    raise Unsupported(f"A guard cannot look at a {arg.cls.__name__} that the call has made.")
 
 
 def current_value(variable: Any) -> Any:

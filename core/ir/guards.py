@@ -102,7 +102,7 @@ def bits(value: Any) -> Any:
         return value.start, value.stop, value.step
     if hasattr(value, "tobytes"):
         return value.tobytes()
-    if isinstance(value, float | complex):
+    if type(value) in (float, complex):
         return struct.pack("dd", value.real, value.imag)
     return value, _ADDRESS.sub("", f"{value!r} {value}")
 

@@ -15,9 +15,13 @@ import attrs
 import torch
 
 from .. import _torch
+from ..errors import Unsupported
 from ..ir.graph import Graph, Node, call_like
 from ..ir.metadata import TensorMeta
+from .compilers import sees_offsets
 from .legalise import rewire
+
+_AUGMENTED = {"imul": "mul_", "itruediv": "div_", "idiv": "div_", "ipow": "pow_", "imod": "remainder_"}
 
 
 @functools.cache
@@ -35,7 +39,8 @@ def _memory(node: Node) -> object:
 
 def read_snapshots(graph: Graph, values: dict[Node, Any]) -> None:
     """`values` has the real inputs, some of which may share memory."""
-    if not any(getattr(getattr(output, "value", None), "requires_grad", False) for output in graph.outputs):
+    ends = [*graph.outputs, *[node for node in graph.nodes if node.writes and node.modes.grad]]
+    if not any(getattr(getattr(end, "value", None), "requires_grad", False) for end in ends):
         return
     tensors = [node for node in graph.inputs if type(node.value) is TensorMeta]
     outside = {_memory(node): _torch.storage_id(values[node]) for node in tensors}
@@ -58,6 +63,9 @@ def read_snapshots(graph: Graph, values: dict[Node, Any]) -> None:
             and memory not in own
             and (node, memory) not in views
         }
+        if copies and sees_offsets(Graph(nodes=[node])):
+            reason = "An `as_strided` operation reads an input that is written later."
+            raise Unsupported(reason, 'Use backend="eager".')
         rewire(node, copies)
         graph.nodes += copies.values()
         if _is_differentiable_update(node) and _memory(node.writes[0]) in outside:
@@ -83,6 +91,7 @@ def _is_differentiable_update(node: Node) -> bool:
     if not (node.writes and node.modes.grad and type(node.value) is TensorMeta and node.value.requires_grad):
         return False
     name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+    name = _AUGMENTED.get(name.strip("_"), name)
     packet = getattr(torch.ops.aten, name, None) if list(node.writes) == list(node.args[:1]) else None
     tags = [
         tag for overload in (packet.overloads() if packet else ()) for tag in getattr(packet, overload).tags

@@ -32,7 +32,10 @@ def hide_none(starts: Iterable[Any], is_unreached: bool) -> None:
         if is_compiled(node) or (
             is_unreached and isinstance(node, torch.autograd.function.BackwardCFunction)
         ):
-            node.register_prehook(functools.partial(skip_if_given_nothing, is_unreached=is_unreached))
+            handle = node.register_prehook(
+                functools.partial(skip_if_given_nothing, is_unreached=is_unreached)
+            )
+            _torch.execution_engine.queue_callback(handle.remove)
         elif is_unreached and hasattr(node, "variable"):
             _mute_for_none(node.variable)
         else:
@@ -72,7 +75,7 @@ def _mute_for_none(leaf: torch.Tensor) -> None:
         (table, key, hook, functools.partial(guarded, hook))
         for table, guarded in ((before, on_gradient), (after, on_accumulated))
         for key, hook in table.items()
-        if table is after or key != handle.id
+        if (table is after or key != handle.id) and not _torch.counts_gradients(hook)
     ]
     for table, key, _, quiet in muted:
         table[key] = quiet
