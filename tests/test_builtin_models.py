@@ -187,8 +187,10 @@ GOOD = """
     Struct.unpack Struct.unpack_from: struct.Struct("b"); b"a"
     struct.unpack: "b"; b"a"
     struct.calcsize: "b"
-    lock.release lock.__exit__: held(threading.Lock())
-    RLock.release RLock.__exit__: held(threading.RLock())
+    lock.release: held(threading.Lock())
+    lock.__exit__: held(threading.Lock()); None; None; None
+    RLock.release: held(threading.RLock())
+    RLock.__exit__: held(threading.RLock()); None; None; None
 """
 GOOD = {
     name: [text.strip() for text in arguments.split(";")]

@@ -8,7 +8,7 @@ from types import FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any, Self
 
 MISSING: Any = object()
-SINCE_3_12, SINCE_3_13, SINCE_3_14 = (sys.version_info >= (3, minor) for minor in (12, 13, 14))
+SINCE_3_12, SINCE_3_13, SINCE_3_14, SINCE_3_15 = (sys.version_info >= (3, minor) for minor in range(12, 16))
 
 _PLAIN_METHODS = (FunctionType, MethodDescriptorType, WrapperDescriptorType)
 

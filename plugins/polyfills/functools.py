@@ -16,7 +16,7 @@ from typing import Any
 
 from ...core.errors import refuse
 from ...core.tables import ModelTable
-from ._common import MISSING, SINCE_3_14, type_name
+from ._common import MISSING, SINCE_3_14, SINCE_3_15, type_name
 
 table = ModelTable()
 
@@ -88,7 +88,7 @@ def _add_bisection(side: str) -> None:
     def locate(a: Any, x: Any, lo: Any = 0, hi: Any = None, *, key: Any = None) -> int:
         low, high = index(lo), -1 if hi is None else index(hi)
         if low < 0:
-            raise ValueError("lo must be non-negative")
+            raise ValueError("lo cannot be negative" if SINCE_3_15 else "lo must be non-negative")
         if high == -1:
             high = len(a)
         while low < high:
@@ -104,6 +104,8 @@ def _add_bisection(side: str) -> None:
 
     @table.polyfill(getattr(bisect, f"insort_{side}"))
     def insert(a: Any, x: Any, lo: Any = 0, hi: Any = None, *, key: Any = None) -> None:
+        if SINCE_3_15 and (lo := index(lo)) < 0:
+            raise ValueError("lo cannot be negative")
         position = locate(a, x if key is None else key(x), lo, hi, key=key)
         a.insert(position, x)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...core.errors import refuse
 from ...core.tables import ModelTable
-from ._common import MISSING, SINCE_3_12, SINCE_3_13, Iterator, has_special
+from ._common import MISSING, SINCE_3_12, SINCE_3_13, SINCE_3_15, Iterator, has_special
 
 table = ModelTable()
 
@@ -403,7 +403,7 @@ class Tee(Iterator):
 def tee(iterable: Any, n: Any = 2, /) -> tuple[Any, ...]:
     n = index(n)
     if n < 0:
-        raise ValueError("n must be >= 0")
+        raise ValueError("n cannot be negative" if SINCE_3_15 else "n must be >= 0")
     if not n:
         return ()
     first = iter(iterable)
@@ -450,6 +450,13 @@ def _non_negative(r: int) -> int:
     return r
 
 
+def _size_of_selection(r: Any) -> int:
+    size = index(r)
+    if SINCE_3_15 and size < 0:
+        raise ValueError("r cannot be negative")
+    return size
+
+
 @table.polyfill(itertools.product)
 class Product(_Selections):
     def __init__(self, *iterables: Any, repeat: Any = 1) -> None:
@@ -463,7 +470,7 @@ class Product(_Selections):
 @table.polyfill(itertools.combinations)
 class Combinations(_Selections):
     def __init__(self, iterable: Any, r: Any) -> None:
-        r, pool = index(r), tuple(iterable)
+        r, pool = _size_of_selection(r), tuple(iterable)
         super().__init__([pool] * _non_negative(r), r <= len(pool))
 
     def first_open(self, chosen: list[int], start: int) -> int | None:
@@ -475,7 +482,7 @@ class Combinations(_Selections):
 @table.polyfill(itertools.combinations_with_replacement)
 class CombinationsWithReplacement(_Selections):
     def __init__(self, iterable: Any, r: Any) -> None:
-        r, pool = index(r), tuple(iterable)
+        r, pool = _size_of_selection(r), tuple(iterable)
         super().__init__([pool] * _non_negative(r), bool(pool) or not r)
 
     def first_open(self, chosen: list[int], start: int) -> int | None:

@@ -8,7 +8,16 @@ from types import SimpleNamespace
 from typing import Any
 
 from ...core.tables import ModelTable
-from ._common import MISSING, SINCE_3_12, SINCE_3_13, complaint, guarded_repr, read_field, type_name
+from ._common import (
+    MISSING,
+    SINCE_3_12,
+    SINCE_3_13,
+    SINCE_3_15,
+    complaint,
+    guarded_repr,
+    read_field,
+    type_name,
+)
 
 table = ModelTable()
 
@@ -368,7 +377,7 @@ def _add_namespace_ordering(name: str) -> None:
     @table.polyfill(vars(SimpleNamespace)[name])
     def ordering(self: Any, other: Any, /) -> Any:
         # C hands the comparison to the two dicts, so it is their error that is raised.
-        if not issubclass(type(other), SimpleNamespace):
+        if SINCE_3_15 or not issubclass(type(other), SimpleNamespace):
             return NotImplemented
         return compare(self.__dict__, other.__dict__)
 

@@ -9,6 +9,7 @@ from typing import Any
 from ...core.tables import ModelTable
 from ._common import (
     MISSING,
+    SINCE_3_15,
     call_special,
     find_special,
     guarded_repr,
@@ -142,6 +143,11 @@ def length_hint(obj: Any, default: Any = 0, /) -> int:
         return fallback
     if hint is NotImplemented:
         return fallback
+    if SINCE_3_15 and (not isinstance(hint, int) or hint < 0):
+        name = f"{type(obj).__module__}.{type(obj).__qualname__}".removeprefix("__main__.")
+        if isinstance(hint, int):
+            raise ValueError(f"{name}.__length_hint__() must return a non-negative int")
+        raise TypeError(f"{name}.__length_hint__() must return an int, not {type_name(hint)}")
     if not isinstance(hint, int):
         raise TypeError(f"__length_hint__ must be an integer, not {type_name(hint)}")
     if hint < 0:

@@ -14,6 +14,7 @@ from ._common import (
     SINCE_3_12,
     SINCE_3_13,
     SINCE_3_14,
+    SINCE_3_15,
     guarded_repr,
     has_special,
     is_same,
@@ -193,11 +194,13 @@ class _Sorter:
         shift = 0
         while length >> shift >= 64:
             shift += 1
-        shortest_run = -(-length >> shift)
+        shortest_run, carried = -(-length >> shift), 0
         edges = [0]  # Of the runs that are sorted but not merged.
         depths: list[int] = []  # Of each inner edge, in a balanced tree of merges.
         while edges[-1] < length:
             start = edges[-1]
+            if SINCE_3_15:  # It is rounded up or down in turn, so that the runs add up to the length.
+                shortest_run, carried = divmod(carried + length, 1 << shift)
             stop = self.make_run(start, min(start + shortest_run, length))
             if start:
                 left, right, depth = edges[-2] + start, start + stop, 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from ...variables import (
     Variable,
     ViewVariable,
 )
-from ...variables.values import FALSE, NONE, TRUE
+from ...variables.values import FALSE, NONE, NOT_IMPLEMENTED, TRUE
 from ..polyfills.mappings import dict_fromkeys
 
 table = ModelTable()
@@ -300,10 +301,16 @@ table.add(
 table.add(
     _PROXY["__ror__"], lambda t, self, other, /: operators.binary(t, _UNION, _unwrapped(other), self.mapping)
 )
+
+
+def _compare_proxy(op: Any, t: Tracer, self: Any, other: Variable, /) -> Variable:
+    if sys.version_info >= (3, 15) and op.method not in ("__eq__", "__ne__"):
+        return NOT_IMPLEMENTED
+    return operators.compare(t, op, self.mapping, other)
+
+
 for _op in operators.COMPARISONS.values():
-    table.add(
-        _PROXY[_op.method], lambda t, self, other, /, op=_op: operators.compare(t, op, self.mapping, other)
-    )
+    table.add(_PROXY[_op.method], lambda t, self, other, /, op=_op: _compare_proxy(op, t, self, other))
 _FORWARDED = "__getitem__ __contains__ __len__ __iter__ __reversed__ __str__ get keys values items copy"
 for _name in _FORWARDED.split():
     _forward(_name)

@@ -256,6 +256,7 @@ def _slot(t: Tracer, obj: ObjectVariable, field: Any) -> Variable:
     return reads.read_slot(t, obj, field) or NONE
 
 
+_NEW_WRAPS = sys.version_info >= (3, 15)
 _COPIES_ANNOTATIONS = "__annotations__" in vars(staticmethod(_slot))
 
 
@@ -278,9 +279,15 @@ def _add_wrapper(base: Any) -> None:
     def rebuild(t: Tracer, self: ObjectVariable) -> tuple[Any, list[Variable]]:
         return _rewrapped, [ConstantVariable(base), attributes.class_of(t, self), _slot(t, self, function)]
 
-    table.add(
-        base.__new__, lambda t, cls, /, *args, **kwargs: ObjectVariable(classes.subtype_to_make(t, cls, base))
-    )
+    def new(t: Tracer, cls: Any, /, *args: Variable, **kwargs: Variable) -> Variable:
+        made = ObjectVariable(classes.subtype_to_make(t, cls, base))
+        if _NEW_WRAPS:
+            if len(args) != 1 or kwargs:
+                raise exceptions.error(t, TypeError, f"{base.__name__} expected 1 argument, got {len(args)}")
+            init(t, made, args[0])
+        return made
+
+    table.add(base.__new__, new)
     table.add(vars(base)["__wrapped__"], Field(lambda t, self: _slot(t, self, function)))
     table.add(
         base.__isabstractmethod__,
@@ -294,7 +301,7 @@ def _add_wrapper(base: Any) -> None:
 
 
 def _rewrapped(base: Any, cls: type, *parts: Any) -> Any:
-    made = base.__new__(cls)
+    made = base.__new__(cls, *parts[: int(_NEW_WRAPS)])
     base.__init__(made, *parts)
     return made
 

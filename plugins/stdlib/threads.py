@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import contextvars
+import sys
 import threading
 from typing import Any
 
@@ -61,6 +62,8 @@ def _release(t: Tracer, self: ObjectVariable, /, *exception: Variable) -> None:
 for _cls in _thread.LockType, _RLock:
     table.model(_cls.acquire, _cls.__enter__)(_acquire)
     table.model(_cls.release, _cls.__exit__)(_release)
+    if sys.version_info >= (3, 15):  # It counts its arguments.
+        table.add(_cls.__exit__, lambda t, self, kind, error, traceback, /: _release(t, self))
 table.model(_thread.allocate_lock, threading.Lock)(lambda t: ObjectVariable(_thread.LockType))
 table.add(_RLock, lambda t: ObjectVariable(_RLock))
 table.add(_thread.get_ident, lambda t: reads.query(t, _thread.get_ident))
