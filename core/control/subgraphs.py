@@ -328,9 +328,7 @@ def tensor_like(
         changes["dtype"] = dtype
         requires_grad = requires_grad if dtype.is_floating_point or dtype.is_complex else False
     if device is not None:
-        kind, index = torch.device(device).type, torch.device(device).index
-        index = _torch.current_cuda_device() if (kind, index) == ("cuda", None) else index
-        changes["device"] = torch.device(kind) if kind == "cpu" else torch.device(kind, index)
+        changes["device"] = _as_tensors_have_it(torch.device(device))
     if requires_grad is not None:
         changes |= {"requires_grad": requires_grad, "is_leaf": not requires_grad}
     described = TensorVariable(torch.Tensor, meta=shapes.changed(t, meta, **changes), storage=Storage())
@@ -340,6 +338,12 @@ def tensor_like(
         note_copy(t, described.storage, other)
         described.ambiguous |= other.ambiguous or _is_visible(t, other) or _is_visible(t, other.base)
     return described
+
+
+def _as_tensors_have_it(device: torch.device) -> torch.device:
+    if device == torch.device("cuda"):
+        return torch.device("cuda", _torch.current_cuda_device())
+    return torch.device("cpu") if device.type == "cpu" else device
 
 
 def _is_visible(t: Tracer, tensor: TensorVariable | None) -> bool:
