@@ -4,6 +4,7 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+import treetrace
 from torch.utils.checkpoint import checkpoint
 
 
@@ -118,3 +119,13 @@ def test_a_hook_on_several_gradients_does_not_wait_for_an_unused_one():
         return log
 
     check(scenario)
+
+
+def test_a_graph_that_writes_its_inputs_is_captured_once_for_each_way_of_sharing(warm):
+    traced = treetrace.trace(lambda x, y: x.add_(y[0]), backend="aot_eager")
+    for _ in range(3):
+        traced(torch.ones(2), torch.ones(2))
+    whole = torch.ones(4)
+    traced(whole[:2], whole[2:])
+    _, shared = traced.captures
+    assert (shared.recapture.old, shared.recapture.new) == ("none", "y from 2 with x from 0")

@@ -81,7 +81,7 @@ class GuardWriter(Writer):
 
     def failure(self, row: Row) -> str:
         source, test, expected = row
-        if type(expected) is Source or test in _BY_EQUALITY:
+        if type(expected) is Source or test in _BY_EQUALITY or test.facets:
             against = self.operand(expected)
         elif type(expected) is list:
             against = f"({''.join(self.value(part) + ',' for part in expected)})"
