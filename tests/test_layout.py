@@ -36,10 +36,14 @@ def test_torchs_private_names_are_in_one_package():
     assert {path for path in users_of(is_private) if not path.startswith("core/_torch/")} == set()
 
 
+ONLY_IN_SOME_RELEASES = {"is_fake_tensor"}
+
+
 def test_each_private_name_exists_and_is_used():
     used = {name for tree in SOURCES.values() for name in dotted_names(tree)}
     for name in [name for names in BY_MODULE.values() for name in names]:
-        assert getattr(_torch, name) is not None and f"_torch.{name}" in used
+        assert f"_torch.{name}" in used
+        assert _torch.has(name) or name in ONLY_IN_SOME_RELEASES
 
 
 def test_tracing_does_not_ask_for_the_backend():
