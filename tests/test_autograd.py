@@ -204,6 +204,7 @@ def with_generators(model, x):
         with_generators,
     ],
 )
+@pytest.mark.slow
 def test_the_eager_backend_captures_more_and_a_compiler_breaks(fn):
     oracle.check(scenario_of(fn))
     compiled = functools.partial(treetrace.compile, backend="aot_eager")
@@ -280,6 +281,7 @@ def test_a_hook_on_a_tensor_runs_in_the_backward():
         torch.testing.assert_close(*[torch.autograd.grad(f(x).sum(), x) for f in (fn, wrapped)])
 
 
+@pytest.mark.slow
 def test_a_pass_goes_on_into_an_earlier_history():
     def scenario(wrap):
         model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3))

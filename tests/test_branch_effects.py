@@ -563,7 +563,8 @@ def test_with_the_watch_and_the_compiled_executor(fn, warm):
     check(fn)
 
 
-SLOW = while_with_continue, while_with_return, while_indexes_by_its_counter
+SLOW = while_with_continue, while_with_return, while_indexes_by_its_counter, return_in_nested_fors
+SLOW += while_remakes_its_state, while_writes_a_nonlocal
 
 
 @pytest.mark.parametrize("fn", [pytest.param(fn, marks=[pytest.mark.slow] * (fn in SLOW)) for fn in COMPILED])
@@ -572,12 +573,14 @@ def test_aot_eager_with_gradients(fn):
 
 
 @pytest.mark.parametrize("fn", COMPILED_WITHOUT_GRADIENTS)
+@pytest.mark.slow
 def test_aot_eager_without_gradients(fn):
     with torch.no_grad():
         check(fn, backend="aot_eager")
 
 
 @pytest.mark.parametrize("fn", [fn for fn in PROGRAMS if fn not in COMPILED])
+@pytest.mark.slow
 def test_what_a_compiler_cannot_hold_is_refused(fn):
     with contextlib.suppress(treetrace.Unsupported):
         check(fn, backend="aot_eager")

@@ -65,7 +65,7 @@ def check(fn, backend):
     [
         branch_on_a_tensor_and_its_view,
         loop_on_a_tensor_and_its_view,
-        view_leaves_a_loop_in_a_side,
+        pytest.param(view_leaves_a_loop_in_a_side, marks=pytest.mark.slow),
         index_by_a_tensor_without_axes,
     ],
 )

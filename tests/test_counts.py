@@ -154,6 +154,7 @@ print(sum(p.numel() for p in model.parameters()), len(graph.nodes), peak() - bef
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.slow
 def test_a_7b_model_on_the_meta_device_captures_in_little_memory():
     parameters, nodes, extra_bytes = map(int, python(LARGE_MODEL).split())
     assert parameters > 6.7e9 and nodes > 1000

@@ -70,7 +70,7 @@ def test_a_decoding_loop_under_aot_eager():
     assert len(traced.captures) == 1
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("aot_eager", marks=pytest.mark.slow)])
 def test_llama_with_dynamic_rope(backend):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     plain = llama(max_position_embeddings=8, rope_parameters=rope, use_cache=False)
@@ -127,6 +127,7 @@ def converge(x, rate):
     return x, step
 
 
+@pytest.mark.slow
 def test_two_thousand_rounds_that_may_break():
     traced = treetrace.trace(converge)
     for rate in 0.5, 0.99, 1.0:

@@ -436,6 +436,7 @@ def handed_through_many_joins(x, w):
     return x, y
 
 
+@pytest.mark.slow
 def test_a_tensor_that_passes_many_joins_takes_little_memory_to_trace():
     # This also imports what tracing needs, which would count below.
     assert_same(treetrace.trace(handed_through_many_joins), handed_through_many_joins)
@@ -486,6 +487,7 @@ def compound(statements):
     )
 
 
+@pytest.mark.slow
 def test_random_nested_branches_are_right_or_refused():
     captured = []
 
