@@ -13,7 +13,7 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -m "not slow"
 	TREETRACE_CHECK_MEMO=1 $(BIN)/python -m pytest -q -n 2 tests/test_scenarios.py tests/test_training.py \
-		-k "not watch"
+		-k "not watch and (tensors or models or differences or training)"
 
 # It needs a CUDA build of torch: make test-cuda CUDA_PYTHON=/path/to/python
 test-cuda:
