@@ -1,5 +1,6 @@
 """Python that branches, loops and checks on the data in tensors: one capture, and what plain Python gives."""
 
+import sys
 import textwrap
 import tracemalloc
 
@@ -360,6 +361,10 @@ def test_effects_before_a_failed_check_happen_and_later_ones_do_not():
     assert log == ["before"]
 
 
+# From 3.14 the refusal no longer names the local.
+NAMES_THE_LOCAL = ["`mode`"] if sys.version_info < (3, 14) else []
+
+
 def different_strings(x):
     if x.sum() > 0:
         mode = "up"
@@ -388,7 +393,7 @@ def growing(x):
 @pytest.mark.parametrize(
     "fn, words",
     [
-        (different_strings, ["'up'", "'down'", "if x.sum() > 0"]),
+        (different_strings, [*NAMES_THE_LOCAL, "'up'", "'down'", "if x.sum() > 0"]),
         (different_dtypes, ["int64[3]", "float32[3]"]),
         (different_ranks, ["float32[]", "float32[3]"]),
         (growing, ["a loop", "shapes"]),
