@@ -20,6 +20,7 @@ from .core.breaks.records import Break
 from .core.cache import NamedBackend
 from .core.capture import Capture
 from .core.errors import TraceError, presented
+from .core.inductor import Inductor
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -131,7 +132,9 @@ def _with_options(backend: Any, name: object, mode: str | None, options: Any, dy
         return backend
     if name == "inductor":
         try:
-            return NamedBackend("inductor", _torch.InductorWithOptions(mode, options, dynamic))
+            return NamedBackend(
+                "inductor", Inductor(_torch.InductorWithOptions(mode, options, dynamic).config)
+            )
         except RuntimeError as error:
             raise ValueError(f"`{next(iter(given))}` is wrong: {error}") from None
     if isinstance(backend, NamedBackend):

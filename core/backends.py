@@ -13,9 +13,9 @@ from typing import Any, TypeAlias, cast
 import attrs
 import torch
 
-from . import _torch
+from . import _torch, inductor
 from .capture import Capture
-from .errors import PluginError
+from .errors import PluginError, Unsupported
 from .ir.graph import Graph, Node, copy_nodes, map_nodes
 from .ir.metadata import TensorMeta, Wrapped
 from .lower import blocks
@@ -101,6 +101,11 @@ def _giving_all(compiled: Callable[..., Any], count: int, backend: object, /, *i
     return outputs
 
 
+def cannot_compile(name: str, error: Exception) -> Unsupported:
+    reason = f"The backend {name!r} cannot compile this graph: {type(error).__name__}: {error}"
+    return Unsupported(reason, 'Use backend="eager".')
+
+
 def compile_capture(capture: Capture, backend: Backend, inputs: list[Any], share_blocks: bool) -> None:
     started, graph = time.perf_counter(), capture._segment.graph
     for node, source, value in zip(graph.inputs, capture._segment.inputs, inputs):
@@ -108,7 +113,16 @@ def compile_capture(capture: Capture, backend: Backend, inputs: list[Any], share
     values = dict(zip(graph.inputs, inputs))
     read_snapshots(graph, values)
     compiler = _Compiler(capture, backend, values)
-    compiled = compiler.in_pieces() if share_blocks and compiler.can_share else compiler.whole()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(
+            inductor.building()
+        )  # The kernels of one piece are built while the next is lowered.
+        compiled = compiler.in_pieces() if share_blocks and compiler.can_share else compiler.whole()
+        try:
+            stack.close()
+        except Exception as error:
+            forget_pieces()
+            raise cannot_compile("inductor", error) from error
     learning = _learning(graph)
     capture._runner.compiled = (
         functools.partial(ready_for_none, compiled, *learning) if len(learning) == 1 else compiled
@@ -136,6 +150,8 @@ def forget_pieces() -> None:
 class _Compiler:
     def __init__(self, capture: Capture, backend: Backend, values: dict[Node, Any]) -> None:
         self.capture, self.backend, self.values = capture, backend, values
+        self.compile = getattr(backend, "compile", backend)  # That of a backend with a name.
+        self.is_inductor = type(self.compile) is inductor.Inductor
         self.graph, shapes = capture._segment.graph, capture._shapes
         self.is_symbolic = shapes is not None and bool(shapes.sources)
         # What a compiler learns of symbols becomes a guard of this capture alone.
@@ -148,7 +164,7 @@ class _Compiler:
             return False
         tensors = [value for value in self.values.values() if isinstance(value, torch.Tensor)]
         is_aliased = len({_torch.storage_id(tensor) for tensor in tensors}) < len(tensors)
-        options = getattr(getattr(self.backend, "compile", None), "config", {})
+        options = self.compile.config if self.is_inductor else {}
         return not (
             (is_aliased and self.capture._segment.changes_inputs)
             or sees_offsets(self.graph)
@@ -181,7 +197,7 @@ class _Compiler:
         return Executable(outer)
 
     def _once(self, piece: Piece, compile_: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
-        key = piece.key, id(getattr(self.backend, "compile", self.backend)), _torch.compiler_settings()
+        key = piece.key, self.compile if self.is_inductor else id(self.compile), _torch.compiler_settings()
         known = self.shared.get(key)
         if known is None or not known.settings.check():
             compiled = compile_()
@@ -226,8 +242,7 @@ class _Compiler:
             compiled = self.backend(module, given)
         if not callable(compiled):
             raise TypeError(f"The backend returned {compiled!r}, which is not callable.")
-        home = getattr(getattr(self.backend, "compile", self.backend), "__module__", None)
-        if str(home).partition(".")[0] != "torch":
+        if not self.is_inductor and str(getattr(self.compile, "__module__", "")).partition(".")[0] != "torch":
             name = getattr(self.backend, "name", None) or getattr(self.backend, "__name__", self.backend)
             compiled = functools.partial(_giving_all, compiled, len(graph.outputs), name)
         return _minding_unused_results(compiled, graph)

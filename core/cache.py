@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from . import _torch, failures, tracing
-from .backends import compile_capture
+from .backends import cannot_compile, compile_capture
 from .capture import Capture, Recapture, checker_of
 from .control.stretches import Interruption
 from .errors import LimitExceeded, TooManyCaptures, TraceError, Unsupported
@@ -45,8 +45,7 @@ class NamedBackend:
         except TraceError:
             raise
         except Exception as error:
-            reason = f"The backend {self.name!r} cannot compile this graph: {type(error).__name__}: {error}"
-            raise Unsupported(reason, 'Use backend="eager".') from error
+            raise cannot_compile(self.name, error) from error
 
 
 @attrs.frozen

@@ -7,11 +7,13 @@ from typing import Any
 
 from ..core import _torch
 from ..core.hookspecs import hookimpl
+from ..core.inductor import Inductor
 
 
 @hookimpl
 def treetrace_backend(name: str) -> Callable[..., Any] | None:
-
+    if name == "inductor":
+        return Inductor()
     return (
         _torch.backend_registry.lookup_backend(name)
         if name in _torch.backend_registry.list_backends(exclude_tags=())

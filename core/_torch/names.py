@@ -82,6 +82,7 @@ BY_MODULE = {
         "no_python_dispatcher": "no_python_dispatcher",
     },
     "torch._dynamo.backends": {"backend_registry": "registry"},
+    "torch._dynamo.backends.inductor": {"inductor": "inductor"},
     "torch._dynamo.eval_frame": {"OptimizedModule": "OptimizedModule", "told_of_reset": "cached_backends"},
     "torch._dynamo.source": {"ConstantSource": "ConstantSource"},
     "torch._export.passes.replace_autocast_with_hop_pass": {
@@ -115,6 +116,13 @@ BY_MODULE = {
     "torch._higher_order_ops.while_loop": {"torch_while_loop": "while_loop"},
     "torch._higher_order_ops.wrap": {"tag_activation_checkpoint": "tag_activation_checkpoint"},
     "torch._inductor": {"aoti_compile_and_package": "aoti_compile_and_package"},
+    "torch._inductor.async_compile": {
+        "AsyncCompile": "AsyncCompile",
+        "compile_threads": "get_compile_threads",
+    },
+    "torch._inductor.codecache": {"KernelCache": "CppPythonBindingsCodeCache"},
+    "torch._inductor.compile_fx": {"compile_fx_inner": "compile_fx_inner"},
+    "torch._inductor.exc": {"CppCompileError": "CppCompileError"},
     "torch._jit_internal": {"boolean_dispatched": "boolean_dispatched"},
     "torch._library.custom_ops": {"CustomOpDef": "CustomOpDef", "OPDEFS": "OPDEFS"},
     "torch._ops": {

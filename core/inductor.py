@@ -1,0 +1,137 @@
+"""Inductor, with the CPU kernels of a graph built from one C++ file.
+
+Inductor starts the C++ compiler once for each kernel, and nine tenths of that goes on reading torch's headers.
+The kernels, their bindings, the compiler's flags and the disk cache stay Inductor's own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import re
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+
+from . import _torch
+
+_KERNELS_FOR_A_THREAD = 12  # About as many as take the time of the headers.
+_HEADER = re.compile(r"^ *#(?:include .*|define PY_SSIZE_T_CLEAN)$", re.MULTILINE)
+_ENTRY = re.compile(r'extern "C"(?=\s+void\s+kernel\()')
+# A template brings macros and helpers, which might meet those of another.
+_PLAIN = re.compile(rf"(?:\s*#include .*\n)*\s*{_ENTRY.pattern}(?:[^#]|#pragma )*+")
+
+
+@attrs.frozen
+class Inductor:
+    """The backend. Two with equal options are equal, and so share their compiled pieces."""
+
+    config: dict[str, Any] = attrs.field(factory=dict, hash=False)
+
+    def __call__(self, module: Any, inputs: list[Any]) -> Any:
+        _intercept()
+        # A backward is compiled later, when it first runs.
+        inner = building()(_torch.compile_fx_inner)
+        with building():
+            return _torch.inductor(module, inputs, inner_compile=inner, config_patches=self.config)
+
+
+class _Open(threading.local):
+    batches: list[_Batch] | None = None
+
+
+_open = _Open()
+
+
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    """Kernels may be left to build in Inductor's threads, until the outermost of these ends."""
+    if _open.batches is not None:
+        yield
+        return
+    batches = _open.batches = []
+    try:
+        yield
+    finally:
+        _open.batches = None
+    for batch in batches:
+        batch.finish()
+
+
+@functools.cache
+def _intercept() -> None:
+    """Outside `building`, which is for one thread, Inductor does as it always does."""
+    compiler = _torch.AsyncCompile
+    build_alone, wait = compiler.cpp_pybinding, compiler.wait
+
+    def cpp_pybinding(self: Any, argtypes: list[str], source_code: str) -> Any:
+        if _open.batches is None or not _PLAIN.fullmatch(source_code):
+            return build_alone(self, argtypes, source_code)
+        return _Kernel(argtypes, source_code)
+
+    def start_and_wait(self: Any, scope: dict[str, Any]) -> None:
+        names = [name for name, value in scope.items() if type(value) is _Kernel]
+        threads = _torch.compile_threads()
+        count = min(threads, -(-len(names) // _KERNELS_FOR_A_THREAD))
+        for start in range(count):
+            batch = _Batch(scope, names[start::count], self.submit if threads > 1 else None)
+            scope.update({name: functools.partial(batch.call, name) for name in batch.kernels})
+            if _open.batches is not None:
+                _open.batches.append(batch)
+        wait(self, scope)
+
+    compiler.cpp_pybinding, compiler.wait = cpp_pybinding, start_and_wait
+
+
+@attrs.frozen
+class _Kernel:
+    argtypes: list[str]
+    source: str
+
+    def with_binding(self) -> str:
+        """The text that Inductor would build, for an extension module called `kernel`."""
+        texts = []
+        load = staticmethod(lambda text, *args, **kwargs: texts.append(text))
+        recorder: Any = type("Recorder", (_torch.KernelCache,), {"load_async": load})
+        recorder.load_pybinding_async(self.argtypes, self.source)
+        return str(texts[0])
+
+
+class _Batch:
+    """One library with an extension module for each kernel. `scope` holds the globals of Inductor's wrapper."""
+
+    def __init__(self, scope: dict[str, Any], names: list[str], submit: Callable[..., Any] | None) -> None:
+        self.scope, self.kernels = scope, {name: scope[name] for name in names}
+        texts = [kernel.with_binding() for kernel in self.kernels.values()]
+        parts = list(dict.fromkeys(line.strip() for text in texts for line in _HEADER.findall(text)))
+        for place, text in enumerate(texts):
+            own = _ENTRY.sub("static", _HEADER.sub("", text))
+            own = own.replace("PyInit_kernel", f"PyInit_{_module_name(place)}")
+            parts.append(f"namespace batched{place} {{\n{own}\n}}")
+        self.load = _torch.KernelCache.load_async("\n".join(parts), submit_fn=submit)
+
+    def call(self, name: str, *args: Any) -> Any:
+        """For a kernel that is needed early, as in autotuning."""
+        self.finish()
+        return self.scope[name](*args)
+
+    def finish(self) -> None:
+        try:
+            first = self.load()
+        except _torch.CppCompileError:  # If a kernel is at fault, it fails again with Inductor's own error.
+            alone = _torch.KernelCache.load_pybinding
+            self.scope.update({name: alone(one.argtypes, one.source) for name, one in self.kernels.items()})
+            return
+        for place, name in enumerate(self.kernels):
+            spec = importlib.util.spec_from_file_location(
+                f"{first.key}.{_module_name(place)}", first.__file__
+            )
+            assert spec is not None
+            self.scope[name] = importlib.util.module_from_spec(spec).kernel
+
+
+def _module_name(place: int) -> str:
+    return f"kernel{place or ''}"
