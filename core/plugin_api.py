@@ -114,6 +114,7 @@ __all__ = [
     "gradient_sources",
     "guard",
     "hookimpl",
+    "in_subgraph",
     "inline",
     "is_eager",
     "is_fresh",
@@ -125,8 +126,10 @@ __all__ = [
     "make_dict",
     "make_list",
     "make_tuple",
+    "may_break",
     "opaque_like",
     "output_path",
+    "pinned",
     "pure",
     "query",
     "reads_state",
@@ -256,6 +259,21 @@ def is_eager(t: Tracer) -> bool:
 def is_standalone(t: Tracer) -> bool:
     """Whether the graph is for `export`, or for `capture` with the function's own signature."""
     return t.options.standalone
+
+
+def may_break(t: Tracer) -> bool:
+    """Whether this is under `compile`, which runs what is refused as plain Python."""
+    return t.options.may_break
+
+
+def in_subgraph(t: Tracer) -> bool:
+    """Whether this point of the program is in a branch or a loop on data, or in the body of an op."""
+    return t.recording.in_subgraph
+
+
+def pinned(t: Tracer, value: object) -> Variable:
+    """The Variable of a real object that is the same one in every call. What is read from it is guarded."""
+    return reads.read_fixed(t, value)
 
 
 def without_backward(t: Tracer, name: str) -> None:
@@ -466,6 +484,7 @@ def call_opaque(
     *,
     returns: Variable | None = None,
     writes: Sequence[Variable] = (),
+    random: bool = False,
     run: Callable[..., Any] | None = None,
     for_compiler: Callable[..., Sequence[Variable] | None] | None = None,
 ) -> Variable:
@@ -473,14 +492,15 @@ def call_opaque(
 
     Arguments are Variables and constants, also in tuples, lists and dicts. Under the eager backend an
     outside object may be one too. The result is like `returns`: None, a tensor from `tensor_like`, a
-    number, or a tuple or list of those. `writes` are the tensors whose data it may change. The node keeps its
-    place even if its result is unused. If `run` is given, the eager backend calls it in place of `op`.
+    number, or a tuple or list of those. `writes` are the tensors whose data it may change. If it is `random`, it
+    is never run twice for one call. The node keeps its place even if its result is unused.
+    If `run` is given, the eager backend calls it in place of `op`.
     `for_compiler` is as for `call_higher_order`.
     """
     if t.recording.function_modes:
         raise Unsupported(f"`{calls.name_of(op)}` is called under a TorchFunctionMode.")
     node = call_node(t, op, *args, kwargs=kwargs)
-    node.run, node.elsewhere = run, for_compiler
+    node.run, node.elsewhere, node.random = run, for_compiler, random
     written = [tensor for tensor in writes if isinstance(tensor, TensorVariable)]
     node.writes = tuple(lowered(t, tensor) for tensor in written)
     for tensor in written:

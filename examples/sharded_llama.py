@@ -1,8 +1,8 @@
-"""Train a small Llama on several ranks, sharded in one of three ways.
+"""Train a small Llama on several ranks, sharded in one of four ways.
 
 torchrun --standalone --nproc-per-node=2 examples/sharded_llama.py [layout] [backend]
 
-The layout is fsdp, fsdp_by_block or tensor_parallel.
+The layout is fsdp, fsdp_by_block, fsdp_traced (with the eager backend) or tensor_parallel.
 """
 
 import sys
@@ -43,6 +43,12 @@ def fsdp_by_block(model, mesh, backend):
     return fsdp(model, mesh, None)
 
 
+def fsdp_traced(model, mesh, backend):
+    """The whole model is one graph, with FSDP's hooks in it."""
+    model, _ = fsdp(model, mesh, None)
+    return model, treetrace.trace(model, backend=backend) if backend else model
+
+
 def tensor_parallel(model, mesh, backend):
     """The whole model is one graph, with its collectives."""
     columns = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj"
@@ -68,7 +74,9 @@ def train(model, run):
 
 
 def main(layout="fsdp", backend="aot_eager"):
-    layouts = {function.__name__: function for function in (fsdp, fsdp_by_block, tensor_parallel)}
+    layouts = {
+        function.__name__: function for function in (fsdp, fsdp_by_block, fsdp_traced, tensor_parallel)
+    }
     if layout not in layouts:
         sys.exit(f"The layout is one of {', '.join(layouts)}, not {layout!r}.")
     dist.init_process_group("gloo")

@@ -16,8 +16,10 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 import treetrace
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.skipif(not (dist.is_available() and dist.is_gloo_available()), reason="needs gloo")
 
@@ -161,7 +163,66 @@ def llama(layout, backend):
     return results
 
 
+class Gated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.frozen = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4).requires_grad_(False)
+        self.scale = torch.nn.Parameter(torch.ones(4))
+
+    def forward(self, x, *, gates):
+        assert type(self.scale) is torch.nn.Parameter and type(self.first.weight) is DTensor
+        hidden = checkpoint(torch.tanh, self.first(x), use_reentrant=False)
+        return {"out": self.frozen(self.first(hidden)) * self.scale * gates[0]}
+
+
+def sharded_model(**options):
+    torch.manual_seed(0)
+    model = Gated()
+    for module in model.first, model.frozen, model:
+        fully_shard(module, mesh=MESH[0], **options)
+    return model
+
+
+def sharded_whole(**options):
+    """With a pass that accumulates, one without gradients, and a parameter that is read after its module."""
+    results = []
+    for wrap in treetrace.trace, lambda fn: fn:
+        model, seen = sharded_model(**options), []
+        fn = wrap(lambda x, model=model: (model(x, gates=[x * 2])["out"], type(model.scale) is DTensor))
+        for step in range(5):
+            x = torch.randn(3, 4).add(dist.get_rank()).requires_grad_()
+            model.set_requires_gradient_sync(step != 1)
+            with torch.set_grad_enabled(step != 3):
+                out, is_sharded = fn(x)
+            if out.requires_grad:
+                out.float().square().sum().backward()
+            shards = [p.grad.to_local().clone() for p in model.parameters() if type(p.grad) is DTensor]
+            seen.append((out.detach(), is_sharded, type(model.scale) is DTensor, x.grad, shards))
+        results.append(seen)
+    return results
+
+
+def sharded_refusals():
+    def run(model, x):
+        return model(x, gates=[x])["out"]
+
+    programs = [
+        lambda model, x: run(model, x).sum().backward(),
+        lambda model, x: (run(model, x), model.reshard()),
+        lambda model, x: (model.set_reshard_after_forward(False), run(model, x)),
+        lambda model, x: (run(model, x), model.scale.grad),
+        lambda model, x: checkpoint(run, model, x, use_reentrant=False),
+    ]
+    reports = [treetrace.explain(program, (sharded_model(), torch.ones(3, 4))) for program in programs]
+    return [report.refusal is not None for report in reports], [True] * len(programs)
+
+
 SCENARIOS = {
+    "fsdp whole": sharded_whole,
+    "fsdp resharded": partial(sharded_whole, reshard_after_forward=True),
+    "fsdp mixed": partial(sharded_whole, mp_policy=MixedPrecisionPolicy(torch.bfloat16, None, torch.float32)),
+    "fsdp refusals": sharded_refusals,
+    "llama fsdp traced": partial(llama, "fsdp_traced", "eager"),
     **{f"{fn.__name__} eager": partial(collectives, fn, "eager") for fn in PROGRAMS},
     **{f"{fn.__name__} aot_eager": partial(collectives, fn, "aot_eager") for fn in COMPILED},
     **{

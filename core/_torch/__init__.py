@@ -55,9 +55,12 @@ from .members import (
     wraps_collective_results,
 )
 from .names import BY_MODULE
+from .sharding import ShardedUnit, sharding_state_of
 
 __all__ = [
     "CustomOp",
+    "ShardedUnit",
+    "sharding_state_of",
     "has_node_hooks",
     "is_plain_leaf",
     "binds_to_parameters",

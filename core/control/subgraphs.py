@@ -310,12 +310,14 @@ def tensor_like(
     requires_grad: bool | None = None,
     vague: bool | None = None,
     may_be: Sequence[Variable] = (),
+    is_parameter: bool = False,
 ) -> Variable:
     """Describe a tensor that is not in the graph: an operand for a body, or a result of an op.
 
     It is like `tensor`, but for what is given. A None in `shape` is a size known only at run time.
     If it is `vague`, the program may not read its strides or `requires_grad`. `may_be` lists the
-    tensors that it may turn out to be, or to be a view of.
+    tensors that it may turn out to be, or to be a view of. With `is_parameter` it is an `nn.Parameter` that
+    lives outside the graph, so the program may not ask for its identity, its attributes or its `.grad`.
     """
     if not isinstance(tensor, TensorVariable):
         raise TypeError(f"tensor_like takes the Variable of a tensor, not {tensor!r}.")
@@ -330,8 +332,9 @@ def tensor_like(
     if device is not None:
         changes["device"] = _as_tensors_have_it(torch.device(device))
     if requires_grad is not None:
-        changes |= {"requires_grad": requires_grad, "is_leaf": not requires_grad}
-    described = TensorVariable(torch.Tensor, meta=shapes.changed(t, meta, **changes), storage=Storage())
+        changes |= {"requires_grad": requires_grad, "is_leaf": is_parameter or not requires_grad}
+    cls, meta = torch.nn.Parameter if is_parameter else torch.Tensor, shapes.changed(t, meta, **changes)
+    described = TensorVariable(cls, meta=meta, storage=Storage(), ambiguous=is_parameter)
     for other in may_be:
         assert isinstance(other, TensorVariable)
         other.storage.constant = False
@@ -399,6 +402,8 @@ def result_like(t: Tracer, node: Node, like: Variable) -> Variable:
         meta = inputs.meta_of(t, like)
         result = new_tensor(node, shapes.of(t).bind_sizes(node, meta, renew=True) if meta.symbolic else meta)
         result.ambiguous = like.ambiguous
+        if like.node is None:  # It is a description, and not some tensor to take the form of.
+            result.cls = like.cls
         return result
     if isinstance(like, OpaqueVariable):
         node.value = like.cls

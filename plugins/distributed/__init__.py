@@ -1,18 +1,19 @@
-"""`torch.distributed`: collectives, guarded ranks and sizes, and DTensor."""
+"""`torch.distributed`: collectives, guarded ranks and sizes, DTensor and FSDP."""
 
 from __future__ import annotations
 
 import torch.distributed as dist
 
 from ...core import plugin_api as api
-from . import collectives, groups, sharded
+from . import collectives, fsdp, groups, sharded
 
 
 @api.hookimpl
 def treetrace_model(target: object) -> api.Model | None:
     if not dist.is_available():
         return None
-    return collectives.model_for(target) or groups.model_for(target) or sharded.model_for(target)
+    found = (part.model_for(target) for part in (collectives, groups, sharded, fsdp))
+    return next(filter(None, found), None)
 
 
 @api.hookimpl

@@ -85,8 +85,6 @@ def model_for(target: Any) -> Callable[..., Any] | None:
         own, module = vars(target), target.__globals__.get("__name__")
         if module == "torch._dynamo.mutation_guard" and target.__name__ == "tag":
             return lambda t, /, *args: None  # Once Dynamo has run, it keeps a note of every new module.
-        if str(module).startswith("torch.distributed.fsdp.") and "disable" in target.__code__.co_names:
-            return _sharding_hook
         if module == "torch._dynamo.decorators":
             if target.__name__ == "graph_break":
                 return _graph_break
@@ -117,13 +115,6 @@ def model_for(target: Any) -> Callable[..., Any] | None:
 def _is_torchs(file: str) -> bool:
     """What torch itself hides from Dynamo, it hides for Dynamo's sake."""
     return file.startswith(os.path.join(os.path.dirname(torch.__file__), ""))
-
-
-def _sharding_hook(t: Tracer, /, *args: Variable, **kwargs: Variable) -> None:
-    raise Unsupported(
-        "A hook of FSDP gathers and frees the memory of parameters, which a graph cannot do.",
-        "Use `compile`, or trace each block before you shard it.",
-    )
 
 
 def _graph_break(t: Tracer, /, *args: Variable, **kwargs: Variable) -> None:

@@ -113,3 +113,7 @@ class DefaultDevice(TorchFunctionMode):
         if func in self.constructors and kwargs.get("device") is None:
             kwargs["device"] = self.device
         return func(*args, **kwargs)
+
+
+def are_active(t: Tracer) -> bool:
+    return bool(t.recording.function_modes)

@@ -7,47 +7,41 @@ from typing import Any
 import torch
 
 from ...core import plugin_api as api
-from ...core.errors import UnsupportedCall
-from ...core.heap import reads
-from ...core.tables import ModelTable
-from ...core.tensors.operands import Operands, call_node
-from ...core.tracer import Tracer
-from ...variables import OpaqueVariable, Variable
 
-table = ModelTable()
+table = api.ModelTable()
 
 
-def _node(t: Tracer, target: Any, *args: Any) -> Any:
+def _node(t: api.Tracer, op: Any, *args: Any, returns: api.Variable | None = None) -> api.Variable:
     reason = "A random generator is made or seeded in a graph for a compiler."
-    api.eager_only(t, UnsupportedCall(reason, 'Do it before the call, or use backend="eager".'))
-    if t.recording.in_subgraph:
-        raise UnsupportedCall("A random generator is made or seeded in a branch or the body of an op.")
-    node = call_node(t, target, *args)
-    node.random = True
-    return node
+    api.eager_only(t, api.UnsupportedCall(reason, 'Do it before the call, or use backend="eager".'))
+    if api.in_subgraph(t):
+        raise api.UnsupportedCall("A random generator is made or seeded in a branch or the body of an op.")
+    return api.call_opaque(t, op, args, returns=returns, random=True)
 
 
-def _seed(seed: Variable) -> Variable:
+def _seed(seed: api.Variable) -> api.Variable:
     if seed.cls is not int:
-        raise UnsupportedCall(f"A seed is a {seed.cls.__name__}.", "Make it an int.")
+        raise api.UnsupportedCall(f"A seed is a {seed.cls.__name__}.", "Make it an int.")
     return seed
 
 
+def manual_seed(generator: torch.Generator, seed: int) -> None:
+    generator.manual_seed(seed)
+
+
 @table.model(torch.Generator)
-def _make(t: Tracer, /, device: Variable | None = None) -> Variable:
+def _make(t: api.Tracer, /, device: api.Variable | None = None) -> api.Variable:
     place = "cpu" if device is None else api.to_python(t, device)
-    node = _node(t, torch.Generator, place)
-    node.value = torch.Generator
-    return OpaqueVariable(torch.Generator, node)
+    return _node(t, torch.Generator, place, returns=api.opaque_like(torch.Generator))
 
 
 @table.model(torch.Generator.manual_seed)
-def _seed_one(t: Tracer, self: Variable, seed: Variable, /) -> Variable:
-    _node(t, "manual_seed", Operands(t).lower(self), _seed(seed))
+def _seed_one(t: api.Tracer, self: api.Variable, seed: api.Variable, /) -> api.Variable:
+    _node(t, manual_seed, self, _seed(seed))
     return self
 
 
 @table.model(torch.manual_seed)
-def _seed_all(t: Tracer, /, seed: Variable) -> Variable:
+def _seed_all(t: api.Tracer, /, seed: api.Variable) -> api.Variable:
     _node(t, torch.manual_seed, _seed(seed))
-    return reads.read_fixed(t, torch.default_generator)
+    return api.pinned(t, torch.default_generator)

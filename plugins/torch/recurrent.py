@@ -6,21 +6,17 @@ torch's fake kernels go through the steps one by one, so they would fix the leng
 from __future__ import annotations
 
 import functools
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.nn import functional
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.ir import metadata
-from ...core.protocol import folding
-from ...core.tables import ModelTable
-from ...core.tensors import inputs
-from ...variables import TensorVariable, Variable
+from . import function_modes
 from .operators import operation
 
-table = ModelTable()
+table = api.ModelTable()
 _CHECK = _torch.check  # Looked up now, since a polyfill calls it.
 _LOOP = torch.ops.higher_order.while_loop
 _UNSORTED = (
@@ -161,18 +157,18 @@ def _add_layer(layer: Any) -> None:
 
     def for_compiler(
         is_packed: bool, is_contiguous: bool, t: api.Tracer, *args: Any
-    ) -> list[Variable] | None:
+    ) -> list[api.Variable] | None:
         given = [api.make_tuple(arg) if isinstance(arg, tuple | list) else arg for arg in args]
         if is_packed:
             return api.unpack(t, api.call(t, _packed_by_steps, layer.__name__, *given))
         if api.is_standalone(t):
             return api.unpack(t, api.call(t, _dense_by_steps, layer.__name__, is_contiguous, *given))
-        folding.scalar(t, api.tensor_info(t, args[0]).shape[args[-1]])  # A compiler unrolls the steps.
+        api.to_python(t, api.tensor_info(t, args[0]).shape[args[-1]])  # A compiler unrolls the steps.
         return None
 
     @table.model(layer)
-    def model(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
-        if len(args) != 9 or kwargs or not api.is_tensor(args[0]) or t.recording.function_modes:
+    def model(t: api.Tracer, /, *args: api.Variable, **kwargs: api.Variable) -> api.Variable:
+        if len(args) != 9 or kwargs or not api.is_tensor(args[0]) or function_modes.are_active(t):
             return plain(t, *args, **kwargs)
         shape, is_packed = api.tensor_info(t, args[0]).shape, args[3].cls is not bool
         axis = 0 if is_packed else int(api.to_python(t, args[-1]))
@@ -186,17 +182,15 @@ def _add_layer(layer: Any) -> None:
             api.tensor_like(t, output, [*shape[:-1], api.tensor_info(t, output).shape[-1]], vague=True),
             *[api.tensor_like(t, new, api.tensor_info(t, old).shape) for new, old in zip(finals, states)],
         ]
-        meta = inputs.meta_of(t, cast(TensorVariable, output))
-        is_contiguous = str(meta.strides) == str(metadata.contiguous_strides(meta.shape))
-        results = api.call_opaque(
+        is_contiguous = api.tensor_info(t, api.tensor_like(t, output, vague=False)).is_contiguous
+        return api.call_opaque(
             t,
             layer,
             args,
             returns=api.make_tuple(like),
+            random=sample.is_random,
             for_compiler=functools.partial(for_compiler, is_packed, is_contiguous),
         )
-        cast(TensorVariable, api.unpack(t, results)[0]).node.args[0].random = sample.is_random
-        return results
 
 
 for _name in _STEPS:
