@@ -1,6 +1,6 @@
 """Inductor, with the CPU kernels of a graph built from one C++ file.
 
-Inductor starts the C++ compiler once for each kernel, and nine tenths of that goes on reading torch's headers.
+Inductor starts the C++ compiler once for each kernel, and most of that time goes on torch's headers.
 The kernels, their bindings, the compiler's flags and the disk cache stay Inductor's own.
 """
 
@@ -101,7 +101,7 @@ class _Kernel:
 
 
 class _Batch:
-    """One library with an extension module for each kernel. `scope` holds the globals of Inductor's wrapper."""
+    """One library with an extension module for each kernel. `scope` is the globals of their caller."""
 
     def __init__(self, scope: dict[str, Any], names: list[str], submit: Callable[..., Any] | None) -> None:
         self.scope, self.kernels = scope, {name: scope[name] for name in names}

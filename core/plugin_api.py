@@ -492,8 +492,8 @@ def call_opaque(
 
     Arguments are Variables and constants, also in tuples, lists and dicts. Under the eager backend an
     outside object may be one too. The result is like `returns`: None, a tensor from `tensor_like`, a
-    number, or a tuple or list of those. `writes` are the tensors whose data it may change. If it is `random`, it
-    is never run twice for one call. The node keeps its place even if its result is unused.
+    number, or a tuple or list of those. `writes` are the tensors whose data it may change. The node keeps its
+    place even if its result is unused. One that is `random` is never run twice for one call.
     If `run` is given, the eager backend calls it in place of `op`.
     `for_compiler` is as for `call_higher_order`.
     """

@@ -28,18 +28,12 @@ T = TypeVar("T")
 SUPPORTED_NODES: dict[int, NodeDef] = {id(node.type): node for node in BUILTIN_NODES}
 
 # The package loads `pytree` late, since it needs torch. So its resolver is fetched, not installed.
-_plugin_resolver: Callable[[type], NodeDef | None] | None = sys.modules["treetrace"]._plugin_node
-
-
-def set_plugin_resolver(resolver: Callable[[type], NodeDef | None] | None) -> None:
-    """Install the function that is asked about types which no registry knows."""
-    global _plugin_resolver
-    _plugin_resolver = resolver
+_plugin_resolver: Callable[[type], NodeDef | None] = sys.modules["treetrace"]._plugin_node
 
 
 def plugin_node(cls: type) -> NodeDef | None:
     # The interpreter models this function by identity, so that the resolver is never traced.
-    return None if _plugin_resolver is None else _plugin_resolver(cls)
+    return _plugin_resolver(cls)
 
 
 def find_node(cls: Any) -> NodeDef | None:

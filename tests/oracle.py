@@ -18,6 +18,8 @@ import numpy
 import torch
 import treetrace
 
+TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
+
 Scenario = Callable[[Callable[..., Any]], Any]
 
 

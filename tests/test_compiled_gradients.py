@@ -62,7 +62,7 @@ def squared(x):
     x **= 2
 
 
-@pytest.mark.parametrize("update", [lambda x: x.sin_() * 2, squared])
+@pytest.mark.parametrize("update", [lambda x: x.sin_() * 2, lambda x: torch.sin_(input=x), squared])
 def test_an_update_whose_backward_needs_the_old_data(update):
     def scenario(wrap):
         weight = learning()
@@ -129,3 +129,30 @@ def test_a_graph_that_writes_its_inputs_is_captured_once_for_each_way_of_sharing
     traced(whole[:2], whole[2:])
     _, shared = traced.captures
     assert (shared.recapture.old, shared.recapture.new) == ("none", "y from 2 with x from 0")
+
+
+class Stops(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: None)
+
+
+class AddsOne(Stops):
+    backward = staticmethod(lambda ctx, gradient: gradient + 1)
+
+
+def test_none_for_the_used_result_does_not_run_a_function_behind_another():
+    used, unused = learning(), learning()
+    results = treetrace.trace(both_sums, backend="aot_eager")(used, AddsOne.apply(unused))
+    with pytest.raises(treetrace.GraphFailed, match="behind only some"):
+        Stops.apply(results[0]).backward()
+    assert unused.grad is None
+
+
+def test_a_function_behind_two_graphs_and_an_unused_result():
+    def scenario(wrap):
+        used, unused, hidden = learning(), learning(), learning()
+        inner = wrap(both_sums)(unused, AddsOne.apply(hidden))
+        wrap(both_sums)(used, inner[0])[0].backward()
+        return used.grad, unused.grad, hidden.grad
+
+    check(scenario)

@@ -50,3 +50,10 @@ def test_tracing_does_not_ask_for_the_backend():
     asking = users_of(lambda name: name.endswith(("options.eager", ".is_eager")))
     after_tracing = "core/lower/", "core/breaks/", "core/cache.py", "core/failures.py"
     assert {path for path in asking if not path.startswith(after_tracing)} == {"core/plugin_api.py"}
+
+
+def test_the_exemplary_plugins_use_only_the_stable_surface():
+    exemplary = "higher_order/", "distributed/fsdp", "torch/recurrent", "torch/generators", "torch/devices"
+    stable = "core.plugin_api", "core._torch"
+    inside = users_of(lambda name: name.startswith(("core.", "variables.")) and not name.startswith(stable))
+    assert [path for path in inside if path.removeprefix("plugins/").startswith(exemplary)] == []

@@ -312,3 +312,21 @@ def test_the_example_is_found_through_its_entry_point(tmp_path):
         [sys.executable, "-c", USE_THE_EXAMPLE], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_a_polyfill_that_lacks_a_parameter_is_a_refusal():
+    def scaled(x, by=2):
+        return x * by
+
+    def fn(x, **options):
+        try:
+            return scaled(x, **options)
+        except TypeError:
+            return None
+
+    table = api.ModelTable()
+    table.add(scaled, api.Polyfill(lambda x: x * 2))
+    traced = treetrace.trace(fn, plugins=[table])
+    assert traced(1) == 2 and traced(1, unknown=3) is None
+    with pytest.raises(treetrace.UnsupportedCall, match="does not take these arguments"):
+        traced(1, by=3)

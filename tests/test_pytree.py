@@ -254,22 +254,18 @@ def test_registries_are_read_live(register, deregister):
         spec.unflatten(leaves)
 
 
-def test_plugins_are_asked_last():
+def test_plugins_are_asked_last(monkeypatch):
     asked = []
 
     def resolve(cls):
         asked.append(cls)
         return pytree.NodeDef(Box, *BOX) if cls is Box else None
 
-    previous = _registry._plugin_resolver
-    _registry.set_plugin_resolver(resolve)
-    try:
-        assert pytree.tree_map(abs, [Batch(Point(Box(-1), 2))])[0].data.x.items == [1]
-        spec = pytree.tree_structure(Box(1))
-        assert set(asked) == {Box, int}
-        assert pytree.treespec_loads(pytree.treespec_dumps(spec), types=[Box]) == spec
-    finally:
-        _registry.set_plugin_resolver(previous)
+    monkeypatch.setattr(_registry, "_plugin_resolver", resolve)
+    assert pytree.tree_map(abs, [Batch(Point(Box(-1), 2))])[0].data.x.items == [1]
+    spec = pytree.tree_structure(Box(1))
+    assert set(asked) == {Box, int}
+    assert pytree.treespec_loads(pytree.treespec_dumps(spec), types=[Box]) == spec
 
 
 def test_register_dataclass():

@@ -59,6 +59,7 @@ from .sharding import ShardedUnit, sharding_state_of
 
 __all__ = [
     "CustomOp",
+    "releases",
     "ShardedUnit",
     "sharding_state_of",
     "has_node_hooks",

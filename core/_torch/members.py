@@ -55,7 +55,9 @@ class CustomOp:
         self.body = definition._init_fn
         self.fake = definition._abstract_fn
         self.setup_context = definition._setup_context_fn
-        self.autocast_devices = list(definition._autocast_dtype)
+        self.autocast_devices = list(getattr(definition, "_autocast_dtype", ())) or [
+            device for device in ("cpu", "cuda") if getattr(definition, f"_autocast_{device}_dtype", None)
+        ]
 
 
 def dim_classes() -> tuple[Any, Any, Any] | None:
@@ -185,7 +187,7 @@ def binds_to_parameters(options: dict[str, Any]) -> bool:
 
 
 def is_plain_leaf(tensor: torch.Tensor) -> bool:
-    return tensor.is_leaf and not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    return tensor.is_leaf and not any(hook_tables(tensor))
 
 
 def has_node_hooks(leaf: torch.Tensor) -> bool:
@@ -223,7 +225,8 @@ def runs_python(node: Any) -> bool:
 
 def own_hooks(leaf: torch.Tensor) -> list[Any] | None:
     """The hooks on a leaf's gradient. None if one runs after that has been accumulated."""
-    return None if leaf._post_accumulate_grad_hooks else list((leaf._backward_hooks or {}).values())
+    before, after = hook_tables(leaf)
+    return None if after else list(before.values())
 
 
 def remove_last_hook(tensor: torch.Tensor, hook: Any) -> None:

@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-OLDEST, NEWEST = (2, 13), (2, 16)
+OLDEST, NEWEST = (2, 10), (2, 16)
 RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 _TESTED = "treetrace is tested with torch {}.{} to {}.{}".format(*OLDEST, *NEWEST)
 

@@ -33,7 +33,7 @@ class ShardedUnit:
         return kind if steps <= set(inner.__code__.co_names) else None
 
     def layout(self, is_outermost: bool) -> Any:
-        """The form of each parameter once gathered, and whether it is freed again. Or else what is unusual."""
+        """The form of each parameter once gathered, and whether it is freed again. Or what is unusual."""
         state = self.state
         others = state._state_ctx.all_states if state._is_root else ()
         if len(state._modules) > 1 or any(other._modules_to_run_forward for other in others):

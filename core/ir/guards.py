@@ -25,19 +25,20 @@ class Test:
     fails: str
     text: str
     facets: Callable[[Source, Any], dict[str, str]] | None = None
+    by_equality: bool = False  # An equal object may stand for the expected one.
 
 
 TYPE = Test("type({0}) is not {1}", "type({0}) is {1}")
 IS = Test("{0} is not {1}", "{0} is {1}")
 IS_NOT = Test("{0} is {1}", "{0} is not {1}")
-EQUALS = Test("{0} != {1}", "{0} == {1}")
+EQUALS = Test("{0} != {1}", "{0} == {1}", by_equality=True)
 SAME_BITS = Test("bits({0}) != bits({1})", "{0} == {1}")
 ALIKE = Test("{0} is not {1} and bits({0}) != bits({1})", "{0} == {1}")
-LENGTH = Test("len({0}) != {1}", "len({0}) == {1}")
-KEYS = Test("[*{0}] != {1} or [*map(type, {0})].count(str) != len({1})", "list({0}) == {1}")
-NAMES = Test("[*{0}] != {1}", "list({0}) == {1}")  # Of keyword arguments.
-HAS = Test("{1} not in {0}", "{1} in {0}")
-LACKS = Test("{1} in {0}", "{1} not in {0}")
+LENGTH = Test("len({0}) != {1}", "len({0}) == {1}", by_equality=True)
+KEYS = Test("[*{0}] != {1} or [*map(type, {0})].count(str) != len({1})", "list({0}) == {1}", by_equality=True)
+NAMES = Test("[*{0}] != {1}", "list({0}) == {1}", by_equality=True)  # Of keyword arguments.
+HAS = Test("{1} not in {0}", "{1} in {0}", by_equality=True)
+LACKS = Test("{1} in {0}", "{1} not in {0}", by_equality=True)
 DICT_HAS = Test("not dict.__contains__({0}, {1})", "{1} in {0}")
 DICT_LACKS = Test("dict.__contains__({0}, {1})", "{1} not in {0}")
 EMPTY = Test("{0}", "{0} is empty")

@@ -92,7 +92,8 @@ def _is_differentiable_update(node: Node) -> bool:
         return False
     name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
     name = _AUGMENTED.get(name.strip("_"), name)
-    packet = getattr(torch.ops.aten, name, None) if list(node.writes) == list(node.args[:1]) else None
+    first = node.args[0] if node.args else (node.kwargs or {}).get("input")
+    packet = getattr(torch.ops.aten, name, None) if list(node.writes) == [first] else None
     tags = [
         tag for overload in (packet.overloads() if packet else ()) for tag in getattr(packet, overload).tags
     ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -115,6 +117,10 @@ def run_model(t: Tracer, model: Any, target: Any, args: list[Variable], kwargs: 
         if (result := t.thread.intercept(t, target, beneath, args, kwargs)) is not None:
             return result
     if type(model) is Polyfill:
+        if type(target) is type(model.replacement) is types.FunctionType and _is_narrower(
+            model.replacement, target, len(args), *kwargs
+        ):
+            raise _wrong_arguments(t, target, args, kwargs)
         return call(t, reads.read_fixed(t, model.replacement), args, kwargs)
     try:
         return (model(t, *args, **kwargs) if kwargs else model(t, *args)) or NONE
@@ -122,6 +128,20 @@ def run_model(t: Tracer, model: Any, target: Any, args: list[Variable], kwargs: 
         if mismatch.__traceback__ is not None and mismatch.__traceback__.tb_next is not None:
             raise
     raise _wrong_arguments(t, target, args, kwargs)
+
+
+@functools.lru_cache(512)
+def _is_narrower(replacement: Any, original: Any, count: int, /, *names: str) -> bool:
+    """Whether only the original takes such a call, as when a new release has added a parameter."""
+
+    def takes(function: Any) -> bool:
+        try:
+            inspect.signature(function, follow_wrapped=False).bind(*range(count), **dict.fromkeys(names))
+        except TypeError:
+            return False
+        return True
+
+    return not takes(replacement) and takes(original)
 
 
 def wrong_receiver(t: Tracer, target: Any, args: list[Variable]) -> exceptions.Raised:

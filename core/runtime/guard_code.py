@@ -14,7 +14,7 @@ import torch
 
 from ...variables import Source
 from ...variables.sources import ATTRIBUTE, CALL, FORMULA, PINNED
-from ..ir.guards import EQUALS, HAS, IS, KEYS, LACKS, LENGTH, NAMES, Row, bits
+from ..ir.guards import IS, Row, bits
 from .codegen import Writer
 
 TENSORS_DIFFER = -1
@@ -23,7 +23,6 @@ Fetch = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _ROWS_IN_A_STEP = 64
 T = TypeVar("T")
 Steps: TypeAlias = Generator[None, None, T]
-_BY_EQUALITY = EQUALS, HAS, LACKS, LENGTH, KEYS, NAMES
 
 
 class GuardWriter(Writer):
@@ -81,7 +80,7 @@ class GuardWriter(Writer):
 
     def failure(self, row: Row) -> str:
         source, test, expected = row
-        if type(expected) is Source or test in _BY_EQUALITY or test.facets:
+        if type(expected) is Source or test.by_equality:
             against = self.operand(expected)
         elif type(expected) is list:
             against = f"({''.join(self.value(part) + ',' for part in expected)})"

@@ -42,10 +42,25 @@ def hide_none(starts: Iterable[Any], is_unreached: bool) -> None:
             pending += [following for following, _ in node.next_functions]
 
 
+def meets_a_function(starts: Iterable[Any]) -> bool:
+    """Whether a None that these nodes get would come to a Function, which takes it for zeros."""
+    pending, seen = list(starts), set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        if isinstance(node, torch.autograd.function.BackwardCFunction) and not is_compiled(node):
+            return True
+        seen.add(node)
+        pending += [following for following, _ in node.next_functions]
+    return False
+
+
 def skip_if_given_nothing(incoming: Any, is_unreached: bool = False) -> None:
     if any(gradient is not None for gradient in incoming):
         return
     node = _torch.current_autograd_node()
+    node.is_unreached = is_unreached
     hide_none([following for following, _ in node.next_functions], is_unreached)
     _torch.skip_next_backward(node)
 

@@ -17,7 +17,7 @@ import torch
 
 from .. import _torch
 from ..errors import GraphFailed
-from .unreached import hide_none, is_compiled, skip_if_given_nothing
+from .unreached import hide_none, is_compiled, meets_a_function, skip_if_given_nothing
 
 _HINT = 'Return only what the loss needs, detach the rest, or use backend="eager".'
 _INNER = "A compiled graph cannot give the gradient of a result that it uses itself."
@@ -86,6 +86,9 @@ class WithUnusedResults:
         given = {slot for slot, gradient in enumerate(incoming) if gradient is not None}
         if not given <= set(slots.values()):  # Some come through an input that was written in place.
             return None
+        node = _torch.current_autograd_node()
+        if not vars(node).pop("is_unreached", False) and not given:
+            self._require_same_for_any_result(node)
         used = [self.histories[place] for place, slot in slots.items() if slot in given]
         reached = frozenset().union(*[history.inputs for history in used])
         passed = frozenset().union(*[history.outputs for history in used])
@@ -107,11 +110,20 @@ class WithUnusedResults:
         kept = tuple(None if places and not places & reached else gradient for gradient, places in pairs)
         if not any(map(operator.is_not, kept, gradients)):
             return None
-        edges = zip(_torch.current_autograd_node().next_functions, kept)
+        edges = zip(node.next_functions, kept)
         hide_none(
             [following for (following, _), gradient in edges if gradient is None], is_unreached=bool(given)
         )
         return kept
+
+    def _require_same_for_any_result(self, node: Any) -> None:
+        """The pass has brought only None, so nothing tells through which result it came."""
+        common = frozenset.intersection(*[history.inputs for history in self.histories.values()])
+        edges = zip(node.next_functions, self._edges or ())
+        if meets_a_function(following for (following, _), places in edges if not places & common):
+            raise GraphFailed(
+                "A result gets None as its gradient, and a Function lies behind only some.", _HINT
+            )
 
 
 @attrs.define(eq=False)

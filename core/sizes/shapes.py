@@ -107,6 +107,8 @@ def _environment() -> Any:
             _torch.add_guard(self, guard)
             return value
 
+    if _torch.releases.RELEASE < (2, 11):
+        Environment.backed_var_to_val = property(lambda env: env.var_to_val)  # type: ignore[assignment]
     return Environment
 
 

@@ -14,9 +14,19 @@ from .carries import return_fresh, row_like, stack_like
 
 SCAN = torch.ops.higher_order.scan
 spellings = api.ModelTable()
+# An older `scan` leaves the scanned axis in front, and loses the gradient of a carry that starts without one.
+_IS_MENDED = _torch.releases.RELEASE >= (2, 13)
 
 
-def along(step: Callable[..., Any], combine_fn: Any, init: Any, xs: Any, dim: int, reverse: bool) -> Any:
+def along(
+    step: Callable[..., Any],
+    combine_fn: Any,
+    init: Any,
+    xs: Any,
+    dim: int,
+    reverse: bool,
+    puts_back: bool = True,
+) -> Any:
     """Bring the scanned axis to the front and in order for `step`, and put it back afterwards."""
     leaves = pytree.tree_leaves(xs)
     if not leaves:
@@ -31,12 +41,31 @@ def along(step: Callable[..., Any], combine_fn: Any, init: Any, xs: Any, dim: in
     ys = pytree.tree_map_only(torch.Tensor, lambda y: y.flip(0), ys) if reverse else ys
     return carry, pytree.tree_map_only(
         torch.Tensor, lambda y: y.movedim(0, dim) if dim < y.ndim else y, ys
-    ) if dim else ys
+    ) if dim and puts_back else ys
 
 
-@spellings.polyfill(_torch.torch_scan)
 def scan(combine_fn: Any, init: Any, xs: Any, *, dim: int = 0, reverse: bool = False) -> Any:
-    return along(SCAN, combine_fn, init, xs, dim, reverse)
+    return along(SCAN, combine_fn, init, xs, dim, reverse, _IS_MENDED)
+
+
+def scan_for(
+    combine_fn: Any, init: Any, xs: Any, *, dim: int = 0, reverse: bool = False, length: Any = None
+) -> Any:
+    """From torch 2.14, which also takes no steps at all."""
+    tensors = [leaf for leaf in pytree.tree_leaves(xs) if isinstance(leaf, torch.Tensor)]
+    sizes = [tensor.shape[dim] for tensor in tensors if -tensor.ndim <= dim < tensor.ndim]
+    sizes += [] if length is None else [length]
+    if any(type(size) is not int or size < 1 for size in sizes) or (length and sizes[0] != length):
+        api.refuse("`scan` makes no step, or has a `length` that does not fit.")
+    if tensors:
+        return scan(combine_fn, init, xs, dim=dim, reverse=reverse)
+    if length is None:
+        return init, []
+    steps = torch.zeros(length, dtype=torch.int64)
+    return scan(lambda carry, _: combine_fn(carry, None), init, steps, dim=dim, reverse=reverse)
+
+
+spellings.polyfill(_torch.torch_scan)(scan if _torch.releases.RELEASE < (2, 14) else scan_for)
 
 
 @api.hookimpl
@@ -79,6 +108,11 @@ def _handler(
         )
 
     body, like = api.settle_carries(t, trace_round, start, "Two steps of scan")
+    if not _IS_MENDED and any(
+        api.requires_grad(t, last) > api.requires_grad(t, first) for first, last in zip(start, like)
+    ):
+        reason = "This release of torch loses the gradient through a carry of `scan` that starts without one."
+        raise api.Unsupported(reason, "Make `init` require grad, or use torch 2.13 or later.")
     outputs = body.outputs[len(start) :]
     stacked = [output for output in outputs if api.is_tensor(output)]
     if any(not api.is_tensor(output) and output.cls is not type(None) for output in outputs):

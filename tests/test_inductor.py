@@ -1,0 +1,62 @@
+"""The kernels of a graph are built together, and Inductor is as it was for everyone else."""
+
+import re
+
+import pytest
+import torch
+import torch._inductor.config
+import treetrace
+from torch._inductor.codecache import CppPythonBindingsCodeCache
+from treetrace.core import inductor
+
+pytestmark = pytest.mark.compiles
+
+
+def layers(x, weight):
+    return ((x.sin() @ weight).tanh() @ weight).softmax(0)
+
+
+@pytest.fixture
+def libraries(monkeypatch):
+    """The text of each library of kernels that is built, or found on disk."""
+    texts, load = [], CppPythonBindingsCodeCache.load_async
+
+    def noting(text, *args, **kwargs):
+        texts.append(text)
+        return load(text, *args, **kwargs)
+
+    monkeypatch.setattr(CppPythonBindingsCodeCache, "load_async", noting)
+    return texts
+
+
+def check(compiled, rows):
+    x, weight = torch.randn(rows, 4), torch.randn(4, 4, requires_grad=True)
+    results = [fn(x, weight) for fn in (compiled, layers)]
+    torch.testing.assert_close(*[(out, torch.autograd.grad(out[0].sum(), weight)) for out in results])
+
+
+def test_one_library_serves_the_forward_and_one_the_backward(libraries):
+    with torch._inductor.config.patch(compile_threads=1):
+        check(treetrace.trace(layers, backend="inductor"), 5)
+    assert len(libraries) == 2
+
+
+@pytest.mark.slow
+def test_torch_compile_still_builds_each_kernel_alone(libraries):
+    check(treetrace.compile(layers, options={"compile_threads": 2}), 6)
+    libraries.clear()
+    check(torch.compile(layers), 7)
+    assert len(libraries) > 2 and not any("batched" in text for text in libraries)
+
+
+@pytest.mark.slow
+def test_kernels_that_do_not_build_together_are_built_alone(libraries, monkeypatch):
+    monkeypatch.setattr(inductor, "_ENTRY", re.compile("(?!)"))  # Now they all have one name.
+    check(treetrace.trace(layers, backend="inductor"), 8)
+    assert len(libraries) > 4
+
+
+def test_equal_options_share_their_pieces():
+    first, second = (treetrace.compile(lambda x: x.sin(), options={"max_fusion_size": 9}) for _ in range(2))
+    assert first(torch.zeros(())) == second(torch.zeros(())) == 0
+    assert first.captures[0]._runner.held == second.captures[0]._runner.held
