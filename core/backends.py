@@ -164,7 +164,7 @@ class _Compiler:
             return False
         tensors = [value for value in self.values.values() if isinstance(value, torch.Tensor)]
         is_aliased = len({_torch.storage_id(tensor) for tensor in tensors}) < len(tensors)
-        options = self.compile.config if self.is_inductor else {}
+        options = self.compile.config if type(self.compile) is inductor.Inductor else {}
         return not (
             (is_aliased and self.capture._segment.changes_inputs)
             or sees_offsets(self.graph)

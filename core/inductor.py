@@ -111,6 +111,7 @@ class _Batch:
             own = _ENTRY.sub("static", _HEADER.sub("", text))
             own = own.replace("PyInit_kernel", f"PyInit_{_module_name(place)}")
             parts.append(f"namespace batched{place} {{\n{own}\n}}")
+        self.config = _torch.inductor_config.get_config_copy()  # The texts are meant for its flags.
         self.load = _torch.KernelCache.load_async("\n".join(parts), submit_fn=submit)
 
     def call(self, name: str, *args: Any) -> Any:
@@ -122,8 +123,9 @@ class _Batch:
         try:
             first = self.load()
         except _torch.CppCompileError:  # If a kernel is at fault, it fails again with Inductor's own error.
-            alone = _torch.KernelCache.load_pybinding
-            self.scope.update({name: alone(one.argtypes, one.source) for name, one in self.kernels.items()})
+            with _torch.inductor_config.patch(self.config):
+                for name, kernel in self.kernels.items():
+                    self.scope[name] = _torch.KernelCache.load_pybinding(kernel.argtypes, kernel.source)
             return
         for place, name in enumerate(self.kernels):
             spec = importlib.util.spec_from_file_location(

@@ -53,6 +53,7 @@ from .control.subgraphs import (
 from .errors import (
     BranchMismatch,
     DataDependent,
+    GraphFailed,
     SideEffect,
     Unsupported,
     UnsupportedCall,
@@ -82,6 +83,7 @@ __all__ = [
     "ControlFlow",
     "DataDependent",
     "Field",
+    "GraphFailed",
     "Model",
     "ModelTable",
     "NodeDef",

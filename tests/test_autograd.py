@@ -416,3 +416,26 @@ def test_a_new_hook_behind_an_earlier_history():
         return p.grad
 
     oracle.check(scenario, refusable=True)
+
+
+class Shifted(torch.Generator):
+    def manual_seed(self, seed):
+        return super().manual_seed(seed + 1)
+
+
+def test_seeding_under_a_function_mode():
+    def fn(generator):
+        with torch.device("cpu"):
+            torch.manual_seed(0)
+            return torch.randn(2), torch.randn(2, generator=generator.manual_seed(3))
+
+    oracle.check(lambda wrap: wrap(fn)(torch.Generator()))
+
+
+def test_seeding_through_an_override():
+    def scenario(wrap):
+        generator = Shifted()
+        wrap(lambda x: (generator.manual_seed(3), x + 1)[1])(torch.ones(1))
+        return generator.initial_seed()
+
+    oracle.check(scenario, refusable=True)

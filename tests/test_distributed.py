@@ -211,16 +211,35 @@ def sharded_refusals():
         lambda model, x: (run(model, x), model.reshard()),
         lambda model, x: (model.set_reshard_after_forward(False), run(model, x)),
         lambda model, x: (run(model, x), model.scale.grad),
+        lambda model, x: (run(model, x), model.state_dict()),
+        lambda model, x: torch.func.functional_call(model, {"scale": x[0]}, x, {"gates": [x]}),
         lambda model, x: checkpoint(run, model, x, use_reentrant=False),
     ]
     reports = [treetrace.explain(program, (sharded_model(), torch.ones(3, 4))) for program in programs]
-    return [report.refusal is not None for report in reports], [True] * len(programs)
+    for change in lambda model: model.scale.requires_grad_(False), torch.nn.Module.double:
+        model = sharded_model(reshard_after_forward=False)
+        run(model, torch.ones(3, 4))
+        change(model)
+        reports.append(treetrace.explain(run, (model, torch.ones(3, 4))))
+    return [report.refusal is not None for report in reports], [True] * len(reports)
+
+
+def sharded_roots():
+    """A child that is called after its root is none, and a stranger that is called inside one is."""
+    results = []
+    for wrap in treetrace.trace, lambda fn: fn:
+        model, other = sharded_model(), fully_shard(torch.nn.Linear(4, 4), mesh=MESH[0])
+        model.first.register_forward_hook(lambda module, args, out, other=other: other(out))
+        fn = wrap(lambda x, model=model: model.frozen(model(x, gates=[x])["out"]))
+        results.append([(fn(torch.ones(3, 4)).detach(), type(other.weight) is DTensor) for _ in range(2)])
+    return results
 
 
 SCENARIOS = {
     "fsdp whole": sharded_whole,
     "fsdp resharded": partial(sharded_whole, reshard_after_forward=True),
     "fsdp mixed": partial(sharded_whole, mp_policy=MixedPrecisionPolicy(torch.bfloat16, None, torch.float32)),
+    "fsdp roots": sharded_roots,
     "fsdp refusals": sharded_refusals,
     "llama fsdp traced": partial(llama, "fsdp_traced", "eager"),
     **{f"{fn.__name__} eager": partial(collectives, fn, "eager") for fn in PROGRAMS},

@@ -52,7 +52,7 @@ def test_torch_compile_still_builds_each_kernel_alone(libraries):
 @pytest.mark.slow
 def test_kernels_that_do_not_build_together_are_built_alone(libraries, monkeypatch):
     monkeypatch.setattr(inductor, "_ENTRY", re.compile("(?!)"))  # Now they all have one name.
-    check(treetrace.trace(layers, backend="inductor"), 8)
+    check(treetrace.compile(layers, options={"cpp.simdlen": 256}), 64)
     assert len(libraries) > 4
 
 

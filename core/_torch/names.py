@@ -115,7 +115,7 @@ BY_MODULE = {
     },
     "torch._higher_order_ops.while_loop": {"torch_while_loop": "while_loop"},
     "torch._higher_order_ops.wrap": {"tag_activation_checkpoint": "tag_activation_checkpoint"},
-    "torch._inductor": {"aoti_compile_and_package": "aoti_compile_and_package"},
+    "torch._inductor": {"aoti_compile_and_package": "aoti_compile_and_package", "inductor_config": "config"},
     "torch._inductor.async_compile": {
         "AsyncCompile": "AsyncCompile",
         "compile_threads": "get_compile_threads",

@@ -32,28 +32,36 @@ class ShardedUnit:
         kind, steps = _STEPS.get(inner.__name__, (None, set()))
         return kind if steps <= set(inner.__code__.co_names) else None
 
-    def layout(self, is_outermost: bool) -> Any:
-        """The form of each parameter once gathered, and whether it is freed again. Or what is unusual."""
+    def layout(self, roots: Sequence[Any]) -> Any:
+        """Whether it is a root, the form of each parameter once gathered, and whether each is freed again.
+
+        Or else what is unusual. `roots` are those that will have run by then.
+        """
         state = self.state
         others = state._state_ctx.all_states if state._is_root else ()
         if len(state._modules) > 1 or any(other._modules_to_run_forward for other in others):
             return "Several modules are sharded as one"
         if any(part._training_state.name != "IDLE" for part in (state, *self.groups)):
-            return "A sharded module is in the middle of a pass"
-        stays = state._is_root is None and is_outermost and state._auto_reshard_after_forward
+            return "A sharded module is in the middle of a pass, or one has failed"
+        is_new_root = state._is_root is None and not any(
+            state._modules[0] in root._modules[0].modules() for root in roots if root is not state
+        )
+        stays = is_new_root and state._auto_reshard_after_forward
         forms, reshards = [], []
         for group, part in self.parameters:
-            shard, own = part.sharded_param, part._module_info
+            shard, whole = part.sharded_param, getattr(part, "_unsharded_param", None)
             if part.is_dtensor or type(part._sharded_local_tensor) is not torch.Tensor:
                 return "A sharded parameter is of a tensor subclass"
             if group._use_post_forward_mesh:
                 return "A module is resharded to a smaller mesh"
-            if state._is_root is None and getattr(own.module, own.param_name) is not shard:
-                return "A parameter has been replaced since it was sharded"
             dtype = (shard.dtype.is_floating_point and group.mp_policy.param_dtype) or shard.dtype
+            if whole is not None and (
+                whole.dtype != dtype or (group.is_unsharded and whole.requires_grad != shard.requires_grad)
+            ):
+                return "The dtype or `requires_grad` of a parameter has changed since it was gathered"
             forms.append((tuple(part._orig_size), dtype, self.device, shard.requires_grad))
             reshards.append(group._reshard_after_forward and not stays)
-        return tuple(forms), tuple(reshards)
+        return bool(is_new_root or state._is_root), tuple(forms), tuple(reshards)
 
     def gather(self) -> tuple[torch.Tensor, ...]:
         self.state._pre_forward(self.state._modules[0], (), {})
@@ -66,6 +74,15 @@ class ShardedUnit:
 
     def shards(self) -> list[torch.Tensor]:
         return [part.sharded_param for _, part in self.parameters]
+
+    def wholes(self) -> list[torch.Tensor | None]:
+        return [getattr(part, "_unsharded_param", None) for _, part in self.parameters]
+
+    def held(self) -> list[torch.Tensor]:
+        """What the modules have as their parameters."""
+        return [
+            getattr(part._module_info.module, part._module_info.param_name) for _, part in self.parameters
+        ]
 
     def put(self, tensors: Sequence[torch.Tensor | None]) -> None:
         """Into the modules, as their parameters."""

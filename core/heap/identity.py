@@ -6,6 +6,8 @@ import functools
 from collections.abc import Iterable
 from typing import NoReturn
 
+import torch
+
 from ...variables import TensorVariable, TupleVariable, UnknownVariable, Variable
 from ...variables.choices import Cases, NeedsCase
 from ..errors import DataDependent
@@ -16,6 +18,8 @@ def require_known_identity(value: Variable) -> None:
     if isinstance(value, UnknownVariable):
         raise value.refusal
     if isinstance(value, TensorVariable) and value.ambiguous:
+        if value.cls is torch.nn.Parameter and not value.twins and value.cases is None:
+            raise DataDependent("Which object this parameter is, only the running graph knows.")
         ask_which(value, "Which object this tensor is depends on the branch that runs.", "Clone it first.")
     if isinstance(value, TupleVariable) and (cases := value.cases) is not None:
         raise NeedsCase(cases.test, cases.refusal, value) if isinstance(cases, Cases) else cases

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import types
 from typing import Any
 
 import torch
@@ -17,71 +18,103 @@ from ...core import plugin_api as api
 
 _HINT = "Use `compile`, or trace each block before you shard it."
 _NO_BACKWARD = "A backward pass reaches a parameter that FSDP has gathered."
-_OPEN: api.Note[int | None] = api.Note(None)  # How many sharded modules are running. None before the first.
+_STEERED = "A method of FSDP's, or `state_dict`, is used in a call that also runs FSDP's hooks."
+_ROOTS: api.Note[Any] = api.Note(None)  # The states of those that have run. None before the first hook.
+_GATHERED: api.Note[Any] = api.Note(None)  # About a state: the parameters that its hook gave last.
 _IS_STEERED = api.Note(False)
+_RESHARDING = torch.nn.Module.state_dict, torch.nn.Module.load_state_dict
 
 
 def model_for(target: Any) -> api.Model | None:
-    home = target.__globals__.get("__name__") if inspect.isfunction(target) else None
-    if not str(home).startswith("torch.distributed.fsdp."):
+    if not inspect.isfunction(target):
         return None
-    if target.__name__ == "_get_fsdp_state":
+    if target in _RESHARDING:
+        twin = types.FunctionType(target.__code__, target.__globals__, None, target.__defaults__)
+        twin.__kwdefaults__ = target.__kwdefaults__
+        return functools.partial(_before_any_hook, twin)
+    if not str(target.__globals__.get("__name__")).startswith("torch.distributed.fsdp."):
+        return None
+    if target.__name__ == "_get_fsdp_state":  # Each method that FSDP gives a module starts with it.
         return _steer
     if "disable" not in target.__code__.co_names:  # Each hook is in a wrapper that hides it from Dynamo.
         return None
     return functools.partial(_hook, _torch.ShardedUnit.hook_kind(target))
 
 
+def _before_any_hook(
+    function: Any, t: api.Tracer, /, *args: api.Variable, **kwargs: api.Variable
+) -> api.Variable:
+    """The trace knows FSDP's state only as it was before the call."""
+    if _ROOTS.get(t) is not None:
+        raise api.Unsupported(_STEERED, _HINT)
+    return api.call(t, function, *args, **kwargs)
+
+
 def _steer(t: api.Tracer, module: api.Variable, /) -> api.Variable:
-    """Each method that FSDP gives a module starts so. In the trace it would see the state before the call."""
     _IS_STEERED.set(t, True)
-    if _OPEN.get(t) is not None:
-        raise api.Unsupported("FSDP is steered in a call that also runs its hooks.", _HINT)
-    return api.call(t, _torch.sharding_state_of, module)
+    return _before_any_hook(_torch.sharding_state_of, t, module)
 
 
 def _hook(kind: str | None, t: api.Tracer, /, *args: api.Variable, **kwargs: api.Variable) -> api.Variable:
     refusal = api.Unsupported("A hook of FSDP gathers and frees the memory of parameters.", _HINT)
-    if kind is None or kwargs or api.may_break(t) or api.in_subgraph(t) or _IS_STEERED.get(t):
+    if kind is None or kwargs or api.may_break(t) or api.in_subgraph(t):
         raise refusal
+    if _IS_STEERED.get(t):
+        raise api.Unsupported(_STEERED, _HINT)
     api.eager_only(t, refusal)
-    state, depth = args[0], (_OPEN.get(t) or 0) - (kind == "after")
-    _OPEN.set(t, depth + (kind == "before"))
-    layout = api.to_python(t, api.query(t, _layout, state, depth == 0))
+    state, roots = args[0], _noted(t, _ROOTS)
+    layout = api.to_python(t, api.query(t, _layout, state, *roots))
     if isinstance(layout, str):
-        raise api.Unsupported(f"{layout}, so its hooks cannot be captured.", _HINT)
-    forms, reshards = layout
+        raise api.Unsupported(f"{layout}, so FSDP's hooks cannot be captured.", _HINT)
+    is_root, forms, reshards = layout
+    _ROOTS.set(t, api.make_tuple([*roots, state] if is_root and state not in roots else roots))
     if kind == "after":
         api.call_opaque(t, reshard, [state, reshards], random=True)
         return api.call(t, _after, state, reshards, args[3])
-    blank = api.call(t, torch.empty, ())
-    like = [
-        api.tensor_like(
-            t,
-            blank,
-            [api.from_python(t, size) for size in shape],
-            dtype=dtype,
-            device=device,
-            requires_grad=learns,
-            is_parameter=True,
-        )
-        for shape, dtype, device, learns in forms
-    ]
-    gathered = api.call_opaque(t, gather, [state], returns=api.make_tuple(like), random=True)
+    _require_own_parameters(t, state)
+    like = api.make_tuple([_parameter_like(t, *form) for form in forms])
+    gathered = api.call_opaque(t, gather, [state, forms], returns=like, random=True)
+    _GATHERED.set(t, gathered, state)  # type: ignore[arg-type]
     return api.call(t, _before, state, gathered, *args[2:])
 
 
-def _layout(state: Any, is_outermost: bool) -> Any:
-    return _torch.ShardedUnit(state).layout(is_outermost)
+def _noted(t: api.Tracer, note: api.Note[Any], about: Any = None) -> list[api.Variable]:
+    return api.unpack(t, note.get(t, about) or api.make_tuple(()))
 
 
-def gather(state: Any) -> tuple[torch.Tensor, ...]:
-    return _torch.ShardedUnit(state).gather()
+def _layout(state: Any, *roots: Any) -> Any:
+    return _torch.ShardedUnit(state).layout(roots)
+
+
+def _require_own_parameters(t: api.Tracer, state: api.Variable) -> None:
+    """Whether the hook would overwrite any other depends on what is gathered already."""
+    unit = api.call(t, _torch.ShardedUnit, state)
+
+    def listed(method: str) -> list[api.Variable]:
+        return api.unpack(t, api.call(t, api.get_attribute(t, unit, method)))
+
+    others = {*listed("held")} - {*listed("shards"), *_noted(t, _GATHERED, state)}
+    if others and others - {*listed("wholes")}:
+        raise api.Unsupported("A parameter has been replaced since FSDP sharded it.", _HINT)
+
+
+def _parameter_like(t: api.Tracer, shape: Any, dtype: Any, device: Any, learns: bool) -> api.Variable:
+    blank, sizes = api.call(t, torch.empty, ()), [api.from_python(t, size) for size in shape]
+    return api.tensor_like(
+        t, blank, sizes, dtype=dtype, device=device, requires_grad=learns, is_parameter=True
+    )
+
+
+def gather(state: Any, forms: Any) -> tuple[torch.Tensor, ...]:
+    found = _torch.ShardedUnit(state).gather()
+    if tuple((part.shape, part.dtype, part.device, part.requires_grad) for part in found) != forms:
+        raise api.GraphFailed("FSDP has gathered other parameters than the trace expects.", _HINT)
+    return found
 
 
 def reshard(state: Any, expected: tuple[bool, ...]) -> None:
     if _torch.ShardedUnit(state).reshard() != expected:
-        raise api.Unsupported("FSDP has chosen another root than the trace did.", _HINT)
+        raise api.GraphFailed("FSDP has freed other parameters than the trace expects.", _HINT)
 
 
 def _refuse_backward(t: api.Tracer, has_effects: bool) -> None:

@@ -61,6 +61,8 @@ def scan_for(
         return scan(combine_fn, init, xs, dim=dim, reverse=reverse)
     if length is None:
         return init, []
+    if dim:
+        api.refuse("`scan` is given a `dim`, but no tensor to scan.")
     steps = torch.zeros(length, dtype=torch.int64)
     return scan(lambda carry, _: combine_fn(carry, None), init, steps, dim=dim, reverse=reverse)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -117,3 +117,13 @@ class DefaultDevice(TorchFunctionMode):
 
 def are_active(t: Tracer) -> bool:
     return bool(t.recording.function_modes)
+
+
+@contextlib.contextmanager
+def unseen(t: Tracer) -> Iterator[None]:
+    """Around a call that torch does not show to its modes."""
+    active, t.recording.function_modes = t.recording.function_modes, ()
+    try:
+        yield
+    finally:
+        t.recording.function_modes = active

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ...core import plugin_api as api
+from . import function_modes
 
 table = api.ModelTable()
 
@@ -16,7 +17,8 @@ def _node(t: api.Tracer, op: Any, *args: Any, returns: api.Variable | None = Non
     api.eager_only(t, api.UnsupportedCall(reason, 'Do it before the call, or use backend="eager".'))
     if api.in_subgraph(t):
         raise api.UnsupportedCall("A random generator is made or seeded in a branch or the body of an op.")
-    return api.call_opaque(t, op, args, returns=returns, random=True)
+    with function_modes.unseen(t):
+        return api.call_opaque(t, op, args, returns=returns, random=True)
 
 
 def _seed(seed: api.Variable) -> api.Variable:
@@ -26,7 +28,7 @@ def _seed(seed: api.Variable) -> api.Variable:
 
 
 def manual_seed(generator: torch.Generator, seed: int) -> None:
-    generator.manual_seed(seed)
+    torch.Generator.manual_seed(generator, seed)
 
 
 @table.model(torch.Generator)
