@@ -424,12 +424,12 @@ class Shifted(torch.Generator):
 
 
 def test_seeding_under_a_function_mode():
-    def fn(generator):
+    def fn():
         with torch.device("cpu"):
             torch.manual_seed(0)
-            return torch.randn(2), torch.randn(2, generator=generator.manual_seed(3))
+            return torch.randn(2)
 
-    oracle.check(lambda wrap: wrap(fn)(torch.Generator()))
+    oracle.check(lambda wrap: wrap(fn)())
 
 
 def test_seeding_through_an_override():

@@ -18,6 +18,7 @@ BY_MODULE = {
         "local_scalar_dense": "ops.aten._local_scalar_dense",
         "pack_padded": "_pack_padded_sequence",
         "pad_packed": "_pad_packed_sequence",
+        "to_copy": "ops.aten._to_copy",
         "unsafe_view": "ops.aten._unsafe_view",
         "functional_collectives": "ops._c10d_functional",
     },

@@ -44,6 +44,12 @@ class _Slot:
     index: int
 
 
+@functools.lru_cache(1024)
+def _name_for(target: Any) -> str:
+    """fx would work it out again for each node."""
+    return fx.Graph().create_node("call_function", target).name
+
+
 def _description(value: Any) -> Any:
     if hasattr(value, "__tensor_flatten__"):
         return object()  # Its parts decide what an operation does, so it is like no other.
@@ -219,7 +225,8 @@ class AtenLowering(Lowering):
                 # Inside an op, the fake form of `item` fails on a tensor with a symbolic offset.
                 is_inner_read = step.target is aten.item.default and result is not self.root_graph
                 target = _torch.local_scalar_dense.default if is_inner_read else step.target
-                made = copies[step] = result.create_node(step.op, target, given, named)
+                made = copies[step] = result.create_node(step.op, target, None, named, _name_for(target))
+                made.args = given  # Given at once, they would be searched for raw symbols.
                 made.meta["val"] = step.meta.get("val")
                 made.meta.update(
                     {name: step.meta[name] for name in ("unbacked_bindings", "torch_fn") if name in step.meta}
@@ -274,7 +281,8 @@ class AtenLowering(Lowering):
         with quick.observed():
             graph = recorder.record(operation, examples, bool(self.shapes.sources))
         for node in graph.nodes if graph is not None else ():
-            node.meta["val"] = _torch.tree_map(self.fresh, node.meta.get("val"))
+            if node.op == "call_function":
+                node.meta["val"] = _walk(node.meta["val"], self.fresh, [])
         return graph
 
     def _beneath_transform(self, node: Node, operation: Any, values: list[Any]) -> fx.Graph:

@@ -270,9 +270,8 @@ class _Builder:
         call = ModuleCallSignature(
             [], [], self.whole.in_spec, self.whole.out_spec, [identifier(name) for name in self.whole.names]
         )
-        return ExportedProgram(
-            root=module,
-            graph=module.graph,
+        return _torch.lazy_program(
+            module,
             graph_signature=signature,
             state_dict=self.state_dict,
             range_constraints=ranges,

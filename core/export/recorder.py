@@ -19,6 +19,7 @@ from .. import _torch
 from ..ir import metadata
 
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
+_IDLE_TRACER = PythonKeyTracer()
 
 
 class _NotOrdinary(BaseException):
@@ -29,7 +30,7 @@ class _Recorder(ProxyTorchDispatchMode):
     """Above autograd and decompositions only torch's own kinds of mode may sit, so this poses as one."""
 
     def __init__(self, is_symbolic: bool) -> None:
-        super().__init__(PythonKeyTracer(), "real", pre_dispatch=True)
+        super().__init__(_IDLE_TRACER, "real", pre_dispatch=True)
         # Python's forms of the operators keep symbols, and are far slower.
         self.beneath = contextlib.nullcontext if is_symbolic else _torch.no_python_dispatcher
         self.graph = fx.Graph()

@@ -38,6 +38,7 @@ _LITERALS = (
 )
 
 
+@functools.lru_cache(256)
 def identifier(text: str) -> str:
     name = re.sub(r"\W+", "_", text).strip("_") or "value"
     return f"v_{name}" if name[0].isdigit() else name

@@ -17,6 +17,8 @@ from .. import _torch
 aten = torch.ops.aten
 Rule = Callable[..., Any]
 _FLOATS = torch.float32, torch.float64
+_USUAL = *_FLOATS, torch.int64, torch.bool
+_CPU = torch.device("cpu")
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -207,11 +209,42 @@ def _view(mode: Any, func: Any, x: Any, *args: Any) -> Any:
         return None
 
 
+def _is_on_the_cpu(device: Any = None, layout: Any = None, pin_memory: Any = None, **others: Any) -> bool:
+    return device == _CPU and layout in (None, torch.strided) and not pin_memory and not others
+
+
+def _arange(mode: Any, func: Any, end: Any, dtype: Any = None, **options: Any) -> Any:
+    fits = type(end) is int and 0 < end < 2**31 and dtype in (None, torch.int64) and _is_on_the_cpu(**options)
+    return _new(mode, (end,), torch.int64, _CPU) if fits else None
+
+
+def _empty(mode: Any, func: Any, shape: Any, dtype: Any = None, **options: Any) -> Any:
+    fits = len(shape) == 1 and type(shape[0]) is int and 0 <= shape[0] < 2**31 and _is_on_the_cpu(**options)
+    return _new(mode, shape, dtype, _CPU) if fits and dtype in (*_FLOATS, torch.uint8) else None
+
+
+def _copy(mode: Any, func: Any, x: Any, dtype: Any = None, **options: Any) -> Any:
+    if options or not _is_ordinary(x) or x.dtype not in _USUAL or dtype not in (None, *_USUAL):
+        return None
+    return _new(mode, x.shape, dtype or x.dtype, x.fake_device)
+
+
+def _mean(mode: Any, func: Any, x: Any, axes: Any, keepdim: bool = False) -> Any:
+    if not (_is_ordinary(x) and _alike(x) and x.dim() and axes == [-1]):
+        return None
+    return _new(mode, (*x.shape[:-1], *[1] * keepdim), x.dtype, x.fake_device)
+
+
 _PRODUCTS = aten.mm.default, aten.bmm.default, aten.addmm.default
 _VIEWS = [aten.view.default, _torch.unsafe_view.default, aten.t.default, aten.transpose.int]
 _VIEWS += [aten.permute.default, aten.expand.default, aten.unsqueeze.default]
 _VIEWS += [aten.slice.Tensor, aten.select.int, aten.detach.default]
 _RULES: dict[Any, Rule] = {
+    aten.arange.default: _arange,
+    aten.clone.default: _copy,
+    aten.empty.memory_format: _empty,
+    aten.mean.dim: _mean,
+    _torch.to_copy.default: _copy,
     aten.convolution.default: _convolution,
     aten.embedding.default: _embedding,
     aten.native_batch_norm.default: _batch_norm,
@@ -234,4 +267,6 @@ def _rule_for(func: Any) -> Rule | None:
 
 def answer(mode: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     rule = _rule_for(func)
-    return None if rule is None or (kwargs and rule is not _pointwise) else rule(mode, func, *args, **kwargs)
+    if rule is None or (kwargs and rule not in (_pointwise, _arange, _empty, _copy)):
+        return None
+    return rule(mode, func, *args, **kwargs)
