@@ -114,9 +114,8 @@ def compile_capture(capture: Capture, backend: Backend, inputs: list[Any], share
     read_snapshots(graph, values)
     compiler = _Compiler(capture, backend, values)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(
-            inductor.building()
-        )  # The kernels of one piece are built while the next is lowered.
+        # The kernels of one piece are built while the next is lowered.
+        stack.enter_context(inductor.building())
         compiled = compiler.in_pieces() if share_blocks and compiler.can_share else compiler.whole()
         try:
             stack.close()
@@ -236,13 +235,17 @@ class _Compiler:
                 stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
             # Otherwise the first backward decides for all later ones whether they may be repeated.
             stack.enter_context(_torch.functorch_config.patch(donated_buffer=False))
+            # It would take it that the backward runs under the forward's autocast, and round more coarsely.
+            stack.enter_context(_torch.functorch_config.patch(backward_pass_autocast="off"))
             if self.is_symbolic:
                 # The backward may add guards too, and they must be known before the next call.
                 stack.enter_context(_torch.functorch_config.patch(force_non_lazy_backward_lowering=True))
             compiled = self.backend(module, given)
         if not callable(compiled):
             raise TypeError(f"The backend returned {compiled!r}, which is not callable.")
-        if not self.is_inductor and str(getattr(self.compile, "__module__", "")).partition(".")[0] != "torch":
+        if self.is_inductor or self.compile is _torch.backend_registry.lookup_backend("aot_eager"):
+            compiled = _torch.Lean(compiled) if _learning(graph) else compiled
+        elif str(getattr(self.compile, "__module__", "")).partition(".")[0] != "torch":
             name = getattr(self.backend, "name", None) or getattr(self.backend, "__name__", self.backend)
             compiled = functools.partial(_giving_all, compiled, len(graph.outputs), name)
         return _minding_unused_results(compiled, graph)

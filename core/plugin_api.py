@@ -18,6 +18,7 @@ import torch
 
 from ..pytree import NodeDef, tree_flatten
 from ..variables import (
+    BoxedVariable,
     ListVariable,
     ObjectVariable,
     OpaqueVariable,
@@ -100,6 +101,7 @@ __all__ = [
     "Variable",
     "VariableKind",
     "as_callable",
+    "box",
     "by_reference",
     "call",
     "call_higher_order",
@@ -150,6 +152,7 @@ __all__ = [
     "tensor_like",
     "tensor_operation",
     "to_python",
+    "unbox",
     "unflatten",
     "unpack",
     "without_backward",
@@ -356,6 +359,17 @@ def make_dict(t: Tracer, entries: Mapping[Any, Variable]) -> Variable:
     names = [key if isinstance(key, Variable) else from_python(t, key) for key in entries]
     pairs = zip(names, _variables("make_dict", entries.values()))
     return call(t, dict, make_list([make_tuple(pair) for pair in pairs]))
+
+
+def box(cls: type, contents: Variable) -> Variable:
+    """A new object of a C class, whose state is `contents`. Only the models of its methods can use it."""
+    return BoxedVariable(cls, TupleVariable(tuple, tuple(_variables("box", [contents]))))
+
+
+def unbox(value: Variable) -> Variable | None:
+    """The contents of what `box` made. None for an object from outside."""
+    payload = value.payload if isinstance(value, BoxedVariable) and value.source is None else None
+    return payload.items[0] if isinstance(payload, TupleVariable) else None
 
 
 def opaque_like(cls: type) -> Variable:

@@ -6,6 +6,7 @@ import functools
 import io
 import itertools
 import logging
+import sys
 import types
 import warnings
 
@@ -410,7 +411,7 @@ def while_grows_a_tensor(x, w, state):
     return cache
 
 
-@compiles
+@(compiles if sys.version_info < (3, 14) else eager)  # From then on, a `while` has its test only once.
 def while_remakes_its_state(x, w, state):
     now = {"x": x * w, "pair": (w * x, 0)}
     while now["x"].abs().max() > 1:

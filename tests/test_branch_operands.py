@@ -70,7 +70,13 @@ def check(fn, backend):
     ],
 )
 def test_matches_plain_python(fn, backend):
-    check(fn, backend)
+    # From 2.15, the backward of torch's `cond` cannot join a gradient that is expanded in one side.
+    is_beyond_torch = oracle.TORCH >= (2, 15) and (fn, backend) == (
+        loop_on_a_tensor_and_its_view,
+        "aot_eager",
+    )
+    with contextlib.suppress(*[treetrace.Unsupported] * is_beyond_torch):
+        check(fn, backend)
 
 
 def test_a_gradient_that_only_some_paths_have_is_right_or_refused():

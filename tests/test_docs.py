@@ -43,6 +43,8 @@ def anchors(page):
 # Half of the programs in errors.md fail on purpose; test_errors.py runs them.
 @each([page for page in PAGES if page.name != "errors.md" and BLOCK.search(read(page))])
 def test_the_code_runs(page, tmp_path, monkeypatch):
+    if "import onnxruntime" in program(page):
+        pytest.importorskip("onnxruntime")
     script = tmp_path / f"{page.stem}.py"
     script.write_text(program(page), encoding="utf-8")
     monkeypatch.chdir(tmp_path)

@@ -53,7 +53,7 @@ def test_tracing_does_not_ask_for_the_backend():
 
 
 def test_the_exemplary_plugins_use_only_the_stable_surface():
-    exemplary = "higher_order/", "distributed/fsdp"
+    exemplary = "higher_order/", "polyfills/optree", "distributed/fsdp", "distributed/collectives"
     stable = "core.plugin_api", "core._torch"
     inside = users_of(lambda name: name.startswith(("core.", "variables.")) and not name.startswith(stable))
     assert [path for path in inside if path.removeprefix("plugins/").startswith(exemplary)] == []

@@ -330,3 +330,22 @@ def test_a_polyfill_that_lacks_a_parameter_is_a_refusal():
     assert traced(1) == 2 and traced(1, unknown=3) is None
     with pytest.raises(treetrace.UnsupportedCall, match="does not take these arguments"):
         traced(1, by=3)
+
+
+def test_a_box_holds_the_state_of_a_c_object():
+    table, kind = api.ModelTable(), type(zlib.decompressobj())
+    table.add(zlib.decompressobj, lambda t: api.box(kind, api.from_python(t, b"")))
+
+    @table.model(kind.flush)
+    def flush(t, self):
+        return api.unbox(self) or api.refuse("It comes from outside.")
+
+    fn = lambda x, stream: x + len((stream or zlib.decompressobj()).flush())
+    traced = treetrace.trace(fn, plugins=[table])
+    assert_close(traced(X, None), fn(X, None))
+    for refused in (
+        lambda: traced(X, zlib.decompressobj()),
+        treetrace.trace(zlib.decompressobj, plugins=[table]),
+    ):
+        with pytest.raises(treetrace.Unsupported):
+            refused()

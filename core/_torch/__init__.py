@@ -11,6 +11,7 @@ import operator
 from typing import Any
 
 from . import releases
+from .lean_function import Lean
 from .members import (
     CustomOp,
     add_guard,
@@ -61,6 +62,7 @@ from .sharding import ShardedUnit, sharding_state_of
 __all__ = [
     "CustomOp",
     "releases",
+    "Lean",
     "ShardedUnit",
     "sharding_state_of",
     "has_node_hooks",

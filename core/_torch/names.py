@@ -158,7 +158,6 @@ BY_MODULE = {
     },
     "torch.utils": {"torch_pytree": "_pytree"},
     "torch.utils._device": {"DeviceContext": "DeviceContext", "device_constructors": "_device_constructors"},
-    "torch.utils._pytree": {"tree_map": "tree_map"},
     "torch.utils._sympy.functions": {"SymbolicMax": "Max"},
     "torch.utils._sympy.numbers": {"int_oo": "int_oo"},
     "torch.utils._sympy.printers": {"PythonPrinter": "PythonPrinter"},

@@ -54,7 +54,7 @@ class ShardedUnit:
                 return "A sharded parameter is of a tensor subclass"
             if group._use_post_forward_mesh:
                 return "A module is resharded to a smaller mesh"
-            dtype = (shard.dtype.is_floating_point and group.mp_policy.param_dtype) or shard.dtype
+            dtype = (shard.dtype.is_floating_point and part.mp_policy.param_dtype) or shard.dtype
             if whole is not None and (
                 whole.dtype != dtype or (group.is_unsharded and whole.requires_grad != shard.requires_grad)
             ):

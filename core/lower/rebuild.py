@@ -316,7 +316,7 @@ class Builder(Writer):
             contents = self.refs(
                 [(variable.slots or {})[base.message], (variable.slots or {})[base.exceptions]]
             )
-        elif not (
+        elif isinstance(variable, BoxedVariable) or not (
             issubclass(base, _EMPTY_AT_FIRST) or base in (object, types.SimpleNamespace, types.CellType)
         ):
             reason = f"A {variable.cls.__name__} that was made in the trace cannot leave it."

@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...variables import BoxedVariable
 from . import functional, groups
 
 # Each collective, with the arguments that it writes.
@@ -35,16 +34,16 @@ def wait(handle: Any, *written: torch.Tensor) -> None:
 
 def _wait(t: api.Tracer, work: api.Variable, /, *args: api.Variable, **kwargs: api.Variable) -> api.Variable:
     """The trace's own is a box around the real handle and the tensors that it writes."""
-    if not isinstance(work, BoxedVariable) or args or kwargs:
+    if (contents := api.unbox(work)) is None or args or kwargs:
         raise api.Unsupported("A collective from outside is waited for, or one with a timeout.")
-    handle, *written = api.unpack(t, work.payload)
+    handle, *written = api.unpack(t, contents)
     api.call_opaque(t, wait, [handle, *written], writes=written, for_compiler=lambda t, *args: ())
     return api.from_python(t, True)
 
 
-def _leave(t: api.Tracer, work: Any) -> tuple[Callable[..., Any], list[api.Variable]]:
+def _leave(t: api.Tracer, work: api.Variable) -> tuple[Callable[..., Any], list[api.Variable]]:
     api.eager_only(t, api.Unsupported("The handle of an asynchronous collective leaves the call.", _HINT))
-    return (lambda handle: handle), api.unpack(t, work.payload)[:1]
+    return (lambda handle: handle), api.unpack(t, cast(api.Variable, api.unbox(work)))[:1]
 
 
 def kind_for(cls: type) -> api.VariableKind | None:
@@ -104,4 +103,4 @@ def _collective(function: Any, t: api.Tracer, /, *args: api.Variable, **kwargs: 
         if not api.requires_grad(t, tensor):
             api.written_in_place(t, tensor, api.tensor_like(t, tensor, requires_grad=True, vague=True))
     result = api.unpack(t, results)[0]
-    return BoxedVariable(dist.Work, api.make_tuple([result, *written])) if is_async else result
+    return api.box(dist.Work, api.make_tuple([result, *written])) if is_async else result

@@ -36,7 +36,7 @@ def _placements(t: api.Tracer, tensor: api.Variable, /) -> api.Variable:
 
 @taking_boxes
 def _mesh(t: api.Tracer, tensor: api.Variable, /) -> api.Variable:
-    return reads.read_fixed(t, fake_of(t, tensor).device_mesh)
+    return api.pinned(t, fake_of(t, tensor).device_mesh)
 
 
 def _on_a_named_mesh(function: Any) -> api.Model:

@@ -6,6 +6,7 @@ the interpreter has to run the functions in `STATE_READERS` itself and guard the
 
 from __future__ import annotations
 
+import builtins
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -13,8 +14,7 @@ from typing import Any, NoReturn
 import optree
 from optree import _C, PyTreeKind, PyTreeSpec, registry
 
-from ...core.errors import refuse
-from ...core.tables import ModelTable
+from ...core.plugin_api import ModelTable, refuse
 from ._common import MISSING, Iterator, has_special
 
 table = ModelTable()
@@ -36,6 +36,7 @@ _TYPES: dict[int, Any] = {
 }
 _BUILTIN_KINDS = {cls: kind for kind, cls in _TYPES.items()}
 _SPEC_ATTRIBUTES = frozenset(dir(PyTreeSpec))
+_PLAIN_DICTS = "dict, frozendict" if hasattr(builtins, "frozendict") else "dict"
 _TOO_DEEP = "Maximum recursion depth exceeded during flattening the tree."
 
 
@@ -480,10 +481,10 @@ def _match(node: Node, tree: Any, namespace: str) -> list[Any]:
 def _match_mapping(node: Node, tree: Any) -> list[Any]:
     cls, keys = type(tree), node.keys()
     if cls is not dict and cls is not OrderedDict and cls is not defaultdict:
-        raise ValueError(
-            "Expected an instance of dict, collections.OrderedDict, or collections.defaultdict, "
-            f"got {tree!r}."
-        )
+        if cls.__name__ == "frozendict":
+            refuse("A frozendict is matched against a spec of optree's.")
+        others = "collections.OrderedDict, or collections.defaultdict"
+        raise ValueError(f"Expected an instance of {_PLAIN_DICTS}, {others}, got {tree!r}.")
     children = [tree[key] for key in keys if key in tree]
     if len(children) == len(keys) == len(tree):
         return children

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...core.hookspecs import hookimpl
-from ...core.tables import ModelTable
+from ...core.plugin_api import ModelTable, hookimpl
 from . import (
     arrays,
     autograd,

@@ -1,0 +1,157 @@
+"""AOTAutograd's Function for one compiled graph, without the steps that an ordinary graph has no use for.
+
+Those steps take about a tenth of a millisecond in all, which a model in pieces pays for every layer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from . import releases
+
+_OWN_MEMORY = "non_alias", "unsafe_view_alias"
+# Not every release has each of these.
+_EXTRAS = (
+    "act_input_indices",
+    "act_input_paths",
+    "bw_donated_idxs",
+    "disable_saved_tensors_hooks",
+    "dynamic_outputs",
+    "dynamic_saved_tensors_idxs",
+    "indices_of_inputs_that_requires_grad_with_mutations_in_bw",
+    "is_rng_op_functionalized",
+    "num_backward_tokens",
+    "num_graphsafe_rng_states",
+    "num_intermediate_bases",
+    "num_opaque_objects_saved_for_bw",
+    "num_symints_saved_for_bw",
+    "num_tensors_saved_with_no_vc_check",
+    "tokens",
+)
+
+
+@attrs.define(eq=False)
+class Lean:
+    """Calls what AOTAutograd gave. The first call shows whether later ones can go straight to the kernels."""
+
+    compiled: Callable[..., Any]
+    _is_new: bool = True
+    _apply: Callable[..., Any] | None = None
+
+    def __call__(self, *inputs: Any) -> Any:
+        if self._apply is not None and torch.is_grad_enabled():
+            return self._apply(*inputs)
+        outputs = self.compiled(*inputs)
+        if self._is_new and torch.is_grad_enabled():
+            self._is_new = False
+            node: Any = getattr(outputs[0], "grad_fn", None) if outputs else None
+            if _is_ordinary(getattr(node, "_forward_cls", None)) and _joins(node, inputs, outputs):
+                self._apply = _lean_apply(node._forward_cls)
+        return outputs
+
+
+def _is_ordinary(full: Any) -> bool:
+    """It writes nothing, saves only tensors, and each result is a new tensor that takes a gradient."""
+    if not hasattr(full, "compiled_fw") or releases.RELEASE > releases.NEWEST:
+        return False
+    facts = full.metadata
+    return (
+        full.maybe_subclass_metadata is None
+        and facts.grad_enabled_mutation is None
+        and not any(getattr(facts, name, None) for name in _EXTRAS)
+        and all(fact.mutation_type.name == "NOT_MUTATED" for fact in facts.input_info)
+        and all(fact.output_type.name in _OWN_MEMORY and fact.requires_grad for fact in facts.output_info)
+        and len(facts.subclass_tangent_meta) == len(facts.output_info)
+    )
+
+
+def _joins(node: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
+    """Whether the wrappers around the Function have passed everything through as it is."""
+    if not all(type(value) in (torch.Tensor, torch.nn.Parameter) for value in (*inputs, *outputs)):
+        return False
+    edges = [
+        torch.autograd.graph.get_gradient_edge(value)[:2] if value.requires_grad else (None, 0)
+        for value in inputs
+    ]
+    slots = [(node, place) for place in range(len(node._forward_cls.metadata.output_info))]
+    return list(node.next_functions) == edges and [(out.grad_fn, out.output_nr) for out in outputs] == slots
+
+
+def _lean_apply(full: Any) -> Callable[..., Any]:
+    """A subclass, so that torch's own backward can take the first pass and any that is unusual."""
+    facts, is_boxed = full.metadata, getattr(full, "boxed_grads_call", False)
+    count, views = len(facts.output_info), tuple(facts.unsafe_view_out_indices)
+    has_autocast = torch._C._is_any_autocast_enabled()
+    run_forward = _bare(full.compiled_fw, has_autocast)
+    run_backward: Any = None
+    fitting: Any = None  # Strides of gradients that need no copy.
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        results = list(run_forward(list(inputs)))
+        ctx.save_for_backward(*[saved.detach() if saved._is_view() else saved for saved in results[count:]])
+        for place in views:
+            results[place] = torch.ops.aten._unsafe_view.default(results[place], results[place].shape)
+        return tuple(results[:count])
+
+    def backward(ctx: Any, *given: Any) -> Any:
+        nonlocal fitting, run_backward
+        gradients = given[0] if is_boxed else given
+        strides = [part.stride() if type(part) is torch.Tensor else None for part in gradients]
+        if strides == fitting and not (
+            torch.is_grad_enabled()
+            or torch._C._get_deterministic_algorithms()
+            or torch._C._are_functorch_transforms_active()
+        ):
+            operands = [*ctx.saved_tensors, *gradients]
+            ctx.maybe_clear_saved_tensors()
+            if is_boxed:
+                gradients.clear()
+            return tuple(run_backward(operands))
+        fits = None not in strides and _need_no_copy(gradients, facts)
+        results = full.backward(ctx, *given)
+        if fits and getattr(full.compiled_bw, "_boxed_call", False):
+            run_backward = _bare(full.compiled_bw, has_autocast)
+            fitting = strides
+        return results
+
+    _hide_from_dynamo(forward)
+    _hide_from_dynamo(backward)
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    lean: Any = type(full.__name__, (full,), methods)
+    lean._backward_cls.symints = lean._backward_cls.opaque_objects = ()
+    lean._backward_cls._tensors_no_vc_check = []
+    return super(torch.autograd.Function, lean).apply  # type: ignore[no-any-return]
+
+
+def _need_no_copy(gradients: Sequence[torch.Tensor], facts: Any) -> bool:
+    from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd
+
+    pairs = zip(gradients, facts.subclass_tangent_meta)
+    return all(AOTDispatchAutograd.process_runtime_tangent(*pair)[0] is pair[0] for pair in pairs)
+
+
+def _bare(compiled: Any, has_autocast: bool) -> Callable[[list[Any]], Any]:
+    """Inductor's own wrappers only matter in a first call, and to hide it from Dynamo."""
+    from torch._inductor.output_code import CompiledFxGraph
+
+    hiding = torch.compiler.disable(_bare).__code__
+    while getattr(compiled, "__code__", None) is hiding:
+        compiled = compiled.__wrapped__
+    bare = compiled.current_callable if type(compiled) is CompiledFxGraph else compiled
+
+    def without_autocast(operands: list[Any]) -> Any:
+        with torch._C._DisableAutocast():
+            return bare(operands)
+
+    return without_autocast if has_autocast else bare
+
+
+def _hide_from_dynamo(function: Any) -> None:
+    """With all that it calls, and at no cost to a call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
