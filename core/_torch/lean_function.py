@@ -99,7 +99,7 @@ def _lean_apply(full: Any) -> Callable[..., Any]:
 
     def backward(ctx: Any, *given: Any) -> Any:
         nonlocal fitting, run_backward
-        gradients = given[0] if is_boxed else given
+        gradients: Any = given[0] if is_boxed else given
         strides = [part.stride() if type(part) is torch.Tensor else None for part in gradients]
         if strides == fitting and not (
             torch.is_grad_enabled()
@@ -141,13 +141,13 @@ def _bare(compiled: Any, has_autocast: bool) -> Callable[[list[Any]], Any]:
     hiding = torch.compiler.disable(_bare).__code__
     while getattr(compiled, "__code__", None) is hiding:
         compiled = compiled.__wrapped__
-    bare = compiled.current_callable if type(compiled) is CompiledFxGraph else compiled
+    bare: Any = compiled.current_callable if type(compiled) is CompiledFxGraph else compiled
 
     def without_autocast(operands: list[Any]) -> Any:
         with torch._C._DisableAutocast():
             return bare(operands)
 
-    return without_autocast if has_autocast else bare
+    return without_autocast if has_autocast else bare  # type: ignore[no-any-return]
 
 
 def _hide_from_dynamo(function: Any) -> None:
