@@ -15,10 +15,18 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy
+import pytest
 import torch
 import treetrace
 
 TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
+
+
+def skip_on_old_torch(reason: str) -> None:
+    """For what torch itself lacks, or gets wrong, in the oldest releases that we support."""
+    if TORCH < (2, 13):
+        pytest.skip(f"Before torch 2.13, {reason}.")
+
 
 Scenario = Callable[[Callable[..., Any]], Any]
 

@@ -99,6 +99,8 @@ def test_an_index_without_axes_gives_a_view_or_the_same_error():
 
 
 def test_an_index_without_axes_gathers_under_vmap():
+    oracle.skip_on_old_torch("plain Python fails")
+
     def fn(rows, indices):
         return torch.vmap(lambda row, index: row[index])(rows, indices)
 

@@ -10,6 +10,7 @@ import traceback
 from functools import partial
 from pathlib import Path
 
+import oracle
 import pytest
 import torch
 import torch.distributed as dist
@@ -293,6 +294,8 @@ def ranks(tmp_path_factory):
 
 @pytest.mark.parametrize("name", [*SCENARIOS, "place"])
 def test_each_rank_matches_plain_python(ranks, name):
+    if name.startswith("fsdp") or name == "llama fsdp traced":
+        oracle.skip_on_old_torch("FSDP's hooks are refused")
     for results in ranks:
         assert not isinstance(results[name], str), results[name]
         assert_close(*results[name], rtol=1e-3, atol=1e-4)

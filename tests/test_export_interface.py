@@ -4,6 +4,7 @@ import dataclasses
 import math
 import types
 
+import oracle
 import pytest
 import torch
 import transformers
@@ -104,6 +105,7 @@ def test_a_submodule_keeps_its_signature():
 
 
 def test_transforms():
+    oracle.skip_on_old_torch("the program cannot be saved")
     check_function(
         lambda x: torch.vmap(torch.dot)(x, x) + torch.func.grad(lambda y: (y**3).sum())(x)[:, 0], ROWS, BATCH
     )

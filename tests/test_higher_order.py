@@ -3,6 +3,7 @@
 import inspect
 from types import SimpleNamespace
 
+import oracle
 import pytest
 import torch
 import torch.nn.functional as F
@@ -97,6 +98,8 @@ def while_loop_of_pytrees(ops, x, w):
 
 
 def scan(ops, x, w):
+    if oracle.TORCH < (2, 13):  # Its `scan` loses the gradient of a carry that starts without one.
+        return ops.scan(lambda carry, row: (carry * w + row, carry.sin()), w * 0 + 1, x)
     return ops.scan(lambda carry, row: (carry * w + row, carry.sin()), torch.ones(2), x)
 
 
@@ -104,7 +107,9 @@ def scan_backwards_along_columns(ops, x, w):
     def step(carry, pair):
         return carry * w[0] + pair[0], {"y": carry * pair[1]}
 
-    return ops.scan(step, x[:, 0], (x, x.cos()), dim=1, reverse=True)
+    carry, ys = ops.scan(step, x[:, 0], (x, x.cos()), dim=1, reverse=True)
+    is_in_front = ops is TORCH and oracle.TORCH < (2, 13)  # As torch's own leaves it there.
+    return carry, {"y": ys["y"].t()} if is_in_front else ys
 
 
 def map_rows(ops, x, w):
@@ -437,6 +442,8 @@ def test_an_autograd_function_that_writes_its_input():
 
 
 def test_an_autograd_function_in_a_loop_whose_carry_gains_a_gradient():
+    oracle.skip_on_old_torch("`scan` loses that gradient")
+
     def program(ops, x, w):
         return ops.scan(lambda carry, row: (Reversed.apply(carry) * w + row, row * 2), torch.ones(2), x)
 

@@ -44,6 +44,8 @@ def training(make, schedule=lambda optimizer: lr_scheduler.CosineAnnealingLR(opt
 @BACKENDS
 @pytest.mark.parametrize(("name", "form"), FORMS)
 def test_no_optimizer_is_captured_again_for_its_rate(name, form, backend):
+    if (name, form) == ("Adafactor", "foreach"):
+        oracle.skip_on_old_torch("it fails whenever `is_compiling()` is true")
     options = {"lr": 0.01, **({} if form == "lr" else {form: True})}
     oracle.check(
         training(functools.partial(getattr(optim, name), **options)), backend=backend, max_captures=2

@@ -17,7 +17,8 @@ SCENARIOS = {
 }
 # From 3.14 the first test of a `while` is not an instruction of its own, so no case stands for "no rounds".
 REFUSED_HERE = ["branches:case_is_leaf_after_a_loop"] if sys.version_info >= (3, 14) else []
-if oracle.TORCH < (2, 13):  # Its own `scan` gives a wrong gradient.
+if oracle.TORCH < (2, 13):  # Its own `scan` gives a wrong gradient, and its `cond` takes no alias.
+    del SCENARIOS["more_field_reports:case_cond_branch_passes_its_operand_through"]
     REFUSED_HERE.append("pytrees:case_scan_gradients_reach_a_captured_weight")
 
 

@@ -60,7 +60,13 @@ def counts(fn, *args):
     return len(capture.guards), capture.stats.instructions
 
 
+def needs_slots(library):
+    if not hasattr(library.TreeSpec, "__slots__"):
+        pytest.skip("These specs are traced as ordinary objects.")
+
+
 def test_an_outside_spec_costs_one_guard_besides_its_class(library):
+    needs_slots(library)
     traced = treetrace.trace(lambda spec: spec.child(3).child(1).num_leaves + len(spec.context[5]))
     assert traced(library.tree_structure(tree_of(20))) == 4
     guards = [str(guard) for guard in traced.captures[0].guards if guard.subject.startswith("spec")]
@@ -68,6 +74,7 @@ def test_an_outside_spec_costs_one_guard_besides_its_class(library):
 
 
 def test_guards_and_instructions_do_not_grow_with_the_spec(library):
+    needs_slots(library)
     fn = lambda a, b, c: (a == b, a != b, a == c, hash(a), b in {a: 1})
 
     def measure(size):
@@ -78,6 +85,8 @@ def test_guards_and_instructions_do_not_grow_with_the_spec(library):
 
 
 def test_comparing_specs_made_in_the_trace_costs_the_same_at_any_size(library):
+    needs_slots(library)
+
     def flatten(tree, spec):
         return library.tree_structure(tree), library.tree_structure(tree)
 
@@ -109,6 +118,7 @@ def test_any_noticeable_difference_captures_again(library):
     traced = treetrace.trace(lambda spec: repr(spec.context), max_captures=len(CONTEXTS))
     for context in CONTEXTS * 2:
         assert traced(node(library, copy.deepcopy(context))) == repr(context)
+    needs_slots(library)
     assert len(traced.captures) == len(CONTEXTS)
 
 

@@ -115,7 +115,9 @@ def test_a_transform_is_captured(fn, backend):
             sum(leaf.square().sum() for leaf in learning).backward()
         return results, [parameter.grad for parameter in model.parameters()]
 
-    oracle.check(scenario, backend=backend)
+    # There, the offsets of the chunks are tensors.
+    is_refusable = oracle.TORCH < (2, 13) and (fn, backend) == (reverse_jacobians_in_chunks, "aot_eager")
+    oracle.check(scenario, backend=backend, refusable=is_refusable)
 
 
 def test_a_pullback_that_leaves_the_call_is_a_break():
@@ -220,6 +222,8 @@ class Running(nn.Module):
     ],
 )
 def test_a_derivative_is_exported(fn, tmp_path):
+    if fn in (reverse_jacobian, forward_jacobian):
+        oracle.skip_on_old_torch("the program cannot be loaded")
     module, rows = Running(fn), {"x": {0: torch.export.Dim("rows", min=3)}}
     program = treetrace.export(module, (torch.randn(5, 4),), dynamic_shapes=rows)
     torch.export.save(program, tmp_path / "program.pt2")

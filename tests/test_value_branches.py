@@ -361,8 +361,8 @@ def test_effects_before_a_failed_check_happen_and_later_ones_do_not():
     assert log == ["before"]
 
 
-# From 3.14 the refusal no longer names the local.
-NAMES_THE_LOCAL = ["`mode`"] if sys.version_info < (3, 14) else []
+# From 3.12 each side has its own copy of the `return`, so the refusal names the result.
+NAMES_THE_LOCAL = ["`mode`"] if sys.version_info < (3, 12) else []
 
 
 def different_strings(x):

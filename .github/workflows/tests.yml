@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.12", "3.13", "3.14"] # scripts/matrix.sh pairs each with a torch.
+        python: ["3.11", "3.12", "3.13", "3.14", "3.15"] # scripts/matrix.sh pairs each with a torch.
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

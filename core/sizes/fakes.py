@@ -115,6 +115,10 @@ def observing_mode() -> Any:
             if func is torch.ops.aten.convolution.default and self.shape_env is not None:
                 with self.shape_env.suppress_guards():  # It asks about sizes only to choose among kernels.
                     return self.dispatch(func, types, args, kwargs)
+            if func is torch.ops.aten.slice.Tensor and _torch.releases.RELEASE < (2, 13):
+                # Where it may not guard, it takes the length for one that depends on the data.
+                with _torch.symbolic_config.patch(backed_size_oblivious=False):
+                    return self.dispatch(func, types, args, kwargs)
             return self.dispatch(func, types, args, kwargs)
 
     return ObservingMode

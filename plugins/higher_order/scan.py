@@ -39,13 +39,17 @@ def along(
     xs = pytree.tree_map(lambda x: x.movedim(dim, 0), xs) if dim else xs
     carry, ys = step(combine_fn, init, pytree.tree_map(lambda x: x.flip(0), xs) if reverse else xs, ())
     ys = pytree.tree_map_only(torch.Tensor, lambda y: y.flip(0), ys) if reverse else ys
-    return carry, pytree.tree_map_only(
-        torch.Tensor, lambda y: y.movedim(0, dim) if dim < y.ndim else y, ys
-    ) if dim and puts_back else ys
+    if dim and puts_back:
+        ys = pytree.tree_map_only(torch.Tensor, lambda y: y.movedim(0, dim) if dim < y.ndim else y, ys)
+    return carry, ys
 
 
 def scan(combine_fn: Any, init: Any, xs: Any, *, dim: int = 0, reverse: bool = False) -> Any:
-    return along(SCAN, combine_fn, init, xs, dim, reverse, _IS_MENDED)
+    return along(SCAN, combine_fn, init, xs, dim, reverse)
+
+
+def scan_to_front(combine_fn: Any, init: Any, xs: Any, *, dim: int = 0, reverse: bool = False) -> Any:
+    return along(SCAN, combine_fn, init, xs, dim, reverse, puts_back=False)
 
 
 def scan_for(
@@ -67,7 +71,9 @@ def scan_for(
     return scan(lambda carry, _: combine_fn(carry, None), init, steps, dim=dim, reverse=reverse)
 
 
-spellings.polyfill(_torch.torch_scan)(scan if _torch.releases.RELEASE < (2, 14) else scan_for)
+spellings.polyfill(_torch.torch_scan)(
+    scan_for if _torch.releases.RELEASE >= (2, 14) else scan if _IS_MENDED else scan_to_front
+)
 
 
 @api.hookimpl

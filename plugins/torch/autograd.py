@@ -23,9 +23,10 @@ from .reach import HINT, is_leaf, reach
 table = ModelTable()
 _GRAD = _torch.TensorBase.grad
 _UNUSED = (
-    "The differentiated Tensor at index {} appears to not have been used in the graph. "
-    "Set allow_unused=True if this is the desired behavior."
-)
+    "One of the differentiated Tensors"
+    if _torch.releases.RELEASE < (2, 11)
+    else "The differentiated Tensor at index {}"
+) + " appears to not have been used in the graph. Set allow_unused=True if this is the desired behavior."
 
 
 def _as_tuple(tensors: Any) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 import os
 
+import oracle
 import pytest
 import torch
 import treetrace
@@ -20,6 +21,7 @@ def inputs(n=6, **options):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_an_op_and_its_gradients(backend):
+    oracle.skip_on_old_torch("an op takes no interpreted kernel")
     traced = treetrace.trace(uses_op, backend=backend, dynamic=True)
     for n in 6, 9, 17:
         args = inputs(n, requires_grad=True)
@@ -31,6 +33,8 @@ def test_an_op_and_its_gradients(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_an_op_that_writes(backend):
+    oracle.skip_on_old_torch("an op takes no interpreted kernel")
+
     def twice(x):
         total = torch.zeros(6, device=DEVICE)
         accumulate(total, x)
