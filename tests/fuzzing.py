@@ -5,6 +5,7 @@
 
 import collections
 import contextlib
+import gc
 import io
 import math
 import operator
@@ -280,6 +281,8 @@ if __name__ == "__main__":
     first, count = map(int, sys.argv[1:3])
     counts = collections.Counter()
     for seed in range(first, first + count):
+        if seed == first + 10:  # The imports are done, and no collection need walk them again.
+            gc.freeze()
         try:
             counts.update(check(seed, sys.argv[3:] or TARGETS))
         except Exception as error:

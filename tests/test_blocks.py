@@ -169,3 +169,17 @@ def test_none_passes_through_plain_code_into_an_earlier_graph():
         return x.grad, weight.grad
 
     oracle.check(scenario, backend="aot_eager")
+
+
+def test_a_view_that_is_made_without_grad_gets_no_history_between_pieces():
+    class Stack(nn.ModuleList):
+        def forward(self, x):
+            with torch.no_grad():
+                row = self.table[0]
+            for block in self:
+                x = block(x) + row
+            return x
+
+    model = Stack([Block() for _ in range(8)])
+    model.table = nn.Parameter(torch.ones(2, 4))
+    check(model, backend="aot_eager")

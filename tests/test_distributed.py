@@ -222,6 +222,11 @@ def sharded_refusals():
         run(model, torch.ones(3, 4))
         change(model)
         reports.append(treetrace.explain(run, (model, torch.ones(3, 4))))
+    tied = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    tied[1].weight = tied[0].weight
+    fully_shard(tied, mesh=MESH[0])(torch.ones(4))
+    tied[1].weight = torch.nn.Parameter(torch.ones(4, 4))
+    reports.append(treetrace.explain(tied, (torch.ones(4),)))
     return [report.refusal is not None for report in reports], [True] * len(reports)
 
 

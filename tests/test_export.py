@@ -320,9 +320,9 @@ def test_numbers_read_from_tensors_and_int_carries():
     close(saved_and_loaded(treetrace.export(fn, (torch.ones(3),))).module()(x), fn(x))
 
 
-def test_the_flat_graph_module_runs_and_is_copied():
+def test_the_flat_graph_module_is_an_ordinary_one():
     model, x = torch.nn.Linear(3, 2), torch.randn(4, 3)
     program = treetrace.export(model, (x,))
     for flat in copy.deepcopy(program).graph_module, program.graph_module:
         assert flat.graph.owning_module is flat and "aten.linear" in flat.code
-        torch.testing.assert_close(flat(model.weight, model.bias, x), (model(x),))
+        torch.testing.assert_close(treetrace.trace(flat)(model.weight, model.bias, x), (model(x),))

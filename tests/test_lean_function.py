@@ -45,6 +45,14 @@ def with_a_graph(run, x):
     x.grad = torch.autograd.grad(run(x).square().sum(), x, create_graph=True)[0].detach()
 
 
+def lazy_zeros(run, x):
+    run(x).sgn().sum().backward()
+
+
+def lazy_sign(run, x):
+    run(x).backward(torch.ones(3, 4)._neg_view())
+
+
 def weight_written(run, x):
     loss = run(x).square().sum()
     with torch.no_grad():
@@ -59,7 +67,17 @@ def usual(run, x):
 
 
 @pytest.mark.parametrize(
-    "unusual", [twice, other_strides, recomputed, under_torch_compile, with_a_graph, weight_written]
+    "unusual",
+    [
+        twice,
+        other_strides,
+        recomputed,
+        under_torch_compile,
+        with_a_graph,
+        lazy_zeros,
+        lazy_sign,
+        weight_written,
+    ],
 )
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.compiles)])
 def test_an_unusual_pass_between_usual_ones(unusual, backend):
@@ -87,3 +105,15 @@ def test_the_callers_autocast_reaches_neither_the_kernels_nor_the_backward():
         return out, weight.grad
 
     oracle.assert_same(scenario(lambda fn: fn), scenario(lambda fn: treetrace.trace(fn, backend="aot_eager")))
+
+
+def test_an_input_that_is_a_view_made_without_grad():
+    def scenario(wrap):
+        run, weight = wrap(lambda x, weight: (x * weight).sum()), torch.ones(2, requires_grad=True)
+        with torch.no_grad():
+            view = torch.ones(3, requires_grad=True)[:2]
+        for _ in range(3):
+            run(view, weight).backward()
+        return weight.grad
+
+    oracle.check(scenario, backend="aot_eager")

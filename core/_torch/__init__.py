@@ -11,7 +11,7 @@ import operator
 from typing import Any
 
 from . import releases
-from .lean_function import Lean
+from .lean_function import Lean, resolve_lazy_gradients
 from .members import (
     CustomOp,
     add_guard,
@@ -37,7 +37,6 @@ from .members import (
     is_plain_leaf,
     is_view,
     keep_scalar_inputs_unread,
-    lazy_program,
     mark_as_size,
     mark_static_inputs,
     marked_axes,
@@ -91,7 +90,6 @@ __all__ = [
     "is_persistent",
     "is_view",
     "keep_scalar_inputs_unread",
-    "lazy_program",
     "mark_as_size",
     "mark_static_inputs",
     "module_call_without_global_hooks",
@@ -99,6 +97,7 @@ __all__ = [
     "own_expression",
     "own_hooks",
     "remove_last_hook",
+    "resolve_lazy_gradients",
     "runs_python",
     "qualified_name",
     "schema_of",

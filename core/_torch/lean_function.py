@@ -73,12 +73,12 @@ def _joins(node: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
     """Whether the wrappers around the Function have passed everything through as it is."""
     if not all(type(value) in (torch.Tensor, torch.nn.Parameter) for value in (*inputs, *outputs)):
         return False
-    edges = [
-        torch.autograd.graph.get_gradient_edge(value)[:2] if value.requires_grad else (None, 0)
-        for value in inputs
+    edges = [id(edge[0].variable) if hasattr(edge[0], "variable") else edge for edge in node.next_functions]
+    wanted = [
+        id(x) if x.is_leaf and x.requires_grad else (x.grad_fn, x.output_nr * x.requires_grad) for x in inputs
     ]
     slots = [(node, place) for place in range(len(node._forward_cls.metadata.output_info))]
-    return list(node.next_functions) == edges and [(out.grad_fn, out.output_nr) for out in outputs] == slots
+    return edges == wanted and [(out.grad_fn, out.output_nr) for out in outputs] == slots
 
 
 def _lean_apply(full: Any) -> Callable[..., Any]:
@@ -100,7 +100,7 @@ def _lean_apply(full: Any) -> Callable[..., Any]:
     def backward(ctx: Any, *given: Any) -> Any:
         nonlocal fitting, run_backward
         gradients: Any = given[0] if is_boxed else given
-        strides = [part.stride() if type(part) is torch.Tensor else None for part in gradients]
+        strides = [part.stride() if _is_plain(part) else None for part in gradients]
         if strides == fitting and not (
             torch.is_grad_enabled()
             or torch._C._get_deterministic_algorithms()
@@ -125,6 +125,28 @@ def _lean_apply(full: Any) -> Callable[..., Any]:
     lean._backward_cls.symints = lean._backward_cls.opaque_objects = ()
     lean._backward_cls._tensors_no_vc_check = []
     return super(torch.autograd.Function, lean).apply  # type: ignore[no-any-return]
+
+
+def _is_plain(gradient: Any) -> bool:
+    return type(gradient) is torch.Tensor and not (gradient.is_neg() or gradient._is_zerotensor())
+
+
+def resolve_lazy_gradients(node: Any) -> None:
+    """For each backward of this node's Function. Kernels read memory, which a lazy zero or sign is not in."""
+    full = node._forward_cls
+    backward, is_boxed = full.backward, getattr(full, "boxed_grads_call", False)
+
+    def resolved(gradient: Any) -> Any:
+        return gradient.clone() if type(gradient) is torch.Tensor and not _is_plain(gradient) else gradient
+
+    def resolving(ctx: Any, *given: Any) -> Any:
+        if not is_boxed:
+            return backward(ctx, *map(resolved, given))
+        given[0][:] = map(resolved, given[0])
+        return backward(ctx, *given)
+
+    _hide_from_dynamo(resolving)
+    full.backward = staticmethod(resolving)
 
 
 def _need_no_copy(gradients: Sequence[torch.Tensor], facts: Any) -> bool:

@@ -284,18 +284,3 @@ def counts_gradients(hook: Any) -> bool:
     """A part of a multi-grad hook, which waits for every node that the engine will run."""
     home = getattr(hook, "__globals__", {}).get("__name__")
     return bool(home == "torch.autograd.graph" and hook.__code__.co_name == "inner_hook")
-
-
-def lazy_program(root: torch.fx.GraphModule, **parts: Any) -> torch.export.ExportedProgram:
-    """Its flat graph becomes Python only when that is wanted. `module()`, saving and compiling do without."""
-    from torch.fx._lazy_graph_module import _LazyGraphModule
-
-    graph = root.graph
-    vars(graph)["python_code"] = torch.fx.Graph().python_code
-    try:
-        program = torch.export.ExportedProgram(root, graph, **parts)
-    finally:
-        del vars(graph)["python_code"]
-    blank, program._graph_module = program.graph_module, _LazyGraphModule(program.graph_module, graph)
-    program.graph_module.meta.update(blank.meta)
-    return program

@@ -81,7 +81,12 @@ class ShardedUnit:
     def held(self) -> list[torch.Tensor]:
         """What the modules have as their parameters."""
         return [
-            getattr(part._module_info.module, part._module_info.param_name) for _, part in self.parameters
+            getattr(module, name)
+            for place in [part._module_info for _, part in self.parameters]
+            for module, name in [
+                (place.module, place.param_name),
+                *zip(place.shared_modules, place.shared_param_names),
+            ]
         ]
 
     def put(self, tensors: Sequence[torch.Tensor | None]) -> None:

@@ -50,6 +50,10 @@ def _name_for(target: Any) -> str:
     return fx.Graph().create_node("call_function", target).name
 
 
+def _plain_fake(mode: Any, meta: TensorMeta) -> torch.Tensor:
+    return make_fake(mode, attrs.evolve(meta, requires_grad=False, is_leaf=True, inference=False), True)
+
+
 def _description(value: Any) -> Any:
     if hasattr(value, "__tensor_flatten__"):
         return object()  # Its parts decide what an operation does, so it is like no other.
@@ -109,8 +113,7 @@ class AtenLowering(Lowering):
             with mode or self.mode, _torch.DisableTorchFunctionSubclass():
                 return rewrapped(value, lambda part: self.fresh(part, mode))
         meta = TensorMeta(*metadata.fields_of(value), *[_torch.has_symbolic_sizes(value)])
-        plain = attrs.evolve(meta, requires_grad=False, is_leaf=True, inference=False)
-        return make_fake(mode or self.mode, plain, faithful=True)
+        return _plain_fake(mode or self.mode, meta)
 
     def lower(
         self,
@@ -268,21 +271,28 @@ class AtenLowering(Lowering):
             if node.bodies:
                 return self._beneath_transform(node, operation, values)
             at_run_time = at_run_time or any(map(indices.is_open, values))
-            graph = (None if at_run_time else self._record(operation, values)) or self._make_fx(
+            graph = (None if at_run_time else self._record(node, operation, values)) or self._make_fx(
                 operation, values
             )
             if node.modes.attention and graph.find_nodes(op="call_function", target=_ATTENTION):
                 return self._make_fx(operation, values, pre_dispatch=False)
             return graph
 
-    def _record(self, operation: Any, values: list[Any]) -> fx.Graph | None:
+    def _expected(self, node: Node) -> recorder.Expected | None:
+        meta = node.value
+        if type(meta) is not TensorMeta or meta.vague or self.shapes.sources or node.writes:
+            return None
+        name = str(getattr(node.target, "__name__", node.target))
+        return recorder.Expected(name, functools.partial(_plain_fake, self.mode, meta))
+
+    def _record(self, node: Node, operation: Any, values: list[Any]) -> fx.Graph | None:
         quick = self.shapes.mode  # It has our quick rules, which the program's own mode must not.
         examples = [self.fresh(value, quick) for value in values]
         with quick.observed():
-            graph = recorder.record(operation, examples, bool(self.shapes.sources))
-        for node in graph.nodes if graph is not None else ():
-            if node.op == "call_function":
-                node.meta["val"] = _walk(node.meta["val"], self.fresh, [])
+            graph = recorder.record(operation, examples, bool(self.shapes.sources), self._expected(node))
+        for step in graph.nodes if graph is not None else ():
+            if step.op == "call_function" and getattr(step.meta["val"], "fake_mode", None) is not self.mode:
+                step.meta["val"] = _walk(step.meta["val"], self.fresh, [])
         return graph
 
     def _beneath_transform(self, node: Node, operation: Any, values: list[Any]) -> fx.Graph:

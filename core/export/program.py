@@ -270,8 +270,9 @@ class _Builder:
         call = ModuleCallSignature(
             [], [], self.whole.in_spec, self.whole.out_spec, [identifier(name) for name in self.whole.names]
         )
-        return _torch.lazy_program(
-            module,
+        return ExportedProgram(
+            root=module,
+            graph=module.graph,
             graph_signature=signature,
             state_dict=self.state_dict,
             range_constraints=ranges,

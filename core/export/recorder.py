@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import attrs
 import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, PythonKeyTracer
@@ -26,13 +27,22 @@ class _NotOrdinary(BaseException):
     pass
 
 
+@attrs.frozen
+class Expected:
+    """Most operations are just the operator of their own name, whose result need not be inferred again."""
+
+    name: str
+    make: Callable[[], torch.Tensor]
+
+
 class _Recorder(ProxyTorchDispatchMode):
     """Above autograd and decompositions only torch's own kinds of mode may sit, so this poses as one."""
 
-    def __init__(self, is_symbolic: bool) -> None:
+    def __init__(self, is_symbolic: bool, expected: Expected | None) -> None:
         super().__init__(_IDLE_TRACER, "real", pre_dispatch=True)
         # Python's forms of the operators keep symbols, and are far slower.
         self.beneath = contextlib.nullcontext if is_symbolic else _torch.no_python_dispatcher
+        self.expected, self.has_guessed = expected, False
         self.graph = fx.Graph()
         self.grad = torch.is_grad_enabled()
         self.known: dict[Any, tuple[fx.Node, Any]] = {}
@@ -77,13 +87,18 @@ class _Recorder(ProxyTorchDispatchMode):
             return func(*args)
         if (
             func.namespace != "aten"
+            or self.has_guessed
             or torch.Tag.inplace_view in func.tags
             or torch.is_grad_enabled() != self.grad
         ):
             raise _NotOrdinary
         operands: Any = map_aggregate((args, kwargs or {}), self.node_for)
-        with self.beneath():
-            result = func(*args, **(kwargs or {}))
+        expected, self.expected = self.expected, None
+        if expected is not None and func.overloadpacket.__name__ == expected.name:
+            result, self.has_guessed = expected.make(), True
+        else:
+            with self.beneath():
+                result = func(*args, **(kwargs or {}))
         self.add(func, operands[0], dict(operands[1]), result)
         return result
 
@@ -91,16 +106,20 @@ class _Recorder(ProxyTorchDispatchMode):
         return func(*args, **kwargs)
 
 
-def record(operation: Callable[..., Any], examples: list[Any], is_symbolic: bool) -> fx.Graph | None:
+def record(
+    operation: Callable[..., Any], examples: list[Any], is_symbolic: bool, expected: Expected | None = None
+) -> fx.Graph | None:
     """The operators of `operation(*examples)`, or None if the case is not ordinary."""
-    recorder = _Recorder(is_symbolic)
+    recorder = _Recorder(is_symbolic, expected)
     for index, example in enumerate(examples):
         recorder.note(example, recorder.graph.placeholder(f"operand{index}"))
     try:
         with _torch.enable_python_dispatcher(), _torch.enable_pre_dispatch(), recorder:
             result = operation(*examples)
         recorder.note_if_made(result)
+        if recorder.has_guessed and getattr(recorder.node_for(result), "op", None) != "call_function":
+            raise _NotOrdinary
         recorder.graph.output(map_aggregate(result, recorder.node_for))
     except _NotOrdinary:
-        return None
+        return record(operation, examples, is_symbolic) if recorder.has_guessed else None
     return recorder.graph

@@ -30,7 +30,7 @@ def cut(graph: Graph, sizes: Sequence[Node]) -> list[Piece | Node] | None:
     """
     cutter = _Cutter(graph, sizes)
     blocks, parts, done = cutter.blocks(), list[Piece | Node](), 0
-    if not blocks or any(node.differentiates for node in graph.nodes):
+    if not blocks or any(node.differentiates for node in graph.nodes) or _has_unlinked_view(cutter.nodes):
         return None
     for span in [*sorted(blocks, key=lambda span: span.start), range(len(cutter.nodes), len(cutter.nodes))]:
         parts += cutter.between(range(done, span.start))
@@ -136,6 +136,12 @@ def _with_common_outputs(pieces: dict[range, Piece]) -> Iterable[dict[range, Pie
             piece = attrs.evolve(piece, outputs=[piece.nodes[place] for place in sorted(wanted)])
         groups[piece.key][span] = piece
     return groups.values()
+
+
+def _has_unlinked_view(nodes: Sequence[Node]) -> bool:
+    """One that is made under `no_grad`. If it left a piece, it would be made again with a history."""
+    learning = [node for node in nodes if getattr(node.value, "requires_grad", False) and not node.writes]
+    return len({node.modes.grad for node in learning}) > 1
 
 
 def _computes(node: Node) -> bool:

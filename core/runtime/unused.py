@@ -66,7 +66,7 @@ class WithUnusedResults:
         if node is not None:
             if self._edges is None:
                 self._edges = _places_of(node, before)
-                _torch.allow_repeated_backward(node)
+                _prepare_backward(node)
             inner = {
                 place for history in self.histories.values() for place in history.outputs if place in slots
             }
@@ -139,7 +139,7 @@ class WithOneResult:
         if self._is_new:
             self._is_new = False
             if (node := _compiled_edge(outputs[self.place], inputs)[0]) is not None:
-                _torch.allow_repeated_backward(node)
+                _prepare_backward(node)
         return outputs
 
 
@@ -149,6 +149,11 @@ def ready_for_none(compiled: Callable[..., Any], place: int, /, *inputs: Any) ->
     if (node := _compiled_edge(outputs[place], ())[0]) is not None:
         node.register_prehook(skip_if_given_nothing)
     return outputs
+
+
+def _prepare_backward(node: Any) -> None:
+    _torch.allow_repeated_backward(node)
+    _torch.resolve_lazy_gradients(node)
 
 
 def _edge_of(value: Any) -> object:
