@@ -308,3 +308,27 @@ def test_gradient_of_a_result_that_the_graph_uses():
 def test_an_lstm_learns():
     lstm, x = nn.LSTM(3, 2), torch.randn(4, 2, 3)
     assert_close(*[torch.autograd.grad(fn(x)[0].sum(), lstm.weight_ih_l0) for fn in (aot(lstm), lstm)])
+
+
+def asserts_in_a_side(x, at):
+    if x.sum() > 0:
+        if at <= 0:
+            raise AssertionError
+    return x * 2
+
+
+def asserts_in_a_round(x, at):
+    left = x.detach().sum()
+    while left > 1:
+        left = left / 2
+        if at + left <= 3 * (1 - at):
+            raise AssertionError
+    return x * 2
+
+
+@pytest.mark.parametrize("fn", [asserts_in_a_side, asserts_in_a_round])
+def test_a_check_stays_in_a_body_whose_results_are_unused(fn):
+    traced, x = aot(fn), torch.full((2,), 16.0, requires_grad=True)
+    assert_close(traced(x, torch.tensor(1)), x * 2)
+    with pytest.raises(AssertionError):
+        traced(x, torch.tensor(0))

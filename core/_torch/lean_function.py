@@ -169,7 +169,7 @@ def _bare(compiled: Any, has_autocast: bool) -> Callable[[list[Any]], Any]:
         with torch._C._DisableAutocast():
             return bare(operands)
 
-    return without_autocast if has_autocast else bare  # type: ignore[no-any-return]
+    return without_autocast if has_autocast else bare
 
 
 def _hide_from_dynamo(function: Any) -> None:

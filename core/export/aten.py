@@ -84,7 +84,7 @@ class AtenLowering(Lowering):
         self.constants: list[tuple[fx.Node, torch.Tensor]] = []
         self.root_graph: fx.Graph | None = None
         self._stacks[None] = {"L__self__": ("", self.class_label(root_class))}
-        self._templates: dict[Any, fx.Graph] = {}
+        self._templates: dict[Any, list[fx.Node]] = {}
         self._read: set[fx.Node] = set()
         self._descriptions: dict[int, tuple[Any, Any]] = {}
 
@@ -216,11 +216,11 @@ class AtenLowering(Lowering):
         template = self._templates.get(tuple(key))
         if template is None:
             before = self.shapes.env.unbacked_symint_counter, self.shapes.env.unbacked_symfloat_counter
-            template = self._trace(node, pattern, [operand.meta["val"] for operand in operands])
+            template = list(self._trace(node, pattern, [operand.meta["val"] for operand in operands]).nodes)
             if before == (self.shapes.env.unbacked_symint_counter, self.shapes.env.unbacked_symfloat_counter):
                 self._templates[tuple(key)] = template
-        copies: dict[fx.Node, Any] = dict(zip(template.find_nodes(op="placeholder"), operands))
-        for step in template.nodes:
+        copies: dict[fx.Node, Any] = dict(zip(template, operands))  # It begins with its placeholders.
+        for step in template[len(operands) :]:
             if step.op == "call_function":
                 given, named = map_arg((step.args, step.kwargs), copies.__getitem__)
                 if "unbacked_bindings" in step.meta:
@@ -228,12 +228,10 @@ class AtenLowering(Lowering):
                 # Inside an op, the fake form of `item` fails on a tensor with a symbolic offset.
                 is_inner_read = step.target is aten.item.default and result is not self.root_graph
                 target = _torch.local_scalar_dense.default if is_inner_read else step.target
-                made = copies[step] = result.create_node(step.op, target, None, named, _name_for(target))
-                made.args = given  # Given at once, they would be searched for raw symbols.
+                made = copies[step] = result.create_node(step.op, target, given, named, _name_for(target))
                 made.meta["val"] = step.meta.get("val")
-                made.meta.update(
-                    {name: step.meta[name] for name in ("unbacked_bindings", "torch_fn") if name in step.meta}
-                )
+                for name in step.meta.keys() & ("unbacked_bindings", "torch_fn"):
+                    made.meta[name] = step.meta[name]
             elif step.op == "get_attr":
                 copies[step] = self._constant(result, step.meta["constant"])
         return map_arg(step.args[0], copies.__getitem__)
@@ -278,20 +276,26 @@ class AtenLowering(Lowering):
                 return self._make_fx(operation, values, pre_dispatch=False)
             return graph
 
-    def _expected(self, node: Node) -> recorder.Expected | None:
-        meta = node.value
+    def _as_one_operator(self, node: Node, operation: Any, values: list[Any]) -> fx.Graph | None:
+        meta, name = node.value, str(getattr(node.target, "__name__", node.target))
         if type(meta) is not TensorMeta or meta.vague or self.shapes.sources or node.writes:
             return None
-        name = str(getattr(node.target, "__name__", node.target))
-        return recorder.Expected(name, functools.partial(_plain_fake, self.mode, meta))
+        are_apart = len({id(value) for value in values if type(value) is _torch.FakeTensor}) == len(values)
+        if not (values and are_apart) or name.endswith("_") or name == "getitem":
+            return None
+        return recorder.record(
+            operation, values, False, recorder.Expected(name, _plain_fake(self.mode, meta))
+        )
 
     def _record(self, node: Node, operation: Any, values: list[Any]) -> fx.Graph | None:
+        if (graph := self._as_one_operator(node, operation, values)) is not None:
+            return graph
         quick = self.shapes.mode  # It has our quick rules, which the program's own mode must not.
         examples = [self.fresh(value, quick) for value in values]
         with quick.observed():
-            graph = recorder.record(operation, examples, bool(self.shapes.sources), self._expected(node))
+            graph = recorder.record(operation, examples, bool(self.shapes.sources))
         for step in graph.nodes if graph is not None else ():
-            if step.op == "call_function" and getattr(step.meta["val"], "fake_mode", None) is not self.mode:
+            if step.op == "call_function":
                 step.meta["val"] = _walk(step.meta["val"], self.fresh, [])
         return graph
 

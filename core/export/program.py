@@ -158,7 +158,8 @@ class _Builder:
         self.constants: dict[str, Any] = {}
 
     def _placeholder(self, name: str, value: Any) -> fx.Node:
-        made = self.graph.placeholder(identifier(name))
+        name = identifier(name)  # fx is slow to find that one has no capitals to change.
+        made = self.graph.create_node("placeholder", name, name=name if name.islower() else None)
         made.target = made.name
         made.meta["val"] = self.lowering.example(value) if isinstance(value, TensorMeta) else value
         return made

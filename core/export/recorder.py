@@ -32,7 +32,7 @@ class Expected:
     """Most operations are just the operator of their own name, whose result need not be inferred again."""
 
     name: str
-    make: Callable[[], torch.Tensor]
+    result: torch.Tensor
 
 
 class _Recorder(ProxyTorchDispatchMode):
@@ -42,7 +42,7 @@ class _Recorder(ProxyTorchDispatchMode):
         super().__init__(_IDLE_TRACER, "real", pre_dispatch=True)
         # Python's forms of the operators keep symbols, and are far slower.
         self.beneath = contextlib.nullcontext if is_symbolic else _torch.no_python_dispatcher
-        self.expected, self.has_guessed = expected, False
+        self.expected = expected
         self.graph = fx.Graph()
         self.grad = torch.is_grad_enabled()
         self.known: dict[Any, tuple[fx.Node, Any]] = {}
@@ -87,18 +87,20 @@ class _Recorder(ProxyTorchDispatchMode):
             return func(*args)
         if (
             func.namespace != "aten"
-            or self.has_guessed
             or torch.Tag.inplace_view in func.tags
             or torch.is_grad_enabled() != self.grad
         ):
             raise _NotOrdinary
         operands: Any = map_aggregate((args, kwargs or {}), self.node_for)
-        expected, self.expected = self.expected, None
-        if expected is not None and func.overloadpacket.__name__ == expected.name:
-            result, self.has_guessed = expected.make(), True
-        else:
+        if self.expected is None:
             with self.beneath():
                 result = func(*args, **(kwargs or {}))
+        elif (
+            func.overloadpacket.__name__ == self.expected.name and id(self.expected.result) not in self.known
+        ):
+            result = self.expected.result
+        else:
+            raise _NotOrdinary
         self.add(func, operands[0], dict(operands[1]), result)
         return result
 
@@ -109,7 +111,10 @@ class _Recorder(ProxyTorchDispatchMode):
 def record(
     operation: Callable[..., Any], examples: list[Any], is_symbolic: bool, expected: Expected | None = None
 ) -> fx.Graph | None:
-    """The operators of `operation(*examples)`, or None if the case is not ordinary."""
+    """The operators of `operation(*examples)`, or None if the case is not ordinary.
+
+    With `expected`, no operator runs, and any other than that one gives None.
+    """
     recorder = _Recorder(is_symbolic, expected)
     for index, example in enumerate(examples):
         recorder.note(example, recorder.graph.placeholder(f"operand{index}"))
@@ -117,9 +122,9 @@ def record(
         with _torch.enable_python_dispatcher(), _torch.enable_pre_dispatch(), recorder:
             result = operation(*examples)
         recorder.note_if_made(result)
-        if recorder.has_guessed and getattr(recorder.node_for(result), "op", None) != "call_function":
+        if expected is not None and result is not expected.result:
             raise _NotOrdinary
         recorder.graph.output(map_aggregate(result, recorder.node_for))
     except _NotOrdinary:
-        return record(operation, examples, is_symbolic) if recorder.has_guessed else None
+        return None
     return recorder.graph

@@ -141,7 +141,7 @@ def _stay_apart(t: Tracer, rebound: dict[TensorVariable, TensorVariable], result
         others = held + [other for buffer, other in rebound.items() if buffer is not old]
         if any(buffer.storage.written for buffer in rebound):
             others += [value for value in outside + returned if value not in rebound]
-        memories = new.storage.memories()
+        memories, others = new.storage.memories(), [other for other in others if other.storage is not None]
         if _has_another_name(t, old) or any(memories & other.storage.memories() for other in others):
             return False
     return True

@@ -38,7 +38,6 @@ _LITERALS = (
 )
 
 
-@functools.lru_cache(256)
 def identifier(text: str) -> str:
     name = re.sub(r"\W+", "_", text).strip("_") or "value"
     return f"v_{name}" if name[0].isdigit() else name
@@ -46,7 +45,7 @@ def identifier(text: str) -> str:
 
 def module_path(source: Any) -> str:
     """`self.layers[0].mlp` as `layers.0.mlp`."""
-    text = re.sub(r"\['?([^\]']*)'?\]", r".\1", str(source))
+    text = re.sub(r"\['?([^\]']*)'?\]", lambda found: f".{found[1]}", str(source))
     return text.partition(".")[2] if text.partition(".")[0] == "self" else text
 
 
@@ -91,6 +90,7 @@ class Lowering:
     def __init__(self, mode: Any) -> None:
         self.mode = mode
         self._stacks: dict[Location | None, dict[str, tuple[str, Any]]] = {None: {}}
+        self._names: dict[int, tuple[str, Any, Any]] = {}
         self._traces: dict[Any, str] = {}
         self._numbers: dict[tuple[torch.nn.Module, str], Iterator[int]] = collections.defaultdict(
             itertools.count
@@ -136,10 +136,7 @@ class Lowering:
     ) -> list[Any]:
         for node in graph.live_nodes():
             signals.deliver()
-            name = identifier(
-                node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "call")
-            )
-            label = self.source_label(node.target)
+            name, label = self._named(node.target)
             last = next(iter(reversed(result.nodes)), None)
             values[node] = self.lower(root, result, node, values, (*enclosing, (name, label)))
             made = list(itertools.takewhile(functools.partial(operator.is_not, last), reversed(result.nodes)))
@@ -149,6 +146,12 @@ class Lowering:
                     part.meta["nn_module_stack"] = dict(self.module_stack(node.location))
                     part.meta["stack_trace"] = self.stack_trace(node.location)
         return map_nodes(graph.outputs, values.__getitem__)  # type: ignore[no-any-return]
+
+    def _named(self, target: Any) -> tuple[str, Any]:
+        if id(target) not in self._names:
+            name = identifier(target if isinstance(target, str) else getattr(target, "__name__", "call"))
+            self._names[id(target)] = name, self.source_label(target), target
+        return self._names[id(target)][:2]
 
     def lower(
         self,

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import math
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import attrs
@@ -32,16 +32,29 @@ _ITEM_BY_ITEM = frozenset({"broadcast_tensors", "meshgrid", "atleast_1d", "atlea
 def always_reached(t: Tracer, root: Graph) -> frozenset[Node]:
     if not any(node.target in (COND, WHILE_LOOP) for node in root.nodes):
         return frozenset()
-    known: dict[Any, Any] = {node: frozenset([node]) for node in root.inputs}
-    reached = list(zip(root.outputs, _follow(root, known)))
-    if not t.options.standalone and not any(node.target is WHILE_LOOP for node in root.walk()):
-        for output, found in reached:
-            if found == frozenset() and getattr(output.value, "requires_grad", False):
-                reason = "A result requires grad on some paths only; torch's cond would give zeros, not None."
-                refusal = Unsupported(reason, 'Use backend="eager", or run under torch.no_grad().')
-                refusal.location = output.location
-                raise refusal
+    if not t.options.standalone and any(node.modes.grad for node in root.walk()):
+        _require_same_on_every_path(root)
+    reached = zip(root.outputs, _follow(root, _each_itself(root)))
     return frozenset().union(*[found for output, found in reached if found and not _may_stand_in(output)])
+
+
+def _each_itself(root: Graph) -> dict[Any, Any]:
+    return {node: frozenset([node]) for node in root.inputs}
+
+
+def _require_same_on_every_path(root: Graph) -> None:
+    """For each result alone, since the loss may use no other. A loop of no rounds has its own check."""
+    always, ever = (
+        _follow(root, _each_itself(root), join=join, may_skip=False) for join in (_common, _either)
+    )
+    for output, sure, possible in zip(root.outputs, always, ever):
+        if sure != possible:
+            refusal = Unsupported(
+                "A gradient of a result exists on some paths only; torch would give zeros, not None.",
+                'Use backend="eager", or run under torch.no_grad().',
+            )
+            refusal.location = output.location
+            raise refusal
 
 
 def _may_stand_in(output: Node) -> bool:
@@ -55,6 +68,10 @@ def _common(first: Reached, second: Reached) -> Reached:
     return second if first is None else first if second is None else first & second
 
 
+def _either(first: Reached, second: Reached) -> Reached:
+    return second if first is None else first if second is None else first | second
+
+
 def reached_on_every_path(root: Graph, outputs: list[Node], marked: set[Node]) -> tuple[set[Node], set[Node]]:
     """Those of `marked` that a pass from `outputs` reaches whatever the data, and those that it may reach."""
     graph, history = Graph(inputs=root.inputs, nodes=root.nodes, outputs=outputs), _History(marked)
@@ -62,7 +79,13 @@ def reached_on_every_path(root: Graph, outputs: list[Node], marked: set[Node]) -
     return set().union(*filter(None, always)), set().union(*history.follow(graph))
 
 
-def _follow(graph: Graph, known: dict[Any, Any], marked: Collection[Node] = ()) -> list[Reached]:
+def _follow(
+    graph: Graph,
+    known: dict[Any, Any],
+    marked: Collection[Node] = (),
+    join: Callable[[Reached, Reached], Reached] = _common,
+    may_skip: bool = True,
+) -> list[Reached]:
     """What each output depends on, given that of the inputs. The `marked` nodes count as inputs do."""
     known |= {inner: known[outer] for outer, inner in graph.captured.items()}
 
@@ -72,14 +95,18 @@ def _follow(graph: Graph, known: dict[Any, Any], marked: Collection[Node] = ()) 
         )
         return None if type(value) is Node and is_stand_in(value) else known[value] if learns else frozenset()
 
+    def through(body: Graph, carries: Sequence[Reached] = ()) -> list[Reached]:
+        known.update(zip(body.inputs, carries))
+        return _follow(body, known, (), join, may_skip)
+
     for node in graph.nodes:
         if node.target is COND and node.run is None and not any(body.inputs for body in node.bodies):
-            known[node] = list(map(_common, *[_follow(body, known) for body in node.bodies]))
+            known[node] = list(map(join, *map(through, node.bodies)))
         elif node.target is WHILE_LOOP:
             body, before, carries = node.args[1], None, list(map(of, node.args[2]))
+            carries = carries if may_skip else through(body, carries)
             while carries != before:
-                known |= dict(zip(body.inputs, carries))
-                before, carries = carries, list(map(_common, carries, _follow(body, known)))
+                before, carries = carries, list(map(join, carries, through(body, carries)))
             known[node] = carries
         elif node.target is operator.getitem and type(known.get(node.args[0])) is list:
             known[node] = known[node.args[0]][node.args[1]]

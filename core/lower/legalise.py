@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ...variables import ConstantVariable, Variable
+from .. import _torch
 from ..control import subgraphs
 from ..errors import Unsupported
 from ..ir import modes
@@ -36,8 +37,28 @@ def legalise(t: Tracer) -> None:
     final = recording.modes
     _legalise(t, recording.root)
     recording.modes = final
+    if not t.options.standalone:
+        _keep_checks(recording.root)
     if recording.switched_modes and any(node.target in (COND, WHILE_LOOP) for node in recording.root.nodes):
         _switch_gradients(recording.root, final.ambient.grad, final.grad)
+
+
+def _keep_checks(graph: Graph) -> None:
+    """A compiler drops a branch or a loop whose results are unused, whatever it asserts."""
+    checks = _torch.assert_async.msg, _torch.assert_scalar.default, keep_alive
+    for node in [node for node in graph.nodes if node.target in _WANT_OPERANDS_APART]:
+        for body in node.bodies:
+            _keep_checks(body)
+        if any(part.target in checks for body in node.bodies for part in body.nodes):
+            use = Node(graph, keep_alive, (node,), None, [node], None, node.location, node.serial, node.modes)
+            graph.nodes.insert(graph.nodes.index(node) + 1, use)
+
+
+def keep_alive(results: Sequence[Any]) -> None:
+    """Asserts what is always so, but only the data shows."""
+    for result in filter(torch.is_tensor, results):
+        item = result.detach().reshape(-1)[:1]
+        _torch.assert_async.msg(((item == item) | (item != item)).all(), "")
 
 
 def _legalise(t: Tracer, graph: Graph) -> None:
