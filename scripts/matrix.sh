@@ -27,7 +27,7 @@ build() {
     if command -v micromamba >/dev/null; then
         # conda-forge's CPU builds of torch are under half the size of pip's default ones.
         case $python/$torch in
-        3.1[23]/2.1[0-4]) packages=("pytorch=$torch.*=cpu*") ;;
+        3.12/2.10 | 3.13/2.14) packages=("pytorch=$torch.*=cpu*") ;;
         esac
         micromamba create -q -y -p "$folder" -c conda-forge "python=$python" pip ${packages[@]+"${packages[@]}"} || return
     elif command -v "python$python" >/dev/null; then

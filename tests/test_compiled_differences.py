@@ -332,3 +332,37 @@ def test_a_check_stays_in_a_body_whose_results_are_unused(fn):
     assert_close(traced(x, torch.tensor(1)), x * 2)
     with pytest.raises(AssertionError):
         traced(x, torch.tensor(0))
+
+
+def on_one_path(x, w):
+    return x * w if x.sum() > 0 else x * 2
+
+
+def written_on_one_path(x, w):
+    z = x * 1
+    z[0] = on_one_path(x, w)[0]
+    return z, w * 2
+
+
+def unlinked_view(x, w):
+    with torch.no_grad():
+        return w[:1]
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x, w: on_one_path(x, w).type_as(w), written_on_one_path, unlinked_view]
+)
+def test_a_gradient_that_plain_python_lacks_is_refused(fn):
+    with pytest.raises(treetrace.Unsupported):
+        aot(fn)(-torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True))
+
+
+def test_a_lazy_zero_gradient_stays_zero_at_an_infinite_slope():
+    x = torch.tensor([1.0, 2.0], requires_grad=True)
+    aot(lambda x: (x - 1).sqrt())(x).sgn().sum().backward()
+    assert x.grad.tolist() == [0, 0]
+
+
+def test_a_function_that_gives_a_part_of_its_operators_results_is_exported():
+    bag, args = nn.EmbeddingBag(5, 2), (torch.tensor([1, 2, 4]), torch.tensor([0, 2]))
+    assert_close(exported(bag, *args)(*args), bag(*args))

@@ -140,10 +140,14 @@ def resolve_lazy_gradients(node: Any) -> None:
         return gradient.clone() if type(gradient) is torch.Tensor and not _is_plain(gradient) else gradient
 
     def resolving(ctx: Any, *given: Any) -> Any:
-        if not is_boxed:
-            return backward(ctx, *map(resolved, given))
-        given[0][:] = map(resolved, given[0])
-        return backward(ctx, *given)
+        gradients = given[0] if is_boxed else list(given)
+        if all(map(_is_plain, gradients)):
+            return backward(ctx, *given)
+        are_zeros = all(part is None or part._is_zerotensor() for part in gradients)
+        gradients[:] = map(resolved, gradients)
+        results = backward(ctx, *(given if is_boxed else gradients))
+        # A lazy zero stays zero at an infinite slope.
+        return tuple(torch.zeros_like(part) if are_zeros and part is not None else part for part in results)
 
     _hide_from_dynamo(resolving)
     full.backward = staticmethod(resolving)

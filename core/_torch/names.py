@@ -13,6 +13,7 @@ BY_MODULE = {
         "check_with": "_check_with",
         "tensor_classes": "_tensor_classes",
         "assert_async": "ops.aten._assert_async",
+        "assert_function": "_assert_async",
         "assert_scalar": "ops.aten._assert_scalar",
         "pack_padded_sequence": "ops.aten._pack_padded_sequence",
         "local_scalar_dense": "ops.aten._local_scalar_dense",

@@ -34,6 +34,10 @@ class Expected:
     name: str
     result: torch.Tensor
 
+    def is_of(self, func: Any) -> bool:
+        kinds = [str(result.type) for result in _torch.schema_of(func).returns]
+        return bool(func.overloadpacket.__name__ == self.name and kinds == ["Tensor"])
+
 
 class _Recorder(ProxyTorchDispatchMode):
     """Above autograd and decompositions only torch's own kinds of mode may sit, so this poses as one."""
@@ -95,9 +99,7 @@ class _Recorder(ProxyTorchDispatchMode):
         if self.expected is None:
             with self.beneath():
                 result = func(*args, **(kwargs or {}))
-        elif (
-            func.overloadpacket.__name__ == self.expected.name and id(self.expected.result) not in self.known
-        ):
+        elif self.expected.is_of(func) and id(self.expected.result) not in self.known:
             result = self.expected.result
         else:
             raise _NotOrdinary

@@ -15,6 +15,7 @@ from ..ir import modes
 from ..ir.graph import Graph, Node
 from ..ir.metadata import TensorMeta
 from ..locations import Location
+from .gradients import is_unlinked_view
 from .pieces import Piece
 
 # A piece costs a compiler as much as some nodes do, and each crossing costs every call some microseconds.
@@ -139,9 +140,8 @@ def _with_common_outputs(pieces: dict[range, Piece]) -> Iterable[dict[range, Pie
 
 
 def _has_unlinked_view(nodes: Sequence[Node]) -> bool:
-    """One that is made under `no_grad`. If it left a piece, it would be made again with a history."""
-    learning = [node for node in nodes if getattr(node.value, "requires_grad", False) and not node.writes]
-    return len({node.modes.grad for node in learning}) > 1
+    """If it left a piece, it would be made again with a history."""
+    return any(map(is_unlinked_view, nodes)) and any(node.modes.grad and _computes(node) for node in nodes)
 
 
 def _computes(node: Node) -> bool:

@@ -44,16 +44,17 @@ def _each_itself(root: Graph) -> dict[Any, Any]:
 
 def _require_same_on_every_path(root: Graph) -> None:
     """For each result alone, since the loss may use no other. A loop of no rounds has its own check."""
-    always, ever = (
-        _follow(root, _each_itself(root), join=join, may_skip=False) for join in (_common, _either)
-    )
-    for output, sure, possible in zip(root.outputs, always, ever):
-        if sure != possible:
+    always, ever = _each_itself(root), _each_itself(root)
+    _follow(root, always, join=_common, may_skip=False)
+    _follow(root, ever, join=_either, may_skip=False)
+    written = [part for node in root.nodes if node.writes and node.modes.grad for part in node.inputs]
+    for node in *root.outputs, *written:
+        if getattr(getattr(node, "value", None), "requires_grad", False) and always[node] != ever[node]:
             refusal = Unsupported(
                 "A gradient of a result exists on some paths only; torch would give zeros, not None.",
                 'Use backend="eager", or run under torch.no_grad().',
             )
-            refusal.location = output.location
+            refusal.location = node.location
             raise refusal
 
 
@@ -111,7 +112,8 @@ def _follow(
         elif node.target is operator.getitem and type(known.get(node.args[0])) is list:
             known[node] = known[node.args[0]][node.args[1]]
         else:
-            known[node] = frozenset().union(*filter(None, map(of, node.inputs)))
+            is_like = getattr(node.target, "__name__", node.target) in _LIKE_ANOTHER
+            known[node] = frozenset().union(*filter(None, map(of, node.inputs[: 1 if is_like else None])))
         if node in marked and known[node] is not None:
             known[node] |= {node}
     return list(map(of, graph.outputs))
@@ -201,6 +203,28 @@ def require_written_inputs_reached(root: Graph) -> None:
                 'Return a new tensor, or use backend="eager".',
             )
             refusal.location = next(node.location for node in root.nodes if node.writes and node.modes.grad)
+            raise refusal
+
+
+def is_unlinked_view(node: Node) -> bool:
+    """One that is made under `no_grad` requires grad, but passes none on."""
+    return getattr(node.value, "requires_grad", False) and not (node.modes.grad or node.writes or node.bodies)
+
+
+def require_no_unlinked_result(root: Graph) -> None:
+    """A compiler makes a view of an input again outside its graph, in the caller's grad mode."""
+    for output in root.outputs:
+        chain = [output] if type(output) is Node and output.storage is not None else []
+        while chain and chain[-1].inputs and chain[-1].storage in (output.storage, None):
+            chain.append(chain[-1].inputs[0])
+        if not chain or chain[-1].target is not None or chain[-1].storage is not output.storage:
+            continue
+        if any(is_unlinked_view(view) and view.modes.ambient.grad for view in chain[:-1]):
+            refusal = Unsupported(
+                "A view of a tensor that requires grad is made under `no_grad`, and leaves the call.",
+                'Detach it, or use backend="eager".',
+            )
+            refusal.location = output.location
             raise refusal
 
 

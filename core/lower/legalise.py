@@ -45,11 +45,12 @@ def legalise(t: Tracer) -> None:
 
 def _keep_checks(graph: Graph) -> None:
     """A compiler drops a branch or a loop whose results are unused, whatever it asserts."""
-    checks = _torch.assert_async.msg, _torch.assert_scalar.default, keep_alive
-    for node in [node for node in graph.nodes if node.target in _WANT_OPERANDS_APART]:
+    checks = _torch.assert_function, _torch.assert_async.msg, _torch.assert_scalar.default, keep_alive
+    for node in [node for node in graph.nodes if node.bodies]:
         for body in node.bodies:
             _keep_checks(body)
-        if any(part.target in checks for body in node.bodies for part in body.nodes):
+        inner = [part.target for body in node.bodies for part in body.walk()]
+        if node.target in _WANT_OPERANDS_APART and any(target in checks for target in inner):
             use = Node(graph, keep_alive, (node,), None, [node], None, node.location, node.serial, node.modes)
             graph.nodes.insert(graph.nodes.index(node) + 1, use)
 

@@ -36,6 +36,7 @@ def fit_graph(t: Tracer, outputs: list[Any]) -> list[Any]:
                 gradients.require_reachable(root)
             if not t.options.standalone:
                 gradients.require_written_inputs_reached(root)
+                gradients.require_no_unlinked_result(root)
             t.recording.sure_of_gradient = gradients.always_reached(t, root)
             legalise(t)
         except TraceError as refusal:

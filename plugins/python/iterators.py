@@ -33,6 +33,7 @@ table = ModelTable()
 
 _BY_CALL, _BY_INDEX = type(iter(int, 0)), type(iter(type("Indexed", (), {"__getitem__": id})()))
 table.polyfill(_BY_INDEX)(SequenceIterator)
+table.add(_BY_INDEX.__iter__, lambda t, self, /: self)  # Other state than that polyfill's may be in the box.
 
 
 @table.model(iter)

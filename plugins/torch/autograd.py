@@ -24,7 +24,7 @@ table = ModelTable()
 _GRAD = _torch.TensorBase.grad
 _UNUSED = (
     "One of the differentiated Tensors"
-    if _torch.releases.RELEASE < (2, 11)
+    if _torch.releases.RELEASE < (2, 13)
     else "The differentiated Tensor at index {}"
 ) + " appears to not have been used in the graph. Set allow_unused=True if this is the desired behavior."
 
