@@ -53,7 +53,8 @@ def first_call(side: str, work: Workload, trains: bool, cache: str) -> float:
     results = step(compiled, work, trains)
     first = seconds_with_children() - began
     for got, want in zip(results, step(work.fn, work, trains), strict=True):
-        torch.testing.assert_close(got, want, rtol=1e-2, atol=1e-2 * want.abs().max().item() + 1e-6)
+        # By the norm, since rounding flips a few ReLUs, and so changes single gradients by much.
+        assert (got - want).norm() <= 2e-2 * want.norm() + 1e-5
     return first
 
 

@@ -1,5 +1,6 @@
 """Dims, `dynamic_shapes`, suggested fixes, and sizes and numbers that become symbolic."""
 
+import contextlib
 from typing import Annotated
 
 import pytest
@@ -256,3 +257,38 @@ def test_numpys_scalars_become_symbolic(name):
     assert len(traced.captures) == 2
     made = treetrace.trace(lambda scale: torch.tensor([scale]), dynamic=True)(value)
     torch.testing.assert_close(made, torch.tensor([value]))
+
+
+VIEWS = [
+    "-1",
+    "n, -1",
+    "-1, 2",
+    "k, n, 6",
+    "n * k, 1, 2, 3",
+    "1, -1, 3, k",
+    "-1, 4",
+    "n, 5",
+    "-1, -1",
+    "-n, -k, 6",
+]
+
+
+@pytest.mark.parametrize("shape", VIEWS)
+def test_a_view_of_symbolic_sizes(shape):
+    names = {}
+    exec(
+        f"def fn(x):\n n, k = x.shape[:2]\n y = x.view({shape})\n y[0] += 1\n return y, y.shape, y.stride()",
+        names,
+    )
+
+    def outcome(run, *sizes):
+        x = torch.arange(sizes[0] * sizes[1] * 6.0).view(*sizes, 6).clone()
+        try:
+            return run(x), x
+        except RuntimeError:
+            return None
+
+    traced = treetrace.trace(names["fn"], dynamic=True)
+    for sizes in (2, 4), (3, 5), (4, 3), (1, 2), (0, 2):
+        with contextlib.suppress(IndexError):
+            assert_same(outcome(names["fn"], *sizes), outcome(traced, *sizes))

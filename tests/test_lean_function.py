@@ -117,3 +117,19 @@ def test_an_input_that_is_a_view_made_without_grad():
         return weight.grad
 
     oracle.check(scenario, backend="aot_eager")
+
+
+def test_results_that_take_no_gradient():
+    def fn(mask, x):
+        return mask.to("cpu"), x.argmax(0), (x * mask).sin(), mask * 2, x.cos().view(-1)
+
+    def scenario(wrap):
+        run, seen = wrap(fn), []
+        for call in range(4):
+            mask, x = torch.full((3,), call + 1.0), torch.randn(2, 3, requires_grad=True)
+            results = run(mask, x)
+            (results[2].square().sum() + (results[4].square().sum() if call < 3 else 0)).backward()
+            seen.append((results, [part.requires_grad for part in results], results[0] is mask, x.grad))
+        return seen
+
+    oracle.check(scenario, backend="aot_eager")

@@ -48,14 +48,14 @@ class Lean:
         outputs = self.compiled(*inputs)
         if self._is_new and torch.is_grad_enabled():
             self._is_new = False
-            node: Any = getattr(outputs[0], "grad_fn", None) if outputs else None
+            node: Any = next(filter(None, [getattr(output, "grad_fn", None) for output in outputs]), None)
             if _is_ordinary(getattr(node, "_forward_cls", None)) and _joins(node, inputs, outputs):
                 self._apply = _lean_apply(node._forward_cls)
         return outputs
 
 
 def _is_ordinary(full: Any) -> bool:
-    """It writes nothing, saves only tensors, and each result is a new tensor that takes a gradient."""
+    """It writes nothing, saves only tensors, and gives new tensors, or inputs that take no gradient."""
     if not hasattr(full, "compiled_fw") or releases.RELEASE > releases.NEWEST:
         return False
     facts = full.metadata
@@ -64,8 +64,12 @@ def _is_ordinary(full: Any) -> bool:
         and facts.grad_enabled_mutation is None
         and not any(getattr(facts, name, None) for name in _EXTRAS)
         and all(fact.mutation_type.name == "NOT_MUTATED" for fact in facts.input_info)
-        and all(fact.output_type.name in _OWN_MEMORY and fact.requires_grad for fact in facts.output_info)
-        and len(facts.subclass_tangent_meta) == len(facts.output_info)
+        and all(
+            fact.output_type.name in _OWN_MEMORY
+            or (fact.output_type.name == "is_input" and not fact.requires_grad)
+            for fact in facts.output_info
+        )
+        and len(facts.subclass_tangent_meta) == sum(fact.requires_grad for fact in facts.output_info)
     )
 
 
@@ -77,7 +81,8 @@ def _joins(node: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
     wanted = [
         id(x) if x.is_leaf and x.requires_grad else (x.grad_fn, x.output_nr * x.requires_grad) for x in inputs
     ]
-    slots = [(node, place) for place in range(len(node._forward_cls.metadata.output_info))]
+    facts = node._forward_cls.metadata.output_info
+    slots = [(node, place) if fact.requires_grad else (None, 0) for place, fact in enumerate(facts)]
     return edges == wanted and [(out.grad_fn, out.output_nr) for out in outputs] == slots
 
 
@@ -85,6 +90,10 @@ def _lean_apply(full: Any) -> Callable[..., Any]:
     """A subclass, so that torch's own backward can take the first pass and any that is unusual."""
     facts, is_boxed = full.metadata, getattr(full, "boxed_grads_call", False)
     count, views = len(facts.output_info), tuple(facts.unsafe_view_out_indices)
+    results_facts = list(enumerate(facts.output_info))
+    passed = {place: fact.base_idx for place, fact in results_facts if fact.output_type.name == "is_input"}
+    learning = [place for place, fact in results_facts if fact.requires_grad]
+    constant = [place for place in range(count) if place not in learning and place not in passed]
     has_autocast = torch._C._is_any_autocast_enabled()
     run_forward = _bare(full.compiled_fw, has_autocast)
     run_backward: Any = None
@@ -94,12 +103,18 @@ def _lean_apply(full: Any) -> Callable[..., Any]:
         results = list(run_forward(list(inputs)))
         ctx.save_for_backward(*[saved.detach() if saved._is_view() else saved for saved in results[count:]])
         for place in views:
-            results[place] = torch.ops.aten._unsafe_view.default(results[place], results[place].shape)
+            if results[place]._is_view():
+                results[place] = torch.ops.aten._unsafe_view.default(results[place], results[place].shape)
+        if len(learning) < count:
+            ctx.mark_non_differentiable(*[results[place] for place in constant])
+            ctx._materialize_non_diff_grads = False
+            return tuple([None if place in passed else results[place] for place in range(count)])
         return tuple(results[:count])
 
     def backward(ctx: Any, *given: Any) -> Any:
         nonlocal fitting, run_backward
-        gradients: Any = given[0] if is_boxed else given
+        incoming: Any = given[0] if is_boxed else given
+        gradients = incoming if len(learning) == count else [incoming[place] for place in learning]
         strides = [part.stride() if _is_plain(part) else None for part in gradients]
         if strides == fitting and not (
             torch.is_grad_enabled()
@@ -108,8 +123,9 @@ def _lean_apply(full: Any) -> Callable[..., Any]:
         ):
             operands = [*ctx.saved_tensors, *gradients]
             ctx.maybe_clear_saved_tensors()
-            if is_boxed:
-                gradients.clear()
+            del gradients
+            if is_boxed:  # Now the kernels can free each one.
+                incoming.clear()
             return tuple(run_backward(operands))
         fits = None not in strides and _need_no_copy(gradients, facts)
         results = full.backward(ctx, *given)
@@ -124,7 +140,14 @@ def _lean_apply(full: Any) -> Callable[..., Any]:
     lean: Any = type(full.__name__, (full,), methods)
     lean._backward_cls.symints = lean._backward_cls.opaque_objects = ()
     lean._backward_cls._tensors_no_vc_check = []
-    return super(torch.autograd.Function, lean).apply  # type: ignore[no-any-return]
+    apply: Callable[..., Any] = super(torch.autograd.Function, lean).apply
+
+    def passing_through(*inputs: Any) -> Any:
+        return [
+            inputs[passed[place]] if place in passed else part for place, part in enumerate(apply(*inputs))
+        ]
+
+    return passing_through if passed else apply
 
 
 def _is_plain(gradient: Any) -> bool:
@@ -141,7 +164,7 @@ def resolve_lazy_gradients(node: Any) -> None:
 
     def resolving(ctx: Any, *given: Any) -> Any:
         gradients = given[0] if is_boxed else list(given)
-        if all(map(_is_plain, gradients)):
+        if all(part is None or _is_plain(part) for part in gradients):
             return backward(ctx, *given)
         are_zeros = all(part is None or part._is_zerotensor() for part in gradients)
         gradients[:] = map(resolved, gradients)

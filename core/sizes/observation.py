@@ -76,8 +76,14 @@ def _tensors(argument: Any) -> list[torch.Tensor]:
 
 
 def _is_plainly_contiguous(tensor: torch.Tensor) -> bool:
-    """Strides are compared as text, since a comparison of symbols would add a guard."""
-    return tensor.layout is torch.strided and str(tensor.stride()) == str(contiguous_strides(tensor.shape))
+    """Strides are compared as expressions, since a comparison of symbols would add a guard."""
+
+    def spelled(strides: Any) -> list[Any]:
+        return [stride if type(stride) is int else stride.node.expr for stride in strides]
+
+    return tensor.layout is torch.strided and spelled(tensor.stride()) == spelled(
+        contiguous_strides(tensor.shape)
+    )
 
 
 @attrs.define

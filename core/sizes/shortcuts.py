@@ -7,9 +7,11 @@ None whenever its operands are not plainly valid and contiguous, and torch's own
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 
 from .. import _torch
@@ -209,6 +211,43 @@ def _view(mode: Any, func: Any, x: Any, *args: Any) -> Any:
         return None
 
 
+def _expression(size: Any) -> Any:
+    return sympy.Integer(size) if type(size) is int else size.node.expr
+
+
+def _reshaped(mode: Any, func: Any, x: Any, shape: Any) -> Any:
+    """A contiguous tensor takes any shape whose product is plainly the same."""
+    if not _is_ordinary(x) or not _torch.has_symbolic_sizes(x):
+        return _view(mode, func, x, shape)
+    given = [size for size in shape if not _same(-1, size)]
+    if len(given) < len(shape) - 1 or not all(
+        size > 0 if type(size) is int else size.node.has_hint() and _expression(size).is_positive
+        for size in given
+    ):
+        return None
+    rest = sympy.Mul(*map(_expression, x.shape)) / sympy.Mul(*map(_expression, given))
+    if rest.is_Integer and (len(given) < len(shape) or rest == 1):
+        missing = int(rest)
+    elif len(given) < len(shape) and rest.as_numer_denom()[1] == 1:
+        missing = math.prod(x.shape) // math.prod(given)
+    else:
+        return None
+    sizes = [missing if _same(-1, size) else size for size in shape]
+    with _torch.in_kernel_invocation_manager(mode):
+        view = aten.as_strided.default(x, sizes, _strides(sizes), x.storage_offset())
+        return _torch.FakeTensor(mode, view, x.fake_device)
+
+
+def _in_place(mode: Any, func: Any, x: Any, other: Any) -> Any:
+    fits = (
+        isinstance(other, torch.Tensor)
+        and _is_ordinary(x)
+        and _alike(x, other)
+        and _has_shape(x.shape, other)
+    )
+    return x if fits and _torch.storage_id(x) != _torch.storage_id(other) else None
+
+
 def _is_on_the_cpu(device: Any = None, layout: Any = None, pin_memory: Any = None, **others: Any) -> bool:
     return device == _CPU and layout in (None, torch.strided) and not pin_memory and not others
 
@@ -236,11 +275,14 @@ def _mean(mode: Any, func: Any, x: Any, axes: Any, keepdim: bool = False) -> Any
 
 
 _PRODUCTS = aten.mm.default, aten.bmm.default, aten.addmm.default
-_VIEWS = [aten.view.default, _torch.unsafe_view.default, aten.t.default, aten.transpose.int]
+_VIEWS = [aten.t.default, aten.transpose.int]
 _VIEWS += [aten.permute.default, aten.expand.default, aten.unsqueeze.default]
 _VIEWS += [aten.slice.Tensor, aten.select.int, aten.detach.default]
 _RULES: dict[Any, Rule] = {
+    aten.add_.Tensor: _in_place,
     aten.arange.default: _arange,
+    aten.view.default: _reshaped,
+    _torch.unsafe_view.default: _reshaped,
     aten.clone.default: _copy,
     aten.empty.memory_format: _empty,
     aten.mean.dim: _mean,
