@@ -31,14 +31,14 @@ def seconds_with_children() -> float:
     return sum(os.times()[:4])
 
 
-def step(run, work: Workload, trains: bool) -> list[torch.Tensor]:
+def step(run, work: Workload, trains: bool) -> list[torch.Tensor | None]:
     with torch.set_grad_enabled(trains):
         result = run(**work.inputs)[0]
     if not trains:
         return [result]
     work.fn.zero_grad()
     result.square().mean().backward()
-    return [result, *[weight.grad for weight in work.fn.parameters() if weight.grad is not None]]
+    return [result, *[weight.grad for weight in work.fn.parameters()]]
 
 
 def warm_up(side: str, cache: Path | str) -> None:
@@ -54,7 +54,8 @@ def first_call(side: str, work: Workload, trains: bool, cache: str) -> float:
     first = seconds_with_children() - began
     for got, want in zip(results, step(work.fn, work, trains), strict=True):
         # By the norm, since rounding flips a few ReLUs, and so changes single gradients by much.
-        assert (got - want).norm() <= 2e-2 * want.norm() + 1e-5
+        # torch.compile gives zeros to a weight that plain Python gives no gradient.
+        assert want is None or (got - want).norm() <= 2e-2 * want.norm() + 1e-5
     return first
 
 
