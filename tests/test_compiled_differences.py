@@ -349,12 +349,93 @@ def unlinked_view(x, w):
         return w[:1]
 
 
+def unlinked_view_beside_its_base(x, w):
+    base = w * 2
+    with torch.no_grad():
+        return base[:1], base
+
+
+def unlinked_second_view(x, w):
+    with torch.no_grad():
+        return torch.broadcast_tensors(torch.ones(3, 2), w)[1]
+
+
+def unlinked_view_beside_one_path(x, w):
+    with torch.no_grad():
+        view = w[:]
+    return on_one_path(x, w) + view
+
+
+def written_before_one_path(x, w):
+    z = x * 1
+    z[0] = w[0]
+    return z * 2 if x.sum() > 0 else x * 2
+
+
+def detached_view(x, w):
+    with torch.no_grad():
+        views = w[:1].detach(), w[1:].data
+    return x * 2, *views
+
+
+def added_to_every_path(x, w):
+    z = x * w
+    z += on_one_path(x, w)
+    return (z,)
+
+
+def written_after_a_detach(x, w):
+    z = x * 1
+    kept = z.detach()
+    z[0] = w[0]
+    return kept * 2 + x if x.sum() > 0 else x * 2, z
+
+
+@pytest.mark.parametrize("fn", [detached_view, added_to_every_path, written_after_a_detach])
+def test_a_gradient_that_is_the_same_on_every_path_is_compiled(fn):
+    def run(fn):
+        inputs = -torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+        results = fn(*inputs)
+        return results, torch.autograd.grad(results[0].sum(), inputs, allow_unused=True)
+
+    assert_close(run(aot(fn)), run(fn))
+
+
 @pytest.mark.parametrize(
-    "fn", [lambda x, w: on_one_path(x, w).type_as(w), written_on_one_path, unlinked_view]
+    "fn",
+    [
+        lambda x, w: on_one_path(x, w).type_as(w),
+        lambda x, w: torch.broadcast_tensors(on_one_path(x, w), w)[0] * 1,
+        lambda x, w: torch._foreach_mul([on_one_path(x, w), w], 2.0)[0],
+        written_on_one_path,
+        written_before_one_path,
+        unlinked_view,
+        unlinked_view_beside_its_base,
+        unlinked_second_view,
+        unlinked_view_beside_one_path,
+    ],
 )
 def test_a_gradient_that_plain_python_lacks_is_refused(fn):
     with pytest.raises(treetrace.Unsupported):
         aot(fn)(-torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True))
+
+
+def test_an_input_that_gets_a_gradient_on_one_path_is_refused():
+    def fn(x, w, out):
+        out.copy_(on_one_path(x, w))
+
+    with pytest.raises(treetrace.Unsupported, match="some paths only"):
+        aot(fn)(-torch.ones(2), torch.ones(2, requires_grad=True), torch.zeros(2))
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_the_strides_of_a_view_that_becomes_empty(backend):
+    def fn(x):
+        return x[: x.shape[0] % 2].view(x.shape[1], -1, 1).stride()
+
+    traced = treetrace.trace(fn, dynamic=True, backend=backend)
+    for rows in 7, 4:
+        assert traced(torch.ones(rows, 5, 6)) == fn(torch.ones(rows, 5, 6))
 
 
 def test_a_lazy_zero_gradient_stays_zero_at_an_infinite_slope():

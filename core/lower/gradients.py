@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import math
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import attrs
@@ -34,22 +34,17 @@ def always_reached(t: Tracer, root: Graph) -> frozenset[Node]:
         return frozenset()
     if not t.options.standalone and any(node.modes.grad for node in root.walk()):
         _require_same_on_every_path(root)
-    reached = zip(root.outputs, _follow(root, _each_itself(root)))
+    reached = zip(root.outputs, _History(set(root.inputs), is_sure=True).follow(root))
     return frozenset().union(*[found for output, found in reached if found and not _may_stand_in(output)])
-
-
-def _each_itself(root: Graph) -> dict[Any, Any]:
-    return {node: frozenset([node]) for node in root.inputs}
 
 
 def _require_same_on_every_path(root: Graph) -> None:
     """For each result alone, since the loss may use no other. A loop of no rounds has its own check."""
-    always, ever = _each_itself(root), _each_itself(root)
-    _follow(root, always, join=_common, may_skip=False)
-    _follow(root, ever, join=_either, may_skip=False)
-    written = [part for node in root.nodes if node.writes and node.modes.grad for part in node.inputs]
-    for node in *root.outputs, *written:
-        if getattr(getattr(node, "value", None), "requires_grad", False) and always[node] != ever[node]:
+    always, ever = (_History(set(root.inputs), is_sure, may_skip=False) for is_sure in (True, False))
+    always.follow(root)
+    ever.follow(root)
+    for node in *root.outputs, *root.inputs:
+        if always.of(node) not in (None, ever.of(node)):
             refusal = Unsupported(
                 "A gradient of a result exists on some paths only; torch would give zeros, not None.",
                 'Use backend="eager", or run under torch.no_grad().',
@@ -65,110 +60,108 @@ def _may_stand_in(output: Node) -> bool:
     return any(type(side) is Node and is_stand_in(side) for side in sides)
 
 
-def _common(first: Reached, second: Reached) -> Reached:
-    return second if first is None else first if second is None else first & second
-
-
-def _either(first: Reached, second: Reached) -> Reached:
-    return second if first is None else first if second is None else first | second
-
-
 def reached_on_every_path(root: Graph, outputs: list[Node], marked: set[Node]) -> tuple[set[Node], set[Node]]:
     """Those of `marked` that a pass from `outputs` reaches whatever the data, and those that it may reach."""
-    graph, history = Graph(inputs=root.inputs, nodes=root.nodes, outputs=outputs), _History(marked)
-    always = _follow(graph, {node: frozenset([node]) & marked for node in root.inputs}, marked)
-    return set().union(*filter(None, always)), set().union(*history.follow(graph))
-
-
-def _follow(
-    graph: Graph,
-    known: dict[Any, Any],
-    marked: Collection[Node] = (),
-    join: Callable[[Reached, Reached], Reached] = _common,
-    may_skip: bool = True,
-) -> list[Reached]:
-    """What each output depends on, given that of the inputs. The `marked` nodes count as inputs do."""
-    known |= {inner: known[outer] for outer, inner in graph.captured.items()}
-
-    def of(value: Any) -> Any:
-        learns = type(value) is Node and getattr(
-            value.value, "requires_grad", type(value.value) in (tuple, list)
-        )
-        return None if type(value) is Node and is_stand_in(value) else known[value] if learns else frozenset()
-
-    def through(body: Graph, carries: Sequence[Reached] = ()) -> list[Reached]:
-        known.update(zip(body.inputs, carries))
-        return _follow(body, known, (), join, may_skip)
-
-    for node in graph.nodes:
-        if node.target is COND and node.run is None and not any(body.inputs for body in node.bodies):
-            known[node] = list(map(join, *map(through, node.bodies)))
-        elif node.target is WHILE_LOOP:
-            body, before, carries = node.args[1], None, list(map(of, node.args[2]))
-            carries = carries if may_skip else through(body, carries)
-            while carries != before:
-                before, carries = carries, list(map(join, carries, through(body, carries)))
-            known[node] = carries
-        elif node.target is operator.getitem and type(known.get(node.args[0])) is list:
-            known[node] = known[node.args[0]][node.args[1]]
-        else:
-            is_like = getattr(node.target, "__name__", node.target) in _LIKE_ANOTHER
-            known[node] = frozenset().union(*filter(None, map(of, node.inputs[: 1 if is_like else None])))
-        if node in marked and known[node] is not None:
-            known[node] |= {node}
-    return list(map(of, graph.outputs))
+    graph = Graph(inputs=root.inputs, nodes=root.nodes, outputs=outputs)
+    always, ever = (_union(_History(marked, is_sure).follow(graph)) for is_sure in (True, False))
+    return set(always), set(ever)
 
 
 def history_of(root: Graph, of: Sequence[Any] | None = None) -> list[frozenset[Node]]:
     """For each output, or each of `of`, the inputs and outputs that its gradient may reach on any path."""
     history = _History({*root.inputs, *[output for output in root.outputs if type(output) is Node]})
     history.follow(root)
-    return list(map(history.of, root.outputs if of is None else of))
+    return [history.of(value) or frozenset() for value in (root.outputs if of is None else of)]
+
+
+def _union(histories: Iterable[Reached]) -> frozenset[Node]:
+    return frozenset().union(*filter(None, histories))
+
+
+def _name(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def _aliases(node: Node) -> Iterator[Node]:
+    """`node`, the one that it is a view of, and so on to the owner of the memory."""
+    found: Node | None = node
+    while found is not None:
+        yield found
+        whole = found.inputs[0] if found.inputs and type(found.inputs[0].value) in (tuple, list) else found
+        sharing = [part for part in whole.inputs if part.storage is node.storage is not None]
+        found = sharing[0] if sharing else None
+
+
+def _autograd_base(node: Node) -> object:
+    """What a write in place gives its history to: all views of the memory, short of a `detach`."""
+    for alias in _aliases(node):
+        if _name(alias) == "detach" or (alias.target is getattr and alias.args[1] == "data"):
+            return alias
+    return node.storage or node
 
 
 @attrs.frozen
 class _History:
-    marked: set[Node]
-    known: dict[Node, Any] = attrs.Factory(dict)  # A list has the history of each result.
-    writes: dict[object, list[tuple[int, frozenset[Node]]]] = attrs.Factory(dict)  # By storage, with serials.
+    """Finds which of `marked` a gradient may reach, or with `is_sure`, reaches on every path."""
 
-    def of(self, value: Any) -> frozenset[Node]:
+    marked: set[Node]
+    is_sure: bool = False
+    may_skip: bool = True  # Whether a loop of no rounds counts as a path.
+    known: dict[Node, Any] = attrs.Factory(dict)  # A list has the history of each result.
+    writes: dict[object, list[tuple[int, frozenset[Node]]]] = attrs.Factory(dict)  # By base, with serials.
+
+    def of(self, value: Any) -> Reached:
         if type(value) is not Node:
             return frozenset()
         own = self.known.get(value, frozenset())
-        found = frozenset().union(*own) if type(own) is list else own
+        if own is None or (self.is_sure and is_stand_in(value)):
+            return None
+        found = _union(own) if type(own) is list else own
         learns = getattr(value.value, "requires_grad", True)
         # One that was detached after a write has none of the history of that.
-        writes = self.writes.get(value.storage or value, ())
+        writes = self.writes.get(_autograd_base(value), ()) if self.writes else ()
         found = found.union(*[history for serial, history in writes if learns or serial > value.serial])
         return found | {value} if learns and value in self.marked else found
 
-    def follow(self, graph: Graph) -> list[frozenset[Node]]:
+    def follow(self, graph: Graph) -> list[Reached]:
         known = self.known
         known |= {inner: self.of(outer) for outer, inner in graph.captured.items()}
         for node in graph.nodes:
             reached = self._reached(node)
             if getattr(node.value, "requires_grad", type(node.value) in (tuple, list)):
                 known[node] = reached
-            for target in node.writes if node.target != "detach_" else ():
-                written = frozenset().union(*reached) if type(reached) is list else reached
-                self.writes.setdefault(target.storage or target, []).append((node.serial, written))
+            written = _union(reached if type(reached) is list else [reached])
+            for target in node.writes if written and node.target != "detach_" and _records(node) else ():
+                self.writes.setdefault(_autograd_base(target), []).append((node.serial, written))
         return list(map(self.of, graph.outputs))
 
+    def _through(self, body: Graph, carries: Sequence[Reached] = ()) -> list[Reached]:
+        self.known.update(zip(body.inputs, carries))
+        if not self.is_sure:
+            return self.follow(body)
+        own_writes = {base: list(found) for base, found in self.writes.items()}  # Other paths lack them.
+        return attrs.evolve(self, writes=own_writes).follow(body)
+
+    def _join(self, first: Reached, second: Reached) -> Reached:
+        if first is None or second is None:
+            return second if first is None else first
+        return first & second if self.is_sure else first | second
+
     def _reached(self, node: Node) -> Any:
-        name = str(getattr(node.target, "__name__", node.target))
+        name = _name(node)
         if node.target is operator.getitem and type(self.known.get(node.args[0])) is list:
             return self.known[node.args[0]][node.args[1]]
         if node.target is COND and node.run is None and not any(body.inputs for body in node.bodies):
-            return list(map(operator.or_, *map(self.follow, node.bodies)))
+            return list(map(self._join, *map(self._through, node.bodies)))
         if node.target is WHILE_LOOP:
             body, before, carries = node.args[1], None, list(map(self.of, node.args[2]))
+            carries = carries if self.may_skip else self._through(body, carries)
             while carries != before:
-                self.known.update(zip(body.inputs, carries))
-                before, carries = carries, list(map(operator.or_, carries, self.follow(body)))
+                before, carries = carries, list(map(self._join, carries, self._through(body, carries)))
             return carries
-        if not (node.modes is None or node.modes.grad or node.bodies or node.differentiates):
-            return self.of(node.args[0]) if node.args else frozenset()  # It may give its operand.
+        if not _records(node):
+            gives_operand = node.writes or not self.is_sure
+            return self.of(node.args[0]) if node.args and gives_operand else frozenset()
         if (
             name in _ITEM_BY_ITEM
             and type(node.value) in (tuple, list)
@@ -177,8 +170,13 @@ class _History:
             return list(map(self.of, node.inputs))
         if name.startswith("_foreach_") and type(node.value) in (tuple, list):
             columns = [arg if type(arg) in (tuple, list) else [arg] * len(node.args[0]) for arg in node.args]
-            return [frozenset().union(*map(self.of, row)) for row in zip(*columns)]
-        return frozenset().union(*map(self.of, node.args[:1] if name in _LIKE_ANOTHER else node.inputs))
+            return [_union(map(self.of, row)) for row in zip(*columns)]
+        return _union(map(self.of, node.inputs[:1] if name in _LIKE_ANOTHER else node.inputs))
+
+
+def _records(node: Node) -> bool:
+    """Whether autograd may note the operation."""
+    return bool(node.modes is None or node.modes.grad or node.bodies or node.differentiates)
 
 
 def require_written_inputs_reached(root: Graph) -> None:
@@ -212,14 +210,12 @@ def is_unlinked_view(node: Node) -> bool:
 
 
 def require_no_unlinked_result(root: Graph) -> None:
-    """A compiler makes a view of an input again outside its graph, in the caller's grad mode."""
-    for output in root.outputs:
-        chain = [output] if type(output) is Node and output.storage is not None else []
-        while chain and chain[-1].inputs and chain[-1].storage in (output.storage, None):
-            chain.append(chain[-1].inputs[0])
-        if not chain or chain[-1].target is not None or chain[-1].storage is not output.storage:
-            continue
-        if any(is_unlinked_view(view) and view.modes.ambient.grad for view in chain[:-1]):
+    """A compiler makes a view of an input or of another result again outside, in the caller's grad mode."""
+    outputs = [node for node in root.outputs if getattr(getattr(node, "value", None), "requires_grad", False)]
+    holders = collections.Counter(node.storage for node in {*root.inputs, *outputs})
+    for output in outputs:
+        views = list(_aliases(output))[:-1] if holders[output.storage] > 1 else ()
+        if any(is_unlinked_view(view) and view.modes.ambient.grad for view in views):
             refusal = Unsupported(
                 "A view of a tensor that requires grad is made under `no_grad`, and leaves the call.",
                 'Detach it, or use backend="eager".',
@@ -271,12 +267,11 @@ def reached_from(root: Graph, outputs: list[Node]) -> set[Node]:
 
 
 def _differentiated(node: Node) -> Sequence[Node]:
-    name = str(getattr(node.target, "__name__", node.target))
+    name = _name(node)
     if node.target is None or (name == "requires_grad_" and cast(TensorMeta, node.value).is_leaf):
         return ()
     whole = node.args[0] if node.target is operator.getitem and type(node.args[0]) is Node else None
     if whole is not None and type(whole.value) in (tuple, list):
-        parent = str(getattr(whole.target, "__name__", whole.target))
-        if parent in _ITEM_BY_ITEM and len(whole.inputs) == len(whole.value):  # type: ignore[arg-type]
+        if _name(whole) in _ITEM_BY_ITEM and len(whole.inputs) == len(whole.value):  # type: ignore[arg-type]
             return [whole.inputs[node.args[1]]]
     return node.inputs[:1] if name in _LIKE_ANOTHER else node.inputs

@@ -222,7 +222,7 @@ def _reshaped(mode: Any, func: Any, x: Any, shape: Any) -> Any:
     given = [size for size in shape if not _same(-1, size)]
     if len(given) < len(shape) - 1 or not all(
         size > 0 if type(size) is int else size.node.has_hint() and _expression(size).is_positive
-        for size in given
+        for size in (*given, *x.shape)
     ):
         return None
     rest = sympy.Mul(*map(_expression, x.shape)) / sympy.Mul(*map(_expression, given))

@@ -191,7 +191,7 @@ def case_iteration_by_index(wrap):
         def __getitem__(self, index):
             return "ab"[index]
 
-    return wrap(lambda obj: (list(obj), type(iter(obj)).__name__))(Indexed())
+    return wrap(lambda obj: (list(obj), type(iter(obj)).__name__, list(iter(obj).__iter__())))(Indexed())
 
 
 def case_counting_elements(wrap):
