@@ -26,6 +26,7 @@ from .lower.pieces import Piece
 from .lower.snapshots import read_snapshots
 from .process import isolation
 from .runtime.executor import Executable
+from .runtime.overwritten import WithSavedResults
 from .runtime.unused import History, WithOneResult, WithUnusedResults, ready_for_none
 from .runtime.unwinding import restored_on_error
 from .sizes.policy import is_buffer
@@ -248,4 +249,4 @@ class _Compiler:
         elif str(getattr(self.compile, "__module__", "")).partition(".")[0] != "torch":
             name = getattr(self.backend, "name", None) or getattr(self.backend, "__name__", self.backend)
             compiled = functools.partial(_giving_all, compiled, len(graph.outputs), name)
-        return _minding_unused_results(compiled, graph)
+        return _minding_unused_results(WithSavedResults(compiled) if _learning(graph) else compiled, graph)

@@ -438,6 +438,24 @@ def test_the_strides_of_a_view_that_becomes_empty(backend):
         assert traced(torch.ones(rows, 5, 6)) == fn(torch.ones(rows, 5, 6))
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_write_to_a_view_of_a_saved_tensor_is_noticed(backend):
+    def run(fn, writes):
+        x = torch.zeros(2, 2, requires_grad=True)
+        result = fn(x)
+        result.sum().backward(retain_graph=True)
+        try:
+            (result.mul_(2) if writes else result * 2).sum().backward()
+        except RuntimeError as error:
+            assert writes and "modified by an inplace operation" in str(error)
+        else:
+            assert_close(x.grad, torch.full((2, 2), 3.0))
+
+    traced = treetrace.trace(lambda x: x.exp().view(-1), backend=backend)
+    for writes in True, False, True:
+        run(traced, writes)
+
+
 def test_a_lazy_zero_gradient_stays_zero_at_an_infinite_slope():
     x = torch.tensor([1.0, 2.0], requires_grad=True)
     aot(lambda x: (x - 1).sqrt())(x).sgn().sum().backward()

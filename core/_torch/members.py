@@ -29,6 +29,17 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def saved_by(node: Any) -> list[Any] | None:
+    """What a Function keeps for its backward. None if hooks have packed it."""
+    saved = node._raw_saved_tensors
+    return None if any(part.unpack_hook is not None for part in saved) else [part.data for part in saved]
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass has `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def has_symbolic_sizes(tensor: Any) -> bool:
     return tensor._has_symbolic_sizes_strides  # type: ignore[no-any-return]
 
