@@ -16,7 +16,7 @@ import torch
 from . import _torch, inductor
 from .capture import Capture
 from .errors import PluginError, Unsupported
-from .ir.graph import Graph, Node, copy_nodes, map_nodes
+from .ir.graph import COND, WHILE_LOOP, Graph, Node, copy_nodes, map_nodes
 from .ir.metadata import TensorMeta, Wrapped
 from .lower import blocks
 from .lower.compilers import sees_offsets
@@ -70,9 +70,17 @@ def _learning(graph: Graph) -> list[int]:
     return [place for place, value in enumerate(values) if getattr(value, "requires_grad", False)]
 
 
+def _has_idle_operand(graph: Graph, place: int) -> bool:
+    """A branch or a loop gives zeros to an operand that it uses without its gradient."""
+    if not any(node.target in (COND, WHILE_LOOP) for node in graph.walk()):
+        return False
+    sources = {node for node in graph.inputs if getattr(node.value, "requires_grad", False)}
+    return not sources <= history_of(graph)[place]
+
+
 def _minding_unused_results(compiled: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
     learning = _learning(graph)
-    if len(learning) < 2:
+    if len(learning) < 2 and not (learning and _has_idle_operand(graph, learning[0])):
         return WithOneResult(compiled, learning[0]) if learning else compiled
     reached = history_of(graph)
     histories = {

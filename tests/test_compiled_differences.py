@@ -7,6 +7,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
+import torch.utils.checkpoint
 import treetrace
 from torch import nn
 from torch.testing import assert_close
@@ -366,6 +367,19 @@ def unlinked_view_beside_one_path(x, w):
     return on_one_path(x, w) + view
 
 
+def unlinked_view_of_a_written_tensor(x, w):
+    z = x * 1
+    z[0] = w[0]
+    with torch.no_grad():
+        view = z[:]
+    return on_one_path(x, w) + view
+
+
+def repeated_operand(x, w):
+    z = on_one_path(x, w)
+    return torch.broadcast_tensors(z, z, w)[0] * 1
+
+
 def written_before_one_path(x, w):
     z = x * 1
     z[0] = w[0]
@@ -391,7 +405,58 @@ def written_after_a_detach(x, w):
     return kept * 2 + x if x.sum() > 0 else x * 2, z
 
 
-@pytest.mark.parametrize("fn", [detached_view, added_to_every_path, written_after_a_detach])
+def cast_without_gradients(x, w):
+    with torch.no_grad():
+        mean = w.float().mean()
+    z = x * w
+    return (z * mean if x.sum() > 0 else z + mean,)
+
+
+def cast_result_beside_its_view(x, w):
+    z = x * w
+    with torch.no_grad():
+        same = z.float()
+    return same.view(-1), z
+
+
+def unlinked_view_after_a_branch(x, w):
+    with torch.no_grad():
+        view = w[:]
+    return ((x * 2 if x.sum() > 0 else x * 3) * view,)
+
+
+def unlinked_view_in_one_result(x, w):
+    with torch.no_grad():
+        view = w[:]
+    return x * view, w * 2
+
+
+def added_item_by_item(x, w):
+    a, b = x * 1, x * 2
+    torch._foreach_add_([a, b], [x, w])
+    return a * 2 if x.sum() > 0 else x * 2, b * 1
+
+
+def both_doubled(x, w):
+    return torch.utils.checkpoint.checkpoint(lambda a, b: (a * 2, b * 2), x, w, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        detached_view,
+        added_to_every_path,
+        written_after_a_detach,
+        cast_without_gradients,
+        cast_result_beside_its_view,
+        unlinked_view_after_a_branch,
+        unlinked_view_in_one_result,
+        added_item_by_item,
+        both_doubled,
+        lambda x, w: (x * w.detach() if x.sum() > 0 else x * 2,),
+        lambda x, w: (x * 2 if x.sum() > 0 else x * (w > 0.5),),
+    ],
+)
 def test_a_gradient_that_is_the_same_on_every_path_is_compiled(fn):
     def run(fn):
         inputs = -torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
@@ -413,6 +478,9 @@ def test_a_gradient_that_is_the_same_on_every_path_is_compiled(fn):
         unlinked_view_beside_its_base,
         unlinked_second_view,
         unlinked_view_beside_one_path,
+        unlinked_view_of_a_written_tensor,
+        repeated_operand,
+        lambda x, w: on_one_path(x, w) + both_doubled(x, w)[0],
     ],
 )
 def test_a_gradient_that_plain_python_lacks_is_refused(fn):

@@ -44,6 +44,7 @@ class Node:
     random: bool = False
     differentiates: bool = False  # It runs a backward pass through the nodes before it.
     storage: Storage | None = None  # Set if another node may give the same memory.
+    is_operand: bool | None = None  # Whether it is the operand that has its memory, or a view; if known.
     after_effects: bool = False  # Python effects were due when it was reached.
     # For targets other than our own executor: the refusal that they get, or what emits their form of it.
     elsewhere: Exception | Callable[..., Sequence[Variable] | None] | None = None

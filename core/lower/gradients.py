@@ -10,10 +10,12 @@ import collections
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import attrs
 
+from .. import _torch
 from ..control.outlets import is_stand_in
 from ..errors import Unsupported
 from ..ir.graph import COND, WHILE_LOOP, Graph, Node
@@ -93,9 +95,11 @@ def _aliases(node: Node) -> Iterator[Node]:
 
 
 def _autograd_base(node: Node) -> object:
-    """What a write in place gives its history to: all views of the memory, short of a `detach`."""
+    """What a write in place gives its history to: all views of the memory, short of one that is cut off."""
     for alias in _aliases(node):
         if _name(alias) == "detach" or (alias.target is getattr and alias.args[1] == "data"):
+            return alias
+        if alias.is_operand is False and is_unlinked_view(alias):
             return alias
     return node.storage or node
 
@@ -130,10 +134,17 @@ class _History:
             reached = self._reached(node)
             if getattr(node.value, "requires_grad", type(node.value) in (tuple, list)):
                 known[node] = reached
-            written = _union(reached if type(reached) is list else [reached])
-            for target in node.writes if written and node.target != "detach_" and _records(node) else ():
-                self.writes.setdefault(_autograd_base(target), []).append((node.serial, written))
+            if node.writes and node.target != "detach_" and _records(node):
+                self._note_writes(node, reached)
         return list(map(self.of, graph.outputs))
+
+    def _note_writes(self, node: Node, reached: Any) -> None:
+        histories = reached if type(reached) is list else [reached]
+        is_by_item = type(reached) is list and _name(node).startswith("_foreach_")
+        pairs = zip(node.args[0], histories) if is_by_item else zip(node.writes, repeat(_union(histories)))
+        for target, history in pairs:
+            if history:
+                self.writes.setdefault(_autograd_base(target), []).append((node.serial, history))
 
     def _through(self, body: Graph, carries: Sequence[Reached] = ()) -> list[Reached]:
         self.known.update(zip(body.inputs, carries))
@@ -149,6 +160,8 @@ class _History:
 
     def _reached(self, node: Node) -> Any:
         name = _name(node)
+        if node.is_operand is False and not _records(node):
+            return frozenset()
         if node.target is operator.getitem and type(self.known.get(node.args[0])) is list:
             return self.known[node.args[0]][node.args[1]]
         if node.target is COND and node.run is None and not any(body.inputs for body in node.bodies):
@@ -159,19 +172,34 @@ class _History:
             while carries != before:
                 before, carries = carries, list(map(self._join, carries, self._through(body, carries)))
             return carries
+        if _only_runs_its_body(node):
+            return self.follow(node.args[0])
+        if items := _item_operands(node):
+            return list(map(self.of, items))
         if not _records(node):
-            gives_operand = node.writes or not self.is_sure
+            gives_operand = node.writes or node.is_operand or not self.is_sure
             return self.of(node.args[0]) if node.args and gives_operand else frozenset()
-        if (
-            name in _ITEM_BY_ITEM
-            and type(node.value) in (tuple, list)
-            and len(node.inputs) == len(cast(Any, node.value))
-        ):
-            return list(map(self.of, node.inputs))
         if name.startswith("_foreach_") and type(node.value) in (tuple, list):
             columns = [arg if type(arg) in (tuple, list) else [arg] * len(node.args[0]) for arg in node.args]
             return [_union(map(self.of, row)) for row in zip(*columns)]
         return _union(map(self.of, node.inputs[:1] if name in _LIKE_ANOTHER else node.inputs))
+
+
+def _item_operands(node: Node) -> Sequence[Node]:
+    """For an operation whose results each depend on one operand, those operands."""
+    if _name(node) not in _ITEM_BY_ITEM or type(node.value) not in (tuple, list) or not node.args:
+        return ()
+    operands = node.args[0] if type(node.args[0]) in (tuple, list) else node.args
+    return operands if len(operands) == len(cast(Any, node.value)) else ()
+
+
+def _only_runs_its_body(node: Node) -> bool:
+    return bool(
+        node.bodies
+        and node.target is _torch.tag_activation_checkpoint
+        and not node.args[0].inputs
+        and len(node.args[0].outputs) == len(cast(Any, node.value))
+    )
 
 
 def _records(node: Node) -> bool:
@@ -206,7 +234,8 @@ def require_written_inputs_reached(root: Graph) -> None:
 
 def is_unlinked_view(node: Node) -> bool:
     """One that is made under `no_grad` requires grad, but passes none on."""
-    return getattr(node.value, "requires_grad", False) and not (node.modes.grad or node.writes or node.bodies)
+    is_linked = node.modes.grad or node.writes or node.bodies or node.is_operand
+    return getattr(node.value, "requires_grad", False) and not is_linked
 
 
 def require_no_unlinked_result(root: Graph) -> None:
@@ -271,7 +300,6 @@ def _differentiated(node: Node) -> Sequence[Node]:
     if node.target is None or (name == "requires_grad_" and cast(TensorMeta, node.value).is_leaf):
         return ()
     whole = node.args[0] if node.target is operator.getitem and type(node.args[0]) is Node else None
-    if whole is not None and type(whole.value) in (tuple, list):
-        if _name(whole) in _ITEM_BY_ITEM and len(whole.inputs) == len(whole.value):  # type: ignore[arg-type]
-            return [whole.inputs[node.args[1]]]
+    if whole is not None and (items := _item_operands(whole)):
+        return [items[node.args[1]]]
     return node.inputs[:1] if name in _LIKE_ANOTHER else node.inputs

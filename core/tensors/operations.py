@@ -371,7 +371,7 @@ def _wrap(t: Tracer, node: Node, result: Any, tensors: list[TensorVariable], rep
         if result.same_as is not None and (node.writes or not meta.vague):
             if not repeatable:
                 origin.meta = meta
-            node.value = origin.meta
+            node.value, node.is_operand = origin.meta, True
             # Compilers make an inactive dropout a copy, which a later write must not go to.
             is_same = origin.node.graph is node.graph and (node.writes or not _is_dropout(node))
             if is_same and origin.node.constant is node.constant:
@@ -381,6 +381,7 @@ def _wrap(t: Tracer, node: Node, result: Any, tensors: list[TensorVariable], rep
         view = new_tensor(node, meta, origin.storage)
         view.ambiguous, origin.storage.has_views = result.same_as is not None, True
         if result.is_view:
+            node.is_operand = None if view.ambiguous else False
             view.base = origin.base or origin
             if not meta.requires_grad or meta.is_leaf:
                 origin.storage.views = origin.storage.views or []
