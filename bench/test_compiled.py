@@ -4,6 +4,7 @@ import copy
 import functools
 import os
 import shutil
+import statistics
 import tempfile
 import time
 import timeit
@@ -60,10 +61,13 @@ def first_call(side: str, work: Workload, trains: bool, cache: str) -> float:
 
 
 def in_turns(jobs: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """The quickest call of each. They take turns, since they differ by less than a machine's speed drifts."""
+    """They take turns, since they differ by less than a machine's speed drifts.
+
+    The median, since the fastest call is that of whichever side met a quiet moment.
+    """
     timers = {name: timeit.Timer(job, timer=time.process_time) for name, job in jobs.items()}
     turns = [{name: min(timer.repeat(2, 1)) for name, timer in timers.items()} for _ in range(60)]
-    return {name: min(turn[name] for turn in turns) for name in jobs}
+    return {name: statistics.median(turn[name] for turn in turns) for name in jobs}
 
 
 def later_calls(work: Workload, trains: bool, caches: dict[str, str]) -> dict[str, float]:
