@@ -1,5 +1,6 @@
 """Exported branches and loops that write, grow, or depend on sizes."""
 
+import oracle
 import pytest
 import torch
 import treetrace
@@ -280,6 +281,8 @@ def test_a_compiler_does_not_miss_a_write_to_what_was_passed_on():
 
 
 def test_what_one_side_knows_stays_there():
+    oracle.skip_on_old_torch("a slice guards on the sign of its bound")
+
     def fn(x):
         n = len(x)
         return (x[n - 4 :].sum() if n > 4 else x.sum()) + len(x[n - 4 :])

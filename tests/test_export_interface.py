@@ -292,8 +292,14 @@ def test_numbers_at_the_edges():
         treetrace.export(lambda x, n: x * round(n, -1), calls[0], dynamic_shapes=shapes)
 
 
-@pytest.mark.parametrize("cut", [lambda x: x[len(x) - 4 :], lambda x: x[: math.ceil(x[0, 0].item())]])
+def last_four(x):
+    return x[len(x) - 4 :]
+
+
+@pytest.mark.parametrize("cut", [last_four, lambda x: x[: math.ceil(x[0, 0].item())]])
 def test_a_bound_whose_sign_is_open(cut):
+    if cut is last_four:
+        oracle.skip_on_old_torch("a slice guards on the sign of its bound")
     calls = [(torch.full((n, 2), n - 3.5),) for n in (6, 1, 2, 3, 4)]
     check_function(lambda x: cut(x) * len(cut(x)), calls, ({0: Dim("n", min=1)},))
 
