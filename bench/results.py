@@ -25,6 +25,7 @@ KINDS = {
     "breaks": "compile with ten breaks, against torch.compile",
     "program": "First call of small programs, against Dynamo",
 }
+NOT_BY_MODEL = {"program", "breaks", "wide"}
 CHARTED = "inference cold", "training cold", "inference restart", "capture", "dynamic", "export"
 
 
@@ -48,6 +49,8 @@ class Run:
 
     def by_kind(self) -> dict[str, list[Row]]:
         groups = {kind: [row for row in self.rows if row.kind == kind] for kind in KINDS}
+        for kind in groups.keys() - NOT_BY_MODEL:  # Each model may come from another saved run.
+            groups[kind].sort(key=lambda row: row.name)
         return {kind: rows for kind, rows in groups.items() if rows}
 
 
@@ -89,7 +92,7 @@ def markdown(run: Run) -> str:
     for kind, rows in run.by_kind().items():
         lines = [(row.name, duration(row.ours), duration(row.theirs), times(row.ratio)) for row in rows]
         ratios = [row.ratio for row in rows if row.name != "x + y"]
-        if kind not in ("program", "breaks", "wide") and len(ratios) > 1:
+        if kind not in NOT_BY_MODEL and len(ratios) > 1:
             mean = times(statistics.geometric_mean(ratios))
             lines.append(("geometric mean of the models", "", "", f"**{mean}**"))
         parts.append(_table(KINDS[kind], ["treetrace", "PyTorch", "ratio"], lines))

@@ -5,6 +5,7 @@ This process never traces anything. Each side of a case is timed in a fork of it
 
 import functools
 import gc
+import statistics
 import time
 import timeit
 from collections.abc import Callable
@@ -92,18 +93,34 @@ def first_calls(side: str, start: Start, work: Workload) -> list[float]:
     return forked(all_rounds)
 
 
-def later_calls(job: Callable[[], Any], work: Workload) -> list[float]:
-    def all_rounds() -> list[float]:
-        for _ in range(40):
-            result = job()
-        check(work, result)
-        timer = timeit.Timer(job, timer=time.process_time)
-        number = 1
+@functools.cache
+def later_calls(start: Callable[[str, Workload], Callable[[], Any]], name: str) -> dict[str, list[float]]:
+    """The sides take turns, since a shared machine's speed drifts by as much as they differ."""
+
+    def batches(side: str) -> Callable[[], float]:
+        work = workloads.model(name) if name in MODELS else getattr(workloads, name)()
+        job = start(side, work)
+        check(work, [job() for _ in range(40)][-1])
+        timer, number = timeit.Timer(job, timer=time.process_time), 1
         while timer.timeit(number) < 0.02:
             number *= 2
-        return [seconds / number for seconds in timer.repeat(7, number)]
+        return lambda: timer.timeit(number) / number
+
+    def all_rounds() -> dict[str, list[float]]:
+        sides = {side: batches(side) for side in ROUNDS}
+        turns = [{side: batch() for side, batch in sides.items()} for _ in range(40)]
+        return {side: [statistics.median(turn[side] for turn in turns)] for side in sides}
 
     return forked(all_rounds)
+
+
+def stubbing(side: str, work: Workload) -> Callable[[], Any]:
+    return tracing(backend=stubbed, dynamic=False)(side, work)
+
+
+def traced_or_plain(side: str, work: Workload) -> Callable[[], Any]:
+    fn = treetrace.trace(work.fn) if side == "treetrace" else work.fn
+    return lambda: fn(**work.inputs)
 
 
 @both_sides
@@ -117,17 +134,13 @@ def test_model(benchmark, kind, name, side):
 @both_sides
 @pytest.mark.parametrize("name", [*MODELS, "add"])
 def test_cached(benchmark, name, side):
-    work = workloads.add() if name == "add" else workloads.model(name)
-    job = tracing(backend=stubbed, dynamic=False)(side, work)
-    report(benchmark, "cached", "x + y" if name == "add" else name, side, later_calls(job, work))
+    report(benchmark, "cached", "x + y" if name == "add" else name, side, later_calls(stubbing, name)[side])
 
 
 @both_sides
 @pytest.mark.parametrize("name", MODELS)
 def test_whole(benchmark, name, side):
-    work = workloads.model(name)
-    fn = treetrace.trace(work.fn) if side == "treetrace" else work.fn
-    report(benchmark, "whole", name, side, later_calls(lambda: fn(**work.inputs), work))
+    report(benchmark, "whole", name, side, later_calls(traced_or_plain, name)[side])
 
 
 @both_sides
@@ -146,27 +159,12 @@ def compiling(side: str, work: Workload) -> Callable[[], Any]:
     return lambda: compiled(**work.inputs)
 
 
-@functools.cache
-def later_breaks() -> dict[str, list[float]]:
-    """The sides take turns, since they differ by less than a shared machine's speed drifts."""
-
-    def all_rounds() -> dict[str, list[float]]:
-        timers = {}
-        for side in "treetrace", "pytorch":
-            work = workloads.ten_breaks()
-            job = compiling(side, work)
-            check(work, [job() for _ in range(40)][-1])
-            timers[side] = timeit.Timer(job, timer=time.process_time)
-        turns = [{side: timer.timeit(200) / 200 for side, timer in timers.items()} for _ in range(40)]
-        return {side: [turn[side] for turn in turns] for side in timers}
-
-    return forked(all_rounds)
-
-
 @both_sides
 @pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
 @pytest.mark.parametrize("call", ["first call", "later call"])
 def test_breaks(benchmark, call, side):
-    is_first = call == "first call"
-    rounds = first_calls(side, compiling, workloads.ten_breaks()) if is_first else later_breaks()[side]
+    if call == "first call":
+        rounds = first_calls(side, compiling, workloads.ten_breaks())
+    else:
+        rounds = later_calls(compiling, "ten_breaks")[side]
     report(benchmark, "breaks", call, side, rounds)
