@@ -94,7 +94,7 @@ def first_calls(side: str, start: Start, work: Workload) -> list[float]:
 
 
 @functools.cache
-def later_calls(start: Callable[[str, Workload], Callable[[], Any]], name: str) -> dict[str, list[float]]:
+def later_calls(start: Start, name: str) -> dict[str, list[float]]:
     """The sides take turns, since a shared machine's speed drifts by as much as they differ."""
 
     def batches(side: str) -> Callable[[], float]:
