@@ -19,6 +19,7 @@ import torch
 from ..pytree import NodeDef, tree_flatten
 from ..variables import (
     BoxedVariable,
+    ConstantVariable,
     ListVariable,
     ObjectVariable,
     OpaqueVariable,
@@ -158,6 +159,17 @@ __all__ = [
     "without_backward",
     "written_in_place",
 ]
+
+
+_CODE = (
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.MethodType,
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    torch.dtype,
+)
 
 
 @attrs.frozen
@@ -431,19 +443,19 @@ def reads_state(t: Tracer, action: Callable[[], object]) -> bool:
     Guards hold when the call starts. Code that runs after it has returned, such as a backward, needs more.
     """
     t.paths.expect_cases()
-    outer, t.paths.loaded = t.paths.loaded, (loaded := list[Variable | None]())
-    try:
+    with t.paths.noting_loads(loaded := list[Variable | None]()):
         action()
-    finally:
-        t.paths.loaded = outer
     return any(value is None or is_undecided(value) or _is_state(t, value) for value in loaded)
 
 
 def _is_state(t: Tracer, value: Variable) -> bool:
+    real = value.value if isinstance(value, ConstantVariable) else getattr(value, "real", None)
+    if real is getattr or real is hasattr:  # What these give may have no Source.
+        return True
     if value.source is None:
         return False
     holders = value, getattr(value, "dict", None), getattr(value, "globals", None)
-    is_code = calls.is_callable(t, value) or issubclass(value.cls, types.ModuleType | torch.dtype)
+    is_code = issubclass(value.cls, _CODE)
     return not is_code or any(id(holder) in t.heap.mutated for holder in holders)
 
 

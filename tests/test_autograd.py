@@ -439,3 +439,65 @@ def test_seeding_through_an_override():
         return generator.initial_seed()
 
     oracle.check(scenario, refusable=True)
+
+
+def names_its_nodes(x):
+    node = (x * 2).grad_fn
+    return type(node).__name__, f"{node.name()} {x.sum().grad_fn.__class__.__name__}", x.grad_fn
+
+
+def asks_after_a_branch(x):
+    y = x * 2
+    if x.sum() < 0:
+        y.detach_()
+    return y.requires_grad, y.is_leaf, y.grad_fn is None, y + 1 if y.requires_grad else y - 1
+
+
+def asks_of_a_view(x):
+    base = x.detach().clone()
+    head = base[:1]
+    base.requires_grad_()
+    return head.requires_grad, head.is_leaf
+
+
+def asks_under_transforms(x):
+    def flagged(row):
+        return row * (2 + row.requires_grad)
+
+    return torch.vmap(flagged)(x), torch.func.grad(lambda x: flagged(x).sum())(x.detach())
+
+
+@pytest.mark.parametrize("fn", [names_its_nodes, asks_after_a_branch, asks_of_a_view, asks_under_transforms])
+def test_the_graph_answers_what_only_its_run_knows_of_autograd(fn):
+    def scenario(wrap):
+        wrapped = wrap(fn)
+        return [wrapped(torch.full((2,), value, requires_grad=True)) for value in (1.0, -1.0, 1.0)]
+
+    oracle.check(scenario)
+    if fn is not names_its_nodes:  # A compiled graph is one node.
+        wraps = (lambda fn: fn), (lambda fn: treetrace.compile(fn, backend="aot_eager"))
+        oracle.assert_same(*[oracle.seeded(scenario, wrap) for wrap in wraps])
+
+
+def names_an_old_node(x):
+    y = x * 2
+    node = y.grad_fn
+    y.add_(1)
+    return node.name()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        names_an_old_node,
+        lambda x: isinstance((x * 2).grad_fn, torch.autograd.graph.Node),
+        lambda x: isinstance((x * 2).grad_fn, torch._C._functions.MulBackward0),
+        lambda x: type((x * 2).grad_fn) is type((x * 3).grad_fn),
+        lambda x: type((x * 2).grad_fn) in {int},
+        lambda x: issubclass(type((x * 2).grad_fn), object),
+        lambda x: type((x * 2).grad_fn),
+        lambda x: isinstance((x * 2).register_hook(print), torch.utils.hooks.RemovableHandle),
+    ],
+)
+def test_no_more_of_a_node_is_guessed(fn):
+    oracle.check(lambda wrap: wrap(fn)(torch.ones(2, requires_grad=True)), refusable=True)

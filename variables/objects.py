@@ -155,6 +155,9 @@ class TracebackVariable(ObjectVariable):
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
 class UnknownVariable(ObjectVariable):
-    """An object of which only that it exists is known, such as a `grad_fn`. Its `cls` is a placeholder."""
+    """An object of which only that it exists is known, such as a `grad_fn`.
+
+    Its `cls` is a placeholder, whose `__class__` also answers for `type`.
+    """
 
     refusal: Exception

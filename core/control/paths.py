@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 import attrs
@@ -52,6 +53,14 @@ class Paths:
 
     def expect_cases(self) -> None:
         self.by_cases[:] = [True]
+
+    @contextlib.contextmanager
+    def noting_loads(self, loaded: list[Variable | None] | None) -> Iterator[None]:
+        outer, self.loaded = self.loaded, loaded
+        try:
+            yield
+        finally:
+            self.loaded = outer
 
     def fork(self, f: Frame, test: SymNumberVariable, value: Variable) -> Instruction:
         return branches.jump(self.t, f, test, value)

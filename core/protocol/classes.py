@@ -17,6 +17,7 @@ from ...variables import (
     SuperVariable,
     TensorVariable,
     TupleVariable,
+    UnknownVariable,
     UserFunctionVariable,
     Variable,
 )
@@ -100,6 +101,8 @@ def subtype_to_make(t: Tracer, cls: Variable, base: type) -> type:
 
 
 def is_instance(t: Tracer, obj: Variable, cls: Variable) -> bool:
+    if type(obj) is UnknownVariable:
+        raise obj.refusal
     if isinstance(cls, ClassVariable):
         if obj.cls is cls.real:
             return True

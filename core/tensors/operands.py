@@ -283,7 +283,7 @@ def lowered(t: Tracer, value: Variable) -> Any:
     return AnyOperands(t).lower(value)
 
 
-def runtime_text(t: Tracer, function: Callable[..., str], *args: Variable) -> Variable:
+def runtime_text(t: Tracer, function: Callable[..., str], *args: Variable) -> RuntimeTextVariable:
     """A string that `function` makes from run-time values when the graph runs."""
     node = call_node(t, function, *args, pure=True)
     node.value = str

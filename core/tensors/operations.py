@@ -316,6 +316,9 @@ def _spread_requires_grad(t: Tracer, tensor: TensorVariable) -> None:
             reason = f"The call changes whether `{root.source}` requires grad, which a compiled graph cannot."
             eager_only(t, SideEffect(reason, 'Do it outside, or use backend="eager".'))
     views = [(view, tracked) for view, tracked in tensor.storage.views or () if view.base is root]
+    if views and not by_history and not t.options.exporting:  # A compiler would give them a history.
+        reason = "The call changes whether a tensor requires grad after it has taken a view of it."
+        eager_only(t, SideEffect(reason, 'Take the view afterwards, or use backend="eager".'))
     for other, tracked in (root, True), *views:
         if other is not tensor and by_history and tracked:
             set_meta(t, other, shapes.changed(t, other.meta, requires_grad=True, is_leaf=False))

@@ -10,8 +10,8 @@ import torch
 
 from ...core import _torch
 from ...core import plugin_api as api
-from .batching import batching
 from .carries import packed, return_fresh, unpacked
+from .nesting import transforms
 
 COND = torch.ops.higher_order.cond
 _CHECK = _torch.check  # Looked up now, since traced code calls it.
@@ -73,7 +73,9 @@ def _handler(
         for fn, name in ((true_fn, "true_graph"), (false_fn, "false_graph"))
     )
     api.require_same_structure(t, true, false, "The branches of cond")
-    return api.unflatten(t, true, _join(t, pred, true, false, true_fn.cls is _ZeroGradients, batching.get()))
+    return api.unflatten(
+        t, true, _join(t, pred, true, false, true_fn.cls is _ZeroGradients, bool(transforms.get()))
+    )
 
 
 def _bind(fn: Any, operands: Any) -> Any:
@@ -83,7 +85,7 @@ def _bind(fn: Any, operands: Any) -> Any:
 def _if_statement(
     t: api.Tracer, pred: api.Variable, true: api.Subgraph, false: api.Subgraph
 ) -> list[api.Variable]:
-    if batching.get():  # torch's cond would batch what plain Python rejects.
+    if transforms.get():  # torch's cond would batch what plain Python rejects.
         api.eager_only(
             t, api.DataDependent("This branch is under vmap, and depends on the data in a tensor.")
         )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...core import plugin_api as api
-from .batching import batching
+from .nesting import under
 
 
 @api.hookimpl
@@ -41,12 +41,9 @@ def _handler(
     *blocks, mask_mod = api.unpack(t, block_mask)
     places = [_scalar(t, query, torch.int32) for _ in range(4)]
     score = _scalar(t, query, api.tensor_info(t, query).dtype)
-    token = batching.set(True)
-    try:
+    with under("attention"):
         scoring = api.speculate_subgraph(t, score_mod, [score, *places], name="score_mod")
         masking = api.speculate_subgraph(t, mask_mod, places, name="mask_mod")
-    finally:
-        batching.reset(token)
     for body in scoring, masking:
         if body.mutates or len(body.outputs) != 1 or not api.is_tensor(body.outputs[0]):
             raise api.Unsupported("A function given to flex_attention writes a tensor, or gives no tensor.")

@@ -1,6 +1,6 @@
 """A Function's own `backward`, run as plain Python inside a compiled backward pass.
 
-That is for one which reads state: a compiler would build in what that was at the forward.
+It may read state or settings, and a compiler would build in what those were at the forward.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ import torch
 from ... import pytree
 from ...core import _torch
 from ...core import plugin_api as api
-from .batching import batching
+from .nesting import Transform, under
 
 
 @api.hookimpl
@@ -63,16 +63,15 @@ def _scalar_and_aux(func: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bo
     return value, aux
 
 
-def _speculate(t: api.Tracer, body: Callable[..., api.Variable], tree: api.Variable, name: str) -> Any:
-    """The body on the leaves of `tree`. They are torch's wrappers, so it may not ask if they require grad."""
+def _speculate(
+    t: api.Tracer, body: Callable[..., api.Variable], tree: api.Variable, name: str, way: Transform
+) -> Any:
+    """The body on the leaves of `tree`. They are torch's wrappers, so their `requires_grad` is vague."""
     leaves, structure = api.flatten(t, tree)
     operands = [api.tensor_like(t, leaf, requires_grad=True, vague=True) for leaf in leaves]
     model = api.as_callable(t, lambda t, *inner: body(api.unflatten(t, structure, inner)))
-    token = batching.set(True)
-    try:
+    with under(way):
         subgraph = api.speculate_subgraph(t, model, operands, name=name)
-    finally:
-        batching.reset(token)
     if subgraph.mutates or not all(map(api.is_tensor, subgraph.outputs)):
         raise api.Unsupported("The function given to a transform writes an outer tensor, or gives no tensor.")
     if any(api.is_outer(subgraph, output) for output in subgraph.outputs):
@@ -104,6 +103,7 @@ def _grad_handler(
         lambda chosen: api.call(t, _scalar_and_aux, func, args, kwargs, argnums, has_aux, chosen),
         api.call(t, _chosen, args, argnums),
         "grad_body",
+        "reverse",
     )
     like = _results_like(t, body, [*leaves, *body.outputs], leaves)
     results = api.call_higher_order(t, grad_and_value, [body, tuple(leaves), body.captured], like)
@@ -174,6 +174,7 @@ def _jvp_handler(
         lambda inner: api.call(t, _outputs_and_aux, func, primals, argnums, has_aux, inner),
         varied,
         "jvp_body",
+        "forward",
     )
     count, given = _count_outputs(t, body), [*leaves, *directions]
     like = _results_like(t, body, [*body.outputs, *body.outputs[:count]], given)
@@ -220,6 +221,7 @@ def _vjp_handler(
         lambda inner: api.call(t, _with_gradients, func, primals, places, has_aux, inner),
         api.call(t, _varied, primals, places),
         "vjp_body",
+        "reverse",
     )
     like = _results_like(t, body, body.outputs, leaves)
     *results, pullback = api.call_higher_order(

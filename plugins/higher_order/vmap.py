@@ -10,8 +10,8 @@ import torch
 from ... import pytree
 from ...core import _torch
 from ...core import plugin_api as api
-from .batching import batching
 from .carries import row_like, stack_like
+from .nesting import under
 
 
 @api.hookimpl
@@ -73,13 +73,10 @@ def _handler(
             **kwargs,
         )
 
-    # A batched tensor denies that it requires grad, so the body may not ask.
+    # A batched tensor denies that it requires grad, so only the run can tell the body.
     rows = [row_like(t, leaf, axis, vague=api.requires_grad(t, leaf)) for leaf, axis in mapped]
-    token = batching.set(True)
-    try:
+    with under("vmap"):
         body = api.speculate_subgraph(t, api.as_callable(t, one_example), rows, name="vmap_body")
-    finally:
-        batching.reset(token)
     if not all(map(api.is_tensor, body.outputs)):
         raise api.UnsupportedValue("A result of vmap's function is not a tensor.")
     placed = api.to_python(t, api.call(t, _spread, out_dims, api.unflatten(t, body, body.outputs)))

@@ -23,6 +23,7 @@ from ...variables import (
     ListVariable,
     SuperVariable,
     TupleVariable,
+    UnknownVariable,
     UserFunctionVariable,
     Variable,
 )
@@ -36,6 +37,8 @@ _TYPE = vars(type)
 @table.model(type)
 def _type(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
     if len(args) == 1 and not kwargs:
+        if isinstance(args[0], UnknownVariable):
+            return attributes.get(t, args[0], "__class__")
         require_known_class(args[0])
         return attributes.class_of(t, args[0])
     if len(args) != 3:

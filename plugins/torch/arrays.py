@@ -15,7 +15,7 @@ from ...core.tensors.inputs import meta_of
 from ...core.tracer import Tracer
 from ...variables import BoxedVariable, ObjectVariable, OpaqueVariable, TensorVariable, Variable
 from ...variables.values import FALSE, NOT_IMPLEMENTED
-from ..higher_order.batching import batching
+from ..higher_order.nesting import transforms
 from .function_modes import through_modes
 
 table = ModelTable()
@@ -45,7 +45,7 @@ def _as_array(t: Tracer, self: Variable, /, *, force: Variable = FALSE) -> Varia
     if operators.truth(t, force):
         self = calls.call_real(t, _forced, self)
     meta = meta_of(t, self)  # type: ignore[arg-type]
-    if meta.vague or batching.get() or meta.layout is not torch.strided:
+    if meta.vague or transforms.get() or meta.layout is not torch.strided:
         raise UnsupportedValue("`numpy` is called on a tensor whose memory is not plainly its own.")
     with torch.set_grad_enabled(t.recording.modes.grad):
         like = torch.empty(0, dtype=meta.dtype, device="cpu" if meta.device.type == "cpu" else "meta")

@@ -12,6 +12,7 @@ from typing import Any, cast
 
 import attrs
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from ...core import _torch
 from ...core import plugin_api as api
@@ -51,11 +52,13 @@ def keep_history(t: Tracer, tensor: TensorVariable, since: int) -> None:
     t.heap.final_checks.append(check)
 
 
-class _Handle:
+class _Handle(RemovableHandle):
     """Stands in for a `RemovableHandle`, which only exists once the graph has run."""
 
     def __init__(self, tensor: Any, hook: Any) -> None:
         self._left = [(tensor, hook)]
+
+    __class__ = property(lambda self: api.refuse(_HANDLE))  # type: ignore[assignment]
 
     def remove(self) -> None:
         if self._left:

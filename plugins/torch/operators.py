@@ -33,7 +33,7 @@ from ...variables import (
     Variable,
 )
 from ...variables.values import NOT_IMPLEMENTED
-from ..higher_order.batching import batching
+from ..higher_order.nesting import transforms
 from . import arrays, function_modes, scalar_operands
 
 _NAMESPACES = (
@@ -133,7 +133,7 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
                 return _checked_answer(t, function, name, args, kwargs)
             elif name == "__getitem__" and len(args) == 2 and (selected := _select_at_run_time(t, *args)):
                 return model(t, *selected) if selected[1:] else selected[0]
-            elif name == "__getitem__" and batching.get() and _are_positions(t, args[1:]):
+            elif name == "__getitem__" and transforms.get() and _are_positions(t, args[1:]):
                 return call_operation(t, _gathered, args, kwargs, operator.getitem)
             elif name == "__setitem__" and len(args) == 3 and (selected := _select_at_run_time(t, *args[:2])):
                 return model(t, selected[0], [*selected, ConstantVariable(...)][1], args[2])
@@ -226,7 +226,7 @@ def _select_at_run_time(t: Tracer, tensor: Variable, index: Variable) -> list[Va
 def _stands_for_an_int(t: Tracer, index: TensorVariable) -> bool:
     """Indexing reads the value of an integer tensor with no axes, and gives a view. Under vmap it gathers."""
     meta = inputs.meta_of(t, index)
-    if batching.get() or index.storage.constant:
+    if transforms.get() or index.storage.constant:
         return False
     is_integer = meta.dtype in (torch.int8, torch.int16, torch.int32, torch.int64)
     return is_integer and not meta.shape and meta.device.type != "meta"

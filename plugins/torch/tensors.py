@@ -11,10 +11,10 @@ import torch
 
 from ...core import _torch
 from ...core.bytecode import frames
-from ...core.errors import Unsupported, UnsupportedValue, refuse
+from ...core.errors import DataDependent, Unsupported, UnsupportedValue, refuse
 from ...core.heap import reads
 from ...core.heap.identity import ask_which, make_twins, require_known_identity
-from ...core.heap.writes import Note, write_slot
+from ...core.heap.writes import write_slot
 from ...core.ir import metadata
 from ...core.protocol import calls, exceptions, keys, numbers, operators
 from ...core.recording import eager_only, emit
@@ -22,20 +22,19 @@ from ...core.sizes import shapes
 from ...core.tables import Field, ModelTable
 from ...core.tensors import operations
 from ...core.tensors.inputs import meta_of
-from ...core.tensors.operands import runtime_text
+from ...core.tensors.operands import call_node, runtime_text
 from ...core.tensors.operations import call_operation
 from ...core.tracer import Tracer
 from ...variables import (
     ConstantVariable,
     TensorVariable,
     TupleVariable,
-    UnknownVariable,
     UserFunctionVariable,
     Variable,
 )
 from ...variables.values import NONE
 from ..python.ranges import counting
-from . import hooks, subclasses
+from . import grad_nodes, subclasses
 from .function_modes import through_modes
 from .operators import operation, require_known_layout
 
@@ -118,11 +117,17 @@ def _size(t: Tracer, self: TensorVariable, /, *args: Variable, **kwargs: Variabl
 _add_method(Base.dim, lambda t, self, /: ConstantVariable(len(meta_of(t, self).shape)))
 
 
-def _certain_meta(t: Tracer, tensor: TensorVariable) -> metadata.TensorMeta:
+def _autograd_flag(t: Tracer, tensor: TensorVariable, name: str) -> Variable:
+    """`requires_grad` or `is_leaf`. Where that differs between runs, the graph asks."""
     meta = meta_of(t, tensor)
-    if meta.vague and meta.requires_grad:
-        ask_which(tensor, "Whether this tensor requires grad depends on the branch that runs.")
-    return meta
+    if not (meta.vague and meta.requires_grad):
+        return ConstantVariable(getattr(meta, name))
+    reason = "Whether this tensor requires grad is only known when the graph runs."
+    if tensor.cases is not None:
+        ask_which(tensor, reason)
+    node = call_node(t, getattr, tensor, name, pure=True)
+    node.elsewhere = DataDependent(reason, 'Use backend="eager".')
+    return numbers.computed(t, node, bool)
 
 
 def _from_outside(t: Tracer, tensor: TensorVariable) -> bool:
@@ -139,43 +144,15 @@ def _is_leaf(t: Tracer, tensor: TensorVariable) -> Variable:
         return reads.query(t, Base.is_leaf.__get__, tensor)
     if tensor.ambiguous and meta_of(t, tensor).requires_grad:
         require_known_identity(tensor)
-    return ConstantVariable(_certain_meta(t, tensor).is_leaf)
-
-
-_UNKNOWN_NODE = "A `grad_fn` is looked into, which only exists once the graph runs."
-
-
-class _SomeNode:
-    def __getattribute__(self, name: str) -> Any:
-        if name not in ("register_hook", "register_prehook"):
-            refuse(_UNKNOWN_NODE)
-        return lambda hook, /: _hook(self, name, hook)
-
-    def __call__(self, *args: Any) -> Any:
-        refuse(_UNKNOWN_NODE)
-
-    __eq__ = __ne__ = __hash__ = __repr__ = __setattr__ = __call__
-
-
-_OWNER: Note[Any] = Note(None)  # The tensor of a `grad_fn`, and the number of writes when that was taken.
-
-
-def _hook(node: Any, method: str, hook: Any) -> Any:
-    """Only its model runs."""
-
-
-@table.model(_hook)
-def _hook_on_node(t: Tracer, node: Any, method: Any, hook: Variable) -> Variable:
-    tensor, since = _OWNER.get(t, node).items
-    return hooks.register_on_node(t, tensor, since.value, method.value, hook)
+    return _autograd_flag(t, tensor, "is_leaf")
 
 
 def _grad_fn(t: Tracer, tensor: TensorVariable) -> Variable:
-    if operators.truth(t, _is_leaf(t, tensor)):
-        return NONE
-    node = UnknownVariable(_SomeNode, UnsupportedValue(_UNKNOWN_NODE, "Only test it against None."))
-    _OWNER.set(t, TupleVariable(tuple, (tensor, ConstantVariable(len(t.recording.writes)))), node)
-    return node
+    return calls.call_real(t, _unless_leaf, _is_leaf(t, tensor), grad_nodes.node_of(t, tensor))
+
+
+def _unless_leaf(is_leaf: bool, node: Any) -> Any:
+    return None if is_leaf else node
 
 
 def _base(t: Tracer, tensor: TensorVariable) -> Variable:
@@ -238,7 +215,7 @@ def _set_data(t: Tracer, tensor: TensorVariable, value: Variable | None) -> None
 
 _add_field(
     "requires_grad",
-    lambda t, tensor: ConstantVariable(_certain_meta(t, tensor).requires_grad),
+    lambda t, tensor: _autograd_flag(t, tensor, "requires_grad"),
     _set_requires_grad,
 )
 _add_field("is_leaf", _is_leaf)

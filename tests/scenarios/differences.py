@@ -167,7 +167,7 @@ def refusable_attribute_of_a_chosen_tensor(wrap):
     return wrap(fn)(torch.ones(1))
 
 
-def refusable_detached_on_one_side(wrap):
+def case_detached_on_one_side(wrap):
     """`detach_` in the side not taken."""
 
     def fn(x):
@@ -308,12 +308,12 @@ def refusable_tensor_writes_into_its_array(wrap):
     return wrap(fn)(torch.ones(3))
 
 
-def refusable_name_of_grad_fn(wrap):
+def case_name_of_grad_fn(wrap):
     """A debugging print of the node's class."""
     return wrap(lambda x: type((x * 2).grad_fn).__name__)(torch.ones(2, requires_grad=True))
 
 
-def refusable_view_follows_requires_grad_of_its_base(wrap):
+def case_view_follows_requires_grad_of_its_base(wrap):
     """The base is made to require grad after the view was taken."""
 
     def fn(x):
@@ -553,7 +553,7 @@ def case_star_of_a_global(wrap):
     return wrap(lambda x: x.view(*SHAPE))(torch.ones(6))
 
 
-def refusable_function_has_its_own_jvp(wrap):
+def case_function_has_its_own_jvp(wrap):
     """A straight-through estimator under forward-mode differentiation."""
 
     class Round(torch.autograd.Function):

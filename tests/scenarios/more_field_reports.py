@@ -370,7 +370,7 @@ def case_size_given_to_the_tensor_constructor_is_a_shape(wrap):
     return wrap(fn)(torch.ones(2, 3))
 
 
-def refusable_custom_backward_is_used_under_func_grad(wrap):
+def case_custom_backward_is_used_under_func_grad(wrap):
     """torch.func.grad honours a straight-through backward, or is refused."""
 
     class Quantise(torch.autograd.Function):

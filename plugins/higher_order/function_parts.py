@@ -1,0 +1,164 @@
+"""The methods of an `autograd.Function`, each traced with a stand-in for `ctx`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+import torch
+from torch.autograd import Function
+
+from ...core import plugin_api as api
+
+_PLAIN_MARKS = {"save_for_backward", "save_for_forward", "mark_non_differentiable"}
+
+
+class Context:
+    """Stands in for `ctx` while tracing. What is put on it is put on the real one when the graph runs."""
+
+    __slots__ = ("__dict__", "_marks", "needs_input_grad", "saved_tensors")
+    saved_tensors: tuple[Any, ...]
+
+    def __init__(self, needs_input_grad: Any) -> None:
+        self.needs_input_grad = needs_input_grad
+        self._marks: dict[str, Any] = {}
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self._marks["save_for_backward"] = tensors
+
+    def mark_dirty(self, *tensors: Any) -> None:
+        self._marks["mark_dirty"] = tensors
+
+    def mark_non_differentiable(self, *tensors: Any) -> None:
+        self._marks["mark_non_differentiable"] = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self._marks["set_materialize_grads"] = (value,)
+
+    def save_for_forward(self, *tensors: Any) -> None:
+        self._marks["save_for_forward"] = tensors
+
+
+def fill(ctx: Any, marks: dict[str, Any], stored: dict[str, Any]) -> None:
+    """Do to a real `ctx` what was done to its stand-in."""
+    for method, values in marks.items():
+        getattr(ctx, method)(*values)
+    for name, value in stored.items():
+        setattr(ctx, name, value)
+
+
+def has_setup(cls: Any) -> bool:
+    return cls.setup_context is not Function.setup_context
+
+
+def backward_of(cls: Any) -> Any:
+    return cls.backward if cls.vjp is Function.vjp else cls.vjp
+
+
+def _filled(needs: Any, saved: Any, stored: Any) -> Context:
+    ctx = Context(needs)
+    ctx.saved_tensors = saved
+    vars(ctx).update(stored)
+    return ctx
+
+
+def run_backward(cls: Any, needs: tuple[bool, ...], marks: Any, stored: Any, gradients: Any) -> Any:
+    with torch.no_grad():
+        result = backward_of(cls)(_filled(needs, marks.get("save_for_backward", ()), stored), *gradients)
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _run_jvp(cls: Any, needs: tuple[bool, ...], marks: Any, stored: Any, tangents: Any) -> Any:
+    return cls.jvp(_filled(needs, marks.get("save_for_forward", ()), stored), *tangents)
+
+
+def _defines(cls: Any) -> tuple[bool, bool]:
+    return backward_of(cls) is not Function.backward, cls.jvp is not Function.jvp
+
+
+def laid_out(t: api.Tracer, subgraph: api.Subgraph) -> tuple[list[api.Variable], Any]:
+    """Make `subgraph` give each leaf of its result once. Returns them, and the result with their places."""
+    leaves = list(dict.fromkeys(subgraph.outputs))
+    # What is put on `ctx` must be the very object, since `backward` may change it or see it changed.
+    shared = [api.is_outer(subgraph, leaf) and issubclass(leaf.cls, list | dict | set) for leaf in leaves]
+    api.set_outputs(
+        t, subgraph, [api.by_reference(t, leaf) if outer else leaf for leaf, outer in zip(leaves, shared)]
+    )
+    places = [api.from_python(t, leaves.index(leaf)) for leaf in subgraph.outputs]
+    return leaves, api.to_python(t, api.unflatten(t, subgraph, places))
+
+
+def result_like(t: api.Tracer, leaf: api.Variable, learns: bool, **more: Any) -> api.Variable:
+    if not api.is_tensor(leaf):
+        return leaf
+    dtype = api.tensor_info(t, leaf).dtype
+    return api.tensor_like(
+        t, leaf, requires_grad=learns and (dtype.is_floating_point or dtype.is_complex), **more
+    )
+
+
+def _as_stored(t: api.Tracer, leaf: api.Variable) -> api.Variable:
+    """What has been put on `ctx` no longer depends on where it came from."""
+    if api.is_tensor(leaf):
+        return api.tensor_like(t, leaf)
+    is_plain = leaf.cls in (int, float, str) and not api.is_symbolic(leaf)
+    return api.from_python(t, api.to_python(t, leaf)) if is_plain else leaf
+
+
+@attrs.frozen
+class Rules:
+    """The `backward` and `jvp` of one call, with what its forward has left on `ctx`."""
+
+    cls: api.Variable
+    needs: tuple[bool, ...]
+    marks: dict[str, Any]  # These two hold places in `leaves`.
+    stored: dict[str, Any]
+    leaves: list[api.Variable]
+
+    def backward(self, t: api.Tracer, results: list[api.Variable]) -> api.Subgraph:
+        return self._traced(t, run_backward, results, "backward_graph")
+
+    def require_quiet(self, t: api.Tracer, *, results: Any = None, args: Any = None) -> None:
+        """Check `backward` for `results`, and `jvp` for `args`.
+
+        They really run in the graph, before any of the call's changes to Python's state.
+        """
+        defined = api.to_python(t, api.call(t, _defines, self.cls))
+        for name, run, given, exists in zip(
+            ("backward", "jvp"), (run_backward, _run_jvp), (results, args), defined
+        ):
+            if exists and given is not None:
+                self._require_quiet(t, run, given, name)
+
+    def _require_quiet(self, t: api.Tracer, run: Any, given: list[api.Variable], name: str) -> None:
+        found: list[api.Subgraph] = []
+        reads = api.reads_state(t, lambda: found.append(self._traced(t, run, given, name)))
+        if reads or found[0].mutates or found[0].is_random:
+            raise api.Unsupported(
+                f"A Function's `{name}` reads outside state, writes a tensor or draws random numbers.",
+                "Under a transform or forward mode, pass it what it needs through `ctx`.",
+            )
+
+    def _traced(self, t: api.Tracer, run: Any, given: list[api.Variable], name: str) -> api.Subgraph:
+        if self.marks.keys() - _PLAIN_MARKS:
+            raise api.Unsupported(
+                "An autograd.Function marks tensors dirty or leaves gradients unmaterialised.",
+                'Use backend="eager", and differentiate outside the call.',
+            )
+        places, structure = api.flatten(t, api.from_python(t, (self.marks, self.stored)))
+        kept = [_as_stored(t, self.leaves[api.to_python(t, place)]) for place in places]
+        marks, stored = api.unpack(t, api.unflatten(t, structure, kept))
+        directions = [
+            api.tensor_like(t, leaf, requires_grad=False, vague=True)
+            if api.is_tensor(leaf)
+            else api.from_python(t, None)
+            for leaf in given
+        ]
+        subgraph = api.speculate_subgraph(
+            t,
+            api.as_callable(t, lambda t, *rest: api.call(t, run, self.cls, self.needs, *rest)),
+            [marks, stored, api.make_tuple(directions)],
+            name=name,
+        )
+        api.set_outputs(t, subgraph, subgraph.outputs)
+        return subgraph

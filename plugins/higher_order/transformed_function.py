@@ -1,0 +1,127 @@
+"""An `autograd.Function` under `torch.func`.
+
+torch calls `forward` once and `setup_context` for each transform, each time with other wrappers of the
+tensors. So they are two subgraphs, which take the tensors as operands.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import Function
+
+from ... import pytree
+from ...core import plugin_api as api
+from .function_parts import Context, Rules, fill, laid_out, result_like
+from .nesting import transforms
+
+
+class _UnknownNeeds:
+    def __getitem__(self, place: Any = None) -> Any:
+        api.refuse("`setup_context` reads `needs_input_grad`, which differs for each transform.")
+
+    __iter__ = __len__ = __eq__ = __repr__ = __getitem__
+
+
+def _forward(cls: Any, args: tuple[Any, ...]) -> Any:
+    with torch.no_grad():
+        result = cls.forward(*args)
+    parts = result if type(result) is tuple else (result,)
+    if not all(isinstance(part, torch.Tensor) for part in parts):
+        api.refuse("An autograd.Function under a transform gives something other than tensors.")
+    return result
+
+
+def _setup(cls: Any, args: tuple[Any, ...], result: Any) -> Any:
+    ctx = Context(_UnknownNeeds())
+    with torch.no_grad():
+        cls.setup_context(ctx, args, result)
+    return ctx._marks, vars(ctx)
+
+
+def call(t: api.Tracer, cls: api.Variable, args: list[api.Variable], learns: bool) -> api.Variable:
+    reason = "A compiler cannot take an autograd.Function under a `torch.func` transform."
+    api.eager_only(t, api.Unsupported(reason, 'Use backend="eager".'))
+    tensors = list(dict.fromkeys(filter(api.is_tensor, args)))
+    others = api.flatten(t, api.make_tuple([arg for arg in args if arg not in tensors]))[0]
+    if any(issubclass(leaf.cls, torch.Tensor) for leaf in others):
+        raise api.Unsupported(
+            "An autograd.Function under a transform is given a subclass, or nested tensors."
+        )
+    # At each level, other wrappers require grad.
+    operands = [result_like(t, tensor, True, vague=True, may_be=[tensor]) for tensor in tensors]
+
+    def with_operands(inner: tuple[api.Variable, ...]) -> api.Variable:
+        return api.make_tuple([inner[tensors.index(arg)] if arg in tensors else arg for arg in args])
+
+    def run_forward(t: api.Tracer, *inner: api.Variable) -> api.Variable:
+        return api.call(t, _forward, cls, with_operands(inner))
+
+    def run_setup(t: api.Tracer, *inner: api.Variable) -> api.Variable:
+        return api.call(
+            t, _setup, cls, with_operands(inner), api.unflatten(t, forward, inner[len(tensors) :])
+        )
+
+    forward = api.speculate_closure(t, api.as_callable(t, run_forward), operands, name="forward_graph")
+    if not all(map(api.is_tensor, forward.outputs)) or len({*forward.outputs}) < len(forward.outputs):
+        raise api.Unsupported("An autograd.Function under a transform gives a subclass, or one tensor twice.")
+
+    def results_like(learns: bool) -> list[api.Variable]:
+        return [
+            result_like(
+                t, out, learns, vague=True, may_be=() if api.is_fresh(forward, out) else [*tensors, out]
+            )
+            for out in forward.outputs
+        ]
+
+    given = [*operands, *results_like(True)]
+    setup = api.speculate_closure(t, api.as_callable(t, run_setup), given, name="setup_graph")
+    leaves, (marks, stored) = laid_out(t, setup)
+    if forward.mutates or setup.mutates or "mark_dirty" in marks:
+        raise api.Unsupported("An autograd.Function under a transform writes a tensor that it did not make.")
+    if any(api.is_outer(setup, leaf) and issubclass(leaf.cls, list | dict | set) for leaf in leaves):
+        raise api.Unsupported("An autograd.Function under a transform keeps an outer container on `ctx`.")
+    Rules(cls, tuple(map(api.is_tensor, args)), marks, stored, leaves).require_quiet(
+        t, results=given[len(tensors) :], args=args if "forward" in transforms.get() else None
+    )
+    is_single = api.is_tensor(api.unflatten(t, forward, forward.outputs))
+    op = _applier(
+        api.to_python(t, cls), [args.index(tensor) for tensor in tensors], (marks, stored), is_single
+    )
+    passed = tuple(arg if arg in tensors else None for arg in args)
+    results = api.call_higher_order(
+        t, op, [forward, setup, passed, forward.captured, setup.captured], results_like(learns)
+    )
+    return api.unflatten(t, forward, results)
+
+
+def _applier(cls: Any, places: list[int], layout: Any, is_single: bool) -> Callable[..., Any]:
+    def transformed_function(forward: Any, setup: Any, args: Any, for_forward: Any, for_setup: Any) -> Any:
+        def run_forward(*inputs: Any) -> Any:
+            results = tuple(forward(*[inputs[place] for place in places], *for_forward))
+            return results[0] if is_single else results
+
+        def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+            leaves = setup(
+                *[inputs[place] for place in places], *([output] if is_single else output), *for_setup
+            )
+            fill(ctx, *pytree.tree_map(leaves.__getitem__, layout))
+
+        members = {"forward": run_forward, "setup_context": setup_context}
+        members |= {name: getattr(cls, name) for name in ("backward", "vjp", "jvp")}
+        function: Any = type(
+            cls.__name__,
+            (Function,),
+            {name: staticmethod(member) for name, member in members.items()}
+            | {"generate_vmap_rule": cls.generate_vmap_rule},
+        )
+        result = function.apply(*args)
+        return (result,) if is_single else result
+
+    def before_backward(t: api.Tracer, has_changes: bool) -> None:
+        raise api.Unsupported("A backward pass goes through an autograd.Function under a transform.")
+
+    transformed_function.before_backward = before_backward  # type: ignore[attr-defined]
+    return transformed_function
