@@ -196,7 +196,7 @@ def _item_operands(node: Node) -> Sequence[Node]:
 def _only_runs_its_body(node: Node) -> bool:
     return bool(
         node.bodies
-        and node.target is _torch.tag_activation_checkpoint
+        and (node.target is _torch.tag_activation_checkpoint or hasattr(node.target, "only_runs_its_body"))
         and not node.args[0].inputs
         and len(node.args[0].outputs) == len(cast(Any, node.value))
     )

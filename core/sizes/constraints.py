@@ -42,7 +42,8 @@ class Repair:
     def satisfy(self, fact: Any) -> bool:
         """Returns whether anything had to change."""
         changed = False
-        while not self.holds(fact := fact.xreplace(self.solved)):
+        # It held for the example, even where sympy's arithmetic on floats denies that.
+        while (fact := fact.xreplace(self.solved)).free_symbols and not self.holds(fact):
             changed, symbols = True, sorted(fact.free_symbols, key=list(self.ranges).index, reverse=True)
             if not any(
                 fix(fact, symbol) for fix in (self._tie, self._stride, self._narrow) for symbol in symbols
@@ -124,7 +125,11 @@ class Repair:
 
     def _narrow_all(self, fact: Any, symbols: list[Any]) -> bool:
         """No one symbol can do it. Start from the example, and let each in turn grow as far as it can."""
+        import sympy
+
         wide = {symbol: attrs.evolve(self.ranges[symbol]) for symbol in symbols}
+        if not self.holds(fact.xreplace({symbol: sympy.Integer(wide[symbol].example) for symbol in symbols})):
+            return False
         for symbol in symbols:
             self.ranges[symbol].low = self.ranges[symbol].high = wide[symbol].example
         for symbol in symbols:

@@ -255,13 +255,11 @@ def _fix_symbols(t: Tracer, operands: Operands) -> bool:
             return True
     for cls in float, int:
         pending = [number for number in operands.numbers if number.hint is not None and number.cls is cls]
-        for number in pending:
-            numbers.specialize(t, number)
+        # A guard on a formula leaves its symbols free, so the number itself is replaced.
+        operands.fixed |= {number: numbers.specialize(t, number) for number in pending}
         if pending and cls is float:
             return True
     progress = bool(pending)
-    if pending and shapes.of(t).assumptions.facts:
-        operands.fixed |= {number: numbers.specialize(t, number) for number in pending}
     for tensor in operands.tensors.values():
         if tensor.meta.symbolic and not shapes.of(t).assumptions.facts:  # It would outlast the side.
             shape, strides = (

@@ -86,6 +86,7 @@ def _with_policy(context_fn: Callable[[], Any]) -> Callable[..., Any]:
         body.meta["_checkpoint_context_fn"] = context_fn  # Where torch's operator looks for it.
         return _torch.tag_activation_checkpoint(body, *inputs, use_reentrant=False)
 
+    selective_checkpoint.only_runs_its_body = True  # type: ignore[attr-defined]
     return selective_checkpoint
 
 

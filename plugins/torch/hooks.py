@@ -58,7 +58,7 @@ class _Handle(RemovableHandle):
     def __init__(self, tensor: Any, hook: Any) -> None:
         self._left = [(tensor, hook)]
 
-    __class__ = property(lambda self: api.refuse(_HANDLE))  # type: ignore[assignment]
+    __class__ = property(lambda self: api.refuse(_HANDLE))
 
     def remove(self) -> None:
         if self._left:
