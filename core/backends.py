@@ -233,6 +233,11 @@ class _Compiler:
             for fake, node in zip(fakes, inputs)
         ]
         with contextlib.ExitStack() as stack:
+            # A region that a failed compiler has left open goes back to the compiler's own settings.
+            stack.enter_context(_torch.PreserveDispatchKeys())
+            stack.enter_context(
+                torch.autograd.set_multithreading_enabled(torch.autograd.is_multithreading_enabled())
+            )
             stack.enter_context(restored_on_error())
             stack.enter_context(isolation.without_saved_tensor_hooks())
             stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))

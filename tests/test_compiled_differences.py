@@ -1,6 +1,7 @@
 """What a compiler or an export would get wrong is corrected or refused."""
 
 import functools
+import gc
 import math
 
 import numpy as np
@@ -533,3 +534,71 @@ def test_a_lazy_zero_gradient_stays_zero_at_an_infinite_slope():
 def test_a_function_that_gives_a_part_of_its_operators_results_is_exported():
     bag, args = nn.EmbeddingBag(5, 2), (torch.tensor([1, 2, 4]), torch.tensor([0, 2]))
     assert_close(exported(bag, *args)(*args), bag(*args))
+
+
+class FirstOnly(torch.autograd.Function):
+    gives_both = False
+    forward = staticmethod(lambda ctx, a, b: a * b)
+    backward = staticmethod(lambda ctx, gradient: (gradient, gradient if FirstOnly.gives_both else None))
+
+
+@refused
+def test_none_from_a_function_stays_none_beside_an_unused_result():
+    a, b = (torch.ones(2, requires_grad=True) for _ in range(2))
+    aot(lambda a, b: (FirstOnly.apply(a, b), b * 2))(a, b)[0].sum().backward()
+    assert b.grad is None
+
+
+def test_none_from_a_function_that_gave_a_gradient_is_not_made_zeros(monkeypatch):
+    a, b = (torch.ones(2, requires_grad=True) for _ in range(2))
+    monkeypatch.setattr(FirstOnly, "gives_both", True)
+    result = aot(lambda a, b: FirstOnly.apply(a, b))(a, b)
+    FirstOnly.gives_both = False
+    with pytest.raises(treetrace.Unsupported, match="None for other inputs"):
+        result.sum().backward()
+
+
+def test_an_unused_result_of_a_selective_checkpoint_gives_no_gradient():
+    kept = [torch.ops.aten.sin.default]
+    policy = functools.partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, kept)
+
+    def fn(a, b):
+        return torch.utils.checkpoint.checkpoint(
+            lambda: (a.sin(), b.cos()), use_reentrant=False, context_fn=policy
+        )
+
+    a, b = (torch.ones(2, requires_grad=True) for _ in range(2))
+    aot(fn)(a, b)[0].sum().backward()
+    assert b.grad is None
+
+
+@both
+def test_an_assertion_without_a_message_is_kept(build):
+    def fn(x):
+        if x.sum() < 0:
+            torch._assert_async(x[0] > 0)
+        return x + 1
+
+    run = build(fn, torch.ones(2))
+    with pytest.raises(RuntimeError, match="single nonzero value"):
+        run(-torch.ones(2))
+
+
+def test_a_compiler_that_fails_in_inference_mode_leaves_it():
+    def backend(module, inputs):
+        module.graph.find_nodes(op="call_function", target=torch.sin)[0].target = torch.dot
+        module.recompile()
+        return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+
+    def fn(x):
+        with torch.inference_mode():
+            return torch.sin(x)
+
+    before = str(torch._C._dispatch_tls_local_exclude_set()), str(torch._C._dispatch_tls_local_include_set())
+    with pytest.raises(TypeError):
+        treetrace.trace(fn, backend=backend)(torch.ones(2))
+    gc.collect()
+    assert (
+        str(torch._C._dispatch_tls_local_exclude_set()),
+        str(torch._C._dispatch_tls_local_include_set()),
+    ) == before

@@ -35,6 +35,7 @@ BY_MODULE = {
         "ScriptMethod": "ScriptMethod",
         "TensorBase": "TensorBase",
         "InferenceMode": "_InferenceMode",
+        "PreserveDispatchKeys": "_PreserveDispatchKeyGuard",
         "VariableFunctions": "_VariableFunctions",
         "are_functorch_transforms_active": "_are_functorch_transforms_active",
         "disabled_torch_function_impl": "_disabled_torch_function_impl",

@@ -81,6 +81,16 @@ def _legalise_from(t: Tracer, graph: Graph, start: int, outputs: list[Any]) -> l
         for body in node.bodies:
             body.starts = dict(zip(body.inputs, node.args[2])) if node.target is WHILE_LOOP else {}
             _legalise(t, body)
+        if (
+            node.target in (_torch.assert_function, _torch.assert_async.default)
+            and len(node.args) == 1
+            and not node.kwargs
+        ):
+            # A compiler keeps only the form with a message.
+            node.target, node.args = (
+                _torch.assert_async.msg,
+                (*node.args, "Expected Tensor with single nonzero value, but got zero"),
+            )
         if node.target in (COND, WHILE_LOOP):
             _pass_numbers_as_tensors(t, node)
         if node.target in _WANT_OPERANDS_APART:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -46,14 +47,14 @@ def restored_on_error() -> Iterator[None]:
 
 def _leave_regions(error: BaseException) -> None:
     """Only the objects that entered them can, and the frames of the failed graph still hold those."""
-    entered, traceback = [], error.__traceback__
+    held, traceback = list[object](), error.__traceback__
     while traceback is not None:
         frame = traceback.tb_frame
         if frame.f_code.co_filename.startswith(("<treetrace", "<eval_with_key", executor.__file__)):
-            held = frame.f_locals.get("values", frame.f_locals)
-            entered += [
-                value for value in held.values() if type(value) in (_torch.InferenceMode, AttentionKernels)
-            ]
+            held += frame.f_locals.get("values", frame.f_locals).values()
+        elif frame.f_code is torch.fx.Interpreter.run.__code__:  # A compiler runs a graph this way.
+            held += frame.f_locals["self"].env.values()
         traceback = traceback.tb_next
+    entered: Any = [value for value in held if type(value) in (_torch.InferenceMode, AttentionKernels)]
     for region in reversed(entered):
         region.leave() if type(region) is AttentionKernels else exit_inference(region)

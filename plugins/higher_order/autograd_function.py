@@ -114,6 +114,11 @@ def _handler(
     def with_backward(t: api.Tracer, *given: Any) -> list[api.Variable]:
         """The traced backward tells a compiler the forms of the gradients."""
         backward = rules.backward(t, like)
+        if any(need and not api.is_tensor(gradient) for need, gradient in zip(needs, backward.outputs)):
+            reason = (
+                "A Function gives None for a tensor that requires grad, and a compiler may make zeros of it."
+            )
+            raise api.Unsupported(reason, 'Detach that tensor, or use backend="eager".')
         plan.late = functools.partial(run_backward, api.to_python(t, cls), needs)
         return api.call_higher_order(t, _applier(plan), [*given, backward, *backward.captured], like)
 

@@ -18,11 +18,7 @@ _backwards: list[Callable[..., Sequence[Any]]] = []
 
 
 def _run(key: int, tensors: list[torch.Tensor], like: list[torch.Tensor]) -> list[torch.Tensor]:
-    pairs = zip(like, _backwards[key](*tensors))
-    return [
-        torch.zeros_like(form) if found is None else torch.empty_like(form).copy_(found)
-        for form, found in pairs
-    ]
+    return [torch.empty_like(form).copy_(found) for form, found in zip(like, _backwards[key](*tensors))]
 
 
 @functools.cache
@@ -39,9 +35,9 @@ def call(backward: Callable[..., Sequence[Any]], tensors: list[torch.Tensor], ex
 
     def those_expected(*real: torch.Tensor) -> list[Any]:
         pairs = list(zip(backward(*real), present))
-        if any(gradient is not None and not wanted for gradient, wanted in pairs):
+        if any((gradient is not None) != wanted for gradient, wanted in pairs):
             raise api.Unsupported(
-                "A Function's backward gives a gradient that it did not when it was compiled."
+                "A Function's backward gives None for other inputs than when it was compiled."
             )
         return [gradient for gradient, wanted in pairs if wanted]
 
