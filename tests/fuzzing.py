@@ -216,6 +216,7 @@ def observe(fn, model, args, used):
         seen["gradients"] = losses and list(gradients(sum(losses), model))
     except (RuntimeError, AssertionError):
         seen["gradients"] = "fails"
+        model.zero_grad()
     model.total = model.total.detach()
     return seen
 

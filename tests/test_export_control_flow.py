@@ -325,3 +325,22 @@ def test_a_recurrent_output_keeps_its_layout():
         check_function(
             fn, [(torch.randn(2, n, 3),) for n in (4, 3)], ({1: Dim("n", min=2)},), decompose=False
         )
+
+
+@pytest.mark.parametrize("region", [torch.no_grad, lambda: torch.autocast("cpu")])
+def test_nested_branches_in_and_beside_a_region(region):
+    def nested(x):
+        if x.sum() > 0:
+            if x[0] > 1:
+                x = x + 1
+        return x * 2
+
+    def fn(x):
+        y = nested(x)
+        with torch.enable_grad(), torch.no_grad(), region():
+            y = nested(y - 1)
+        return nested(y)
+
+    program = treetrace.export(fn, (torch.ones(2),)).module()
+    for value in -1.0, 0.5, 2.0:
+        torch.testing.assert_close(program(torch.full((2,), value)), fn(torch.full((2,), value)))

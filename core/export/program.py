@@ -36,7 +36,7 @@ from ..tracing import Traced
 from . import derivatives, growth, lists, module_calls, state, trees
 from .aten import AtenLowering
 from .downstream import OWN_BACKWARDS
-from .regions import nest_regions
+from .regions import nest_regions, wrap_regions
 
 _ORDER = InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR, InputKind.USER_INPUT
 _CONSTANTS = int, float, type(None), Iterable, torch.dtype, torch.device, torch.layout, torch.memory_format
@@ -256,9 +256,9 @@ class _Builder:
             else set()
         )
         if modes.set_grad in switches:
-            module, signature = _torch.replace_set_grad_with_hop_pass(module, signature)
+            module, signature = wrap_regions(_torch.replace_set_grad_with_hop_pass, module, signature)
         if modes.enter_autocast in switches:
-            module, signature = _torch.replace_autocast_with_hop_pass(module, signature)
+            module, signature = wrap_regions(_torch.replace_autocast_with_hop_pass, module, signature)
         env.guards = []
         env.var_to_range.update({symbol: bounds for symbol, bounds in ranges.items() if symbol.is_Symbol})
         graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]

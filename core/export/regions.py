@@ -6,6 +6,10 @@ They cut the graph at each change of grad mode first. So no autocast region may 
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx, nn
 
 from ..ir import modes
 from ..ir.graph import Graph, Node
@@ -45,3 +49,17 @@ def nest_regions(graph: Graph, outer: Modes) -> None:
             nest_regions(body, now)
     if now is not outer:
         switch(outer, nodes[-1])
+
+
+def wrap_regions(torch_pass: Callable[..., Any], module: fx.GraphModule, signature: Any = None) -> Any:
+    """One of torch's passes, on each graph alone: it would delete the bodies inside a body."""
+    bodies = {}
+    for name, child in list(module.named_children()):
+        if isinstance(child, fx.GraphModule):
+            setattr(module, name, stand_in := nn.Module())
+            bodies[stand_in] = wrap_regions(torch_pass, child)[0]
+    module, signature = torch_pass(module, signature)
+    for parent in list(module.modules()):
+        for name, child in list(parent.named_children()):
+            setattr(parent, name, bodies.get(child, child))
+    return module, signature

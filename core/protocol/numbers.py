@@ -245,6 +245,7 @@ def _algebra(t: Tracer, function: Any, operands: tuple[Any, ...]) -> Any:
         t.options.exporting
         and is_known
         and not (function is round and len(values) > 1)  # A SymInt ignores the digits.
+        and not (function in _DIVISIONS and float in kinds)  # sympy takes the result for a whole number.
         and bool not in kinds
         and all(getattr(part, "hint", 0) is not None for part in operands)
     ):
