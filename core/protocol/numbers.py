@@ -254,6 +254,8 @@ def _algebra(t: Tracer, function: Any, operands: tuple[Any, ...]) -> Any:
             result = formulas.TRACEABLE.get(function, function)(*values)
         except (TypeError, ArithmeticError, ValueError):
             return None
+        if isinstance(result, torch.SymFloat) and not result.node.expr.free_symbols:
+            return None  # sympy's zero has no sign.
         return result if isinstance(result, torch.SymInt | torch.SymFloat | torch.SymBool) else None
     return None
 
