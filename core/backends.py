@@ -176,6 +176,7 @@ class _Compiler:
         return not (
             (is_aliased and self.capture._segment.changes_inputs)
             or sees_offsets(self.graph)
+            or any(node.misses for node in self.graph.nodes)
             or getattr(self.backend, "name", None) == "cudagraphs"
             or _torch.binds_to_parameters(options)
         )

@@ -19,7 +19,6 @@ import torch
 from ..pytree import NodeDef, tree_flatten
 from ..variables import (
     BoxedVariable,
-    ConstantVariable,
     ListVariable,
     ObjectVariable,
     OpaqueVariable,
@@ -29,7 +28,6 @@ from ..variables import (
     UserFunctionVariable,
     Variable,
 )
-from ..variables.choices import is_undecided
 from ..variables.values import TRUE
 from .control.descriptions import hold_to_description
 from .control.matching import require_joinable, same_value
@@ -118,6 +116,7 @@ __all__ = [
     "grad_enabled",
     "gradient_sources",
     "guard",
+    "has_changes",
     "hookimpl",
     "in_subgraph",
     "inline",
@@ -137,7 +136,6 @@ __all__ = [
     "pinned",
     "pure",
     "query",
-    "reads_state",
     "refuse",
     "require_joinable",
     "require_same_structure",
@@ -159,17 +157,6 @@ __all__ = [
     "without_backward",
     "written_in_place",
 ]
-
-
-_CODE = (
-    type,
-    types.ModuleType,
-    types.FunctionType,
-    types.MethodType,
-    types.BuiltinFunctionType,
-    types.MethodDescriptorType,
-    torch.dtype,
-)
 
 
 @attrs.frozen
@@ -437,26 +424,12 @@ def is_fresh(subgraph: Subgraph, tensor: Variable) -> bool:
     return isinstance(tensor, TensorVariable) and is_made_in(subgraph, tensor)
 
 
-def reads_state(t: Tracer, action: Callable[[], object]) -> bool:
-    """Do `action`, and say whether the code that it traces looks at outside data that may change.
+def has_changes(t: Tracer) -> bool:
+    """Whether the call has changed an outside object so far.
 
-    Guards hold when the call starts. Code that runs after it has returned, such as a backward, needs more.
+    Effects come after the graph, so the program's own code would not see that if an op really ran it.
     """
-    t.paths.expect_cases()
-    with t.paths.noting_loads(loaded := list[Variable | None]()):
-        action()
-    return any(value is None or is_undecided(value) or _is_state(t, value) for value in loaded)
-
-
-def _is_state(t: Tracer, value: Variable) -> bool:
-    real = value.value if isinstance(value, ConstantVariable) else getattr(value, "real", None)
-    if real is getattr or real is hasattr:  # What these give may have no Source.
-        return True
-    if value.source is None:
-        return False
-    holders = value, getattr(value, "dict", None), getattr(value, "globals", None)
-    is_code = issubclass(value.cls, _CODE)
-    return not is_code or any(id(holder) in t.heap.mutated for holder in holders)
+    return bool(t.heap.mutated or t.recording.hooks)
 
 
 def by_reference(t: Tracer, container: Variable) -> Variable:

@@ -249,7 +249,7 @@ def hook_reads_a_sum_of_gradients(model, x):
 
 def partly_connected_after_a_branch(model, x):
     y = model[0].bias * 2 if x.sum() > 0 else model[0].bias * 3
-    torch.meshgrid(y, model[2].bias, indexing="ij")[0].sum().backward()
+    torch.vmap(lambda a, b: (a * 2, b * 2))(y[:3], model[2].bias)[0].sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -496,6 +496,8 @@ def names_an_old_node(x):
         lambda x: type((x * 2).grad_fn) in {int},
         lambda x: issubclass(type((x * 2).grad_fn), object),
         lambda x: type((x * 2).grad_fn),
+        lambda x: type((x * 2).grad_fn) is torch._C._functions.MulBackward0,
+        lambda x: issubclass(type((x * 2).grad_fn), torch.autograd.graph.Node),
         lambda x: isinstance((x * 2).register_hook(print), torch.utils.hooks.RemovableHandle),
     ],
 )

@@ -156,3 +156,40 @@ def test_a_function_behind_two_graphs_and_an_unused_result():
         return used.grad, unused.grad, hidden.grad
 
     check(scenario)
+
+
+FIRST_OF_TWO = {
+    "foreach by keyword": lambda a, b: torch._foreach_mul([a, a], other=[a, b])[1],
+    "foreach of a number": lambda a, b: torch._foreach_pow(2.0, [a, b])[0],
+    "foreach on self": lambda a, b: torch._foreach_add(self=[a, a], other=[a, b])[0],
+    "meshgrid": lambda a, b: torch.meshgrid(b, a, indexing="ij")[1] * 1,
+    "vmap": lambda a, b: torch.vmap(lambda a, b: (a * 2, b * 2))(a, b)[0],
+    "grad": lambda a, b: torch.func.grad(lambda a: (a * a + b).sum())(a),
+    "grad that does depend": lambda a, b: torch.func.grad(lambda a: (a * a * b).sum())(a),
+    "jvp": lambda a, b: torch.func.jvp(lambda x: x * x, (a,), (b,))[0],
+    "a pass": lambda a, b: torch.autograd.grad((a * a + b).sum(), a, create_graph=True)[0],
+}
+
+
+@pytest.mark.parametrize("is_leaf", [True, False])
+@pytest.mark.parametrize("name", FIRST_OF_TWO)
+def test_a_result_gives_gradients_only_to_what_it_depends_on(name, is_leaf):
+    def scenario(wrap):
+        a, b = (torch.rand(3, requires_grad=True) for _ in range(2))
+        wrapped = wrap(lambda a, b: (FIRST_OF_TWO[name](a, b), a * b))
+        wrapped(a, b if is_leaf else b * 2)[0].sum().backward()
+        return a.grad, b.grad
+
+    oracle.check(scenario, backend="aot_eager", refusable=name == "a pass" and not is_leaf)
+
+
+def test_a_transform_in_a_branch_gives_no_zeros_for_none():
+    def fn(a, b):
+        return a * b if a.sum() < 0 else torch.vmap(lambda a, b: (a * 2, b * 2))(a, b)[0]
+
+    def scenario(wrap):
+        a, b = (torch.rand(3, requires_grad=True) for _ in range(2))
+        wrap(fn)(a, b).sum().backward()
+        return a.grad, b.grad
+
+    oracle.check(scenario, backend="aot_eager", refusable=True)

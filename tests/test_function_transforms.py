@@ -126,7 +126,7 @@ def changes_what_backward_reads(x):
 @pytest.mark.parametrize(
     ("fn", "words"),
     [
-        (changes_what_backward_reads, "reads outside state"),
+        (changes_what_backward_reads, "follows a change"),
         (func.grad(lambda x: Counted.apply(x).sum()), "backward"),
         (func.grad(lambda x: Rounded.apply(x).sum()), "setup_context"),
         (func.vmap(Reversed.apply), "generate its rule"),
@@ -137,3 +137,96 @@ def test_what_cannot_be_followed_is_refused(fn, words):
     with pytest.raises(treetrace.Unsupported, match=words):
         treetrace.trace(fn)(torch.rand(3, requires_grad=True))
     assert SETTINGS == {"slope": 3.0}
+
+
+def reading(read):
+    return type("Reading", (Reversed,), {"backward": staticmethod(lambda ctx, gradient: read(gradient))})
+
+
+def between_vjp_and_pull(function, x, change):
+    pull = func.vjp(function.apply, x)[1]
+    change()
+    return pull(x)
+
+
+ROUTES = {
+    "backward": lambda function, x, change: (change(), torch.autograd.grad(function.apply(x).sum(), x)),
+    "grad": lambda function, x, change: (change(), func.grad(lambda x: function.apply(x).sum())(x)),
+    "vjp": between_vjp_and_pull,
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_backward_never_sees_stale_state(route):
+    def scenario(wrap):
+        step = 0
+
+        def change():
+            nonlocal step
+            step += 1
+
+        wrapped, function = wrap(ROUTES[route]), reading(lambda gradient: gradient * step)
+        return [wrapped(function, torch.ones(2, requires_grad=True), change) for _ in range(3)]
+
+    oracle.check(scenario, refusable=True)
+
+
+def test_a_side_effect_in_a_recorded_backward_is_found():
+    def scenario(wrap):
+        log = []
+        function = reading(lambda gradient: (torch.is_grad_enabled() and log.append(1)) or gradient)
+        return wrap(lambda x: (func.grad(lambda x: function.apply(x).sum())(x), len(log)))(torch.ones(2))
+
+    oracle.check(scenario, refusable=True)
+
+
+class Asking(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * (2 if ctx.needs_input_grad[0] else 3))
+
+
+class Comparing(torch.autograd.Function):
+    forward = staticmethod(lambda x: x)
+    backward = staticmethod(lambda ctx, gradient: gradient * ctx.slope)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.slope = 2.0 if inputs[0] is output else 7.0
+
+
+def hooked_after_vmap(x):
+    y = func.vmap(torch.sin)(x)
+    y.register_hook(lambda gradient: gradient * 5)
+    return y
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: Asking.apply(func.grad(lambda x: (x * 2).sum())(x)) * x,
+        func.grad(lambda x: (Comparing.apply(x) * x).sum()),
+        hooked_after_vmap,
+    ],
+)
+def test_what_differs_between_levels_is_not_guessed(fn):
+    def scenario(wrap):
+        x = torch.ones(2, requires_grad=True)
+        return torch.autograd.grad(wrap(fn)(x).sum(), x)
+
+    oracle.check(scenario, refusable=True)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_step_that_clears_its_gradients_first_goes_through_a_function(backend):
+    def scenario(wrap):
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def step(x):
+            optimizer.zero_grad()
+            Reversed.apply(model(x)).sum().backward()
+            optimizer.step()
+
+        wrapped = wrap(step)
+        return [wrapped(torch.rand(2)) for _ in range(3)], model
+
+    oracle.check(scenario, backend=backend)

@@ -3,25 +3,8 @@
 import fuzzing
 import pytest
 
-ONCE_WRONG = (
-    7,
-    22,
-    55,
-    122,
-    155,
-    227,
-    937,
-    997,
-    3751,
-    3868,
-    100023,
-    100111,
-    100130,
-    100175,
-    100246,
-    100521,
-    100580,
-)
+ONCE_WRONG = [7, 22, 55, 122, 155, 227, 937, 997, 3751, 3868, 3963]
+ONCE_WRONG += [100023, 100111, 100130, 100175, 100246, 100521, 100580]
 
 
 @pytest.mark.parametrize("kind", range(len(fuzzing.KINDS)), ids=list(fuzzing.KINDS))

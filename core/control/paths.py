@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 import attrs
 
 from ...variables import ObjectVariable, SymNumberVariable, TensorVariable, Variable
 from ...variables.containers import Run
-from ...variables.values import FALSE, NONE, TRUE
 from ..bytecode.decoder import Instruction
 from ..errors import GraphFailed, LimitExceeded
 from ..heap import reads
@@ -47,36 +45,16 @@ class Paths:
     round_began: int = 0
     # For each loop: the count of inputs, and the first node and the count of the rounds that have added none.
     rounds: dict[tuple[Frame, Instruction], tuple[int, int, int]] = attrs.Factory(dict)
-    # If it is a list, it gets what each instruction leaves on the stack, and None for an outside flag.
-    loaded: list[Variable | None] | None = None
     failures_met: int = 0  # Of those being replayed.
 
     def expect_cases(self) -> None:
         self.by_cases[:] = [True]
 
-    @contextlib.contextmanager
-    def noting_loads(self, loaded: list[Variable | None] | None) -> Iterator[None]:
-        outer, self.loaded = self.loaded, loaded
-        try:
-            yield
-        finally:
-            self.loaded = outer
-
     def fork(self, f: Frame, test: SymNumberVariable, value: Variable) -> Instruction:
         return branches.jump(self.t, f, test, value)
 
     def step(self, f: Frame, inst: Instruction) -> Instruction:
-        if self.loaded is None:
-            return (self.t.options.stepper or cases.step)(self.t, f, inst)
-        if not inst.name:
-            return f.code.decode(inst)
-        owner = f.stack[-1] if inst.name == "LOAD_ATTR" else None
-        following = cases.step(self.t, f, inst)
-        self.loaded += filter(None, f.stack[-2:])
-        is_from_outside = inst.name in ("LOAD_GLOBAL", "LOAD_DEREF") or (owner and owner.source)
-        if is_from_outside and f.stack[-1] in (TRUE, FALSE, NONE):  # These have no Source to tell by.
-            self.loaded.append(None)
-        return following
+        return (self.t.options.stepper or cases.step)(self.t, f, inst)
 
     def note_round(self, f: Frame, back: Instruction) -> None:
         """A loop that does much work with the same weights, as decoding does, is better not unrolled."""

@@ -153,22 +153,20 @@ def add_operand(t: Tracer, subgraph: Subgraph, like: Variable, loops: bool = Fal
     meta = inputs.meta_of(t, like)
     like.storage.constant = False
     operand = new_tensor(node, meta, like.storage)
-    operand.ambiguous = loops
+    operand.ambiguous = loops or (like.ambiguous and like.node is None)
     return operand
 
 
 def flatten(t: Tracer, tree: Variable) -> tuple[list[Variable], Variable]:
     """The leaves of a pytree, and its structure."""
-    with t.paths.noting_loads(None):  # The registry is no state of the program's.
-        leaves, structure = iteration.unpack(t, calls.call_real(t, pytree.tree_flatten, tree))
+    leaves, structure = iteration.unpack(t, calls.call_real(t, pytree.tree_flatten, tree))
     return iteration.unpack(t, leaves), structure
 
 
 def unflatten(t: Tracer, structure: Variable | Subgraph, leaves: Sequence[Variable]) -> Variable:
     """The pytree with these leaves. For a Subgraph, the structure is that of its result."""
     spec = structure._structure if isinstance(structure, Subgraph) else structure
-    with t.paths.noting_loads(None):
-        return calls.call_real(t, pytree.tree_unflatten, ListVariable(list, list(leaves)), spec)
+    return calls.call_real(t, pytree.tree_unflatten, ListVariable(list, list(leaves)), spec)
 
 
 def speculate_subgraph(

@@ -43,6 +43,9 @@ class Node:
     writes: Sequence[Node] = ()
     random: bool = False
     differentiates: bool = False  # It runs a backward pass through the nodes before it.
+    misses: frozenset[Node] = (
+        frozenset()
+    )  # Inputs of the graph that lie behind it, but get no gradient from it.
     storage: Storage | None = None  # Set if another node may give the same memory.
     is_operand: bool | None = None  # Whether it is the operand that has its memory, or a view; if known.
     after_effects: bool = False  # Python effects were due when it was reached.

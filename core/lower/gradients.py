@@ -81,7 +81,7 @@ def _union(histories: Iterable[Reached]) -> frozenset[Node]:
 
 
 def _name(node: Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
+    return str(getattr(node.target, "__name__", node.target)).lstrip("_")
 
 
 def _aliases(node: Node) -> Iterator[Node]:
@@ -133,15 +133,17 @@ class _History:
         for node in graph.nodes:
             reached = self._reached(node)
             if getattr(node.value, "requires_grad", type(node.value) in (tuple, list)):
-                known[node] = reached
+                known[node] = reached - node.misses if node.misses else reached
             if node.writes and node.target != "detach_" and _records(node):
                 self._note_writes(node, reached)
         return list(map(self.of, graph.outputs))
 
     def _note_writes(self, node: Node, reached: Any) -> None:
         histories = reached if type(reached) is list else [reached]
-        is_by_item = type(reached) is list and _name(node).startswith("_foreach_")
-        pairs = zip(node.args[0], histories) if is_by_item else zip(node.writes, repeat(_union(histories)))
+        is_by_item = type(reached) is list and _name(node).startswith("foreach_")
+        pairs = (
+            zip(_written_list(node), histories) if is_by_item else zip(node.writes, repeat(_union(histories)))
+        )
         for target, history in pairs:
             if history:
                 self.writes.setdefault(_autograd_base(target), []).append((node.serial, history))
@@ -179,10 +181,24 @@ class _History:
         if not _records(node):
             gives_operand = node.writes or node.is_operand or not self.is_sure
             return self.of(node.args[0]) if node.args and gives_operand else frozenset()
-        if name.startswith("_foreach_") and type(node.value) in (tuple, list):
-            columns = [arg if type(arg) in (tuple, list) else [arg] * len(node.args[0]) for arg in node.args]
+        if name.startswith("foreach_") and type(node.value) in (tuple, list):
+            given, count = [*node.args, *(node.kwargs or {}).values()], len(cast(Any, node.value))
+            columns = [arg if type(arg) in (tuple, list) else [arg] * count for arg in given]
             return [_union(map(self.of, row)) for row in zip(*columns)]
-        return _union(map(self.of, node.inputs[:1] if name in _LIKE_ANOTHER else node.inputs))
+        found = _union(map(self.of, node.inputs[:1] if name in _LIKE_ANOTHER else node.inputs))
+        is_doubtful = self.is_sure and len(found) > 1 and is_mixing(node)
+        return frozenset() if is_doubtful else found
+
+
+def _written_list(node: Node) -> Any:
+    return node.args[0] if node.args else cast(Any, node.kwargs)["self"]
+
+
+def is_mixing(node: Node) -> bool:
+    """Whether some results may not depend on some operands, as with a transform or a derivative."""
+    is_torchs = isinstance(node.target, _torch.HigherOrderOperator)
+    is_known = is_torchs or _only_runs_its_body(node) or hasattr(node.target, "before_backward")
+    return node.differentiates or (bool(node.bodies) and not is_known)
 
 
 def _item_operands(node: Node) -> Sequence[Node]:

@@ -114,12 +114,16 @@ def is_instance(t: Tracer, obj: Variable, cls: Variable) -> bool:
 
 
 def is_subclass(t: Tracer, derived: Variable, cls: Variable) -> bool:
+    if type(derived) is UnknownVariable:
+        raise derived.refusal
     if cls.cls is type and isinstance(cls, ClassVariable) and isinstance(derived, ClassVariable):
         return inherits(t, derived, cls)
     return _check(t, derived, cls, "__subclasscheck__", is_subclass)
 
 
 def _check(t: Tracer, subject: Variable, cls: Variable, name: str, again: Any) -> bool:
+    if type(cls) is UnknownVariable:
+        raise cls.refusal
     if cls.cls is types.UnionType:
         cls = attributes.get(t, cls, "__args__")
     if isinstance(cls, TupleVariable):

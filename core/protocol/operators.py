@@ -21,6 +21,7 @@ from ...variables import (
     SymNumberVariable,
     TensorVariable,
     TupleVariable,
+    UnknownVariable,
     Variable,
 )
 from ...variables.choices import NeedsCase
@@ -161,6 +162,12 @@ def identical(t: Tracer, left: Variable, right: Variable) -> bool:
     """`left is right`."""
     if left is right:
         return True
+    if (
+        UnknownVariable in (type(left), type(right))
+        and isinstance(left, ObjectVariable)
+        and isinstance(right, ObjectVariable)
+    ):
+        require_known_identity(left if type(left) is UnknownVariable else right)
     if left.cls is not right.cls and not (type(left) is TensorVariable is type(right)):
         return False
     if isinstance(left, ObjectVariable) and isinstance(right, ObjectVariable):

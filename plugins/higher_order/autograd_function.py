@@ -15,7 +15,17 @@ from ... import pytree
 from ...core import _torch
 from ...core import plugin_api as api
 from . import late_backward, transformed_function
-from .function_parts import Context, Rules, backward_of, fill, has_setup, laid_out, result_like, run_backward
+from .function_parts import (
+    Context,
+    Rules,
+    UnknownNeeds,
+    backward_of,
+    fill,
+    has_setup,
+    laid_out,
+    result_like,
+    run_backward,
+)
 from .nesting import transforms
 
 # It is written in Python up to torch 2.13, and in C after.
@@ -38,7 +48,7 @@ def _bound(cls: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     return bound.args
 
 
-def _forward(cls: Any, needs: tuple[bool, ...], args: tuple[Any, ...]) -> Any:
+def _forward(cls: Any, needs: Any, args: tuple[Any, ...]) -> Any:
     ctx = Context(needs)
     with torch.no_grad():
         if not has_setup(cls):
@@ -48,7 +58,7 @@ def _forward(cls: Any, needs: tuple[bool, ...], args: tuple[Any, ...]) -> Any:
     return result, ctx._marks, vars(ctx)
 
 
-def _without_gradients(cls: Any, needs: tuple[bool, ...], args: tuple[Any, ...]) -> Any:
+def _without_gradients(cls: Any, needs: Any, args: tuple[Any, ...]) -> Any:
     result, marks, _ = _forward(cls, needs, args)
 
     def detached(value: Any) -> Any:
@@ -75,6 +85,8 @@ def _handler(
     args = api.unpack(t, bound)
     needs = tuple(api.requires_grad(t, arg) for arg in args)
     learns = api.grad_enabled(t) and any(needs)
+    is_vague = [need and api.tensor_info(t, arg).vague for need, arg in zip(needs, args)]
+    told = api.call(t, UnknownNeeds) if any(is_vague) else needs
     is_dual = api.known_truth(t, api.call(t, _torch.has_dual_level))
     if around := transforms.get():
         api.call(t, _require_transformable, cls, bool(around & {"vmap", "attention"}))
@@ -88,13 +100,13 @@ def _handler(
         reason = "A compiler cannot take an autograd.Function under forward-mode differentiation."
         api.eager_only(t, api.Unsupported(reason, 'Use backend="eager".'))
     elif not learns:
-        return api.call(t, _without_gradients, cls, needs, bound)
+        return api.call(t, _without_gradients, cls, told, bound)
     if api.is_standalone(t):
         api.without_backward(t, api.to_python(t, cls).__name__)
-        return api.call(t, _without_gradients, cls, needs, bound)
+        return api.call(t, _without_gradients, cls, told, bound)
 
     forward = api.speculate_closure(
-        t, api.as_callable(t, lambda t: api.call(t, _forward, cls, needs, bound)), name="forward_graph"
+        t, api.as_callable(t, lambda t: api.call(t, _forward, cls, told, bound)), name="forward_graph"
     )
     leaves, layout = laid_out(t, forward)
     returned = layout[0] if isinstance(layout[0], tuple) else (layout[0],)
@@ -103,7 +115,8 @@ def _handler(
     if any(issubclass(leaves[i].cls, torch.Tensor) and not api.is_tensor(leaves[i]) for i in returned):
         raise api.Unsupported("An autograd.Function returns a tensor subclass.")
     inert = layout[1].get("mark_non_differentiable", ())
-    like = [result_like(t, leaves[index], learns and index not in inert) for index in returned]
+    vague = (any(is_vague) and is_vague == list(needs)) or None
+    like = [result_like(t, leaves[index], learns and index not in inert, vague=vague) for index in returned]
     plan = _Plan(api.to_python(t, cls), layout, len(args), len(forward.captured))
     graphs = [forward, *[arg if api.is_tensor(arg) else None for arg in args], *forward.captured]
     kept = [api.tensor_like(t, leaf) if api.is_tensor(leaf) else leaf for leaf in leaves]
@@ -126,11 +139,12 @@ def _handler(
         """A pass in this call runs the real backward, before any of the call's changes to Python's state."""
         if is_dual:
             raise api.Unsupported("A backward pass goes through an autograd.Function in a dual level.")
-        found: list[api.Subgraph] = []
-        reads = api.reads_state(t, lambda: found.append(rules.backward(t, like)))
-        if (reads and has_changes) or found[0].mutates:
-            raise api.Unsupported("A Function's backward writes a tensor, or reads what the call may change.")
-        plan.gives = list(map(api.is_tensor, found[0].outputs))
+        backward = rules.backward(t, like)
+        if has_changes or backward.mutates:
+            raise api.Unsupported(
+                "A Function's backward writes a tensor, or might read what the call has changed."
+            )
+        plan.gives = list(map(api.is_tensor, backward.outputs))
 
     op: Any = _applier(plan)
     op.before_backward = before_backward

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import attrs
@@ -10,6 +11,7 @@ from torch.autograd import Function
 
 from ...core import plugin_api as api
 
+_MOST_LEARNING = 5
 _PLAIN_MARKS = {"save_for_backward", "save_for_forward", "mark_non_differentiable"}
 
 
@@ -39,6 +41,15 @@ class Context:
         self._marks["save_for_forward"] = tensors
 
 
+class UnknownNeeds:
+    """For `needs_input_grad`, where it differs between runs or between transforms."""
+
+    def __getitem__(self, place: Any = None) -> Any:
+        api.refuse("A Function reads `needs_input_grad`, which is only known when the graph runs.")
+
+    __iter__ = __len__ = __eq__ = __repr__ = __getitem__
+
+
 def fill(ctx: Any, marks: dict[str, Any], stored: dict[str, Any]) -> None:
     """Do to a real `ctx` what was done to its stand-in."""
     for method, values in marks.items():
@@ -62,10 +73,16 @@ def _filled(needs: Any, saved: Any, stored: Any) -> Context:
     return ctx
 
 
-def run_backward(cls: Any, needs: tuple[bool, ...], marks: Any, stored: Any, gradients: Any) -> Any:
-    with torch.no_grad():
+def run_backward(cls: Any, needs: Any, marks: Any, stored: Any, gradients: Any, records: bool = False) -> Any:
+    with torch.set_grad_enabled(records):
         result = backward_of(cls)(_filled(needs, marks.get("save_for_backward", ()), stored), *gradients)
+    if isinstance(result, list):
+        api.refuse("A Function's backward gives a list.")
     return result if isinstance(result, tuple) else (result,)
+
+
+def _run_recorded_backward(*args: Any) -> Any:
+    return run_backward(*args, records=True)  # type: ignore[misc]
 
 
 def _run_jvp(cls: Any, needs: tuple[bool, ...], marks: Any, stored: Any, tangents: Any) -> Any:
@@ -123,21 +140,24 @@ class Rules:
 
         They really run in the graph, before any of the call's changes to Python's state.
         """
-        defined = api.to_python(t, api.call(t, _defines, self.cls))
-        for name, run, given, exists in zip(
-            ("backward", "jvp"), (run_backward, _run_jvp), (results, args), defined
-        ):
-            if exists and given is not None:
-                self._require_quiet(t, run, given, name)
-
-    def _require_quiet(self, t: api.Tracer, run: Any, given: list[api.Variable], name: str) -> None:
-        found: list[api.Subgraph] = []
-        reads = api.reads_state(t, lambda: found.append(self._traced(t, run, given, name)))
-        if reads or found[0].mutates or found[0].is_random:
+        if api.has_changes(t) or sum(self.needs) > _MOST_LEARNING:
             raise api.Unsupported(
-                f"A Function's `{name}` reads outside state, writes a tensor or draws random numbers.",
-                "Under a transform or forward mode, pass it what it needs through `ctx`.",
+                "A Function under a transform has many inputs, or follows a change to an object.",
+                "Make the change afterwards.",
             )
+        has_backward, has_jvp = api.to_python(t, api.call(t, _defines, self.cls))
+        ways = [(run, results) for run in (run_backward, _run_recorded_backward) if has_backward and results]
+        ways += [(_run_jvp, args)] if has_jvp and args else []
+        # Each transform asks for other gradients.
+        subsets = list(filter(any, itertools.product(*[{need, False} for need in self.needs])))
+        for (run, given), needs in itertools.product(ways, subsets or [self.needs]):
+            rule = attrs.evolve(self, needs=needs)._traced(
+                t, run, given, "backward" if given is results else "jvp"
+            )
+            if rule.mutates or rule.is_random:
+                raise api.Unsupported(
+                    "A Function's `backward` or `jvp` writes a tensor or draws random numbers."
+                )
 
     def _traced(self, t: api.Tracer, run: Any, given: list[api.Variable], name: str) -> api.Subgraph:
         if self.marks.keys() - _PLAIN_MARKS:

@@ -14,15 +14,11 @@ from torch.autograd import Function
 
 from ... import pytree
 from ...core import plugin_api as api
-from .function_parts import Context, Rules, fill, laid_out, result_like
+from .function_parts import Context, Rules, UnknownNeeds, fill, laid_out, result_like
 from .nesting import transforms
 
-
-class _UnknownNeeds:
-    def __getitem__(self, place: Any = None) -> Any:
-        api.refuse("`setup_context` reads `needs_input_grad`, which differs for each transform.")
-
-    __iter__ = __len__ = __eq__ = __repr__ = __getitem__
+# Whether a transform of this trace really runs a Function's `backward`.
+runs_rules: api.Note[Any] = api.Note(None)
 
 
 def _forward(cls: Any, args: tuple[Any, ...]) -> Any:
@@ -35,7 +31,7 @@ def _forward(cls: Any, args: tuple[Any, ...]) -> Any:
 
 
 def _setup(cls: Any, args: tuple[Any, ...], result: Any) -> Any:
-    ctx = Context(_UnknownNeeds())
+    ctx = Context(UnknownNeeds())
     with torch.no_grad():
         cls.setup_context(ctx, args, result)
     return ctx._marks, vars(ctx)
@@ -83,9 +79,10 @@ def call(t: api.Tracer, cls: api.Variable, args: list[api.Variable], learns: boo
         raise api.Unsupported("An autograd.Function under a transform writes a tensor that it did not make.")
     if any(api.is_outer(setup, leaf) and issubclass(leaf.cls, list | dict | set) for leaf in leaves):
         raise api.Unsupported("An autograd.Function under a transform keeps an outer container on `ctx`.")
-    Rules(cls, tuple(map(api.is_tensor, args)), marks, stored, leaves).require_quiet(
+    Rules(cls, tuple(api.requires_grad(t, arg) for arg in args), marks, stored, leaves).require_quiet(
         t, results=given[len(tensors) :], args=args if "forward" in transforms.get() else None
     )
+    runs_rules.set(t, api.from_python(t, True))
     is_single = api.is_tensor(api.unflatten(t, forward, forward.outputs))
     op = _applier(
         api.to_python(t, cls), [args.index(tensor) for tensor in tensors], (marks, stored), is_single
@@ -110,7 +107,10 @@ def _applier(cls: Any, places: list[int], layout: Any, is_single: bool) -> Calla
             fill(ctx, *pytree.tree_map(leaves.__getitem__, layout))
 
         members = {"forward": run_forward, "setup_context": setup_context}
-        members |= {name: getattr(cls, name) for name in ("backward", "vjp", "jvp")}
+        members |= {name: getattr(cls, name) for name in ("vjp", "jvp")}
+        members["backward"] = (
+            cls.backward if cls.backward is Function.backward else lambda *given: cls.backward(*given)
+        )
         function: Any = type(
             cls.__name__,
             (Function,),

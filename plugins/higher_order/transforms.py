@@ -15,6 +15,7 @@ from ... import pytree
 from ...core import _torch
 from ...core import plugin_api as api
 from .nesting import Transform, under
+from .transformed_function import runs_rules
 
 
 @api.hookimpl
@@ -237,6 +238,8 @@ def _vjp_handler(
     def pull(
         t: api.Tracer, cotangents: api.Variable, retain_graph: api.Variable, create_graph: api.Variable
     ) -> api.Variable:
+        if runs_rules.get(t) and api.has_changes(t):
+            raise api.Unsupported("A Function's backward might read what the call has changed since `vjp`.")
         given = api.unpack(t, api.call(t, _tangents, api.unflatten(t, shape, outputs), cotangents))
         keeps, creates = api.to_python(t, retain_graph), api.to_python(t, create_graph)
         learns = api.grad_enabled(t) if creates is None else creates

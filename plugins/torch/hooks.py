@@ -18,7 +18,7 @@ from ...core import _torch
 from ...core import plugin_api as api
 from ...core.errors import SideEffect, Unsupported, UnsupportedCall, UnsupportedValue
 from ...core.ir import assertions
-from ...core.protocol import events, exceptions
+from ...core.protocol import events, exceptions, operators
 from ...core.tables import ModelTable, VariableKind
 from ...core.tracer import Tracer
 from ...variables import TensorVariable, UnknownVariable, Variable
@@ -31,7 +31,7 @@ _HINT = "Run the backward pass outside."
 
 @table.model(torch.Tensor.register_hook)
 def _register_hook(t: Tracer, self: TensorVariable, /, hook: Variable) -> Variable:
-    if not api.known_truth(t, api.get_attribute(t, self, "requires_grad")):
+    if not operators.truth(t, api.get_attribute(t, self, "requires_grad")):
         text = "cannot register a hook on a tensor that doesn't require gradient"
         raise exceptions.error(t, RuntimeError, text)
     if t.recording.in_backward:
@@ -57,8 +57,6 @@ class _Handle(RemovableHandle):
 
     def __init__(self, tensor: Any, hook: Any) -> None:
         self._left = [(tensor, hook)]
-
-    __class__ = property(lambda self: api.refuse(_HANDLE))
 
     def remove(self) -> None:
         if self._left:
@@ -191,10 +189,14 @@ def _without_side_effects(t: Tracer, tensor: TensorVariable, hook: Variable) -> 
 
 
 def is_quiet(t: Tracer, tensor: TensorVariable, hook: Variable) -> bool:
-    """Whether a hook has no side effects, and reads nothing that the call may have changed."""
-    bodies: list[api.Subgraph | None] = []
-    reads = api.reads_state(t, lambda: bodies.append(_without_side_effects(t, tensor, hook)))
-    return bodies[0] is not None and not (reads and (t.heap.mutated or t.recording.hooks))
+    """Whether a hook has no side effects, and can read nothing that the call has changed."""
+    return _without_side_effects(t, tensor, hook) is not None and not has_changes_beside_gradients(t)
+
+
+def has_changes_beside_gradients(t: Tracer) -> bool:
+    """Code that runs in a backward pass may not use `.grad`, and sees all else of a tensor as it is."""
+    changed = t.heap.mutated.values()
+    return bool(t.recording.hooks) or any(type(holder) is not TensorVariable for holder in changed)
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ from ...variables import TensorVariable
 from ...variables.choices import is_undecided
 from ...variables.values import NONE
 from . import history
-from .hooks import Hooks, is_quiet
+from .hooks import Hooks, has_changes_beside_gradients, is_quiet
 
 _IS_LEAF = _torch.TensorBase.is_leaf.__get__
 HINT = "Return the loss, and differentiate it outside."
@@ -87,8 +87,12 @@ def _has_history(t: Tracer, tensor: TensorVariable) -> bool:
 def _trace_own_backwards(t: Tracer, calls: list[Node]) -> bool:
     """Whether there are any, as an `autograd.Function` has."""
     checks = [check for call in calls if (check := getattr(call.target, "before_backward", None))]
-    for check in checks:
-        check(t, bool(t.heap.mutated or t.recording.hooks))
+    t.recording.in_backward = True
+    try:
+        for check in checks:
+            check(t, has_changes_beside_gradients(t))
+    finally:
+        t.recording.in_backward = False
     return bool(checks)
 
 

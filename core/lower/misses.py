@@ -1,0 +1,53 @@
+"""Which inputs the results of a transform or a derivative do not depend on.
+
+The flow of data says that each depends on all that its node takes. Only autograd's own history knows better.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+from ..errors import Unsupported
+from ..ir.graph import COND, WHILE_LOOP, Graph, Node
+from ..tensors.rehearsal import rehearsing
+from .gradients import is_mixing
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+
+def _learns(node: Any) -> bool:
+    return bool(getattr(getattr(node, "value", None), "requires_grad", False))
+
+
+def note_misses(t: Tracer, root: Graph) -> None:
+    """It matters only where a loss may use some results and not others."""
+    if sum(map(_learns, root.outputs)) < 2:
+        return
+    parts = [node for node in root.nodes if node.target is operator.getitem and _learns(node)]
+    results = [part for part in parts if type(part.args[0]) is Node and is_mixing(part.args[0])]
+    # A rehearsal takes one path, and shows each history only as it is at the end.
+    if not results or any(node.target in (COND, WHILE_LOOP, "detach_") for node in root.walk()):
+        return
+    written = {target.storage or target for node in root.nodes for target in node.writes}
+    sources = [node for node in root.inputs if _learns(node) and (node.storage or node) not in written]
+    try:
+        with rehearsing(t, [*results, *sources]) as fakes:
+            ends = {node: fake.grad_fn or id(fake) for node, fake in zip(sources, fakes[len(results) :])}
+            histories = [_history(fake) for fake in fakes[: len(results)]]
+    except Exception as error:
+        reason = f"Which inputs a transform gives gradients to cannot be followed: {error}"
+        raise Unsupported(reason, 'Return one result that requires grad, or use backend="eager".') from None
+    for result, history in zip(results, histories):
+        result.misses = frozenset(node for node, end in ends.items() if end not in history)
+
+
+def _history(tensor: Any) -> set[object]:
+    """Its nodes, and the ids of its leaves."""
+    found, pending = set[object]([id(tensor)]), [tensor.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found |= {node, id(getattr(node, "variable", None))}
+            pending += [following for following, _ in node.next_functions]
+    return found
