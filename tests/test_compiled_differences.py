@@ -602,3 +602,14 @@ def test_a_compiler_that_fails_in_inference_mode_leaves_it():
         str(torch._C._dispatch_tls_local_exclude_set()),
         str(torch._C._dispatch_tls_local_include_set()),
     ) == before
+
+
+@pytest.mark.parametrize("op", [torch.linalg.cholesky, torch.linalg.inv, lambda x: torch.linalg.solve(x, x)])
+def test_linear_algebra_in_a_branch_still_raises(op):
+    def fn(x):
+        return op(x) + 1 if x.sum() < 9 else x * 2
+
+    with pytest.raises(treetrace.Unsupported, match="drop the check"):
+        aot(fn)(torch.zeros(2, 2))
+    with pytest.raises(torch.linalg.LinAlgError):
+        treetrace.compile(fn, backend="aot_eager")(torch.zeros(2, 2))

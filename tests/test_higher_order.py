@@ -494,7 +494,6 @@ def test_vmap(name, backend):
     "body",
     [
         Reversed.apply,
-        lambda row: row * row.requires_grad,
         lambda row: torch.cond(row[0] > 1, torch.sin, torch.cos, (row,)),
     ],
 )

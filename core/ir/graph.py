@@ -42,6 +42,7 @@ class Node:
     is_static: bool = False  # An input that is a parameter or a buffer.
     writes: Sequence[Node] = ()
     random: bool = False
+    has_effect: bool = False  # An operator beneath it gives nothing, and may raise.
     differentiates: bool = False  # It runs a backward pass through the nodes before it.
     misses: frozenset[Node] = (
         frozenset()

@@ -49,8 +49,14 @@ def _keep_checks(graph: Graph) -> None:
     for node in [node for node in graph.nodes if node.bodies]:
         for body in node.bodies:
             _keep_checks(body)
-        inner = [part.target for body in node.bodies for part in body.walk()]
-        if node.target in _WANT_OPERANDS_APART and any(target in checks for target in inner):
+        inner = [part for body in node.bodies for part in body.walk() if node.target in _WANT_OPERANDS_APART]
+        for part in inner:
+            if part.has_effect:
+                reason = "A compiler would drop the check that this operation makes, in a branch or a loop."
+                refusal = Unsupported(reason, 'Use its `_ex` form, or backend="eager".')
+                refusal.location = part.location
+                raise refusal
+        if any(part.target in checks for part in inner):
             use = Node(graph, keep_alive, (node,), None, [node], None, node.location, node.serial, node.modes)
             graph.nodes.insert(graph.nodes.index(node) + 1, use)
 

@@ -39,6 +39,7 @@ class _Behaviour:
     dropout_rate: tuple[int, str] | None
     random: bool
     trust: Trust
+    is_effect: bool
 
 
 @functools.lru_cache(maxsize=4096)
@@ -55,7 +56,8 @@ def _behaviour(op: Any) -> _Behaviour:
         places.get("sparse") or places.get("sparse_grad"),
         torch.Tag.nondeterministic_seeded in op.tags,
     )
-    return _Behaviour(written, sparse_flag, places.get("dropout_p"), random, _trust(op))
+    is_effect = not (_torch.schema_of(op).returns or written or "assert" in str(op))
+    return _Behaviour(written, sparse_flag, places.get("dropout_p"), random, _trust(op), is_effect)
 
 
 def _trust(op: Any) -> Trust:
@@ -93,6 +95,7 @@ class Observation:
     foreign: bool = False
     doubtful: bool = False
     sparse_gradient: bool = False
+    has_effect: bool = False  # An operator gives and writes nothing, as the checks of `linalg` do.
 
     def note(self, op: Any, args: Any, kwargs: dict[str, Any], outermost: bool) -> None:
         def given(index: int, name: str) -> Any:
@@ -103,6 +106,7 @@ class Observation:
             not behaviour.dropout_rate or bool(given(*behaviour.dropout_rate))
         )
         self.random |= op.namespace.startswith("_c10d")  # No rank may repeat a collective on its own.
+        self.has_effect |= behaviour.is_effect
         self.foreign |= op.namespace not in ("aten", "prim", "prims")
         self.sparse_gradient |= behaviour.sparse_flag is not None and given(*behaviour.sparse_flag) is True
         for index, name in behaviour.written:

@@ -188,6 +188,7 @@ def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome | Exception:
             seen.doubtful,
             refusal,
             refusal is not None,
+            seen.has_effect,
         )
 
 

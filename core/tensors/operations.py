@@ -90,7 +90,7 @@ def call_operation(
         t, target or function, lowered[::-1] if reflected else lowered, named, operands.inputs, None
     )
     tensors = list(operands.tensors.values())
-    node.random = outcome.random
+    node.random, node.has_effect = outcome.random, outcome.has_effect
     node.constant = (
         not operands.symbolic
         and not (outcome.random or outcome.foreign)

@@ -52,6 +52,7 @@ class Outcome:
     doubtful: bool = attrs.field(default=False, eq=False)  # The real kernel may differ from fake tensors.
     eager_only: Unsupported | None = attrs.field(default=None, eq=False)
     sparse_gradient: bool = False
+    has_effect: bool = False
     by_interval: bool = False  # It holds while each float stays in its interval.
     # If it was learnt by trial, the graph must check it, and a compiler gets this refusal.
     sampled: Exception | None = attrs.field(default=None, eq=False)
