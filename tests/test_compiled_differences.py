@@ -613,3 +613,63 @@ def test_linear_algebra_in_a_branch_still_raises(op):
         aot(fn)(torch.zeros(2, 2))
     with pytest.raises(torch.linalg.LinAlgError):
         treetrace.compile(fn, backend="aot_eager")(torch.zeros(2, 2))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda n: 1 if n * 0.1 * 10 == n else 2,
+        lambda n: 1 if n * 0.1 + n * 0.2 > n * 0.3 else 2,
+        lambda n: 1 if n * 0.1 * 7 > 7 else 2,
+        lambda n: math.ceil(n * 0.1 * 3) - math.ceil(n * 3 * 0.1),
+        lambda n: int(n * 0.7 * 10) + int(n * 10 * 0.7) * 1000,
+        lambda n: math.copysign(1, (n - 12) * -1.0),
+        lambda n: (n * -2.5) % 3,
+    ],
+)
+def test_exported_floats_round_as_pythons_do(formula):
+    def fn(x):
+        return x * formula(len(x))
+
+    program = exported(fn, torch.ones(12), dynamic=True)
+    assert_close(program(torch.ones(12)), fn(torch.ones(12)))
+    for size in range(2, 40):
+        try:
+            result = program(torch.ones(size))
+        except (AssertionError, RuntimeError):
+            continue
+        assert_close(result, fn(torch.ones(size)))
+
+
+def looks_up(x):
+    x[x[0].long() + 7]
+
+
+def probes_itself(x):
+    try:
+        x[x[0].long() + 7][0]
+    except IndexError:
+        return x * 0
+    return x + 1
+
+
+def probes_in_a_helper(x):
+    try:
+        with torch.no_grad():
+            looks_up(x)
+    except:  # noqa: E722
+        return x * 0
+    return x + 1
+
+
+@pytest.mark.parametrize("fn", [probes_itself, probes_in_a_helper])
+def test_an_unused_operation_still_reaches_its_handler(fn):
+    with pytest.raises(treetrace.Unsupported, match="unused result"):
+        aot(fn)(torch.zeros(2, 2))
+    assert_close(treetrace.compile(fn, backend="aot_eager")(torch.zeros(2, 2)), fn(torch.zeros(2, 2)))
+
+
+@pytest.mark.parametrize("check", [lambda x: torch._assert_async(input=x), torch.ops.aten._assert_async])
+def test_every_spelling_of_an_assertion_is_kept(check):
+    with pytest.raises(RuntimeError, match="single nonzero value"):
+        aot(lambda x: (check(x[0] > 0), x + 1))(-torch.ones(2))

@@ -193,3 +193,26 @@ def test_a_transform_in_a_branch_gives_no_zeros_for_none():
         return a.grad, b.grad
 
     oracle.check(scenario, backend="aot_eager", refusable=True)
+
+
+def detached_afterwards(a, b):
+    product = torch.vmap(torch.mul)(a, b)
+    result = product + 1
+    torch.detach_(product)
+    return result
+
+
+def tangent_of_a_map(a, b):
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.vmap(torch.sin)(torch.autograd.forward_ad.make_dual(a, b))
+        return torch.autograd.forward_ad.unpack_dual(dual).tangent
+
+
+@pytest.mark.parametrize("fn", [detached_afterwards, tangent_of_a_map])
+def test_no_gradient_is_lost_behind_a_transform(fn):
+    def scenario(wrap):
+        a, b = (torch.rand(3, requires_grad=True) for _ in range(2))
+        wrap(lambda a, b: (fn(a, b), a * b))(a, b)[0].sum().backward()
+        return a.grad, b.grad
+
+    oracle.check(scenario, backend="aot_eager")

@@ -344,3 +344,24 @@ def test_nested_branches_in_and_beside_a_region(region):
     program = treetrace.export(fn, (torch.ones(2),)).module()
     for value in -1.0, 0.5, 2.0:
         torch.testing.assert_close(program(torch.full((2,), value)), fn(torch.full((2,), value)))
+
+
+def halved(x):
+    while x.sum() > 1:
+        x = x / 2
+    return x
+
+
+@pytest.mark.parametrize("inner", [lambda x: x * 2 if x.sum() > 0 else x * 3, halved])
+def test_a_region_without_gradients_that_holds_a_body_is_kept(inner, tmp_path):
+    def fn(x, weight):
+        with torch.no_grad():
+            target, other = x * weight, inner(x)
+        return target * weight + other
+
+    args = torch.ones(2), torch.full((2,), 3.0, requires_grad=True)
+    program = treetrace.export(fn, args)
+    torch.export.save(program, tmp_path / "program.pt2")
+    for run in program.module(), torch.export.load(tmp_path / "program.pt2").module():
+        torch.testing.assert_close(*[torch.autograd.grad(f(*args).sum(), args[1]) for f in (run, fn)])
+    torch.testing.assert_close(program.run_decompositions().module()(*args), fn(*args))

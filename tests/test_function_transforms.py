@@ -230,3 +230,14 @@ def test_a_step_that_clears_its_gradients_first_goes_through_a_function(backend)
         return [wrapped(torch.rand(2)) for _ in range(3)], model
 
     oracle.check(scenario, backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_backward_never_sees_a_stale_tensor(backend):
+    def scenario(wrap):
+        scale = torch.ones(1)
+        function = reading(lambda gradient: gradient * scale)
+        wrapped = wrap(lambda x: (scale.mul_(2), torch.autograd.grad(function.apply(x).sum(), x))[1])
+        return [wrapped(torch.ones(2, requires_grad=True)) for _ in range(3)]
+
+    oracle.check(scenario, backend=backend, refusable=backend != "eager")

@@ -66,6 +66,7 @@ class CustomOp:
         self.body = definition._init_fn
         self.fake = definition._abstract_fn
         self.setup_context = definition._setup_context_fn
+        self.functions = [*definition._backend_fns.values(), self.setup_context, definition._backward_fn]
         self.autocast_devices = list(getattr(definition, "_autocast_dtype", ())) or [
             device for device in ("cpu", "cuda") if getattr(definition, f"_autocast_{device}_dtype", None)
         ]

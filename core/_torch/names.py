@@ -127,6 +127,7 @@ BY_MODULE = {
     "torch._inductor.compile_fx": {"compile_fx_inner": "compile_fx_inner"},
     "torch._inductor.exc": {"CppCompileError": "CppCompileError"},
     "torch._jit_internal": {"boolean_dispatched": "boolean_dispatched"},
+    "torch.library": {"python_kernels": "_impls"},
     "torch._library.custom_ops": {"CustomOpDef": "CustomOpDef", "OPDEFS": "OPDEFS"},
     "torch._ops": {
         "HigherOrderOperator": "HigherOrderOperator",

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from torch import fx, nn
+from torch import fx
 
 from ..ir import modes
 from ..ir.graph import Graph, Node
@@ -52,14 +52,34 @@ def nest_regions(graph: Graph, outer: Modes) -> None:
 
 
 def wrap_regions(torch_pass: Callable[..., Any], module: fx.GraphModule, signature: Any = None) -> Any:
-    """One of torch's passes, on each graph alone: it would delete the bodies inside a body."""
+    """One of torch's passes, on each graph alone and with its bodies hidden.
+
+    It would delete the bodies inside a body, and overlook the switch of a region that holds one.
+    """
     bodies = {}
-    for name, child in list(module.named_children()):
-        if isinstance(child, fx.GraphModule):
-            setattr(module, name, stand_in := nn.Module())
-            bodies[stand_in] = wrap_regions(torch_pass, child)[0]
+    for node in module.graph.find_nodes(op="get_attr"):
+        if isinstance(body := getattr(module, node.target), fx.GraphModule):
+            bodies[node.target] = wrap_regions(torch_pass, body)[0]
+            delattr(module, node.target)
+            _replace(node, "call_function", _body, node.target)
     module, signature = torch_pass(module, signature)
-    for parent in list(module.modules()):
-        for name, child in list(parent.named_children()):
-            setattr(parent, name, bodies.get(child, child))
+    for owner in [part for part in module.modules() if isinstance(part, fx.GraphModule)]:
+        for node in owner.graph.find_nodes(op="call_function", target=_body):
+            body, name = bodies[node.args[0]], node.args[0]
+            while hasattr(owner, name):
+                name += "_"
+            setattr(owner, name, body)
+            _replace(node, "get_attr", name)
+        owner.recompile()
     return module, signature
+
+
+def _body(name: str) -> None:
+    """Stands for the attribute of that name."""
+
+
+def _replace(node: fx.Node, op: str, target: Any, *args: Any) -> None:
+    with node.graph.inserting_before(node):
+        made = node.graph.create_node(op, target, args, name=node.name)
+    node.replace_all_uses_with(made, propagate_meta=True)
+    node.graph.erase_node(node)

@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 Reached: TypeAlias = frozenset[Node] | None
 # Operations whose results do not each depend on all their operands.
 _LIKE_ANOTHER = frozenset({"type_as", "view_as", "expand_as", "reshape_as", "to"})
-_ITEM_BY_ITEM = frozenset({"broadcast_tensors", "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d"})
+_ITEM_BY_ITEM = frozenset(
+    {"broadcast_tensors", "meshgrid", "_meshgrid", "atleast_1d", "atleast_2d", "atleast_3d"}
+)
 
 
 def always_reached(t: Tracer, root: Graph) -> frozenset[Node]:
@@ -80,8 +82,8 @@ def _union(histories: Iterable[Reached]) -> frozenset[Node]:
     return frozenset().union(*filter(None, histories))
 
 
-def _name(node: Node) -> str:
-    return str(getattr(node.target, "__name__", node.target)).lstrip("_")
+def name_of(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
 def _aliases(node: Node) -> Iterator[Node]:
@@ -97,7 +99,7 @@ def _aliases(node: Node) -> Iterator[Node]:
 def _autograd_base(node: Node) -> object:
     """What a write in place gives its history to: all views of the memory, short of one that is cut off."""
     for alias in _aliases(node):
-        if _name(alias) == "detach" or (alias.target is getattr and alias.args[1] == "data"):
+        if name_of(alias) == "detach" or (alias.target is getattr and alias.args[1] == "data"):
             return alias
         if alias.is_operand is False and is_unlinked_view(alias):
             return alias
@@ -134,13 +136,13 @@ class _History:
             reached = self._reached(node)
             if getattr(node.value, "requires_grad", type(node.value) in (tuple, list)):
                 known[node] = reached - node.misses if node.misses else reached
-            if node.writes and node.target != "detach_" and _records(node):
+            if node.writes and name_of(node) != "detach_" and _records(node):
                 self._note_writes(node, reached)
         return list(map(self.of, graph.outputs))
 
     def _note_writes(self, node: Node, reached: Any) -> None:
         histories = reached if type(reached) is list else [reached]
-        is_by_item = type(reached) is list and _name(node).startswith("foreach_")
+        is_by_item = type(reached) is list and name_of(node).startswith("_foreach_")
         pairs = (
             zip(_written_list(node), histories) if is_by_item else zip(node.writes, repeat(_union(histories)))
         )
@@ -161,7 +163,7 @@ class _History:
         return first & second if self.is_sure else first | second
 
     def _reached(self, node: Node) -> Any:
-        name = _name(node)
+        name = name_of(node)
         if node.is_operand is False and not _records(node):
             return frozenset()
         if node.target is operator.getitem and type(self.known.get(node.args[0])) is list:
@@ -181,7 +183,7 @@ class _History:
         if not _records(node):
             gives_operand = node.writes or node.is_operand or not self.is_sure
             return self.of(node.args[0]) if node.args and gives_operand else frozenset()
-        if name.startswith("foreach_") and type(node.value) in (tuple, list):
+        if name.startswith("_foreach_") and type(node.value) in (tuple, list):
             given, count = [*node.args, *(node.kwargs or {}).values()], len(cast(Any, node.value))
             columns = [arg if type(arg) in (tuple, list) else [arg] * count for arg in given]
             return [_union(map(self.of, row)) for row in zip(*columns)]
@@ -203,7 +205,7 @@ def is_mixing(node: Node) -> bool:
 
 def _item_operands(node: Node) -> Sequence[Node]:
     """For an operation whose results each depend on one operand, those operands."""
-    if _name(node) not in _ITEM_BY_ITEM or type(node.value) not in (tuple, list) or not node.args:
+    if name_of(node) not in _ITEM_BY_ITEM or type(node.value) not in (tuple, list) or not node.args:
         return ()
     operands = node.args[0] if type(node.args[0]) in (tuple, list) else node.args
     return operands if len(operands) == len(cast(Any, node.value)) else ()
@@ -312,7 +314,7 @@ def reached_from(root: Graph, outputs: list[Node]) -> set[Node]:
 
 
 def _differentiated(node: Node) -> Sequence[Node]:
-    name = _name(node)
+    name = name_of(node)
     if node.target is None or (name == "requires_grad_" and cast(TensorMeta, node.value).is_leaf):
         return ()
     whole = node.args[0] if node.target is operator.getitem and type(node.args[0]) is Node else None

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ..tracer import Tracer
 
 
+_NOT_TRUE = "Expected Tensor with single nonzero value, but got zero"
 _WANT_OPERANDS_APART = COND, WHILE_LOOP, torch.ops.higher_order.scan, torch.ops.higher_order.map_impl
 
 
@@ -87,16 +88,7 @@ def _legalise_from(t: Tracer, graph: Graph, start: int, outputs: list[Any]) -> l
         for body in node.bodies:
             body.starts = dict(zip(body.inputs, node.args[2])) if node.target is WHILE_LOOP else {}
             _legalise(t, body)
-        if (
-            node.target in (_torch.assert_function, _torch.assert_async.default)
-            and len(node.args) == 1
-            and not node.kwargs
-        ):
-            # A compiler keeps only the form with a message.
-            node.target, node.args = (
-                _torch.assert_async.msg,
-                (*node.args, "Expected Tensor with single nonzero value, but got zero"),
-            )
+        _give_a_message(node)
         if node.target in (COND, WHILE_LOOP):
             _pass_numbers_as_tensors(t, node)
         if node.target in _WANT_OPERANDS_APART:
@@ -111,6 +103,13 @@ def _legalise_from(t: Tracer, graph: Graph, start: int, outputs: list[Any]) -> l
         else:
             results[node] = made
     return [replaced.get(output, output) if type(output) is Node else output for output in outputs]
+
+
+def _give_a_message(node: Node) -> None:
+    """A compiler keeps only the assertions that have one."""
+    if node.target in (_torch.assert_function, _torch.assert_async, _torch.assert_async.default):
+        message = (*node.args[1:], (node.kwargs or {}).get("assert_msg", _NOT_TRUE))[0]
+        node.target, node.args, node.kwargs = _torch.assert_async.msg, (node.inputs[0], message), None
 
 
 def rewire(node: Node, replaced: dict[Node, Any]) -> None:

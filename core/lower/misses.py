@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import Unsupported
 from ..ir.graph import COND, WHILE_LOOP, Graph, Node
+from ..ir.modes import enter_dual_level
 from ..tensors.rehearsal import rehearsing
-from .gradients import is_mixing
+from .gradients import is_mixing, name_of
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -27,8 +28,9 @@ def note_misses(t: Tracer, root: Graph) -> None:
         return
     parts = [node for node in root.nodes if node.target is operator.getitem and _learns(node)]
     results = [part for part in parts if type(part.args[0]) is Node and is_mixing(part.args[0])]
-    # A rehearsal takes one path, and shows each history only as it is at the end.
-    if not results or any(node.target in (COND, WHILE_LOOP, "detach_") for node in root.walk()):
+    # A rehearsal takes one path, and shows each history only as it is at the end, without tangents.
+    unclear = COND, WHILE_LOOP, enter_dual_level
+    if not results or any(node.target in unclear or name_of(node) == "detach_" for node in root.walk()):
         return
     written = {target.storage or target for node in root.nodes for target in node.writes}
     sources = [node for node in root.inputs if _learns(node) and (node.storage or node) not in written]

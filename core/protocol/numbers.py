@@ -96,6 +96,8 @@ def is_settled(t: Tracer, number: SymNumberVariable) -> bool:
 
 def specialize(t: Tracer, number: SymNumberVariable) -> Any:
     """The present value of a number, under a guard that it stays so."""
+    if number.cls is float and number.symbolic is not None and number.hint == 0:
+        return float(number.symbolic) or number.hint  # sympy's zero has no sign.
     if number.symbolic is not None and not number.symbolic.node.expr.free_symbols:
         return number.cls(number.symbolic.node.expr)
     if (number.hint is None and not is_left_to_graph(t, number)) or (
@@ -251,13 +253,19 @@ def _algebra(t: Tracer, function: Any, operands: tuple[Any, ...]) -> Any:
     ):
         # An exported program has no guard function to compute in, so here torch's float algebra is used.
         try:
-            result = formulas.TRACEABLE.get(function, function)(*values)
+            result = formulas.TRACEABLE.get(function, function)(*map(_sealed, values))
         except (TypeError, ArithmeticError, ValueError):
             return None
         if isinstance(result, torch.SymFloat) and not result.node.expr.free_symbols:
             return None  # sympy's zero has no sign.
         return result if isinstance(result, torch.SymInt | torch.SymFloat | torch.SymBool) else None
     return None
+
+
+def _sealed(value: Any) -> Any:
+    """sympy would regroup sums and products of floats, and so round otherwise. It leaves a division alone."""
+    is_open = isinstance(value, torch.SymFloat) and (value.node.expr.is_Add or value.node.expr.is_Mul)
+    return value / 1.0 if is_open else value
 
 
 def apply(t: Tracer, function: Callable[..., Any], *operands: Variable) -> Variable:

@@ -144,6 +144,11 @@ def _handler(
             raise api.Unsupported(
                 "A Function's backward writes a tensor, or might read what the call has changed."
             )
+        if any(map(api.is_tensor, backward.captured)):  # A compiler makes its writes to inputs at the end.
+            reason = (
+                "A Function's backward reads a tensor that it is not given, in a pass of a compiled graph."
+            )
+            api.eager_only(t, api.Unsupported(reason, 'Save it on `ctx`, or use backend="eager".'))
         plan.gives = list(map(api.is_tensor, backward.outputs))
 
     op: Any = _applier(plan)

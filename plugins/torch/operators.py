@@ -35,6 +35,7 @@ from ...variables import (
 from ...variables.values import NOT_IMPLEMENTED
 from ..higher_order.nesting import transforms
 from . import arrays, function_modes, scalar_operands
+from .kernel_state import require_current_state
 
 _NAMESPACES = (
     _torch.nn_functions,
@@ -100,10 +101,20 @@ def model_for(target: Any) -> Callable[..., Variable] | None:
             name = _METHOD_NAMES.get(id(target))
             return operation(target, name or target.__name__, method=name is not None)
     elif issubclass(kind, _torch.OpOverload | _torch.OpOverloadPacket):
-        return operation(target, str(target))
+        return _registered(target, str(target))
     elif kind is _torch.CustomOpDef:
-        return operation((definition := _torch.CustomOp(target)).op, definition.name)
+        return _registered((definition := _torch.CustomOp(target)).op, definition.name)
     return None
+
+
+def _registered(op: Any, name: str) -> Callable[..., Variable]:
+    plain = operation(op, name)
+
+    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+        require_current_state(t, op)
+        return plain(t, *args, **kwargs)
+
+    return model
 
 
 def operation(function: Any, name: str, method: bool = False) -> Callable[..., Variable]:

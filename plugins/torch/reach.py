@@ -26,6 +26,7 @@ from ...variables.choices import is_undecided
 from ...variables.values import NONE
 from . import history
 from .hooks import Hooks, has_changes_beside_gradients, is_quiet
+from .kernel_state import require_current_state
 
 _IS_LEAF = _torch.TensorBase.is_leaf.__get__
 HINT = "Return the loss, and differentiate it outside."
@@ -53,6 +54,8 @@ def reach(
         reason = "A backward pass is run in a branch, twice, or with gradients that the trace cannot follow."
         raise UnsupportedCall(reason, HINT)
     calls = list(Graph(nodes=sorted(path, key=lambda node: node.serial)).walk())
+    for target in {id(call.target): call.target for call in calls}.values():
+        require_current_state(t, target)
     has_functions = _trace_own_backwards(t, calls)
     outside = _outside_tensors(t)
     names = _names_of(t, [*outside, *recording.leaves, *wanted, *marked])
