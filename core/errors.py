@@ -163,6 +163,12 @@ def name_the_users_call(refusal: TraceError) -> None:
             refusal.args = (refusal.reason,)
 
 
+def located(refusal: Unsupported, location: Location | None) -> Unsupported:
+    """For one that is found after tracing has ended."""
+    refusal.location = location
+    return refusal
+
+
 def refuse(reason: str) -> NoReturn:
     """Refuse the capture from inside a polyfill."""
     raise Unsupported(reason)

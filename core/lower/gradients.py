@@ -17,7 +17,7 @@ import attrs
 
 from .. import _torch
 from ..control.outlets import is_stand_in
-from ..errors import Unsupported
+from ..errors import Unsupported, located
 from ..ir.graph import COND, WHILE_LOOP, Graph, Node
 from ..ir.metadata import TensorMeta
 
@@ -49,12 +49,13 @@ def _require_same_on_every_path(root: Graph) -> None:
     ever.follow(root)
     for node in *root.outputs, *root.inputs:
         if always.of(node) not in (None, ever.of(node)):
-            refusal = Unsupported(
-                "A gradient of a result exists on some paths only; torch would give zeros, not None.",
-                'Use backend="eager", or run under torch.no_grad().',
+            raise located(
+                Unsupported(
+                    "A gradient of a result exists on some paths only; torch would give zeros, not None.",
+                    'Use backend="eager", or run under torch.no_grad().',
+                ),
+                node.location,
             )
-            refusal.location = node.location
-            raise refusal
 
 
 def _may_stand_in(output: Node) -> bool:
@@ -242,12 +243,13 @@ def require_written_inputs_reached(root: Graph) -> None:
         histories = history_of(root, [*written, *learning])
         behind = frozenset().union(*histories[: len(written)]) & sources
         if not all(behind <= history for history in histories[len(written) :]):
-            refusal = Unsupported(
-                "An input with gradients is written in place, and a result does not depend on it.",
-                'Return a new tensor, or use backend="eager".',
+            raise located(
+                Unsupported(
+                    "An input with gradients is written in place, and a result does not depend on it.",
+                    'Return a new tensor, or use backend="eager".',
+                ),
+                next(node.location for node in root.nodes if node.writes and node.modes.grad),
             )
-            refusal.location = next(node.location for node in root.nodes if node.writes and node.modes.grad)
-            raise refusal
 
 
 def is_unlinked_view(node: Node) -> bool:
@@ -263,12 +265,13 @@ def require_no_unlinked_result(root: Graph) -> None:
     for output in outputs:
         views = list(_aliases(output))[:-1] if holders[output.storage] > 1 else ()
         if any(is_unlinked_view(view) and view.modes.ambient.grad for view in views):
-            refusal = Unsupported(
-                "A view of a tensor that requires grad is made under `no_grad`, and leaves the call.",
-                'Detach it, or use backend="eager".',
+            raise located(
+                Unsupported(
+                    "A view of a tensor that requires grad is made under `no_grad`, and leaves the call.",
+                    'Detach it, or use backend="eager".',
+                ),
+                output.location,
             )
-            refusal.location = output.location
-            raise refusal
 
 
 def require_reachable(root: Graph) -> None:
@@ -283,12 +286,13 @@ def require_reachable(root: Graph) -> None:
     learning = {node for node in root.inputs if getattr(node.value, "requires_grad", False)}
     for output, reached in zip(root.outputs, history_of(root)):
         if getattr(getattr(output, "value", None), "requires_grad", False) and not reached & learning:
-            refusal = Unsupported(
-                "A result requires grad only through a tensor that is made in the call.",
-                'Make that outside, or use backend="eager".',
+            raise located(
+                Unsupported(
+                    "A result requires grad only through a tensor that is made in the call.",
+                    'Make that outside, or use backend="eager".',
+                ),
+                output.location,
             )
-            refusal.location = output.location
-            raise refusal
 
 
 def reached_from(root: Graph, outputs: list[Node]) -> set[Node]:

@@ -14,7 +14,7 @@ import torch
 from ...variables import ConstantVariable, Variable
 from .. import _torch
 from ..control import subgraphs
-from ..errors import Unsupported
+from ..errors import Unsupported, located
 from ..ir import modes
 from ..ir.graph import COND, WHILE_LOOP, Graph, Node, map_nodes
 from ..ir.metadata import TensorMeta
@@ -54,9 +54,7 @@ def _keep_checks(graph: Graph) -> None:
         for part in inner:
             if part.has_effect:
                 reason = "A compiler would drop the check that this operation makes, in a branch or a loop."
-                refusal = Unsupported(reason, 'Use its `_ex` form, or backend="eager".')
-                refusal.location = part.location
-                raise refusal
+                raise located(Unsupported(reason, 'Use its `_ex` form, or backend="eager".'), part.location)
         if any(part.target in checks for part in inner):
             use = Node(graph, keep_alive, (node,), None, [node], None, node.location, node.serial, node.modes)
             graph.nodes.insert(graph.nodes.index(node) + 1, use)

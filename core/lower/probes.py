@@ -7,7 +7,7 @@ import functools
 from types import CodeType
 
 from ..bytecode.decoder import decoded
-from ..errors import Unsupported
+from ..errors import Unsupported, located
 from ..ir.graph import Graph, Node
 from ..ir.metadata import TensorMeta
 from ..locations import Location, is_library
@@ -21,12 +21,13 @@ def require_no_probes(graph: Graph) -> None:
         if node in needed or node.writes or node.has_effect or node.value is None:
             needed.update(node.inputs)
         elif not node.pure and node.is_operand is None and _is_caught(node):
-            refusal = Unsupported(
-                "An operation in a `try` has an unused result, so a compiler would drop it with its error.",
-                'Use its result, or backend="eager".',
+            raise located(
+                Unsupported(
+                    "An operation in a `try` has an unused result, so a compiler would drop it with its error.",
+                    'Use its result, or backend="eager".',
+                ),
+                node.location,
             )
-            refusal.location = node.location
-            raise refusal
 
 
 def _is_caught(node: Node) -> bool:
