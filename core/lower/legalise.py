@@ -6,7 +6,7 @@ Tracing records what the program does. A node that needs more says so in `elsewh
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -40,6 +40,8 @@ def legalise(t: Tracer) -> None:
     recording.modes = final
     if not t.options.standalone:
         _keep_checks(recording.root)
+        if _torch.releases.RELEASE < (2, 13):  # Later ones keep it outside a branch or a loop.
+            _require_no_effects(recording.root.walk())
     if recording.switched_modes and any(node.target in (COND, WHILE_LOOP) for node in recording.root.nodes):
         _switch_gradients(recording.root, final.ambient.grad, final.grad)
 
@@ -51,13 +53,17 @@ def _keep_checks(graph: Graph) -> None:
         for body in node.bodies:
             _keep_checks(body)
         inner = [part for body in node.bodies for part in body.walk() if node.target in _WANT_OPERANDS_APART]
-        for part in inner:
-            if part.has_effect:
-                reason = "A compiler would drop the check that this operation makes, in a branch or a loop."
-                raise located(Unsupported(reason, 'Use its `_ex` form, or backend="eager".'), part.location)
+        _require_no_effects(inner)
         if any(part.target in checks for part in inner):
             use = Node(graph, keep_alive, (node,), None, [node], None, node.location, node.serial, node.modes)
             graph.nodes.insert(graph.nodes.index(node) + 1, use)
+
+
+def _require_no_effects(nodes: Iterable[Node]) -> None:
+    for node in nodes:
+        if node.has_effect:
+            reason = "A compiler would drop the check that this operation makes of its result."
+            raise located(Unsupported(reason, 'Use its `_ex` form, or backend="eager".'), node.location)
 
 
 def keep_alive(results: Sequence[Any]) -> None:

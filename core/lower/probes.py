@@ -11,6 +11,9 @@ from ..errors import Unsupported, located
 from ..ir.graph import Graph, Node
 from ..ir.metadata import TensorMeta
 from ..locations import Location, is_library
+from .gradients import name_of
+
+_FAILING = "linalg", "cholesky", "svd", "inverse", "cross_entropy", "hist"
 
 
 def require_no_probes(graph: Graph) -> None:
@@ -20,22 +23,24 @@ def require_no_probes(graph: Graph) -> None:
             require_no_probes(body)
         if node in needed or node.writes or node.has_effect or node.value is None:
             needed.update(node.inputs)
-        elif not node.pure and node.is_operand is None and _is_caught(node):
-            raise located(
-                Unsupported(
-                    "An operation in a `try` has an unused result, so a compiler would drop it with its error.",
-                    'Use its result, or backend="eager".',
-                ),
-                node.location,
+        elif not node.pure and _may_fail(node) and _is_caught(node):
+            reason = (
+                "An operation in a `try` has an unused result, so a compiler would drop it and its error."
             )
+            raise located(Unsupported(reason, 'Use its result, or backend="eager".'), node.location)
+
+
+def _may_fail(node: Node) -> bool:
+    """On data, that is: with indices, probabilities or a matrix to factorise. Sizes fail in the trace."""
+    kinds = [part.value.dtype for part in node.inputs if type(part.value) is TensorMeta]
+    has_indices = not all(dtype.is_floating_point for dtype in kinds)
+    return has_indices or node.random or any(word in name_of(node) for word in _FAILING)
 
 
 def _is_caught(node: Node) -> bool:
-    """Libraries wrap whole models in a `try`, so a caller's counts only for what is likely to fail."""
+    """A library's `try` counts only around its own operations, since some wrap whole models in one."""
     places = list(node.location.outward()) if node.location else []
-    kinds = [part.value.dtype for part in node.inputs if type(part.value) is TensorMeta]
-    is_risky = node.random or not all(dtype.is_floating_point for dtype in kinds)
-    callers = [place for place in places[1:] if is_risky and not is_library(place.code.co_filename)]
+    callers = [place for place in places[1:] if not is_library(place.code.co_filename)]
     return any(map(_has_except, [*places[:1], *callers]))
 
 

@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -97,7 +97,7 @@ def is_settled(t: Tracer, number: SymNumberVariable) -> bool:
 def specialize(t: Tracer, number: SymNumberVariable) -> Any:
     """The present value of a number, under a guard that it stays so."""
     if number.cls is float and number.symbolic is not None and number.hint == 0:
-        return number.cls(number.symbolic) or number.hint  # sympy's zero has no sign.
+        return float(cast(Any, number.symbolic)) or number.hint  # sympy's zero has no sign.
     if number.symbolic is not None and not number.symbolic.node.expr.free_symbols:
         return number.cls(number.symbolic.node.expr)
     if (number.hint is None and not is_left_to_graph(t, number)) or (
