@@ -1,5 +1,6 @@
 """What a compiler or an export would get wrong is corrected or refused."""
 
+import contextlib
 import functools
 import gc
 import math
@@ -662,11 +663,53 @@ def probes_in_a_helper(x):
     return x + 1
 
 
-@pytest.mark.parametrize("fn", [probes_itself, probes_in_a_helper])
+def suppresses(x):
+    with contextlib.suppress(IndexError):
+        x[x[0].long() + 7]
+        return x + 1
+    return x * 0
+
+
+def probing(probe):
+    def fn(x):
+        try:
+            probe(x)
+        except (IndexError, RuntimeError):
+            return x * 0
+        return x + 1
+
+    return fn
+
+
+PROBES = [
+    lambda x: x[[0, 7]],
+    lambda x: x.clone().index_put_((x[0].long() + 7,), x[0]),
+    lambda x: x[x[0].long() + 7].add_(1),
+    lambda x: torch.quantile(x, x[0] + 3),
+    lambda x: (x > 0).sum() + x.long().view(-1),
+]
+
+
+@pytest.mark.parametrize("fn", [probes_itself, probes_in_a_helper, suppresses, *map(probing, PROBES)])
 def test_an_unused_operation_still_reaches_its_handler(fn):
-    with pytest.raises(treetrace.Unsupported, match="unused result"):
-        aot(fn)(torch.zeros(2, 2))
-    assert_close(treetrace.compile(fn, backend="aot_eager")(torch.zeros(2, 2)), fn(torch.zeros(2, 2)))
+    compiled = treetrace.compile(fn, backend="aot_eager")
+    for x in torch.full((8, 2), -2.5), torch.zeros(2, 2):
+        assert_close(compiled(x), fn(x))
+
+
+def test_an_unused_operation_in_a_try_is_no_break():
+    fn, x = probing(looks_up), torch.zeros(8, 2)
+    assert_close(aot(fn)(x), fn(x))
+
+
+@pytest.mark.parametrize("detach", [torch.detach_, lambda x: x.detach_()])
+def test_a_transforms_missing_gradient_is_not_guessed(detach):
+    def fn(a, b):
+        return torch.vmap(lambda p, q: (p * 2, q * 2))(a, b)[0] + detach(b * 2), a * b
+
+    a, b = (torch.ones(2, requires_grad=True) for _ in "ab")
+    treetrace.compile(fn, backend="aot_eager")(a, b)[0].sum().backward()
+    assert b.grad is None
 
 
 @pytest.mark.parametrize("check", [lambda x: torch._assert_async(input=x), torch.ops.aten._assert_async])

@@ -215,4 +215,4 @@ def test_no_gradient_is_lost_behind_a_transform(fn):
         wrap(lambda a, b: (fn(a, b), a * b))(a, b)[0].sum().backward()
         return a.grad, b.grad
 
-    oracle.check(scenario, backend="aot_eager")
+    oracle.check(scenario, backend="aot_eager", refusable=True)

@@ -2,6 +2,7 @@
 
 import contextvars
 import types
+import weakref
 
 import oracle
 import pytest
@@ -74,3 +75,52 @@ def test_other_changes_do_no_harm():
 
     x = torch.ones(2)
     oracle.assert_same([x, x], [treetrace.trace(unrelated)(x), treetrace.trace(to_an_argument)(x, [])])
+
+
+class Holder:
+    scale = 1.0
+
+
+HOLDER, TENSOR = Holder(), torch.ones(2)
+WEAK = weakref.ref(HOLDER)
+READERS = {
+    "weakly": (lambda x: x * WEAK().scale, lambda value: setattr(HOLDER, "scale", value)),
+    "by_string": (lambda x: x * globals()["FACTOR"], set_factor),
+    "on_a_tensor": (lambda x: x * TENSOR.scale, lambda value: setattr(TENSOR, "scale", value)),
+    "through_an_op": (lambda x: torch.ops.kernel_state.scaled(x), set_factor),
+    "through_a_library": (lambda x: torch.ops.kernel_state.registered(x), set_factor),
+    "written": (lambda x: x * TENSOR, lambda value: TENSOR.fill_(value)),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_other_ways_to_read_a_change(name):
+    kernel, setter = READERS[name]
+    op = torch.library.custom_op(
+        f"kernel_state::{name}", kernel, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    op.register_fake(lambda x: torch.empty_like(x))
+
+    def fn(x):
+        setter(5.0)
+        result = op(x)
+        setter(1.0)
+        return result
+
+    oracle.assert_same(fn(torch.ones(2)), treetrace.compile(fn, backend="aot_eager")(torch.ones(2)))
+
+
+def test_any_overload_and_dispatch_key_counts():
+    LIBRARY.define("overloaded.Tensor(Tensor x) -> Tensor")
+    LIBRARY.impl("overloaded.Tensor", lambda x: x * current(), "AutogradCPU")
+    with pytest.raises(treetrace.Unsupported, match="has changed"):
+        treetrace.trace(lambda x: (set_factor(5.0), torch.ops.kernel_state.overloaded(x)))(torch.ones(2))
+
+
+def test_a_traced_module_may_change_itself():
+    class Remembers(torch.nn.Module):
+        def forward(self, x):
+            self.last = x
+            return torch.ops.kernel_state.registered(x)
+
+    oracle.assert_same(Remembers()(torch.ones(2)), treetrace.trace(Remembers())(torch.ones(2)))

@@ -28,10 +28,12 @@ def note_misses(t: Tracer, root: Graph) -> None:
         return
     parts = [node for node in root.nodes if node.target is operator.getitem and _learns(node)]
     results = [part for part in parts if type(part.args[0]) is Node and is_mixing(part.args[0])]
+    if not results:
+        return
     # A rehearsal takes one path, and shows each history only as it is at the end, without tangents.
     unclear = COND, WHILE_LOOP, enter_dual_level
-    if not results or any(node.target in unclear or name_of(node) == "detach_" for node in root.walk()):
-        return
+    if any(node.target in unclear or name_of(node) == "detach_" for node in root.walk()):
+        raise _unknown("the graph has a branch, a loop, a dual level or `detach_`.")
     written = {target.storage or target for node in root.nodes for target in node.writes}
     sources = [node for node in root.inputs if _learns(node) and (node.storage or node) not in written]
     try:
@@ -39,10 +41,14 @@ def note_misses(t: Tracer, root: Graph) -> None:
             ends = {node: fake.grad_fn or id(fake) for node, fake in zip(sources, fakes[len(results) :])}
             histories = [_history(fake) for fake in fakes[: len(results)]]
     except Exception as error:
-        reason = f"Which inputs a transform gives gradients to cannot be followed: {error}"
-        raise Unsupported(reason, 'Return one result that requires grad, or use backend="eager".') from None
+        raise _unknown(error) from None
     for result, history in zip(results, histories):
         result.misses = frozenset(node for node, end in ends.items() if end not in history)
+
+
+def _unknown(cause: object) -> Unsupported:
+    reason = f"Which inputs a transform gives gradients to cannot be followed: {cause}"
+    return Unsupported(reason, 'Return one result that requires grad, or use backend="eager".')
 
 
 def _history(tensor: Any) -> set[object]:

@@ -6,6 +6,9 @@ import dis
 import functools
 from types import CodeType
 
+import torch
+
+from .. import _torch
 from ..bytecode.decoder import decoded
 from ..errors import Unsupported, located
 from ..ir.graph import Graph, Node
@@ -13,28 +16,59 @@ from ..ir.metadata import TensorMeta
 from ..locations import Location, is_library
 from .gradients import name_of
 
-_FAILING = "linalg", "cholesky", "svd", "inverse", "cross_entropy", "hist"
+_FAILING = "linalg", "cholesky", "svd", "inverse", "cross_entropy", "hist", "quantile"
 
 
-def require_no_probes(graph: Graph) -> None:
+def keep_probes(graph: Graph, is_root: bool = True) -> None:
     needed = {output for output in graph.outputs if type(output) is Node}
-    for node in reversed(graph.nodes):
+    read = {node.storage or node for node in (*needed, *graph.inputs, *graph.captured.values())}
+    for place, node in reversed(list(enumerate(graph.nodes))):
         for body in node.bodies:
-            require_no_probes(body)
-        if node in needed or node.writes or node.has_effect or node.value is None:
-            needed.update(node.inputs)
-        elif not node.pure and _may_fail(node) and _is_caught(node):
-            reason = (
-                "An operation in a `try` has an unused result, so a compiler would drop it and its error."
+            keep_probes(body, is_root=False)
+        is_write_read = any((target.storage or target) in read for target in node.writes)
+        if not (node in needed or is_write_read or node.has_effect or _gives_nothing(node)):
+            if node.pure or not _may_fail(node):
+                continue
+            if not (_is_caught(node) or (is_root and _may_be_suppressed(node))):
+                continue
+            if not is_root:
+                reason = "An operation in a `try` has an unused result, which a compiler would drop."
+                raise located(Unsupported(reason, 'Use its result, or backend="eager".'), node.location)
+            results = list(node.writes or [node])
+            use = Node(
+                graph, _read, tuple(results), None, results, None, node.location, node.serial, node.modes
             )
-            raise located(Unsupported(reason, 'Use its result, or backend="eager".'), node.location)
+            graph.nodes.insert(place + 1, use)
+        needed.update(node.inputs)
+        read.update(part.storage or part for part in node.inputs)
+
+
+def _gives_nothing(node: Node) -> bool:
+    return node.value is None and not node.writes
+
+
+def _read(*results: object) -> None:
+    """Asserts what is always so, but only all the data shows."""
+    for result in results:
+        if isinstance(result, tuple | list):
+            _read(*result)
+        elif isinstance(result, torch.Tensor) and result.layout is torch.strided:
+            _torch.assert_async.msg(((result == result) | (result != result)).all(), "")
 
 
 def _may_fail(node: Node) -> bool:
     """On data, that is: with indices, probabilities or a matrix to factorise. Sizes fail in the trace."""
+    if not node.writes and any(part.storage is node.storage is not None for part in node.inputs):
+        return False
     kinds = [part.value.dtype for part in node.inputs if type(part.value) is TensorMeta]
-    has_indices = not all(dtype.is_floating_point for dtype in kinds)
-    return has_indices or node.random or any(word in name_of(node) for word in _FAILING)
+    name, origin = name_of(node), _torch.qualified_name(node.target) or "aten::"
+    return (
+        node.random
+        or not all(dtype.is_floating_point or dtype is torch.bool for dtype in kinds)
+        or (name in ("getitem", "setitem") and bool(kinds))
+        or any(word in name for word in _FAILING)
+        or not origin.startswith("aten::")
+    )
 
 
 def _is_caught(node: Node) -> bool:
@@ -42,6 +76,14 @@ def _is_caught(node: Node) -> bool:
     places = list(node.location.outward()) if node.location else []
     callers = [place for place in places[1:] if not is_library(place.code.co_filename)]
     return any(map(_has_except, [*places[:1], *callers]))
+
+
+def _may_be_suppressed(node: Node) -> bool:
+    """Whether the program's own `with` is directly around it."""
+    place = node.location
+    if place is None or is_library(place.code.co_filename):
+        return False
+    return decoded(place.code).handler_at(place.offset) is not None
 
 
 def _has_except(place: Location) -> bool:

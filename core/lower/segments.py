@@ -14,7 +14,7 @@ from . import copies, gradients, writes
 from .effects import Replay
 from .legalise import legalise
 from .misses import note_misses
-from .probes import require_no_probes
+from .probes import keep_probes
 from .prune import prune
 from .rebinding import early_writes
 from .rebuild import Builder
@@ -37,7 +37,7 @@ def fit_graph(t: Tracer, outputs: list[Any]) -> list[Any]:
             if not (t.options.exporting and any(node.differentiates for node in root.nodes)):
                 gradients.require_reachable(root)
             if not t.options.standalone:
-                require_no_probes(root)
+                keep_probes(root)
                 note_misses(t, root)
                 gradients.require_written_inputs_reached(root)
                 gradients.require_no_unlinked_result(root)
