@@ -64,6 +64,7 @@ def wrap_regions(torch_pass: Callable[..., Any], module: fx.GraphModule, signatu
             _replace(node, "call_function", _body, node.target)
     module, signature = torch_pass(module, signature)
     for owner in [part for part in module.modules() if isinstance(part, fx.GraphModule)]:
+        _restore_users(owner.graph)
         for node in owner.graph.find_nodes(op="call_function", target=_body):
             body, name = bodies[node.args[0]], node.args[0]
             while hasattr(owner, name):
@@ -72,6 +73,13 @@ def wrap_regions(torch_pass: Callable[..., Any], module: fx.GraphModule, signatu
             _replace(node, "get_attr", name)
         owner.recompile()
     return module, signature
+
+
+def _restore_users(graph: fx.Graph) -> None:
+    """Where a stretch between two switches has one result, the pass forgets its users in that stretch."""
+    for node in graph.nodes:
+        for operand in node.all_input_nodes:
+            operand.users.setdefault(node)
 
 
 def _body(name: str) -> None:

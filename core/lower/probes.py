@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dis
 import functools
+import operator
+from collections.abc import Sequence
 from types import CodeType
 
 import torch
@@ -11,7 +13,7 @@ import torch
 from .. import _torch
 from ..bytecode.decoder import decoded
 from ..errors import Unsupported, located
-from ..ir.graph import Graph, Node
+from ..ir.graph import Graph, Node, call_like
 from ..ir.metadata import TensorMeta
 from ..locations import Location, is_library
 from .gradients import name_of
@@ -34,13 +36,21 @@ def keep_probes(graph: Graph, is_root: bool = True) -> None:
             if not is_root:
                 reason = "An operation in a `try` has an unused result, which a compiler would drop."
                 raise located(Unsupported(reason, 'Use its result, or backend="eager".'), node.location)
-            results = list(node.writes or [node])
-            use = Node(
-                graph, _read, tuple(results), None, results, None, node.location, node.serial, node.modes
-            )
-            graph.nodes.insert(place + 1, use)
+            graph.nodes[place + 1 : place + 1] = _uses(node)
         needed.update(node.inputs)
         read.update(part.storage or part for part in node.inputs)
+
+
+def _uses(node: Node) -> list[Node]:
+    """The calls that read what it gives or writes. Later passes expect several results to be taken apart."""
+    graph, parts, results = node.graph, list[Node](), list(node.writes or [node])
+    if isinstance(node.value, Sequence) and not node.writes:
+        results = parts = [
+            call_like(node, graph, operator.getitem, node, place, value=value)
+            for place, value in enumerate(node.value)
+        ]
+    use = Node(graph, _read, tuple(results), None, results, None, node.location, node.serial, node.modes)
+    return [*parts, use]
 
 
 def _gives_nothing(node: Node) -> bool:
@@ -50,9 +60,7 @@ def _gives_nothing(node: Node) -> bool:
 def _read(*results: object) -> None:
     """Asserts what is always so, but only all the data shows."""
     for result in results:
-        if isinstance(result, tuple | list):
-            _read(*result)
-        elif isinstance(result, torch.Tensor) and result.layout is torch.strided:
+        if isinstance(result, torch.Tensor) and result.layout is torch.strided:
             _torch.assert_async.msg(((result == result) | (result != result)).all(), "")
 
 
