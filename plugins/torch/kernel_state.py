@@ -30,7 +30,7 @@ def require_current_state(t: Tracer, op: Any) -> None:
     if not isinstance(name, str) or name.startswith(("aten::", "prims::")):
         return
     changed = [holder for holder in t.heap.mutated.values() if type(holder) is not TensorVariable]
-    written = [] if t.options.eager else _written_inputs(t)
+    written = _written_inputs(t)
     if not (changed or written):
         return
     name, known = name.partition(".")[0], _REACHES.of(t, t.heap.notes)
