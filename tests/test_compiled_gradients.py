@@ -216,3 +216,26 @@ def test_no_gradient_is_lost_behind_a_transform(fn):
         return a.grad, b.grad
 
     oracle.check(scenario, backend="aot_eager", refusable=True)
+
+
+def counts_then_reads(self, x):
+    self.total.add_(1)
+    return (x + self.total) * self.scale
+
+
+def hands_on_a_count(self, x):
+    self.total.mul_(2)
+    self.spare.copy_(self.total + 1)
+    return (x * self.total).sin() * self.scale + self.spare * self.scale
+
+
+@pytest.mark.parametrize("forward", [counts_then_reads, hands_on_a_count])
+def test_a_backward_does_not_repeat_a_write_to_a_buffer(forward):
+    def scenario(wrap):
+        model = type("Counts", (torch.nn.Module,), {"forward": forward})()
+        model.total, model.spare = (torch.nn.Buffer(torch.ones(3)) for _ in "ab")
+        model.scale = torch.nn.Parameter(torch.ones(3))
+        wrap(model)(torch.ones(2, 3)).sum().backward()
+        return model.scale.grad, model.total
+
+    check(scenario)

@@ -1,7 +1,7 @@
-"""Reads of an input that the graph writes later.
+"""Reads of an input that the graph writes.
 
-A compiled backward may compute from an input again what it has not saved, and would find the later data.
-So such a read gets a copy that the compiler cannot see through.
+A compiled backward may compute from an input again what it has not saved. It would find the later data, or
+make the write's change a second time. So such a read gets a copy that the compiler cannot see through.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from ..errors import Unsupported
 from ..ir.graph import Graph, Node, call_like
 from ..ir.metadata import TensorMeta
 from .compilers import sees_offsets
-from .legalise import rewire
+from .legalise import learns, rewire
 
 _AUGMENTED = {"imul": "mul_", "itruediv": "div_", "idiv": "div_", "ipow": "pow_", "imod": "remainder_"}
 
@@ -51,6 +51,7 @@ def read_snapshots(graph: Graph, values: dict[Node, Any]) -> None:
     items = [node for node in graph.nodes if node.target is operator.getitem and type(node.args[0]) is Node]
     views = {(node.args[0], node.storage) for node in items if type(node.args[0].value) is not TensorMeta}
     nodes, graph.nodes = graph.nodes, []
+    last_learner = max((place for place, node in enumerate(nodes) if _is_recorded(node)), default=-1)
     for place, node in enumerate(nodes):
         own = {_memory(node), *map(_memory, node.writes), *_given_back(node)}
         computes = type(node.value) in (TensorMeta, tuple, list) and not node.differentiates
@@ -58,19 +59,26 @@ def read_snapshots(graph: Graph, values: dict[Node, Any]) -> None:
             part: _snapshot(node, part)
             for part in (node.inputs if computes else ())
             if (memory := _memory(part)) in outside
-            and place < last_writes.get(outside[memory], -1)
+            and outside[memory] in last_writes
+            and (place < last_writes[outside[memory]] or place <= last_learner)
             and type(part.value) is TensorMeta
             and memory not in own
             and (node, memory) not in views
         }
         if copies and sees_offsets(Graph(nodes=[node])):
-            reason = "An `as_strided` operation reads an input that is written later."
+            reason = "An `as_strided` operation reads an input that the call writes."
             raise Unsupported(reason, 'Use backend="eager".')
         rewire(node, copies)
         graph.nodes += copies.values()
         if _is_differentiable_update(node) and _memory(node.writes[0]) in outside:
             graph.nodes += _update_a_snapshot(node)
         graph.nodes.append(node)
+
+
+def _is_recorded(node: Node) -> bool:
+    """By autograd. No backward reads what comes after the last such node, as an optimizer's work does."""
+    values = [part.value for part in (node, *node.inputs)] if node.modes.grad else []
+    return learns(node) or any(getattr(value, "requires_grad", False) for value in values)
 
 
 def _snapshot(reader: Node, tensor: Node) -> Node:
