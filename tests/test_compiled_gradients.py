@@ -239,3 +239,74 @@ def test_a_backward_does_not_repeat_a_write_to_a_buffer(forward):
         return model.scale.grad, model.total
 
     check(scenario)
+
+
+def overwrites_an_operand(w, x):
+    y = w * x
+    x.data.add_(1)
+    return y
+
+
+def overwrites_a_result(w, x):
+    y = (w + x).exp()
+    y.data[0].zero_()
+    return y
+
+
+def overwrites_before_its_own_pass(w, x):
+    overwrites_an_operand(w, x).sum().backward()
+    return w * 2
+
+
+def overwrites_on_one_side(w, x):
+    y = w * x
+    if x.sum() > 0:
+        x.data.add_(1)
+    return y
+
+
+def rounds_straight_through(w, x):
+    y = w * x
+    y.data.round_()
+    return y * w
+
+
+def clamps_first(w, x):
+    for _ in range(2):
+        x = x + w
+        w.data.clamp_(-1, 1)
+    return x * w
+
+
+def descends_by_hand(w, x):
+    loss = (w * w * x).sum()
+    loss.backward()
+    w.data.sub_(w.grad)
+    return loss.detach() * w
+
+
+def gradients_of(fn):
+    def scenario(wrap):
+        w, x = torch.tensor([0.5, 1.5], requires_grad=True), torch.tensor([2.5, 0.25])
+        wrap(fn)(w, x).sum().backward()
+        return w, w.grad, x
+
+    return scenario
+
+
+def test_a_write_through_data_is_found_in_a_branch():
+    with pytest.raises(treetrace.Unsupported, match=r"through `\.data`"):
+        gradients_of(overwrites_on_one_side)(lambda fn: treetrace.trace(fn, backend="aot_eager"))
+
+
+@pytest.mark.parametrize("fn", [overwrites_an_operand, overwrites_a_result, overwrites_before_its_own_pass])
+def test_a_backward_sees_a_write_through_data(fn):
+    scenario = gradients_of(fn)
+    oracle.check(scenario, backend="aot_eager", refusable=True)
+    compiled = scenario(lambda fn: treetrace.compile(fn, backend="aot_eager"))
+    oracle.assert_same(scenario(lambda fn: fn), compiled)
+
+
+@pytest.mark.parametrize("fn", [rounds_straight_through, clamps_first, descends_by_hand])
+def test_a_write_through_data_is_compiled_if_nothing_has_saved_it(fn):
+    check(gradients_of(fn))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import Unsupported
 from ..ir.graph import COND, WHILE_LOOP, Graph, Node
 from ..ir.modes import enter_dual_level
-from ..tensors.rehearsal import rehearsing
+from ..tensors.rehearsal import history, rehearsing
 from .gradients import is_mixing, name_of
 
 if TYPE_CHECKING:
@@ -39,23 +39,13 @@ def note_misses(t: Tracer, root: Graph) -> None:
     try:
         with rehearsing(t, [*results, *sources]) as fakes:
             ends = {node: fake.grad_fn or id(fake) for node, fake in zip(sources, fakes[len(results) :])}
-            histories = [_history(fake) for fake in fakes[: len(results)]]
+            histories = [history(fake) for fake in fakes[: len(results)]]
     except Exception as error:
         raise _unknown(error) from None
-    for result, history in zip(results, histories):
-        result.misses = frozenset(node for node, end in ends.items() if end not in history)
+    for result, behind in zip(results, histories):
+        result.misses = frozenset(node for node, end in ends.items() if end not in behind)
 
 
 def _unknown(cause: object) -> Unsupported:
     reason = f"Which inputs a transform gives gradients to cannot be followed: {cause}"
     return Unsupported(reason, 'Return one result that requires grad, or use backend="eager".')
-
-
-def _history(tensor: Any) -> set[object]:
-    """Its nodes, and the ids of its leaves."""
-    found, pending = set[object]([id(tensor)]), [tensor.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in found:
-            found |= {node, id(getattr(node, "variable", None))}
-            pending += [following for following, _ in node.next_functions]
-    return found

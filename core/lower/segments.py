@@ -14,6 +14,7 @@ from . import copies, gradients, writes
 from .effects import Replay
 from .legalise import legalise
 from .misses import note_misses
+from .overwrites import require_saved_data_kept
 from .probes import keep_probes
 from .prune import prune
 from .rebinding import early_writes
@@ -32,8 +33,10 @@ def fit_graph(t: Tracer, outputs: list[Any]) -> list[Any]:
     if not t.options.eager:
         try:
             copies.require_unseen_writes(t)
-            if t.paths.forks and not t.options.standalone:
-                writes.hand_back(t, root)
+            if not t.options.standalone:
+                require_saved_data_kept(t, root)
+                if t.paths.forks:
+                    writes.hand_back(t, root)
             if not (t.options.exporting and any(node.differentiates for node in root.nodes)):
                 gradients.require_reachable(root)
             if not t.options.standalone:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from .. import _torch
-from ..ir.graph import COND, WHILE_LOOP, Graph, Node, map_nodes
+from ..ir.graph import COND, WHILE_LOOP, Node, map_nodes
 from ..ir.metadata import TensorMeta
 from ..ir.modes import enter_dual_level, exit_dual_level
 from ..process.quiet import quietly
@@ -30,13 +30,13 @@ def _leaving_dual_level() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def rehearsing(t: Tracer, wanted: list[Node]) -> Iterator[list[Any]]:
-    """Gives the fake values of `wanted`, with the fake mode on.
+def rehearsing(t: Tracer, wanted: list[Node], before: int | None = None) -> Iterator[list[Any]]:
+    """Gives the fake values of `wanted`, with the fake mode on. Nodes from place `before` on are not run.
 
     A branch takes its first side, and a loop one round.
     """
     root, state = t.recording.root, shapes.of(t)
-    nodes = _needed(root, wanted)
+    nodes = _needed(root.nodes[:before], wanted)
     used = {*wanted, *[part for node in nodes for part in node.inputs]}
     with quietly(), state.inferring(), restored_on_error():
         values = {
@@ -51,9 +51,19 @@ def rehearsing(t: Tracer, wanted: list[Node]) -> Iterator[list[Any]]:
             yield [values[node] for node in wanted]
 
 
-def _needed(graph: Graph, wanted: list[Any]) -> list[Node]:
+def history(tensor: Any) -> set[object]:
+    """Its nodes, and the ids of its leaves."""
+    found, pending = set[object]([id(tensor)]), [tensor.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found |= {node, id(getattr(node, "variable", None))}
+            pending += [following for following, _ in node.next_functions]
+    return found
+
+
+def _needed(among: list[Node], wanted: list[Any]) -> list[Node]:
     needed, nodes = {node for node in wanted if type(node) is Node}, []
-    for node in reversed(graph.nodes):
+    for node in reversed(among):
         if node in needed or node.writes or node.target in (enter_dual_level, exit_dual_level):
             needed.update(node.inputs)
             nodes.append(node)
@@ -68,7 +78,7 @@ def _run(nodes: list[Node], values: dict[Node, Any]) -> None:
         if node.target in (COND, WHILE_LOOP) and node.run is None:
             body, given = node.args[1], map_nodes(node.args[3 if node.target is COND else 2 :], fetch)
             inner = dict(zip(body.parameters, itertools.chain(*given)))
-            _run(_needed(body, body.outputs), inner)
+            _run(_needed(body.nodes, body.outputs), inner)
             values[node] = map_nodes(tuple(body.outputs), inner.__getitem__)
         else:
             with node.modes.applied():
