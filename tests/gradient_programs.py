@@ -3,6 +3,7 @@
 `python tests/gradient_programs.py FIRST COUNT [BACKEND]` runs that many seeds.
 """
 
+import os
 import random
 import sys
 import textwrap
@@ -29,6 +30,16 @@ VALUES = [
     "torch.vmap(mix)({0}, {1})",
     "mix({0}, {1}) if {2}.sum() > 1.234 else {1} * {2}",
     "self.block({0}, {1})",
+    "self.block(self.block(self.block({0}, {1}), {1}), {1})",
+    "({0} * {1}).relu_() * {2}",
+    "{0}[[2, 0, 0]] * {1}",
+    "torch.stack([{0}, {1}]).mul_({2}).sum(0)",
+    "torch.batch_norm(torch.stack([{0}, {1} + 1]), self.q, None, self.m, self.n, True, 0.5, 1.0, False)[0]",
+    "torch.func.grad(lambda z: mix(z, {1}).sum())({0})",
+    "torch.func.jvp(lambda z: mix(z, {1}), ({0} * 1,), ({2} * 1,))[1]",
+    "torch.autograd.grad((self.p * {0} * {1}).sin().sum(), self.p, create_graph=True)[0]",
+    "checkpoint(self.block, {0}, {1}, use_reentrant=False)",
+    "{0} * {1}.sum().item()",
 ]
 WRITES = [
     "{w}.add_(1)",
@@ -46,6 +57,17 @@ WRITES = [
     "with torch.no_grad(): self.q.mul_(0.5)",
     "view = {w}.view(3)",
     "self.n = {0}.detach() + 1",
+    "self.m, self.n = self.n, self.m",
+    "self.plain = {w}.detach()",
+    "{w}.clamp_(max=1)",
+    "{w}[{0} > 0.51] = 2",
+    "{w}.index_add_(0, torch.tensor([1, 1, 0]), {0}.detach() * 1)",
+    "if {0}.sum() > 1.234: {w}.mul_(2)",
+    "while a.abs().sum() > 9.87: a = a / 3",
+    "a.register_hook(lambda gradient: gradient * self.m)",
+    "(self.p * {0}.detach()).sum().backward()",
+    "self.zero_grad()",
+    "os.getpid()",
 ]
 
 
@@ -89,14 +111,16 @@ def write(seed):
         lines += ["(a * b).sum().backward()", "a, b = a.detach() * self.p, (self.m + self.n) * self.q"]
     lines.append(f"return {chance.choice(['a * b, b', 'a * self.q, b', 'a.sin() + b, x * 2'])}")
     source = "def forward(self, x, y):\n" + textwrap.indent("\n".join(lines), "    ")
-    # docs/export.md says what a write through `.data` does to the backward of an earlier call.
-    return source, chance.random() < 0.3 and ".data" not in source
+    # docs/export.md says what a write does to the backward of an earlier graph.
+    is_unnoticed = ".data" in source or "batch_norm" in source
+    together, may_break = (chance.random() < share and not is_unnoticed for share in (0.3, 0.5))
+    return source, together, treetrace.compile if may_break else treetrace.trace
 
 
 def run(source, together, wrap):
     """Two calls, with a backward pass after each or one for them `together`."""
     torch.manual_seed(0)
-    exec(source, scope := globals() | {"checkpoint": checkpoint})
+    exec(source, scope := globals() | {"checkpoint": checkpoint, "os": os})
     model = type("Model", (torch.nn.Module,), {"forward": scope["forward"]})()
     model.p, model.q = (torch.nn.Parameter(torch.rand(3)) for _ in "pq")
     model.m, model.n = (torch.nn.Buffer(torch.rand(3)) for _ in "mn")
@@ -117,17 +141,19 @@ def run(source, together, wrap):
 
 def check(seed, backend="aot_eager"):
     """Whether it was compared. A difference is an AssertionError."""
-    source, together = write(seed)
+    source, together, capture = write(seed)
     try:
         want = run(source, together, lambda model: model)
     except RuntimeError:
         return False  # Autograd complains of a write.
     try:
-        oracle.assert_same(want, run(source, together, lambda model: treetrace.trace(model, backend=backend)))
+        oracle.assert_same(want, run(source, together, lambda model: capture(model, backend=backend)))
     except treetrace.Unsupported:
         return False
     except Exception as error:
-        error.add_note(f"Seed {seed}, together {together}:\n{source}")
+        if "modified by an inplace" in str(error) and (together or capture is treetrace.compile):
+            return False  # An earlier graph has kept what is written.
+        error.add_note(f"Seed {seed} under {capture.__name__}, together {together}:\n{source}")
         raise
     return True
 

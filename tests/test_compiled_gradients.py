@@ -295,7 +295,7 @@ def gradients_of(fn):
 
 
 def test_a_write_through_data_is_found_in_a_branch():
-    with pytest.raises(treetrace.Unsupported, match=r"through `\.data`"):
+    with pytest.raises(treetrace.Unsupported, match="writes into"):
         gradients_of(overwrites_on_one_side)(lambda fn: treetrace.trace(fn, backend="aot_eager"))
 
 
@@ -310,3 +310,17 @@ def test_a_backward_sees_a_write_through_data(fn):
 @pytest.mark.parametrize("fn", [rounds_straight_through, clamps_first, descends_by_hand])
 def test_a_write_through_data_is_compiled_if_nothing_has_saved_it(fn):
     check(gradients_of(fn))
+
+
+@pytest.mark.parametrize("first_learns", [False, True])
+def test_a_backward_sees_statistics_that_were_updated_later(first_learns):
+    def twice(norm, x):
+        first = F.batch_norm(x, norm.running_mean, norm.running_var, norm.weight, training=first_learns)
+        return first.sin() + norm(x * 2).cos()
+
+    def scenario(wrap):
+        norm = torch.nn.BatchNorm1d(2)
+        wrap(twice)(norm, torch.rand(4, 2)).sum().backward()
+        return norm.weight.grad, norm.running_mean
+
+    oracle.check(scenario, backend="aot_eager", refusable=not first_learns)

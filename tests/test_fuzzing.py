@@ -20,4 +20,4 @@ def test_random_programs_under_other_targets(target):
 
 
 def test_gradients_of_random_programs_that_write():
-    assert sum(gradient_programs.check(seed) for seed in [*range(25), 158, 173, 494]) > 10
+    assert sum(gradient_programs.check(seed) for seed in range(30)) > 10

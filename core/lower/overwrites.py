@@ -1,6 +1,6 @@
-"""Writes through `.data` to a tensor that autograd has saved.
+"""Writes that autograd does not notice: through `.data`, or of a norm's running statistics.
 
-Autograd does not notice them, so its backward reads the new data. A compiled one would read the old.
+If it has saved the tensor, its backward reads the new data. A compiled one would read the old.
 """
 
 from __future__ import annotations
@@ -15,24 +15,43 @@ from .. import _torch
 from ..errors import Unsupported, located
 from ..ir.graph import Graph, Node
 from ..tensors.rehearsal import history, rehearsing
-from .gradients import data_behind, reached_from
+from .gradients import data_behind, name_of, reached_from
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
+
+_REASON = "A tensor that a backward pass will read is written through `.data`, or by a batch norm."
+_HINT = 'Write it after the pass, give the earlier operation a clone, or use backend="eager".'
 
 
 def require_saved_data_kept(t: Tracer, root: Graph) -> None:
     users: dict[object, list[Node]] | None = None
     for place, writer in enumerate(root.nodes):
         users = None if writer.differentiates else users
-        inner = [node for body in writer.bodies for node in body.walk()]
-        for target in filter(None, [data_behind(part) for node in (writer, *inner) for part in node.writes]):
-            users = _awaiting_backward(root, place) if users is None else users
-            earlier = [node for node in users.get(target.storage, ()) if node.serial < writer.serial]
-            if earlier and _is_saved(t, target, earlier, place):
-                reason = "A tensor that a backward pass will read is written through `.data`."
-                hint = 'Write it after the pass, give the operation a clone, or use backend="eager".'
-                raise located(Unsupported(reason, hint), target.location)
+        for node in writer, *[inner for body in writer.bodies for inner in body.walk()]:
+            for target, culprit in _unnoticed_writes(node):
+                users = _awaiting_backward(root, place) if users is None else users
+                earlier = [
+                    user
+                    for user in users.get(target.storage or target, ())
+                    if user.serial < writer.serial and not _updates_statistics(user, target)
+                ]
+                if earlier and _is_saved(t, target, earlier, place):
+                    raise located(Unsupported(_REASON, _HINT), culprit.location)
+
+
+def _unnoticed_writes(node: Node) -> Iterator[tuple[Node, Node]]:
+    """Each target, with the node that `compile` had best run as plain Python."""
+    for target in node.writes:
+        if data := data_behind(target):
+            yield data, data
+        elif _updates_statistics(node, target):
+            yield target, node
+
+
+def _updates_statistics(node: Node, target: Node) -> bool:
+    """Such an operation saves them, but its backward does not read them."""
+    return target in node.writes and any(name in name_of(node) for name in ("batch_norm", "instance_norm"))
 
 
 def _awaiting_backward(root: Graph, place: int) -> dict[object, list[Node]]:
@@ -44,8 +63,7 @@ def _awaiting_backward(root: Graph, place: int) -> dict[object, list[Node]]:
     users = collections.defaultdict[object, list[Node]](list)
     for node in reached_from(root, later) | (results - reached_from(root, freed)):
         for part in (node, *node.inputs) if node.target is not None else ():
-            users[part.storage].append(node)
-    users.pop(None, None)
+            users[part.storage or part].append(node)
     return users
 
 
