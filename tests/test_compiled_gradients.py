@@ -265,6 +265,48 @@ def overwrites_on_one_side(w, x):
     return y
 
 
+def overwrites_what_a_view_has_saved(w, x):
+    y = w * 1
+    y[:1] *= x[:1]
+    x.data.mul_(2)
+    return y
+
+
+def reads_through_data(w, x):
+    y = x.data * w
+    x.mul_(2)
+    return y
+
+
+class KeepsAnAttribute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, w, x, keeps):
+        ctx.x = x if keeps else x.clone()
+        return w * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.x, None, None
+
+
+def overwrites_an_attribute(w, x):
+    y = KeepsAnAttribute.apply(w, x, True)
+    x.mul_(2)
+    return y
+
+
+def overwrites_what_a_function_has_copied(w, x):
+    y = KeepsAnAttribute.apply(w, x, False)
+    x.data.mul_(2)
+    return y
+
+
+def normalises_slices_twice(w, x):
+    for _ in range(2):
+        w = F.batch_norm(torch.stack([w, w * w]), x[:2], x[:2].clone(), training=True).sum(0) + w
+    return w
+
+
 def rounds_straight_through(w, x):
     y = w * x
     y.data.round_()
@@ -307,7 +349,32 @@ def test_a_backward_sees_a_write_through_data(fn):
     oracle.assert_same(scenario(lambda fn: fn), compiled)
 
 
-@pytest.mark.parametrize("fn", [rounds_straight_through, clamps_first, descends_by_hand])
+@pytest.mark.parametrize(
+    "fn", [overwrites_what_a_view_has_saved, reads_through_data, overwrites_an_attribute]
+)
+def test_other_unnoticed_writes_are_seen_or_refused(fn):
+    oracle.check(gradients_of(fn), backend="aot_eager", refusable=True)
+
+
+@pytest.mark.parametrize("read, written", [(1, 2), (2, 1), (1, 1)])
+def test_an_unnoticed_write_counts_for_every_input_and_history(read, written):
+    def fn(*args):
+        args[3].add_(args[0] * args[read])
+        args[written].data.mul_(2)
+
+    def scenario(wrap):
+        w, x, total = torch.ones(2, requires_grad=True), torch.ones(2), torch.zeros(2)
+        wrap(fn)(w, x, x.view(2), total)
+        total.sum().backward()
+        return w.grad
+
+    oracle.check(scenario, backend="aot_eager", refusable=True)
+
+
+HARMLESS = [rounds_straight_through, clamps_first, descends_by_hand, normalises_slices_twice]
+
+
+@pytest.mark.parametrize("fn", [*HARMLESS, overwrites_what_a_function_has_copied])
 def test_a_write_through_data_is_compiled_if_nothing_has_saved_it(fn):
     check(gradients_of(fn))
 

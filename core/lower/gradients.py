@@ -97,19 +97,19 @@ def _aliases(node: Node) -> Iterator[Node]:
         found = sharing[0] if sharing else None
 
 
-def _is_data(node: Node) -> bool:
+def is_data(node: Node) -> bool:
     return node.target is getattr and node.args[1] == "data"
 
 
 def data_behind(node: Node) -> Node | None:
     """The `.data` that it is, or is a view of."""
-    return next(filter(_is_data, _aliases(node)), None)
+    return next(filter(is_data, _aliases(node)), None)
 
 
 def _autograd_base(node: Node) -> object:
     """What a write in place gives its history to: all views of the memory, short of one that is cut off."""
     for alias in _aliases(node):
-        if name_of(alias) == "detach" or _is_data(alias):
+        if name_of(alias) == "detach" or is_data(alias):
             return alias
         if alias.is_operand is False and is_unlinked_view(alias):
             return alias

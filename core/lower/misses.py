@@ -9,10 +9,11 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from ..errors import Unsupported
-from ..ir.graph import COND, WHILE_LOOP, Graph, Node
+from ..ir.graph import Graph, Node
 from ..ir.modes import enter_dual_level
 from ..tensors.rehearsal import history, rehearsing
 from .gradients import is_mixing, name_of
+from .legalise import learns
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -31,8 +32,9 @@ def note_misses(t: Tracer, root: Graph) -> None:
     if not results:
         return
     # A rehearsal takes one path, and shows each history only as it is at the end, without tangents.
-    unclear = COND, WHILE_LOOP, enter_dual_level
-    if any(node.target in unclear or name_of(node) == "detach_" for node in root.walk()):
+    if any(
+        learns(node) or node.target is enter_dual_level or name_of(node) == "detach_" for node in root.walk()
+    ):
         raise _unknown("the graph has a branch, a loop, a dual level or `detach_`.")
     written = {target.storage or target for node in root.nodes for target in node.writes}
     sources = [node for node in root.inputs if _learns(node) and (node.storage or node) not in written]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from types import CodeType
@@ -61,6 +62,8 @@ def _read(*results: object) -> None:
     """Asserts what is always so, but only all the data shows."""
     for result in results:
         if isinstance(result, torch.Tensor) and result.layout is torch.strided:
+            if result.element_size() == 1 and result.dtype not in (torch.bool, torch.uint8, torch.int8):
+                continue  # It has no kernel to compare with.
             _torch.assert_async.msg(((result == result) | (result != result)).all(), "")
 
 
@@ -87,11 +90,10 @@ def _is_caught(node: Node) -> bool:
 
 
 def _may_be_suppressed(node: Node) -> bool:
-    """Whether the program's own `with` is directly around it."""
-    place = node.location
-    if place is None or is_library(place.code.co_filename):
-        return False
-    return decoded(place.code).handler_at(place.offset) is not None
+    """Whether the program's own `with` is around it, with no library between."""
+    places = node.location.outward() if node.location else ()
+    own = itertools.takewhile(lambda place: not is_library(place.code.co_filename), places)
+    return any(decoded(place.code).handler_at(place.offset) is not None for place in own)
 
 
 def _has_except(place: Location) -> bool:

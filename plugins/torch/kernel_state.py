@@ -21,6 +21,16 @@ from ...variables import ConstDictVariable, ObjectVariable, Source, TensorVariab
 
 _REACHES: Knowledge[dict[str, _Reach]] = Knowledge(lambda t: {})
 _MOST_OBJECTS = 50_000
+_BY_STRING = {
+    "getattr",
+    "attrgetter",
+    "globals",
+    "vars",
+    "__dict__",
+    "modules",
+    "import_module",
+    "__import__",
+}
 _HINT = "Pass it what it needs as arguments, or make the change outside."
 
 
@@ -85,7 +95,9 @@ class _Reach:
                 continue
             self.objects[id(found)], kind = found, type(found)
             if kind is types.CodeType:
-                self.names.update(found.co_names, [part for part in found.co_consts if type(part) is str])
+                self.names.update(found.co_names)
+                if _BY_STRING.intersection(found.co_names):
+                    self.names.update(part for part in found.co_consts if type(part) is str)
                 pending += [inner for inner in found.co_consts if type(inner) is types.CodeType]
             elif issubclass(kind, types.ModuleType):
                 self._add_module(vars(found))
