@@ -327,6 +327,13 @@ def descends_by_hand(w, x):
     return loss.detach() * w
 
 
+def steps_a_norm_by_hand(w, x):
+    F.batch_norm(torch.stack([w, w * w]), x, x.clone(), w, training=True).sin().sum().backward()
+    w.data.mul_(0.5)
+    w.data.add_(w.grad, alpha=-0.1)
+    return w
+
+
 def gradients_of(fn):
     def scenario(wrap):
         w, x = torch.tensor([0.5, 1.5], requires_grad=True), torch.tensor([2.5, 0.25])
@@ -374,7 +381,7 @@ def test_an_unnoticed_write_counts_for_every_input_and_history(read, written):
 HARMLESS = [rounds_straight_through, clamps_first, descends_by_hand, normalises_slices_twice]
 
 
-@pytest.mark.parametrize("fn", [*HARMLESS, overwrites_what_a_function_has_copied])
+@pytest.mark.parametrize("fn", [*HARMLESS, steps_a_norm_by_hand, overwrites_what_a_function_has_copied])
 def test_a_write_through_data_is_compiled_if_nothing_has_saved_it(fn):
     check(gradients_of(fn))
 

@@ -44,6 +44,7 @@ class Node:
     random: bool = False
     has_effect: bool = False  # An operator beneath it gives nothing, and may raise.
     differentiates: bool = False  # It runs a backward pass through the nodes before it.
+    frees: bool = False  # That pass is the last through them.
     misses: frozenset[Node] = (
         frozenset()
     )  # Inputs of the graph that lie behind it, but get no gradient from it.

@@ -18,6 +18,7 @@ from ..ir.graph import Graph, Node
 from ..ir.metadata import TensorMeta
 from ..tensors.rehearsal import history, rehearsing
 from .gradients import data_behind, is_data, name_of, reached_from
+from .snapshots import is_recorded
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -60,13 +61,15 @@ def require_saved_data_kept(t: Tracer, root: Graph) -> None:
 
 def _awaiting_backward(root: Graph, place: int, memories: _Memories) -> dict[object, list[Node]]:
     """The operations that a pass after `place` may go through, by the memory that they read or give."""
-    passes = [(at, node.args) for at, node in enumerate(root.nodes) if node.differentiates and node.args[3:]]
-    later = [output for at, args in passes if at > place for output in args[0]]
-    freed = [output for at, args in passes if at < place and not args[3] for output in args[0]]
+    passes = [(at, node) for at, node in enumerate(root.nodes) if node.differentiates and node.args[2:]]
+    later = [output for at, node in passes if at > place for output in node.args[0]]
+    freed = [node for at, node in passes if at < place and node.frees]
     left = reached_from(root, [end for end in (*root.outputs, *root.inputs) if type(end) is Node])
     users = collections.defaultdict[object, list[Node]](list)
     for node in reached_from(root, later) | (left - reached_from(root, freed)):
-        for memory in set(map(memories.of, (node, *node.inputs))) if node.target is not None else ():
+        for memory in (
+            set(map(memories.of, (node, *node.inputs))) if node.target and is_recorded(node) else ()
+        ):
             # A norm saves the statistics that it updates, but its backward does not read them.
             if not memories.is_updated_by_norm(memory, node):
                 users[memory].append(node)

@@ -51,7 +51,8 @@ def read_snapshots(graph: Graph, values: dict[Node, Any]) -> None:
     items = [node for node in graph.nodes if node.target is operator.getitem and type(node.args[0]) is Node]
     views = {(node.args[0], node.storage) for node in items if type(node.args[0].value) is not TensorMeta}
     nodes, graph.nodes = graph.nodes, []
-    last_learner = max((place for place, node in enumerate(nodes) if _is_recorded(node)), default=-1)
+    # No backward reads what comes after it, such as an optimizer's work.
+    last_learner = max((place for place, node in enumerate(nodes) if is_recorded(node)), default=-1)
     for place, node in enumerate(nodes):
         own = {_memory(node), *map(_memory, node.writes), *_given_back(node)}
         computes = type(node.value) in (TensorMeta, tuple, list) and not node.differentiates
@@ -75,8 +76,8 @@ def read_snapshots(graph: Graph, values: dict[Node, Any]) -> None:
         graph.nodes.append(node)
 
 
-def _is_recorded(node: Node) -> bool:
-    """By autograd. No backward reads what comes after the last such node, as an optimizer's work does."""
+def is_recorded(node: Node) -> bool:
+    """By autograd."""
     values = [part.value for part in (node, *node.inputs)] if node.modes.grad else []
     return learns(node) or any(getattr(value, "requires_grad", False) for value in values)
 

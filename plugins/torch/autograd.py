@@ -124,11 +124,14 @@ def _differentiate(*args: Any) -> Any:
     """Only its model runs."""
 
 
-def _emit(t: Tracer, op: Any, run: Any, args: list[Any], like: list[Variable], writes: Any) -> list[Variable]:
+def _emit(
+    t: Tracer, op: Any, run: Any, args: list[Any], like: list[Variable], writes: Any, keeps: bool
+) -> list[Variable]:
     first = len(t.recording.root.nodes)
     results = api.call_opaque(t, op, args, returns=api.make_tuple(like), writes=writes, run=run)
     node = next(node for node in t.recording.root.nodes[first:] if node.target is op)
     node.differentiates = node.random = True  # It frees what it has used, so it cannot be run twice.
+    node.frees = not keeps
     return api.unpack(t, results)
 
 
@@ -142,7 +145,7 @@ def _grad_node(t: Tracer, outputs: Any, seeds: Any, inputs: Any, keep: Any, crea
     for described in like:
         cast(TensorVariable, described).ambiguous = True
     args = [outputs, seeds, used, keeps, creates]
-    found = dict(zip(used, _emit(t, gradients, _gradients, args, like, ()) if used else ()))
+    found = dict(zip(used, _emit(t, gradients, _gradients, args, like, (), keeps) if used else ()))
     return api.make_tuple([found.get(tensor, NONE) for tensor in inputs.items])
 
 
@@ -169,7 +172,7 @@ def _backward_node(t: Tracer, outputs: Any, seeds: Any, inputs: Any, keep: Any, 
     like += [gradient_like(t, tensor) for tensor in hooks.watched]
     args = [outputs, seeds, leaves, before, keeps, creates]
     args += hooks.arguments() if hooks.bodies or hooks.onlookers else ()
-    results = _emit(t, backward, _run_backward, args, like, () if creates else held)
+    results = _emit(t, backward, _run_backward, args, like, () if creates else held, keeps)
     for leaf, new in zip(renewed, results):
         write_slot(t, leaf, _GRAD, new)
     hooks.look_on(t, results[len(renewed) :], has_accumulated=bool(held))
