@@ -5,6 +5,7 @@
 
 import os
 import random
+import re
 import sys
 import textwrap
 
@@ -153,6 +154,8 @@ def check(seed, backend="aot_eager"):
     except Exception as error:
         if "modified by an inplace" in str(error) and (together or capture is treetrace.compile):
             return False  # An earlier graph has kept what is written.
+        if "a second time" in str(error) and re.search(r"\.add_\(\S+ \* 1\)", source):
+            return False  # A buffer has the history of the first call, whose one backward has run.
         error.add_note(f"Seed {seed} under {capture.__name__}, together {together}:\n{source}")
         raise
     return True
