@@ -107,6 +107,34 @@ def test_its_own_rules_are_used(name):
     oracle.assert_same(*[oracle.seeded(scenario, wrap) for wrap in wraps])
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_function_is_mapped_where_nothing_learns(backend):
+    fn, args = PROGRAMS["vmap"], (torch.rand(3), torch.rand(3))
+    torch.testing.assert_close(treetrace.trace(fn, backend=backend)(*args), fn(*args))
+    torch.testing.assert_close(treetrace.export(fn, args).module()(*args), fn(*args))
+
+
+@pytest.mark.parametrize(
+    "made", [torch.sin, torch.clone, torch.Tensor.contiguous, torch.Tensor.float, torch.sin_, torch.detach]
+)
+def test_whether_a_result_is_its_operand_is_right_or_refused(made):
+    def mapped(x):
+        return func.vmap(lambda row: row * (made(row) is row))(x.clone())
+
+    def looped(x):
+        x = x.clone()
+        while x.sum() < 100:
+            x = x + 1 + (x is made(x))
+        return x
+
+    for fn in mapped, looped:
+        x = torch.rand(2, 3) if made is not torch.sin_ else torch.full((2, 3), 50.0)
+        try:
+            torch.testing.assert_close(treetrace.trace(fn)(x), fn(x))
+        except treetrace.Unsupported:
+            assert fn is looped or made not in (torch.sin, torch.clone)
+
+
 class Configured(Reversed):
     backward = staticmethod(lambda ctx, gradient: gradient * SETTINGS["slope"])
 

@@ -25,6 +25,21 @@ def require_known_identity(value: Variable) -> None:
         raise NeedsCase(cases.test, cases.refusal, value) if isinstance(cases, Cases) else cases
 
 
+def is_made_after(tensor: Variable, operand: Variable) -> bool:
+    """Whatever an operand of a body turns out to be, it is no tensor that the body has made since."""
+    return (
+        isinstance(tensor, TensorVariable)
+        and isinstance(operand, TensorVariable)
+        and operand.ambiguous
+        and operand.source is None
+        and operand.node is not None
+        and operand.node.target is None
+        and tensor.source is None
+        and not (operand.twins or is_doubtful(tensor))
+        and min(tensor.born, tensor.storage.born) > operand.born
+    )
+
+
 def ask_which(tensor: TensorVariable, reason: str, hint: str | None = None) -> NoReturn:
     """Go on separately for each tensor that this one may be, or refuse if those are not known."""
     refusal = DataDependent(reason, hint)

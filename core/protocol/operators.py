@@ -29,7 +29,7 @@ from ...variables.sources import PINNED, called
 from ...variables.values import FALSE, TRUE, IdVariable
 from ..errors import DataDependent, Unsupported
 from ..heap import reads
-from ..heap.identity import require_known_identity
+from ..heap.identity import is_made_after, require_known_identity
 from ..ir.guards import IS, IS_NOT
 from . import attributes, calls, classes, dicts, exceptions, folding, iteration, keys, numbers, texts
 
@@ -171,6 +171,8 @@ def identical(t: Tracer, left: Variable, right: Variable) -> bool:
     if left.cls is not right.cls and not (type(left) is TensorVariable is type(right)):
         return False
     if isinstance(left, ObjectVariable) and isinstance(right, ObjectVariable):
+        if is_made_after(left, right) or is_made_after(right, left):
+            return False
         require_known_identity(left)
         require_known_identity(right)
         if isinstance(left, TupleVariable) and left.cls is tuple and not left.items and not right.items:  # type: ignore[attr-defined]
