@@ -23,7 +23,7 @@ from .core.breaks.survey import find_breaks
 from .core.cache import Settings, trace_as_dynamically_as_possible
 from .core.capture import Capture
 from .core.errors import ConstraintViolation, TraceError, Unsupported
-from .core.ir import guards
+from .core.ir import guards, modes
 from .core.ir.graph import Graph, Node
 from .core.ir.metadata import TensorMeta
 from .core.locations import Location, is_library, short_path
@@ -369,7 +369,7 @@ def _watched(source: Source, objects: set[str]) -> tuple[str, str]:
     if root.form is sources.ROOT:
         return holder or str(root), "callable"
     if root.form is sources.CALL:
-        return str(root), "mode"
+        return "torch's modes" if root.key[0] is modes.torch_modes else "the process", "mode"
     if root.form is sources.GLOBALS:
         return holder or f"globals of {root.key.get('__name__')}", "global" if _is_own(
             root.key

@@ -124,8 +124,11 @@ class Whole:
                 arguments.append((identifier(label), leaf, node))
         given = {node for *_, node in arguments}
         state = [(source, real, node) for node, source, real in t.recording.inputs if node not in given]
-        for source, real, _ in state:
+        for source, real, node in state:
             if not isinstance(real, torch.Tensor) or is_in_arguments(source):
+                for user in t.recording.graph.walk():
+                    if node in user.inputs and isinstance(user.elsewhere, Exception):
+                        raise user.elsewhere
                 raise UnsupportedValue(
                     f"`{source}` is an input, but not a tensor in a pytree of the arguments.",
                     "Register its container as a pytree node.",

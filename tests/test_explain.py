@@ -141,3 +141,5 @@ def test_torchs_modes_are_guarded_in_words():
         traced(torch.ones(2))
     assert str(traced.captures[0].guards[0]).startswith("grad mode is on, inference mode is off")
     assert str(traced.captures[1].recapture).startswith("`grad mode` changed from on to off")
+    report = str(treetrace.explain(torch.nn.Dropout(), (torch.ones(2),)))
+    assert "torch's modes: 1 guard" in report and "torch_modes" not in report

@@ -1,5 +1,6 @@
 import copy
 import io
+import random
 import subprocess
 import sys
 
@@ -326,3 +327,8 @@ def test_the_flat_graph_module_is_an_ordinary_one():
     for flat in copy.deepcopy(program).graph_module, program.graph_module:
         assert flat.graph.owning_module is flat and "aten.linear" in flat.code
         torch.testing.assert_close(treetrace.trace(flat)(model.weight, model.bias, x), (model(x),))
+
+
+def test_a_draw_from_random_is_refused_by_name():
+    with pytest.raises(treetrace.Unsupported, match="drawn with `random`"):
+        treetrace.export(lambda x: x * random.random(), (torch.ones(2),))
