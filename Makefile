@@ -51,8 +51,9 @@ bench: $(READY)
 bench-compare: $(READY)
 	$(BIN)/python -m bench.run --compare
 
+# torch 2.13 has no build for Python 3.15, which gets the newest torch as a dependency.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q torch==2.13.0
+	$(BIN)/python -m pip install -q 'torch==2.13.0; python_version < "3.15"'
 	$(BIN)/python -m pip install -q -e ".[dev]"
 	touch $@
