@@ -10,7 +10,7 @@ import attrs
 
 from ..variables import Source, Variable, sources
 from ..variables.choices import NeedsCase
-from .bytecode import expressions, names, patterns, statements  # noqa: F401  (They register the handlers.)
+from .bytecode import expressions, generics, names, patterns, statements  # noqa: F401  (For their handlers.)
 from .control.stretches import Stretch
 from .errors import (
     DataDependent,

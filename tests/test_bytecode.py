@@ -74,6 +74,35 @@ PROGRAMS = {
         "def fn(x):\n    class Box[T]:\n        def __init__(self, a: T):\n     "
         "       self.a = a\n    return Box(x).a + 1",
     ),
+    "variadic_class": ((3, 12), "def fn(x):\n    class A[*Ts, **P]: ...\n    return A.__orig_bases__"),
+    "bound_that_is_text": (
+        (3, 12),
+        "def fn(x):\n    def g[T: 'Later'](): ...\n    return g.__type_params__[0].__bound__",
+    ),
+    "parameters_with_defaults": (
+        (3, 13),
+        "def fn(x):\n    def g[T: int = bool, U: (int, str) = int](): ...\n"
+        "    return [(p.__bound__, p.__constraints__, p.__default__) for p in g.__type_params__]",
+    ),
+    "sum_of_products": ((3, 12), "import math\ndef fn(x):\n    return math.sumprod([x, 2], [3, x])"),
+    "locals_twice": (
+        (3, 11),
+        "def fn(x):\n    a = 1\n    first = locals()\n    a = 2\n    return first is locals(), first['a']",
+    ),
+    "annotations_replace_their_function": (
+        (3, 14),
+        "def fn(x):\n    def g(a: int): ...\n    g.__annotations__ = {}\n    return g.__annotate__",
+    ),
+    "import_errors": (
+        (3, 11),
+        "def fn(x):\n    try:\n        import no_such_module\n    except ImportError as error:\n"
+        "        return error, error.path, ImportError('a'), ImportError('a', name='b')",
+    ),
+    "truth_of_not_implemented": (
+        (3, 14),
+        "def fn(x):\n    try:\n        return 1 if NotImplemented else 0\n"
+        "    except TypeError:\n        return x",
+    ),
     "nested_f_strings": ((3, 12), "def fn(x):\n    return x, f'{f'{x.ndim!r:>{3}}'}{x.ndim=}'"),
 }
 
@@ -86,6 +115,62 @@ def test_syntax(name):
     names = {"__name__": "program"}
     exec(text, names)
     assert repr(treetrace.trace(names["fn"])(torch.ones(2))) == repr(names["fn"](torch.ones(2)))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="this Python does not have the syntax")
+@pytest.mark.parametrize(
+    "body",
+    [
+        "class G[T: G]: ...",
+        "def G[T: Missing](): ...",
+        "def G[T: log.append(1)](): ...",
+        "B = int\n    def G[T: B](): ...\n    B = str",
+    ],
+)
+def test_a_bound_that_must_wait_is_refused(body):
+    names = {"__name__": "program", "log": []}
+    exec(f"def fn(x):\n    {body}\n    return x + len(G.__type_params__)", names)
+    with pytest.raises(treetrace.Unsupported, match="bound of a type parameter"):
+        treetrace.trace(names["fn"])(torch.ones(()))
+    assert treetrace.compile(names["fn"], backend="eager")(torch.ones(())) == 2 and not names["log"]
+
+
+LAZY_PROGRAMS = {
+    "lazy from package import FLAG": "x + 1 if FLAG else x - 1",
+    "lazy from package import twice": "twice(x)",
+    "lazy import package": "x * getattr(package, 'SCALE', 1)",
+    "lazy import package.first\nlazy import package.second": "x + package.first.N * package.second.N",
+    "import package": "x + (package.NOTHING is None)",
+    "lazy from package import missing": "missing is None",
+}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="this Python does not have the syntax")
+@pytest.mark.parametrize("imports", LAZY_PROGRAMS)
+def test_lazy_imports(imports, tmp_path, monkeypatch):
+    def outcomes(name, wrap):
+        name = f"{name}_{tmp_path.name}"
+        (folder := tmp_path / name).mkdir()
+        own = "lazy from .values import NOTHING\nFLAG, SCALE, twice = False, 3, lambda x: x * 2"
+        for file, text in (
+            ("__init__", own),
+            ("values", "NOTHING = None"),
+            ("first", "N=2"),
+            ("second", "N=5"),
+        ):
+            (folder / f"{file}.py").write_text(text)
+        monkeypatch.syspath_prepend(tmp_path)
+        names = {"__name__": "program"}
+        exec(f"{imports}\ndef fn(x): return {LAZY_PROGRAMS[imports]}".replace("package", name), names)
+        wrapped = wrap(names["fn"])
+        try:
+            return [wrapped(torch.ones(())) for _ in range(3)]
+        except (ImportError, treetrace.Unsupported) as error:
+            return type(error)
+
+    plain = outcomes("plain", lambda fn: fn)
+    assert outcomes("compiled", lambda fn: treetrace.compile(fn, backend="eager")) == plain
+    assert outcomes("traced", treetrace.trace) == (treetrace.Unsupported if plain is ImportError else plain)
 
 
 def test_an_unsupported_python_gets_one_clear_message():

@@ -15,6 +15,7 @@ from typing import Any
 
 from ..bytecode.decoder import Instruction
 from ..control.stretches import EMPTY
+from ..heap.reads import LAZY_IMPORT
 from .frames import LiveFrame, contents_of, reraise
 
 Stack = list[Any]
@@ -177,6 +178,8 @@ def _load_global(f: LiveFrame, stack: Stack, name: str) -> None:
     value = f.function.__globals__.get(name, _END)
     if value is _END and (value := f.function.__builtins__.get(name, _END)) is _END:
         raise _undefined(name)
+    if type(value) is LAZY_IMPORT:
+        value = f.function.__globals__[name] = f.do()(value.resolve)
     stack.append(value)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import types
-import typing
 from typing import TYPE_CHECKING, Any
 
 from ...variables import (
@@ -18,7 +17,6 @@ from ...variables import (
     Variable,
 )
 from ...variables.values import FALSE, NONE, TRUE
-from ..heap import reads
 from ..heap.journal import will_mutate
 from ..protocol import attributes, calls, collections, dicts, exceptions, folding, iteration, keys, operators
 from .decoder import decoded, handles
@@ -349,23 +347,3 @@ def set_function_attribute(t: Tracer, f: Frame, stack: Stack, name: str) -> None
     if name == "__annotations__":
         value = ConstDictVariable(dict, {k.value: v for k, v in zip(value.items[::2], value.items[1::2])})
     function.slots = {**(function.slots or {}), vars(types.FunctionType)[name]: value}
-
-
-@handles("TYPE_PARAMETER")
-def type_parameter(t: Tracer, f: Frame, stack: Stack, kind: tuple[str, int]) -> None:
-    """Bounds and defaults are evaluated at once, where CPython waits until they are read."""
-    what, count = kind
-    name, *rest = take(stack, count)
-    options = {what: calls.call(t, rest[0], [])} if rest else {}
-    maker = getattr(typing, what, typing.TypeVar)
-    if what == "default":
-        maker, name = name.cls, attributes.get(t, name, "__name__")
-    args = [name, *getattr(options.pop("constraints", None), "items", ())]
-    if maker is typing.TypeVar:
-        options["infer_variance"] = TRUE
-    stack.append(calls.call(t, reads.read_fixed(t, maker), args, options))
-
-
-@handles("SUBSCRIPT_GENERIC")
-def subscript_generic(t: Tracer, f: Frame, stack: Stack, _: None) -> None:
-    stack[-1] = operators.get_item(t, reads.read_fixed(t, typing.Generic), stack[-1])

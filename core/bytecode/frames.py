@@ -47,6 +47,7 @@ class Frame:
     caller: Frame | None = None
     called_from: Location | None = None
     namespace: Variable | None = None  # Of a class body.
+    snapshot: ConstDictVariable | None = None  # Before 3.13, the one dict that `locals()` refreshes.
     suspended: bool = False
     delegation: Instruction | None = None  # Where a `yield from` goes on when its delegate ends.
 

@@ -109,6 +109,8 @@ def load_global(t: Tracer, f: Frame, stack: Stack, name: str) -> None:
         value = function.builtins.entries.get(name)
     if value is not None and value is not ABSENT and value is not UNREAD:
         return stack.append(value)
+    if reads.LAZY_IMPORT:
+        imports.finish_lazy_import(t, function.globals, name)
     value = dicts.lookup(t, function.globals, name) or dicts.lookup(t, function.builtins, name)
     if value is None:
         if function.globals.cls is not dict:

@@ -183,12 +183,12 @@ RULES: dict[str, Rule] = {
     "INTRINSIC_PREP_RERAISE_STAR": _fixed("PREP_RERAISE_STAR"),
     "INTRINSIC_STOPITERATION_ERROR": _fixed("SWAP", 1),  # `generators.resume` converts it on every version.
     **{
-        f"INTRINSIC_{name.upper()}": _fixed("TYPE_PARAMETER", (name, 1))
+        f"INTRINSIC_{name.upper()}": _fixed("TYPE_PARAMETER", name)
         for name in ("TypeVar", "ParamSpec", "TypeVarTuple")
     },
-    "INTRINSIC_TYPEVAR_WITH_BOUND": _fixed("TYPE_PARAMETER", ("bound", 2)),
-    "INTRINSIC_TYPEVAR_WITH_CONSTRAINTS": _fixed("TYPE_PARAMETER", ("constraints", 2)),
-    "INTRINSIC_SET_TYPEPARAM_DEFAULT": _fixed("TYPE_PARAMETER", ("default", 2)),
+    "INTRINSIC_TYPEVAR_WITH_BOUND": _fixed("TYPE_PARAMETER", "bound"),
+    "INTRINSIC_TYPEVAR_WITH_CONSTRAINTS": _fixed("TYPE_PARAMETER", "constraints"),
+    "INTRINSIC_SET_TYPEPARAM_DEFAULT": _fixed("TYPE_PARAMETER", "default"),
     "INTRINSIC_SUBSCRIPT_GENERIC": _fixed("SUBSCRIPT_GENERIC"),
     "INTRINSIC_SET_FUNCTION_TYPE_PARAMS": lambda code, n: [
         ("SWAP", 2),

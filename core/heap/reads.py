@@ -62,6 +62,8 @@ _UNBOX: dict[type, Callable[[Any], Any]] = {
     bytes: bytes.__bytes__,
     complex: complex.__complex__,
 }
+# From 3.15, what a name holds until the module that it comes from has been imported.
+LAZY_IMPORT: Any = getattr(types, "LazyImportType", None)
 _DICT_VIEWS = {
     type(getattr(cls(), part)()) for cls in (dict, OrderedDict) for part in ("keys", "values", "items")
 }
@@ -444,7 +446,7 @@ _READERS: dict[int, Callable[[Tracer, Any, Source], Variable]] = {
         ((types.BuiltinFunctionType, types.MethodWrapperType), _read_builtin),
         ((types.MethodType,), _read_method),
         ((slice,), _read_slice),
-        ((super,), _refuse),
+        ((super, LAZY_IMPORT), _refuse),
         ((tuple,), _read_tuple),
         ((dict, OrderedDict), _read_dict),
         ((types.MappingProxyType, *_DICT_VIEWS), _read_view),

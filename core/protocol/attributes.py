@@ -25,7 +25,7 @@ from ...variables.values import ABSENT, NONE, UNREAD
 from ..errors import UnsupportedCall
 from ..heap import reads
 from ..heap.identity import require_known_identity, twins_of
-from . import calls, classes, dicts, exceptions, fields
+from . import calls, classes, dicts, exceptions, fields, imports
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -173,7 +173,11 @@ def _class_get(t: Tracer, meta: ClassVariable, cls: ClassVariable, name: str) ->
 
 
 def _module_get(t: Tracer, kind: ClassVariable, module: ObjectVariable, name: str) -> Variable | None:
+    if reads.LAZY_IMPORT and module.source is not None and (namespace := reads.instance_dict(t, module)):
+        imports.finish_lazy_import(t, namespace, name)
     found = generic_get(t, kind, module, name)
+    if found is None and reads.LAZY_IMPORT:
+        found = imports.lazy_submodule(t, module, name)
     if found is None and module.dict is not None:
         fallback = dicts.lookup(t, module.dict, "__getattr__")
         if fallback is not None:

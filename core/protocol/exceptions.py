@@ -78,10 +78,9 @@ def from_real(t: Tracer, real: BaseException, bridge: folding.Bridge | None = No
     bridge = bridge or folding.Bridge(t)
     exception = new_exception(type(real), tuple(bridge.back(arg, pin=True) for arg in real.args))
     for field in special_fields(type(real)):
-        if reads.is_filled(field, real) and not (
-            field.__name__ == "obj" and bridge.is_foreign(field.__get__(real))
-        ):
-            write_slot(t, exception, field, bridge.back(field.__get__(real), pin=True))
+        value = field.__get__(real) if reads.is_filled(field, real) else None
+        if value is not None and not (field.__name__ == "obj" and bridge.is_foreign(value)):
+            write_slot(t, exception, field, bridge.back(value, pin=True))
     for name, value in vars(real).items():
         reads.instance_dict(t, exception).entries[name] = bridge.back(value, pin=True)  # type: ignore[union-attr]
     return exception

@@ -23,7 +23,7 @@ from ...variables import (
     TupleVariable,
     Variable,
 )
-from ...variables.values import BY_IDENTITY, BY_VALUE, FALSE, NONE, TRUE
+from ...variables.values import BY_IDENTITY, BY_VALUE, FALSE, NONE, NOT_IMPLEMENTED, TRUE
 from ..errors import DataDependent, TraceError, UnsupportedValue
 from ..heap import arrays, reads
 from ..heap.journal import will_mutate
@@ -36,6 +36,9 @@ _PLAIN = BY_VALUE | BY_IDENTITY
 _FORWARDED = """__index__ __int__ __float__ __complex__ __bool__ __str__ __repr__ __format__ __bytes__
     __len__ __iter__ __next__ __getitem__ __contains__ __call__ __hash__ __eq__ __ne__ __lt__ __le__ __gt__
     __ge__ __round__ __trunc__ __floor__ __ceil__ __fspath__ __length_hint__""".split()
+_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor".split()
+_ARITHMETIC = [f"__{side}{name}__" for name in _BINARY for side in ("", "r")]
+_ARITHMETIC += ["__neg__", "__pos__", "__abs__", "__invert__"]
 # C functions test for these by their real type, which a proxy would not have.
 _UNPROXIED = "numpy", "_io", "decimal", "datetime", "array", "re"
 
@@ -186,7 +189,19 @@ class Bridge:
                 lambda: calls.call_special(t, method, variable, *map(self.back, args))
             )
 
+        def calculate(name: str, *args: Any) -> Variable:
+            if (method := attributes.lookup(t, variable.cls, name)) is None and not args:
+                raise exceptions.error(t, TypeError, f"bad operand type: '{attributes.type_name(variable)}'")
+            if method is None:
+                return NOT_IMPLEMENTED
+            return calls.call_special(t, method, variable, *map(self.back, args))
+
+        def operator(name: str) -> Callable[..., Any]:
+            """It looks only when it is used, since each look is a guard."""
+            return lambda _, *args: self._call_back(lambda: calculate(name, *args))
+
         body: dict[str, Any] = {
+            **{name: operator(name) for name in _ARITHMETIC},
             "__getattr__": lambda _, name: self._call_back(lambda: attributes.get(t, variable, name)),
             "__getattribute__": lambda proxy, name: (
                 type(proxy).__getattr__(proxy, name)

@@ -7,12 +7,13 @@ import contextlib
 import importlib.util
 import sys
 import types
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ...variables import ConstantVariable, ObjectVariable, Variable
+from ...variables import ConstantVariable, ConstDictVariable, ObjectVariable, Variable
 from ...variables.choices import is_undecided
 from ...variables.sources import called, pinned
-from ...variables.values import ABSENT
+from ...variables.values import ABSENT, UNREAD
 from ..errors import TraceError, Unsupported
 from ..heap import reads
 from ..ir.guards import IS
@@ -30,10 +31,15 @@ def can_be_found(name: str) -> bool:
         return False
 
 
-def import_module(t: Tracer, name: str, package: str | None, names: Any, level: int) -> Variable:
+def _unchanged_modules(t: Tracer) -> ConstDictVariable:
     table: Any = reads.read(t, sys.modules, pinned(sys.modules))
     if table.changes:
         raise Unsupported("An import follows a change to `sys.modules`.")
+    return table  # type: ignore[no-any-return]
+
+
+def import_module(t: Tracer, name: str, package: str | None, names: Any, level: int) -> Variable:
+    table = _unchanged_modules(t)
     had_all = not level and name in sys.modules and _holds(sys.modules[name], names or ())
     try:
         settings = contextlib.nullcontext() if name in sys.modules else isolation.with_the_callers_collector()
@@ -55,6 +61,37 @@ def import_module(t: Tracer, name: str, package: str | None, names: Any, level: 
     else:
         _forget_absences(t)
     return dicts.lookup(t, table, key) or reads.read_fixed(t, module)
+
+
+def finish_lazy_import(t: Tracer, namespace: ConstDictVariable, name: str) -> None:
+    """What CPython does when a global, or a module's attribute, is first used."""
+    if namespace.source is None or namespace.entries.get(name, UNREAD) is not UNREAD:
+        return
+    pending: Any = dict.get(namespace.real, name)
+    if type(pending) is reads.LAZY_IMPORT:
+        namespace.real[name] = _import_now(t, name, pending.resolve)
+        _forget_absences(t)
+
+
+def lazy_submodule(t: Tracer, module: ObjectVariable, name: str) -> Variable | None:
+    """After `lazy import a.b`, the package has `b` as soon as it is asked for that."""
+    if module.source is None or "__path__" not in vars(module.real):
+        return None
+    if f"{module.real.__name__}.{name}" not in getattr(sys, "lazy_modules", ()):
+        return None
+    _import_now(t, name, lambda: hasattr(module.real, name))
+    return cached_attribute(t, module, name)
+
+
+def _import_now(t: Tracer, name: str, load: Callable[[], Any]) -> Any:
+    _unchanged_modules(t)
+    try:
+        with t.budget.paused(), signals.holding(False), isolation.with_the_callers_collector():
+            return load()
+    except TraceError:
+        raise
+    except Exception as error:
+        raise Unsupported(f"The lazy import of `{name}` raises {type(error).__name__}: {error}") from None
 
 
 def _holds(module: Any, names: Any) -> bool:

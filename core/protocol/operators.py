@@ -212,7 +212,10 @@ def decide(t: Tracer, value: Variable) -> bool | SymNumberVariable:
     """The truth of `value`, or a bool Variable if only the running graph can tell."""
     kind = type(value)
     if kind is ConstantVariable:
-        return bool(value.value)  # type: ignore[attr-defined]
+        try:
+            return bool(value.value)  # type: ignore[attr-defined]
+        except TypeError as error:  # From 3.14, for NotImplemented.
+            raise exceptions.throw(t, exceptions.from_real(t, error)) from None
     if kind is ConstDictVariable and (value.cls is dict or value.cls is OrderedDict):
         return not dicts.is_empty(t, value)  # type: ignore[arg-type]
     if isinstance(value, SymNumberVariable):

@@ -40,7 +40,13 @@ def _fill_special_fields(
         if field.__get__(real) is not None:
             write_slot(t, exception, field, bridge.back(field.__get__(real)))
         elif issubclass(base, _FORGETFUL):
-            write_slot(t, exception, field, NONE)
+            _forget(t, exception, field)
+
+
+def _forget(t: Tracer, exception: ObjectVariable, field: Any) -> None:
+    """From 3.15, `repr` tells a field that was never set from one that is None."""
+    if exception.source is not None or field in (exception.slots or ()):
+        write_slot(t, exception, field, NONE)
 
 
 def _parses_in_init(t: Tracer, cls: type) -> bool:
@@ -80,7 +86,7 @@ def _add_class(base: Any) -> None:
             _fill_special_fields(t, self, base, args, kwargs)
         elif issubclass(base, _FORGETFUL):
             for field in exceptions.special_fields(base):
-                write_slot(t, self, field, NONE)
+                _forget(t, self, field)
 
     def text(t: Tracer, self: ObjectVariable, /) -> Variable:
         bridge, real = folding.Bridge(t), base.__new__(base)

@@ -79,6 +79,8 @@ def _add_function_field(field: Any, initial: Callable[..., Variable], accepted: 
             kind = "string" if accepted is str else getattr(accepted, "__args__", [accepted])[0].__name__
             raise exceptions.error(t, TypeError, f"{field.__name__} must be set to a {kind} object")
         write_slot(t, function, field, value or NONE)
+        if field.__name__ == "__annotations__" and "__annotate__" in _FUNCTION:
+            write_slot(t, function, _FUNCTION["__annotate__"], NONE)
 
     table.add(field, Field(get, set_))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import sys
 import threading
 import types
 from typing import Any
@@ -268,7 +269,14 @@ def locals_of(t: Tracer, frame: frames.Frame) -> Variable:
         name: reads.read_cell(t, value) if name in cells and isinstance(value, CellVariable) else value
         for name, value in zip(frame.code.names, frame.locals)
     }
-    return ConstDictVariable(dict, {name: value for name, value in values.items() if value is not None})
+    if frame.snapshot is None or sys.version_info >= (3, 13):
+        frame.snapshot = ConstDictVariable(dict, {})
+    for name, value in values.items():
+        if value is None:
+            dicts.delete(t, frame.snapshot, name)
+        else:
+            dicts.store(t, frame.snapshot, name, value)
+    return frame.snapshot
 
 
 @table.model(vars)

@@ -1,0 +1,78 @@
+"""Type parameters, as in `def first[T](items: list[T])`."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import typing
+from typing import TYPE_CHECKING, Any
+
+from ...variables import UserFunctionVariable
+from ...variables.choices import is_undecided
+from ..errors import Unsupported
+from ..heap import reads
+from ..heap.journal import no_side_effects
+from ..protocol import calls, exceptions, folding
+from .decoder import handles
+from .frames import Frame
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+_STARS = {"TypeVarTuple": "*", "ParamSpec": "**"}
+_CLAUSES = {"bound": ": {}", "constraints": ": (*{},)", "default": " = {}"}
+
+
+def _declared(kind: str, name: str, parts: dict[str, Any]) -> Any:
+    """Only the syntax makes one exactly: the classes' constructors check and convert what they are given."""
+    clauses = "".join(_CLAUSES[part].format(f"{name}_{part}") for part in parts)
+    names = {f"{name}_{part}": value for part, value in parts.items()}
+    exec(f"def generic[{_STARS.get(kind, '')}{name}{clauses}](): pass", names)
+    return names["generic"].__type_params__[0]
+
+
+def _evaluated(t: Tracer, evaluate: UserFunctionVariable, what: str) -> Any:
+    """CPython waits until it is read, so it may not fail, have an effect, or read a name that changes."""
+    subject, hint = f"The {what} of a type parameter", "Define it outside the traced function."
+    try:
+        with no_side_effects(t, subject):
+            value = folding.Bridge(t, proxies=False).over(calls.call(t, evaluate, []))
+    except exceptions.Raised:
+        raise Unsupported(f"{subject} cannot be evaluated yet.", hint) from None
+
+    def require_same_names(before: list[Any]) -> None:
+        if any(map(operator.is_not, before, _named_by(evaluate))):
+            raise Unsupported(f"{subject} reads a name that is assigned later.", hint)
+
+    t.heap.final_checks.append(functools.partial(require_same_names, _named_by(evaluate)))
+    return value
+
+
+def _named_by(function: Any) -> list[Any]:
+    """What the names that it reads hold now."""
+    cells = [cell if is_undecided(cell) else cell.content for cell in function.closure]
+    if is_undecided(function.globals):
+        return [*cells, object()]
+    return [*cells, *map(function.globals.entries.get, function.code.real.co_names)]
+
+
+@handles("TYPE_PARAMETER")
+def type_parameter(t: Tracer, f: Frame, stack: list[Any], what: str) -> None:
+    parts = {what: _evaluated(t, stack.pop(), what)} if what in _CLAUSES else {}
+    kind, name = what, folding.to_python(t, stack.pop())
+    if what == "default":
+        plain, kind, name = name, type(name).__name__, name.__name__
+        limits = ("bound", "constraints") if kind == "TypeVar" else ()
+        given = {part: getattr(plain, f"__{part}__") for part in limits}
+        parts = {part: value for part, value in given.items() if value is not None and value != ()} | parts
+    stack.append(reads.read_fixed(t, _declared(kind, name, parts)))
+
+
+@handles("SUBSCRIPT_GENERIC")
+def subscript_generic(t: Tracer, f: Frame, stack: list[Any], _: None) -> None:
+    forms: Any = typing
+    parameters = [
+        forms.Unpack[each] if type(each) is typing.TypeVarTuple else each
+        for each in folding.to_python(t, stack[-1])
+    ]
+    stack[-1] = reads.read_fixed(t, forms.Generic[tuple(parameters)])
