@@ -1,6 +1,9 @@
 """Backward passes and transforms inside a trace, against plain Python."""
 
 import functools
+import subprocess
+import sys
+from pathlib import Path
 
 import oracle
 import pytest
@@ -281,23 +284,26 @@ def test_a_hook_on_a_tensor_runs_in_the_backward():
         torch.testing.assert_close(*[torch.autograd.grad(f(x).sum(), x) for f in (fn, wrapped)])
 
 
+def earlier_history(wrap):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def update(hidden):
+        slope = torch.autograd.grad(hidden.sum(), model[0].bias, retain_graph=True)
+        model[2](hidden).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return slope
+
+    wrapped = wrap(update)
+    return [wrapped(model[:2](torch.randn(5, 4))) for _ in range(4)], model
+
+
 @pytest.mark.slow
 def test_a_pass_goes_on_into_an_earlier_history():
-    def scenario(wrap):
-        model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3))
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-
-        def update(hidden):
-            slope = torch.autograd.grad(hidden.sum(), model[0].bias, retain_graph=True)
-            model[2](hidden).sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            return slope
-
-        wrapped = wrap(update)
-        return [wrapped(model[:2](torch.randn(5, 4))) for _ in range(4)], model
-
-    oracle.check(scenario)
+    """In a process of its own, since any hook that another test has left alive makes it a refusal."""
+    script = "import oracle, test_autograd; oracle.check(test_autograd.earlier_history)"
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True)
 
 
 def test_a_quiet_hook_from_before_the_call_is_captured():
