@@ -23,10 +23,12 @@ def check_model(
 
     It compares the result or the type of the exception, what becomes of the arguments, and their gradients.
     Each call gets copies of the arguments. All examples go through one traced function twice, so that a
-    missing guard shows. A refusal is raised as it is. For keyword arguments, wrap `target` in a lambda.
+    missing guard shows. It also fails if the call uses none of `plugins`. A refusal is raised as it is.
+    For keyword arguments, wrap `target` in a lambda.
     """
     if not examples or not all(isinstance(example, tuple | list) for example in examples):
         raise TypeError("check_model needs one or more examples, each a tuple of arguments.")
+    plugins = list(plugins)
     traced = trace(
         lambda *args: target(*args), backend=backend, plugins=plugins, max_captures=2 * len(examples)
     )
@@ -40,6 +42,9 @@ def check_model(
                 raise AssertionError(
                     f"Traced, `{name}` differs in {what} on example {number}. {difference}"
                 ) from None
+    asked = cast(Any, traced)._treetrace.settings.plugins()
+    if plugins and not asked.answering.intersection(asked.outside):
+        raise AssertionError("No plugin had an answer for anything in the call, so no model was checked.")
 
 
 def _observe(fn: Callable[..., Any], example: Sequence[Any]) -> dict[str, Any]:

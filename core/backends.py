@@ -101,12 +101,20 @@ def _minding_unused_results(compiled: Callable[..., Any], graph: Graph) -> Calla
     return WithUnusedResults(compiled, histories, has_halves)
 
 
-def _giving_all(compiled: Callable[..., Any], count: int, backend: object, /, *inputs: Any) -> Any:
+def _giving_all(
+    compiled: Callable[..., Any], are_tensors: list[bool], backend: object, /, *inputs: Any
+) -> Any:
     """A bare tensor would be taken for a sequence of its rows."""
-    outputs = compiled(*inputs)
+    outputs, count = compiled(*inputs), len(are_tensors)
     if count and not (isinstance(outputs, tuple | list) and len(outputs) >= count):
         reason = f"The code from the backend {backend!r} gives a {type(outputs).__name__}"
         raise PluginError(f"{reason}, not a tuple of {count}.", "Give what the graph module gives.")
+    for place, is_tensor in enumerate(are_tensors):
+        if is_tensor and isinstance(outputs[place], tuple | list | None):
+            reason = f"The code from the backend {backend!r} gives a {type(outputs[place]).__name__}"
+            raise PluginError(
+                f"{reason} as result {place}, not a tensor.", "Give what the graph module gives."
+            )
     return outputs
 
 
@@ -256,11 +264,12 @@ class _Compiler:
                 # The backward may add guards too, and they must be known before the next call.
                 stack.enter_context(_torch.functorch_config.patch(force_non_lazy_backward_lowering=True))
             compiled = self.backend(module, given)
+        name = getattr(self.backend, "name", None) or getattr(self.backend, "__name__", self.backend)
         if not callable(compiled):
-            raise TypeError(f"The backend returned {compiled!r}, which is not callable.")
+            raise TypeError(f"The backend {name!r} returned {compiled!r}, which is not callable.")
         if self.is_inductor or self.compile is _torch.backend_registry.lookup_backend("aot_eager"):
             compiled = _torch.Lean(compiled) if _learning(graph) else compiled
         elif str(getattr(self.compile, "__module__", "")).partition(".")[0] != "torch":
-            name = getattr(self.backend, "name", None) or getattr(self.backend, "__name__", self.backend)
-            compiled = functools.partial(_giving_all, compiled, len(graph.outputs), name)
+            are_tensors = [type(getattr(output, "value", None)) is TensorMeta for output in graph.outputs]
+            compiled = functools.partial(_giving_all, compiled, are_tensors, name)
         return _minding_unused_results(WithSavedResults(compiled) if _learning(graph) else compiled, graph)

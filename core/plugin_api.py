@@ -29,6 +29,7 @@ from ..variables import (
     Variable,
 )
 from ..variables.values import TRUE
+from . import blame
 from .control.descriptions import hold_to_description
 from .control.matching import require_joinable, same_value
 from .control.sides import ControlFlow
@@ -242,7 +243,7 @@ def written_in_place(t: Tracer, tensor: Variable, result: Variable) -> Variable:
 
 def as_callable(t: Tracer, model: Callable[..., Variable]) -> Variable:
     """A Variable that runs `model` when the program, or `speculate_subgraph`, calls it."""
-    function = UserFunctionVariable(types.FunctionType, model=model)
+    function = UserFunctionVariable(types.FunctionType, model=blame.checked_callback(model))
     function.real = model
     return function
 
@@ -496,17 +497,19 @@ def call_opaque(
     number, or a tuple or list of those. `writes` are the tensors whose data it may change. The node keeps its
     place even if its result is unused. One that is `random` is never run twice for one call.
     If `run` is given, the eager backend calls it in place of `op`.
-    `for_compiler` is as for `call_higher_order`.
+    `for_compiler` is as for `call_higher_order`, and gives a list even for one result.
     """
     if t.recording.function_modes:
         raise Unsupported(f"`{calls.name_of(op)}` is called under a TorchFunctionMode.")
     node = call_node(t, op, *args, kwargs=kwargs)
-    node.run, node.elsewhere, node.random = run, for_compiler, random
+    node.run, node.elsewhere, node.random = run, blame.checked_replacement(for_compiler), random
     written = [tensor for tensor in writes if isinstance(tensor, TensorVariable)]
     node.writes = tuple(lowered(t, tensor) for tensor in written)
     for tensor in written:
         operations.note_write(t, tensor)
-    result = _result(t, node, returns or from_python(t, None))
+    result = _result(
+        t, node, from_python(t, None) if returns is None else _variables("`returns`", [returns])[0]
+    )
     hold_to_description(node, sys._getframe(1))
     return result
 

@@ -42,6 +42,7 @@ class PluginSet:
         self.nodes: dict[int, Answer] = {}
         self.tensor_kinds: dict[int, Answer] = {}
         self.outside: list[str] = []
+        self.answering: set[str] = set()  # The plugins that have answered anything.
         self.is_outdated = False  # A table has changed one of the remembered answers.
         self.built_in, self.outside_plugins = list(built_in), list(outside)
         self._answered_by: str | None = None
@@ -93,6 +94,7 @@ class PluginSet:
             answer = hook(*args)
             if answer is not None:
                 self._answered_by = name
+                self.answering.add(name)
             return answer
 
         return ask

@@ -187,3 +187,101 @@ def test_every_public_name_has_a_docstring(module):
     ours = {name: it for name, it in found.items() if inspect.isclass(it) or inspect.isfunction(it)}
     ours = {name: it for name, it in ours.items() if it.__module__.startswith("treetrace")}
     assert [name for name, it in ours.items() if not it.__doc__] == []
+
+
+def failing(*args):
+    raise KeyError("oops")
+
+
+def replaced_by(for_compiler):
+    return lambda t, x: api.call_opaque(
+        t, torch.neg, [x], returns=api.tensor_like(t, x), for_compiler=for_compiler
+    )
+
+
+@pytest.mark.parametrize(
+    "model, words",
+    [
+        (api.Polyfill(3), "not callable"),
+        (lambda t, x: api.tensor_like(t, x), "not part of this trace"),
+        (lambda t, x: api.call(t, api.as_callable(t, lambda t: 3)), "returned 3"),
+        (lambda t, x: api.call_opaque(t, len, [x], returns=0), "takes Variables"),
+        (replaced_by(failing), "KeyError"),
+        (replaced_by(lambda t, x: x), "list of Variables"),
+    ],
+)
+def test_more_mistakes_name_the_plugin(model, words):
+    with pytest.raises(treetrace.PluginError, match=f"'mine'.*{words}"):
+        traced_with(model, backend="aot_eager")(X)
+
+
+def test_one_result_is_replaced_for_a_compiler():
+    model = replaced_by(lambda t, x: [api.call(t, torch.mul, x, -1)])
+    torch.testing.assert_close(traced_with(model, lambda x: native(x) + 1, backend="aot_eager")(X), 1 - X)
+
+
+@pytest.mark.parametrize("fn", [lambda x: native(x), lambda x: native(x + 1)])
+def test_a_tensor_of_an_earlier_trace(fn):
+    seen = []
+    traced = traced_with(lambda t, x: seen.append(x) or seen[0], fn)
+    traced(X), traced.reset()
+    with pytest.raises(treetrace.PluginError, match="not part of this trace"):
+        traced(X)
+
+
+class Plain:
+    pass
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        api.VariableKind(read=failing),
+        api.VariableKind(read=lambda t, value, source: value),
+        api.VariableKind(rebuild=failing),
+        api.VariableKind(rebuild=lambda t, variable: (Plain, [1])),
+    ],
+)
+def test_a_faulty_kind_names_the_plugin(kind):
+    table = api.ModelTable("mine")
+    table.represent(kind, Plain)
+    with pytest.raises(treetrace.PluginError, match="'mine'"):
+        treetrace.trace(lambda given: Plain(), plugins=[table])(Plain())
+
+
+@pytest.mark.parametrize("get", [failing, lambda t, number: 3])
+def test_a_faulty_field_names_the_plugin(get):
+    table = api.ModelTable("mine")
+    table.add(decimal.Decimal.real, api.Field(get))
+    with pytest.raises(treetrace.PluginError, match="'mine'"):
+        treetrace.trace(lambda number: number.real, plugins=[table])(decimal.Decimal(1))
+
+
+def test_a_symbolic_size_that_is_not_as_described():
+    def model(t, x):
+        return api.call_opaque(t, lambda x: x[:3], [x], returns=api.tensor_like(t, x))
+
+    traced = traced_with(model, dynamic=True)
+    assert len(traced(torch.ones(3))) == 3
+    with pytest.raises(treetrace.PluginError, match=r"it is float32\[3\] on cpu, not float32\[5\]"):
+        traced(torch.ones(5))
+
+
+def test_a_backend_that_wraps_its_results_twice():
+    def nested(module, inputs):
+        return lambda *args: (module(*args),)
+
+    with pytest.raises(treetrace.PluginError, match="'nested' gives a tuple as result 0"):
+        treetrace.trace(lambda x: x + 1, backend=nested)(X)
+
+
+def test_a_check_that_never_meets_the_model_fails():
+    table = api.ModelTable()
+    table.add(native, failing)
+    with pytest.raises(AssertionError, match="no model was checked"):
+        api.check_model(torch.sin, (X,), plugins=[table])
+
+
+def test_a_pure_function_computes_with_objects():
+    traced = traced_with(api.pure(lambda x: -(2 * x + 1)))
+    torch.testing.assert_close(traced(X), -(2 * X + 1))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -26,37 +26,54 @@ def hold_to_description(node: Node, caller: FrameType) -> None:
     name = getattr(node.target, "__name__", node.target)
     place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
     lead = f"The plugin {blame.running.get()} describes the result of `{name}` wrongly, at {place}:"
-    node.run = functools.partial(_checked, node.run or node.function, _expectation(node.value), lead)
+    node.run = functools.partial(
+        _checked, node.run or node.function, _expectation(node.value, _operand_sizes(node)), lead
+    )
 
 
-def _expectation(value: Any) -> Any:
+def _operand_sizes(node: Node) -> dict[str, tuple[int, int]]:
+    """For each symbolic size that an argument has, the place of that argument and the axis."""
+    return {
+        str(size): (place, axis)
+        for place, arg in enumerate(node.args)
+        if type(arg) is Node and type(arg.value) is TensorMeta
+        for axis, size in enumerate(arg.value.shape)
+    }
+
+
+def _expectation(value: Any, sizes: dict[str, tuple[int, int]]) -> Any:
     """A list for several results, a tuple for a tensor, a class for a number, and None for anything."""
     if type(value) in (tuple, list):
-        return [_expectation(part) for part in value]
+        return [_expectation(part, sizes) for part in value]
     if type(value) is TensorMeta:
-        return value.dtype, value.device, tuple(size if type(size) is int else None for size in value.shape)
+        return (
+            value.dtype,
+            value.device,
+            tuple(size if type(size) is int else sizes.get(str(size)) for size in value.shape),
+        )
     kinds: dict[Any, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
     return value if value in (int, float, bool) else kinds.get(type(value))
 
 
 def _checked(run: Callable[..., Any], expected: Any, lead: str, /, *args: Any, **kwargs: Any) -> Any:
     result = run(*args, **kwargs)
-    if (difference := _difference(expected, result)) is not None:
+    if (difference := _difference(args, expected, result)) is not None:
         raise PluginError(f"{lead} {difference}.")
     return result
 
 
-def _difference(expected: Any, real: Any) -> str | None:
+def _difference(args: Sequence[Any], expected: Any, real: Any) -> str | None:
     if expected is None:
         return None
     if type(expected) is list:
         if not isinstance(real, tuple | list) or len(real) < len(expected):
             return f"it is {_shown(real)}, not {len(expected)} results"
-        return next(filter(None, map(_difference, expected, real)), None)
+        return next(filter(None, map(functools.partial(_difference, args), expected, real)), None)
     if type(expected) is not tuple:
         fits = isinstance(real, _NUMBERS[expected]) or (expected is bool and type(real).__name__ == "bool")
         return None if fits else f"it is {_shown(real)}, not of type {expected.__name__}"
-    dtype, device, shape = expected
+    dtype, device, sizes = expected
+    shape = [args[size[0]].shape[size[1]] if type(size) is tuple else size for size in sizes]
     if (
         isinstance(real, torch.Tensor)
         and (real.dtype, real.device, real.dim()) == (dtype, device, len(shape))

@@ -24,7 +24,7 @@ from ...variables import (
 )
 from ...variables.choices import is_undecided
 from ...variables.values import tick
-from .. import _torch
+from .. import _torch, blame
 from ..errors import BranchMismatch, GraphFailed, SideEffect, Unsupported
 from ..heap.identity import storage_of
 from ..heap.journal import no_side_effects
@@ -377,7 +377,8 @@ def call_higher_order(
     """
     bodies = [arg for arg in args if isinstance(arg, Subgraph)]
     node = call_node(t, op, *args)
-    node.run, node.random, node.elsewhere = run, any(body.is_random for body in bodies), for_compiler
+    node.run, node.random = run, any(body.is_random for body in bodies)
+    node.elsewhere = blame.checked_replacement(for_compiler)
     node.writes = tuple(node.inputs) if any(body.mutates for body in bodies) else ()
     results: list[Variable] = []
     values = []

@@ -104,6 +104,9 @@ def _legalise_from(t: Tracer, graph: Graph, start: int, outputs: list[Any]) -> l
             raise
         if made is None:
             graph.nodes.append(node)
+        elif len(made) == 1 and type(node.value) not in (tuple, list):
+            with adding_to(t, graph):
+                replaced[node] = lowered(t, made[0])
         else:
             results[node] = made
     return [replaced.get(output, output) if type(output) is Node else output for output in outputs]
