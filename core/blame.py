@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -56,7 +56,7 @@ def checked_hook(title: str, hook: str, function: Callable[..., Any]) -> Callabl
 
 def checked_callback(model: Callable[..., Any]) -> Callable[..., Any]:
     """A model that a plugin hands over as it runs, and that may be called after it has returned."""
-    return _checked_model(running.get(), model) if _is_outside(model) else model
+    return _checked_model(running.get(), model, may_describe=True) if _is_outside(model) else model
 
 
 def checked_replacement(replace: Callable[..., Any] | None) -> Callable[..., Any] | None:
@@ -94,7 +94,9 @@ def _giving(
 
 def _checked_kind(title: str, kind: VariableKind) -> VariableKind:
     def is_recipe(made: Any) -> bool:
-        return isinstance(made, Sequence) and len(made) == 2 and callable(made[0]) and _all_variables(made[1])
+        if not (isinstance(made, Sequence) and len(made) == 2 and callable(made[0])):
+            return False
+        return isinstance(made[1], Iterator) or (isinstance(made[1], Iterable) and _all_variables([*made[1]]))
 
     read, rebuild = kind.read, kind.rebuild
     return attrs.evolve(
@@ -136,7 +138,7 @@ def _where_defined(function: object) -> str:
     return f"at {code.co_filename}:{code.co_firstlineno}, in {code.co_name}" if code else ""
 
 
-def _checked_model(title: str, model: Callable[..., Any]) -> Callable[..., Any]:
+def _checked_model(title: str, model: Callable[..., Any], may_describe: bool = False) -> Callable[..., Any]:
     blamed = _blaming(title, model)
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -145,7 +147,7 @@ def _checked_model(title: str, model: Callable[..., Any]) -> Callable[..., Any]:
             reason = f"A model of the plugin {title} returned {result!r}, not a Variable."
             hint = "Wrap a plain value with plugin_api.from_python."
             raise PluginError(f"{reason}\n  {_where_defined(model)}", hint)
-        if type(result) is TensorVariable and not _is_in_trace(args[0], result):
+        if type(result) is TensorVariable and not (may_describe or _is_in_trace(args[0], result)):
             reason = f"A model of the plugin {title} returned a tensor that is not part of this trace."
             hint = "`tensor_like` only describes a result, and a Variable lasts for one trace."
             raise PluginError(f"{reason}\n  {_where_defined(model)}", hint)

@@ -510,7 +510,7 @@ def call_opaque(
     result = _result(
         t, node, from_python(t, None) if returns is None else _variables("`returns`", [returns])[0]
     )
-    hold_to_description(node, sys._getframe(1))
+    hold_to_description(node, args, sys._getframe(1))
     return result
 
 

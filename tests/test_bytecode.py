@@ -4,6 +4,7 @@ import dis
 import opcode
 import subprocess
 import sys
+import typing
 
 import pytest
 import torch
@@ -84,6 +85,11 @@ PROGRAMS = {
         "def fn(x):\n    def g[T: int = bool, U: (int, str) = int](): ...\n"
         "    return [(p.__bound__, p.__constraints__, p.__default__) for p in g.__type_params__]",
     ),
+    "bound_in_a_class": (
+        (3, 12),
+        "import torch\nfrom torch import nn\ndef fn(x):\n    class A:\n"
+        "        def same[T: torch.nn.Module](self, a): return a\n    return nn.functional.relu(A().same(x))",
+    ),
     "sum_of_products": ((3, 12), "import math\ndef fn(x):\n    return math.sumprod([x, 2], [3, x])"),
     "locals_twice": (
         (3, 11),
@@ -125,6 +131,7 @@ def test_syntax(name):
         "def G[T: Missing](): ...",
         "def G[T: log.append(1)](): ...",
         "B = int\n    def G[T: B](): ...\n    B = str",
+        "global B\n    B = int\n    def G[T: B](): ...\n    B = str",
     ],
 )
 def test_a_bound_that_must_wait_is_refused(body):
@@ -133,6 +140,18 @@ def test_a_bound_that_must_wait_is_refused(body):
     with pytest.raises(treetrace.Unsupported, match="bound of a type parameter"):
         treetrace.trace(names["fn"])(torch.ones(()))
     assert treetrace.compile(names["fn"], backend="eager")(torch.ones(())) == 2 and not names["log"]
+
+
+def test_a_generic_class_of_the_call_is_subscripted():
+    parameter = typing.TypeVar("parameter")
+
+    def fn(x):
+        class Box(typing.Generic[parameter]):
+            size = 2
+
+        return x * Box[int]().size
+
+    assert treetrace.compile(fn, backend="eager")(torch.ones(())) == 2
 
 
 LAZY_PROGRAMS = {

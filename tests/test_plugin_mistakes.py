@@ -285,3 +285,23 @@ def test_a_check_that_never_meets_the_model_fails():
 def test_a_pure_function_computes_with_objects():
     traced = traced_with(api.pure(lambda x: -(2 * x + 1)))
     torch.testing.assert_close(traced(X), -(2 * X + 1))
+
+
+def test_a_right_plugin_is_not_blamed():
+    def consuming(x):
+        return x * 2, x.resize_(0)
+
+    def model(t, x):
+        like = api.call(t, api.as_callable(t, lambda t: api.tensor_like(t, x)))
+        return api.call_opaque(t, lambda x: consuming(x)[0], [x], returns=like)
+
+    def fn(x):
+        y = x + 1
+        y.data = y.t().clone()
+        return native(y)
+
+    x = torch.rand(3, 5)
+    torch.testing.assert_close(traced_with(model, fn, dynamic=True)(x), (x.t() + 1) * 2)
+    table = api.ModelTable()
+    table.represent(api.VariableKind(rebuild=lambda t, variable: (Plain, iter(()))), Plain)
+    assert type(treetrace.trace(lambda: Plain(), plugins=[table])()) is Plain

@@ -49,11 +49,13 @@ def _evaluated(t: Tracer, evaluate: UserFunctionVariable, what: str) -> Any:
 
 
 def _named_by(function: Any) -> list[Any]:
-    """What the names that it reads hold now."""
-    cells = [cell if is_undecided(cell) else cell.content for cell in function.closure]
-    if is_undecided(function.globals):
-        return [*cells, object()]
-    return [*cells, *map(function.globals.entries.get, function.code.real.co_names)]
+    """What its free variables hold now, and those of its globals that the call has assigned."""
+    code, names = function.code.real, function.globals
+    cells = [cell for name, cell in zip(code.co_freevars, function.closure) if name != "__classdict__"]
+    if any(map(is_undecided, [names, *cells])):
+        return [object()]
+    assigned = [names.entries.get(name) if name in (names.changes or ()) else None for name in code.co_names]
+    return [cell.content for cell in cells] + assigned
 
 
 @handles("TYPE_PARAMETER")
@@ -75,4 +77,4 @@ def subscript_generic(t: Tracer, f: Frame, stack: list[Any], _: None) -> None:
         forms.Unpack[each] if type(each) is typing.TypeVarTuple else each
         for each in folding.to_python(t, stack[-1])
     ]
-    stack[-1] = reads.read_fixed(t, forms.Generic[tuple(parameters)])
+    stack[-1] = reads.read_fixed(t, folding.Bridge(t).run(operator.getitem, forms.Generic, tuple(parameters)))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...variables import TensorVariable
 from .. import blame
 from ..errors import PluginError
 from ..ir.graph import Node
@@ -19,25 +20,24 @@ from ..locations import is_ours
 _NUMBERS: dict[type, Any] = {int: numbers.Integral, float: numbers.Real, bool: numbers.Integral}
 
 
-def hold_to_description(node: Node, caller: FrameType) -> None:
+def hold_to_description(node: Node, args: Sequence[Any], caller: FrameType) -> None:
     """The rest of the trace trusts `node.value`. The eager backend compares each real result with it."""
     if is_ours(caller.f_code.co_filename) or node.value is None:
         return
     name = getattr(node.target, "__name__", node.target)
     place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
     lead = f"The plugin {blame.running.get()} describes the result of `{name}` wrongly, at {place}:"
-    node.run = functools.partial(
-        _checked, node.run or node.function, _expectation(node.value, _operand_sizes(node)), lead
-    )
+    expected = _expectation(node.value, _operand_sizes(args))
+    node.run = functools.partial(_checked, node.run or node.function, expected, lead)
 
 
-def _operand_sizes(node: Node) -> dict[str, tuple[int, int]]:
+def _operand_sizes(args: Sequence[Any]) -> dict[str, tuple[int, int]]:
     """For each symbolic size that an argument has, the place of that argument and the axis."""
     return {
         str(size): (place, axis)
-        for place, arg in enumerate(node.args)
-        if type(arg) is Node and type(arg.value) is TensorMeta
-        for axis, size in enumerate(arg.value.shape)
+        for place, arg in enumerate(args)
+        if type(arg) is TensorVariable and arg.meta is not None
+        for axis, size in enumerate(arg.meta.shape)
     }
 
 
@@ -56,24 +56,25 @@ def _expectation(value: Any, sizes: dict[str, tuple[int, int]]) -> Any:
 
 
 def _checked(run: Callable[..., Any], expected: Any, lead: str, /, *args: Any, **kwargs: Any) -> Any:
+    shapes = [arg.shape if isinstance(arg, torch.Tensor) else None for arg in args]  # The op may resize one.
     result = run(*args, **kwargs)
-    if (difference := _difference(args, expected, result)) is not None:
+    if (difference := _difference(shapes, expected, result)) is not None:
         raise PluginError(f"{lead} {difference}.")
     return result
 
 
-def _difference(args: Sequence[Any], expected: Any, real: Any) -> str | None:
+def _difference(shapes: Sequence[Any], expected: Any, real: Any) -> str | None:
     if expected is None:
         return None
     if type(expected) is list:
         if not isinstance(real, tuple | list) or len(real) < len(expected):
             return f"it is {_shown(real)}, not {len(expected)} results"
-        return next(filter(None, map(functools.partial(_difference, args), expected, real)), None)
+        return next(filter(None, map(functools.partial(_difference, shapes), expected, real)), None)
     if type(expected) is not tuple:
         fits = isinstance(real, _NUMBERS[expected]) or (expected is bool and type(real).__name__ == "bool")
         return None if fits else f"it is {_shown(real)}, not of type {expected.__name__}"
     dtype, device, sizes = expected
-    shape = [args[size[0]].shape[size[1]] if type(size) is tuple else size for size in sizes]
+    shape = [shapes[size[0]][size[1]] if type(size) is tuple else size for size in sizes]
     if (
         isinstance(real, torch.Tensor)
         and (real.dtype, real.device, real.dim()) == (dtype, device, len(shape))

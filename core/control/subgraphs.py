@@ -393,7 +393,7 @@ def call_higher_order(
         values.append(part.value)
     node.value = tuple(values)
     if not isinstance(op, _torch.HigherOrderOperator):
-        hold_to_description(node, sys._getframe(1))
+        hold_to_description(node, args, sys._getframe(1))
     return results
 
 

@@ -235,7 +235,10 @@ def instance_dict(t: Tracer, obj: ObjectVariable) -> ConstDictVariable | None:
         else:
             plain = type(cls.__getattribute__) is types.WrapperDescriptorType
             source = Source(sources.INSTANCE_DICT if plain else sources.RAW_INSTANCE_DICT, obj.source)
-            namespace = obj.real.__dict__ if plain else object.__getattribute__(obj.real, "__dict__")
+            try:
+                namespace = obj.real.__dict__ if plain else object.__getattribute__(obj.real, "__dict__")
+            except AttributeError:
+                raise Unsupported(f"A {cls.__name__} keeps its attributes where only C sees them.") from None
             if type(namespace) is dict and id(namespace) not in t.heap.outside:
                 obj.dict = adopt(t, ConstDictVariable(dict, {}, False), namespace, source)
             else:

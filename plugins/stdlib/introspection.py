@@ -147,6 +147,8 @@ def _add_type_expression(function: Any) -> None:
 
     @table.model(function)
     def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+        if type(function) is types.ClassMethodDescriptorType and args:
+            folding.to_python(t, args[0])  # It refuses a class of the trace's, whose stand-in is not generic.
         bridge = folding.Bridge(t, proxies=False)
         return bridge.back(
             bridge.run(
