@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 
 class ChildFailed(Exception):
     """The job raised, its process died, or its time ran out."""
@@ -21,6 +23,9 @@ def forked(job: Callable[[], Any], *, seconds: float = 600, quiet: bool = False)
     pid = os.fork()
     if pid == 0:
         try:
+            # torch rebuilds its thread pool after a fork, without a lock. Left to the autograd threads of a CUDA
+            # build, which start together, that can abort the process.
+            torch.set_num_threads(torch.get_num_threads())
             if quiet:
                 for stream in (1, 2):
                     os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
