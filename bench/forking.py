@@ -23,8 +23,8 @@ def forked(job: Callable[[], Any], *, seconds: float = 600, quiet: bool = False)
     pid = os.fork()
     if pid == 0:
         try:
-            # torch rebuilds its thread pool after a fork, without a lock. Left to the autograd threads of a CUDA
-            # build, which start together, that can abort the process.
+            # torch rebuilds its thread pool after a fork, without a lock. Left to the autograd threads
+            # of a CUDA build, which start together, that can abort the process.
             torch.set_num_threads(torch.get_num_threads())
             if quiet:
                 for stream in (1, 2):
