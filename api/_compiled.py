@@ -21,6 +21,7 @@ from .core.cache import NamedBackend
 from .core.capture import Capture
 from .core.errors import TraceError, presented
 from .core.inductor import Inductor
+from .core.tracebacks import hide_our_frames
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,6 +44,9 @@ def _call(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return entry.forced.get(stance.backend, entry).call(args, kwargs)
     except TraceError as error:
         presented(error)
+        raise
+    except BaseException as error:
+        hide_our_frames(error)
         raise
 
 

@@ -190,5 +190,5 @@ def debugging() -> bool:
 
 
 def presented(error: E) -> E:
-    """Drop our frames from a traceback, unless TREETRACE_DEBUG is on: the message says where it happened."""
+    """Drop the traceback of a refusal, unless TREETRACE_DEBUG is on: the message says where it happened."""
     return error if debugging() else error.with_traceback(None)

@@ -8,6 +8,7 @@ from collections.abc import Generator
 from typing import Any
 
 from ..control.stretches import RAISED, RETURNED
+from ..tracebacks import hide_our_frames
 from .frames import Caller, LiveFrame, reraise, while_handling
 from .plans import ENDS_A_RUN, PLAINLY, Plan
 from .steps import STEPS
@@ -58,6 +59,7 @@ def _resume(frame: LiveFrame, thrown: list[BaseException] | None = None) -> bool
         try:
             ending = _run(frame)
         except BaseException as error:
+            hide_our_frames(error)
             thrown.append(error)
         else:
             if ending is not RAISED:
@@ -65,6 +67,7 @@ def _resume(frame: LiveFrame, thrown: list[BaseException] | None = None) -> bool
             thrown.append(frame.stack.pop())
             break
     frame.stack.clear()
+    frame.handled = None
     reraise(thrown.pop())
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import ast
+import functools
 import inspect
+import threading
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import attrs
 
+from .. import tracebacks
 from ..bytecode.decoder import Instruction
 from ..control.stretches import EMPTY
 from ..locations import Location
@@ -17,6 +19,18 @@ from ..sizes.policy import Declared
 
 if TYPE_CHECKING:
     from .plans import Plan
+
+_MOST_STAND_INS = 6
+
+
+class _NativeCalls(threading.local):
+    def __init__(self) -> None:
+        self.pending: list[Callable[[], Any]] = []
+
+
+_native = _NativeCalls()
+# It has `_native` as a constant, since its globals and locals are the program's.
+_CALL_NEXT = tracebacks.without_columns("(...).pending.pop()()").replace(co_consts=(_native,))
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
@@ -34,11 +48,35 @@ class LiveFrame:
         return Location(self.plan.code.real, self.inst.offset, self.caller.location)
 
     def as_caller(self) -> Caller:
-        return Caller(self.location(), self.caller.depth + 1, self.caller.declared)
+        return Caller(self.location(), self.caller.depth + 1, self.caller.declared, self)
 
     def do(self) -> Callable[..., Any]:
         """`operator.call`, in a Python frame with the name, line and globals of this one."""
         return self.plan.stubs.get(self.inst) or self.plan.new_stub(self.inst)
+
+    def call_natively(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call it from stand-ins for this frame and its callers, with their locals and nothing between.
+
+        Loggers, warnings and `DataFrame.query` look up the stack for those.
+        """
+        calls, pending = [functools.partial(function, *args, **kwargs)], _native.pending
+        frame: LiveFrame | None = self
+        while frame is not None and len(calls) <= _MOST_STAND_INS:
+            code = frame.plan.stand_ins.get(frame.inst) or frame.plan.new_stand_in(frame.inst, _CALL_NEXT)
+            calls.append(functools.partial(eval, code, frame.function.__globals__, frame.named_locals()))
+            frame = frame.caller.frame
+        depth, callers = len(pending), len(calls) - 2
+        pending += calls
+        del calls, args, kwargs
+        try:
+            return pending.pop()()
+        except BaseException as error:
+            # Each caller adds its own entry when the error comes to it.
+            for _ in range(callers + 1):
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+        finally:
+            del pending[depth:]
 
     def named_locals(self) -> dict[str, Any]:
         code, found = self.plan.code, {}
@@ -66,6 +104,7 @@ class Caller:
     location: Location | None
     depth: int
     declared: Declared
+    frame: LiveFrame | None = None
 
 
 def contents_of(cell: types.CellType) -> Any:
@@ -73,24 +112,6 @@ def contents_of(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:
         return EMPTY
-
-
-def _without_columns(source: str) -> types.CodeType:
-    """A traceback would underline them in the user's line."""
-    tree: Any = ast.parse(source, mode="eval")
-    for node in ast.walk(tree):
-        if hasattr(node, "col_offset"):
-            node.col_offset = node.end_col_offset = -1  # type: ignore[attr-defined]
-    return eval(compile(tree, "", "eval")).__code__  # type: ignore[no-any-return]
-
-
-_STUB = _without_columns("lambda _function, /, *_args, **_kwargs: _function(*_args, **_kwargs)")
-
-
-def stub_for(function: types.FunctionType, place: Location) -> Callable[..., Any]:
-    names = {"co_name": place.code.co_name, "co_qualname": place.code.co_qualname}
-    code = _STUB.replace(co_filename=place.file, co_firstlineno=place.line, **names)  # type: ignore[arg-type]
-    return types.FunctionType(code, function.__globals__)
 
 
 def binder_for(code: types.CodeType) -> types.CodeType:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from .. import tracebacks
 from ..bytecode.decoder import Instruction, decoded
 from ..bytecode.flow import flow_of
 from ..capture import Capture, Recapture
@@ -18,7 +19,7 @@ from ..errors import TooManyCaptures, TraceError, Unsupported
 from ..locations import Location
 from ..options import Options
 from ..sizes.policy import Declared
-from .frames import Caller, LiveFrame, binder_for, stub_for
+from .frames import Caller, LiveFrame, binder_for
 from .parts import KeepsChanging, Part
 from .steps import STEPS
 
@@ -45,6 +46,7 @@ class Plan:
         self.sites: dict[Instruction, Site] = {}
         self._namespace = types.FunctionType(self.binder, function.__globals__)
         self.stubs: dict[Instruction, Callable[..., Any]] = {}
+        self.stand_ins: dict[Instruction, types.CodeType] = {}
         self.starts: dict[
             Instruction, Site | None
         ] = {}  # The answers of `site_at`, until there is a new mark.
@@ -76,8 +78,12 @@ class Plan:
         return LiveFrame(self, function, values, [], self.code.entry, caller)
 
     def new_stub(self, inst: Instruction) -> Callable[..., Any]:
-        stub = self.stubs[inst] = stub_for(self._namespace, Location(self.code.real, inst.offset, None))
-        return stub
+        place = Location(self.code.real, inst.offset, None)
+        return self.stubs.setdefault(inst, tracebacks.stub_for(place, self._namespace.__globals__))
+
+    def new_stand_in(self, inst: Instruction, code: types.CodeType) -> types.CodeType:
+        place = Location(self.code.real, inst.offset, None)
+        return self.stand_ins.setdefault(inst, tracebacks.disguised(code, place))
 
     def site_at(self, inst: Instruction) -> Site | None:
         """None if the instruction is run as plain Python."""

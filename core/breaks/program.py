@@ -62,7 +62,6 @@ class Program:
         self._quiet: set[tuple[str, int]] = set()  # Lines whose breaks only follow from others.
         self._plans: dict[tuple[int, int], Plan | None] = {}
         self._marks: dict[int, tuple[types.CodeType, set[int]]] = {}
-        self._seen_into: set[int] = set()  # Code whose frame a callee may look at.
         for entry in self.entries:
             entry.reset()
 
@@ -84,11 +83,9 @@ class Program:
     ) -> None:
         """If it `is_certain`, it does not come of tracing both sides of a branch, so each callee has it."""
         places = list(refusal.location.outward()) if refusal.location else []
-        for depth, place in enumerate(places):
+        for place in places:
             if is_certain or isinstance(refusal, KeepsChanging):
                 self.marks_of(place.code).add(place.offset)
-            if _LOOK_AT_FRAMES & {*place.code.co_names} and not locations.is_standard(place.file):
-                self._seen_into.update(id(outer.code) for outer in places[depth : depth + 2])
         if places and is_consequence:
             self._quiet.add((places[-1].file, places[-1].line))
         elif places and not isinstance(refusal, Interruption):
@@ -136,7 +133,7 @@ class Program:
         if function is _torch.module_wrapped_call_impl or function is _torch.module_call_impl:
             return functools.partial(self._call_module, function, caller)
         plan = self._plan_for(function)
-        if plan is None or id(function.__code__) in self._seen_into:
+        if plan is None:
             return function
         if plan.idle_calls > 2 and plan.idle_calls.bit_count() > 1:  # It is tried again, ever less often.
             plan.idle_calls += 1

@@ -270,7 +270,13 @@ def _call(f: LiveFrame, stack: Stack, callee: Any, args: Any, kwargs: dict[str, 
         return stack.append(sorted(f.named_locals()) if callee is dir else f.named_locals())
     elif callee is eval and len(args) == 1 and not kwargs:
         args = *args, f.function.__globals__, f.named_locals()
-    stack.append(f.do()(f.plan.program.driven(callee, f), *args, **kwargs))
+    driven = f.plan.program.driven(callee, f)
+    # A method in C, such as `append` or `item`, does not look up the stack.
+    is_c_method = type(callee) is types.BuiltinFunctionType and type(callee.__self__) is not types.ModuleType
+    if driven is callee and not is_c_method and callable(callee):
+        stack.append(f.call_natively(callee, args, kwargs))
+    else:
+        stack.append(f.do()(driven, *args, **kwargs))
 
 
 @step("CALL")

@@ -17,7 +17,8 @@ from ...variables import (
     Variable,
 )
 from ...variables.values import FALSE, NONE, TRUE
-from ..heap.journal import will_mutate
+from ..errors import Unsupported
+from ..heap.writes import write_slot
 from ..protocol import attributes, calls, collections, dicts, exceptions, folding, iteration, keys, operators
 from .decoder import decoded, handles
 from .frames import Frame
@@ -234,8 +235,9 @@ def dict_merge(t: Tracer, f: Frame, stack: Stack, depth: int) -> None:
     else:
         repeated = [key for key, _ in pairs if key in entries]
         if not repeated:
-            will_mutate(t, stack[-depth])
-            return entries.update(pairs)
+            for key, value in pairs:
+                dicts.store(t, stack[-depth], key, value)
+            return
         complaint = f"got multiple values for keyword argument '{repeated[0]}'"
     raise exceptions.error(t, TypeError, f"{_callee(t, stack[-depth - 2] or stack[-depth - 3])} {complaint}")
 
@@ -342,8 +344,10 @@ def set_function_attribute(t: Tracer, f: Frame, stack: Stack, name: str) -> None
     function, value = stack.pop(), stack.pop()
     stack.append(function)
     if name == "__closure__":
+        if function.source is not None:
+            raise Unsupported("A function that was made before a break cannot be given its closure.")
         function.closure = list(value.items)
         return
     if name == "__annotations__":
         value = ConstDictVariable(dict, {k.value: v for k, v in zip(value.items[::2], value.items[1::2])})
-    function.slots = {**(function.slots or {}), vars(types.FunctionType)[name]: value}
+    write_slot(t, function, vars(types.FunctionType)[name], value)

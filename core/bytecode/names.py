@@ -9,8 +9,7 @@ from ...variables.choices import ask_for_case
 from ...variables.values import ABSENT, UNREAD
 from ..errors import Unsupported
 from ..heap import reads
-from ..heap.journal import will_mutate
-from ..protocol import attributes, dicts, exceptions, folding, imports, operators
+from ..protocol import attributes, dicts, exceptions, fields, folding, imports, operators
 from .decoder import handles
 from .frames import Frame, new_cell
 from .interpreter import unbound
@@ -86,8 +85,7 @@ def load_deref(t: Tracer, f: Frame, stack: Stack, index: int) -> None:
 
 @handles("STORE_DEREF")
 def store_deref(t: Tracer, f: Frame, stack: Stack, index: int) -> None:
-    will_mutate(t, f.locals[index])
-    f.locals[index].content = stack.pop()
+    fields.write_cell(t, f.locals[index], stack.pop())
 
 
 @handles("DELETE_DEREF")

@@ -42,6 +42,7 @@ def step(t: Tracer, f: Frame, inst: Instruction) -> Instruction:
     """Run `inst`, and give the instruction to go on from."""
     journal, paths = t.journal, t.paths
     while True:
+        t.check_progress()
         before, mark, facts = Path.here(t, f, inst), t.recording.mark(), len(paths.facts)
         began = journal.checkpoint().floor
         paths.steps.append(began)
@@ -161,6 +162,7 @@ def _resolve(t: Tracer, f: Frame, subject: Any, truth: bool) -> bool:
         *t.heap.private,
     )
     for holder in list(images.reachable(roots, may_hold)):
+        t.check_progress()
         if may_hold(holder) and isinstance(holder, ObjectVariable):
             image = images.capture(holder)
             parts = list(map(replaced, image.parts))

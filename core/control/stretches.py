@@ -7,7 +7,6 @@ them. The result is an `Exit` and the values that the frame has there.
 from __future__ import annotations
 
 import types
-import weakref
 from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
@@ -34,7 +33,7 @@ from ..bytecode.interpreter import LEAVE, execute
 from ..errors import TraceError, Unsupported
 from ..heap import images, reads
 from ..ir.guards import IS, TYPE
-from ..protocol import exceptions
+from ..protocol import exceptions, finalizers
 from .states import is_live
 
 if TYPE_CHECKING:
@@ -118,13 +117,14 @@ class Stretch:
                 changed = locals_.changed(inst)
                 return Exit(inst, tuple(changed)), [t.thread.handled[-1], *changed.values(), *frame.stack]
             self.steps.append(Step(inst, tick()))
-            if inst.name in ("STORE_FAST", "DELETE_FAST") and locals_.is_last_holder(inst.arg):
-                raise Interruption("An object that has a finalizer is dropped.")
             if inst.name in _USES_A_LOCAL:
                 locals_.reveal(inst.arg)
             elif inst.name in ("GET_ITER", "FOR_ITER") and frame.stack[-1] in locals_.iterators:
                 raise Interruption("A loop with a break takes its items as plain Python.")
             inst = execute(t, frame, inst, cast(Any, _Everywhere()))
+            if inst is not LEAVE and locals_.has_dropped_a_finalizer():
+                frame.inst = self.steps[-1].inst
+                raise Interruption(finalizers.refusal().reason)
             if locals_.walks_a_deque and any(type(obj.real) is deque for obj in t.heap.mutated.values()):
                 raise Interruption("A loop over a deque would notice any replay of a change to it.")
         return RETURNED, [frame.stack.pop()]
@@ -149,6 +149,12 @@ class _Locals:
         self.unread = ChoiceVariable(Unsupported("A local from before a break is used in an unusual way."))
         self.first: dict[int, Variable | None] = {}
         self.iterators: set[Variable] = set()
+        self.finalizing: list[Variable | None] = []  # Of the values on the stack.
+        self.finalizing_locals = [
+            index
+            for index, value in enumerate(real.locals)
+            if type(value) is not types.CellType and finalizers.may_finalize(value)
+        ]
         self.walks_a_deque = any(type(value) in _DEQUE_ITERATORS for value in real.stack)
         namespaces = reads.read_globals(t, stretch.function)
         function = UserFunctionVariable(types.FunctionType, self.code, *namespaces, (), None)
@@ -166,6 +172,10 @@ class _Locals:
                 t.guards.add(source, TYPE, type(value))
                 self.iterators.add(reads.adopt(t, ObjectVariable(type(value)), value, source))
             frame.stack.append(self._read(value, source))
+            # Other calls may have other iterators beneath one such as `enumerate`.
+            is_open = frame.stack[-1] in self.iterators and not type(value).__name__.endswith("iterator")
+            if is_open or finalizers.may_finalize(value):
+                self.finalizing.append(frame.stack[-1])
         handled = Source(sources.ATTRIBUTE, self.source, "handled", "<the exception>")
         t.thread.handled[-1] = reads.read(t, self.real.handled, handled)
         if "__class__" in free:  # For `super()`.
@@ -218,25 +228,18 @@ class _Locals:
                 changed[index] = None
         return changed
 
-    def is_last_holder(self, index: int) -> bool:
-        """Whether the program might notice just when this name lets go of what it had at the break."""
-        value = self.real.locals[index]
-        if self.frame.locals[index] is not self.unread and self.frame.locals[index] is not self.first.get(
-            index
-        ):
-            return False
-        is_watched = weakref.getweakrefcount(value) and not isinstance(
-            value, torch.Tensor | torch.nn.Module | type
+    def has_dropped_a_finalizer(self) -> bool:
+        """Whether the frame has let go of something from before the break whose death may run code."""
+        frame = self.frame
+        held = [*frame.locals, *frame.stack] if self.finalizing or self.finalizing_locals else []
+        return any(value not in held for value in self.finalizing) or any(
+            frame.locals[index] is not self.unread and self.first.get(index, self.unread) not in held
+            for index in self.finalizing_locals
         )
-        return bool(is_watched) or _has_finalizer(type(value))
 
 
 def _made_parts(root: Any) -> Iterator[Variable]:
     return images.reachable([root], lambda part: part.source is None)
-
-
-def _has_finalizer(cls: type) -> bool:
-    return any("__del__" in vars(base) for base in cls.__mro__)
 
 
 def _may_finalise(part: Any) -> bool:

@@ -6,7 +6,7 @@ import gc
 import threading
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
@@ -90,6 +90,17 @@ def read(t: Tracer, value: Any, source: Source) -> Variable:
     cls = type(value)
     reader = _READERS.get(id(cls))
     return reader(t, value, source) if reader else _read_instance(t, value, source)
+
+
+def read_items(t: Tracer, values: Sequence[Any], source: Source) -> list[Variable]:
+    """The items of an outside sequence. A long one takes a while, so the limits are looked at on the way."""
+    t.check_size(len(values))
+    items = []
+    for index, value in enumerate(values):
+        if index & 1023 == 1023:
+            t.check_progress()
+        items.append(read(t, value, Source(ITEM, source, index)))
+    return items
 
 
 def read_fixed(t: Tracer, value: Any) -> Variable:
@@ -358,7 +369,7 @@ def _read_tuple(t: Tracer, value: Any, source: Source) -> Variable:
     if cls is not tuple:
         value, source = [*tuple.__iter__(value)], Source(_TUPLE_ITEMS, source)
     t.guards.add(source, LENGTH, len(value))
-    variable.items = tuple([read(t, item, Source(ITEM, source, index)) for index, item in enumerate(value)])
+    variable.items = tuple(read_items(t, value, source))
     return variable
 
 

@@ -26,6 +26,7 @@ class Heap:
     fixed_namespaces: dict[int, ConstDictVariable] = attrs.Factory(dict)
     hashed: dict[int, ObjectVariable] = attrs.Factory(dict)
     mutated: dict[int, ObjectVariable] = attrs.Factory(dict)  # On any path, so perhaps with no net change.
+    restructured: set[ObjectVariable] = attrs.Factory(set)  # Lists and deques with more than assignments.
     queries: dict[tuple[Any, ...], Variable] = attrs.Factory(dict)
     floats: dict[tuple[Any, ...], Source] = attrs.Factory(dict)  # By the function and its operands.
     ids_as_keys: list[IdVariable] = attrs.Factory(list)

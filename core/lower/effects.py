@@ -153,6 +153,11 @@ class Replay:
                 "append to {}" if collections.has_stretches(sequence) else f"append {len(added)} to {{}}",
                 sequence.source,
             )
+        elif base is deque and sequence not in builder.t.heap.restructured:
+            for index, pair in enumerate(zip(sequence.original or (), sequence.items or ())):
+                if not unchanged(*pair):
+                    statement = builder.call(deque.__setitem__, name, str(index), builder.ref(pair[1]))
+                    self._add(statement, f"set {{}}[{index}]", sequence.source)
         elif base is deque:
             refill = builder.call(deque.extend, name, builder.items(sequence.items or ()))
             self._add(f"{builder.call(deque.clear, name)}; {refill}", "rewrite {}", sequence.source)

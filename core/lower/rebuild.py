@@ -27,6 +27,7 @@ from ...variables import (
     Source,
     SymNumberVariable,
     TensorVariable,
+    TracebackVariable,
     TupleVariable,
     UnknownVariable,
     UserFunctionVariable,
@@ -37,6 +38,7 @@ from ...variables.choices import Cases, Condition, alternatives, is_undecided
 from ...variables.containers import Either, Part, Run
 from ...variables.sources import PINNED
 from ...variables.values import ABSENT, NONE, IdVariable
+from .. import tracebacks
 from ..bytecode import frames
 from ..errors import Unsupported, UnsupportedValue
 from ..heap import arrays, images, reads
@@ -410,12 +412,12 @@ class Builder(Writer):
     def set_slot(
         self, name: str, variable: ObjectVariable, field: Any, value: Variable, when: tuple[Condition, ...]
     ) -> None:
-        if (
-            field is exceptions.TRACEBACK
-            and value.source is None
-            or field.__name__ == "__dict__"
-            and variable.source is None
-        ):
+        if field is exceptions.TRACEBACK and value.source is None:
+            if type(value) is TracebackVariable and value.location is not None:
+                traceback = self.call(tracebacks.traceback_to, self.literal(value.location))
+                self.do(when, f"{self.literal(field)}.__set__({name}, {traceback})")
+            return
+        if field.__name__ == "__dict__" and variable.source is None:
             return
         if issubclass(variable.cls, BaseExceptionGroup) and field.__name__ in ("message", "exceptions"):
             return

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, cast
 from ...variables import ListVariable, SetVariable, Source, TupleVariable, Variable
 from ...variables.choices import NeedsCase
 from ...variables.containers import Either, Part, Run
-from ...variables.sources import ITEM, Form, called
+from ...variables.sources import Form, called
 from ..errors import DataDependent, Unsupported
 from ..heap import reads
 from ..heap.journal import label_of, will_mutate
 from ..ir.guards import EQUALS, IS, LENGTH
-from ..protocol import keys
+from ..protocol import finalizers, keys
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -23,11 +23,12 @@ _CONTENTS = Form("[*{1}.__iter__({0})]", "{0}")
 
 
 def _read_contents(t: Tracer, container: ListVariable | SetVariable, base: Any) -> list[Variable]:
+    t.check_size(base.__len__(container.real))
     values, source = [*base.__iter__(container.real)], container.source
     if container.cls is not list:
         source = Source(_CONTENTS, source, base)
     t.guards.add(source, LENGTH, len(values))
-    return [reads.read(t, value, Source(ITEM, source, index)) for index, value in enumerate(values)]
+    return reads.read_items(t, values, source)
 
 
 def items_of(t: Tracer, sequence: ListVariable | TupleVariable) -> Any:
@@ -76,8 +77,14 @@ def _in_this_case(t: Tracer, parts: Iterable[Part]) -> Iterator[Variable]:
             yield from _in_this_case(t, part.if_true if t.paths.facts[part.test] else part.if_false)
 
 
-def items_to_change(t: Tracer, sequence: ListVariable) -> Any:
+def items_to_change(t: Tracer, sequence: ListVariable, only_assigns: bool = False) -> Any:
+    """The storage, for a write. A deque's iterators notice any write but one that `only_assigns` an item."""
     items = items_of(t, sequence)
+    if sequence.source is not None:
+        if id(sequence) not in t.heap.mutated:
+            finalizers.will_drop(t, map(reads.current_value, sequence.original or ()))
+        if not only_assigns:
+            t.heap.restructured.add(sequence)
     will_mutate(t, sequence)
     return items
 
@@ -115,6 +122,12 @@ def members_of(t: Tracer, container: SetVariable) -> Any:
         container.original = [keys.host_key(t, member) for member in _read_contents(t, container, base)]
         container.members = base(container.original)
     return container.members
+
+
+def members_to_change(t: Tracer, container: SetVariable) -> Any:
+    members = members_of(t, container)
+    will_mutate(t, container)
+    return members
 
 
 def members_in_order(t: Tracer, container: SetVariable) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ...variables import (
@@ -27,7 +27,7 @@ from ..heap.writes import note_rebinding
 from ..ir.guards import DICT_HAS, DICT_LACKS, EMPTY, HAS, KEYS, LACKS, LENGTH, NOT_EMPTY
 from ..protocol import keys
 from ..sizes import formulas
-from . import numbers
+from . import finalizers, numbers
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -123,13 +123,14 @@ def _read_entry(t: Tracer, mapping: ConstDictVariable, key: Any, value_too: bool
     return found
 
 
-def complete(t: Tracer, mapping: ConstDictVariable) -> dict[Any, Variable]:
-    """Read all the keys, in order. Values may still be UNREAD."""
+def complete(t: Tracer, mapping: ConstDictVariable) -> Mapping[Any, Variable]:
+    """Read all the keys, in order. Values may still be UNREAD. Only this module may change the result."""
     if mapping.open_entries:
         ask_for_case(next(iter(mapping.open_entries.values())))
     if mapping.complete:
         return mapping.entries
     base: Any = OrderedDict if issubclass(mapping.cls, OrderedDict) else dict
+    t.check_size(dict.__len__(mapping.real))
     real_keys, known, entries = [*base.keys(mapping.real)], mapping.entries, base()
     if all(type(key) is str for key in real_keys):
         t.guards.add(Source(_KEYS, mapping.source, base), KEYS, real_keys)
@@ -139,6 +140,7 @@ def complete(t: Tracer, mapping: ConstDictVariable) -> dict[Any, Variable]:
         pairs = Source(_PAIRS, mapping.source, base)
         t.guards.add(pairs, LENGTH, len(real_keys))
         for index, (key, value) in enumerate([*base.items(mapping.real)]):
+            t.check_progress()
             pair = Source(ITEM, pairs, index)
             host_key = keys.host_key(t, reads.read(t, key, Source(ITEM, pair, 0)))
             by_key = type(host_key) is not keys.Key and type(host_key) is not tuple
@@ -197,6 +199,7 @@ def _will_change(t: Tracer, mapping: ConstDictVariable, key: Any) -> Change | No
     change = mapping.changes.get(key)
     if change is None:
         original = mapping.entries.get(key, ABSENT if mapping.complete else UNREAD)
+        finalizers.will_drop_from(t, mapping, key)
         change = mapping.changes[key] = Change(original)
     return change
 
@@ -262,3 +265,11 @@ def delete(t: Tracer, mapping: ConstDictVariable, key: Any) -> bool:
     else:
         mapping.entries[key] = ABSENT
     return True
+
+
+def move_to_end(t: Tracer, mapping: ConstDictVariable, key: Any, last: bool) -> None:
+    """For an OrderedDict that has `key`."""
+    entries: Any = complete(t, mapping)
+    will_mutate(t, mapping)
+    entries.move_to_end(key, last)
+    mapping.reordered = mapping.source is not None

@@ -18,7 +18,7 @@ from ...variables.sources import called
 from ...variables.values import FALSE, NONE, TRUE, UnreadConstant
 from ..heap import reads
 from ..heap.writes import write_slot
-from . import attributes, calls, classes, folding, operators
+from . import attributes, calls, classes, dicts, folding, operators
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -82,7 +82,7 @@ def from_real(t: Tracer, real: BaseException, bridge: folding.Bridge | None = No
         if value is not None and not (field.__name__ == "obj" and bridge.is_foreign(value)):
             write_slot(t, exception, field, bridge.back(value, pin=True))
     for name, value in vars(real).items():
-        reads.instance_dict(t, exception).entries[name] = bridge.back(value, pin=True)  # type: ignore[union-attr]
+        dicts.store(t, reads.instance_dict(t, exception), name, bridge.back(value, pin=True))  # type: ignore[arg-type]
     return exception
 
 
@@ -115,7 +115,7 @@ def throw(t: Tracer, exception: ObjectVariable) -> Raised:
 def rethrow(t: Tracer, exception: ObjectVariable) -> Raised:
     if exception.slots is None:
         exception.slots = {}
-    # Not logged: a traceback cannot be rebuilt, so this only makes `__traceback__` not None.
+    # Not journaled: an outside exception gets its traceback when the replay raises it.
     exception.slots[TRACEBACK] = TracebackVariable(types.TracebackType, t.location())
     return Raised(exception)
 

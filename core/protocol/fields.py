@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...variables import (
     BoxedVariable,
+    CellVariable,
     ClassVariable,
     ConstantVariable,
     ConstDictVariable,
@@ -22,9 +23,10 @@ from ...variables.values import NONE
 from .. import _torch
 from ..errors import SideEffect, UnsupportedCall
 from ..heap import reads
+from ..heap.journal import will_mutate
 from ..heap.writes import write_slot
 from ..tables import Field
-from . import attributes, calls, classes, exceptions, folding
+from . import attributes, calls, classes, exceptions, finalizers, folding
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -106,6 +108,8 @@ def set_(t: Tracer, field: Any, obj: Variable, value: Variable | None) -> None:
         write_slot(t, obj, field, value)
         obj.dict = value
     elif _is_python_slot(field):
+        if obj.source is not None and field not in (obj.original_slots or ()):
+            finalizers.will_drop_from(t, obj, field)
         if value is None and reads.read_slot(t, obj, field) is None:
             raise exceptions.error(t, AttributeError, field.__name__)
         write_slot(t, obj, field, value)
@@ -120,3 +124,10 @@ def read_only(t: Tracer, field: Any) -> exceptions.Raised:
         return exceptions.error(t, AttributeError, "readonly attribute")
     text = f"attribute '{field.__name__}' of '{field.__objclass__.__name__}' objects is not writable"
     return exceptions.error(t, AttributeError, text)
+
+
+def write_cell(t: Tracer, cell: CellVariable, value: Variable | None) -> None:
+    if cell.source is not None and id(cell) not in t.heap.mutated:
+        finalizers.will_drop_from(t, cell, types.CellType.cell_contents)
+    will_mutate(t, cell)
+    cell.content = value

@@ -211,7 +211,7 @@ def _add_changing(base: Any) -> None:
             and -len(items := items_of(t, self)) <= where < len(items)
         ):
             note_rebinding(t, self, where % len(items), items[where], value)
-        on_host(t, base.__setitem__, items_to_change(t, self), where, value)
+        on_host(t, base.__setitem__, items_to_change(t, self, only_assigns=True), where, value)
 
     @table.model(base.__delitem__)
     def delete_item(t: Tracer, self: ListVariable, index: Variable, /) -> None:

@@ -11,7 +11,6 @@ from typing import Any
 from ...core.bytecode.expressions import mapping_pairs
 from ...core.errors import Unsupported
 from ...core.heap import reads
-from ...core.heap.journal import will_mutate
 from ...core.heap.writes import write_slot
 from ...core.protocol import attributes, calls, classes, collections, dicts, exceptions, iteration, operators
 from ...core.protocol.keys import host_key, key_variable, one_search
@@ -163,7 +162,7 @@ table.add(OrderedDict.pop, lambda t, self, /, key, default=None: _pop(t, self, k
 
 
 def _pop_end(t: Tracer, self: Mapping, last: bool, complaint: str) -> Variable:
-    entries = dicts.complete(t, self)
+    entries: Any = dicts.complete(t, self)
     if not entries:
         raise exceptions.error(t, KeyError, complaint)
     key = next(reversed(entries) if last else iter(entries))
@@ -190,9 +189,7 @@ def _move_to_end(t: Tracer, self: Mapping, /, key: Variable, last: Variable = TR
     where, entries = host_key(t, key), dicts.complete(t, self)
     if where not in entries:
         raise exceptions.error(t, KeyError, *(key.items if key.cls is tuple else [key]))  # type: ignore[attr-defined]
-    will_mutate(t, self)
-    entries.move_to_end(where, operators.truth(t, last))  # type: ignore[attr-defined]
-    self.reordered = self.source is not None
+    dicts.move_to_end(t, self, where, operators.truth(t, last))
 
 
 def _spare_ordered(name: str) -> None:

@@ -10,7 +10,6 @@ from typing import Any
 from ...core.bytecode import frames
 from ...core.errors import Unsupported
 from ...core.heap import reads
-from ...core.heap.journal import will_mutate
 from ...core.heap.writes import Note, write_slot
 from ...core.protocol import attributes, calls, classes, dicts, exceptions, fields, folding, operators
 from ...core.tables import Field, ModelTable, VariableKind
@@ -238,11 +237,6 @@ def _method_repr(self: Any, /) -> str:
     return f"<bound method {name if isinstance(name, str) else '?'} of {self.__self__!r}>"
 
 
-def _set_contents(t: Tracer, cell: CellVariable, value: Variable | None) -> None:
-    will_mutate(t, cell)
-    cell.content = value
-
-
 def _contents(t: Tracer, cell: CellVariable) -> Variable:
     content = reads.read_cell(t, cell)
     if content is None:
@@ -250,7 +244,7 @@ def _contents(t: Tracer, cell: CellVariable) -> Variable:
     return content
 
 
-table.add(types.CellType.cell_contents, Field(_contents, _set_contents))
+table.add(types.CellType.cell_contents, Field(_contents, fields.write_cell))
 table.add(types.CellType, lambda t, content=None, /: frames.new_cell(content))
 
 

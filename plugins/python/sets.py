@@ -5,9 +5,8 @@ from __future__ import annotations
 import types
 from typing import Any
 
-from ...core.heap.journal import will_mutate
 from ...core.protocol import calls, classes, collections, dicts, exceptions, iteration
-from ...core.protocol.collections import members_of
+from ...core.protocol.collections import members_of, members_to_change
 from ...core.protocol.keys import Key, hash_of, host_key, key_variable
 from ...core.tables import ModelTable
 from ...core.tracer import Tracer
@@ -54,9 +53,8 @@ def _add_method(base: type, name: str, changes: bool = False) -> None:
             raise exceptions.error(
                 t, TypeError, f"{base.__name__}.{name}() takes no arguments ({len(others)} given)"
             )
-        members, operands = members_of(t, self), [_host(t, other) for other in others]
-        if changes:
-            will_mutate(t, self)
+        operands = [_host(t, other) for other in others]
+        members = members_to_change(t, self) if changes else members_of(t, self)
         result = on_host(t, descriptor, members, *operands)
         if isinstance(result, set | frozenset):
             return (
@@ -90,9 +88,7 @@ for _name in *_UPDATES, "__iand__", "__ior__", "__isub__", "__ixor__":
 
 
 def _change(t: Tracer, self: SetVariable, method: Any, *args: Any) -> Any:
-    members = members_of(t, self)
-    will_mutate(t, self)
-    return on_host(t, method, members, *args)
+    return on_host(t, method, members_to_change(t, self), *args)
 
 
 table.add(set.add, lambda t, self, item, /: _change(t, self, set.add, host_key(t, item)))
@@ -104,8 +100,7 @@ table.add(
 
 @table.model(set.remove)
 def _remove(t: Tracer, self: SetVariable, item: Variable, /) -> None:
-    members, key = members_of(t, self), _member(t, item)
-    will_mutate(t, self)
+    key, members = _member(t, item), members_to_change(t, self)
     try:
         members.remove(key)
     except KeyError as error:

@@ -18,6 +18,7 @@ from ...core.protocol import attributes, calls, classes, dicts, exceptions, fold
 from ...core.protocol.events import defer, require_as_it_is_now
 from ...core.tables import ModelTable, VariableKind
 from ...core.tensors.filters import changed_settings
+from ...core.tracebacks import programs_frame
 from ...core.tracer import Tracer
 from ...variables import (
     ConstantVariable,
@@ -74,12 +75,12 @@ for _method in io.StringIO.write, io.TextIOWrapper.write, io.TextIOWrapper.flush
     _add_stream_method(_method)
 
 
-def _caller(t: Tracer, level: int) -> Any:
-    """The frame of the program that is `level` calls up, counting from 1. None beyond the traced function."""
+def _caller(t: Tracer, level: int) -> tuple[Any, int]:
+    """The traced frame that is `level` calls up, from 1; or the outermost, and the levels beyond it."""
     frame = t.thread.frame
     while frame is not None and (frame.function.globals.fixed or (level := level - 1) > 0):
         frame = frame.caller
-    return frame
+    return (frame, 0) if frame else (t.thread.outermost, level)
 
 
 def _action(filters: list[Any], category: type, text: str, module: str, line: int) -> Any:
@@ -99,7 +100,9 @@ def _is_error(category: type, text: str, module: str, line: int) -> bool:
     return bool(_action(warnings.filters, category, text, module, line) == "error")  # type: ignore[arg-type]
 
 
-def _issue(message: Any, category: Any, file: str, line: int, names: dict[str, Any]) -> None:
+def _issue(message: Any, category: Any, file: str, line: int, names: dict[str, Any], beyond: int) -> None:
+    if beyond and (frame := programs_frame(beyond)):
+        file, line, names = frame.f_code.co_filename, frame.f_lineno, frame.f_globals
     warnings.warn_explicit(
         message,
         category,
@@ -152,7 +155,7 @@ def _warn(
         raise exceptions.error(
             t, TypeError, f"category must be a Warning subclass, not '{attributes.type_name(category)}'"
         )
-    frame: Any = _caller(t, folding.scalar(t, stacklevel)) or t.thread.outermost
+    frame, beyond = _caller(t, folding.scalar(t, stacklevel))
     place, names = frame.location(), frame.function.globals
     module = dicts.lookup(t, names, "__name__") or ConstantVariable("<string>")
     where = ConstantVariable(place.file), ConstantVariable(place.line)
@@ -175,7 +178,9 @@ def _warn(
     ):
         warning: Any = message if issubclass(message.cls, Warning) else calls.call(t, category, [message])
         raise exceptions.throw(t, warning)
-    defer(t, f"warn {pattern_text[:60]!r}", _issue, message, category, *where, names)
+    defer(
+        t, f"warn {pattern_text[:60]!r}", _issue, message, category, *where, names, ConstantVariable(beyond)
+    )
 
 
 _LOCK_DEPTH = Note(0)
@@ -222,7 +227,10 @@ def _emit(
     file: str,
     line: int,
     function: str,
+    beyond: int,
 ) -> None:
+    if beyond > 0 and (frame := programs_frame(beyond)):
+        file, line, function = frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
     logger.handle(logger.makeRecord(logger.name, level, file, line, message, args, None, function, extra))
 
 
@@ -268,9 +276,10 @@ def _log(
     frame = t.thread.frame
     while frame is not None and frame.caller is not None and frame.code.real.co_filename == logging.__file__:
         frame = frame.caller
-    for _ in range(folding.scalar(t, options.get("stacklevel", _ONE)) - 1):
-        frame = frame and (frame.caller or frame)
     assert frame is not None
+    beyond = folding.scalar(t, options.get("stacklevel", _ONE)) - 1
+    while beyond > 0 and frame.caller is not None:
+        frame, beyond = frame.caller, beyond - 1
     if not (_as_it_is_now(t, msg) and _as_it_is_now(t, args)):
         msg, args = calls.call_real(t, _formatted, msg, args), TupleVariable(tuple, ())
     t.heap.final_checks.append(lambda: _require_no_changes(t, self))
@@ -279,7 +288,7 @@ def _log(
         extra = calls.call_real(t, dict, extra)
         require_as_it_is_now(t, extra, "A value in the `extra` of a log record")
     place = frame.location()
-    where = map(ConstantVariable, (place.file, place.line, place.code.co_name))
+    where = map(ConstantVariable, (place.file, place.line, place.code.co_name, beyond))
     defer(t, f"log to {self.source}", _emit, self, level, msg, args, extra, *where)
 
 
