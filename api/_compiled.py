@@ -17,10 +17,10 @@ from ._traced import TracedFunction, TracedModule, combined
 from .core import _torch
 from .core.breaks.program import CompileSettings, Entry, Program
 from .core.breaks.records import Break
-from .core.cache import NamedBackend
 from .core.capture import Capture
 from .core.errors import TraceError, presented
-from .core.inductor import Inductor
+from .core.tiers.inductor import Inductor
+from .core.tiers.target import NamedBackend
 from .core.tracebacks import hide_our_frames
 
 P = ParamSpec("P")
@@ -153,8 +153,9 @@ def _require_bools(**flags: object) -> None:
 
 
 def compile_settings(**arguments: Any) -> CompileSettings:
+    arguments = {"background": True} | arguments  # A pickle of version 1 lacks it.
     backend, mode, options, dynamic = (arguments[name] for name in ("backend", "mode", "options", "dynamic"))
-    _require_bools(fullgraph=arguments["fullgraph"], share_blocks=arguments["share_blocks"])
+    _require_bools(fullgraph=arguments["fullgraph"], background=arguments["background"])
     if not isinstance(mode, str | None):
         raise TypeError(f"`mode` must be a name, such as 'reduce-overhead', not {mode!r}.")
     if not isinstance(options, dict | None):
@@ -162,7 +163,15 @@ def compile_settings(**arguments: Any) -> CompileSettings:
     if mode is not None and options is not None:
         raise ValueError("Give `mode` or `options`, not both.")
     most = _MOST_CAPTURES * (1 + arguments["fullgraph"])
-    base = _entry.settings(backend, dynamic, arguments["dynamic_shapes"], arguments["plugins"], most)
+    base = _entry.settings(
+        backend,
+        dynamic,
+        arguments["dynamic_shapes"],
+        arguments["plugins"],
+        most,
+        False,
+        arguments["share_blocks"],
+    )
     chosen = _with_options(base.backend, backend, mode, options, dynamic)
     return CompileSettings(
         *(chosen, dynamic, base.dynamic_shapes, base.plugins, most, False, arguments["share_blocks"]),
@@ -181,7 +190,8 @@ def compile(
     options: dict[str, Any] | None = None,
     disable: bool = False,
     inplace: bool = False,
-    share_blocks: bool = True,
+    background: bool = True,
+    share_blocks: bool | None = None,
     dynamic_shapes: Any = None,
     plugins: Iterable[object] = (),
 ) -> Any:
@@ -192,7 +202,8 @@ def compile(
     fullgraph: raise `Unsupported` in place of a break.
     dynamic, backend, mode, options, disable: as for `torch.compile`.
     inplace: compile the calls of the module itself, and return it.
-    share_blocks: compile alike blocks once.
+    background: answer eagerly while another process compiles. With False, a call waits for its code.
+    share_blocks: compile alike blocks once. It is the default for the backends that take weights as inputs.
     dynamic_shapes, plugins: as for `trace`.
     """
     _require_bools(disable=disable, inplace=inplace)
@@ -202,6 +213,7 @@ def compile(
         backend=backend,
         mode=mode,
         options=options,
+        background=background,
         share_blocks=share_blocks,
         dynamic_shapes=dynamic_shapes,
         plugins=plugins,

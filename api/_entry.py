@@ -141,7 +141,7 @@ def trace(  # type: ignore[misc]
     plugins: extra plugins for this function alone.
     max_captures: how many captures to keep before refusing to make another.
     fallback: run the calls that are refused as plain Python, with one warning.
-    share_blocks: compile alike blocks once. It is the default for a backend that is given by name.
+    share_blocks: compile alike blocks once. It is the default for the backends that take weights as inputs.
     """
     chosen = settings(backend, dynamic, dynamic_shapes, plugins, max_captures, fallback, share_blocks)
     return functools.partial(_wrap, chosen) if fn is _NOTHING else _wrap(chosen, fn)

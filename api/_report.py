@@ -27,12 +27,12 @@ from .core.ir import guards, modes
 from .core.ir.graph import Graph, Node
 from .core.ir.metadata import TensorMeta
 from .core.locations import Location, is_library, short_path
-from .core.lower.compilers import prepare_for_compiler
 from .core.lower.fx import identifier
 from .core.options import Options
 from .core.protocol import exceptions
 from .core.signatures import underlying
 from .core.sizes import constraints, specs
+from .core.sizes.policy import ShapePolicy
 from .variables import Source, sources
 
 # What a terminal gets. The page has everything.
@@ -151,17 +151,13 @@ def report(
 
     A compiled function has `met` some breaks.
     """
-    policy = attrs.evolve(
-        settings.first_policy(), declared=specs.declare(fn, args, kwargs, settings.dynamic_shapes)
-    )
-    options = Options(settings.plugins(), policy, eager=settings.backend is None, directed=met is not None)
+    policy = ShapePolicy(settings.dynamic, specs.declare(fn, args, kwargs, settings.dynamic_shapes))
+    options = Options(settings.plugins(), policy, directed=met is not None)
     found = Findings(_title(fn))
 
     def finish(traced: tracing.Traced) -> Capture:
         nonlocal found
         constraints.enforce(traced.tracer, fn, args, kwargs, settings.dynamic_shapes, strict=False)
-        if settings.backend is not None:
-            prepare_for_compiler(traced.tracer)
         capture = Capture(fn, traced)
         capture._first_values = None
         found = _describe(found.title, capture, traced)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -11,11 +12,9 @@ from typing import Any, TypeAlias
 import attrs
 
 from . import _torch, failures, tracing
-from .backends import cannot_compile, compile_capture
 from .capture import Capture, Recapture, checker_of
 from .control.stretches import Interruption
-from .errors import LimitExceeded, TooManyCaptures, TraceError, Unsupported
-from .lower.compilers import prepare_for_compiler
+from .errors import LimitExceeded, TooManyCaptures, Unsupported
 from .options import Options
 from .process import isolation
 from .registry import PluginSet
@@ -24,6 +23,8 @@ from .runtime.checker import Checker
 from .signatures import root_name
 from .sizes import constraints, specs
 from .sizes.policy import Declared, ShapePolicy
+from .tiers.schedule import Tiers
+from .tiers.target import NamedBackend, Target
 from .tracer import Tracer
 
 logger = logging.getLogger("treetrace")
@@ -33,24 +34,8 @@ NOTHING: Found = None, []
 
 
 @attrs.frozen
-class NamedBackend:
-    """A backend that was asked for by name, which is how it is pickled."""
-
-    name: str
-    compile: Callable[..., Any]
-
-    def __call__(self, graph_module: Any, example_inputs: list[Any]) -> Any:
-        try:
-            return self.compile(graph_module, example_inputs)
-        except TraceError:
-            raise
-        except Exception as error:
-            raise cannot_compile(self.name, error) from error
-
-
-@attrs.frozen
 class Settings:
-    backend: Callable[..., Any] | None  # None is our own executor.
+    backend: Callable[..., Any] | NamedBackend | None  # None is our own executor.
     dynamic: bool | None
     dynamic_shapes: Any
     plugins: Callable[[], PluginSet]
@@ -59,14 +44,11 @@ class Settings:
     _share_blocks: bool | None = None
 
     @property
-    def share_blocks(self) -> bool:
-        """A callable that is given to `trace` is asked once for each capture, unless it is said otherwise."""
-        chosen = getattr(self, "_share_blocks", None)  # A pickle without a version lacks it.
-        return isinstance(self.backend, NamedBackend) if chosen is None else chosen
+    def share_blocks(self) -> bool | None:
+        return getattr(self, "_share_blocks", None)  # A pickle without a version lacks it.
 
-    def first_policy(self) -> ShapePolicy:
-        """A compiler takes a float as a constant."""
-        return ShapePolicy(self.dynamic, float_operands=self.backend is None)
+    def target(self) -> Target:
+        return Target.of(self.backend, False, self.share_blocks, may_break=False)
 
 
 def trace_as_dynamically_as_possible(
@@ -84,7 +66,7 @@ def trace_as_dynamically_as_possible(
     except Unsupported as refusal:
         if isinstance(refusal, LimitExceeded | Interruption) or not policy.varies_unasked:
             raise
-    static = ShapePolicy(False, policy.declared, float_operands=policy.float_operands)
+    static = ShapePolicy(False, policy.declared)
     return tracing.trace_call(fn, args, kwargs, attrs.evolve(options, policy=static), finish, on_refusal)
 
 
@@ -102,7 +84,7 @@ class Cache:
     def reset(self) -> None:
         self.captures: tuple[Capture, ...] = ()  # Replaced, never changed, so that calls need no lock.
         self.by_recency: tuple[Capture, ...] = ()
-        self.policy = self.settings.first_policy()
+        self.policy = ShapePolicy(self.settings.dynamic)
         self.plugins: PluginSet | None = None
         self.refused: tuple[Checker, ...] = ()  # With `fallback`, the guards that led to each refusal.
         self.warned = False
@@ -143,7 +125,7 @@ class Cache:
         if capture is None:
             return self._uncaptured(args, kwargs)
         try:
-            out = capture._runner.run_graph(values)
+            out = capture._run_graph(values)
         except Exception as error:
             failure = error
         else:
@@ -215,9 +197,7 @@ class Cache:
             self.policy = self.captures[-1]._next_policy(self.policy)
         assert self.plugins is not None
         policy = attrs.evolve(self.policy, declared=self._declared(args, kwargs))
-        return Options(
-            self.plugins, policy, eager=self.settings.backend is None, sought=why.guard if why else None
-        )
+        return Options(self.plugins, policy, sought=why.guard if why else None)
 
     def _trace(
         self, fn: Any, args: Any, kwargs: Any, options: Options, on_refusal: Callable[[Tracer], None] | None
@@ -226,16 +206,16 @@ class Cache:
             if fn is self.fn:
                 spec = self.settings.dynamic_shapes
                 constraints.enforce(traced.tracer, fn, args, kwargs, spec, strict=False)
-            if not options.eager:
-                prepare_for_compiler(traced.tracer)
             return Capture(fn, traced)
 
         return trace_as_dynamically_as_possible(fn, args, kwargs, options, finish, on_refusal)
 
     def _compile(self, capture: Capture) -> None:
-        if self.settings.backend is not None:
-            inputs = (capture._first_values or [])[len(capture._segment.given) :]
-            compile_capture(capture, self.settings.backend, inputs, self.settings.share_blocks)
+        if self.settings.backend is not None and capture._computes:
+            started = time.perf_counter()
+            capture._tiers = Tiers(capture._runner, self.settings.target(), capture._first_values or [])
+            capture._run_graph = capture._tiers.run
+            capture.stats.seconds["compile"] = time.perf_counter() - started
 
     def _keep(self, capture: Capture, why: Recapture | None) -> Found:
         values, capture._first_values = capture._first_values or [], None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import torch
@@ -24,6 +24,9 @@ from .runtime.runner import Runner
 from .sizes.policy import VARIED, Declared, ShapePolicy
 from .tracer import Tracer
 from .tracing import Traced
+
+if TYPE_CHECKING:
+    from .tiers.schedule import Tiers
 
 _SHARE_FOR_WRITING = 0.025  # Of the time of a capture, in each later call until its check is written.
 
@@ -94,6 +97,8 @@ class Capture:
         self._symbolic_numbers = t.recording.symbolic_numbers
         self._plugins = sorted(filter(None, t.thread.plugins_used))
         self._runner = Runner(segment)
+        self._run_graph: Callable[[list[Any]], Any] = self._runner.run_graph
+        self._tiers: Tiers | None = None
         self._checker = checker_of(t, [*segment.given, *segment.inputs], segment.changed)
         self._module: torch.fx.GraphModule | None = None
         self._first_values: list[Any] | None = values  # This call's, held only until it has run.
@@ -104,6 +109,12 @@ class Capture:
         )
         guards = len(self._checker.rows) + len(segment.tensor_guards)
         self.stats = Stats(t.thread.instructions, t.recording.node_count, guards, t.inference.misses, seconds)
+
+    @property
+    def tier(self) -> str:
+        """The highest tier in which any piece of it runs: "eager" or "compiled"."""
+        units = self._tiers.schedule.calls_of if self._tiers and self._tiers.schedule.in_force else ()
+        return "compiled" if any(unit.is_compiled for unit in units) else "eager"
 
     @property
     def graph_module(self) -> torch.fx.GraphModule:

@@ -7,15 +7,16 @@ from typing import Any, NoReturn
 
 import attrs
 
-from . import _torch
+from . import _torch, tracebacks
 from .bytecode.decoder import decoded
 from .capture import Capture
-from .errors import GraphFailed, TraceError, Unsupported
+from .errors import GraphFailed, PluginError, TraceError, Unsupported
 from .ir.assertions import AssumptionFailed, CheckFailed
 from .ir.graph import Graph, Node
+from .ir.segment import Segment
 from .options import Options
 from .runtime.executor import failed_node
-from .runtime.remainder import Progress
+from .runtime.remainder import Progress, holds, horizon_of
 from .runtime.runner import Undone
 from .sizes.policy import Declared
 from .tracing import trace_call
@@ -31,24 +32,42 @@ def _matters(node: Node) -> bool:
     return any(decoded(place.code).handler_at(place.offset) for place in places)
 
 
-def needs_following(capture: Capture, error: Exception) -> bool:
+def failed_at(capture: Capture, error: Exception) -> Node | None:
+    """The node that raised `error`. A piece that could not be run again names the likeliest of its own."""
+    node = None if isinstance(error, PluginError) else failed_node(error, capture._segment.graph)
+    return getattr(node and node.target, "suspect", node)
+
+
+def acts(node: Node, segment: Segment) -> bool:
+    """Whether it would show if the node ran twice."""
+    return node.random or node.opaque or bool(node.writes and segment.changes_inputs)
+
+
+def has_acted(capture: Capture, failed: Node) -> bool:
+    """Whether a run that has come to `failed` has done something that shows."""
+    segment, horizon = capture._segment, horizon_of(capture._segment.graph, failed)
+    early_writes = [serial for cell in segment.rebound for serial, _ in cell.values if serial <= horizon]
+    nodes = [node for node in segment.graph.walk() if node.serial <= horizon or holds(node, failed)]
+    # The hooks on saved tensors would be called twice, and may have raised on purpose.
+    return bool(early_writes) or _torch.has_saved_tensor_hooks() or any(acts(node, segment) for node in nodes)
+
+
+def needs_following(error: Exception, node: Node | None) -> bool:
     """False if it is known that plain Python would only pass the error on."""
-    if capture._runner.compiled is not None or isinstance(error, TraceError | CheckFailed | AssumptionFailed):
-        return True
-    node = failed_node(error, capture._segment.graph)
-    return node is not None and _matters(node)
+    return node is not None and (
+        isinstance(error, TraceError | CheckFailed | AssumptionFailed) or _matters(node)
+    )
 
 
 def handle(
     capture: Capture, error: Exception, values: list[Any], call: tuple[Any, Any], declared: Declared
 ) -> Any:
     """Go on from `error` as plain Python would, or refuse if that cannot be followed."""
-    if capture._runner.compiled is not None and not isinstance(error, TraceError):
-        error = _locate(capture, error, values)
-    node = None if isinstance(error, TraceError) else failed_node(error, capture._segment.graph)
+    node = None if isinstance(error, TraceError) else failed_at(capture, error)
     if isinstance(error, AssumptionFailed) and node is None:
         _refuse(f"{_ASSUMPTION} {error}", None, None)
-    if node is None or not (isinstance(error, CheckFailed | AssumptionFailed) or _matters(node)):
+    if node is None or not needs_following(error, node):
+        _show_where(error, node)
         raise error
     # Effects come last, so Python state is as it was before the call, and the call can be traced again.
     undone = capture._runner.undo_early_writes(values, node.serial)
@@ -58,7 +77,8 @@ def handle(
         for redo in undone.redo if undone.stand_ins else ():
             redo()
         raise
-    return aftermath._runner.replay(out, aftermath._first_values or [])
+    values, aftermath._first_values = aftermath._first_values or [], None
+    return aftermath._runner.replay(out, values)
 
 
 def _options_for(capture: Capture, values: list[Any], declared: Declared) -> Options:
@@ -67,7 +87,7 @@ def _options_for(capture: Capture, values: list[Any], declared: Declared) -> Opt
     policy = attrs.evolve(capture._next_policy(capture._options.policy), declared=declared)
     inputs = dict(zip(segment.inputs, values[len(segment.given) :]))
     before = {id(inputs[row.source]): row.meta for row in segment.tensor_guards}
-    return attrs.evolve(capture._options, policy=policy, eager=True, before_failure=before)
+    return attrs.evolve(capture._options, policy=policy, before_failure=before)
 
 
 def _follow(
@@ -85,8 +105,7 @@ def _follow(
             _refuse("The call cannot be traced again, since it reshapes an input in place.", node, error)
         progress.changes_inputs |= capture._segment.changes_inputs
         progress.note_failure(capture._segment.graph, node, error)
-        if not capture._options.eager:
-            progress.values.clear()  # In a graph for a compiler, several nodes may stand for one.
+        _show_where(error, node)
         options = attrs.evolve(options, failures=(*options.failures, (node, error)))
         try:
             capture = trace_call(capture._fn, *call, options, functools.partial(Capture, capture._fn))
@@ -131,22 +150,11 @@ def _needs_a_stand_in(aftermath: Capture, remainder: Graph, undone: Undone) -> b
     )
 
 
-def _locate(capture: Capture, error: Exception, values: list[Any]) -> Exception:
-    """Compiled code does not say which node failed. Our own executor does, if it can have a turn."""
-    nodes, changes_inputs = list(capture._segment.graph.walk()), capture._segment.changes_inputs
-    if _torch.has_saved_tensor_hooks():  # They would be called twice, and may have raised on purpose.
-        raise error
-    if not changes_inputs and not any(node.random for node in nodes):
-        try:
-            capture._runner.run_graph(values, compiled=False)
-        except Exception as located:
-            return located
-        raise error  # It is the backend's own, which may fail on purpose.
-    checks = _torch.assert_async.msg, _torch.assert_scalar.default
-    for node in nodes:
-        if node.target in checks or (changes_inputs and node.writes) or _matters(node):
-            _refuse("The compiled graph does not say where, so what has happened is unknown.", node, error)
-    raise error
+def _show_where(error: Exception, node: Node | None) -> None:
+    """Put the program's own calls in the place of the executor's frames."""
+    if node is not None and node.location is not None:
+        tracebacks.hide_our_frames(error)
+        error.__traceback__ = tracebacks.traceback_to(node.location, error.__traceback__)
 
 
 def _refuse(reason: str, node: Node | None, error: Exception | None) -> NoReturn:

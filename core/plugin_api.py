@@ -503,6 +503,7 @@ def call_opaque(
         raise Unsupported(f"`{calls.name_of(op)}` is called under a TorchFunctionMode.")
     node = call_node(t, op, *args, kwargs=kwargs)
     node.run, node.elsewhere, node.random = run, blame.checked_replacement(for_compiler), random
+    node.opaque = True
     written = [tensor for tensor in writes if isinstance(tensor, TensorVariable)]
     node.writes = tuple(lowered(t, tensor) for tensor in written)
     for tensor in written:

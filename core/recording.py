@@ -45,7 +45,8 @@ class Recording:
     own_filters: bool = False  # The program has touched the filters of `warnings`.
     renamed: list[tuple[TensorVariable, Node]] = attrs.Factory(list)  # With the node that each had before.
     sure_of_gradient: frozenset[Node] = frozenset()  # The inputs that every path uses for some output.
-    eager_only: Exception | None = None  # The refusal for any other target, if no one node is the cause.
+    eager_only: Exception | None = None  # The refusal for a standalone graph, if no one node is the cause.
+    eager_places: list[Location | None] = attrs.Factory(list)  # What is done there is kept from compilers.
 
     @property
     def in_subgraph(self) -> bool:
@@ -130,6 +131,20 @@ def opaque_input(t: Tracer, variable: ObjectVariable) -> Node:
 
 
 def eager_only(t: Tracer, refusal: Unsupported) -> None:
-    """Note that only the eager backend can do what the program does here. Any other gets `refusal`."""
+    """Note that only torch's own kernels can do what the program does in this instruction.
+
+    Compilers are not given its operations. A standalone graph gets `refusal`.
+    """
+    place = refusal.location or t.location()
+    t.recording.eager_places.append(place and place.in_program()[0])
     if t.recording.eager_only is None:
-        refusal.location, t.recording.eager_only = refusal.location or t.location(), refusal
+        refusal.location, t.recording.eager_only = place, refusal
+
+
+def mark_eager_nodes(recording: Recording) -> None:
+    """Set `only_eager` beneath each of the `eager_places`, and everywhere if one is unknown."""
+    places = {place and (id(place.code), place.offset, place.caller) for place in recording.eager_places}
+    for node in recording.root.walk() if places else ():
+        steps = node.location.outward() if node.location else ()
+        if None in places or any((id(step.code), step.offset, step.caller) in places for step in steps):
+            node.only_eager = True

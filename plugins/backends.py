@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core import _torch
-from ..core.inductor import Inductor
 from ..core.plugin_api import hookimpl
+from ..core.tiers.inductor import Inductor
 
 
 @hookimpl

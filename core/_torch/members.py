@@ -29,12 +29,6 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def saved_by(node: Any) -> list[Any] | None:
-    """What a Function keeps for its backward. None if hooks have packed it."""
-    saved = node._raw_saved_tensors
-    return None if any(part.unpack_hook is not None for part in saved) else [part.data for part in saved]
-
-
 def keeps_graph() -> bool:
     """Whether the running backward pass has `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
@@ -145,13 +139,6 @@ def example_for(env: Any, symbol: Any) -> Any:
     return max(min(sympy.Integer(3), bounds.upper), bounds.lower) if known is None else known
 
 
-def awaits_gradient(tensor: torch.Tensor) -> bool:
-    """The first hook is ours. FSDP's only need to run before the node does, and have no use for a value."""
-    hooks = list((tensor._backward_hooks or {}).values())[1:]
-    homes = [str(getattr(hook, "__module__", "")) for hook in hooks]
-    return tensor.retains_grad or not all(home.startswith("torch.distributed.fsdp.") for home in homes)
-
-
 def mark_static_inputs(module: torch.fx.GraphModule, static: list[bool]) -> None:
     """Tell AOTAutograd which inputs are parameters and buffers, in the way that Dynamo does."""
     module.meta["dynamo_compile_id"] = None
@@ -183,12 +170,6 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-
-
-def compiler_settings() -> tuple[bytes, ...]:
-    """A digest of the configuration of each compiler that has been loaded."""
-    configs = map(sys.modules.get, ("torch._inductor.config", "torch._functorch.config"))
-    return tuple(config.get_hash() for config in configs if config is not None)
 
 
 def binds_to_parameters(options: dict[str, Any]) -> bool:
@@ -269,30 +250,6 @@ def is_checkpointing_selectively() -> bool:
     return bool(modes) and all(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
 
 
-def allow_repeated_backward(node: Any) -> None:
-    """A backward that was compiled without donating buffers has None where torch looks for an empty list."""
-    metadata = getattr(node._forward_cls, "metadata", None)
-    if getattr(metadata, "bw_donated_idxs", ()) is None:
-        metadata.bw_donated_idxs = []  # type: ignore[union-attr]
-
-
 def hook_tables(leaf: torch.Tensor) -> tuple[Any, Any]:
     """The hooks that get its gradient, and those that run once that has been accumulated."""
     return leaf._backward_hooks or {}, leaf._post_accumulate_grad_hooks or {}
-
-
-def skip_next_backward(node: Any) -> None:
-    """Make a Function's node give None for everything, once. The engine looks these methods up by name."""
-    own, count = vars(node), len(node.needs_input_grad)
-
-    def nothing(*gradients: Any) -> tuple[None, ...]:
-        del own["apply"], own["apply_boxed"]
-        return (None,) * count
-
-    own["apply"] = own["apply_boxed"] = nothing
-
-
-def counts_gradients(hook: Any) -> bool:
-    """A part of a multi-grad hook, which waits for every node that the engine will run."""
-    home = getattr(hook, "__globals__", {}).get("__name__")
-    return bool(home == "torch.autograd.graph" and hook.__code__.co_name == "inner_hook")

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import builtins
 import collections
+import dis
+import functools
+import itertools
 import time
-import warnings
-from collections.abc import Callable
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from .. import _torch, failures
 from ..bytecode.decoder import decoded
-from ..bytecode.flow import flow_of
 from ..cache import NOTHING, Cache, Found
 from ..capture import Capture, Recapture
 from ..control.stretches import Interruption
-from ..errors import GraphFailed, PluginError, TooManyCaptures, TraceError, Unsupported
+from ..errors import GraphFailed, TooManyCaptures, TraceError, located
 from ..ir import assertions, guards, modes
-from ..locations import Location
+from ..locations import Location, is_library
 from ..options import Options
 from ..process import progress
+from ..tiers.rules import computes
 from ..tracer import Tracer
 from .records import totals
 
@@ -28,7 +31,8 @@ if TYPE_CHECKING:
     from .program import Program
 
 _MOST_VALUES = 4  # Of one thing, after the first, before it stops being specialised on.
-_LONGEST_PATTERN = 8  # In instructions, of what follows `except`.
+_KERNEL_ERRORS = RuntimeError, IndexError, ValueError, MemoryError
+_IN_A_PATTERN = "LOAD_", "BUILD_TUPLE"
 _NOT_OF_A_VALUE = guards.TYPE, guards.HOLDS
 
 
@@ -115,16 +119,8 @@ class Part(Cache):
             refusal.location = capture._sought_at
             raise refusal
 
-    def _compiled(self, capture: Capture, again: Callable[[], Capture]) -> Capture:
-        """What a compiler cannot take is traced `again`, for our own executor."""
-        try:
-            if capture._computes:
-                self._compile(capture)
-        except Unsupported as refusal:
-            if not self.program.may_break:
-                raise
-            warnings.warn(f"treetrace runs a graph of `{self.name}` eagerly. {refusal.reason}", stacklevel=1)
-            return again()
+    def _compiled(self, capture: Capture) -> Capture:
+        self._compile(capture)
         return capture
 
     def _run(self, capture: Capture | None, values: list[Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -135,24 +131,18 @@ class Part(Cache):
     def _failed(
         self, capture: Capture, error: Exception, values: list[Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        """Effects come last, so a graph that has changed nothing is as good as not run."""
-        if isinstance(error, PluginError):
-            raise error
-        segment, may_break = capture._segment, self.program.may_break
-        can_repeat = may_break and not (
-            segment.changes_inputs or segment.rebound or _torch.has_saved_tensor_hooks()
-        )
-        draws = capture._runner.compiled is None and any(node.random for node in segment.graph.walk())
-        if can_repeat and not draws and failures.needs_following(capture, error):
+        """Effects come last, so a graph that has not yet acted is as good as not run."""
+        node = failures.failed_at(capture, error)
+        can_repeat = self.program.may_break and node is not None and not failures.has_acted(capture, node)
+        if can_repeat and failures.needs_following(error, node):
+            del error
             return self._plainly(args, kwargs)
         try:
             return super()._failed(capture, error, values, args, kwargs)
         except GraphFailed as refusal:
-            if not may_break or (not can_repeat and isinstance(error, TraceError | assertions.CheckFailed)):
+            if not self.program.may_break or isinstance(error, TraceError | assertions.CheckFailed):
                 raise
             error.add_note(f"treetrace could not follow the program from this error. {refusal.reason}")
-        if can_repeat:
-            return self._plainly(args, kwargs)
         raise error
 
     def _plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -160,34 +150,57 @@ class Part(Cache):
 
 
 def _require_failures_can_be_followed(capture: Capture) -> None:
-    """A graph that has written or drawn cannot be run again plainly, so it ends before what may fail."""
-    segment, has_shown = capture._segment, False
-    for node in segment.graph.walk():
-        is_check = node.run is assertions.check and segment.changes_inputs and not capture._options.eager
-        # AOTAutograd may save an input for the backward, and then overwrite it.
-        is_risky = (
-            not capture._options.eager
-            and node.modes.grad
-            and any(
-                target.target is None and getattr(target.value, "requires_grad", False)
-                for target in node.writes
+    """A graph that has acted cannot be run again plainly, and a handler is often more than a trace can follow.
+
+    So from there on, a call in the body of a `try` is made from the real frame.
+    """
+    has_acted = False
+    for node in capture._segment.graph.walk():
+        if has_acted and node.location and computes(node) | node.validates:
+            places = list(node.location.outward())
+            own = [places[0], *[place for place in places[1:] if not is_library(place.file)]]
+            if tried := next(
+                (place for place in own if _may_catch(place, node.run is assertions.check)), None
+            ):
+                raise located(Interruption("An operation may fail after a write or a random draw."), tried)
+        has_acted = has_acted or failures.acts(node, capture._segment)
+
+
+def _may_catch(place: Location, is_check: bool) -> bool:
+    """Whether an `except` around this place may take a kernel's error. A check raises what the program says."""
+    code, offset = decoded(place.code), place.offset
+    while (handler := code.handler_at(offset)) is not None:
+        names = _caught_by(place.code).get(offset := handler.target)
+        for name in names or ():
+            cls = getattr(builtins, name, None)
+            if (
+                is_check
+                or not isinstance(cls, type)
+                or any(issubclass(error, cls) for error in _KERNEL_ERRORS)
+            ):
+                return True
+    return False
+
+
+@functools.lru_cache(maxsize=256)
+def _caught_by(code: CodeType) -> dict[int, list[str]]:
+    """The names in the `except` clauses of each handler, by its offset. A `with` or a `finally` has none."""
+    found: dict[int, list[str]] = {}
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("NOP", "NOT_TAKEN")]
+    for index, step in enumerate(steps):
+        if step.opname != "PUSH_EXC_INFO":
+            continue
+        names = found[step.offset] = []
+        clause = index + 1
+        while steps[clause].opname != "POP_TOP":
+            pattern = list(
+                itertools.takewhile(lambda step: step.opname.startswith(_IN_A_PATTERN), steps[clause:])
             )
-        )
-        if is_check or is_risky or (has_shown and node.location and _is_tried(node.location)):
-            refusal = Interruption("An operation may fail after a write or a random draw.")
-            refusal.location = node.location
-            raise refusal
-        has_shown |= (node.random and capture._options.eager) or bool(node.writes and segment.changes_inputs)
-
-
-def _is_tried(place: Location) -> bool:
-    """Whether an operation is written in the body of a `try` that has an `except`."""
-    code = decoded(place.code)
-    handler = code.handler_at(place.offset)
-    if handler is None:
-        return False
-    following = sorted(
-        (inst.offset, inst.name) for inst in flow_of(code).order if inst.offset > handler.target
-    )
-    names = [name for _, name in following[:_LONGEST_PATTERN]]
-    return "CHECK_EXC_MATCH" in names or names[:1] == ["POP_TOP"]
+            test, jump = [*steps[clause + len(pattern) : clause + len(pattern) + 2], step, step][:2]
+            if test.opname not in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH"):
+                break
+            names += [str(part.argval) for part in pattern if part.opname.startswith("LOAD_")]
+            clause = next((at for at, other in enumerate(steps) if other.offset == jump.argval), index)
+        else:
+            names.append("BaseException")
+    return found

@@ -8,8 +8,6 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import attrs
-
 from .. import tracebacks
 from ..bytecode.decoder import Instruction, decoded
 from ..bytecode.flow import flow_of
@@ -32,7 +30,6 @@ _LOADS = frozenset(
     """LOAD_FAST LOAD_CONST LOAD_GLOBAL LOAD_DEREF LOAD_ATTR LOAD_METHOD PUSH_NULL COPY SWAP BUILD_TUPLE
     POP_EXCEPT PUSH_EXC_INFO""".split()
 )
-_PASS_OPTIONS = frozenset({"create_graph", "retain_graph", "grad_outputs"})
 ENDS_A_RUN = SUSPENDS | {"RETURN_VALUE"}
 PLAINLY = Exit()  # What a site gives if its stretch is to be run as plain Python, with all that it calls.
 
@@ -55,20 +52,6 @@ class Plan:
     @functools.cached_property
     def can_be_stepped(self) -> bool:
         return all(inst.name in STEPS or inst.name in SUSPENDS for inst in flow_of(self.code).order)
-
-    @functools.cached_property
-    def handles_gradients(self) -> bool:
-        """Whether it may do more with a history than the one pass that a compiled backward takes."""
-        names = [inst.arg for inst in flow_of(self.code).order if inst.name in ("LOAD_ATTR", "LOAD_METHOD")]
-        keywords = {
-            word
-            for words in self.code.real.co_consts
-            if type(words) is tuple
-            for word in words
-            if type(word) is str
-        }
-        is_special = {"autograd", "register_hook", "retain_grad"} & {*names} or _PASS_OPTIONS & keywords
-        return bool(is_special) or names.count("backward") > 1
 
     def frame_for(self, function: types.FunctionType, caller: Caller, args: Any, kwargs: Any) -> LiveFrame:
         bind = types.FunctionType(self.binder, globals(), None, function.__defaults__)
@@ -155,15 +138,7 @@ class Site(Part):
         while self.plan.site_at(self.start) is self:
             stretch = self.plan.stretch_from(self.start)
             try:
-                capture = self._attempt(stretch, args, kwargs, options, why)
-                eagerly = functools.partial(self._attempt, stretch, args, kwargs, _for_eager(options), None)
-                if (
-                    stretch.ending not in (RETURNED, RAISED)
-                    and self.plan.handles_gradients
-                    and _learns(capture)
-                ):
-                    return eagerly()
-                return self._compiled(capture, eagerly)
+                return self._compiled(self._attempt(stretch, args, kwargs, options, why))
             except Unsupported as refusal:
                 self._mark(stretch, refusal, args, options)
         return None
@@ -210,12 +185,3 @@ class Site(Part):
             except Unsupported:
                 bad = middle
         return stretch.steps[good].inst if stretch.steps else self.start
-
-
-def _for_eager(options: Options) -> Options:
-    return attrs.evolve(options, eager=True)
-
-
-def _learns(capture: Capture) -> bool:
-    outputs = () if capture._options.eager else capture._segment.graph.outputs
-    return any(getattr(getattr(output, "value", None), "requires_grad", False) for output in outputs)

@@ -14,7 +14,6 @@ import attrs
 import torch
 
 from .. import _torch, locations
-from ..backends import forget_pieces
 from ..cache import Settings
 from ..capture import Capture, Recapture
 from ..control.stretches import Interruption
@@ -24,6 +23,8 @@ from ..locations import Location
 from ..options import Options
 from ..signatures import root_name
 from ..sizes.policy import Declared
+from ..tiers.schedule import forget_units
+from ..tiers.target import Target
 from . import driver
 from .frames import Caller, LiveFrame
 from .parts import KeepsChanging, Part
@@ -47,6 +48,9 @@ _programs: weakref.WeakSet[Program] = weakref.WeakSet()
 class CompileSettings(Settings):
     fullgraph: bool
     arguments: dict[str, Any]  # Those of `compile` that give these settings.
+
+    def target(self) -> Target:
+        return Target.of(self.backend, self.arguments["background"], self.share_blocks, not self.fullgraph)
 
 
 class Program:
@@ -184,7 +188,7 @@ def _special_method(cls: type, name: str) -> Any:
 
 
 def _reset_all() -> None:
-    forget_pieces()
+    forget_units()
     for program in list(_programs):
         program.reset()
 
@@ -200,11 +204,9 @@ class Entry(Part):
         program.entries.add(self)
 
     def _search(self, args: Any, kwargs: Any, options: Options, why: Recapture | None) -> Capture | None:
-        attempt = functools.partial(self._attempt, self.fn, args, kwargs)
         try:
             self._require_room(why)
-            capture = attempt(options, why)
-            return self._compiled(capture, lambda: attempt(attrs.evolve(options, eager=True), None))
+            return self._compiled(self._attempt(self.fn, args, kwargs, options, why))
         except Unsupported as refusal:
             if not self.program.may_break:
                 raise

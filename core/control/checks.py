@@ -102,7 +102,8 @@ def require(t: Tracer, answer: SymNumberVariable, truth: bool, exception: Variab
         t.recording.node_count += 1
         assume(t, answer, not truth)
         return False
-    emit(t, target, condition, message).run = assertions.check
+    node = emit(t, target, condition, message)
+    node.run, node.validates = assertions.check, True
     assume(t, answer, truth)
     return True
 

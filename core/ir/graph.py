@@ -45,13 +45,13 @@ class Node:
     has_effect: bool = False  # An operator beneath it gives nothing, and may raise.
     differentiates: bool = False  # It runs a backward pass through the nodes before it.
     frees: bool = False  # That pass is the last through them.
-    misses: frozenset[Node] = (
-        frozenset()
-    )  # Inputs of the graph that lie behind it, but get no gradient from it.
+    validates: bool = False  # It raises on some data, such as an index out of range.
+    opaque: bool = False  # It runs code that may act on the world, such as a custom op or a collective.
+    only_eager: bool = False  # No compiler can be given it.
     storage: Storage | None = None  # Set if another node may give the same memory.
     is_operand: bool | None = None  # Whether it is the operand that has its memory, or a view; if known.
     after_effects: bool = False  # Python effects were due when it was reached.
-    # For targets other than our own executor: the refusal that they get, or what emits their form of it.
+    # For a standalone graph: the refusal that it gets, or what emits its form of the node. Compilers skip it.
     elsewhere: Exception | Callable[..., Sequence[Variable] | None] | None = None
 
     @property
@@ -69,6 +69,11 @@ class Node:
         self.inputs = found = list[Node]()
         map_nodes(args, found.append)
         self.modes, self.location, self.serial = like.modes, like.location, like.serial
+
+    @property
+    def memory(self) -> object:
+        """The same for all nodes whose results may be aliases."""
+        return self.storage or self
 
     @property
     def bodies(self) -> list[Graph]:
@@ -185,3 +190,17 @@ def copy_nodes(source: Graph, target: Graph, known: dict[Node, Any]) -> list[Any
         )
         target.nodes.append(known[node])
     return [known[output] if type(output) is Node else output for output in source.outputs]
+
+
+def rewire(node: Node, replaced: dict[Node, Any]) -> None:
+    node.args, node.kwargs = map_nodes((node.args, node.kwargs), lambda part: replaced.get(part, part))
+    node.inputs, node.writes = (
+        [replaced.get(part, part) for part in parts] for parts in (node.inputs, node.writes)
+    )
+    for body in node.bodies:
+        body.captured = {replaced.get(outer, outer): inner for outer, inner in body.captured.items()}
+
+
+def left_out(*args: Any, **kwargs: Any) -> tuple[()]:
+    """The `elsewhere` of a node that only checks our own executor, and that other targets drop."""
+    return ()

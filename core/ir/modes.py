@@ -75,6 +75,12 @@ class Ambient(NamedTuple):
     cuda_device: int
     kernels: tuple[bool, ...]  # Which may be chosen, on which strides and errors depend.
 
+    def adopt(self) -> None:
+        """Set those that hold for the whole process."""
+        torch.set_default_dtype(self.default_dtype)
+        for name, is_on in zip(_KERNEL_SWITCHES, self.kernels):
+            getattr(_torch.C, name)(is_on)
+
 
 def torch_modes() -> tuple[Any, ...]:
     """The fields of Ambient. It runs before every call, so the usual case is quick."""
@@ -98,6 +104,8 @@ def torch_modes() -> tuple[Any, ...]:
     )
 
 
+_KERNEL_SWITCHES = "_set_cudnn_enabled", "_set_mkldnn_enabled", "_set_sdp_use_flash"
+_KERNEL_SWITCHES += "_set_sdp_use_mem_efficient", "_set_sdp_use_math", "_set_sdp_use_cudnn"  # type: ignore[assignment]
 _KERNELS = "cuDNN", "MKLDNN", "flash attention", "efficient attention", "math attention", "cuDNN attention"
 
 
@@ -147,6 +155,11 @@ class Modes:
     def are_ambient(self) -> bool:
         return (self.grad, self.inference) == self.ambient[:2] and not (self.autocast or self.attention)
 
+    @property
+    def are_plain(self) -> bool:
+        """Whether any thread's defaults would do, but for the grad mode."""
+        return not (self.autocast or self.attention or self.ambient.autocast or self.ambient.function_modes)
+
     def changed(self, **changes: Any) -> Modes:
         return intern_modes(*attrs.astuple(attrs.evolve(self, **changes), recurse=False))
 
@@ -161,6 +174,29 @@ class Modes:
             for device, dtype, enabled, _ in self.autocast:
                 stack.enter_context(torch.autocast(device, dtype, enabled, cache_enabled=False))
             yield
+
+    @contextlib.contextmanager
+    def reproduced(self) -> Iterator[None]:
+        """As `applied`, at a time when the thread's own modes may be others than at the call."""
+        with contextlib.ExitStack() as stack:
+            wanted = {device: (is_on, dtype) for device, is_on, dtype in self.ambient.autocast or ()}
+            for device, was_on, before in (
+                autocast_state() if wanted or _torch.is_any_autocast_enabled() else ()
+            ):
+                is_on, dtype = wanted.get(device, (False, before))
+                stack.callback(_set_autocast, device, was_on, before)
+                _set_autocast(device, is_on, dtype)
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
+            for device in self.ambient.function_modes or ():
+                stack.enter_context(device)
+            stack.enter_context(self.applied())
+            yield
+
+
+def _set_autocast(device: str, is_on: bool, dtype: torch.dtype) -> None:
+    torch.set_autocast_enabled(device, is_on)
+    torch.set_autocast_dtype(device, dtype)
 
 
 intern_modes = functools.lru_cache(maxsize=1024)(Modes)

@@ -72,11 +72,11 @@ def reached_on_every_path(root: Graph, outputs: list[Node], marked: set[Node]) -
     return set(always), set(ever)
 
 
-def history_of(root: Graph, of: Sequence[Any] | None = None) -> list[frozenset[Node]]:
-    """For each output, or each of `of`, the inputs and outputs that its gradient may reach on any path."""
+def history_of(root: Graph) -> list[frozenset[Node]]:
+    """For each output, the inputs and outputs that its gradient may reach on any path."""
     history = _History({*root.inputs, *[output for output in root.outputs if type(output) is Node]})
     history.follow(root)
-    return [history.of(value) or frozenset() for value in (root.outputs if of is None else of)]
+    return [history.of(value) or frozenset() for value in root.outputs]
 
 
 def _union(histories: Iterable[Reached]) -> frozenset[Node]:
@@ -145,7 +145,7 @@ class _History:
         for node in graph.nodes:
             reached = self._reached(node)
             if getattr(node.value, "requires_grad", type(node.value) in (tuple, list)):
-                known[node] = reached - node.misses if node.misses else reached
+                known[node] = reached
             if node.writes and name_of(node) != "detach_" and _records(node):
                 self._note_writes(node, reached)
         return list(map(self.of, graph.outputs))
@@ -235,52 +235,10 @@ def _records(node: Node) -> bool:
     return bool(node.modes is None or node.modes.grad or node.bodies or node.differentiates)
 
 
-def require_written_inputs_reached(root: Graph) -> None:
-    """One backward serves an input that is written in place too, and would give zeros through it."""
-    targets = {
-        target.storage or target
-        for node in root.nodes
-        if node.modes.grad and not node.differentiates
-        for target in node.writes
-    }
-    written = [node for node in root.inputs if (node.storage or node) in targets]
-    learning = [
-        output for output in root.outputs if getattr(getattr(output, "value", None), "requires_grad", False)
-    ]
-    if written and learning:
-        sources = {node for node in root.inputs if getattr(node.value, "requires_grad", False)}
-        histories = history_of(root, [*written, *learning])
-        behind = frozenset().union(*histories[: len(written)]) & sources
-        if not all(behind <= history for history in histories[len(written) :]):
-            raise located(
-                Unsupported(
-                    "An input with gradients is written in place, and a result does not depend on it.",
-                    'Return a new tensor, or use backend="eager".',
-                ),
-                next(node.location for node in root.nodes if node.writes and node.modes.grad),
-            )
-
-
 def is_unlinked_view(node: Node) -> bool:
     """One that is made under `no_grad` requires grad, but passes none on."""
     is_linked = node.modes.grad or node.writes or node.bodies or node.is_operand
     return getattr(node.value, "requires_grad", False) and not is_linked
-
-
-def require_no_unlinked_result(root: Graph) -> None:
-    """A compiler makes a view of an input or of another result again outside, in the caller's grad mode."""
-    outputs = [node for node in root.outputs if getattr(getattr(node, "value", None), "requires_grad", False)]
-    holders = collections.Counter(node.storage for node in {*root.inputs, *outputs})
-    for output in outputs:
-        views = list(_aliases(output))[:-1] if holders[output.storage] > 1 else ()
-        if any(is_unlinked_view(view) and view.modes.ambient.grad for view in views):
-            raise located(
-                Unsupported(
-                    "A view of a tensor that requires grad is made under `no_grad`, and leaves the call.",
-                    'Detach it, or use backend="eager".',
-                ),
-                output.location,
-            )
 
 
 def require_reachable(root: Graph) -> None:

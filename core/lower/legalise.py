@@ -1,4 +1,4 @@
-"""The pass for compilers and standalone graphs: it corrects or refuses what torch would get wrong.
+"""The pass for standalone graphs: it corrects or refuses what torch would get wrong.
 
 Tracing records what the program does. A node that needs more says so in `elsewhere`.
 """
@@ -16,7 +16,7 @@ from .. import _torch
 from ..control import subgraphs
 from ..errors import Unsupported, located
 from ..ir import modes
-from ..ir.graph import COND, WHILE_LOOP, Graph, Node, map_nodes
+from ..ir.graph import COND, WHILE_LOOP, Graph, Node, map_nodes, rewire
 from ..ir.metadata import TensorMeta
 from ..protocol import calls
 from ..recording import adding_to, emit
@@ -117,15 +117,6 @@ def _give_a_message(node: Node) -> None:
     if node.target in (_torch.assert_function, _torch.assert_async, _torch.assert_async.default):
         message = (*node.args[1:], (node.kwargs or {}).get("assert_msg", _NOT_TRUE))[0]
         node.target, node.args, node.kwargs = _torch.assert_async.msg, (node.inputs[0], message), None
-
-
-def rewire(node: Node, replaced: dict[Node, Any]) -> None:
-    node.args, node.kwargs = map_nodes((node.args, node.kwargs), lambda part: replaced.get(part, part))
-    node.inputs, node.writes = (
-        [replaced.get(part, part) for part in parts] for parts in (node.inputs, node.writes)
-    )
-    for body in node.bodies:
-        body.captured = {replaced.get(outer, outer): inner for outer, inner in body.captured.items()}
 
 
 def _pass_numbers_as_tensors(t: Tracer, node: Node) -> None:

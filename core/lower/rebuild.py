@@ -7,7 +7,7 @@ import contextlib
 import copy
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, cast
 
 from ...variables import (
@@ -44,12 +44,9 @@ from ..errors import Unsupported, UnsupportedValue
 from ..heap import arrays, images, reads
 from ..heap.writes import changed_slots
 from ..ir.graph import Node
-from ..ir.metadata import TensorMeta
 from ..protocol import attributes, classes, collections, dicts, exceptions, keys
-from ..recording import emit
 from ..runtime.codegen import Writer
-from ..runtime.unused import spent
-from ..sizes import formulas, shapes
+from ..sizes import formulas
 from ..tables import VariableKind
 from ..tensors import inputs
 
@@ -60,13 +57,12 @@ if TYPE_CHECKING:
 class Builder(Writer):
     """Its code reads `out`, the graph's outputs, and `given`, outside values as they were before the call."""
 
-    def __init__(self, t: Tracer, outputs_inputs: bool = False, leaving: Collection[Variable] = ()) -> None:
+    def __init__(self, t: Tracer, outputs_inputs: bool = False) -> None:
         super().__init__()
         self.outputs_inputs = (
             outputs_inputs  # Even a tensor that is only passed through goes through the graph.
         )
         self.t = t
-        self.leaving = leaving  # The tensors that are known to leave the trace anyway.
         self.outputs: dict[Node, int] = {}
         self.given: list[tuple[Source, Any]] = []
         self._arrays: list[Any] = []
@@ -136,28 +132,12 @@ class Builder(Writer):
 
         return f"[{', '.join(map(spell, parts))}]"
 
-    def _chosen(self, tensor: Any, result: str) -> str:
-        """A compiler's branch gives a copy of what it passes on. If the caller has that, it is put back."""
-        cases = None if is_undecided(tensor) else tensor.cases
-        sides = [
-            self.ref(case) if case.source is not None or case in self.leaving else self._chosen(case, result)
-            for case in ((cases.if_true, cases.if_false) if cases else ())
-        ] or [result]
-        return result if set(sides) == {result} else self._select(cases.test, *sides)  # type: ignore[union-attr]
-
     def _output(self, node: Node) -> str:
         return f"out[{self.outputs.setdefault(self.t.recording.graph.local(node), len(self.outputs))}]"
 
     def _given(self, source: Source, value: Any) -> str:
         self.given.append((source, value))
         return f"given[{len(self.given) - 1}]"
-
-    def tensors(self) -> dict[TensorVariable, None]:
-        """Those that the code refers to."""
-        named = [variable for _, variable in self._named.values()]
-        return dict.fromkeys(
-            cast(TensorVariable, part) for part in named if issubclass(type(part), TensorVariable)
-        )
 
     def place_of(self, outside: ObjectVariable) -> int:
         """Where in `given` a call finds an outside object."""
@@ -234,10 +214,7 @@ class Builder(Writer):
     def _create(self, variable: ObjectVariable) -> str:
         t, cls = self.t, variable.cls
         if isinstance(variable, TensorVariable):
-            if not (t.options.eager or t.options.standalone) and variable.node in t.recording.spent:
-                return self.call(spent, self._output(self._detached(variable.node)))
-            result = self._output(variable.node)
-            return result if t.options.eager or t.options.standalone else self._chosen(variable, result)
+            return self._output(variable.node)
         if (
             isinstance(variable, TupleVariable)
             and isinstance(cases := variable.cases, Cases)
@@ -284,11 +261,6 @@ class Builder(Writer):
                 getattr(dict if family == "dict" else OrderedDict, part), self.ref(variable.mapping)
             )
         return self._allocate(variable, classes.native_base(cls))
-
-    def _detached(self, node: Node) -> Node:
-        """A compiler would make a backward for a result that still required grad."""
-        meta = shapes.changed(self.t, cast(TensorMeta, node.value), requires_grad=False, is_leaf=True)
-        return emit(self.t, "detach", node, value=meta, pure=True)
 
     def _require_own_memory(self, array: Any) -> None:
         """An array leaves as a copy."""

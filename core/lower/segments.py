@@ -5,17 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ...variables import TensorVariable
-from ..errors import TraceError
 from ..heap import aliases, arrays
 from ..heap.identity import is_doubtful, storage_of
 from ..ir.segment import Effect, Segment
+from ..recording import mark_eager_nodes
 from ..tracing import Traced
 from . import copies, gradients, writes
 from .effects import Replay
 from .legalise import legalise
-from .misses import note_misses
-from .overwrites import require_saved_data_kept
-from .probes import keep_probes
 from .prune import prune
 from .rebinding import early_writes
 from .rebuild import Builder
@@ -30,25 +27,16 @@ def fit_graph(t: Tracer, outputs: list[Any]) -> list[Any]:
     root.outputs = outputs
     if t.paths.forks or not t.options.eager:
         prune(root)
-    if not t.options.eager:
-        try:
-            copies.require_unseen_writes(t)
-            if not t.options.standalone:
-                require_saved_data_kept(t, root)
-                if t.paths.forks:
-                    writes.hand_back(t, root)
-            if not (t.options.exporting and any(node.differentiates for node in root.nodes)):
-                gradients.require_reachable(root)
-            if not t.options.standalone:
-                keep_probes(root)
-                note_misses(t, root)
-                gradients.require_written_inputs_reached(root)
-                gradients.require_no_unlinked_result(root)
-            t.recording.sure_of_gradient = gradients.always_reached(t, root)
-            legalise(t)
-        except TraceError as refusal:
-            refusal._is_targets = True
-            raise
+    if t.options.eager:
+        mark_eager_nodes(t.recording)
+        return root.outputs
+    copies.require_unseen_writes(t)
+    if t.paths.forks and not t.options.standalone:
+        writes.hand_back(t, root)
+    if not (t.options.exporting and any(node.differentiates for node in root.nodes)):
+        gradients.require_reachable(root)
+    t.recording.sure_of_gradient = gradients.always_reached(t, root)
+    legalise(t)
     return root.outputs
 
 
@@ -62,10 +50,6 @@ def segment_of(
     t, recording = traced.tracer, traced.tracer.recording
     builder = Builder(t, flat_result)
     result, effects = builder.ref(traced.result), Replay(builder).write()
-    if t.paths.forks and not (t.options.eager or t.options.standalone or flat_result):
-        builder = Builder(t, leaving=builder.tensors())
-        result, effects = builder.ref(traced.result), Replay(builder).write()
-        copies.require_unshared_results(t, traced.result, builder.tensors())
     if recording.modes.grad != recording.modes.ambient.grad:
         effects.append(Effect(f"turn gradients {'on' if recording.modes.grad else 'off'}"))
     builder.lines.append(f"{'raise' if traced.raised else 'return'} {result}")

@@ -91,7 +91,7 @@ def is_settled(t: Tracer, number: SymNumberVariable) -> bool:
     if number.hint is None or number.cls is int:
         return number.symbolic is not None and not number.symbolic.node.expr.free_symbols
     # Operators take no symbolic bool.
-    return number.cls is bool or number.guarded or not t.options.policy.float_operands
+    return number.cls is bool or number.guarded
 
 
 def specialize(t: Tracer, number: SymNumberVariable) -> Any:

@@ -47,7 +47,7 @@ class Checker:
         shapes: Any,
     ) -> None:
         """Each tensor fits its row. A call may alter the `changed`. `shapes` has the conditions on sizes."""
-        self.rows = list(rows)
+        self.rows = [*rows, *(shapes.guard_rows() if shapes is not None else ())]
         self.tensors = [row for row, _ in tensors]
         self.inputs = list(inputs)
         self.check_tensors: Any = self.tensors and tensor_check(self.tensors, [real for _, real in tensors])
@@ -60,15 +60,6 @@ class Checker:
         self._anchored: dict[Source, Any] = {}
         self._volatile = set(changed)  # Containers whose version it is no use to watch.
         self._patience = self._calls_until_watching = 1
-        self._shapes, self._shape_rows = shapes, 0
-        self.refresh_shape_guards()
-
-    def refresh_shape_guards(self) -> None:
-        """Take in the conditions on sizes, to which a compiler may have added."""
-        if self._shapes is not None:
-            added = self._shapes.guard_rows()
-            self.rows[len(self.rows) - self._shape_rows :] = added
-            self._shape_rows = len(added)
 
     def _walk(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = Evaluation(fn, args, kwargs)

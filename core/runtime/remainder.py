@@ -21,23 +21,21 @@ class Progress:
     changes_inputs: bool = False
     failed_at: int = -1
     last_write: int = -1
-    has_drawn: bool = False
+    has_acted: bool = False  # It has drawn, or run code that may act on the world.
 
     def note_failure(self, graph: Graph, failed: Node, error: Exception) -> None:
-        self.values |= {node.serial: value for node, value in live_values(error).items()}
+        self.values |= {node.serial: value for node, value in live_values(error).items() if node.serial >= 0}
         self.failed_at = failed.serial
-        # Earlier rounds of a loop have run the nodes after the failed one too.
-        loops = [node for node in graph.walk() if node.target is not COND and _holds(node, failed)]
-        horizon = max(node.serial for node in (failed, *loops))
+        horizon = horizon_of(graph, failed)
         for node in graph.walk():
             if node.serial <= horizon:
                 self.last_write = max(self.last_write, node.serial if node.writes else -1)
-                self.has_drawn |= node.random
+                self.has_acted |= node.random or node.opaque
 
     def remainder_of(self, graph: Graph) -> Graph | None:
         """The nodes after the failure, and those before that they need again. None if that would show."""
         found = self._select(graph)
-        if found is None and not self.has_drawn and not (self.changes_inputs and self.last_write >= 0):
+        if found is None and not self.has_acted and not (self.changes_inputs and self.last_write >= 0):
             self.values = {}
             return graph
         return found
@@ -66,7 +64,7 @@ class Progress:
     def _can_repeat(self, node: Node, later: list[Node]) -> bool:
         """A `later` value that is left from the failed run may share its storage, or hang on its history."""
         splits_history = _learns(node.value) and any(_learns(other.value) for other in later)
-        return node.serial > self.last_write and not (node.random or node.storage or splits_history)
+        return node.serial > self.last_write and not (_acts(node) or node.storage or splits_history)
 
     def run(self, remainder: Graph, inputs: list[Any]) -> Any:
         taken = [self.values[node.serial] for node in remainder.inputs[len(inputs) :]]
@@ -74,8 +72,18 @@ class Progress:
             return Executable(remainder).take([*inputs, *taken])
 
 
-def _holds(node: Node, inner: Node) -> bool:
-    return any(inner in body.walk() for body in node.bodies)
+def holds(node: Node, inner: Node) -> bool:
+    return any(part.serial == inner.serial for body in node.bodies for part in body.walk())
+
+
+def horizon_of(graph: Graph, failed: Node) -> int:
+    """The last serial that may have run. Earlier rounds of a loop have run the nodes after the failed one too."""
+    loops = [node for node in graph.walk() if node.target is not COND and holds(node, failed)]
+    return max(node.serial for node in (failed, *loops))
+
+
+def _acts(node: Node) -> bool:
+    return any(part.random or part.opaque for part in Graph(nodes=[node]).walk())
 
 
 def _learns(value: Any) -> bool:

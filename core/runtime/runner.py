@@ -22,28 +22,29 @@ class Runner:
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
         self.executable = Executable(_with_early_writes(segment) if segment.rebound else segment.graph)
-        self.compiled: Callable[..., Any] | None = None
-        self.held: list[object] = []  # The compiled pieces, which others may share while it lives.
         self.replay = segment.replay
         self._given_count = len(segment.given)
         self._let_go = [self._given_count + place for cell in segment.rebound for place in _each(cell.inputs)]
 
-    def run_graph(self, values: list[Any], compiled: bool = True) -> Any:
-        """`values` are those of the segment's `given` and `inputs`. Some are replaced by `Dropped`."""
+    def run_graph(self, values: list[Any], in_pieces: Executable | None = None) -> Any:
+        """`values` are those of the segment's `given` and `inputs`. Some are replaced by `Dropped`.
+
+        `in_pieces` is a graph to run in the place of the segment's, which makes no early writes.
+        """
         inputs = values[self._given_count :]
-        if self._let_go:
+        if self._let_go and in_pieces is None:
             inputs += [values[cell.container] for cell in self.segment.rebound]
             for place in self._let_go:
                 values[place] = Dropped.of(inputs[place - self._given_count])
         if self.segment.switches_modes:
             with restored_on_error():
-                return self.compiled(*inputs) if compiled and self.compiled else self.executable.take(inputs)
-        return self.compiled(*inputs) if compiled and self.compiled else self.executable.take(inputs)
+                return (in_pieces or self.executable).take(inputs)
+        return (in_pieces or self.executable).take(inputs)
 
     def undo_early_writes(self, values: list[Any], until: int) -> Undone:
         """After a run has failed at the node with serial `until`, put back what the call began with."""
         undone = Undone()
-        for cell in self.segment.rebound:
+        for cell in self.segment.rebound if self._let_go and type(values[self._let_go[0]]) is Dropped else ():
             made = [nodes for serial, nodes in cell.values if serial <= until]
             if made:
                 container = values[cell.container]

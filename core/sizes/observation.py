@@ -10,6 +10,7 @@ import attrs
 import torch
 
 from .. import _torch
+from ..ir import validation
 from ..ir.metadata import contiguous_strides
 
 
@@ -96,6 +97,8 @@ class Observation:
     doubtful: bool = False
     sparse_gradient: bool = False
     has_effect: bool = False  # An operator gives and writes nothing, as the checks of `linalg` do.
+    validates: bool = False
+    only_eager: bool = False  # Compiled code could not keep its check, or it changes metadata in place.
 
     def note(self, op: Any, args: Any, kwargs: dict[str, Any], outermost: bool) -> None:
         def given(index: int, name: str) -> Any:
@@ -107,6 +110,10 @@ class Observation:
         )
         self.random |= op.namespace.startswith("_c10d")  # No rank may repeat a collective on its own.
         self.has_effect |= behaviour.is_effect
+        if outermost:
+            check = validation.check_of(op, args, kwargs)
+            self.validates |= check is not None
+            self.only_eager |= check is validation.UNKNOWN or torch.Tag.inplace_view in op.tags
         self.foreign |= op.namespace not in ("aten", "prim", "prims")
         self.sparse_gradient |= behaviour.sparse_flag is not None and given(*behaviour.sparse_flag) is True
         for index, name in behaviour.written:

@@ -42,9 +42,6 @@ class ShapePolicy:
     numbers: dict[str, Any] = attrs.Factory(dict)
     sizes: dict[str, tuple[int | None, ...]] = attrs.Factory(dict)
     fixed_dims: frozenset[str] = frozenset()  # Declared, but 0 or 1 in this call, where the program differs.
-    float_operands: bool = (
-        True  # Whether a float that varies stays symbolic as an operand of a tensor operation.
-    )
     float_inputs: bool = True  # Whether a float may be symbolic at all.
     obeys_marks: bool = False  # Those of `mark_dynamic` and its kin.
     varies: bool = attrs.field(init=False)

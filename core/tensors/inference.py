@@ -189,6 +189,8 @@ def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome | Exception:
             refusal,
             refusal is not None,
             seen.has_effect,
+            seen.validates,
+            seen.only_eager or not repeatable,
         )
 
 

@@ -91,6 +91,7 @@ def call_operation(
     )
     tensors = list(operands.tensors.values())
     node.random, node.has_effect = outcome.random, outcome.has_effect
+    node.validates, node.opaque, node.only_eager = outcome.validates, outcome.foreign, outcome.only_eager
     node.constant = (
         not operands.symbolic
         and not (outcome.random or outcome.foreign)
@@ -177,7 +178,7 @@ def _call_on_list(
             metas.append(trial.meta)
         random = any(node.random for node in t.recording.graph.nodes)
     node, meta = call_node(t, target or function, *args, kwargs=kwargs), lists.widened(t, metas)
-    node.random = random
+    node.random, node.only_eager = random, True
     emit(t, check_form, node, form_of(Result(meta)))
     return new_tensor(node, shapes.of(t).bind_sizes(node, meta))
 

@@ -53,6 +53,8 @@ class Outcome:
     eager_only: Unsupported | None = attrs.field(default=None, eq=False)
     sparse_gradient: bool = False
     has_effect: bool = False
+    validates: bool = attrs.field(default=False, eq=False)
+    only_eager: bool = attrs.field(default=False, eq=False)
     by_interval: bool = False  # It holds while each float stays in its interval.
     # If it was learnt by trial, the graph must check it, and a compiler gets this refusal.
     sampled: Exception | None = attrs.field(default=None, eq=False)

@@ -131,7 +131,7 @@ def _emit(
     results = api.call_opaque(t, op, args, returns=api.make_tuple(like), writes=writes, run=run)
     node = next(node for node in t.recording.root.nodes[first:] if node.target is op)
     node.differentiates = node.random = True  # It frees what it has used, so it cannot be run twice.
-    node.frees = not keeps
+    node.frees, node.opaque = not keeps, bool(args[6:])  # Further arguments are for hooks.
     return api.unpack(t, results)
 
 

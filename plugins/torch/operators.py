@@ -17,6 +17,7 @@ from ...core.errors import DataDependent, UnsupportedCall, UnsupportedOperation
 from ...core.heap import reads
 from ...core.heap.identity import ask_which
 from ...core.ir import assertions
+from ...core.ir.graph import left_out
 from ...core.protocol import attributes, numbers
 from ...core.protocol.operators import BINARY, COMPARISONS
 from ...core.recording import eager_only, emit
@@ -34,7 +35,7 @@ from ...variables import (
 )
 from ...variables.values import NOT_IMPLEMENTED
 from ..higher_order.nesting import transforms
-from . import arrays, function_modes, scalar_operands
+from . import arrays, function_modes, scalar_lists
 from .kernel_state import require_current_state
 
 _NAMESPACES = (
@@ -124,12 +125,12 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
     ordinary = not (
         is_python or query or symbol or name in _BEYOND_A_GRAPH or name.startswith(("squeeze", "retain_grad"))
     )
-    rewrite = scalar_operands.rewrite_for(function, name)
+    takes_scalars = name in scalar_lists.NAMES
 
     def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         if t.recording.function_modes:
             return function_modes.dispatch(t, function, model, args, kwargs)
-        if rewrite and (rewritten := rewrite(t, args, kwargs)) is not None:
+        if takes_scalars and (rewritten := scalar_lists.with_tensor_scalars(t, name, args)) is not None:
             return rewritten
         if not ordinary:
             if name in _BEYOND_A_GRAPH:
@@ -207,7 +208,7 @@ def _checked_answer(
     answer = call_operation(t, function, args, kwargs, name, query=True)
     if args[0].source is None:
         check = call_node(t, _check_answer, name, answer, *args, kwargs=kwargs)
-        check.elsewhere = lambda *args, **kwargs: ()  # A compiler makes the layout that it infers.
+        check.elsewhere = left_out  # A compiler makes the layout that it infers.
     return answer
 
 

@@ -1,4 +1,4 @@
-"""A run of a graph's nodes as a graph of its own, with a key that two runs share only if they do the same."""
+"""A run of a graph's nodes, with a key that two runs share only if they do the same."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import torch
 
-from ..ir.graph import Graph, Node, copy_nodes
+from ..ir.graph import Graph, Node
 from ..ir.metadata import TensorMeta
 
 _BY_VALUE = (
@@ -29,11 +29,11 @@ _BY_VALUE = (
 class Piece:
     nodes: Sequence[Node]
     inputs: list[Node]
-    outputs: list[Any]
+    outputs: list[Node]
 
     @functools.cached_property
     def key(self) -> tuple[Hashable, ...]:
-        return _key(self.nodes, self.inputs, self.outputs)
+        return key_of(self.nodes, self.inputs, self.outputs)
 
     @property
     def work(self) -> Hashable:
@@ -44,18 +44,24 @@ class Piece:
     def size(self) -> int:
         return sum(1 for _ in Graph(nodes=list(self.nodes)).walk())
 
-    def graph(self) -> Graph:
-        made = Graph()
-        known = {
-            node: attrs.evolve(node, graph=made, target=None, args=(), inputs=(), name=None)
-            for node in self.inputs
-        }
-        made.inputs = list(known.values())
-        made.outputs = copy_nodes(Graph(nodes=list(self.nodes), outputs=self.outputs), made, known)
-        return made
+
+class Spans:
+    """The live nodes of a graph, from which pieces are taken by position."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.nodes = graph.live_nodes()
+        self.last_uses = {part: place for place, node in enumerate(self.nodes) for part in node.inputs}
+        self.last_uses |= {output: len(self.nodes) for output in graph.outputs if type(output) is Node}
+
+    def piece(self, span: range) -> Piece:
+        nodes = self.nodes[span.start : span.stop]
+        own = set(nodes)
+        taken = [part for node in nodes for part in node.inputs if part not in own]
+        given = [node for node in nodes if self.last_uses.get(node, -1) >= span.stop]
+        return Piece(nodes, list(dict.fromkeys(taken)), given)
 
 
-def _key(nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Any]) -> tuple[Hashable, ...]:
+def key_of(nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Any]) -> tuple[Hashable, ...]:
     places = {node: place for place, node in enumerate([*inputs, *nodes])}
 
     def spell(arg: Any) -> Any:
@@ -63,7 +69,7 @@ def _key(nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Any]) 
         if kind is Node:
             return places[arg]
         if kind is Graph:
-            return arg.single_output, _key(arg.live_nodes(), arg.parameters, arg.outputs)
+            return arg.single_output, key_of(arg.live_nodes(), arg.parameters, arg.outputs)
         if kind in (tuple, list, torch.Size):
             return kind, *map(spell, arg)
         if kind is dict or kind is slice:
@@ -79,9 +85,11 @@ def _key(nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Any]) 
 
 
 def _described(value: Any) -> Hashable:
+    """Compiled code has symbols of its own, so it only matters which sizes are symbolic."""
     if type(value) is TensorMeta:
-        return str(value.shape), str(value.strides), *attrs.astuple(value, recurse=False)[2:]
-    return str(value)
+        sizes = tuple(size if type(size) is int else None for size in (*value.shape, *value.strides))
+        return sizes, value.dtype, value.device, value.requires_grad, value.inference, value.vague
+    return value if type(value) is int else type(value)
 
 
 @attrs.frozen(eq=False)

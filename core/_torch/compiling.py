@@ -1,0 +1,207 @@
+"""The private parts of torch's compilers and of its autograd engine that the tiers use."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+TAKES_BOXED_GRADIENTS = hasattr(torch.autograd.function.BackwardCFunction, "apply_boxed")
+_OWN_MEMORY = "non_alias", "unsafe_view_alias"
+# What a graph of ours never has. Not every release has each of these.
+_EXTRAS = (
+    "bw_donated_idxs",
+    "is_rng_op_functionalized",
+    "num_backward_tokens",
+    "num_graphsafe_rng_states",
+    "num_intermediate_bases",
+    "num_opaque_objects_saved_for_bw",
+    "tokens",
+)
+
+
+@attrs.define(eq=False)
+class Halves:
+    """The forward and the backward that AOTAutograd has compiled, without its Function and its wrappers."""
+
+    _forward: Callable[[list[Any]], Any]
+    _backward: Callable[[list[Any]], Any]
+    _facts: Any
+    learning: list[int]  # The results that take a gradient.
+    _fitting: Any = None  # The shapes and strides of gradients that have needed no copy.
+
+    @classmethod
+    def behind(cls, node: Any) -> Halves | None:
+        """None if `node` is not one of AOTAutograd's."""
+        full = getattr(node, "_forward_cls", None)
+        if full is None or not hasattr(full, "compiled_fw"):
+            return None
+        facts = full.metadata
+        if (
+            any(getattr(facts, name, None) for name in _EXTRAS)
+            or any(fact.mutation_type.name != "NOT_MUTATED" for fact in facts.input_info)
+            or any(fact.output_type.name not in _OWN_MEMORY for fact in facts.output_info)
+        ):
+            raise NotImplementedError("it needs more of AOTAutograd than a forward and a backward")
+        learning = [place for place, fact in enumerate(facts.output_info) if fact.requires_grad]
+        return cls(_bare(full.compiled_fw), _bare(full.compiled_bw), facts, learning)
+
+    def forward(self, operands: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """The results, the tensors that are saved for the backward, and the sizes that are."""
+        results, count = list(_without_autocast(self._forward, operands)), len(self._facts.output_info)
+        end = len(results) - (self._facts.num_symints_saved_for_bw or 0)
+        tensors = [part.detach() if part._is_view() else part for part in results[:end]]
+        return tensors[:count], tensors[count:], results[end:]
+
+    def backward(self, sizes: list[Any], saved: list[Any], gradients: list[Any]) -> Sequence[Any]:
+        """It empties the lists of tensors, so that each is freed after its last use."""
+        layouts = [(gradient.shape, gradient.stride()) for gradient in gradients]
+        if layouts != self._fitting:
+            from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd
+
+            pairs = zip(gradients, self._facts.subclass_tangent_meta)
+            fitted = [AOTDispatchAutograd.process_runtime_tangent(*pair)[0] for pair in pairs]
+            if all(new is old for new, old in zip(fitted, gradients)):
+                self._fitting = layouts
+            gradients[:] = fitted
+            del fitted, pairs
+        operands = [*sizes, *saved, *gradients]
+        saved.clear()
+        gradients.clear()
+        return self._backward(operands)  # type: ignore[no-any-return]
+
+
+def _without_autocast(function: Callable[[list[Any]], Any], operands: list[Any]) -> Any:
+    if not torch._C._is_any_autocast_enabled():
+        return function(operands)
+    with torch._C._DisableAutocast():
+        return function(operands)
+
+
+def _bare(compiled: Any) -> Callable[[list[Any]], Any]:
+    """Inductor's own wrappers only matter in a first call, and to hide it from Dynamo."""
+    hiding = torch.compiler.disable(_bare).__code__
+    while getattr(compiled, "__code__", None) is hiding:
+        compiled = compiled.__wrapped__
+    if type(compiled).__name__ == "CompiledFxGraph":
+        return compiled.current_callable  # type: ignore[no-any-return]
+    return compiled if getattr(compiled, "_boxed_call", False) else lambda operands: compiled(*operands)
+
+
+def hide_from_dynamo(*functions: Any) -> None:
+    """With all that they call, and at no cost to a call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def is_plain_gradient(gradient: Any) -> bool:
+    """Kernels read memory, which a lazy zero, a lazy sign or a batch of gradients is not in."""
+    return (
+        type(gradient) is torch.Tensor
+        and gradient.layout is torch.strided
+        and not (gradient.is_neg() or gradient.is_conj() or gradient._is_zerotensor())
+        and not torch._C._functorch.is_legacy_batchedtensor(gradient)
+    )
+
+
+def inputs_needing_gradients(ctx: Any) -> tuple[bool, ...]:
+    """As `needs_input_grad`, without those that the running pass does not ask for."""
+
+    def is_asked(node: Any) -> bool:
+        try:
+            return bool(torch._C._will_engine_execute_node(node))
+        except RuntimeError:  # It will not say so of a leaf that `autograd.grad` has been asked for.
+            return True
+
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    return tuple(needs and is_asked(next(nodes)) for needs in ctx.needs_input_grad)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def checkpoints_hook() -> Any:
+    """The hook by which a checkpoint takes the saved tensors, if the call is in one."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks[0] if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """As if the caller had set none, so that others may be set meanwhile."""
+    engine, taken = torch._C._autograd, []
+    while hooks := engine._top_saved_tensors_default_hooks(True):
+        taken.append(hooks)
+        engine._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(taken):
+            engine._push_saved_tensors_default_hooks(*hooks)
+
+
+@contextlib.contextmanager
+def dropping_open_dispatch_modes() -> Iterator[None]:
+    """Those that a failed trace has not left."""
+    depth = torch._C._len_torch_dispatch_stack()
+    try:
+        yield
+    finally:
+        while torch._C._len_torch_dispatch_stack() > depth:
+            torch.utils._python_dispatch._get_current_dispatch_mode().__exit__(None, None, None)  # type: ignore[union-attr]
+
+
+def changed_settings(config: Any) -> dict[str, Any]:
+    """What has been set in one of torch's config modules, which may not have been imported."""
+    return {} if config is None else config._get_dict(skip_default=True)
+
+
+def suppresses_errors() -> bool:
+    return bool(getattr(sys.modules.get("torch._dynamo.config"), "suppress_errors", False))
+
+
+def static_context(mode: Any, inputs: list[Any]) -> Any:
+    """Given a real tensor, AOTAutograd makes each size a symbol of its own unless it is told otherwise."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, StatefulSymbolicContext
+
+    def static(tensor: torch.Tensor, name: str) -> Any:
+        return StatefulSymbolicContext(
+            dynamic_sizes=[DimDynamic.STATIC] * tensor.dim(),
+            view_base_context=None if tensor._base is None else static(tensor._base, f"{name}_base"),
+            tensor_source=ConstantSource(name),
+        )
+
+    context = torch._guards.TracingContext(mode)
+    for index, value in enumerate(inputs):
+        if isinstance(value, torch.Tensor):
+            context.tensor_to_context[value] = static(value, f"input{index}")
+    return context
+
+
+def record_cache_artifacts(data: bytes) -> None:
+    """Make `torch.compiler.save_cache_artifacts` give what another process has built."""
+    from torch.compiler._cache import CacheArtifactManager
+
+    for kind, artifacts in (CacheArtifactManager.deserialize(data) or {}).items():
+        new = [artifact for artifact in artifacts if artifact not in CacheArtifactManager._seen_artifacts]
+        CacheArtifactManager._new_cache_artifacts[kind] += new
+        CacheArtifactManager._seen_artifacts.update(new)
+
+
+def public_name(function: types.FunctionType) -> tuple[str, str] | None:
+    """The module and name of one that `boolean_dispatch` has made, which pickle cannot find by itself."""
+    is_dispatcher = function in torch._jit_internal.boolean_dispatched
+    return (function.__module__, function.__name__) if is_dispatcher else None
+
+
+def by_public_name(module: str, name: str) -> Any:
+    return getattr(sys.modules[module], name)

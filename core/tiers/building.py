@@ -1,0 +1,277 @@
+"""Handing a core to a backend, in this process or for another."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import operator
+import pickle
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+import torch
+from torch import fx
+
+from .. import _torch
+from ..errors import PluginError
+from ..ir.graph import Graph, Node
+from ..ir.metadata import TensorMeta
+from ..ir.modes import Modes
+from ..lower.fx import Lowering
+from ..process import isolation
+from ..runtime.unwinding import restored_on_error
+from . import inductor
+from .forms import Fakes, Fit, Form
+
+Backend: TypeAlias = Callable[..., Any]
+_CONFIGS = "torch._inductor.config", "torch._functorch.config"
+_FOR_AUTOGRAD = {
+    "donated_buffer": False,  # Otherwise the first backward decides for all later ones whether they repeat.
+    "backward_pass_autocast": "off",  # It would take it that the backward runs under the forward's autocast.
+    "force_non_lazy_backward_lowering": True,  # A backward may fail to compile, and may assume more of sizes.
+}
+
+
+@attrs.frozen(eq=False)
+class Environment:
+    """The caller's settings that a compiler builds into its code."""
+
+    configs: tuple[dict[str, Any], ...]
+    threads: int
+    deterministic: bool
+    matmul_precision: str | None
+
+    @classmethod
+    def now(cls) -> Environment:
+        precision = None
+        with contextlib.suppress(RuntimeError):  # It has been set for each device apart.
+            precision = torch.get_float32_matmul_precision()
+        configs = tuple(_torch.changed_settings(sys.modules.get(name)) for name in _CONFIGS)
+        return cls(configs, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), precision)
+
+    def adopt(self, modes: Modes) -> None:
+        """For a process that does nothing but compile."""
+        torch.set_num_threads(self.threads)
+        torch.use_deterministic_algorithms(self.deterministic, warn_only=True)
+        torch.set_float32_matmul_precision(self.matmul_precision or "highest")
+        modes.ambient.adopt()
+
+
+@attrs.frozen(eq=False)
+class Request:
+    backend: Backend
+    graph: Graph
+    forms: list[Form]
+    modes: Modes
+    minds_grad: bool
+    environment: Environment
+
+
+@attrs.frozen
+class Built:
+    compiled: Callable[..., Any]
+    fit: Fit
+    is_one_node: bool  # For autograd: it has come through AOTAutograd.
+
+
+def build(request: Request, examples: Sequence[Any] | None = None) -> Built:
+    """`examples` are real inputs for a backend that may look at them. It also gets every node's metadata."""
+    fakes = Fakes(request.forms, request.minds_grad)
+    module = _Lowering(fakes, request.graph, examples is not None).module(request.graph)
+    is_symbolic = any(any(form.varying) for form in request.forms)
+    inputs = [*fakes.sizes, *fakes.inputs] if examples is None or is_symbolic else list(examples)
+    _torch.mark_static_inputs(
+        module, [*[False] * len(fakes.sizes), *[form.is_static for form in request.forms]]
+    )
+    context = _torch.static_context(fakes.mode, [] if is_symbolic else inputs)
+    with _compiling(request), _torch.tracing_context(context):
+        if examples is not None and is_symbolic:
+            _propagate(module, fakes.mode, inputs)
+        compiled = request.backend(module, inputs)
+    name = getattr(request.backend, "__name__", request.backend)
+    if not callable(compiled):
+        raise PluginError(f"The backend {name!r} returned {compiled!r}, which is not callable.")
+    if examples is not None:
+        are_tensors = [type(output.value) is TensorMeta for output in request.graph.outputs]
+        compiled = functools.partial(_giving_all, compiled, are_tensors, name)
+    return Built(compiled, fakes.fit(), context.fw_metadata is not None)
+
+
+class _Lowering(Lowering):
+    """A graph that takes the symbols first. Only sizes that are static mean the same here as in the trace."""
+
+    def __init__(self, fakes: Fakes, graph: Graph, has_values: bool) -> None:
+        super().__init__(fakes.mode)
+        self.fakes, self.first = dict(zip(graph.inputs, fakes.inputs)), graph.inputs[:1]
+        self.sizes = fakes.sizes
+        self.has_values = has_values and not any(
+            type(x) is torch.SymInt for x in (*fakes.sizes, *fakes.inputs)
+        )
+
+    def example(self, value: Any) -> Any:
+        return super().example(value) if self.has_values and not getattr(value, "symbolic", False) else None
+
+    def placeholder(self, result: fx.Graph, node: Node, default: str) -> fx.Node:
+        for place, size in enumerate(self.sizes if node in self.first else ()):
+            result.placeholder(f"size_{place}").meta[self.value_key] = size
+        made = super().placeholder(result, node, default)
+        made.meta[self.value_key] = self.fakes.get(node, made.meta[self.value_key])
+        return made
+
+
+def _propagate(module: fx.GraphModule, mode: Any, inputs: Sequence[Any]) -> None:
+    interpreter = fx.Interpreter(module, garbage_collect_values=False)
+    with mode, _torch.enable_python_dispatcher(), torch.set_grad_enabled(torch.is_grad_enabled()):
+        fresh = [x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in inputs]
+        interpreter.run(*fresh)
+    for node, value in interpreter.env.items():
+        if node.op.startswith("call"):
+            node.meta["example_value"] = value
+
+
+@contextlib.contextmanager
+def _compiling(request: Request) -> Iterator[None]:
+    configs = request.environment.configs
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(isolation.lock)
+        # A region that a failed compiler has left open goes back to the caller's settings.
+        stack.enter_context(_torch.PreserveDispatchKeys())
+        stack.enter_context(
+            torch.autograd.set_multithreading_enabled(torch.autograd.is_multithreading_enabled())
+        )
+        stack.enter_context(request.modes.reproduced())
+        stack.enter_context(restored_on_error())
+        stack.enter_context(_torch.dropping_open_dispatch_modes())
+        stack.enter_context(isolation.without_saved_tensor_hooks())
+        stack.enter_context(_not_rewinding_draws())
+        if configs[0]:
+            stack.enter_context(_torch.inductor_config.patch(configs[0]))
+        stack.enter_context(_torch.functorch_config.patch(configs[1] | _FOR_AUTOGRAD))
+        yield
+
+
+@contextlib.contextmanager
+def _not_rewinding_draws() -> Iterator[None]:
+    """A compiler puts the generator back as it found it, so other threads would draw the same numbers twice."""
+    compiler, rewind = threading.current_thread(), torch.random.set_rng_state
+
+    def for_other_threads(state: torch.Tensor) -> None:
+        if threading.current_thread() is not compiler or threading.active_count() == 1:
+            rewind(state)
+
+    torch.random.set_rng_state = for_other_threads  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.random.set_rng_state = rewind
+
+
+def _giving_all(
+    compiled: Callable[..., Any], are_tensors: list[bool], backend: object, /, *inputs: Any
+) -> Any:
+    """A bare tensor would be taken for a sequence of its rows."""
+    outputs, count = compiled(*inputs), len(are_tensors)
+    if count and not (isinstance(outputs, tuple | list) and len(outputs) >= count):
+        reason = f"The code from the backend {backend!r} gives a {type(outputs).__name__}"
+        raise PluginError(f"{reason}, not a tuple of {count}.", "Give what the graph module gives.")
+    for place, is_tensor in enumerate(are_tensors):
+        if is_tensor and isinstance(outputs[place], tuple | list | None):
+            reason = f"The code from the backend {backend!r} gives a {type(outputs[place]).__name__}"
+            raise PluginError(
+                f"{reason} as result {place}, not a tensor.", "Give what the graph module gives."
+            )
+    return outputs
+
+
+class _Pickler(pickle.Pickler):
+    """A node travels with only what a compiler needs, and an operator by its name."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        if type(thing) is Node:
+            state = {name: getattr(thing, name) for name in ("target", "args", "kwargs", "inputs", "pure")}
+            return _node, (state,)
+        if type(thing) is Graph:
+            return _graph, (thing.name, thing.parameters, thing.nodes, thing.outputs, thing.single_output)
+        if isinstance(thing, _torch.HigherOrderOperator):
+            return _operator, (f"higher_order.{thing.name()}",)
+        if isinstance(thing, _torch.OpOverload | _torch.OpOverloadPacket):
+            return _operator, (str(thing),)
+        if type(thing) is types.FunctionType and (public := _torch.public_name(thing)):
+            return _torch.by_public_name, public
+        return NotImplemented
+
+
+def _node(state: dict[str, Any]) -> Node:
+    return Node(None, **state)  # type: ignore[arg-type]
+
+
+def _graph(name: str, inputs: list[Node], nodes: list[Node], outputs: list[Any], single: bool) -> Graph:
+    return Graph(None, name, inputs, nodes=nodes, outputs=outputs, single_output=single)
+
+
+def _operator(name: str) -> Any:
+    return operator.attrgetter(name)(torch.ops)
+
+
+def packed(request: Request) -> bytes | None:
+    """None if something in it exists only in this process, such as a closure."""
+    buffer = io.BytesIO()
+    try:
+        _Pickler(buffer).dump(request)
+    except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):
+        return None
+    return buffer.getvalue()
+
+
+@attrs.frozen
+class Parcel:
+    """Inductor's code, on its way from the worker. Its kernels are in the disk cache."""
+
+    code: bytes
+    fit: Fit
+    artifacts: bytes | None  # For `torch.compiler.save_cache_artifacts`.
+
+
+def build_for_another_process(data: bytes) -> Parcel | None:
+    """None if the request or the code cannot travel."""
+    try:
+        request: Request = pickle.loads(data)
+    except Exception:
+        return None
+    request.environment.adopt(request.modes)
+    request.backend.config["compile_threads"] = 1  # type: ignore[attr-defined]
+    with _torch.functorch_config.patch(bundled_autograd_cache=True), _torch.CacheArtifacts.with_fresh_cache():
+        built = build(request)
+        if not hasattr(built.compiled, "serialize"):
+            return None
+        code, artifacts = (
+            _torch.CompiledArtifact(built.compiled).serialize(),
+            torch.compiler.save_cache_artifacts(),
+        )
+    return Parcel(code, built.fit, artifacts and artifacts[0])
+
+
+def unpacked(parcel: Parcel, request: Request) -> Built:
+    backend: Any = request.backend
+    # The kernels are found in the cache only if they are put together as the worker has done it.
+    config = request.environment.configs[0] | backend.config | {"compile_threads": 1}
+    with isolation.lock, _torch.inductor_config.patch(config):
+        with inductor.building():
+            compiled = _torch.CompiledArtifact.deserialize(parcel.code).inner_fn.compiled_fn
+    if parcel.artifacts is not None:
+        _torch.record_cache_artifacts(parcel.artifacts)
+    return Built(compiled, parcel.fit, True)
+
+
+def summary(error: BaseException) -> str:
+    """One line. A compiler's error may have thousands, of which the first only say that it failed."""
+    while (inner := getattr(error, "inner_exception", None)) is not None:
+        error = inner
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    cause = next((line for line in lines if "error:" in line), lines[0])
+    return f"{type(error).__name__}: {cause}"[:300]

@@ -1,0 +1,191 @@
+"""Running compiled code beside the eager tier, on copies of a real call's inputs."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from .. import _torch
+from ..runtime.executor import Executable
+from ..runtime.unwinding import restored_on_error
+from . import rounding
+from .lowering import Core
+
+_MOST_NOISY_RUNS = 12
+_SECONDS_FOR_TIMING = 0.05
+_LEAST_GAIN = 0.97  # Timing is not exact, and where the two are level nothing is lost.
+
+
+@attrs.frozen
+class Run:
+    """All that shows of one run. A gradient is None where there is none."""
+
+    inputs: list[Any]
+    outputs: list[Any]
+    gradients: list[torch.Tensor | None]
+    saved: set[int]  # The storages that autograd has kept for the backward.
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        groups = {"result": self.outputs, "input": self.inputs, "the gradient of input": self.gradients}
+        return {f"{name} {place}": part for name, parts in groups.items() for place, part in enumerate(parts)}
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """One with the same strides, also where they leave gaps or overlap."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    memory = tensor.detach().as_strided([span if tensor.numel() else 0], [1]).clone()
+    return memory.as_strided(tensor.shape, tensor.stride()).detach()
+
+
+def aliased(outputs: Sequence[Any], inputs: Sequence[Any]) -> list[int]:
+    """The places of the results that share memory with an input or an earlier result."""
+    seen, found = {_torch.storage_id(part) for part in inputs if isinstance(part, torch.Tensor)}, []
+    for place, part in enumerate(outputs):
+        if isinstance(part, torch.Tensor) and part.numel():
+            found += [place] * (_torch.storage_id(part) in seen)
+            seen.add(_torch.storage_id(part))
+    return found
+
+
+class Check:
+    """It raises what the eager tier raises on these inputs."""
+
+    def __init__(self, core: Core, eager: Executable, inputs: Sequence[Any]) -> None:
+        self.core, self.eager, self.real = core, eager, inputs
+        self.generator = torch.Generator().manual_seed(0)  # The program's own must not move.
+        self.seeds: dict[int, torch.Tensor] = {}
+        self.want = self.run(eager, self.inputs(core.written))
+
+    def inputs(self, copied: Sequence[int] | None = None) -> list[Any]:
+        """New leaves. Wrong code might write to any input, but to copy the weights would take too much room."""
+        if copied is None:
+            nodes = enumerate(self.core.graph.inputs)
+            copied = [place for place, node in nodes if not node.is_static or place in self.core.written]
+        made = list(self.real)
+        for place, value in enumerate(made):
+            if isinstance(value, torch.Tensor):
+                made[place] = copy_of(value) if place in copied else value.detach()
+                if value.requires_grad and self.core.uses_autograd:
+                    made[place].requires_grad_()
+        return made
+
+    @contextlib.contextmanager
+    def apart_from_the_caller(self) -> Iterator[set[int]]:
+        saved = set[int]()
+
+        def note(tensor: torch.Tensor) -> Any:
+            saved.add(_torch.storage_id(tensor))
+            return tensor.detach(), _torch.version_of(tensor)
+
+        def unpack(packed: Any) -> torch.Tensor:
+            if _torch.version_of(packed[0]) != packed[1]:  # Under hooks, autograd leaves this to them.
+                raise RuntimeError("A tensor that was saved for the backward has been written.")
+            return packed[0]  # type: ignore[no-any-return]
+
+        # torch's transforms take no hooks.
+        is_hooked = not any(node.bodies for node in self.core.graph.nodes)
+        hooks = (
+            torch.autograd.graph.saved_tensors_hooks(note, unpack) if is_hooked else contextlib.nullcontext()
+        )
+        with _torch.without_saved_tensor_hooks(), hooks, self.core.modes.reproduced(), restored_on_error():
+            yield saved
+
+    def run(self, function: Callable[..., Any], inputs: list[Any]) -> Run:
+        with self.apart_from_the_caller() as saved:
+            outputs = list(function(*inputs))
+        gradients = self._backward(inputs, outputs)
+        return Run(inputs, outputs, gradients, saved)
+
+    def _backward(self, inputs: list[Any], outputs: list[Any]) -> list[torch.Tensor | None]:
+        learning = {
+            place: part for place, part in enumerate(outputs) if getattr(part, "requires_grad", False)
+        }
+        leaves = [part for part in inputs if getattr(part, "requires_grad", False)]
+        if not learning or not leaves:
+            return [None] * len(inputs)
+        for place in learning.keys() - self.seeds.keys():
+            like = learning[place]
+            drawn = torch.randn(like.shape, generator=self.generator, device="cpu")
+            self.seeds[place] = torch.empty_like(like).copy_(drawn)
+        seeds = [self.seeds[place] for place in learning]
+        with _torch.DisableAutocast():
+            found = iter(torch.autograd.grad(list(learning.values()), leaves, seeds, allow_unused=True))
+        return [next(found) if getattr(part, "requires_grad", False) else None for part in inputs]
+
+    def difference(self, compiled: Callable[..., Any]) -> str | None:
+        """In what `compiled` first differs from the eager tier by more than rounding."""
+        got, want = self.run(compiled, self.inputs()).parts, self.want.parts
+        if got.keys() != want.keys():
+            return "the number of its results"
+        doubtful = []
+        for name, part in want.items():
+            if (found := _difference_in_form(part, got[name], name.startswith("result"))) is not None:
+                return f"the {found} of {name}"
+            if isinstance(part, torch.Tensor) and not _is_same_tensor(part, got[name]):
+                doubtful += [name] * (not rounding.is_close(part, got[name]))
+        scatter: dict[str, Any] = {}
+        for _ in range(_MOST_NOISY_RUNS if doubtful else 0):
+            noisy, inputs = (
+                rounding.Noisy(self.core.graph, self.generator),
+                self.inputs(range(len(self.real))),
+            )
+            for value in inputs:
+                noisy.shake_in_place(value)
+            with contextlib.suppress(RuntimeError, IndexError):  # Noise may take data out of its range.
+                shaken = self.run(noisy, inputs).parts
+                for name in doubtful:
+                    apart = rounding.distance(want[name], shaken[name])
+                    scatter[name] = torch.maximum(apart, scatter.get(name, apart))
+            doubtful = [
+                name for name in doubtful if not rounding.is_close(want[name], got[name], scatter.get(name))
+            ]
+            if not doubtful:
+                break
+        return f"the values of {doubtful[0]}" if doubtful else None
+
+    def seconds(self, compiled: Callable[..., Any]) -> tuple[float, float]:
+        """The least times of the eager tier and of `compiled`. One that seems slower gets more turns."""
+        inputs, best = self.inputs(self.core.written), [float("inf")] * 2
+        end = time.perf_counter() + _SECONDS_FOR_TIMING
+        for turn in range(20):
+            for side, function in enumerate((self.eager, compiled)):
+                with _torch.without_saved_tensor_hooks(), self.core.modes.reproduced():
+                    began = _clock(inputs)
+                    self._backward(inputs, list(function(*inputs)))
+                    best[side] = min(best[side], _clock(inputs) - began)
+            if time.perf_counter() > end and (turn >= 3 or not is_slower(*best)):
+                break
+        return best[0], best[1]
+
+
+def is_slower(eager: float, compiled: float) -> bool:
+    return eager < _LEAST_GAIN * compiled
+
+
+def _clock(inputs: list[Any]) -> float:
+    if any(isinstance(part, torch.Tensor) and part.device.type != "cpu" for part in inputs):
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def _is_same_tensor(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return _torch.storage_id(first) == _torch.storage_id(second)
+
+
+def _difference_in_form(want: Any, got: Any, minds_layout: bool) -> str | None:
+    if not isinstance(want, torch.Tensor) or not isinstance(got, torch.Tensor):
+        return None if type(want) is type(got) and (want == got or want != want) else "type or value"
+    if (want.shape, want.dtype, want.device) != (got.shape, got.dtype, got.device):
+        return "shape or dtype"
+    if not minds_layout:
+        return None
+    strides = [[n for n, size in zip(part.stride(), part.shape) if size > 1] for part in (want, got)]
+    if want.numel() and strides[0] != strides[1]:
+        return "strides"
+    return None if want.requires_grad == got.requires_grad else "requires_grad"

@@ -1,0 +1,189 @@
+"""Calling what a compiler has built, as one node of autograd if it has a backward.
+
+That node is our own, around the compiler's two halves. It keeps what plain autograd keeps, and hands a pass that
+the compiled backward cannot serve to the eager graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from .. import _torch
+from ..ir import modes
+from .checking import Check, aliased, copy_of
+from .lowering import Core
+from .scalars import as_tensor
+
+# From the inputs, the gradient of each result, and which inputs need one: the gradient of each input.
+Rerun: TypeAlias = Callable[[Sequence[Any], Sequence[Any], tuple[bool, ...]], Sequence[Any]]
+_OVERWRITTEN = (
+    "one of the variables needed for gradient computation has been modified by an inplace operation: "
+    "an input of compiled code, which this kind of pass needs as it was."
+)
+
+
+class InvalidData(Exception):
+    """An operation in compiled code has been given data that it rejects. The eager tier finds out which."""
+
+
+class Code:
+    """Called with the values of the symbols, the places that are `exposed`, and the inputs of the core.
+
+    An input or a result is exposed if anything may write to it before the backward. Results count after inputs.
+    """
+
+    def __init__(self, compiled: Callable[..., Any], core: Core) -> None:
+        self.compiled, self.core = compiled, core
+        self.floats = [place for place, node in enumerate(core.graph.inputs) if node.value is float]
+        self.count = len(core.graph.outputs)
+        self.copied: list[int] = []  # Results that the compiler has made aliases of something else.
+
+    def _operands(self, symbols: list[int], inputs: Sequence[Any]) -> list[Any]:
+        operands = [*symbols, *inputs]
+        for place in self.floats:
+            operands[len(symbols) + place] = as_tensor(inputs[place])
+        return operands
+
+    def _results(self, outputs: Sequence[Any]) -> Sequence[Any]:
+        if self.core.validates:
+            is_valid = outputs[self.count]
+            if not is_valid.is_cpu:
+                _torch.assert_function(is_valid)  # As its own kernels do, so as not to wait for the device.
+            elif not is_valid:
+                raise InvalidData
+        results = list(outputs[: self.count])
+        for place in self.copied:
+            results[place] = copy_of(results[place])
+        return results
+
+    def __call__(self, symbols: list[int], exposed: frozenset[int], *inputs: Any) -> Sequence[Any]:
+        return self._results(self.compiled(*self._operands(symbols, inputs)))
+
+
+def adapted(compiled: Callable[..., Any], check: Check, symbols: list[int], rerun: Rerun) -> Code:
+    """Code that is to be checked. One call of it shows how it gives its results."""
+    code, inputs = Code(compiled, check.core), check.inputs()
+    with check.apart_from_the_caller():
+        outputs = compiled(*code._operands(symbols, inputs))
+    node = next(filter(None, [getattr(output, "grad_fn", None) for output in outputs]), None)
+    if halves := _torch.Halves.behind(node):
+        code = _Differentiable(halves, check, rerun)
+        inputs = [value.detach() if isinstance(value, torch.Tensor) else value for value in inputs]
+        with torch.no_grad():
+            outputs, saved, _ = halves.forward(code._operands(symbols, inputs))
+        code.note_saved(inputs, outputs[: code.count], saved, check)
+    code.copied = aliased(outputs[: code.count], inputs)
+    return code
+
+
+class _Differentiable(Code):
+    def __init__(self, halves: Any, check: Check, rerun: Rerun) -> None:
+        super().__init__(halves.forward, check.core)
+        self.halves, self.rerun, want = halves, rerun, check.want
+        tensors = [place for place, value in enumerate(want.inputs) if isinstance(value, torch.Tensor)]
+        # An edge would lead a pass into history that plain autograd does not enter.
+        self.unreached = [x for x in tensors if want.inputs[x].requires_grad and want.gradients[x] is None]
+        self.constant = [place for place in range(self.count) if place not in halves.learning]
+        self.kept = [place for place in tensors if _torch.storage_id(want.inputs[place]) in want.saved]
+        self.others = [place for place in tensors if place not in self.kept]
+        nodes = self.core.graph.inputs
+        self.data = {x for x in self.others if not (want.inputs[x].requires_grad or nodes[x].is_static)}
+        self.kept_results: list[int] = []
+        self.borrowed: list[tuple[int, int]] = []
+        self.is_deterministic = torch.are_deterministic_algorithms_enabled()
+
+    def note_saved(self, inputs: list[Any], outputs: Sequence[Any], saved: list[Any], check: Check) -> None:
+        """A saved tensor is `borrowed` if it is the memory of an input or a result that plain autograd does not keep."""
+        places = {
+            _torch.storage_id(x): place for place, x in enumerate([*inputs, *outputs]) if torch.is_tensor(x)
+        }
+        plain = [*check.want.inputs, *check.want.outputs]
+        for index, tensor in enumerate(saved):
+            if (place := places.get(_torch.storage_id(tensor))) is None:
+                continue
+            if _torch.storage_id(plain[place]) not in check.want.saved:
+                self.borrowed.append((index, place))
+            elif place >= len(inputs):
+                self.kept_results.append(place - len(inputs))
+
+    def __call__(self, symbols: list[int], exposed: frozenset[int], *inputs: Any) -> Sequence[Any]:
+        if self.unreached:
+            inputs = tuple(x.detach() if place in self.unreached else x for place, x in enumerate(inputs))
+        return _apply((self, symbols, exposed), *inputs)  # type: ignore[no-any-return]
+
+    def forward(self, ctx: Any, symbols: list[int], exposed: frozenset[int], inputs: Sequence[Any]) -> Any:
+        outputs, saved, ctx.sizes = self.halves.forward(self._operands(symbols, inputs))
+        results = self._results(outputs)
+        for index, place in self.borrowed:
+            if place in exposed:
+                saved[index] = copy_of(saved[index])
+        ctx.code, ctx.skipped, ctx.count = self, len(symbols), len(saved)
+        # Hooks, such as a checkpoint's, decide what becomes of a saved tensor, so none may be held past them.
+        kept = ctx.kept = [*self.kept, *self.others] if _torch.has_saved_tensor_hooks() else self.kept
+        held = ctx.held = list(inputs)
+        for place in kept:
+            saved.append(inputs[place])
+            held[place] = None
+        ctx.versions = []
+        for place in self.others if kept is self.kept else ():
+            if place in exposed and place in self.data:
+                held[place] = inputs[place].clone()
+            elif place in exposed:
+                ctx.versions.append((inputs[place], _torch.version_of(inputs[place])))
+        ctx.save_for_backward(*saved, *[results[place] for place in self.kept_results])
+        ctx.set_materialize_grads(False)
+        if self.constant:
+            ctx.mark_non_differentiable(*[results[place] for place in self.constant])
+        return tuple(results)
+
+    def backward(self, ctx: Any, gradients: list[Any]) -> Sequence[Any]:
+        saved, held, versions = list(ctx.saved_tensors), ctx.held, ctx.versions
+        if not _torch.keeps_graph():
+            if held is None:
+                raise RuntimeError("Trying to backward through the graph a second time.")
+            ctx.held = ctx.versions = None
+        given = [gradients[place] for place in self.halves.learning]
+        if self._can_serve(given):
+            del saved[ctx.count :], held, versions
+            gradients.clear()
+            ctx.maybe_clear_saved_tensors()
+            return self.halves.backward(ctx.sizes, saved, given)[ctx.skipped :]  # type: ignore[no-any-return]
+        if any(_torch.version_of(tensor) != version for tensor, version in versions):
+            raise RuntimeError(_OVERWRITTEN)
+        inputs = list(held)
+        for place, tensor in zip(ctx.kept, saved[ctx.count :]):
+            inputs[place] = tensor
+        return self.rerun(inputs, gradients, _torch.inputs_needing_gradients(ctx)[1:])
+
+    def _can_serve(self, gradients: list[Any]) -> bool:
+        return (
+            not (torch.is_grad_enabled() or is_unusual_pass(gradients))
+            and all(gradient is not None for gradient in gradients)
+            and torch.are_deterministic_algorithms_enabled() == self.is_deterministic
+        )
+
+
+def is_unusual_pass(gradients: Sequence[Any]) -> bool:
+    """Whether only torch's own kernels can take these gradients, in the present modes."""
+    if _torch.is_any_autocast_enabled() or _torch.has_dual_level() or modes.is_intercepted():
+        return True
+    return not all(gradient is None or _torch.is_plain_gradient(gradient) for gradient in gradients)
+
+
+class CompiledFunction(torch.autograd.Function):
+    boxed_grads_call = _torch.TAKES_BOXED_GRADIENTS  # So that a kernel can free each one after its last use.
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *inputs: Any) -> Any:
+        return call[0].forward(ctx, call[1], call[2], inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Any) -> Any:
+        return None, *ctx.code.backward(ctx, given[0] if _torch.TAKES_BOXED_GRADIENTS else list(given))
+
+
+_torch.hide_from_dynamo(CompiledFunction.forward, CompiledFunction.backward)
+_apply = super(torch.autograd.Function, CompiledFunction).apply  # type: ignore[misc]

@@ -1,0 +1,69 @@
+"""The backward of a core as a core of its own, for the passes that its compiled backward cannot serve.
+
+It runs the forward again from the inputs. It can be compiled and differentiated like any other, to any order.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from ..ir.graph import Graph, Node, call_like, copy_nodes
+from ..ir.metadata import TensorMeta
+from .lowering import Core
+
+
+def vector_jacobian_product(outputs: Any, seeds: Any, inputs: Any, creates: bool) -> tuple[Any, ...]:
+    """None for an input that these outputs do not depend on. No two results are one tensor."""
+    found = torch.autograd.grad(outputs, inputs, seeds, create_graph=creates, allow_unused=True)
+    return tuple(None if gradient is None else gradient.clone() for gradient in found)
+
+
+def own_edge(tensor: torch.Tensor, creates: bool) -> torch.Tensor:
+    """An alias at which a pass can stop. One input may lie in the history of another."""
+    return tensor.view_as(tensor) if creates else tensor.detach().requires_grad_()
+
+
+def backward_of(core: Core, given: Sequence[int], wanted: Sequence[int], creates: bool) -> Core:
+    """It takes the inputs and then the gradients of the `given` results, and gives those of the `wanted` inputs."""
+    graph, like = Graph(), Node(core.graph, modes=core.modes)
+    known: dict[Node, Any] = {node: attrs.evolve(node, graph=graph) for node in core.graph.inputs}
+    seeds = [Node(graph, value=core.graph.outputs[place].value) for place in given]
+    graph.inputs = [*known.values(), *seeds]
+
+    def call(target: Any, *args: Any) -> Node:
+        graph.nodes.append(call_like(like, graph, target, *args, value=None))
+        return graph.nodes[-1]
+
+    edges = [core.graph.inputs[place] for place in wanted]
+    known |= {node: call(own_edge, known[node], creates) for node in edges}
+    outputs = copy_nodes(core.graph, graph, known)
+    operands = [outputs[place] for place in given], seeds, [known[node] for node in edges]
+    found = call(vector_jacobian_product, *operands, creates)
+    found.differentiates = True
+    graph.outputs = [call(operator.getitem, found, place) for place in range(len(edges))]
+    for output, edge in zip(graph.outputs, edges):
+        output.value = edge.value
+    tensors = [place for place, node in enumerate(graph.inputs) if type(node.value) is TensorMeta]
+    return Core(graph, core.modes, frozenset(tensors), (), creates, validates=False)
+
+
+def rerun_eagerly(
+    core: Core, eager: Any, inputs: Sequence[Any], gradients: Sequence[Any], wanted: Sequence[int]
+) -> Any:
+    """The forward goes in its own modes, and the backward in those of the pass."""
+    creates, aliases = torch.is_grad_enabled(), list(inputs)
+    with core.modes.reproduced():
+        for place in wanted:
+            aliases[place] = own_edge(inputs[place], creates)
+        outputs = eager(*aliases)
+    pairs = [pair for pair in zip(outputs, gradients) if pair[1] is not None and pair[0].requires_grad]
+    if not pairs:
+        return [None] * len(wanted)
+    outputs, seeds = zip(*pairs)
+    edges = [aliases[place] for place in wanted]
+    return torch.autograd.grad(outputs, edges, seeds, create_graph=creates, allow_unused=True)

@@ -1,0 +1,116 @@
+"""Which results' gradients go through each node.
+
+Compiled code is one node of autograd. That is exact only if a pass needs all of it or none of it, and if no
+tensor inside it can be seen. So nodes are compiled together only if the same results reach them.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Collection
+
+import attrs
+
+from ..ir.graph import Graph, Node
+from ..ir.metadata import TensorMeta, Wrapped
+from ..lower.gradients import is_data, name_of, reached_from
+from .rules import is_alias, is_item
+
+_USE_ONLY_THE_FIRST = frozenset({"type_as", "view_as", "expand_as", "reshape_as", "to"})
+
+
+def _requires_grad(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return any(map(_requires_grad, value))
+    return isinstance(value, TensorMeta | Wrapped) and value.requires_grad
+
+
+@attrs.frozen
+class Flow:
+    reached_by: dict[Node, int]  # A bit for each tensor whose gradient comes to the node.
+    spent: set[Node]  # A compiled pass has gone through these, and freed their history.
+    # Memory that gains a history in place. What a node says of its requires_grad may be out of date.
+    rewritten: set[object]
+    last_reached_from: dict[Node, float]  # The serial of the latest node that sends it a gradient.
+
+    def may_require_grad(self, node: Node) -> bool:
+        return _requires_grad(node.value) or node.memory in self.rewritten
+
+    def is_recorded(self, node: Node) -> bool:
+        """Whether autograd may note the operation."""
+        is_on = node.modes.grad or bool(node.bodies)
+        return is_on and any(map(self.may_require_grad, node.inputs)) and not _detaches(node)
+
+
+def _detaches(node: Node) -> bool:
+    return name_of(node) == "detach" or is_data(node)
+
+
+def history_of_pass(graph: Graph, node: Node) -> set[Node]:
+    """The nodes and leaves that the backward pass `node` goes through."""
+    return {part for part in reached_from(graph, list(node.args[0])) if part.serial < node.serial}
+
+
+def flow_of(graph: Graph, nodes: list[Node], eager: Collection[Node]) -> Flow:
+    flow = Flow(collections.defaultdict(int), set(), set(), {})
+    for node in nodes:
+        if node.writes and not node.differentiates and flow.is_recorded(node):
+            flow.rewritten.update(target.memory for target in node.writes)
+        if node.frees and node not in eager:
+            history = history_of_pass(graph, node)
+            flow.spent.update(part for part in history if part.target and not _is_leaf(part))
+    bits: dict[Node, int] = {}
+    by_memory: dict[object, int] = collections.defaultdict(int)
+
+    def reach(node: Node, results: int, serial: float) -> None:
+        if results and flow.may_require_grad(node) and node not in flow.spent:
+            flow.reached_by[node] |= results
+            flow.last_reached_from.setdefault(node, serial)
+            by_memory[node.memory] |= results
+
+    def start_at(node: Node) -> None:
+        reach(node, bits.setdefault(node, 1 << len(bits)), math.inf)
+
+    for node in graph.outputs:
+        if type(node) is Node:
+            start_at(node)
+    for node in graph.parameters:
+        if node.memory in flow.rewritten:
+            start_at(node)
+    for node in reversed(nodes):
+        if node in eager and _shows_operands(node):
+            for part in node.inputs:
+                if not (node.differentiates and _is_leaf(part)):
+                    start_at(part)
+        if node in flow.spent or not (flow.is_recorded(node) or node.differentiates or is_item(node)):
+            if node.is_operand and flow.reached_by[node]:  # It gives its operand, whatever the grad mode.
+                reach(
+                    next(x for x in node.inputs if x.memory is node.memory),
+                    flow.reached_by[node],
+                    node.serial,
+                )
+            flow.reached_by[node] *= bool(node.is_operand)
+            continue
+        for target in () if node.differentiates else node.writes:
+            flow.reached_by[node] |= by_memory[target.memory]
+        for part in node.inputs[:1] if name_of(node) in _USE_ONLY_THE_FIRST else node.inputs:
+            reach(part, flow.reached_by[node], node.serial)
+    return flow
+
+
+def _is_leaf(node: Node) -> bool:
+    return getattr(node.value, "is_leaf", False)
+
+
+def _shows_operands(node: Node) -> bool:
+    """Whether a pass may start at an operand or stop there, or Python may see its history."""
+    gives_tensors = type(node.value) in (TensorMeta, Wrapped, tuple, list)
+    is_reading = node.target in ("item", "size", "tolist") or node.validates or node.writes
+    return node.differentiates or not (gives_tensors or is_reading) or name_of(node) == "retain_grad"
+
+
+def decides_a_cut(node: Node, flow: Flow) -> bool:
+    """A view that leaves a piece is made outside it, so it can be in any."""
+    is_passed_on = node.is_operand and not (node.writes and flow.is_recorded(node))
+    return bool(flow.reached_by[node]) and not (is_alias(node) or is_item(node) or is_passed_on)

@@ -1,0 +1,261 @@
+"""Cutting a graph into the pieces that are compiled. The nodes between them stay eager.
+
+The order of the nodes never changes, so a piece can always be run as the nodes that it was cut from.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+from collections.abc import Iterator
+
+import attrs
+
+from ..ir import assertions, modes
+from ..ir.graph import Graph, Node
+from ..ir.metadata import TensorMeta
+from ..lower.gradients import data_behind, name_of
+from . import blocks, draws, rules
+from .gradient_flow import Flow, decides_a_cut, flow_of, history_of_pass
+from .pieces import Piece, Spans
+
+# In bytes. A write of more than the first is worth a cut, and a check copies what a piece writes.
+_LARGE_WRITE, _MOST_WRITTEN = 2**16, 2**26
+
+
+@attrs.frozen
+class Strategy:
+    is_checked: bool  # Its pieces must be functions of their inputs, which may be run twice.
+    follows_gradients: bool  # The compiler makes one node of autograd for a piece.
+    shares_blocks: bool
+
+
+@attrs.frozen
+class Partition:
+    parts: list[Piece | Node]
+    flow: Flow
+
+
+def partition(graph: Graph, strategy: Strategy) -> Partition:
+    cutter = _Cutter(graph, strategy)
+    while True:
+        runs = cutter.runs()
+        if not cutter.give_up_on_split_passes(runs):
+            break
+    pieces = {run.start: cutter.blocks.get(run) or cutter.spans.piece(run) for run in runs}
+    counts = {start: sum(map(_work_in, piece.nodes)) for start, piece in pieces.items()}
+    # One operation gains nothing from a compiler, but a graph that is no more than that is still given to it.
+    least = 2 if strategy.is_checked and sum(counts.values()) > 1 and max(counts.values()) > 1 else 1
+    parts, place = list[Piece | Node](), 0
+    while place < len(cutter.nodes):
+        is_piece = counts.get(place, 0) >= least
+        parts.append(pieces[place] if is_piece else cutter.nodes[place])
+        place += len(pieces[place].nodes) if is_piece else 1
+    return Partition(parts, cutter.flow)
+
+
+def _work_in(node: Node) -> int:
+    return 2 if node.bodies or node.differentiates else rules.computes(node)
+
+
+def bytes_of(node: Node) -> float:
+    if type(node.value) is not TensorMeta:
+        return math.inf
+    sizes = [draws.hint_of(size) for size in node.value.shape]
+    return math.prod(math.inf if size is None else size for size in sizes) * node.value.dtype.itemsize
+
+
+def is_unwatched(writer: Node, target: Node) -> bool:
+    """Whether autograd does not notice this write: it goes through `.data`, or to a norm's statistics."""
+    return data_behind(target) is not None or name_of(writer).endswith(("batch_norm", "instance_norm"))
+
+
+class _Cutter:
+    def __init__(self, graph: Graph, strategy: Strategy) -> None:
+        self.graph, self.strategy, self.spans = graph, strategy, Spans(graph)
+        self.nodes = self.spans.nodes
+        self.places = {node: place for place, node in enumerate(self.nodes)}
+        self.histories = {node: history_of_pass(graph, node) for node in self.nodes if node.differentiates}
+        self.blocks: dict[range, Piece] = {}
+        self.eager = set(self._unfit())
+        self.flow = flow_of(graph, self.nodes, self.eager)
+        if strategy.follows_gradients:
+            self.eager.update(self._with_results_apart(), self._reading_overwritten_data())
+
+    def _unfit(self) -> Iterator[Node]:
+        is_checked, is_dual = self.strategy.is_checked, False
+        acts = any(node.writes or node.random or node.opaque for node in self.nodes)
+        for node in self.nodes:
+            is_dual = node.target is modes.enter_dual_level or (
+                is_dual and node.target is not modes.exit_dual_level
+            )
+            if is_dual or node.modes.ambient.forward_ad or not rules.can_compile(node, is_checked):
+                yield node
+            elif (
+                node.run is assertions.check and acts and not is_checked
+            ):  # Its piece could not be run again.
+                yield node
+
+    def _with_results_apart(self) -> Iterator[Node]:
+        """The nodes of which a pass may need one result and not another."""
+        reached = collections.defaultdict(set)
+        for node in self.nodes:
+            if rules.is_item(node) and not rules.is_alias(node) and self.flow.reached_by[node]:
+                reached[node.inputs[0]].add(self.flow.reached_by[node])
+        yield from (node for node, sets in reached.items() if len(sets) > 1)
+
+    def _reading_overwritten_data(self) -> Iterator[Node]:
+        """The nodes whose backward may read what is written, unnoticed, after them. It sees the new data."""
+        readers: dict[object, list[Node]] = collections.defaultdict(list)
+        for node in self.nodes:
+            unwatched = [target.memory for target in node.writes if is_unwatched(node, target)]
+            for memory in unwatched:
+                if earlier := [reader for reader in readers[memory] if not self._is_passed(reader, node)]:
+                    yield from (*earlier, node)
+            if self.flow.is_recorded(node) and not rules.is_alias(node):
+                for memory in {part.memory for part in (node, *node.inputs)}.difference(unwatched):
+                    readers[memory].append(node)
+
+    def _is_passed(self, node: Node, before: Node) -> bool:
+        """Whether no backward of `node` can come after `before`."""
+        passes = [last for last, history in self.histories.items() if node in history]
+        if any(last.serial > before.serial for last in passes):
+            return False
+        return any(last.frees for last in passes) or not self.flow.reached_by[node]
+
+    def _span_of_pass(self, node: Node) -> range:
+        inner = [self.places[part] for part in self.histories[node] if not self._is_source(part)]
+        return range(min(inner, default=self.places[node]), self.places[node] + 1)
+
+    def _is_source(self, node: Node) -> bool:
+        return node not in self.places or (node in self.eager and getattr(node.value, "is_leaf", False))
+
+    def give_up_on_split_passes(self, runs: list[range]) -> bool:
+        """A compiled pass needs its whole history in its own piece. True if one has been left eager."""
+        split = []
+        for node, history in self.histories.items():
+            span = self._span_of_pass(node)
+            run = next((run for run in runs if span.start in run and span[-1] in run), None)
+            has_earlier = any(self._is_source(x) and not getattr(x.value, "is_leaf", False) for x in history)
+            is_read = run is not None and any(
+                self.flow.reached_by[user] and not self.flow.spent.isdisjoint(user.inputs)
+                for user in self.nodes[run.start : run.stop]
+            )
+            split += [node] * (node not in self.eager and (run is None or has_earlier or is_read))
+        self.eager.update(split)
+        return bool(split)
+
+    def runs(self) -> list[range]:
+        self.eager.update(
+            [node for node in self.nodes if rules.is_item(node) and node.inputs[0] in self.eager]
+        )
+        self.flow = flow_of(self.graph, self.nodes, self.eager)
+        cuts = set(self._gradient_cuts()) if self.strategy.follows_gradients else set()
+        self.blocks = {}
+        for run in self._between(cuts, set()) if self.strategy.shares_blocks else ():
+            if not any(node.differentiates for node in self.nodes[run.start : run.stop]):
+                self.blocks |= blocks.blocks_in(self.spans, run)
+        cuts.update(edge for span in self.blocks for edge in (span.start, span.stop))
+        apart: set[Node] = set()
+        while True:
+            runs = self._between(cuts, apart)
+            count = len(cuts) + len(apart)
+            for run in runs:
+                apart.update(self._open_regions(run))
+            if count == len(cuts) + len(apart) and self.strategy.is_checked:
+                for run in runs:
+                    while run:
+                        run = self._isolate_writes(run, cuts, apart)
+            if count == len(cuts) + len(apart):
+                return runs
+
+    def _between(self, cuts: set[int], apart: set[Node]) -> list[range]:
+        runs, start = [], 0
+        for place, node in enumerate([*self.nodes, None]):
+            whole = node.inputs[0] if node is not None and rules.is_item(node) else node
+            is_eager = whole is None or whole in self.eager or whole in apart
+            if is_eager or (place in cuts and whole is node):
+                runs.append(range(start, place))
+                start = place + is_eager
+        return [run for run in runs if run]
+
+    def _gradient_cuts(self) -> Iterator[int]:
+        before = 0
+        for place, node in enumerate(self.nodes):
+            if node in self.eager:
+                before = 0
+            elif node.frees:
+                before = -1  # What follows must see that the history is spent.
+            elif decides_a_cut(node, self.flow):
+                if before not in (0, self.flow.reached_by[node]):
+                    yield place
+                before = self.flow.reached_by[node]
+
+    def _open_regions(self, run: range) -> Iterator[Node]:
+        """The switches of autocast whose other end is outside the run, and draws of an unknown form."""
+        piece = self.spans.piece(run)
+        sizes = size_readers(piece.inputs)
+        for node in piece.nodes:
+            if node.target is modes.exit_autocast and node.inputs[0] in piece.inputs:
+                yield node
+            elif node.target is modes.enter_autocast and node in piece.outputs:
+                yield node
+            elif self.strategy.is_checked and node.random and not node.differentiates:
+                meta: TensorMeta = node.value  # type: ignore[assignment]
+                symbols = [size.node.expr.free_symbols for size in meta.shape if type(size) is not int]
+                if draws.order_of(meta) is None or not set().union(*symbols) <= sizes.keys():
+                    yield node
+
+    def _isolate_writes(self, run: range, cuts: set[int], apart: set[Node]) -> range:
+        """A piece that may fail, or has a backward, writes to copies of its inputs. Those must be small.
+
+        Makes the first cut that this needs, and gives the rest of the run.
+        """
+        made, written, total = set[object](), set[object](), 0.0
+        is_careful = has_large = False
+        passes = [node for node in self.nodes[run.start : run.stop] if node.differentiates]
+        locked = set(itertools.chain(*[self._span_of_pass(node)[1:] for node in passes]))
+        for place in run:
+            node = self.nodes[place]
+            # A copy could not stand for a leaf, and what follows a pass is an optimizer's work.
+            follows_pass = bool(passes) and node.serial > passes[-1].serial and is_careful
+            targets = {
+                target.memory: math.inf if follows_pass else bytes_of(target)
+                for target in node.writes
+                if target.memory not in made
+            }
+            learns = any(self.flow.may_require_grad(x) for x in node.writes if x.memory in targets)
+            needs_care = node.validates or decides_a_cut(node, self.flow)
+            is_large = learns or any(size > _LARGE_WRITE for size in targets.values())
+            gains_history = not node.differentiates and self.flow.is_recorded(node) and not _is_norm(node)
+            is_full = total > _MOST_WRITTEN and not written.issuperset(targets)
+            if (targets and gains_history) or (learns if place in locked else is_large and needs_care):
+                apart.add(node)
+            elif place in locked or place == run.start or rules.is_item(node):
+                pass
+            elif (is_large and is_careful) or (needs_care and has_large) or is_full:
+                cuts.add(place)
+            if node in apart or (place in cuts and place != run.start):
+                return range(place + (node in apart), run.stop)
+            total += sum(size for memory, size in targets.items() if memory not in written)
+            written.update(targets)
+            is_careful, has_large = is_careful or needs_care, has_large or is_large
+            if not (node.writes or rules.is_alias(node) or node.is_operand):
+                made.add(node.memory)
+        return range(0)
+
+
+def _is_norm(node: Node) -> bool:
+    return all(is_unwatched(node, target) and data_behind(target) is None for target in node.writes)
+
+
+def size_readers(inputs: list[Node]) -> dict[object, tuple[int, int | None]]:
+    """For each symbol that is one of `inputs`, or one of their sizes: the place of the input, and the axis."""
+    found: dict[object, tuple[int, int | None]] = {}
+    for place, node in enumerate(inputs):
+        sizes = enumerate(node.value.shape) if type(node.value) is TensorMeta else [(None, node.value)]
+        for axis, size in sizes:
+            if rules.is_size(size) and type(size) is not int:
+                found.setdefault(size.node.expr, (place, axis))  # type: ignore[union-attr]
+    return found

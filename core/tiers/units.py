@@ -1,0 +1,298 @@
+"""A core and its compiled code: when that is asked for, checked, put in force, and given up.
+
+All the alike pieces of a process share one unit.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from .. import _torch
+from ..errors import Unsupported
+from ..ir.metadata import TensorMeta
+from ..process import isolation
+from ..runtime.executor import Executable
+from ..runtime.unwinding import restored_on_error
+from ..tensors.samples import sample
+from . import building, derivatives, lowering
+from .building import Built, Environment, Request
+from .checking import Check, aliased, is_slower
+from .code import Code, adapted, is_unusual_pass
+from .forms import Form, forms_of, varies
+from .lowering import Core
+from .scalars import as_tensor
+from .target import Target
+from .worker import Answer, worker
+
+_MOST_VARIANTS = 8
+_MOST_SIZES = 4096  # That are remembered.
+_MISSES_BEFORE_A_VARIANT = 8
+_SIZES_CHECKED_AT_FIRST = 3
+_CALLS_BEFORE_A_RECHECK = 1024  # A check costs a few calls. The gap doubles each time.
+_NOTHING: frozenset[int] = frozenset()
+
+all_units: weakref.WeakSet[Unit] = weakref.WeakSet()
+_reported: set[Hashable] = set()
+
+
+class OpenCheckpoints:
+    """A checkpoint runs its block again in the backward pass, and then needs the very tier of the first time."""
+
+    def __init__(self) -> None:
+        self._hooks: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def allow_a_switch(self) -> bool:
+        """To be asked before each call for which the tier is not settled."""
+        hook = _torch.checkpoints_hook()
+        if hook is None:
+            return not self._hooks
+        if _torch.is_in_backward():
+            return False
+        is_free = not self._hooks
+        self._hooks.add(hook)
+        return is_free
+
+
+@attrs.define(eq=False)
+class Variant:
+    """The code for some of the sizes and strides that a unit meets."""
+
+    built: Built
+    code: Code | None = None  # Once it has been checked.
+    seconds: tuple[float, float] | None = None  # Of the eager tier and of the code.
+    checked_sizes: list[int] = attrs.Factory(list)
+    sizes_seen: int = 0
+    is_rejected: bool = False
+
+
+class Unit:
+    def __init__(self, core: Core, target: Target, environment: Environment, patience: int = 0) -> None:
+        self.core, self.target, self.environment = core, target, environment
+        self.eager = Executable(core.graph)
+        self.variants: list[Variant] = []
+        self.is_building = False
+        self.why_eager: str | None = None  # Set once it has been given up.
+        self.is_settled = False  # It has been given up, and no checkpoint counts on its eager form.
+        self._in_force: dict[Hashable, Callable[..., Any]] = {}
+        self._patience, self._missed_forms = patience, None
+        self._calls_until_check = self._gap = _CALLS_BEFORE_A_RECHECK if target.is_checked else math.inf
+        self._is_safer = False
+        self._checkpoints = OpenCheckpoints()
+        self._backwards: dict[Hashable, Unit] = {}
+        self._key_of = _key_function(core)
+        all_units.add(self)
+
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self._in_force)
+
+    def call(self, exposed: frozenset[int], *inputs: Any) -> Any:
+        key = self._key_of(inputs)
+        self._calls_until_check -= 1
+        code = self._in_force.get(key)
+        if code is None or self._calls_until_check <= 0:
+            if self._checkpoints.allow_a_switch() and isolation.lock.acquire(blocking=self.target.waits):
+                try:
+                    self._advance(key, inputs)
+                finally:
+                    isolation.lock.release()
+            if (code := self._in_force.get(key)) is None:
+                with restored_on_error():
+                    return self.eager(*inputs)
+        return code(exposed, *inputs)
+
+    def _advance(self, key: Hashable, inputs: Sequence[Any]) -> None:
+        if self.why_eager is not None:
+            self.is_settled = _torch.checkpoints_hook() is None
+            return
+        worker.look()
+        fitting = ((variant, variant.built.fit.symbols_for(inputs)) for variant in self.variants)
+        variant, symbols = next((pair for pair in fitting if pair[1] is not None), (None, None))
+        if variant is None or symbols is None:
+            if not self.is_building and len(self.variants) < _MOST_VARIANTS:
+                self._patience, self._missed_forms = self._patience - 1, forms_of(self.core, inputs)
+                count = len(self.variants)
+                if self._patience < 0:
+                    self.begin(inputs)
+                if len(self.variants) > count and self.variants[-1].built.fit.symbols_for(inputs) is not None:
+                    self._advance(key, inputs)
+        elif not self.target.is_checked:
+            self._put_in_force(key, variant.code or Code(variant.built.compiled, self.core), symbols)
+        elif not variant.is_rejected:
+            self._check_if_due(variant, key, symbols, inputs)
+
+    def _put_in_force(self, key: Hashable, code: Code, symbols: list[int]) -> None:
+        if len(self._in_force) >= _MOST_SIZES:
+            self._in_force.clear()
+        self._in_force[key] = functools.partial(code, symbols)
+
+    def begin(self, examples: Sequence[Any] | None = None) -> None:
+        """Ask for code, unless there is some for all that has been met. `examples` are inputs, or None for each."""
+        forms = self._missed_forms or (None if self.variants else forms_of(self.core))
+        if forms is None or self.is_building or self.why_eager is not None:
+            return
+        self._missed_forms, self._patience = None, 0 if self.target.waits else _MISSES_BEFORE_A_VARIANT
+        graph, target = lowering.for_compiler(self.core), self.target
+        backend = target.backend_for(graph, self._is_safer)
+        request = Request(backend, graph, forms, self.core.modes, self.core.uses_autograd, self.environment)
+        data = building.packed(request) if target.uses_the_worker else None
+        if data is None:
+            return self._build_here(request, None if target.is_checked else _examples(forms, examples))
+        self.is_building = True
+        worker.submit(data, functools.partial(_deliver, weakref.ref(self), request))
+
+    def _build_here(self, request: Request, examples: list[Any] | None) -> None:
+        try:
+            self.variants.append(Variant(building.build(request, examples)))
+        except Exception as error:
+            if self.target.raises(error):
+                raise
+            if not self.target.may_fall_back:
+                reason = (
+                    f"The backend {self.target.name!r} cannot compile this graph: {building.summary(error)}"
+                )
+                raise Unsupported(reason, 'Use backend="eager".') from error
+            self.fail(building.summary(error))
+
+    def receive(self, request: Request, answer: Answer) -> None:
+        if answer is None:
+            self._build_here(request, None)
+        elif isinstance(answer, str):
+            self.fail(answer)
+        else:
+            try:
+                self.variants.append(Variant(building.unpacked(answer, request)))
+            except Exception as error:
+                self.fail(building.summary(error))
+        self.is_building = False
+
+    def fail(self, cause: str) -> None:
+        """The same cause is likely to meet every piece, and is told once."""
+        self.why_eager = f"{self.target.name} fails: {cause}"
+        self._warn(cause.partition(":")[0], f"{self.why_eager}\nThis part runs eagerly.")
+
+    def _warn(self, key: Hashable, text: str) -> None:
+        if key not in _reported:
+            _reported.add(key)
+            place = self.core.location and self.core.location.in_user_code()
+            file, line = (place.file, place.line) if place else ("<treetrace>", 0)
+            warnings.warn_explicit(f"treetrace: {text}", RuntimeWarning, file, line)
+
+    def _check_if_due(
+        self, variant: Variant, key: Hashable, symbols: list[int], inputs: Sequence[Any]
+    ) -> None:
+        """Symbolic code is checked at its first few sizes, at each smallest so far, and then ever less often."""
+        size = sum(value.numel() if isinstance(value, torch.Tensor) else 0 for value in inputs)
+        is_new = key not in self._in_force
+        variant.sizes_seen += is_new
+        is_due = (
+            not is_new
+            or len(variant.checked_sizes) < _SIZES_CHECKED_AT_FIRST
+            or size < min(variant.checked_sizes)
+            or (variant.sizes_seen >= 64 and variant.sizes_seen.bit_count() == 1)
+        )
+        if not is_new:
+            self._calls_until_check = self._gap = 2 * self._gap
+        if is_due:
+            try:
+                check = Check(self.core, self.eager, inputs)
+            except Exception:
+                return  # The call is about to raise this itself.
+            if aliased(
+                check.want.outputs, check.want.inputs
+            ):  # With these strides, a copy has become a view.
+                variant.is_rejected = True
+                return
+            if (difference := self._difference(variant, symbols, check)) is not None:
+                del check
+                return self._reject(difference, key, inputs)
+            variant.checked_sizes.append(size)
+        if variant.code is not None and not variant.is_rejected:
+            self._put_in_force(key, variant.code, symbols)
+        elif key is None:
+            self.why_eager = "the compiled code is slower"
+
+    def _difference(self, variant: Variant, symbols: list[int], check: Check) -> str | None:
+        try:
+            code = variant.code or adapted(variant.built.compiled, check, symbols, self._rerun)
+            compiled = functools.partial(code, symbols, _NOTHING)
+            if (found := check.difference(compiled)) is not None:
+                return f"differs from plain Python in {found}"
+            if variant.code is None and not self.target.waits:
+                variant.seconds = check.seconds(compiled)
+                variant.is_rejected = is_slower(*variant.seconds)
+        except Exception as error:
+            return f"raises {building.summary(error)}"
+        variant.code = code
+        return None
+
+    def _reject(self, difference: str, key: Hashable, inputs: Sequence[Any]) -> None:
+        self.variants, self._in_force = [], {}
+        text = f"the code that {self.target.name} made for the operations from this line on {difference}."
+        if self._is_safer or not self.target.has_safer_settings:
+            self.why_eager = f"the compiled code {difference}"
+            return self._warn(self.core.key, f"{text}\nThey run eagerly.")
+        self._is_safer, self._patience = True, 0
+        self._warn(
+            self.core.key, f"{text}\nThey are compiled again with safer settings, or else run eagerly."
+        )
+        self._advance(key, inputs)
+
+    def _rerun(
+        self, inputs: Sequence[Any], gradients: Sequence[Any], needed: tuple[bool, ...]
+    ) -> Sequence[Any]:
+        given = tuple(place for place, gradient in enumerate(gradients) if gradient is not None)
+        wanted, creates = tuple(place for place, needs in enumerate(needed) if needs), torch.is_grad_enabled()
+        found: Sequence[Any] = ()
+        if given and wanted and is_unusual_pass(gradients):
+            found = derivatives.rerun_eagerly(self.core, self.eager, inputs, gradients, wanted)
+        elif given and wanted:
+            if (given, wanted, creates) not in self._backwards:
+                core = derivatives.backward_of(self.core, given, wanted, creates)
+                unit = Unit(core, self.target, self.environment, _MISSES_BEFORE_A_VARIANT)
+                self._backwards[given, wanted, creates] = unit
+            unit, operands = (
+                self._backwards[given, wanted, creates],
+                [*inputs, *[gradients[x] for x in given]],
+            )
+            if self.core.modes.are_plain and (unit.is_compiled or not unit.is_settled):
+                with torch.enable_grad():
+                    found = unit.call(frozenset(range(len(operands) + len(wanted))), *operands)
+            else:
+                found = derivatives.rerun_eagerly(self.core, self.eager, inputs, gradients, wanted)
+        by_place = dict(zip(wanted, found))
+        return [by_place.get(place) for place in range(len(inputs))]
+
+
+def _deliver(unit: weakref.ref[Unit], request: Request, answer: Answer) -> None:
+    if (alive := unit()) is not None:
+        alive.receive(request, answer)
+
+
+def _examples(forms: list[Form], real: Sequence[Any] | None) -> list[Any]:
+    def example(form: Form, value: Any) -> Any:
+        if type(form.example) is float:
+            return as_tensor(form.example if value is None else value)
+        is_missing = value is None and type(form.example) is TensorMeta
+        return sample(form.example, 0) if is_missing else form.example if value is None else value  # type: ignore[arg-type]
+
+    return [example(*pair) for pair in zip(forms, real or [None] * len(forms))]
+
+
+def _key_function(core: Core) -> Callable[[Sequence[Any]], Hashable]:
+    """It gives all that may differ between two calls, but for the data. None if nothing may."""
+    parts = []
+    for place, node in enumerate(core.graph.inputs):
+        if varies(core, place):
+            is_tensor, name = type(node.value) is TensorMeta, f"x[{place}]"
+            parts += [f"{name}.shape", f"{name}.stride()"] if is_tensor else [name]
+            parts += [f"{name}.requires_grad"] * (place in core.uncertain)
+    return eval(f"lambda x: ({''.join(f'{part},' for part in parts) or None})")  # type: ignore[no-any-return]

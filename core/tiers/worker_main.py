@@ -1,0 +1,57 @@
+"""The program of the process that compiles. It is run by its path, so the user's script is never imported."""
+
+from __future__ import annotations
+
+import os
+import queue
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+from typing import Any
+
+_MOST_IDLE_SECONDS = 60  # Then it gives its memory back. The job starts another when it needs one.
+
+
+def _receive(connection: Connection[Any, Any], requests: queue.SimpleQueue[Any]) -> None:
+    try:
+        while True:
+            requests.put(connection.recv())
+    except (EOFError, OSError):
+        # The job has ended. On this signal a C++ compiler removes its half-written file.
+        os.killpg(0, signal.SIGTERM)
+
+
+def _send(connection: Connection[Any, Any], replies: queue.SimpleQueue[Any]) -> None:
+    """The job reads only when it is called, and the next piece need not wait for that."""
+    while (reply := replies.get()) is not None:
+        connection.send(reply)
+    os._exit(0)
+
+
+def main() -> None:
+    connection: Connection[Any, Any] = Connection(int(sys.argv[1]))
+    os.set_inheritable(connection.fileno(), False)
+    requests, replies = queue.SimpleQueue[Any](), queue.SimpleQueue[Any]()
+    threading.Thread(target=_receive, args=(connection, requests), daemon=True).start()
+    sender = threading.Thread(target=_send, args=(connection, replies), daemon=True)
+    sender.start()
+    os.nice(19)
+    sys.path[:] = requests.get()
+    from treetrace.core.tiers import building
+
+    while True:
+        try:
+            number, cache_folder, data = requests.get(timeout=_MOST_IDLE_SECONDS)
+        except queue.Empty:
+            replies.put(None)
+            return sender.join()
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache_folder
+        try:
+            replies.put((number, building.build_for_another_process(data)))
+        except Exception as error:
+            replies.put((number, building.summary(error)))
+
+
+if __name__ == "__main__":
+    main()
