@@ -35,6 +35,7 @@ class Recording:
     # Every write, in subgraphs too, with the serial of the next node.
     writes: list[tuple[int, TensorVariable, Location | None]] = attrs.Factory(list)
     reshapes_inputs: bool = False
+    has_doubtful_copies: bool = False  # Whether some operation copies its operand depends on a size.
     leaves: list[TensorVariable] = attrs.Factory(list)  # Those made in the trace that have required grad.
     spent: set[Node] = attrs.Factory(set)  # A backward pass has gone through these, and freed their history.
     hooks: list[tuple[TensorVariable, Variable]] = attrs.Factory(list)

@@ -22,7 +22,9 @@ _HINT = 'Clone it first, or use backend="eager".'
 def require_unseen_writes(t: Tracer) -> None:
     """A write to one of two tensors that may share memory would miss the other."""
     root = t.recording.root
-    if not t.recording.writes or not any(node.bodies for node in root.nodes):
+    if not t.recording.writes or not (
+        t.recording.has_doubtful_copies or any(node.bodies for node in root.nodes)
+    ):
         return
     last_uses = _last_uses(t, root)
     copies = {storage: storage.memories() for storage in last_uses if storage.may_be}
@@ -38,7 +40,7 @@ def require_unseen_writes(t: Tracer) -> None:
             for other in others
         ):
             refusal = SideEffect(
-                "A tensor is written in place that a branch or a loop may have passed on.", _HINT
+                "A tensor is written in place that a branch, a loop or a reshape may have passed on.", _HINT
             )
             refusal.location = location
             raise refusal
@@ -111,6 +113,6 @@ def require_unshared_results(t: Tracer, result: Variable, leaving: Collection[Te
                 is_apart = owner is not tensor and (is_split or storage_of(owner) is not storage_of(tensor))
                 is_apart = is_apart and not any(~condition in its_when for condition in when)
                 if is_apart and not _never_both(roots, owner, tensor):
-                    reason = "A result of a branch or a loop may share memory with an input or other result."
+                    reason = "A result of a branch, loop or reshape may share memory with an input or result."
                     raise Unsupported(reason, _HINT)
             owners[memory].append((tensor, when))

@@ -62,7 +62,8 @@ def segment_of(
     t, recording = traced.tracer, traced.tracer.recording
     builder = Builder(t, flat_result)
     result, effects = builder.ref(traced.result), Replay(builder).write()
-    if t.paths.forks and not (t.options.eager or t.options.standalone or flat_result):
+    may_copy = t.paths.forks or t.recording.has_doubtful_copies
+    if may_copy and not (t.options.eager or t.options.standalone or flat_result):
         builder = Builder(t, leaving=builder.tensors())
         result, effects = builder.ref(traced.result), Replay(builder).write()
         copies.require_unshared_results(t, traced.result, builder.tensors())

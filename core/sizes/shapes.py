@@ -308,6 +308,15 @@ class Shapes:
             if size.free_symbols & symbols and self.env.create_symintnode(size, hint=None) <= 1:
                 raise self.restart_without(*size.free_symbols)
 
+    def may_be_thin(self, meta: TensorMeta, by_data: bool = False) -> bool:
+        """Whether a size may be 0 or 1 with no guard to say so. Kernels ignore the stride of such an axis."""
+        return any(
+            type(size) is not int
+            and (not size.node.has_hint() or (bool(self.oblivious) and not by_data))
+            and self.bounds(size)[0] <= 1
+            for size in meta.shape
+        )
+
     def restart_without(self, *symbols: Any) -> Restart:
         names = {
             axis.dim._name if isinstance(axis.dim, Dim) else str(axis.source)

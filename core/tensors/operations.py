@@ -24,11 +24,11 @@ from ...variables.sources import ATTRIBUTE, Source, called
 from ...variables.values import NONE, NOT_IMPLEMENTED
 from ..errors import DataDependent, LimitExceeded, SideEffect, UnsupportedOperation
 from ..heap import arrays
-from ..heap.identity import ask_which, twins_of
+from ..heap.identity import ask_which, make_twins, twins_of
 from ..heap.journal import will_mutate
 from ..ir.graph import Graph, Node
 from ..ir.guards import EQUALS, IS
-from ..ir.metadata import Storage, TensorMeta
+from ..ir.metadata import Storage, TensorMeta, contiguous_strides
 from ..limits import limits
 from ..protocol import collections, exceptions, folding, numbers
 from ..recording import add_node, adding_to, eager_only, emit
@@ -117,6 +117,8 @@ def call_operation(
         and type(variable) is TensorVariable
     ):
         variable.storage.has_views |= variable.meta.vague
+    if operands.symbolic and tensors and type(variable) is TensorVariable:
+        _doubt_copy(t, node, function, kwargs, variable, tensors[0])
     if (kwargs or outcome.updates) and type(variable) is TensorVariable and variable.source is None:
         t.recording.leaves += [variable] * (variable.meta.requires_grad and variable.meta.is_leaf)
     if operands.arrays and isinstance(variable, TensorVariable):
@@ -124,6 +126,32 @@ def call_operation(
     if operands.symbolic or not outcome.repeatable:
         formulas.check_assumptions(t)
     return variable
+
+
+def _doubt_copy(
+    t: Tracer, node: Node, function: Any, kwargs: Any, result: TensorVariable, origin: TensorVariable
+) -> None:
+    """Whether a change of layout takes a copy depends on which sizes turn out to be 0 or 1."""
+    name, meta = getattr(function, "__name__", "").partition(".")[0], origin.meta
+    is_cast = "memory_format" in kwargs and name != "clone" and not name.endswith("_like")
+    if result is origin or not (name in _COPY_BY_LAYOUT or is_cast):
+        return
+    is_shared = result.storage is origin.storage
+    if (
+        (result.meta.dtype, result.meta.device) != (meta.dtype, meta.device)
+        or not shapes.of(t).may_be_thin(meta, by_data=is_shared)
+        or (is_shared and str(meta.strides) == str(contiguous_strides(meta.shape)))
+    ):
+        return
+    make_twins(result, [origin])
+    if t.options.standalone:  # That keeps the operation itself, which decides as it runs.
+        return
+    t.recording.has_doubtful_copies = True
+    if not is_shared:
+        result.storage.may_be, result.storage.since = (origin.storage,), node.serial
+        node.storage, node.graph.local(origin.node).storage = result.storage, origin.storage
+    elif origin.storage.split_at is None:
+        origin.storage.split_at = node.serial
 
 
 def _guard_intervals(t: Tracer, operands: Operands) -> None:
