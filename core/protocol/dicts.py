@@ -257,6 +257,12 @@ def delete(t: Tracer, mapping: ConstDictVariable, key: Any) -> bool:
     change = _will_change(t, mapping, key)
     if change:
         change.moved = True
+        if (
+            change.original is UNREAD and mapping.owner is not None
+        ):  # `delattr` fails if only the call set it.
+            existed = dict.__contains__(mapping.real, key)
+            t.guards.add(mapping.source, DICT_HAS if existed else DICT_LACKS, key)
+            change.original = UNREAD if existed else ABSENT
     if mapping.complete:
         del mapping.entries[key]
     else:
