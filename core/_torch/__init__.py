@@ -1,7 +1,7 @@
 """The private names of torch that treetrace imports or calls: the first place to look for a new release.
 
 `names.py` lists those that have a path. Each is looked up on first use, since some are slow to import.
-`members.py` has the private members of torch's objects.
+`members.py` has the private members of torch's objects, and `patches.py` finds what has been replaced.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import importlib
 import operator
 from typing import Any
 
-from . import releases
+from . import patches, releases
 from .lean_function import Lean, resolve_lazy_gradients
 from .members import (
     CustomOp,
@@ -62,6 +62,7 @@ from .sharding import ShardedUnit, sharding_state_of
 
 __all__ = [
     "CustomOp",
+    "patches",
     "releases",
     "Lean",
     "ShardedUnit",

@@ -60,6 +60,8 @@ def qualified_name(op: Any) -> str | None:
 class CustomOp:
     """What a `torch.library` definition holds."""
 
+    FORMULA = "_setup_context_fn", "_backward_fn"  # The attributes that `register_autograd` sets.
+
     def __init__(self, definition: Any) -> None:
         self.name: str = definition._qualname
         self.op = definition._opoverload

@@ -29,6 +29,7 @@ BY_MODULE = {
     },
     "torch._C": {
         "DisableTorchFunctionSubclass": "DisableTorchFunctionSubclass",
+        "DisableTorchFunction": "DisableTorchFunction",
         "DispatchKey": "DispatchKey",
         "DispatchModeKey": "_TorchDispatchModeKey",
         "ScriptFunction": "ScriptFunction",
@@ -62,6 +63,7 @@ BY_MODULE = {
         "is_any_autocast_enabled": "_is_any_autocast_enabled",
         "is_torch_function_mode_enabled": "_is_torch_function_mode_enabled",
         "is_torch_function_enabled": "_is_torch_function_enabled",
+        "is_torch_function_all_disabled": "_is_torch_function_all_disabled",
         "is_fake_tensor": "_is_fake_tensor",
         "is_tracing": "_is_tracing",
         "len_torch_dispatch_stack": "_len_torch_dispatch_stack",

@@ -15,6 +15,7 @@ from .guards import EQUALS
 
 _AUTOCAST_DEVICES = "cpu", "cuda", "mps", "xpu"
 
+_patched_operations = _torch.patches.patched_operations
 set_grad = _torch.set_grad_enabled
 enter_autocast, exit_autocast = _torch.enter_autocast, _torch.exit_autocast
 enter_inference, exit_inference = (
@@ -59,6 +60,8 @@ def autocast_state() -> tuple[tuple[str, bool, torch.dtype], ...]:
 
 def _function_modes() -> tuple[Any, ...]:
     stack = [_torch.get_function_stack_at(index) for index in range(_torch.len_torch_function_stack())]
+    if _torch.is_torch_function_all_disabled():  # They are on the stack, but see nothing.
+        return (_torch.DisableTorchFunction,)
     return tuple(mode.device if type(mode) is _torch.DeviceContext else type(mode) for mode in stack)
 
 
@@ -74,6 +77,7 @@ class Ambient(NamedTuple):
     forward_ad: bool
     cuda_device: int
     kernels: tuple[bool, ...]  # Which may be chosen, on which strides and errors depend.
+    patched: tuple[str, ...]  # The operations that the program has replaced.
 
 
 def torch_modes() -> tuple[Any, ...]:
@@ -95,6 +99,7 @@ def torch_modes() -> tuple[Any, ...]:
             _torch.uses_math_attention(),
             _torch.uses_cudnn_attention(),
         ),
+        _patched_operations(),
     )
 
 
@@ -118,6 +123,7 @@ def _in_words(source: object, fields: tuple[Any, ...]) -> dict[str, str]:
             name for name, is_on in zip(_KERNELS, now.kernels) if not is_on
         )
         or "empty",
+        "the set of patched operations": " and ".join(now.patched) or "empty",
     }
 
 
@@ -127,6 +133,8 @@ SAME_MODES = attrs.evolve(EQUALS, facets=_in_words)
 def is_intercepted() -> bool:
     """Whether something else than torch's kernels would see the operations, so that no graph may run."""
     if _torch.len_torch_dispatch_stack() or _torch.are_functorch_transforms_active() or _torch.is_tracing():
+        return True
+    if (patched := _patched_operations()) and _torch.patches.used_by_torch(patched):
         return True
     return bool(_torch.len_torch_function_stack()) and any(
         isinstance(mode, type) for mode in _function_modes()

@@ -25,7 +25,7 @@ from ...variables import (
 )
 from ...variables.values import BY_IDENTITY, BY_VALUE, FALSE, NONE, NOT_IMPLEMENTED, TRUE
 from ..errors import DataDependent, TraceError, UnsupportedValue
-from ..heap import arrays, reads
+from ..heap import arrays, reads, settings
 from ..heap.journal import will_mutate
 from . import attributes, calls, classes, collections, dicts, exceptions, growth, keys, numbers
 
@@ -83,6 +83,8 @@ def fold(
     bridge = Bridge(t)
     real_args = [bridge.over(arg) for arg in args]
     result = bridge.run(function, *real_args, **{name: bridge.over(arg) for name, arg in kwargs.items()})
+    if type(result) is str and any(type(real).__module__ == "numpy" for real in bridge.made.values()):
+        settings.guard_array_text(t)
     return bridge.back(result, pin)
 
 

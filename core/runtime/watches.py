@@ -31,7 +31,6 @@ CHANGED = "fall_back()(fn, args, kwargs)"  # The owner of the function supplies 
 
 # From 3.12 a version comes from a dict watcher, which torch lets sleep through `update` on an empty dict.
 _MISSES_FIRST_UPDATE = sys.version_info >= (3, 12)
-_VERSIONS_ARE_KEPT = sys.version_info[:3] != (3, 13, 0)  # There, setting an attribute wakes no watcher.
 _ALWAYS_THE_SAME = sources.ROOT, sources.PINNED, sources.GLOBALS, sources.CLASS_DICT
 _FRESH_EACH_TIME = sources.CALL, sources.FORMULA, sources.ARGUMENTS, sources.KEYWORDS
 _OF_THE_OBJECT = guards.IS, guards.IS_NOT, guards.NONE_OF, guards.EQUALS, guards.SAME_BITS, guards.ALIKE
@@ -112,7 +111,7 @@ class Watcher(GuardWriter):
 
     def _watch(self, source: Source) -> bool:
         mapping = self.values[source]
-        if not isinstance(mapping, dict) or source in self.volatile or not _VERSIONS_ARE_KEPT:
+        if not isinstance(mapping, dict) or source in self.volatile or not _torch.patches.VERSIONS_ARE_KEPT:
             return False
         if _MISSES_FIRST_UPDATE and not dict.__len__(mapping):
             self.empty.append(dict.keys(mapping))

@@ -31,7 +31,7 @@ from ...variables import (
 from ...variables.containers import Either, Part, Run
 from ...variables.values import UnreadConstant
 from ..errors import DataDependent, UnsupportedValue
-from ..heap import arrays, reads
+from ..heap import arrays, reads, settings
 from ..ir.graph import Node
 from ..protocol import collections, dicts, folding, keys, numbers, operators
 from ..recording import add_node, eager_only, emit, opaque_input
@@ -285,6 +285,7 @@ def lowered(t: Tracer, value: Variable) -> Any:
 
 def runtime_text(t: Tracer, function: Callable[..., str], *args: Variable) -> RuntimeTextVariable:
     """A string that `function` makes from run-time values when the graph runs."""
+    settings.require_current(t, "A value is turned into text")
     node = call_node(t, function, *args, pure=True)
     node.value = str
     node.elsewhere = DataDependent(

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core.errors import Unsupported
-from ...core.heap import arrays, reads
+from ...core.heap import arrays, reads, settings
 from ...core.process.quiet import quietly
 from ...core.protocol import calls, exceptions, folding, iteration, numbers, operators
 from ...core.sizes import formulas
@@ -102,7 +102,7 @@ def folded(function: Any) -> Callable[..., Variable]:
             {key: bridge.over(_known(t, arg)) for key, arg in kwargs.items()},
         )
         if name in TEXTS:
-            folding.to_python(t, reads.query(t, _print_options))
+            settings.guard_array_text(t)
         log = io.StringIO()
         try:
             with quietly() as warned, sys.modules["numpy"].errstate(all="log", call=log):
@@ -162,10 +162,6 @@ def _is_ordinary(number: float) -> bool:
 
 def _sees_layout(name: object, result: Any, copy: Any) -> bool:
     return name == "strides" or result is copy or (name != "__getitem__" and arrays.overlap(result, copy))
-
-
-def _print_options() -> str:
-    return repr(sys.modules["numpy"].get_printoptions())
 
 
 def _error_mode(kind: str) -> str:

@@ -12,6 +12,7 @@ import torch
 
 from ...core import _torch
 from ...core.errors import SideEffect, Unsupported
+from ...core.heap import settings
 from ...core.heap.writes import Knowledge, changed_entries
 from ...core.locations import is_standard
 from ...core.recording import eager_only
@@ -39,6 +40,7 @@ def require_current_state(t: Tracer, op: Any) -> None:
     name = _torch.qualified_name(op)
     if not isinstance(name, str) or name.startswith(("aten::", "prims::")):
         return
+    settings.require_current(t, f"`{name}` runs")
     changed = [holder for holder in t.heap.mutated.values() if type(holder) is not TensorVariable]
     written = _written_inputs(t)
     if not (changed or written):

@@ -46,6 +46,10 @@ def _querying(function: Callable[..., Any]) -> Callable[..., Variable]:
     def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         if t.recording.modes.attention and "sdp" in function.__name__:
             raise Unsupported("The attention kernels are asked about inside an `sdpa_kernel` region.")
+        if "_function_" in function.__name__ and (
+            t.recording.function_modes or subclasses.is_switched_off(t)
+        ):
+            raise Unsupported(f"`{function.__name__}` is asked inside a region that changes its answer.")
         values = [folding.to_python(t, arg) for arg in (*args, *kwargs.values())]
         folding.Bridge(t).run(function, *values)
         return reads.query(t, function, *values)
@@ -77,6 +81,7 @@ for _function in (
 table.add(torch.is_grad_enabled, lambda t: ConstantVariable(t.recording.modes.grad))
 table.add(torch.is_inference_mode_enabled, lambda t: ConstantVariable(t.recording.modes.inference))
 table.add(torch.get_default_dtype, lambda t: ConstantVariable(t.recording.modes.ambient.default_dtype))
+table.add(_torch.is_torch_function_enabled, lambda t: ConstantVariable(subclasses.is_enabled(t)))
 table.model(_torch.get_tracing_state)(lambda t: NONE)
 table.model(_torch.is_tracing, _torch.are_functorch_transforms_active)(
     lambda t: FALSE
@@ -178,6 +183,8 @@ table.polyfill(_torch.is_any_autocast_enabled)(
 
 @table.model(_torch.push_on_torch_function_stack)
 def _push_mode(t: Tracer, mode: Variable, /) -> None:
+    if folding.scalar(t, reads.query(t, _torch.is_torch_function_all_disabled)):
+        raise Unsupported("A TorchFunctionMode is entered while `__torch_function__` is switched off.")
     t.recording.function_modes = (*t.recording.function_modes, mode)
 
 

@@ -14,7 +14,7 @@ from ...core import _torch
 from ...core.bytecode import frames
 from ...core.control import checks
 from ...core.errors import DataDependent, UnsupportedCall, UnsupportedOperation
-from ...core.heap import reads
+from ...core.heap import reads, settings
 from ...core.heap.identity import ask_which
 from ...core.ir import assertions
 from ...core.protocol import attributes, numbers
@@ -34,7 +34,7 @@ from ...variables import (
 )
 from ...variables.values import NOT_IMPLEMENTED
 from ..higher_order.nesting import transforms
-from . import arrays, function_modes, scalar_operands
+from . import arrays, backward_formulas, function_modes, scalar_operands
 from .kernel_state import require_current_state
 
 _NAMESPACES = (
@@ -44,7 +44,6 @@ _NAMESPACES = (
     _torch.special_functions,
     _torch.sparse_functions,
 )
-_PYTHON_MODULES = {"torch._tensor", "torch.functional", "torch.nn.functional", "torch.nn.init"}
 
 # These answer from metadata. Any other operation that gives a number gives it when the graph runs.
 _LAYOUT_QUERIES = {"stride", "is_contiguous", "dim_order"}
@@ -95,7 +94,7 @@ def model_for(target: Any) -> Callable[..., Variable] | None:
             return operation(target, target.__name__, method=True)
     elif kind is types.FunctionType:
         if (
-            target.__globals__.get("__name__") in _PYTHON_MODULES
+            target.__globals__.get("__name__") in _torch.patches.PYTHON_MODULES
             and "handle_torch_function" in target.__code__.co_names
         ):
             name = _METHOD_NAMES.get(id(target))
@@ -112,9 +111,18 @@ def _registered(op: Any, name: str) -> Callable[..., Variable]:
 
     def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         require_current_state(t, op)
-        return plain(t, *args, **kwargs)
+        result = plain(t, *args, **kwargs)
+        if t.recording.modes.grad and _may_learn(result):
+            backward_formulas.keep_from_compilers(t, op, model_for)
+        return result
 
     return model
+
+
+def _may_learn(result: Variable) -> bool:
+    if isinstance(result, TensorVariable):
+        return result.meta.requires_grad
+    return any(map(_may_learn, getattr(result, "items", None) or ()))
 
 
 def operation(function: Any, name: str, method: bool = False) -> Callable[..., Variable]:
@@ -129,6 +137,10 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
     def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         if t.recording.function_modes:
             return function_modes.dispatch(t, function, model, args, kwargs)
+        if patched := t.recording.modes.ambient.patched:
+            for used in _torch.patches.used_by_torch(patched)[:1]:
+                reason = f"`{used}` has been replaced, and a compiler would call that in its own code."
+                eager_only(t, UnsupportedOperation(reason, 'Undo the patch, or use backend="eager".'))
         if rewrite and (rewritten := rewrite(t, args, kwargs)) is not None:
             return rewritten
         if not ordinary:
@@ -138,7 +150,7 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
                     "Do this outside the traced function.",
                 )
             if name in _LAYOUT_QUERIES:
-                if name != "dim_order" and args and _has_run_time_layout(t, args[0]):
+                if name != "dim_order" and args and _has_run_time_layout(t, function, name, args, kwargs):
                     return _ask_at_run_time(t, function, name, args, kwargs)
                 require_known_layout(t, args[0])
                 return _checked_answer(t, function, name, args, kwargs)
@@ -159,10 +171,11 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
                 )
             elif name.startswith("squeeze"):
                 _decide_ones(t, args, kwargs)
-            if is_python and t.thread.frame is None:
+            # As one node, it could call a patch that the trace does not see.
+            if is_python and (t.thread.frame is None or settings.has_patches(t)):
                 return frames.inline(t, reads.read_fixed(t, function), list(args), kwargs)  # type: ignore[arg-type]
         try:
-            if method and args and _may_override(args[0], name):
+            if method and args and (_may_override(args[0], name) or is_patched(t, name)):
                 return call_operation(t, function, args, kwargs, _unbound(function), query=query)
             if symbol is not None and not kwargs and (not reflected or type(args[-1]) is not TensorVariable):
                 return call_operation(t, function, args, kwargs, symbol, reflected=reflected)
@@ -178,6 +191,12 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
         return frames.inline(t, reads.read_fixed(t, function), list(args), kwargs)  # type: ignore[arg-type]
 
     return model
+
+
+def is_patched(t: Tracer, member: str) -> bool:
+    """Whether a node that names this member of a tensor would reach a patch, and not torch's own."""
+    patched = t.recording.modes.ambient.patched
+    return bool(patched) and (f"Tensor.{member}" in patched or f"Parameter.{member}" in patched)
 
 
 def _may_override(tensor: Variable, name: str) -> bool:
@@ -278,8 +297,18 @@ def _is_unrelated(t: Tracer, other: Variable) -> bool:
     )
 
 
-def _has_run_time_layout(t: Tracer, tensor: Variable) -> bool:
-    return isinstance(tensor, TensorVariable) and inputs.meta_of(t, tensor).vague
+def _has_run_time_layout(
+    t: Tracer, function: Any, name: str, args: tuple[Variable, ...], kwargs: dict[str, Variable]
+) -> bool:
+    tensor = args[0]
+    if not isinstance(tensor, TensorVariable):
+        return False
+    meta = inputs.meta_of(t, tensor)
+    if meta.vague or not (meta.symbolic and shapes.of(t).may_be_thin(meta, by_data=True)):
+        return meta.vague
+    if name == "stride":
+        return tensor.ambiguous  # It may be a tensor that was found to need no copy.
+    return getattr(call_operation(t, function, args, kwargs, name, query=True), "value", None) is not True
 
 
 def _ask_at_run_time(

@@ -74,8 +74,13 @@ def takes_over(t: Tracer, values: Sequence[Variable]) -> bool:
     ) and is_enabled(t)
 
 
+def is_switched_off(t: Tracer) -> bool:
+    """By the trace itself, which torch's own state does not show."""
+    return bool(_DISABLED.get(t))
+
+
 def is_enabled(t: Tracer) -> bool:
-    return not _DISABLED.get(t) and folding.scalar(t, reads.query(t, _torch.is_torch_function_enabled))
+    return not is_switched_off(t) and folding.scalar(t, reads.query(t, _torch.is_torch_function_enabled))
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable
 from typing import Any, cast
@@ -11,7 +10,7 @@ import torch
 
 from ...core import _torch
 from ...core.bytecode import frames
-from ...core.errors import DataDependent, Unsupported, UnsupportedValue, refuse
+from ...core.errors import DataDependent, Unsupported, UnsupportedValue
 from ...core.heap import reads
 from ...core.heap.identity import ask_which, make_twins, require_known_identity
 from ...core.heap.writes import write_slot
@@ -36,7 +35,7 @@ from ...variables.values import NONE
 from ..python.ranges import counting
 from . import grad_nodes, subclasses
 from .function_modes import through_modes
-from .operators import operation, require_known_layout
+from .operators import is_patched, operation, require_known_layout
 
 table = ModelTable()
 Base: Any = _torch.TensorBase
@@ -85,10 +84,16 @@ for _name, _read in _FROM_META.items():
     _add_field(_name, lambda t, tensor, read=_read: ConstantVariable(read(tensor.meta or meta_of(t, tensor))))
 _add_field("shape", shape_of)
 _add_field("nbytes", lambda t, tensor: calls.call_real(t, _byte_count, tensor))
+
+
+def _view_by_name(name: str, t: Tracer, tensor: TensorVariable) -> Variable:
+    if is_patched(t, name):
+        return call_operation(t, vars(Base)[name].__get__, [tensor], {})
+    return call_operation(t, getattr, [tensor, ConstantVariable(name)], {})
+
+
 for _name in "T", "mT", "H", "mH", "real", "imag":
-    _add_field(
-        _name, lambda t, tensor, name=_name: call_operation(t, getattr, [tensor, ConstantVariable(name)], {})
-    )
+    _add_field(_name, functools.partial(_view_by_name, _name))
 
 
 def _byte_count(tensor: torch.Tensor) -> int:
@@ -223,9 +228,7 @@ _add_field("grad_fn", _grad_fn)
 _add_field("_base", _base)
 _add_field("grad", _grad, _set_grad)
 _add_field("_grad", _grad, _set_grad)
-_add_field(
-    "data", lambda t, tensor: call_operation(t, getattr, [tensor, ConstantVariable("data")], {}), _set_data
-)
+_add_field("data", functools.partial(_view_by_name, "data"), _set_data)
 table.add(Tensor.__hash__, lambda t, self, /: ConstantVariable(keys.identity_hash(t, self) << 4))
 
 _any_type = operation(Base.type, "type", method=True)
@@ -280,25 +283,9 @@ def _iterate(t: Tracer, self: TensorVariable, /) -> Variable:
     return frames.inline(t, cast(UserFunctionVariable, reads.read_fixed(t, Tensor.__iter__)), [self], {})
 
 
-@table.polyfill(Tensor.__deepcopy__)
-def _deep_copy(self: Any, memo: dict[int, Any], /) -> Any:
-    if not self.is_leaf:
-        raise RuntimeError(
-            "Only Tensors created explicitly by the user (graph leaves) "
-            "support the deepcopy protocol at the moment."
-        )
-    if self._base is not None or not self.is_contiguous():
-        refuse("A view is deep-copied, which would copy all that it is a view of.")
-    made = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
-    if self.grad is not None:
-        made.grad = copy.deepcopy(self.grad, memo)
-    vars(made).update(copy.deepcopy(vars(self), memo))
-    return made
-
-
 def _add_text(method: Any, function: Callable[..., str]) -> None:
     def model(t: Tracer, self: TensorVariable, /, *args: Variable) -> Variable:
-        return runtime_text(t, function, self, *args)
+        return runtime_text(t, method if is_patched(t, method.__name__) else function, self, *args)
 
     table.add(method, model)
 

@@ -1,0 +1,111 @@
+"""Which of torch's operations the program has replaced, and where torch keeps settings in Python."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import sys
+import types
+from typing import Any
+
+import torch
+
+# In 3.13.0, setting an attribute wakes no dict watcher.
+VERSIONS_ARE_KEPT = sys.version_info[:3] != (3, 13, 0)
+PYTHON_MODULES = "torch._tensor", "torch.functional", "torch.nn.functional", "torch.nn.init"
+
+_C: Any = torch._C
+_OWNERS: dict[str, Any] = {
+    "Tensor": torch.Tensor,
+    "Parameter": torch.nn.Parameter,
+    "torch": torch,
+    "torch.linalg": torch.linalg,
+    "torch.special": torch.special,
+    "torch.fft": torch.fft,
+    "torch.nn.functional": torch.nn.functional,
+}
+NAMESPACES: list[dict[str, Any]] = [
+    gc.get_referents(vars(owner))[0] if isinstance(owner, type) else vars(owner) for owner in _OWNERS.values()
+]
+_NATIVE = {
+    name.removeprefix(prefix)
+    for space, prefix in (
+        (_C.TensorBase, ""),
+        (_C._VariableFunctionsClass, ""),
+        (_C._nn, ""),
+        (_C._linalg, "linalg_"),
+        (_C._special, "special_"),
+        (_C._fft, "fft_"),
+    )
+    for name, member in vars(space).items()
+    if callable(member) or hasattr(member, "__get__")
+    if name not in ("__new__", "__init__", "__loader__")
+}
+
+
+def _home(value: Any) -> str:
+    """The module that defines it. `functools.wraps` copies `__module__`, but not the globals."""
+    if type(value) is property:
+        value = value.fget
+    if type(value) is types.FunctionType:
+        return str(value.__globals__.get("__name__"))
+    return type(value).__module__
+
+
+def _originals(owner: Any) -> dict[str, Any]:
+    """Its operations. One that was replaced before this import has no known original."""
+    members = {name: inspect.getattr_static(owner, name, None) for name in dir(owner)}
+    return {
+        name: value if _home(value).partition(".")[0] in ("torch", "builtins") else None
+        for name, value in members.items()
+        if value is not None and (name in _NATIVE or _home(value) in PYTHON_MODULES)
+    }
+
+
+_ORIGINALS = [_originals(owner) for owner in _OWNERS.values()]
+_version = _C._dynamo.guards.dict_version if VERSIONS_ARE_KEPT else lambda names: [*map(id, names.values())]
+_latest: tuple[list[Any], tuple[str, ...]] = [], ()
+
+
+def patched_operations() -> tuple[str, ...]:
+    """Names such as `Tensor.softmax`. It runs before every call, so it searches only after a change."""
+    global _latest
+    versions, latest = [*map(_version, NAMESPACES)], _latest
+    if versions != latest[0]:
+        found = [
+            f"{owner}.{name}"
+            for owner, namespace, originals in zip(_OWNERS, NAMESPACES, _ORIGINALS)
+            for name, original in originals.items()
+            if namespace.get(name, original) is not original
+        ]
+        latest = _latest = versions, tuple(found)
+    return latest[1]
+
+
+def used_by_torch(patched: tuple[str, ...]) -> list[str]:
+    """Those that the Python of fake tensors and compilers calls, where the real kernels do not."""
+    return [
+        name
+        for name in patched
+        if name.rpartition(".")[2] in _NATIVE and not name.startswith("torch.nn.functional.")
+    ]
+
+
+def is_vmap_extended() -> bool:
+    """Whether a library has replaced the helpers of `vmap`, to batch objects of its own."""
+    names = vars(sys.modules["torch._functorch.vmap"])
+    helpers = "_process_batched_inputs", "_create_batched_inputs", "_unwrap_batched"
+    return any(getattr(names.get(name), "__globals__", None) is not names for name in helpers)
+
+
+def print_settings() -> list[object]:
+    """The objects in which torch and NumPy keep how they print: the globals of the modules that do it."""
+    modules = map(sys.modules.get, ("torch._tensor_str", "numpy._core.arrayprint", "numpy.core.arrayprint"))
+    spaces = [vars(module) for module in modules if module is not None]
+    values = [
+        value
+        for space in spaces
+        for name, value in space.items()
+        if not (name.startswith("__") or callable(value) or isinstance(value, types.ModuleType))
+    ]
+    return [*spaces, *values, *[vars(value) for value in values if type(value).__dictoffset__]]

@@ -1,0 +1,80 @@
+"""`copy.deepcopy` of a tensor. torch copies each storage once, so tensors that shared one still do."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, NoReturn
+
+import torch
+
+from ...core import _torch
+from ...core.errors import Unsupported, refuse
+from ...core.heap.identity import is_doubtful, storage_of
+from ...core.heap.writes import Knowledge
+from ...core.tables import ModelTable, VariableKind
+from ...core.tensors import inputs
+from ...core.tracer import Tracer
+from ...variables import ObjectVariable, TensorVariable
+
+table = ModelTable()
+_COPIED: Knowledge[dict[object, TensorVariable]] = Knowledge(lambda t: {})  # Of a memo, by memory.
+_UNKNOWN = object()
+
+
+class _Storages:
+    """Stands for torch's table of copied storages in a memo. Plain Python could not go on from it."""
+
+
+def _keep_inside(t: Tracer, storages: ObjectVariable) -> NoReturn:
+    raise Unsupported("The memo of a deep copy of tensors leaves the trace.", "Copy them in one call.")
+
+
+table.represent(VariableKind(rebuild=_keep_inside), _Storages)
+
+
+def _require_own_memory(tensor: torch.Tensor, memo: dict[Any, Any]) -> None: ...
+
+
+@table.model(_require_own_memory)
+def _own_memory(t: Tracer, tensor: TensorVariable, memo: ObjectVariable, /) -> None:
+    if memo.source is not None:
+        raise Unsupported("A tensor is deep-copied with a memo from outside.", "Copy them in one call.")
+    copied, memory = _COPIED.of(t, memo), _memory_of(t, tensor)
+    others = {key for key, other in copied.items() if other is not tensor}
+    if others and (memory is _UNKNOWN or others & {memory, _UNKNOWN}):
+        raise Unsupported("Tensors that may share memory are deep-copied together.", "Clone each one.")
+    if len(copied) == 1:
+        t.heap.final_checks.append(lambda: inputs.guard_sharing(t))
+    copied[memory] = tensor
+
+
+def _memory_of(t: Tracer, tensor: TensorVariable) -> object:
+    if is_doubtful(tensor):
+        return _UNKNOWN
+    if tensor.storage.born:
+        return tensor.storage
+    given = [real for _, real in t.guards.tensors if _is_on(t, real, tensor)]
+    return _torch.storage_id(given[0]) if len(given) == 1 else _UNKNOWN  # `.data` may have been assigned.
+
+
+def _is_on(t: Tracer, real: torch.Tensor, tensor: TensorVariable) -> bool:
+    outside = t.heap.outside.get(id(real))
+    return outside is not None and storage_of(outside) is tensor.storage
+
+
+@table.polyfill(torch.Tensor.__deepcopy__)
+def _deep_copy(self: Any, memo: dict[Any, Any], /) -> Any:
+    if not self.is_leaf:
+        raise RuntimeError(
+            "Only Tensors created explicitly by the user (graph leaves) "
+            "support the deepcopy protocol at the moment."
+        )
+    if self._base is not None or not self.is_contiguous():
+        refuse("A view is deep-copied, which would copy all that it is a view of.")
+    _require_own_memory(self, memo)
+    memo["torch"] = _Storages()
+    made = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+    if self.grad is not None:
+        made.grad = copy.deepcopy(self.grad, memo)
+    vars(made).update(copy.deepcopy(vars(self), memo))
+    return made
