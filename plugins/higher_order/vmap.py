@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ from ...core import _torch
 from ...core import plugin_api as api
 from .carries import row_like, stack_like
 from .nesting import under
+
+_PLAIN_LEAVES = torch.Tensor, int, float, str, types.NoneType, types.FunctionType, torch.dtype, torch.device
 
 
 @api.hookimpl
@@ -27,6 +30,22 @@ def _spread(axes: Any, tree: Any) -> list[Any]:
     return [
         axis for axis, subtree in zip(given, prefix.flatten_up_to(tree)) for _ in pytree.tree_leaves(subtree)
     ]
+
+
+def _is_plain(tree: Any) -> bool:
+    if isinstance(tree, tuple | list | dict):
+        return all(map(_is_plain, tree.values() if isinstance(tree, dict) else tree))
+    return isinstance(tree, _PLAIN_LEAVES)
+
+
+def _require_torchs_rules(t: api.Tracer, tree: api.Variable) -> None:
+    """Here a container is taken apart. A library that has extended vmap may batch it in another way."""
+    if not api.known_truth(t, api.call(t, _is_plain, tree)):
+        if api.known_truth(t, api.query(t, _torch.patches.is_vmap_extended)):
+            raise api.Unsupported(
+                "A library has extended vmap, and may batch this object itself.",
+                "Pass tensors, or dicts of them.",
+            )
 
 
 def _mapped_axes(in_dims: Any, args: Any) -> list[Any]:
@@ -55,6 +74,7 @@ def _handler(
     *args: api.Variable,
     **kwargs: api.Variable,
 ) -> api.Variable:
+    _require_torchs_rules(t, api.make_tuple(args))
     leaves, structure = api.flatten(t, api.make_tuple(args))
     axes = api.to_python(t, api.call(t, _mapped_axes, in_dims, api.make_tuple(args)))
     mapped = [(leaf, axis) for leaf, axis in zip(leaves, axes) if axis is not None]
@@ -79,7 +99,8 @@ def _handler(
         body = api.speculate_subgraph(t, api.as_callable(t, one_example), rows, name="vmap_body")
     if not all(map(api.is_tensor, body.outputs)):
         raise api.UnsupportedValue("A result of vmap's function is not a tensor.")
-    placed = api.to_python(t, api.call(t, _spread, out_dims, api.unflatten(t, body, body.outputs)))
+    _require_torchs_rules(t, results := api.unflatten(t, body, body.outputs))
+    placed = api.to_python(t, api.call(t, _spread, out_dims, results))
     length, like = api.tensor_info(t, mapped[0][0]).shape[mapped[0][1]], []
     for output, axis in zip(body.outputs, placed):
         stacked = (
