@@ -18,7 +18,9 @@ _HINT = 'Clone it first, or use backend="eager".'
 def require_unseen_writes(t: Tracer) -> None:
     """A write to one of two tensors that may share memory would miss the other."""
     root = t.recording.root
-    if not t.recording.writes or not any(node.bodies for node in root.nodes):
+    if not t.recording.writes or not (
+        t.recording.has_doubtful_copies or any(node.bodies for node in root.nodes)
+    ):
         return
     last_uses = _last_uses(t, root)
     copies = {storage: storage.memories() for storage in last_uses if storage.may_be}
@@ -34,7 +36,7 @@ def require_unseen_writes(t: Tracer) -> None:
             for other in others
         ):
             refusal = SideEffect(
-                "A tensor is written in place that a branch or a loop may have passed on.", _HINT
+                "A tensor is written in place that a branch, a loop or a reshape may have passed on.", _HINT
             )
             refusal.location = location
             raise refusal

@@ -82,6 +82,8 @@ class _Cutter:
         self.flow = flow_of(graph, self.nodes, self.eager)
         if strategy.follows_gradients:
             self.eager.update(self._with_results_apart(), self._reading_overwritten_data())
+            # A compiler would trace a custom op's backward formula once, and build in the state that it reads.
+            self.eager.update(x for x in self.nodes if x.opaque and self.flow.is_recorded(x))
 
     def _unfit(self) -> Iterator[Node]:
         is_checked, is_dual = self.strategy.is_checked, False
