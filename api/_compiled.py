@@ -1,4 +1,4 @@
-"""`compile`, what it returns, and putting it in the place of `torch.compile`."""
+"""`compile`, and what it returns."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import contextlib
 import functools
 import inspect
 import os
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from . import _entry
-from ._traced import TracedFunction, TracedModule, combined
+from ._traced import TracedFunction, TracedModule, combined, is_python_class, stand_for, traced_class
 from .core import _torch
 from .core.breaks.program import CompileSettings, Entry, Program
 from .core.breaks.records import Break
@@ -50,6 +50,8 @@ class CompiledFunction(TracedFunction[P, R]):
     """Calls the function through its captures, and as plain Python between them."""
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if is_dynamo_compiling():
+            return self.__wrapped__(*args, **kwargs)
         return _call(self._treetrace, args, kwargs)  # type: ignore[no-any-return]
 
     @property
@@ -89,6 +91,8 @@ class CompiledModule(TracedModule):
         del vars(forward)["__wrapped__"]
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self.__wrapped__(*args, **kwargs)
         return _call(self._treetrace, args, kwargs)
 
     captures, breaks = CompiledFunction.captures, CompiledFunction.breaks
@@ -109,7 +113,7 @@ class CompiledModule(TracedModule):
         if name != "_orig_mod":
             super().__setattr__(name, value)
         elif value is not self.__wrapped__:
-            vars(self).update(__wrapped__=value, _treetrace=Entry(self._treetrace.program, value))
+            stand_for(self, value, Entry(self._treetrace.program, value))
 
     def __bool__(self) -> bool:
         return bool(self.__wrapped__)
@@ -215,6 +219,8 @@ def compile(
             )
         if is_off:
             return fn
+        if is_python_class(original):
+            return traced_class(original, wrap)
         if inplace:
             original._compiled_call_impl = CompiledFunction(original._call_impl, settings)
             return original
@@ -224,26 +230,3 @@ def compile(
 
 
 compile.__module__ = "treetrace"  # Pickles name it.
-_SHARED_WITH_TORCH = {"fullgraph", "dynamic", "backend", "mode", "options", "disable"}
-
-
-@contextlib.contextmanager
-def replacing_torch_compile() -> Iterator[None]:
-    """Make `torch.compile` and `Module.compile` give ours. What they return keeps working afterwards."""
-    theirs = torch.compile
-
-    @functools.wraps(theirs)
-    def ours(*args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        if caller.startswith("torch.") and caller not in ("torch.nn.modules.module", "torch.compiler"):
-            return theirs(*args, **kwargs)  # torch's own operators depend on Dynamo.
-        given = inspect.signature(theirs).bind(*args, **kwargs).arguments
-        return compile(
-            given.get("model"), **{name: given[name] for name in _SHARED_WITH_TORCH & given.keys()}
-        )
-
-    torch.compile = ours
-    try:
-        yield
-    finally:
-        torch.compile = theirs

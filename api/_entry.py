@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 import torch
 
 from . import _plugins
-from ._traced import TracedFunction, TracedModule
+from ._traced import TracedFunction, TracedModule, is_python_class, traced_class
 from .core import standalone
 from .core.cache import NamedBackend, Settings
 from .core.capture import Capture
@@ -154,6 +154,8 @@ def _wrap(chosen: Settings, fn: Any) -> Any:
     if isinstance(fn, staticmethod | classmethod):
         return type(fn)(_wrap(chosen, fn.__func__))
     fn = original(fn)
+    if is_python_class(fn):
+        return traced_class(fn, functools.partial(_wrap, chosen))
     return TracedModule(fn, chosen) if isinstance(fn, torch.nn.Module) else TracedFunction(fn, chosen)
 
 

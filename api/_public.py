@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from . import plugin_api, pytree
-from ._compiled import compile, replacing_torch_compile
+from ._compiled import compile
 from ._control_flow import cond, map, scan, while_loop
 from ._entry import aot_compile, capture, explain, export, joint_graph, trace
 from ._plugins import register_plugin, unregister_plugin
+from ._running import replacing_torch_compile
 from .core.capture import Capture
 from .core.errors import (
     BranchMismatch,

@@ -1,39 +1,121 @@
-"""`treetrace run`: a script with our `compile` in the place of torch's."""
+"""Our `compile` in the place of torch's, and `treetrace run`, which runs a script so.
+
+torch is imported late: it reads settings from the environment, which a script may change first.
+"""
 
 from __future__ import annotations
 
+import builtins
+import contextlib
+import functools
+import inspect
 import os
+import pkgutil
 import runpy
 import sys
-import traceback
+import types
+from collections.abc import Callable, Iterator
+from importlib import machinery
+from typing import Any
 
-from ._compiled import replacing_torch_compile
-from .core.breaks.records import totals
-from .core.locations import is_ours, is_standard
+import attrs
+
+_SHARED_WITH_TORCH = {"fullgraph", "dynamic", "backend", "mode", "options", "disable"}
+
+
+@contextlib.contextmanager
+def replacing_torch_compile() -> Iterator[None]:
+    """Make `torch.compile` and `Module.compile` give ours. What they return keeps working afterwards."""
+    import torch
+
+    theirs = torch.compile
+
+    @functools.wraps(theirs)
+    def ours(*args: Any, **kwargs: Any) -> Any:
+        from ._compiled import compile
+
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if caller.startswith("torch.") and caller not in ("torch.nn.modules.module", "torch.compiler"):
+            return theirs(*args, **kwargs)  # torch's own operators depend on Dynamo.
+        given = inspect.signature(theirs).bind(*args, **kwargs).arguments
+        return compile(
+            given.get("model"), **{name: given[name] for name in _SHARED_WITH_TORCH & given.keys()}
+        )
+
+    torch.compile = ours
+    try:
+        yield
+    finally:
+        torch.compile = theirs
+
+
+@attrs.frozen(eq=False)
+class _AfterTorch:
+    """A finder that leaves the search to the others, and calls `action` once torch has been imported."""
+
+    action: Callable[[], object]
+
+    def find_spec(self, name: str, *where: Any) -> Any:
+        others = [finder for finder in sys.meta_path if finder is not self] if name == "torch" else []
+        spec: Any = next(filter(None, (finder.find_spec(name, *where) for finder in others)), None)
+        if spec is not None:
+            spec.loader.exec_module = functools.partial(self._load, spec.loader)
+        return spec
+
+    def _load(self, loader: Any, module: types.ModuleType) -> None:
+        del loader.exec_module
+        loader.exec_module(module)
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+            self.action()
 
 
 def run_script(script: str, is_module: bool, arguments: list[str]) -> int:
     """Gives the exit code, unless the script raises SystemExit with its own."""
-    sys.argv = [script, *arguments]
-    sys.path[:1] = [os.getcwd() if is_module else os.path.dirname(os.path.realpath(script))]
     try:
-        with replacing_torch_compile():
-            if is_module:
-                runpy.run_module(script, run_name="__main__", alter_sys=True)
-            else:
-                runpy.run_path(script, run_name="__main__")
+        with contextlib.ExitStack() as stack:
+            finder = _AfterTorch(lambda: stack.enter_context(replacing_torch_compile()))
+            finder.action() if "torch" in sys.modules else sys.meta_path.insert(0, finder)
+            _run_as_main(script, is_module, arguments)
     except Exception as error:
         frames = error.__traceback__
-        while frames and (is_ours(file := frames.tb_frame.f_code.co_filename) or is_standard(file)):
+        while frames and frames.tb_frame.f_globals is globals():
             frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
         return 1
     finally:
         print(_summary(), file=sys.stderr)
     return 0
 
 
+def _run_as_main(script: str, is_module: bool, arguments: list[str]) -> None:
+    """As the interpreter does. runpy's public functions give a script other globals, and take them back."""
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update({"__annotations__": {}} if sys.version_info < (3, 14) else {}, __builtins__=builtins)
+    sys.argv = ["-m" if is_module else script, *arguments]
+    sys.orig_argv = [*sys.orig_argv[:1], *["-m"] * is_module, script, *arguments]
+    path = os.getcwd() if script == "." else os.path.join(os.getcwd(), script)
+    is_archive = not is_module and pkgutil.get_importer(path) is not None  # Or a folder.
+    first = os.getcwd() if is_module else path if is_archive else os.path.dirname(os.path.realpath(script))
+    is_safe = sys.flags.safe_path  # Then Python has put nothing in front for us either.
+    sys.path[: not is_safe] = [first] if is_archive or not is_safe else []
+    if is_module or is_archive:
+        runpy._run_module_as_main(script if is_module else "__main__", is_module)  # type: ignore[attr-defined]
+        return
+    kind = machinery.SourcelessFileLoader if path.endswith(".pyc") else machinery.SourceFileLoader
+    loader = kind("__main__", path)
+    vars(main).update({"__cached__": None} if sys.version_info < (3, 15) else {}, __file__=path)
+    main.__loader__ = loader
+    if kind is machinery.SourceFileLoader:  # Its own `get_code` would write a cache.
+        code: Any = builtins.compile(loader.get_data(path), path, "exec", dont_inherit=True)
+    else:
+        code = loader.get_code("__main__")
+    exec(code, vars(main))
+
+
 def _summary() -> str:
+    from .core.breaks.records import totals
+
     graphs, breaks = totals.graphs, len(totals.breaks)
     counts = f"{graphs} graph{'s' * (graphs != 1)}, {breaks} break{'s' * (breaks != 1)}"
     lines = [f"  {found}" for found in totals.breaks.values()]

@@ -10,10 +10,12 @@ import re
 import sys
 import types
 import warnings
-from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, ParamSpec, TypeGuard, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from .core import _torch
 from .core.breaks.program import CompileSettings, Entry, Program
@@ -27,6 +29,10 @@ R = TypeVar("R")
 # Pickles without a version call `TracedModule(module, Settings)`, so those names must stay importable, with
 # `_plugins.current`, `core.tensors.dims.Dim` and `core.tensors.dims.Hint`.
 _PICKLE_VERSION = 1
+# With these, `inspect` takes an object for a function, and finds whether it is a coroutine or a generator.
+_OF_A_FUNCTION = "__name__", "__code__", "__defaults__", "__kwdefaults__"
+_INNER = "_orig_mod"  # The name under which torch's wrapper holds the module.
+_IMMUTABLE_TYPE = 1 << 8
 
 
 def cache_for(fn: Any, settings: Settings) -> Any:
@@ -43,14 +49,27 @@ class TracedFunction(Generic[P, R]):
         self._treetrace = cache_for(fn, settings)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if is_dynamo_compiling():  # It is to trace the program, and not us.
+            return self.__wrapped__(*args, **kwargs)
         try:
             return self._treetrace.call(args, kwargs)  # type: ignore[no-any-return]
         except TraceError as error:
             presented(error)
             raise
 
+    def __getattr__(self, name: str) -> Any:
+        # Any other special name, such as `__func__`, would lead a library round the wrapper.
+        if name.startswith("__") and name not in _OF_A_FUNCTION:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        fn = self.__wrapped__
+        while name in _OF_A_FUNCTION and isinstance(fn, functools.partial) and not hasattr(fn, name):
+            fn = fn.func
+        return getattr(fn, name)
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         binds = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
+        if binds and is_dynamo_compiling():
+            return functools.partial(self.__wrapped__, instance)  # type: ignore[arg-type]
         return types.MethodType(self, instance) if binds else self
 
     @property
@@ -92,9 +111,8 @@ class TracedModule(torch.nn.Module):
 
     def __init__(self, module: torch.nn.Module, settings: Settings) -> None:
         hooks = {name: value for name, value in vars(torch.nn.Module()).items() if _OWN_STATE.fullmatch(name)}
-        vars(self).update(
-            hooks, __wrapped__=module, _treetrace=cache_for(module, settings), _treetrace_watched=set()
-        )
+        vars(self).update(hooks, _treetrace_watched=set())
+        stand_for(self, module, cache_for(module, settings))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -108,11 +126,28 @@ class TracedModule(torch.nn.Module):
         return self.forward(*args, **kwargs)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self.__wrapped__(*args, **kwargs)
         try:
             return self._treetrace.call(args, kwargs)
         except TraceError as error:
             presented(error)
             raise
+
+    def load_state_dict(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As for the module. It also takes a checkpoint that was saved through `torch.compile`'s wrapper."""
+        module = self.__wrapped__
+        if args:
+            args = _for_module(module, args[0]), *args[1:]
+        elif "state_dict" in kwargs:
+            kwargs["state_dict"] = _for_module(module, kwargs["state_dict"])
+        return module.load_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> Any:
+        """A parent's load comes here, and takes the children's entries from `state_dict` afterwards."""
+        for old, new in _renamed(self.__wrapped__, state_dict, prefix).items():
+            state_dict[new] = state_dict.pop(old)
+        return self.__wrapped__._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     captures = TracedFunction.captures
 
@@ -162,6 +197,53 @@ class TracedModule(torch.nn.Module):
 
     def __repr__(self) -> str:
         return f"Traced({self.__wrapped__!r})"
+
+
+def stand_for(traced: TracedModule, module: torch.nn.Module, cache: Any) -> None:
+    """A library that saves a module notes its `__module__`, which `__getattr__` is never asked for."""
+    vars(traced).update(
+        __wrapped__=module, __module__=module.__module__, __doc__=module.__doc__, _treetrace=cache
+    )
+
+
+def traced_class(cls: type, wrap: Callable[[Any], Any]) -> type:
+    """A class stays itself, as under `torch.compile`, and the calls of its instances are wrapped."""
+    if issubclass(cls, torch.nn.Module):
+        cls._compiled_call_impl = wrap(cls._call_impl)
+    elif "__call__" in vars(cls):
+        cls.__call__ = wrap(vars(cls)["__call__"])  # type: ignore[method-assign]
+    return cls
+
+
+def is_python_class(fn: object) -> TypeGuard[type]:
+    return isinstance(fn, type) and not fn.__flags__ & _IMMUTABLE_TYPE
+
+
+def _own_key(module: Any, key: str) -> str:
+    """Without the steps into torch's wrappers, except where the module holds one too."""
+    kept = []
+    for name in key.split("."):
+        children = getattr(module, "_modules", {})
+        if name != _INNER or name in children:
+            kept.append(name)
+            module = children.get(name)
+    return ".".join(kept)
+
+
+def _renamed(module: torch.nn.Module, state: Mapping[Any, Any], prefix: str = "") -> dict[str, str]:
+    """The keys that the module knows by another name. One whose name is taken stays, and is unexpected."""
+    keys = [key for key in state if isinstance(key, str) and _INNER in key and key.startswith(prefix)]
+    names = {key: prefix + _own_key(module, key.removeprefix(prefix)) for key in keys}
+    return {old: new for old, new in names.items() if new not in state}
+
+
+def _for_module(module: torch.nn.Module, state: Any) -> Any:
+    if not isinstance(state, Mapping) or not (names := _renamed(module, state)):
+        return state
+    made: Any = OrderedDict((names.get(key, key), value) for key, value in state.items())
+    # It has each module's version. That of a wrapper comes first, and is replaced by the inner one.
+    made._metadata = {_own_key(module, key): value for key, value in getattr(state, "_metadata", {}).items()}
+    return made
 
 
 def _options(settings: Settings) -> dict[str, Any]:
@@ -276,13 +358,15 @@ _CONTAINER_METHODS: dict[str, Callable[..., Any]] = {
     "__delitem__": operator.delitem,
 }
 _OWN_STATE = re.compile(r"_(forward|backward)_(pre_)?hooks\w*|_is_full_backward_hook")
-_OWN_METHODS = re.compile(r"forward|compile|(named_)?modules|register_(full_)?(forward|backward)_\w+")
+_OWN_METHODS = re.compile(
+    r"forward|compile|load_state_dict|(named_)?modules|register_(full_)?(forward|backward)_\w+"
+)
 
 for _name, _function in _CONTAINER_METHODS.items():
     _delegate(_Container, _name, _function)
 # A module may override these, or have hooks on them.
 for _name, _function in vars(torch.nn.Module).items():
-    _is_public = not _name.startswith("_") or _name in ("_apply", "_load_from_state_dict")
+    _is_public = not _name.startswith("_") or _name == "_apply"
     if _is_public and isinstance(_function, types.FunctionType) and not _OWN_METHODS.fullmatch(_name):
         _delegate(TracedModule, _name, _by_name(_name))
 

@@ -250,9 +250,9 @@ class _Compiler:
             stack.enter_context(restored_on_error())
             stack.enter_context(isolation.without_saved_tensor_hooks())
             stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
-            stack.enter_context(
-                _torch.tracing_context(_static_context(mode, [] if self.is_symbolic else given))
-            )
+            context = _static_context(mode, [] if self.is_symbolic else given)
+            stack.enter_context(_torch.tracing_context(context))
+            stack.callback(_torch.forget_real_tensors, context)
             if torch.is_grad_enabled() and any(node.target is torch.lstm for node in graph.walk()):
                 # Its MKLDNN kernel keeps nothing for the backward when AOTAutograd runs it.
                 stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))

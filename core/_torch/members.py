@@ -222,6 +222,12 @@ def keep_scalar_inputs_unread(fake_mode: Any) -> None:
     fake_mode.fake_tensor_converter.export = True
 
 
+def forget_real_tensors(context: Any) -> None:
+    """Compiled code keeps its TracingContext, whose weak references would make `swap_tensors` refuse."""
+    context.tensor_to_context.clear()
+    context.fake_mode.fake_tensor_converter.meta_converter.describer.lookup_tensor.clear()
+
+
 @functools.cache
 def _saved_names(cls: type) -> tuple[str, ...]:
     return tuple(name for name in dir(cls) if name.startswith("_raw_saved_"))
