@@ -23,6 +23,7 @@ class Options:
     eager: bool = True  # Our own executor runs the graph. Only `lower/` and outside plugins may ask.
     standalone: bool = False  # No guard function runs before the graph, so none computes numbers for it.
     exporting: bool = False
+    connects_dropout: bool = False  # An inactive dropout gives a Variable of its own.
     branch_on_sizes: bool = False  # A test of a symbolic size is left to the running graph.
     directed: bool = False  # `torch.compiler.disable` and `graph_break` are obeyed.
     may_break: bool = False  # A refusal only ends a graph, so no great effort is made to avoid one.

@@ -66,6 +66,7 @@ from .heap.reads import query
 from .heap.writes import Note
 from .hookspecs import hookimpl
 from .ir import metadata
+from .ir.assertions import lacking_backward
 from .ir.graph import Node
 from .ir.metadata import TensorMeta
 from .protocol import attributes, calls, numbers, operators
@@ -156,6 +157,7 @@ __all__ = [
     "unflatten",
     "unpack",
     "without_backward",
+    "bar_backward",
     "written_in_place",
 ]
 
@@ -287,6 +289,26 @@ def without_backward(t: Tracer, name: str) -> None:
         reason = f"`{name}` has its own backward, which a standalone graph cannot hold."
         raise Unsupported(reason, "Capture under torch.no_grad().")
     t.recording.own_backwards.append(f"`{name}`")
+
+
+def bar_backward(t: Tracer, result: Variable, operands: Sequence[Variable]) -> Variable:
+    """In an export, `result` as a tensor through which a backward pass to any of `operands` raises.
+
+    A program may be given inputs that require grad, whether or not the example's did.
+    """
+
+    def is_inexact(value: Variable) -> bool:
+        if not isinstance(value, TensorVariable):
+            return False
+        meta = inputs.meta_of(t, value)
+        return meta.layout is torch.strided and (meta.dtype.is_floating_point or meta.dtype.is_complex)
+
+    modes = t.recording.modes
+    is_switched_off = modes.ambient.grad and not modes.grad
+    learning = list(filter(is_inexact, operands)) if t.options.exporting and not is_switched_off else []
+    if not (learning and is_inexact(result)):
+        return result
+    return operations.call_operation(t, lacking_backward, [result, *learning], {})
 
 
 def known_truth(t: Tracer, value: Variable) -> bool | None:

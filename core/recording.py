@@ -42,6 +42,7 @@ class Recording:
     has_own_gradients: bool = False  # Some are sparse, or are hooked or retained on one path only.
     in_backward: bool = False  # A hook is traced, which would see only some of the new gradients.
     own_backwards: list[str] = attrs.Factory(list)  # The ops of which only the forward is kept.
+    layouts_seen: list[Node] = attrs.Factory(list)  # Python has asked about their strides.
     own_filters: bool = False  # The program has touched the filters of `warnings`.
     renamed: list[tuple[TensorVariable, Node]] = attrs.Factory(list)  # With the node that each had before.
     sure_of_gradient: frozenset[Node] = frozenset()  # The inputs that every path uses for some output.

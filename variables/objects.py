@@ -141,6 +141,7 @@ class TensorVariable(ObjectVariable):
     ambiguous: bool = False  # At run time it may or may not be the same object as another.
     twins: tuple[TensorVariable, ...] = ()  # Those that it may be, and those that may be it.
     cases: Cases[Variable] | None = None  # For an ambiguous one that a branch chose.
+    same_as: TensorVariable | None = None  # For an ambiguous one that is this tensor, with a node of its own.
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)

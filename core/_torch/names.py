@@ -15,6 +15,7 @@ BY_MODULE = {
         "assert_async": "ops.aten._assert_async",
         "assert_function": "_assert_async",
         "assert_scalar": "ops.aten._assert_scalar",
+        "assert_tensor_metadata": "ops.aten._assert_tensor_metadata",
         "pack_padded_sequence": "ops.aten._pack_padded_sequence",
         "local_scalar_dense": "ops.aten._local_scalar_dense",
         "pack_padded": "_pack_padded_sequence",

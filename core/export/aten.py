@@ -155,6 +155,8 @@ class AtenLowering(Lowering):
             return self._add(
                 result, aten.sym_storage_offset.default, args, {}, self.shapes.env.create_unbacked_symint()
             )
+        if target == "contiguous":  # The method would leave no operator if the example needs no copy.
+            return self._splice(result, attrs.evolve(node, target=aten.contiguous.default), args, kwargs)
         if target == "size" and len(args) == 2:
             target = aten.sym_size.int
         elif target is _torch.assert_scalar.default:
@@ -190,6 +192,18 @@ class AtenLowering(Lowering):
             bindings := compute_unbacked_bindings(self.shapes.env, value)
         ):
             made.meta["unbacked_bindings"] = bindings
+        return made
+
+    def call(self, result: fx.Graph, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+        """Add an operator on the whole program's behalf, which no node stands for."""
+        with self.mode, self.shapes.env.suppress_guards(), torch.no_grad():
+            value = target(*map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
+        made = self._add(result, target, args, kwargs, value)
+        made.meta.update(
+            nn_module_stack=dict(self._stacks[None]),
+            source_fn_stack=[(made.name, self.source_label(target))],
+            stack_trace="",
+        )
         return made
 
     def _splice(self, result: fx.Graph, node: Node, args: Any, kwargs: Any) -> Any:

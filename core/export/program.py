@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import attrs
 import sympy
 import torch
 from torch import fx
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as kinds
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_symbols
 
 from .. import _torch
 from ..capture import Capture
@@ -33,7 +35,7 @@ from ..sizes.policy import ShapePolicy, is_buffer
 from ..standalone import Whole, require_result, trace_once
 from ..tracer import Tracer
 from ..tracing import Traced
-from . import derivatives, growth, lists, module_calls, state, trees
+from . import backwards, derivatives, growth, layouts, lists, module_calls, state, trees
 from .aten import AtenLowering
 from .downstream import OWN_BACKWARDS
 from .regions import nest_regions, wrap_regions
@@ -66,6 +68,9 @@ def export(
         state.settle(t, traced.result)
         whole, capture = Whole.of(fn, args, kwargs, traced), None
         t.recording.root.outputs = whole.results
+        layouts.bypass_written_dropouts(t.recording.root)
+        telling = layouts.with_telling_strides(t)
+        backwards.bar(t.recording.root)
         if t.paths.forks:
             prune(t.recording.root)
             growth.use_buffers(t, t.recording.root)
@@ -79,7 +84,7 @@ def export(
         nest_regions(t.recording.root, t.recording.modes)
         _assert_conditions(t)
         try:
-            return _Builder(module, whole).program((args, kwargs)), capture
+            return _Builder(module, whole).program((args, kwargs), telling), capture
         except GuardOnDataDependentSymNode as error:
             reason = f"An ATen operator asks about a size that depends on the data: {error.cond}"
             raise DataDependent(reason) from None
@@ -95,11 +100,16 @@ def export(
     )
     trees.register_arguments((args, kwargs), plugins)
     with _torch.unset_fake_temporarily():
-        program, capture = trace_once(fn, args, kwargs, spec, options, finish)
+        attempt = functools.partial(trace_once, fn, args, kwargs, spec, finish=finish)
+        try:
+            made = attempt(attrs.evolve(options, connects_dropout=True))
+        except DataDependent:  # The program may need a dropout's result to be its very operand.
+            made = None
+        program, capture = made or attempt(options)
         if isinstance(spec, torch.export.AdditionalInputs):
             _require_fit(spec, program)
     for name in program.graph_module.meta.get(OWN_BACKWARDS, ()):
-        text = f"The exported program has the forward of {name}, but no gradient flows through it."
+        text = f"The exported program has the forward of {name}, but no gradient: a backward pass raises."
         warnings.warn(text, RuntimeWarning, stacklevel=4)
     if capture is not None:
         capture._module, capture._first_values = program.module(), None
@@ -238,10 +248,14 @@ class _Builder:
                     ranges[size.node.expr] = env.bound_sympy(size.node.expr)
         return ranges
 
-    def program(self, example: Any) -> ExportedProgram:
+    def program(self, example: Any, with_telling_strides: set[Node]) -> ExportedProgram:
         t, root, env = self.t, torch.nn.Module(), shapes.of(self.t).env
         self._inputs()
         ranges = self._input_ranges()
+        add = functools.partial(self.lowering.call, self.graph)
+        for _, value, node in self.whole.arguments:
+            if node is not None and isinstance(value, torch.Tensor):
+                layouts.assert_input(add, self.values[node], node in with_telling_strides)
         t.recording.root.outputs = self.whole.results
         outputs = tuple(self.lowering.body(t.recording.root, root, self.graph, self.values, ()))
         self.graph.output(outputs)
@@ -264,6 +278,10 @@ class _Builder:
         graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
         for node in (node for graph in graphs for node in graph.nodes):
             ranges |= {symbol: env.var_to_range[symbol] for symbol in node.meta.get("unbacked_bindings", ())}
+            if node.target is torch.ops.aten.sym_stride.int:  # A saved test of one needs its symbols' ranges.
+                ranges = {
+                    symbol: env.var_to_range[symbol] for symbol in free_symbols(node.meta["val"])
+                } | ranges
         if own_backwards := t.recording.own_backwards:
             module.meta[OWN_BACKWARDS] = list(dict.fromkeys(own_backwards))
         preserved = module_calls.signatures(t.recording.root, self.values, _argument)

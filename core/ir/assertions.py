@@ -21,3 +21,8 @@ def check(condition: Any, message: str) -> None:
 def holds(condition: Any, message: str = "") -> None:
     if not condition:
         raise AssumptionFailed(message)
+
+
+def lacking_backward(result: Any, *operands: Any) -> Any:
+    """Marks a result whose derivative by `operands` the graph does not hold. Export makes that an error."""
+    return result.detach()

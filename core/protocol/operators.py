@@ -171,6 +171,8 @@ def identical(t: Tracer, left: Variable, right: Variable) -> bool:
     if left.cls is not right.cls and not (type(left) is TensorVariable is type(right)):
         return False
     if isinstance(left, ObjectVariable) and isinstance(right, ObjectVariable):
+        if getattr(left, "same_as", None) or getattr(right, "same_as", None):
+            return identical(t, *[getattr(side, "same_as", None) or side for side in (left, right)])
         if is_made_after(left, right) or is_made_after(right, left):
             return False
         require_known_identity(left)

@@ -24,7 +24,7 @@ from ...variables.sources import ATTRIBUTE, Source, called
 from ...variables.values import NONE, NOT_IMPLEMENTED
 from ..errors import DataDependent, LimitExceeded, SideEffect, UnsupportedOperation
 from ..heap import arrays
-from ..heap.identity import ask_which, twins_of
+from ..heap.identity import ask_which, make_twins, twins_of
 from ..heap.journal import will_mutate
 from ..ir.graph import Graph, Node
 from ..ir.guards import EQUALS, IS
@@ -42,7 +42,8 @@ if TYPE_CHECKING:
     from ..tracer import Tracer
 
 _MOST_OUTCOMES = 20_000
-_COPY_BY_LAYOUT = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "ravel", "to"})
+COPY_BY_LAYOUT = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "ravel", "to"})
+_ASK_FOR_LAYOUT = frozenset({"stride", "is_contiguous", "dim_order"})
 _memo: dict[tuple[Any, ...], Outcome] = {}
 check_memo = bool(os.environ.get("TREETRACE_CHECK_MEMO"))  # Compare every answer with torch's own.
 
@@ -85,6 +86,8 @@ def call_operation(
     if result is NotImplemented:
         return NOT_IMPLEMENTED
     if query:
+        if getattr(function, "__name__", None) in _ASK_FOR_LAYOUT:
+            t.recording.layouts_seen += operands.inputs
         return _answer(t, result)
     node = add_node(
         t, target or function, lowered[::-1] if reflected else lowered, named, operands.inputs, None
@@ -113,7 +116,7 @@ def call_operation(
     variable = _wrap(t, node, result, tensors, outcome.repeatable)
     if (
         t.paths.forks
-        and getattr(function, "__name__", None) in _COPY_BY_LAYOUT
+        and getattr(function, "__name__", None) in COPY_BY_LAYOUT
         and type(variable) is TensorVariable
     ):
         variable.storage.has_views |= variable.meta.vague
@@ -354,7 +357,7 @@ def _as_it_is(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
     return tensor
 
 
-def _is_dropout(node: Node) -> bool:
+def is_dropout(node: Node) -> bool:
     return "dropout" in getattr(node.target, "__name__", "")
 
 
@@ -369,12 +372,18 @@ def _wrap(t: Tracer, node: Node, result: Any, tensors: list[TensorVariable], rep
             return TensorVariable(torch.Tensor, node, meta, Storage(node.constant))
         origin = tensors[(result.shares_with or 0) if result.same_as is None else result.same_as]
         node.storage = node.graph.local(origin.node).storage = origin.storage
+        if t.options.connects_dropout and result.same_as is not None and is_dropout(node) and not node.writes:
+            # A program's dropout can be switched on, so the uses of its result are kept from the operand's.
+            twin = new_tensor(node, meta, origin.storage)
+            twin.same_as, twin.base = origin.same_as or origin, origin.base
+            make_twins(twin, [origin])
+            return twin
         if result.same_as is not None and (node.writes or not meta.vague):
             if not repeatable:
                 origin.meta = meta
             node.value, node.is_operand = origin.meta, True
             # Compilers make an inactive dropout a copy, which a later write must not go to.
-            is_same = origin.node.graph is node.graph and (node.writes or not _is_dropout(node))
+            is_same = origin.node.graph is node.graph and (node.writes or not is_dropout(node))
             if is_same and origin.node.constant is node.constant:
                 t.recording.renamed.append((origin, origin.node))
                 origin.node = node

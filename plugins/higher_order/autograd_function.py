@@ -58,17 +58,32 @@ def _forward(cls: Any, needs: Any, args: tuple[Any, ...]) -> Any:
     return result, ctx._marks, vars(ctx)
 
 
-def _without_gradients(cls: Any, needs: Any, args: tuple[Any, ...]) -> Any:
+def _without_gradients(cls: Any, needs: Any, args: tuple[Any, ...], bar: Any) -> Any:
     result, marks, _ = _forward(cls, needs, args)
 
+    def is_marked(value: Any, mark: str) -> bool:
+        return any(value is marked for marked in marks.get(mark, ()))
+
     def detached(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or any(
-            value is dirty for dirty in marks.get("mark_dirty", ())
-        ):
+        if not isinstance(value, torch.Tensor):
             return value
+        if is_marked(value, "mark_dirty"):
+            return value if bar is None else value.copy_(bar(value.clone(), *args))
+        if bar is not None:
+            value = value.detach() if is_marked(value, "mark_non_differentiable") else bar(value, *args)
         return value.detach() if value.requires_grad or any(value is arg for arg in args) else value
 
     return tuple(map(detached, result)) if isinstance(result, tuple) else detached(result)
+
+
+def _barred(t: api.Tracer, result: api.Variable, *operands: api.Variable) -> api.Variable:
+    return api.bar_backward(t, result, operands)
+
+
+def _forward_alone(t: api.Tracer, cls: api.Variable, needs: Any, args: api.Variable) -> api.Variable:
+    is_exported = api.is_standalone(t) and api.known_truth(t, api.call(t, torch.compiler.is_exporting))
+    bar = api.as_callable(t, _barred) if is_exported else None
+    return api.call(t, _without_gradients, cls, needs, args, bar)
 
 
 def _require_transformable(cls: Any, is_mapped: bool) -> None:
@@ -100,10 +115,10 @@ def _handler(
         reason = "A compiler cannot take an autograd.Function under forward-mode differentiation."
         api.eager_only(t, api.Unsupported(reason, 'Use backend="eager".'))
     elif not learns:
-        return api.call(t, _without_gradients, cls, told, bound)
+        return _forward_alone(t, cls, told, bound)
     if api.is_standalone(t):
         api.without_backward(t, api.to_python(t, cls).__name__)
-        return api.call(t, _without_gradients, cls, told, bound)
+        return _forward_alone(t, cls, told, bound)
 
     forward = api.speculate_closure(
         t, api.as_callable(t, lambda t: api.call(t, _forward, cls, told, bound)), name="forward_graph"
