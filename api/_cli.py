@@ -10,8 +10,10 @@ import importlib.util
 import inspect
 import os
 import re
+import shutil
 import signal
 import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -118,11 +120,13 @@ def _parser() -> argparse.ArgumentParser:
         return made
 
     explain = command(_explain, "explain", "show what a program is captured as, or why it is refused")
-    export = command(_export, "export", "save a program as a torch.export archive")
+    export = command(_export, "export", "save a program as a torch.export archive, or as ONNX")
     run = command(_run, "run", "run a script with treetrace.compile in the place of torch.compile")
     run.add_argument("-m", action="store_true", dest="is_module", help="run a module, as python -m does")
-    run.add_argument("script", metavar="SCRIPT", help="the script, or with -m the module")
-    run.add_argument("arguments", nargs=argparse.REMAINDER, help="given to the script")
+    # As two arguments, a `--` between them would be dropped.
+    run.add_argument(
+        "words", nargs=argparse.PARSER, metavar="SCRIPT", help="the script or module, and its arguments"
+    )
     command(_list_plugins, "plugins", "list the plugins in force and their hooks")
     for made in explain, export:
         made.add_argument(
@@ -143,7 +147,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     explain.add_argument("--html", type=_output, metavar="PAGE", help="also save the report as a web page")
     export.add_argument(
-        "-o", "--output", type=_output, required=True, metavar="FILE.pt2", help="where to save"
+        "-o", "--output", type=_output, required=True, metavar="FILE", help="FILE.pt2 or FILE.onnx"
     )
     return parser
 
@@ -194,7 +198,9 @@ def _import(target: _Target) -> ModuleType:
     return module
 
 
-def _load(target: _Target) -> Any:
+def _load(target: _Target, for_inference: bool) -> Any:
+    import torch
+
     found: Any = _import(target)
     for name in target.name.split("."):
         if not hasattr(found, name):
@@ -207,6 +213,8 @@ def _load(target: _Target) -> Any:
                 f"the class {target.name} needs arguments ({problem}); name an instance of it instead"
             )
         found = found()
+        if for_inference and isinstance(found, torch.nn.Module):
+            found.eval()
     if not callable(found):
         raise _Misuse(f"{target.name} is a {type(found).__name__}, which cannot be called")
     return found
@@ -232,7 +240,7 @@ def _example_sizes(inputs: list[_Input]) -> dict[str | None, int]:
     return sizes
 
 
-def _call(options: argparse.Namespace) -> tuple[Any, tuple[Any, ...], Any]:
+def _call(options: argparse.Namespace, for_inference: bool = False) -> tuple[Any, tuple[Any, ...], Any]:
     """The callable, its example arguments, and their `dynamic_shapes`."""
     inputs: list[_Input] = options.input
     sizes = _example_sizes(inputs)
@@ -241,7 +249,7 @@ def _call(options: argparse.Namespace) -> tuple[Any, tuple[Any, ...], Any]:
 
         from . import Dim
 
-        fn = _load(options.target)
+        fn = _load(options.target, for_inference)
     args = tuple(
         torch.zeros(
             [sizes.get(name, _EXAMPLE_SIZE) if size is None else size for name, size in tensor.axes],
@@ -270,23 +278,42 @@ def _explain(options: argparse.Namespace) -> int:
 
 
 def _export(options: argparse.Namespace) -> int:
-    fn, args, shapes = _call(options)
+    path = options.output
+    is_onnx = path.name.lower().endswith(".onnx")
+    if is_onnx and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
+        raise _Misuse(f"writing {path} needs the onnx extra: pip install 'treetrace[onnx]'")
+    fn, args, shapes = _call(options, for_inference=True)
     import torch
 
     from . import export
 
+    owner = getattr(fn, "__self__", fn)
+    if isinstance(owner, torch.nn.Module) and owner.training:
+        print(f"treetrace: {options.target.name} is in training mode, and is exported so", file=sys.stderr)
     with _progress(f"Exporting {options.target.name}"):
         program = export(fn, args, dynamic_shapes=shapes)
-    _save(options.output, lambda file: torch.export.save(program, file))
+        model = torch.onnx.export(program, verbose=False) if is_onnx else None
+    _save(path, lambda file: _write_onnx(model, path, file) if is_onnx else torch.export.save(program, file))
     return 0
 
 
+def _write_onnx(model: Any, path: Path, file: Any) -> None:
+    """Weights of over 2 GB go in a second file, which the model knows by its name."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        model.save(main := Path(folder, f"{path.stem}.onnx"))
+        with main.open("rb") as written:
+            shutil.copyfileobj(written, file)
+        for weights in set(Path(folder).iterdir()) - {main}:
+            weights.replace(path.with_name(weights.name))
+
+
 def _run(options: argparse.Namespace) -> int:
-    if not options.is_module and not os.path.exists(options.script):
-        raise _Misuse(f"there is no file {options.script!r}")
+    script, *arguments = options.words[options.words[0] == "--" :]
+    if not options.is_module and not os.path.exists(script):
+        raise _Misuse(f"there is no file {script!r}")
     from ._running import run_script
 
-    return run_script(options.script, options.is_module, options.arguments)
+    return run_script(script, options.is_module, arguments)
 
 
 def _list_plugins(options: argparse.Namespace) -> int:

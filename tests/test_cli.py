@@ -126,3 +126,58 @@ def test_help_and_version_answer_without_torch(flag, answer):
     command = [sys.executable, "-X", "importtime", "-m", "treetrace", flag]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout.startswith(answer) and "torch" not in done.stderr
+
+
+def test_a_class_is_exported_in_eval_mode(run):
+    x = torch.ones(2, 50)
+    assert run("export torch.nn:Dropout -i float32[2,50] -o net.pt2") == (0, "", "Wrote net.pt2\n")
+    assert torch.equal(torch.export.load("net.pt2").module()(x), x)
+    assert "net is in training mode" in run("export zoo.py:net -i float32[2,3] -o net.pt2")[2]
+
+
+@pytest.mark.parametrize("name", ["net.onnx", "Net.v2.ONNX"])
+def test_export_to_onnx(run, name):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    assert run(f"export zoo:net -i float32[batch,3] -o {name}")[:2] == (0, "")
+    x = torch.randn(7, 3)
+    (result,) = onnxruntime.InferenceSession(name).run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(result), sys.modules["zoo"].net(x))
+    assert sorted(os.listdir()) == [name, "zoo.py"]
+
+
+def test_export_to_onnx_without_the_extra(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    code, _, err = run("export zoo.py:net -i float32[2,3] -o net.onnx")
+    assert code == 2 and "treetrace[onnx]" in err and os.listdir() == ["zoo.py"]
+
+
+LOOKS_AROUND = """
+import atexit, os, sys
+def shown(value):
+    return value if isinstance(value, str | dict | None) else getattr(value, "name", type(value))
+print(sorted((name, str(shown(value))) for name, value in globals().items()), type(__loader__))
+print(sys.argv, sys.orig_argv, sys.path, shown.__code__.co_filename, "torch" in sys.modules)
+atexit.register(lambda: print(sys.modules["__main__"].shown is shown, sys.argv))
+sys.excepthook = lambda kind, error, frames: print(kind, frames.tb_frame.f_code.co_name)
+1 / 0
+"""
+
+
+@pytest.mark.parametrize("words", ["job/__main__.py -- -m", "./job/../link.py", "job --help", "-m job -x"])
+def test_a_script_sees_what_it_does_under_python(words, tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "__main__.py").write_text(LOOKS_AROUND)
+    (tmp_path / "link.py").symlink_to("job/__main__.py")
+    plain, ours = (
+        subprocess.run([sys.executable, *start, *words.split()], cwd=tmp_path, capture_output=True, text=True)
+        for start in ([], ["-m", "treetrace", "run"])
+    )
+    assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout) and "ZeroDiv" in ours.stdout
+
+
+def test_a_script_that_imports_treetrace_before_torch(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "from treetrace import trace\nimport torch\nprint(torch.compile(abs, backend='eager').breaks)"
+    )
+    command = [sys.executable, "-m", "treetrace", "run", "job.py"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "[]\n"
