@@ -60,6 +60,7 @@ class Tracer:
         """
         for variable in self.heap.outside.values():
             variable.real = None
+        self.guards.tensors.clear()
         if self.shapes is not None:
             self.shapes.t = None  # type: ignore[assignment]
         vars(self).clear()

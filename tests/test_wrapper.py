@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import functools
+import gc
 import inspect
 import os
 import pickle
@@ -226,3 +227,23 @@ def test_dynamo_traces_through_a_wrapper(wrap, form):
     for outer in outers:
         torch.compiler.reset()
         assert_close(torch.compile(outer, backend="eager", fullgraph=True)(X), X.relu())
+
+
+def test_a_capture_that_meets_an_exception_lets_go_of_its_arguments():
+    def fail():
+        raise KeyError
+
+    def fn(x):
+        try:
+            fail()
+        except KeyError:
+            return x + 1
+
+    x = X.clone()
+    treetrace.trace(fn)(x)  # The first capture imports much.
+    gc.disable()
+    try:
+        treetrace.trace(fn)(x[:2])  # The view holds its base.
+        torch.utils.swap_tensors(x, x * 2)
+    finally:
+        gc.enable()

@@ -146,7 +146,10 @@ def execute(
 def _unwind(frame: Frame, raised: exceptions.Raised, barrier: int | None) -> Instruction:
     handler = frame.code.handler_at(frame.inst.offset)
     if handler is None or handler.target == barrier:
-        raise raised.with_traceback(None)
+        try:
+            raise raised.with_traceback(None)
+        finally:
+            del raised  # A cycle through this frame would keep the call's arguments until a collection.
     del frame.stack[handler.depth :]
     frame.stack += [NONE, raised.exception] if handler.pushes_offset else [raised.exception]
     return frame.code.at(handler.target)
