@@ -92,7 +92,10 @@ def build(request: Request, examples: Sequence[Any] | None = None) -> Built:
     with _compiling(request), _torch.tracing_context(context):
         if examples is not None and is_symbolic:
             _propagate(module, fakes.mode, inputs)
-        compiled = request.backend(module, inputs)
+        try:
+            compiled = request.backend(module, inputs)
+        finally:
+            _torch.forget_real_tensors(context)
     name = getattr(request.backend, "__name__", request.backend)
     if not callable(compiled):
         raise PluginError(f"The backend {name!r} returned {compiled!r}, which is not callable.")
