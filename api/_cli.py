@@ -123,6 +123,8 @@ def _parser() -> argparse.ArgumentParser:
     export = command(_export, "export", "save a program as a torch.export archive, or as ONNX")
     run = command(_run, "run", "run a script with treetrace.compile in the place of torch.compile")
     run.add_argument("-m", action="store_true", dest="is_module", help="run a module, as python -m does")
+    run.add_argument("--backend", metavar="NAME", help="use this backend, whichever the script asks for")
+    run.add_argument("--wait", action="store_true", help="make each call wait for its compiled code")
     # As two arguments, a `--` between them would be dropped.
     run.add_argument(
         "words", nargs=argparse.PARSER, metavar="SCRIPT", help="the script or module, and its arguments"
@@ -313,7 +315,9 @@ def _run(options: argparse.Namespace) -> int:
         raise _Misuse(f"there is no file {script!r}")
     from ._running import run_script
 
-    return run_script(script, options.is_module, arguments)
+    return run_script(
+        script, options.is_module, arguments, backend=options.backend, background=not options.wait
+    )
 
 
 def _list_plugins(options: argparse.Namespace) -> int:

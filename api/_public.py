@@ -8,6 +8,7 @@ from ._control_flow import cond, map, scan, while_loop
 from ._entry import aot_compile, capture, explain, export, joint_graph, trace
 from ._plugins import register_plugin, unregister_plugin
 from ._running import replacing_torch_compile
+from ._status import status, wait
 from .core.capture import Capture
 from .core.errors import (
     BranchMismatch,
@@ -62,7 +63,9 @@ __all__ = [
     "register_plugin",
     "replacing_torch_compile",
     "scan",
+    "status",
     "trace",
     "unregister_plugin",
+    "wait",
     "while_loop",
 ]

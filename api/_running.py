@@ -24,11 +24,22 @@ _SHARED_WITH_TORCH = {"fullgraph", "dynamic", "backend", "mode", "options", "dis
 
 
 @contextlib.contextmanager
-def replacing_torch_compile() -> Iterator[None]:
-    """Make `torch.compile` and `Module.compile` give ours. What they return keeps working afterwards."""
+def replacing_torch_compile(*, backend: str | None = None, background: bool = True) -> Iterator[None]:
+    """Make `torch.compile` and `Module.compile` give ours. What they return keeps working afterwards.
+
+    A `backend` takes the place of the one that the program asks for. Saving the compiler's cache waits for it.
+    """
     import torch
 
-    theirs = torch.compile
+    theirs, save = torch.compile, torch.compiler.save_cache_artifacts
+    forced: dict[str, Any] = {"backend": backend, "mode": None, "options": None} if backend else {}
+
+    @functools.wraps(save)
+    def save_when_built() -> Any:
+        from ._status import wait
+
+        wait()
+        return save()
 
     @functools.wraps(theirs)
     def ours(*args: Any, **kwargs: Any) -> Any:
@@ -38,15 +49,14 @@ def replacing_torch_compile() -> Iterator[None]:
         if caller.startswith("torch.") and caller not in ("torch.nn.modules.module", "torch.compiler"):
             return theirs(*args, **kwargs)  # torch's own operators depend on Dynamo.
         given = inspect.signature(theirs).bind(*args, **kwargs).arguments
-        return compile(
-            given.get("model"), **{name: given[name] for name in _SHARED_WITH_TORCH & given.keys()}
-        )
+        shared = {name: given[name] for name in _SHARED_WITH_TORCH & given.keys()}
+        return compile(given.get("model"), background=background, **shared | forced)
 
-    torch.compile = ours
+    torch.compile, torch.compiler.save_cache_artifacts = ours, save_when_built
     try:
         yield
     finally:
-        torch.compile = theirs
+        torch.compile, torch.compiler.save_cache_artifacts = theirs, save
 
 
 @attrs.frozen(eq=False)
@@ -70,11 +80,11 @@ class _AfterTorch:
             self.action()
 
 
-def run_script(script: str, is_module: bool, arguments: list[str]) -> int:
+def run_script(script: str, is_module: bool, arguments: list[str], **options: Any) -> int:
     """Gives the exit code, unless the script raises SystemExit with its own."""
     try:
         with contextlib.ExitStack() as stack:
-            finder = _AfterTorch(lambda: stack.enter_context(replacing_torch_compile()))
+            finder = _AfterTorch(lambda: stack.enter_context(replacing_torch_compile(**options)))
             finder.action() if "torch" in sys.modules else sys.meta_path.insert(0, finder)
             _run_as_main(script, is_module, arguments)
     except Exception as error:
@@ -114,9 +124,10 @@ def _run_as_main(script: str, is_module: bool, arguments: list[str]) -> None:
 
 
 def _summary() -> str:
+    from ._status import status
     from .core.breaks.records import totals
 
     graphs, breaks = totals.graphs, len(totals.breaks)
     counts = f"{graphs} graph{'s' * (graphs != 1)}, {breaks} break{'s' * (breaks != 1)}"
-    lines = [f"  {found}" for found in totals.breaks.values()]
+    lines = [f"  {line}" for line in str(status()).splitlines()] if graphs or breaks else []
     return "\n".join([f"treetrace: {counts}, {totals.seconds:.1f} seconds compiling", *lines])

@@ -22,6 +22,7 @@ from .core.breaks.program import CompileSettings, Entry, Program
 from .core.cache import Cache, NamedBackend, Settings
 from .core.capture import Capture
 from .core.errors import TraceError, presented
+from .core.tracebacks import hide_our_frames
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -55,6 +56,9 @@ class TracedFunction(Generic[P, R]):
             return self._treetrace.call(args, kwargs)  # type: ignore[no-any-return]
         except TraceError as error:
             presented(error)
+            raise
+        except BaseException as error:
+            hide_our_frames(error)
             raise
 
     def __getattr__(self, name: str) -> Any:
@@ -132,6 +136,9 @@ class TracedModule(torch.nn.Module):
             return self._treetrace.call(args, kwargs)
         except TraceError as error:
             presented(error)
+            raise
+        except BaseException as error:
+            hide_our_frames(error)
             raise
 
     def load_state_dict(self, /, *args: Any, **kwargs: Any) -> Any:

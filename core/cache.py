@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from . import _torch, failures, tracing
-from .capture import Capture, Recapture, checker_of
+from .capture import Capture, Recapture, all_captures, checker_of
 from .control.stretches import Interruption
 from .errors import LimitExceeded, TooManyCaptures, Unsupported
 from .options import Options
@@ -224,6 +224,7 @@ class Cache:
             logger.info("Recaptured `%s`: %s", root_name(self.fn), capture.recapture)
         assert self.plugins is not None
         self.plugins.manager.hook.treetrace_captured(capture=capture)
+        all_captures.update([capture] * capture._computes)
         self.captures, self.by_recency = (*self.captures, capture), (capture, *self.by_recency)
         return capture, values
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from .tiers.schedule import Tiers
 
 _SHARE_FOR_WRITING = 0.025  # Of the time of a capture, in each later call until its check is written.
+
+all_captures: weakref.WeakSet[Capture] = weakref.WeakSet()  # Those in a cache that compute a tensor.
 
 
 @attrs.frozen
@@ -86,7 +89,7 @@ class Capture:
         with our_faults():
             segment, values = segment_of(traced, flat_result, also)
         self.effects = segment.effects
-        self._fn = fn
+        self._fn, self._born = fn, started
         self._segment = segment
         self._options = attrs.evolve(
             t.options, sought=None, policy=attrs.evolve(t.options.policy, declared=Declared())

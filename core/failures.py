@@ -48,6 +48,8 @@ def has_acted(capture: Capture, failed: Node) -> bool:
     segment, horizon = capture._segment, horizon_of(capture._segment.graph, failed)
     early_writes = [serial for cell in segment.rebound for serial, _ in cell.values if serial <= horizon]
     nodes = [node for node in segment.graph.walk() if node.serial <= horizon or holds(node, failed)]
+    if horizon == failed.serial and not (failed.opaque or failed.writes or failed.bodies):
+        nodes = [node for node in nodes if node.serial != horizon]  # It checks its data before it draws.
     # The hooks on saved tensors would be called twice, and may have raised on purpose.
     return bool(early_writes) or _torch.has_saved_tensor_hooks() or any(acts(node, segment) for node in nodes)
 

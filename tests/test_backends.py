@@ -145,25 +145,20 @@ def test_training_under_inductor_follows_eager():
 
 
 @pytest.mark.compiles
-def test_guards_that_inductor_adds_become_ours():
+def test_guards_that_inductor_adds_are_on_its_code():
     """Inductor sums up to 4096 floats in a simpler way. The second trace meets its disk cache."""
     short, other, long = torch.rand(100), torch.rand(200), torch.rand(5000)
 
     def total(x):
         return x.sum()
 
-    eager = treetrace.trace(total, dynamic=True)
-    eager(short)
-    assert eager.captures[0].check(long)
-
-    for _ in range(2):
-        traced = treetrace.trace(total, backend="inductor", dynamic=True)
-        oracle.assert_same([short.sum(), other.sum()], [traced(short), traced(other)])
+    for _ in range(2):  # The second time, the code and its guards may come from the disk cache.
+        torch.compiler.reset()
+        traced = treetrace.trace(total, backend="inductor", dynamic=True, share_blocks=False)
+        oracle.assert_same([x.sum() for x in (short, other, long)], [traced(x) for x in (short, other, long)])
         (capture,) = traced.captures
-        assert any("4096" in str(guard) for guard in capture.guards)
-        assert not capture.check(long)
-    oracle.assert_same(long.sum(), traced(long))
-    assert len(traced.captures) == 2
+        (unit,) = capture._tiers.schedule.calls_of
+        assert len(unit.variants) == 2
 
 
 def test_a_builtin_is_not_mistaken_for_its_wrapper():

@@ -37,7 +37,7 @@ def trained(model, fn, rows=(3, 3)):
 def check(model, rows=(3, 3), **options):
     model.zero_grad()
     twin = copy.deepcopy(model)
-    compiled = treetrace.compile(twin, **options)
+    compiled = treetrace.compile(twin, **{"share_blocks": True} | options)
     oracle.assert_same(trained(model, model, rows), trained(twin, compiled, rows))
     return compiled
 
@@ -62,7 +62,7 @@ def test_a_block_that_differs_is_compiled_by_itself(odd):
 
 def test_blocks_wrapped_one_by_one_share_their_pieces():
     seen, x = Recording(), torch.randn(3, 4)
-    wrapped = [treetrace.compile(Block(), backend=seen) for _ in range(3)]
+    wrapped = [treetrace.compile(Block(), backend=seen, share_blocks=True) for _ in range(3)]
     for block in wrapped:
         torch.testing.assert_close(block(x), block._orig_mod(x))
     assert len(seen) == 1
@@ -74,6 +74,18 @@ def test_a_graph_stays_whole_if_asked_or_if_cutting_does_not_pay():
     treetrace.trace(model, backend=seen)(torch.ones(3, 4))
     check(nn.Sequential(*[nn.Linear(4, 4) for _ in range(30)]), backend=seen)
     assert len(seen) == 3
+
+
+def test_a_backend_that_folds_weights_is_given_each_layers_own():
+    def folding(module, inputs):
+        folded = {place: x.detach().clone() for place, x in enumerate(inputs) if isinstance(x, nn.Parameter)}
+        return lambda *args: module(*[folded.get(place, x) for place, x in enumerate(args)])
+
+    model, x = nn.Sequential(*[Block() for _ in range(8)]).eval(), torch.randn(3, 4)
+    with torch.no_grad():
+        torch.testing.assert_close(treetrace.compile(model, backend=folding)(x), model(x))
+        for block in model:
+            torch.testing.assert_close(treetrace.compile(block, backend=folding)(x), block(x))
 
 
 def test_blocks_under_a_region_keep_its_mode():

@@ -50,7 +50,6 @@ class Stateful(nn.Module):
 
 
 @both
-@refused
 def test_write_through_a_chosen_row(build):
     def fn(x):
         row = x[0] if x.sum() > 0 else x[1]
@@ -61,7 +60,6 @@ def test_write_through_a_chosen_row(build):
 
 
 @both
-@refused
 def test_write_after_a_loop_of_no_rounds(build):
     def fn(x):
         y = x
@@ -137,7 +135,6 @@ def test_export_reads_dot_data():
 
 
 @both
-@refused
 def test_requires_grad_set_inside(build):
     assert build(lambda x: x.requires_grad_() * 2, torch.ones(2))(torch.ones(2)).requires_grad
 
@@ -181,7 +178,6 @@ def test_backward_reads_state_that_is_set_after_the_forward():
     assert x.grad.tolist() == [5, 5]
 
 
-@refused
 def test_retain_grad():
     def fn(x):
         hidden = x * 2
@@ -193,14 +189,12 @@ def test_retain_grad():
     assert hidden.grad is not None
 
 
-@refused
 def test_sparse_gradient_stays_sparse():
     bag = nn.EmbeddingBag(10, 3, sparse=True, max_norm=1.0)
     aot(bag)(torch.tensor([[1, 2]])).sum().backward()
     assert bag.weight.grad.is_sparse
 
 
-@refused
 def test_a_module_is_frozen_for_one_pass():
     critic = nn.Linear(3, 1)
 
@@ -214,14 +208,12 @@ def test_a_module_is_frozen_for_one_pass():
     assert critic.weight.grad is None and critic.weight.requires_grad
 
 
-@refused
 def test_noise_from_a_generator():
     generator = torch.Generator().manual_seed(0)
     want = torch.randn(3, generator=torch.Generator().manual_seed(0))
     assert_close(aot(lambda x: x + torch.randn(3, generator=generator))(torch.zeros(3)), want)
 
 
-@refused
 def test_observers_resize_their_buffers():
     from torch.ao import quantization
 
@@ -274,7 +266,6 @@ def test_an_unused_result_gives_none_through_shared_nodes(fn):
 
 
 @both
-@refused
 def test_a_write_depends_on_the_layout_that_a_branch_chose(build):
     def fn(x, y):
         z = (y + 1).t() if x > 0 else y * 2
@@ -302,7 +293,6 @@ def test_a_backward_starts_with_outside_state():
     assert torch.autograd.grad(aot(lambda x: Scale.apply(x))(x), x)[0] == 4
 
 
-@refused
 def test_gradient_of_a_result_that_the_graph_uses():
     y, z = aot(lambda a: (y := a * 2, y * y))(torch.ones((), requires_grad=True))
     assert torch.autograd.grad(z + y, y)[0] == 5
@@ -485,17 +475,27 @@ def test_a_gradient_that_is_the_same_on_every_path_is_compiled(fn):
         lambda x, w: on_one_path(x, w) + both_doubled(x, w)[0],
     ],
 )
-def test_a_gradient_that_plain_python_lacks_is_refused(fn):
-    with pytest.raises(treetrace.Unsupported):
-        aot(fn)(-torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True))
+def test_a_gradient_that_plain_python_lacks_stays_none(fn):
+    def gradients(wrap):
+        x, w = torch.full((2,), -1.0, requires_grad=True), torch.ones(2, requires_grad=True)
+        results = treetrace.pytree.tree_leaves(wrap(fn)(x, w))
+        return [torch.autograd.grad(y.sum(), (x, w), allow_unused=True, retain_graph=True) for y in results]
+
+    oracle.assert_same(gradients(lambda fn: fn), gradients(aot))
 
 
-def test_an_input_that_gets_a_gradient_on_one_path_is_refused():
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_written_input_gets_a_gradient_on_one_path(sign):
     def fn(x, w, out):
         out.copy_(on_one_path(x, w))
 
-    with pytest.raises(treetrace.Unsupported, match="some paths only"):
-        aot(fn)(-torch.ones(2), torch.ones(2, requires_grad=True), torch.zeros(2))
+    def scenario(wrap):
+        x, w, out = (torch.ones(2) * sign).requires_grad_(), torch.ones(2, requires_grad=True), torch.zeros(2)
+        wrap(fn)(x, w, out)
+        out.sum().backward()
+        return out, x.grad, w.grad
+
+    oracle.assert_same(scenario(lambda fn: fn), scenario(aot))
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
@@ -529,7 +529,7 @@ def test_a_write_to_a_view_of_a_saved_tensor_is_noticed(backend):
 def test_a_lazy_zero_gradient_stays_zero_at_an_infinite_slope():
     x = torch.tensor([1.0, 2.0], requires_grad=True)
     aot(lambda x: (x - 1).sqrt())(x).sgn().sum().backward()
-    assert x.grad.tolist() == [0, 0]
+    assert x.grad.clone().tolist() == [0, 0]
 
 
 def test_a_function_that_gives_a_part_of_its_operators_results_is_exported():
@@ -543,7 +543,6 @@ class FirstOnly(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: (gradient, gradient if FirstOnly.gives_both else None))
 
 
-@refused
 def test_none_from_a_function_stays_none_beside_an_unused_result():
     a, b = (torch.ones(2, requires_grad=True) for _ in range(2))
     aot(lambda a, b: (FirstOnly.apply(a, b), b * 2))(a, b)[0].sum().backward()
@@ -555,8 +554,8 @@ def test_none_from_a_function_that_gave_a_gradient_is_not_made_zeros(monkeypatch
     monkeypatch.setattr(FirstOnly, "gives_both", True)
     result = aot(lambda a, b: FirstOnly.apply(a, b))(a, b)
     FirstOnly.gives_both = False
-    with pytest.raises(treetrace.Unsupported, match="None for other inputs"):
-        result.sum().backward()
+    result.sum().backward()
+    assert a.grad is not None and b.grad is None
 
 
 def test_an_unused_result_of_a_selective_checkpoint_gives_no_gradient():
@@ -610,7 +609,7 @@ def test_linear_algebra_in_a_branch_still_raises(op):
     def fn(x):
         return op(x) + 1 if x.sum() < 9 else x * 2
 
-    with pytest.raises(treetrace.Unsupported, match="drop the check"):
+    with pytest.raises(torch.linalg.LinAlgError):
         aot(fn)(torch.zeros(2, 2))
     with pytest.raises(torch.linalg.LinAlgError):
         treetrace.compile(fn, backend="aot_eager")(torch.zeros(2, 2))

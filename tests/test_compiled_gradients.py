@@ -121,14 +121,13 @@ def test_a_hook_on_several_gradients_does_not_wait_for_an_unused_one():
     check(scenario)
 
 
-def test_a_graph_that_writes_its_inputs_is_captured_once_for_each_way_of_sharing(warm):
-    traced = treetrace.trace(lambda x, y: x.add_(y[0]), backend="aot_eager")
-    for _ in range(3):
-        traced(torch.ones(2), torch.ones(2))
-    whole = torch.ones(4)
-    traced(whole[:2], whole[2:])
-    _, shared = traced.captures
-    assert (shared.recapture.old, shared.recapture.new) == ("none", "y from 2 with x from 0")
+def test_one_capture_serves_each_way_of_sharing_memory():
+    def scenario(wrap):
+        fn, whole = wrap(lambda x, y: x.add_(1) * y), torch.arange(4.0)
+        pairs = (torch.ones(2), torch.ones(2)), (whole[:2], whole[2:]), (whole[:2], whole[1:3])
+        return [fn(*pair) for pair in pairs], whole
+
+    oracle.check(scenario, backend="aot_eager", max_captures=1)
 
 
 class Stops(torch.autograd.Function):
@@ -143,8 +142,7 @@ class AddsOne(Stops):
 def test_none_for_the_used_result_does_not_run_a_function_behind_another():
     used, unused = learning(), learning()
     results = treetrace.trace(both_sums, backend="aot_eager")(used, AddsOne.apply(unused))
-    with pytest.raises(treetrace.GraphFailed, match="behind only some"):
-        Stops.apply(results[0]).backward()
+    Stops.apply(results[0]).backward()
     assert unused.grad is None
 
 
@@ -344,8 +342,7 @@ def gradients_of(fn):
 
 
 def test_a_write_through_data_is_found_in_a_branch():
-    with pytest.raises(treetrace.Unsupported, match="writes into"):
-        gradients_of(overwrites_on_one_side)(lambda fn: treetrace.trace(fn, backend="aot_eager"))
+    oracle.check(gradients_of(overwrites_on_one_side), backend="aot_eager")
 
 
 @pytest.mark.parametrize("fn", [overwrites_an_operand, overwrites_a_result, overwrites_before_its_own_pass])

@@ -141,15 +141,30 @@ def place():
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (-1, 0)
 
 
-def what_a_compiler_sees():
-    targets = []
+def what_an_export_sees():
+    targets = [str(node.target) for node in treetrace.export(overlapped, (torch.ones(4),)).graph.nodes]
+    return [any(name in target for target in targets) for name in ("all_reduce", "wait_tensor")], [True, True]
 
-    def backend(module, inputs):
-        targets.extend(str(node.target) for node in module.graph.nodes)
-        return module
 
-    treetrace.trace(overlapped, backend=backend)(torch.ones(4))
-    return [f"_c10d_functional.{name}" in targets for name in ("all_reduce", "wait_tensor")], [True, True]
+def bad_batch_on_one_rank():
+    """The graph fails after its collective, which the other rank must not see again."""
+    table = torch.nn.Embedding(3, 2).requires_grad_(False)
+
+    def step(x, ids):
+        total = x * 1
+        dist.all_reduce(total)
+        return total, table(ids) * 2
+
+    def sums(run):
+        found = []
+        for n in range(4):
+            try:
+                found.append(run(torch.tensor([10.0**n]), torch.tensor([9 * (dist.get_rank() == n == 1)]))[0])
+            except IndexError:
+                found.append(torch.zeros(1))
+        return found
+
+    return [sums(treetrace.compile(step, backend=name)) for name in ("eager", "aot_eager")], [sums(step)] * 2
 
 
 def llama(layout, backend):
@@ -255,7 +270,8 @@ SCENARIOS = {
         for layout in ("fsdp", "fsdp_by_block", "tensor_parallel")
         for backend in ("eager", "aot_eager")
     },
-    "compiler": what_a_compiler_sees,
+    "export": what_an_export_sees,
+    "bad batch": bad_batch_on_one_rank,
     "subgroups": subgroups,
     "training": training,
 }
@@ -310,9 +326,9 @@ def test_the_ranks_train_with_the_same_gradients(ranks):
     assert_close(*[results["training"][0][0] for results in ranks])
 
 
-def test_a_collective_with_no_functional_form_is_refused_for_a_compiler():
+def test_a_collective_with_no_functional_form_is_not_exported():
     with pytest.raises(treetrace.Unsupported, match="no functional form"):
-        treetrace.trace(lambda x: dist.send(x, 1), backend="aot_eager")(torch.ones(2))
+        treetrace.export(lambda x: dist.send(x, 1), (torch.ones(2),))
 
 
 def test_a_collective_without_a_group_raises_as_in_plain_python():

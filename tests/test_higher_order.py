@@ -167,8 +167,7 @@ def test_a_loop_that_makes_no_round_gives_its_body_no_gradient():
     assert outcome(treetrace.trace(program), treetrace, scale=-1.0)[2] is None
     compiled = treetrace.trace(program, backend="aot_eager")
     assert_close(outcome(compiled, treetrace), outcome(program, PLAIN))
-    with pytest.raises(treetrace.Unsupported, match="makes no round"):
-        outcome(compiled, treetrace, scale=-1.0)
+    assert outcome(compiled, treetrace, scale=-1.0)[2] is None
 
 
 @pytest.mark.parametrize("program", [nested_conds, while_loop, scan, map_rows])
@@ -437,8 +436,7 @@ def test_an_autograd_function_that_writes_its_input():
         return Doubled.apply(y) is y, y
 
     assert_close(outcome(treetrace.trace(program)), outcome(program))
-    with pytest.raises(treetrace.Unsupported, match="dirty"):
-        outcome(treetrace.trace(program, backend="aot_eager"))
+    assert_close(outcome(treetrace.trace(program, backend="aot_eager")), outcome(program))
 
 
 def test_an_autograd_function_in_a_loop_whose_carry_gains_a_gradient():

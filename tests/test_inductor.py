@@ -7,7 +7,7 @@ import torch
 import torch._inductor.config
 import treetrace
 from torch._inductor.codecache import CppPythonBindingsCodeCache
-from treetrace.core import inductor
+from treetrace.core.tiers import inductor
 
 pytestmark = pytest.mark.compiles
 

@@ -212,7 +212,8 @@ def replaced_by(for_compiler):
 )
 def test_more_mistakes_name_the_plugin(model, words):
     with pytest.raises(treetrace.PluginError, match=f"'mine'.*{words}"):
-        traced_with(model, backend="aot_eager")(X)
+        traced = traced_with(model)
+        treetrace.export(traced, (X,), plugins=traced._treetrace.settings.plugins.own)
 
 
 def test_one_result_is_replaced_for_a_compiler():

@@ -292,8 +292,9 @@ for backend in "eager", "finite":
             assert_close(*[torch.autograd.grad(run(a).sum(), a) for run in (traced, root)])
     (capture,) = traced.captures
     names = [node.name for part in capture.graph_module.modules() for node in part.graph.nodes]
-    assert ("fixed_point_op" if backend == "eager" else "while_loop") in names, names
+    assert "fixed_point_op" in names, names
 
+assert "while_loop" in [node.name for node in treetrace.export(root, (a.detach(),)).graph.nodes]
 assert treetrace.trace(lambda: zlib.crc32(b"tree"))() == zlib.crc32(b"tree")
 doubled = treetrace.trace(lambda box: treetrace.pytree.tree_map(lambda x: 2 * x, box))(Interval(a, a + 1))
 assert_close(doubled.high, 2 * a + 2)

@@ -304,11 +304,6 @@ USES = {
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("size", ["data", "automatic", "declared"])
 def test_one_row_needs_no_copy(way, relayout, use, size):
-    if way == "aot_eager" and size == "data" and use in ("base", "layout"):
-        pytest.skip(
-            "After a break, a compiler's copy of a dead temporary has no `_base` and its own strides."
-        )
-
     def fn(x):
         columns = (x[x[:, 0] > 0] if size == "data" else x[1:] * 2 if size == "automatic" else x * 2).t()
         return USES[use](columns, RELAYOUTS[relayout](columns))

@@ -313,21 +313,16 @@ def test_loops_under_aot_eager_without_gradients(fn):
         assert_same(treetrace.trace(fn, backend="aot_eager"), fn)
 
 
-@pytest.mark.parametrize(
-    "fn, reason",
-    [
-        (one_sided_gradient, "zeros, not None"),
-        (dropout_in_a_branch, "random numbers"),
-    ],
-)
-def test_what_torchs_operators_get_wrong_is_refused_for_a_compiler(fn, reason):
-    with pytest.raises(treetrace.Unsupported, match=reason):
-        outcome(treetrace.trace(fn, backend="aot_eager"), VALUES[0])
+@pytest.mark.parametrize("fn", [one_sided_gradient, dropout_in_a_branch])
+@pytest.mark.parametrize("values", VALUES)
+def test_what_torchs_operators_get_wrong_is_right_under_a_compiler(fn, values):
+    oracle.check(lambda wrap: outcome(wrap(fn), values), backend="aot_eager")
 
 
-def test_a_write_in_a_branch_is_refused_for_a_compiler():
-    with torch.no_grad(), pytest.raises(treetrace.SideEffect, match="writes into a tensor"):
-        outcome(treetrace.trace(write_in_a_branch, backend="aot_eager"), VALUES[0])
+@pytest.mark.parametrize("values", VALUES)
+def test_a_write_in_a_branch_is_made_under_a_compiler(values):
+    with torch.no_grad():
+        oracle.check(lambda wrap: outcome(wrap(write_in_a_branch), values), backend="aot_eager")
 
 
 def test_the_nodes_are_torchs_own():

@@ -103,8 +103,6 @@ BY_MODULE = {
     "torch._functorch": {"functorch_config": "config", "eager_transforms": "eager_transforms"},
     "torch._functorch.vmap": {"vmap_impl": "vmap_impl"},
     "torch._guards": {
-        "TracingContext": "TracingContext",
-        "detect_fake_mode": "detect_fake_mode",
         "tracing_context": "tracing",
     },
     "torch._higher_order_ops.associative_scan": {"associative_scan_op": "associative_scan_op"},

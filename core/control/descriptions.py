@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ...variables import TensorVariable
-from .. import blame
+from .. import _torch, blame
 from ..errors import PluginError
 from ..ir.graph import Node
 from ..ir.metadata import TensorMeta
@@ -22,7 +22,10 @@ _NUMBERS: dict[type, Any] = {int: numbers.Integral, float: numbers.Real, bool: n
 
 def hold_to_description(node: Node, args: Sequence[Any], caller: FrameType) -> None:
     """The rest of the trace trusts `node.value`. The eager backend compares each real result with it."""
-    if is_ours(caller.f_code.co_filename) or node.value is None:
+    if is_ours(caller.f_code.co_filename):
+        return
+    node.only_eager = not isinstance(node.target, _torch.OperatorBase)  # A compiler would not know it.
+    if node.value is None:
         return
     name = getattr(node.target, "__name__", node.target)
     place = f"{caller.f_code.co_filename}:{caller.f_lineno}"

@@ -178,7 +178,7 @@ def stand_in(t: Tracer, leaf: Variable) -> Variable:
     shape = [size if type(size) is int or state.is_bound(size.node.expr) else 2 for size in meta.shape]
     sizes = [numbers.from_symbolic(t, size) for size in shape]
     node = call_node(t, torch.zeros, sizes, kwargs={"dtype": meta.dtype, "device": meta.device}, pure=True)
-    node.run = _nothing
+    node.run, node.only_eager = _nothing, True
     plain = {"requires_grad": False, "is_leaf": True, "vague": False}
     return new_tensor(
         node, shapes.changed(t, meta, shape=shape, strides=metadata.contiguous_strides(shape), **plain)

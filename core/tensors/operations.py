@@ -26,7 +26,7 @@ from ..errors import DataDependent, LimitExceeded, SideEffect, UnsupportedOperat
 from ..heap import arrays
 from ..heap.identity import ask_which, make_twins, twins_of
 from ..heap.journal import will_mutate
-from ..ir.graph import Graph, Node
+from ..ir.graph import Graph, Node, left_out
 from ..ir.guards import EQUALS, IS
 from ..ir.metadata import Storage, TensorMeta, contiguous_strides
 from ..limits import limits
@@ -113,7 +113,7 @@ def call_operation(
     if outcome.sampled:
         check = emit(t, check_form, node, form_of(result))
         node.constant = check.constant = False
-        node.elsewhere = outcome.sampled
+        node.elsewhere, check.elsewhere = outcome.sampled, left_out
     variable = _wrap(t, node, result, tensors, outcome.repeatable)
     if (
         t.paths.forks
@@ -138,7 +138,7 @@ def _doubt_copy(
     """Whether a change of layout takes a copy depends on which sizes turn out to be 0 or 1."""
     name, meta = getattr(function, "__name__", "").partition(".")[0], origin.meta
     is_cast = "memory_format" in kwargs and name != "clone" and not name.endswith("_like")
-    if result is origin or not (name in _COPY_BY_LAYOUT or is_cast):
+    if result is origin or not (name in COPY_BY_LAYOUT or is_cast):
         return
     is_shared = result.storage is origin.storage
     if (

@@ -98,7 +98,7 @@ def build(request: Request, examples: Sequence[Any] | None = None) -> Built:
             _torch.forget_real_tensors(context)
     name = getattr(request.backend, "__name__", request.backend)
     if not callable(compiled):
-        raise PluginError(f"The backend {name!r} returned {compiled!r}, which is not callable.")
+        raise TypeError(f"The backend {name!r} returned {compiled!r}, which is not callable.")
     if examples is not None:
         are_tensors = [type(output.value) is TensorMeta for output in request.graph.outputs]
         compiled = functools.partial(_giving_all, compiled, are_tensors, name)

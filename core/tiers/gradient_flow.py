@@ -49,7 +49,11 @@ def _detaches(node: Node) -> bool:
 
 def history_of_pass(graph: Graph, node: Node) -> set[Node]:
     """The nodes and leaves that the backward pass `node` goes through."""
-    return {part for part in reached_from(graph, list(node.args[0])) if part.serial < node.serial}
+    return {
+        part
+        for part in reached_from(graph, list(node.args[0] if node.args else ()))
+        if part.serial < node.serial
+    }
 
 
 def flow_of(graph: Graph, nodes: list[Node], eager: Collection[Node]) -> Flow:

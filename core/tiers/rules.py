@@ -79,7 +79,7 @@ def is_number(node: Node) -> bool:
 
 def is_alias(node: Node) -> bool:
     """Whether it gives an operand or views of one, and changes nothing."""
-    if node.writes or node.target is None:
+    if (node.writes and node.is_operand is not False) or node.target is None:
         return False
     if node.target is operator.getitem and type(node.inputs[0].value) in (tuple, list):
         return node.storage is not None and any(node.storage is x.storage for x in node.inputs[0].inputs)
@@ -112,7 +112,9 @@ def can_compile(node: Node, is_checked: bool, in_body: bool = False) -> bool:
     """Code that `is_checked` is run twice, so it may not draw or act on the world."""
     if node.elsewhere is left_out:
         return True
-    if node.only_eager or node.elsewhere is not None or rules_of(node).stays_eager:
+    # Fake tensors take few floats that vary, and so the node was refused for them as it stands.
+    is_respelled = any(map(scalars.is_float, node.inputs)) and not in_body and spelled(node) is not None
+    if node.only_eager or (node.elsewhere is not None and not is_respelled) or rules_of(node).stays_eager:
         return False
     if node.target in modes.SWITCHES:
         return node.target in _TRACEABLE_SWITCHES
@@ -123,7 +125,7 @@ def can_compile(node: Node, is_checked: bool, in_body: bool = False) -> bool:
         if in_body or rule is None or rule(node) is None:
             return False
     operands = [part for part in node.inputs if not scalars.is_float(part)]
-    if len(operands) < len(node.inputs) and (in_body or spelled(node) is None):
+    if len(operands) < len(node.inputs) and not is_respelled:
         return False
     if not all(_is_plain(part.value) for part in operands):
         return False

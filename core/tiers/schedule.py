@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import operator
 import time
@@ -113,6 +114,29 @@ class Schedule:
                 self.in_force = self.in_pieces
         return self.in_force is not None
 
+    def explanation(self) -> str:
+        """Why the capture is in the tier that it is in."""
+        if self.in_pieces is None:
+            return "it is not hot yet"
+        counts = collections.Counter[str]()
+        for unit, calls in self.calls_of.items():
+            counts[unit.state(is_called=self.in_force is not None)] += len(calls)
+        if len(counts) > 1:
+            return ", ".join(
+                f"{count} of {counts.total()} pieces: {state}" for state, count in counts.items()
+            )
+        return next(iter(counts), "no compiler can take any of it")
+
+    def gain(self) -> float | None:
+        """Over the pieces whose code is in force."""
+        timed = [
+            unit.variants[0].seconds
+            for unit, calls in self.calls_of.items()
+            for _ in calls
+            if unit.is_compiled and unit.variants[0].seconds
+        ]
+        return sum(pair[0] for pair in timed) / sum(pair[1] for pair in timed) if timed else None
+
     def begin(self, examples: dict[Node, Any] | None = None) -> None:
         """Cut the graph, and ask for the code of each piece."""
         with isolation.lock:
@@ -175,8 +199,9 @@ class Schedule:
 
 
 def _runs_its_bodies_plainly(node: Node) -> bool:
-    """As opposed to a transform, which runs them on tensors of its own."""
-    return node.target in (COND, WHILE_LOOP, _torch.tag_activation_checkpoint) or callable(node.elsewhere)
+    """Some of torch's operators trace theirs. A piece finds out for itself if it is under a transform."""
+    is_known = node.target in (COND, WHILE_LOOP, _torch.tag_activation_checkpoint) or callable(node.elsewhere)
+    return is_known or not isinstance(node.target, _torch.HigherOrderOperator)
 
 
 class _Exposure:

@@ -94,6 +94,14 @@ class Unit:
     def is_compiled(self) -> bool:
         return bool(self._in_force)
 
+    def state(self, is_called: bool) -> str:
+        if self.is_compiled and is_called:
+            return "checked against the eager tier" if self.target.is_checked else "taken on trust"
+        if self.why_eager is not None or self.is_building:
+            return self.why_eager or "being compiled"
+        is_slower = self.variants and all(variant.is_rejected for variant in self.variants)
+        return "the compiled code is slower" if is_slower else "waiting for its next call"
+
     def call(self, exposed: frozenset[int], *inputs: Any) -> Any:
         key = self._key_of(inputs)
         self._calls_until_check -= 1

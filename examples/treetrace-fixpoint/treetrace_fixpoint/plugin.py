@@ -16,7 +16,7 @@ def treetrace_speculate_subgraph(op: object) -> api.Model | None:
 
 
 def _handler(t: api.Tracer, step: api.Variable, start: api.Variable, tolerance: Any = 1e-6) -> api.Variable:
-    if not api.is_eager(t):  # Compilers do not know our node. Inlined, the loop becomes a while_loop.
+    if not api.is_eager(t):  # An export cannot hold our node. Inlined, the loop becomes a while_loop.
         return api.call(t, iterate, step, start, tolerance)
 
     def trace_round(carries: list[api.Variable]) -> api.Subgraph:
