@@ -12,11 +12,12 @@ import torch
 from . import _plugins
 from ._traced import TracedFunction, TracedModule, is_python_class, traced_class
 from .core import standalone
-from .core.cache import NamedBackend, Settings
+from .core.cache import Settings
 from .core.capture import Capture
 from .core.errors import TraceError, presented
 from .core.registry import PluginSet
 from .core.sizes import specs
+from .core.tiers.target import NamedBackend
 
 if TYPE_CHECKING:
     from ._report import Report
@@ -38,7 +39,7 @@ def presenting(function: Callable[P, R]) -> Callable[P, R]:
     return public
 
 
-def _backend(backend: Backend, plugins: Callable[[], PluginSet]) -> Callable[..., Any] | None:
+def _backend(backend: Backend, plugins: Callable[[], PluginSet]) -> Callable[..., Any] | NamedBackend | None:
     if callable(backend):
         return backend
     if not isinstance(backend, str):

@@ -19,9 +19,10 @@ from torch.compiler import is_dynamo_compiling
 
 from .core import _torch
 from .core.breaks.program import CompileSettings, Entry, Program
-from .core.cache import Cache, NamedBackend, Settings
+from .core.cache import Cache, Settings
 from .core.capture import Capture
 from .core.errors import TraceError, presented
+from .core.tiers.target import NamedBackend
 from .core.tracebacks import hide_our_frames
 
 P = ParamSpec("P")

@@ -1,18 +1,22 @@
 """Random straight-line modules in which every gradient depends on the data that was there at the time.
 
+After each call come random passes: from any results, in any order, to the second order, with hooks and writes.
+
 `python tests/gradient_programs.py FIRST COUNT [BACKEND]` runs that many seeds.
 """
 
 import os
 import random
-import re
 import sys
 import textwrap
+import warnings
+from unittest import mock
 
 import oracle
 import torch
 import treetrace
 from torch.utils.checkpoint import checkpoint
+from treetrace.core.tiers import units
 
 READ = "a", "b", "x", "y", "self.p", "self.q", "self.m", "self.n", "self.plain", "view"
 WRITTEN = "a", "b", "x", "self.m", "self.n", "self.plain", "view"
@@ -41,6 +45,8 @@ VALUES = [
     "torch.autograd.grad((self.p * {0} * {1}).sin().sum(), self.p, create_graph=True)[0]",
     "checkpoint(self.block, {0}, {1}, use_reentrant=False)",
     "{0} * {1}.sum().item()",
+    "torch.nn.functional.dropout({0} * {1}, 0.5)",
+    "({0} * {1}).tanh().var() * {2}",
 ]
 WRITES = [
     "{w}.add_(1)",
@@ -70,6 +76,38 @@ WRITES = [
     "self.zero_grad()",
     "os.getpid()",
 ]
+RESULTS = [
+    "a * b, b, a",
+    "a * self.q, b.sin(), (a * b).sum()",
+    "a.sin() + b, x * 2, b.exp().clone()",
+    "(c := (a * b).tanh()), c.square().mean(), c[1:]",
+    "a.cos() * y, self.q.exp().sum(), b * b",
+]
+WRITTEN_AFTER = "x", "model.m", "model.n", "model.plain"
+# What the caller does with the results.
+STEPS = [
+    *["({0}.sum() + {1}.square().sum() + model.p.sum()).backward(retain_graph=True)"] * 3,
+    "({0}.sum() + model.p.sum()).backward(retain_graph=True)",
+    "({0}.sum() + model.p.sum()).backward()",
+    "found += torch.autograd.grad({0}.sum() + y.sum(), [y, model.p, model.q], None, True, allow_unused=True)",
+    "if {1}.requires_grad: found += torch.autograd.grad({0}.sum() + y.sum(), {1}, None, True, allow_unused=True)",
+    "(g,) = torch.autograd.grad({0}.square().sum() + y.square().sum(), y, create_graph=True); found.append(g);"
+    " (g.square().sum() + {1}.sum()).backward(retain_graph=True)",
+    "if {0}.requires_grad: {0}.register_hook(lambda g: None if g is None else g * 2)",
+    "if {0}.requires_grad: {0}.retain_grad(); ({1}.sum() + y.sum()).backward(None, True); found.append({0}.grad)",
+    "with torch.no_grad(): {w}.add_(1)",
+    "x.numpy()[:] = 2",
+    "later.append({0})",
+    "(sum(part.sum() for part in later) + model.p.sum()).backward(retain_graph=True)",
+]
+AUTOGRADS_ERRORS = (
+    "modified by an inplace",
+    "a second time",
+    "modified inplace",
+    "in-place operation",
+    "numpy()",
+)
+WARNED, ERRORS = [], []
 
 
 def mix(first, second):
@@ -110,66 +148,82 @@ def write(seed):
             lines.append(f"{target} = {target} + ({chance.choice(VALUES).format(*names)})")
     if chance.random() < 0.15:
         lines += ["(a * b).sum().backward()", "a, b = a.detach() * self.p, (self.m + self.n) * self.q"]
-    lines.append(f"return {chance.choice(['a * b, b', 'a * self.q, b', 'a.sin() + b, x * 2'])}")
+    lines.append(f"return {chance.choice(RESULTS)}")
     source = "def forward(self, x, y):\n" + textwrap.indent("\n".join(lines), "    ")
-    # docs/export.md says what a write does to the backward of an earlier graph.
-    is_unnoticed = ".data" in source or "batch_norm" in source
-    together, may_break = (chance.random() < share and not is_unnoticed for share in (0.3, 0.5))
-    return source, together, treetrace.compile if may_break else treetrace.trace
+    calls = [[fill(chance, step) for step in chance.choices(STEPS, k=chance.randint(1, 3))] for _ in range(3)]
+    return source, calls
 
 
-def run(source, together, wrap):
-    """Two calls, with a backward pass after each or one for them `together`."""
+def fill(chance, step):
+    return step.format(*[f"results[{chance.randrange(3)}]" for _ in range(2)], w=chance.choice(WRITTEN_AFTER))
+
+
+def run(source, calls, wrap, before_call=lambda index: None):
+    """What shows after each call and its steps. An error of autograd's ends the run, and shows too."""
     torch.manual_seed(0)
     exec(source, scope := globals() | {"checkpoint": checkpoint, "os": os})
     model = type("Model", (torch.nn.Module,), {"forward": scope["forward"]})()
     model.p, model.q = (torch.nn.Parameter(torch.rand(3)) for _ in "pq")
     model.m, model.n = (torch.nn.Buffer(torch.rand(3)) for _ in "mn")
     model.plain, model.block = torch.rand(3), Block()
-    fn, seen, loss = wrap(model), [], 0
-    for is_last in False, True:
-        x, y = torch.rand(3), torch.rand(3, requires_grad=True)
-        first, second = fn(x, y)
-        loss = loss + first.sum() + second.sum()
-        if is_last or not together:
-            loss.backward()
-            loss = 0
-        tensors = [first, second, x, y.grad, model.plain, *model.state_dict().values()]
+    fn, seen, names = wrap(model), [], {"torch": torch, "model": model, "later": []}
+    for index, steps in enumerate(calls):
+        before_call(index)
+        x, y, found = torch.rand(3), torch.rand(3, requires_grad=True), []
+        try:
+            results = fn(x, y)
+            names |= {"x": x, "y": y, "results": results, "found": found}
+            for step in steps:
+                exec(step, names)
+        except RuntimeError as error:
+            if not any(words in str(error) for words in AUTOGRADS_ERRORS):
+                raise
+            ERRORS.append(str(error)[:200])
+            return [*seen, "autograd raises"]
+        tensors = [*results, *found, x, y.grad, model.plain, *model.state_dict().values()]
         tensors += [parameter.grad for parameter in model.parameters()]
         seen.append([tensor if tensor is None else tensor.detach().clone() for tensor in tensors])
     return seen
 
 
 def check(seed, backend="aot_eager"):
-    """Whether it was compared. A difference is an AssertionError."""
-    source, together, capture = write(seed)
+    """Whether compiled code has run. A difference is an AssertionError.
+
+    Inductor's code comes in force at a random call, though it be slower.
+    """
+    source, calls = write(seed)
+    compiled, ERRORS[:] = [], []
+
+    def wrap(model):
+        compiled.append(treetrace.compile(model, backend=backend))
+        return compiled[0]
+
     try:
-        want = run(source, together, lambda model: model)
-    except RuntimeError:
-        return False  # Autograd complains of a write.
-    try:
-        oracle.assert_same(want, run(source, together, lambda model: capture(model, backend=backend)))
-    except treetrace.Unsupported:
-        return False
+        with (
+            warnings.catch_warnings(record=True) as warned,
+            mock.patch.object(units, "is_slower", lambda *_: False),
+        ):
+            warnings.simplefilter("always")
+            want = run(source, calls, lambda model: model)
+            got = run(source, calls, wrap, lambda index: index > seed % 2 and treetrace.wait())
+        oracle.assert_same(want, got)
     except Exception as error:
-        if "modified by an inplace" in str(error) and (together or capture is treetrace.compile):
-            return False  # An earlier graph has kept what is written.
-        if "a second time" in str(error) and re.search(r"\.add_\(\S+ \* 1\)", source):
-            return False  # A buffer has the history of the first call, whose one backward has run.
-        error.add_note(f"Seed {seed} under {capture.__name__}, together {together}:\n{source}")
+        error.add_note(f"Seed {seed}:\n{source}\n{calls}\n{ERRORS}")
         raise
-    return True
+    WARNED.extend(f"Seed {seed}: {found.message}" for found in warned if "treetrace" in str(found.message))
+    return any(capture.tier == "compiled" for capture in compiled[0].captures)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     first, count = map(int, sys.argv[1:3])
-    compared = different = 0
+    ran_compiled = different = 0
     for seed in range(first, first + count):
         try:
-            compared += check(seed, *sys.argv[3:])
+            ran_compiled += check(seed, *sys.argv[3:])
         except Exception as error:
             different += 1
             print(f"{type(error).__name__}: {str(error)[:300]}", *error.__notes__, sep="\n", flush=True)
-    print(f"Of {count} programs, {compared} were the same and {different} different.")
+    print(*WARNED, sep="\n")
+    print(f"Of {count} programs, {ran_compiled} ran compiled code and {different} were different.")
     sys.exit(bool(different))

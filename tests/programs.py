@@ -2,6 +2,8 @@
 
 A program is a function `main`, and a few changes to outside state that are made between its calls.
 Each side gets its own world of globals and arguments, which is described after every call.
+
+`python tests/programs.py FIRST COUNT [BACKEND]` runs that many seeds under `compile`.
 """
 
 import ast
@@ -9,6 +11,7 @@ import collections
 import dataclasses
 import random
 import re
+import sys
 
 import torch
 import treetrace
@@ -84,6 +87,25 @@ def remember(k, seen=[], *, step=1):
     seen.append(k)
     return k + step
 
+def gather(first=0, *rest, scale=1, **named):
+    LOG.append(sorted(named))
+    return first + sum(rest) * scale + sum(named.values())
+
+def options(k):
+    return {"scale": k, "extra": G}
+
+def scoped(k):
+    global G
+    G += k
+    try:
+        yield from range(3)
+    finally:
+        G -= k
+        LOG.append("closed")
+
+def lookup(table, k):
+    return table[..., torch.tensor([k, 0, 1])]
+
 def make_counter():
     total = 0
     def counter(k):
@@ -145,6 +167,8 @@ EXPRESSIONS = {
         max(<list>, default=<int>) ¦ next(<iterator>, <int>) ¦ <int|round>(<float>) ¦ int(<bool>)
         <tensor>.<shape[0]|numel()|dim()|size(-1)> ¦ <list>.count(<int>) ¦ Pair(<int>, <int>).right
         functools.reduce(operator.add, <list>, <int>) ¦ divmod(<int>, 3)[<0|1>] ¦ abs(<int>)
+        gather(*<list>[:3]) ¦ gather(<int>, **<dict>) ¦ gather(<int>, *<list>[:2], **options(<int>))
+        gather(**<dict>, **options(<int>)) ¦ gather(*<list>[:1], *<list>[:1], scale=<int>, **<$dict>)
     """),
     "float": _rows("""
         (<float> <+|-> <float>) ¦ (<float> * <0.5|-1|0>) ¦ (<int> / <2|4>) ¦ float(<int>)
@@ -182,6 +206,7 @@ EXPRESSIONS = {
         <tensor>.reshape(-1, 3).sum(0) ¦ torch.where(<tensor> ≻ 0, <tensor>, <tensor>) ¦ <tensor>[...]
         <tensor>.flip(-1) ¦ (<tensor> if <bool> else <tensor>) ¦ torch.full((3,), <float>)
         (<tensor> + torch.rand(3)) ¦ <tensor>.clamp(max=<int>) ¦ torch.stack([W, W]).mean(0)
+        lookup(<tensor>, <0|1|2|-1|1|5>) ¦ <$tensor>.add_(1)
     """),
     "iterator": _rows("""
         iter(<list>) ¦ reversed(<list>) ¦ iter(<dict>.values()) ¦ iter(<box>) ¦ map(<function>, <list>)
@@ -219,7 +244,7 @@ CHANGES = _rows("""
     x = torch.arange(<3|9|12>.0).view(-1, 3) ¦ x = <x.double()|x.clone()|y|W> ¦ y = <W|x.view(-1, 3)[0]>
     W = <W + 1|y> ¦ <x|y|W>.add_(1)
 """)
-ERRORS = "<Oops|Exception|LookupError|(KeyError, Oops)|ArithmeticError|ValueError>"
+ERRORS = "<Oops|Exception|LookupError|(KeyError, Oops)|ArithmeticError|ValueError|IndexError>"
 _HOLE = re.compile(r"<([^<>]*)>")
 _SYMBOLS = str.maketrans("≺≻¡", "<>|")  # Templates have their own use for these three.
 _LOCALS = "i, j, s, m, u, z, it, out = 1, n, 'b', [2, 0], {3}, y, iter([1, 2, 3]), []"
@@ -236,8 +261,9 @@ class Program:
 
 
 class Writer:
-    def __init__(self, seed):
+    def __init__(self, seed, may_break):
         self.random = random.Random(seed)
+        self.compound = self.COMPOUND + [Writer._abandoned] * may_break  # `trace` refuses it.
         self.names = {kind: list(names) for kind, names in NAMES.items()}
         self.made = 0
 
@@ -267,7 +293,7 @@ class Writer:
         lines = []
         for _ in range(self.random.randint(1, most)):
             if depth and self.random.random() < 0.4:
-                lines += self.random.choice(self.COMPOUND)(self, depth - 1, exits)
+                lines += self.random.choice(self.compound)(self, depth - 1, exits)
             elif self.random.random() < 0.1:
                 lines.append(self.fill(f"if <bool>: {self.random.choice(exits)}"))
             else:
@@ -289,6 +315,15 @@ class Writer:
             f"    if ({fuel} := {fuel} - 1) ≺ 0: break",
             *self.block(depth, [*exits, "break", "continue"]),
             *self._maybe("else:", depth, exits),
+        ]
+
+    def _abandoned(self, depth, exits):
+        """A loop that leaves a generator suspended in a `try`."""
+        sources = "j in scoped(<int>)", "i, j in enumerate(scoped(<int>))", "i, j in zip(<list>, scoped(1))"
+        return [
+            self.fill(f"for {self.random.choice(sources)}:"),
+            *self.block(depth, [*exits, "break"], 2),
+            self.fill("    if j <==|≻=> <0|1|2>: break"),
         ]
 
     def _try(self, depth, exits):
@@ -396,8 +431,24 @@ def with_native_calls(program, seed):
     return dataclasses.replace(program, source=f"{native}\n{ast.unparse(Inserter().visit(tree))}")
 
 
-def write(seed):
-    return Writer(seed).program()
+def write(seed, may_break=False):
+    return Writer(seed, may_break).program()
+
+
+def stepping(fn, share=1.0, seed=0, **options):
+    """`compile`, with that share of the instructions of every function run by `breaks/steps.py`."""
+    compiled, chance = treetrace.compile(fn, **{"backend": "eager"} | options), random.Random(seed)
+    entry = compiled._treetrace
+    marks_of = entry.program.marks_of
+
+    def marked(code):
+        is_new = id(code) not in entry.program._marks
+        marks = marks_of(code)
+        marks.update(at for at in range(0, len(code.co_code), 2) if is_new and chance.random() < share)
+        return marks
+
+    entry.program.marks_of, entry.is_closed = marked, True
+    return compiled
 
 
 class World:
@@ -484,3 +535,32 @@ def compare(program, wrap=treetrace.trace):
         except AssertionError as error:
             raise error from (result if isinstance(result, BaseException) else None)
     return None
+
+
+def compare_compiled(seed, backend="eager"):
+    """One program under `compile`. A third of them are also stepped at random instructions."""
+    program, share = with_native_calls(write(seed, may_break=True), seed), (0, 0, 0.1)[seed % 3]
+    compiled = []
+
+    def wrap(fn, dynamic):
+        options = {"backend": backend, "dynamic": dynamic, "background": False}
+        compiled.append(stepping(fn, share, seed, **options) if share else treetrace.compile(fn, **options))
+        return compiled[0]
+
+    refusal = compare(program, wrap)
+    assert refusal is None, f"{refusal}\n{program}"
+    return compiled[0]
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    first, count = map(int, sys.argv[1:3])
+    different = 0
+    for seed in range(first, first + count):
+        try:
+            compare_compiled(seed, *sys.argv[3:])
+        except Exception as error:
+            different += 1
+            print(f"Seed {seed}: {type(error).__name__}: {error}", flush=True)
+    print(f"Of {count} programs, {different} were different.")
+    sys.exit(bool(different))

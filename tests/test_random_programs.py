@@ -4,7 +4,6 @@ import os
 import random
 
 import programs
-import treetrace
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
@@ -40,14 +39,4 @@ def test_a_seed_decides_the_program():
 
 
 def test_random_programs_with_breaks_match_plain_python():
-    compiled = []
-
-    def wrap(fn, dynamic):
-        compiled[:] = [treetrace.compile(fn, backend="eager", dynamic=dynamic)]
-        return compiled[0]
-
-    broken = 0
-    for seed in range(COUNT // 2):
-        assert programs.compare(programs.with_native_calls(programs.write(seed), seed), wrap) is None, seed
-        broken += bool(compiled[0].breaks)
-    assert broken > COUNT // 4
+    assert sum(bool(programs.compare_compiled(seed).breaks) for seed in range(COUNT // 2)) > COUNT // 4

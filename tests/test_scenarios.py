@@ -5,6 +5,7 @@ import pkgutil
 import sys
 
 import oracle
+import programs
 import pytest
 import scenarios
 import treetrace
@@ -42,3 +43,8 @@ def test_the_oracle_notices_a_difference():
 def test_what_may_be_refused_runs_under_compile(name):
     wraps = (lambda fn: fn), (lambda fn: treetrace.compile(fn, backend="eager"))
     oracle.assert_same(*[oracle.seeded(SCENARIOS[name], wrap) for wrap in wraps])
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_scenario_with_every_instruction_stepped(name):
+    oracle.assert_same(*[oracle.seeded(SCENARIOS[name], wrap) for wrap in (lambda fn: fn, programs.stepping)])

@@ -4,6 +4,7 @@ import sys
 import textwrap
 import tracemalloc
 
+import oracle
 import pytest
 import torch
 import torch.nn.functional as F

@@ -214,12 +214,27 @@ def _saved_names(cls: type) -> tuple[str, ...]:
     return tuple(name for name in dir(cls) if name.startswith("_raw_saved_"))
 
 
+def saved_storages(tensors: list[Any]) -> set[int]:
+    """Those that the history of these tensors keeps for its backward."""
+    pending, seen, found = [getattr(tensor, "grad_fn", None) for tensor in tensors], {None}, set()
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
+            found |= {storage_id(part.data) for part in _saved_by(node) if part.data is not None}
+    return found
+
+
+def _saved_by(node: Any) -> list[Any]:
+    saved = [getattr(node, name) for name in _saved_names(node.__class__)]
+    return [part for one in saved for part in (one if type(one) is tuple else [one])]
+
+
 def runs_python(node: Any) -> bool:
     """Whether a node of autograd is a Function's, or unpacks what it has saved with a hook."""
     if isinstance(node, torch.autograd.function.BackwardCFunction) or node.name().endswith("CopySlices"):
         return True
-    saved = [getattr(node, name) for name in _saved_names(node.__class__)]
-    return any(part.unpack_hook for one in saved for part in (one if type(one) is tuple else [one]))
+    return any(part.unpack_hook for part in _saved_by(node))
 
 
 def own_hooks(leaf: torch.Tensor) -> list[Any] | None:

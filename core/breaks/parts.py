@@ -18,7 +18,7 @@ from ..bytecode.decoder import decoded
 from ..cache import NOTHING, Cache, Found
 from ..capture import Capture, Recapture
 from ..control.stretches import Interruption
-from ..errors import GraphFailed, TooManyCaptures, TraceError, located
+from ..errors import GraphFailed, TooManyCaptures, TraceError, Unsupported, located
 from ..ir import assertions, guards, modes
 from ..locations import Location, is_library
 from ..options import Options
@@ -100,9 +100,13 @@ class Part(Cache):
         """Trace, and refuse what is better split."""
         self.has_branched = False
         capture = self._trace(fn, args, kwargs, options, self._note_refusal)
-        if self.program.may_break:
-            self._require_steady(capture, why)
-            _require_failures_can_be_followed(capture)
+        try:
+            if self.program.may_break:
+                self._require_steady(capture, why)
+                _require_failures_can_be_followed(capture)
+        except Unsupported:
+            capture._first_values = None  # The refusal's traceback would keep them past their time.
+            raise
         return capture
 
     def _require_steady(self, capture: Capture, why: Recapture | None) -> None:

@@ -144,5 +144,7 @@ def begin_validation() -> Any:
 def end_validation(mode: Any) -> torch.Tensor:
     """Whether all the data has been valid."""
     mode.__exit__(None, None, None)
-    flags = [condition.all() for condition in mode.conditions] or [torch.ones((), dtype=torch.bool)]
+    flags: list[torch.Tensor] = [condition.all() for condition in mode.conditions] or [
+        torch.ones((), dtype=torch.bool)
+    ]
     return functools.reduce(torch.logical_and, flags)

@@ -28,7 +28,7 @@ def _read_contents(t: Tracer, container: ListVariable | SetVariable, base: Any) 
     if container.cls is not list:
         source = Source(_CONTENTS, source, base)
     t.guards.add(source, LENGTH, len(values))
-    return reads.read_items(t, values, source)
+    return reads.read_items(t, values, cast(Source, source))
 
 
 def items_of(t: Tracer, sequence: ListVariable | TupleVariable) -> Any:

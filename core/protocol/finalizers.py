@@ -6,7 +6,6 @@ CPython runs that code as the last reference goes. A capture lets go of things o
 
 from __future__ import annotations
 
-import functools
 import gc
 import types
 import weakref
@@ -32,11 +31,6 @@ _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _NOT_ENTERED = torch.Tensor, torch.nn.Module, type, types.ModuleType, types.FunctionType, types.FrameType
 
 
-@functools.lru_cache(maxsize=1024)
-def _defines_del(cls: type) -> bool:
-    return any("__del__" in vars(base) for base in cls.__mro__)
-
-
 def _is_programs_callback(callback: Any) -> bool:
     """Libraries' weak tables have callbacks too, which only tidy up."""
     code = getattr(callback, "__code__", None)
@@ -50,7 +44,10 @@ def _has_finalizer(value: Any) -> bool:
         references = [found for found in weakref.getweakrefs(value) if type(found) is weakref.ReferenceType]
         if any(_is_programs_callback(found.__callback__) for found in references):
             return True
-    return _defines_del(type(value))
+    for cls in type(value).__mro__:
+        if "__del__" in vars(cls):
+            return True
+    return False
 
 
 def may_finalize(value: Any) -> bool:

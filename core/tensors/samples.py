@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -68,7 +71,7 @@ def _try(t: Tracer, call: Call, metas: list[TensorMeta], fill: int, random: bool
     if sum(_span(meta) for meta in metas if meta.device.type != "meta") > _LARGEST_SAMPLE:
         return None
     devices = list({meta.device for meta in metas if meta.device.type == "cuda"})
-    with t.budget.paused(), torch.random.fork_rng(devices, enabled=random):
+    with t.budget.paused(), _drawing_aside(devices) if random else contextlib.nullcontext():
         tensors = [sample(meta, fill) for meta in metas]
         before = list(map(_Observed.of, tensors))
         try:
@@ -78,6 +81,19 @@ def _try(t: Tracer, call: Call, metas: list[TensorMeta], fill: int, random: bool
             if "out of memory" in str(error) or "allocate memory" in str(error):
                 return None
             return _Trial(tensors, before, error=error.with_traceback(None))
+
+
+@contextlib.contextmanager
+def _drawing_aside(devices: list[torch.device]) -> Iterator[None]:
+    """What other threads draw meanwhile comes from another stream, so they do not draw it again afterwards."""
+    with torch.random.fork_rng(devices):
+        if threading.active_count() > 1:
+            for generator in (
+                torch.default_generator,
+                *[torch.cuda.default_generators[x.index] for x in devices],
+            ):
+                generator.seed()
+        yield
 
 
 def _span(meta: TensorMeta) -> int:

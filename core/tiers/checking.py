@@ -76,31 +76,15 @@ class Check:
         return made
 
     @contextlib.contextmanager
-    def apart_from_the_caller(self) -> Iterator[set[int]]:
-        saved = set[int]()
-
-        def note(tensor: torch.Tensor) -> Any:
-            saved.add(_torch.storage_id(tensor))
-            return tensor.detach(), _torch.version_of(tensor)
-
-        def unpack(packed: Any) -> torch.Tensor:
-            if _torch.version_of(packed[0]) != packed[1]:  # Under hooks, autograd leaves this to them.
-                raise RuntimeError("A tensor that was saved for the backward has been written.")
-            return packed[0]  # type: ignore[no-any-return]
-
-        # torch's transforms take no hooks.
-        is_hooked = not any(node.bodies for node in self.core.graph.nodes)
-        hooks = (
-            torch.autograd.graph.saved_tensors_hooks(note, unpack) if is_hooked else contextlib.nullcontext()
-        )
-        with _torch.without_saved_tensor_hooks(), hooks, self.core.modes.reproduced(), restored_on_error():
-            yield saved
+    def apart_from_the_caller(self) -> Iterator[None]:
+        with _torch.without_saved_tensor_hooks(), self.core.modes.reproduced(), restored_on_error():
+            yield
 
     def run(self, function: Callable[..., Any], inputs: list[Any]) -> Run:
-        with self.apart_from_the_caller() as saved:
+        with self.apart_from_the_caller():
             outputs = list(function(*inputs))
-        gradients = self._backward(inputs, outputs)
-        return Run(inputs, outputs, gradients, saved)
+        saved = _torch.saved_storages(outputs) if function is self.eager else set()
+        return Run(inputs, outputs, self._backward(inputs, outputs), saved)
 
     def _backward(self, inputs: list[Any], outputs: list[Any]) -> list[torch.Tensor | None]:
         learning = {
@@ -152,9 +136,10 @@ class Check:
     def seconds(self, compiled: Callable[..., Any]) -> tuple[float, float]:
         """The least times of the eager tier and of `compiled`. One that seems slower gets more turns."""
         inputs, best = self.inputs(self.core.written), [float("inf")] * 2
+        sides: list[Callable[..., Any]] = [self.eager, compiled]
         end = time.perf_counter() + _SECONDS_FOR_TIMING
         for turn in range(20):
-            for side, function in enumerate((self.eager, compiled)):
+            for side, function in enumerate(sides):
                 with _torch.without_saved_tensor_hooks(), self.core.modes.reproduced():
                     began = _clock(inputs)
                     self._backward(inputs, list(function(*inputs)))

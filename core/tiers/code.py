@@ -9,16 +9,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import attrs
 import torch
 
 from .. import _torch
 from ..ir import modes
+from ..ir.graph import Node
 from .checking import Check, aliased, copy_of
 from .lowering import Core
 from .scalars import as_tensor
 
 # From the inputs, the gradient of each result, and which inputs need one: the gradient of each input.
 Rerun: TypeAlias = Callable[[Sequence[Any], Sequence[Any], tuple[bool, ...]], Sequence[Any]]
+_SMALL_BUFFER = 2**12  # In bytes.
 _OVERWRITTEN = (
     "one of the variables needed for gradient computation has been modified by an inplace operation: "
     "an input of compiled code, which this kind of pass needs as it was."
@@ -29,11 +32,16 @@ class InvalidData(Exception):
     """An operation in compiled code has been given data that it rejects. The eager tier finds out which."""
 
 
-class Code:
-    """Called with the values of the symbols, the places that are `exposed`, and the inputs of the core.
+@attrs.frozen
+class Exposed:
+    """What may be written between a core's forward and its backward, by place. Results count after inputs."""
 
-    An input or a result is exposed if anything may write to it before the backward. Results count after inputs.
-    """
+    shown: frozenset[int] = frozenset()  # Anything may write to these.
+    overwritten: tuple[int, ...] = ()  # The graph itself goes on to write to these inputs.
+
+
+class Code:
+    """Called with the values of the symbols, what is exposed, and the inputs of the core."""
 
     def __init__(self, compiled: Callable[..., Any], core: Core) -> None:
         self.compiled, self.core = compiled, core
@@ -59,7 +67,7 @@ class Code:
             results[place] = copy_of(results[place])
         return results
 
-    def __call__(self, symbols: list[int], exposed: frozenset[int], *inputs: Any) -> Sequence[Any]:
+    def __call__(self, symbols: list[int], exposed: Exposed, *inputs: Any) -> Sequence[Any]:
         return self._results(self.compiled(*self._operands(symbols, inputs)))
 
 
@@ -90,8 +98,9 @@ class _Differentiable(Code):
         self.kept = [place for place in tensors if _torch.storage_id(want.inputs[place]) in want.saved]
         self.others = [place for place in tensors if place not in self.kept]
         nodes = self.core.graph.inputs
-        self.data = {x for x in self.others if not (want.inputs[x].requires_grad or nodes[x].is_static)}
-        self.kept_results: list[int] = []
+        self.data = {place for place in self.others if _is_cheap_to_copy(want.inputs[place], nodes[place])}
+        # Kept though the compiled backward may not need them, so that a write is refused as it would be.
+        self.kept_results = [x for x, out in enumerate(want.outputs) if _torch.storage_id(out) in want.saved]
         self.borrowed: list[tuple[int, int]] = []
         self.is_deterministic = torch.are_deterministic_algorithms_enabled()
 
@@ -106,13 +115,15 @@ class _Differentiable(Code):
                 continue
             if _torch.storage_id(plain[place]) not in check.want.saved:
                 self.borrowed.append((index, place))
-            elif place >= len(inputs):
-                self.kept_results.append(place - len(inputs))
 
-    def __call__(self, symbols: list[int], exposed: frozenset[int], *inputs: Any) -> Sequence[Any]:
-        if self.unreached:
-            inputs = tuple(x.detach() if place in self.unreached else x for place, x in enumerate(inputs))
-        return _apply((self, symbols, exposed), *inputs)  # type: ignore[no-any-return]
+    def __call__(self, symbols: list[int], exposed: Exposed, *inputs: Any) -> Sequence[Any]:
+        given = list(inputs)
+        for place in self.unreached:
+            given[place] = given[place].detach()
+        for place in exposed.overwritten:
+            if place in self.others:
+                given[place] = _with_history_copied(given[place])
+        return _apply((self, symbols, exposed.shown), *given)  # type: ignore[no-any-return]
 
     def forward(self, ctx: Any, symbols: list[int], exposed: frozenset[int], inputs: Sequence[Any]) -> Any:
         outputs, saved, ctx.sizes = self.halves.forward(self._operands(symbols, inputs))
@@ -156,6 +167,8 @@ class _Differentiable(Code):
         inputs = list(held)
         for place, tensor in zip(ctx.kept, saved[ctx.count :]):
             inputs[place] = tensor
+        for place in self.unreached:  # A pass within the core may end at it.
+            inputs[place] = inputs[place].detach().requires_grad_()
         return self.rerun(inputs, gradients, _torch.inputs_needing_gradients(ctx)[1:])
 
     def _can_serve(self, gradients: list[Any]) -> bool:
@@ -164,6 +177,15 @@ class _Differentiable(Code):
             and all(gradient is not None for gradient in gradients)
             and torch.are_deterministic_algorithms_enabled() == self.is_deterministic
         )
+
+
+def _is_cheap_to_copy(tensor: torch.Tensor, node: Node) -> bool:
+    """A batch or a small buffer. For weights and activations, it is only noticed if they have been written."""
+    return not tensor.requires_grad and (not node.is_static or tensor.nbytes <= _SMALL_BUFFER)
+
+
+def _with_history_copied(tensor: torch.Tensor) -> torch.Tensor:
+    return copy_of(tensor).copy_(tensor) if tensor.requires_grad else copy_of(tensor)
 
 
 def is_unusual_pass(gradients: Sequence[Any]) -> bool:
@@ -186,4 +208,4 @@ class CompiledFunction(torch.autograd.Function):
 
 
 _torch.hide_from_dynamo(CompiledFunction.forward, CompiledFunction.backward)
-_apply = super(torch.autograd.Function, CompiledFunction).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, CompiledFunction).apply

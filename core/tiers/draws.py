@@ -30,7 +30,7 @@ class Draw:
 
 
 def hint_of(size: Any) -> int | None:
-    return size if type(size) is int else size.node.hint  # type: ignore[no-any-return]
+    return size if type(size) is int else size.node.hint
 
 
 def order_of(meta: TensorMeta) -> list[int] | None:

@@ -108,7 +108,7 @@ class Fakes:
         from torch.fx.experimental.symbolic_shapes import DimDynamic
 
         source = _torch.ConstantSource(f"size{len(self._symbols) + len(self._numbers)}")
-        options = {} if is_size else {"positive": None, "do_not_specialize_zero_one": True}
+        options: Any = {} if is_size else {"positive": None, "do_not_specialize_zero_one": True}
         symbol = self.env.create_symbol(hint, source, DimDynamic.DYNAMIC, **options)
         (self._symbols if is_size else self._numbers)[symbol] = text
         made = self.env.create_symintnode(symbol, hint=hint)
@@ -116,7 +116,7 @@ class Fakes:
         return made
 
     def _fake(self, name: str, form: Form) -> Any:
-        meta = form.example
+        meta: Any = form.example
         if type(meta) is float:
             return make_fake(self.mode, TensorMeta((), (), torch.float64, torch.device("cpu"), False, True))
         if type(meta) is not TensorMeta:

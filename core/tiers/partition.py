@@ -80,6 +80,9 @@ class _Cutter:
         self.blocks: dict[range, Piece] = {}
         self.eager = set(self._unfit())
         self.flow = flow_of(graph, self.nodes, self.eager)
+        self.with_history = {
+            x.memory for x in (*graph.parameters, *self.nodes) if self.flow.may_require_grad(x)
+        }
         if strategy.follows_gradients:
             self.eager.update(self._with_results_apart(), self._reading_overwritten_data())
             # A compiler would trace a custom op's backward formula once, and build in the state that it reads.
@@ -210,39 +213,40 @@ class _Cutter:
                     yield node
 
     def _isolate_writes(self, run: range, cuts: set[int], apart: set[Node]) -> range:
-        """A piece that may fail, or has a backward, writes to copies of its inputs. Those must be small.
+        """A *careful* piece, one that may fail or has a backward, writes to copies of its inputs.
 
-        Makes the first cut that this needs, and gives the rest of the run.
+        This makes the first cut without which that would be costly or wrong, and gives the rest of the run.
         """
         made, written, total = set[object](), set[object](), 0.0
-        is_careful = has_large = False
+        is_careful = needs_the_real_inputs = has_passed = False
         passes = [node for node in self.nodes[run.start : run.stop] if node.differentiates]
-        locked = set(itertools.chain(*[self._span_of_pass(node)[1:] for node in passes]))
+        in_a_pass = set(itertools.chain(*[self._span_of_pass(node)[1:] for node in passes]))
         for place in run:
             node = self.nodes[place]
-            # A copy could not stand for a leaf, and what follows a pass is an optimizer's work.
-            follows_pass = bool(passes) and node.serial > passes[-1].serial and is_careful
-            targets = {
-                target.memory: math.inf if follows_pass else bytes_of(target)
-                for target in node.writes
-                if target.memory not in made
-            }
-            learns = any(self.flow.may_require_grad(x) for x in node.writes if x.memory in targets)
+            sizes = {target.memory: bytes_of(target) for target in node.writes if target.memory not in made}
             needs_care = node.validates or decides_a_cut(node, self.flow)
-            is_large = learns or any(size > _LARGE_WRITE for size in targets.values())
+            has_history = not self.with_history.isdisjoint(sizes)
+            # What follows a pass is an optimizer's work: many writes, however small.
+            is_real = has_history or any(size > _LARGE_WRITE or has_passed for size in sizes.values())
             gains_history = not node.differentiates and self.flow.is_recorded(node) and not _is_norm(node)
-            is_full = total > _MOST_WRITTEN and not written.issuperset(targets)
-            if (targets and gains_history) or (learns if place in locked else is_large and needs_care):
+            # Autograd would save the copy, and miss a later write to the input itself.
+            saves_a_copy = decides_a_cut(node, self.flow) and any(
+                part.memory in written and part.memory not in sizes for part in node.inputs
+            )
+            is_full = total > _MOST_WRITTEN and not written.issuperset(sizes)
+            if (sizes and gains_history) or (has_history if place in in_a_pass else is_real and needs_care):
                 apart.add(node)
-            elif place in locked or place == run.start or rules.is_item(node):
-                pass
-            elif (is_large and is_careful) or (needs_care and has_large) or is_full:
+                return range(place + 1, run.stop)
+            is_mixed = (is_real and is_careful) or (needs_care and needs_the_real_inputs)
+            can_cut = place not in in_a_pass and place != run.start and not rules.is_item(node)
+            if can_cut and (is_mixed or saves_a_copy or is_full):
                 cuts.add(place)
-            if node in apart or (place in cuts and place != run.start):
-                return range(place + (node in apart), run.stop)
-            total += sum(size for memory, size in targets.items() if memory not in written)
-            written.update(targets)
-            is_careful, has_large = is_careful or needs_care, has_large or is_large
+                return range(place, run.stop)
+            total += sum(size for memory, size in sizes.items() if memory not in written)
+            written.update(sizes)
+            is_careful |= needs_care
+            needs_the_real_inputs |= is_real
+            has_passed |= node.differentiates
             if not (node.writes or rules.is_alias(node) or node.is_operand):
                 made.add(node.memory)
         return range(0)

@@ -89,7 +89,7 @@ def _described(value: Any) -> Hashable:
     if type(value) is TensorMeta:
         sizes = tuple(size if type(size) is int else None for size in (*value.shape, *value.strides))
         return sizes, value.dtype, value.device, value.requires_grad, value.inference, value.vague
-    return value if type(value) is int else type(value)
+    return value if type(value) is int else type(value).__name__
 
 
 @attrs.frozen(eq=False)

@@ -89,7 +89,7 @@ class Noisy:
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         values: dict[Node, Any] = dict(zip(self.graph.parameters, inputs))
         last_users = {part: node for node in self.graph.nodes for part in node.inputs}
-        last_users |= dict.fromkeys(self.graph.outputs)  # type: ignore[arg-type]
+        last_users |= dict.fromkeys(self.graph.outputs)
 
         def fetch(arg: Any) -> Any:
             return values[arg] if type(arg) is Node else Executable(arg)

@@ -23,7 +23,7 @@ from ..runtime.executor import Executable
 from ..runtime.runner import Runner
 from ..sizes.policy import is_buffer
 from .building import Environment
-from .code import InvalidData
+from .code import Exposed, InvalidData
 from .lowering import Lowered, lower
 from .partition import Strategy, partition
 from .pieces import Piece
@@ -213,22 +213,18 @@ class _Exposure:
         self.shown = {node.memory for node in shown}
         self.last_writes = {target.memory: node.serial for node in graph.nodes for target in node.writes}
 
-    def of(self, lowered: Lowered, piece: Piece) -> frozenset[int]:
-        last = piece.nodes[-1].serial
-        return frozenset(
-            place
-            for place, node in enumerate(lowered.origins)
-            if node is not None
-            and (node.memory in self.shown or self.last_writes.get(node.memory, -1) > last)
-        )
+    def of(self, lowered: Lowered, piece: Piece) -> Exposed:
+        last, count = piece.nodes[-1].serial, len(lowered.core.graph.inputs)
+        memories = {place: node.memory for place, node in enumerate(lowered.origins) if node is not None}
+        written = [place for place, memory in memories.items() if self.last_writes.get(memory, -1) > last]
+        shown = [place for place, memory in memories.items() if memory in self.shown or place in written]
+        return Exposed(frozenset(shown), tuple(place for place in written if place < count))
 
 
 class PieceCall:
     """One piece of one graph. If its compiled code fails, the nodes that it was cut from raise the true error."""
 
-    def __init__(
-        self, piece: Piece, lowered: Lowered, unit: Unit, exposed: frozenset[int], is_nested: bool
-    ) -> None:
+    def __init__(self, piece: Piece, lowered: Lowered, unit: Unit, exposed: Exposed, is_nested: bool) -> None:
         nodes = list(piece.nodes)
         self.unit, self.origins = unit, lowered.origins[: len(lowered.core.graph.inputs)]
         self.original = Executable(Graph(inputs=piece.inputs, nodes=nodes, outputs=piece.outputs))

@@ -25,7 +25,7 @@ from ..tensors.samples import sample
 from . import building, derivatives, lowering
 from .building import Built, Environment, Request
 from .checking import Check, aliased, is_slower
-from .code import Code, adapted, is_unusual_pass
+from .code import Code, Exposed, adapted, is_unusual_pass
 from .forms import Form, forms_of, varies
 from .lowering import Core
 from .scalars import as_tensor
@@ -37,7 +37,6 @@ _MOST_SIZES = 4096  # That are remembered.
 _MISSES_BEFORE_A_VARIANT = 8
 _SIZES_CHECKED_AT_FIRST = 3
 _CALLS_BEFORE_A_RECHECK = 1024  # A check costs a few calls. The gap doubles each time.
-_NOTHING: frozenset[int] = frozenset()
 
 all_units: weakref.WeakSet[Unit] = weakref.WeakSet()
 _reported: set[Hashable] = set()
@@ -82,7 +81,8 @@ class Unit:
         self.why_eager: str | None = None  # Set once it has been given up.
         self.is_settled = False  # It has been given up, and no checkpoint counts on its eager form.
         self._in_force: dict[Hashable, Callable[..., Any]] = {}
-        self._patience, self._missed_forms = patience, None
+        self._patience = patience  # The calls that no code may fit before more is asked for.
+        self._missed_forms: list[Form] | None = None
         self._calls_until_check = self._gap = _CALLS_BEFORE_A_RECHECK if target.is_checked else math.inf
         self._is_safer = False
         self._checkpoints = OpenCheckpoints()
@@ -102,7 +102,7 @@ class Unit:
         is_slower = self.variants and all(variant.is_rejected for variant in self.variants)
         return "the compiled code is slower" if is_slower else "waiting for its next call"
 
-    def call(self, exposed: frozenset[int], *inputs: Any) -> Any:
+    def call(self, exposed: Exposed, *inputs: Any) -> Any:
         key = self._key_of(inputs)
         self._calls_until_check -= 1
         code = self._in_force.get(key)
@@ -231,7 +231,7 @@ class Unit:
     def _difference(self, variant: Variant, symbols: list[int], check: Check) -> str | None:
         try:
             code = variant.code or adapted(variant.built.compiled, check, symbols, self._rerun)
-            compiled = functools.partial(code, symbols, _NOTHING)
+            compiled = functools.partial(code, symbols, Exposed())
             if (found := check.difference(compiled)) is not None:
                 return f"differs from plain Python in {found}"
             if variant.code is None and not self.target.waits:
@@ -273,7 +273,7 @@ class Unit:
             )
             if self.core.modes.are_plain and (unit.is_compiled or not unit.is_settled):
                 with torch.enable_grad():
-                    found = unit.call(frozenset(range(len(operands) + len(wanted))), *operands)
+                    found = unit.call(Exposed(frozenset(range(len(operands) + len(wanted)))), *operands)
             else:
                 found = derivatives.rerun_eagerly(self.core, self.eager, inputs, gradients, wanted)
         by_place = dict(zip(wanted, found))
