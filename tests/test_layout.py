@@ -57,3 +57,39 @@ def test_the_exemplary_plugins_use_only_the_stable_surface():
     stable = "core.plugin_api", "core._torch"
     inside = users_of(lambda name: name.startswith(("core.", "variables.")) and not name.startswith(stable))
     assert [path for path in inside if path.removeprefix("plugins/").startswith(exemplary)] == []
+
+
+def written_attributes(tree):
+    changing = {"append", "extend", "insert", "pop", "popitem", "clear", "update", "setdefault", "remove"}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in changing:
+            yield getattr(node.func.value, "attr", None)
+        elif isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
+            yield getattr(node.value if isinstance(node, ast.Subscript) else node, "attr", None)
+
+
+def test_only_its_owner_writes_the_state_of_a_variable():
+    """A write from anywhere else would go round the journal, and be lost at a break or kept at a rollback."""
+    builders = {"core/heap/images.py", "core/heap/reads.py", "plugins/specs.py"}
+    owners = {
+        "entries": {"core/protocol/dicts.py", "core/protocol/imports.py"},
+        "items": {"core/protocol/collections.py"},
+        "members": {"core/protocol/collections.py"},
+        "slots": {
+            "core/heap/writes.py",
+            "core/protocol/exceptions.py",
+            "plugins/python/functions.py",
+            "plugins/python/objects.py",
+        },
+    }
+    interpreting = (
+        "core/bytecode/",
+        "core/control/",
+        "core/heap/",
+        "core/protocol/",
+        "core/tensors/",
+        "plugins/",
+    )
+    for path, tree in SOURCES.items():
+        if path.startswith(interpreting) and "polyfills" not in path and path not in builders:
+            assert [name for name in written_attributes(tree) if path not in owners.get(name, [path])] == []

@@ -41,7 +41,7 @@ def training(make, schedule=lambda optimizer: lr_scheduler.CosineAnnealingLR(opt
     return scenario
 
 
-@BACKENDS
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("name", "form"), FORMS)
 def test_no_optimizer_is_captured_again_for_its_rate(name, form, backend):
     if (name, form) == ("Adafactor", "foreach"):
@@ -50,6 +50,13 @@ def test_no_optimizer_is_captured_again_for_its_rate(name, form, backend):
     oracle.check(
         training(functools.partial(getattr(optim, name), **options)), backend=backend, max_captures=2
     )
+
+
+@pytest.mark.compiles
+def test_plain_sgd_trains_to_the_same_weights_under_inductor():
+    """Inductor may fold the update into the product that gives the gradient, and drop its rate."""
+    schedule = functools.partial(lr_scheduler.ConstantLR, factor=1)
+    oracle.check(training(functools.partial(optim.SGD, lr=0.1), schedule), backend="inductor")
 
 
 @pytest.mark.parametrize(

@@ -18,11 +18,11 @@ from ..bytecode.decoder import decoded
 from ..cache import NOTHING, Cache, Found
 from ..capture import Capture, Recapture
 from ..control.stretches import Interruption
-from ..errors import GraphFailed, TooManyCaptures, TraceError, Unsupported, located
+from ..errors import GraphFailed, TooManyCaptures, TraceError, located
 from ..ir import assertions, guards, modes
 from ..locations import Location, is_library
 from ..options import Options
-from ..process import progress
+from ..process import isolation, progress
 from ..tiers.rules import computes
 from ..tracer import Tracer
 from .records import totals
@@ -71,7 +71,10 @@ class Part(Cache):
         self.program.listen_for_reset()
         try:
             with progress.on_a_terminal(f"treetrace is compiling `{self.name}`"):
-                capture = self._search(args, kwargs, self._options(args, kwargs, why), why)
+                with isolation.isolated():
+                    capture = self._search(args, kwargs, self._options(args, kwargs, why), why)
+                if capture is not None:
+                    self._compile(capture)
         finally:
             totals.seconds += time.perf_counter() - started
         if capture is None:
@@ -100,13 +103,9 @@ class Part(Cache):
         """Trace, and refuse what is better split."""
         self.has_branched = False
         capture = self._trace(fn, args, kwargs, options, self._note_refusal)
-        try:
-            if self.program.may_break:
-                self._require_steady(capture, why)
-                _require_failures_can_be_followed(capture)
-        except Unsupported:
-            capture._first_values = None  # The refusal's traceback would keep them past their time.
-            raise
+        if self.program.may_break:
+            self._require_steady(capture, why)
+            _require_failures_can_be_followed(capture)
         return capture
 
     def _require_steady(self, capture: Capture, why: Recapture | None) -> None:
@@ -122,10 +121,6 @@ class Part(Cache):
             refusal = KeepsChanging(f"`{why.guard.subject}` keeps changing.")
             refusal.location = capture._sought_at
             raise refusal
-
-    def _compiled(self, capture: Capture) -> Capture:
-        self._compile(capture)
-        return capture
 
     def _run(self, capture: Capture | None, values: list[Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if capture is not None:

@@ -138,7 +138,7 @@ class Site(Part):
         while self.plan.site_at(self.start) is self:
             stretch = self.plan.stretch_from(self.start)
             try:
-                return self._compiled(self._attempt(stretch, args, kwargs, options, why))
+                return self._attempt(stretch, args, kwargs, options, why)
             except Unsupported as refusal:
                 self._mark(stretch, refusal, args, options)
         return None

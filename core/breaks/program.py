@@ -206,7 +206,7 @@ class Entry(Part):
     def _search(self, args: Any, kwargs: Any, options: Options, why: Recapture | None) -> Capture | None:
         try:
             self._require_room(why)
-            return self._compiled(self._attempt(self.fn, args, kwargs, options, why))
+            return self._attempt(self.fn, args, kwargs, options, why)
         except Unsupported as refusal:
             if not self.program.may_break:
                 raise

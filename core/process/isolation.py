@@ -57,6 +57,9 @@ def isolated() -> Iterator[None]:
             gc.disable()  # Almost nothing made here is garbage before the end.
             yield
         finally:
+            if len(_saved) == 1:
+                # Cycles made here, all still young, would keep the program's objects alive past their time.
+                gc.collect(0)
             _saved[-1].restore()
             _saved.pop()
 

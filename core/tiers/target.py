@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from .. import _torch
-from ..errors import TraceError
+from ..errors import TraceError, Unsupported
 from ..ir.graph import Graph
 from .inductor import Inductor
 
@@ -63,6 +63,6 @@ class Target:
 
     def raises(self, error: Exception) -> bool:
         """Whether a backend's error goes to the caller as it is. That of the user's own callable does."""
-        if self.is_checked:
+        if self.is_checked or (self.may_fall_back and isinstance(error, Unsupported)):
             return False
         return isinstance(error, TraceError) or not (self.is_named or _torch.suppresses_errors())

@@ -185,7 +185,8 @@ class Unit:
     def fail(self, cause: str) -> None:
         """The same cause is likely to meet every piece, and is told once."""
         self.why_eager = f"{self.target.name} fails: {cause}"
-        self._warn(cause.partition(":")[0], f"{self.why_eager}\nThis part runs eagerly.")
+        kind = worker if self.is_building else cause.partition(":")[0]
+        self._warn(kind, f"{self.why_eager}\nThis part runs eagerly. `treetrace.status()` lists all that do.")
 
     def _warn(self, key: Hashable, text: str) -> None:
         if key not in _reported:

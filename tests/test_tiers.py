@@ -1,0 +1,354 @@
+"""Compiled code serves a call only once it has agreed with the eager tier."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+import treetrace
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch.testing import assert_close
+from treetrace.core.tiers import units
+
+aten = torch.ops.aten
+
+
+@pytest.fixture(autouse=True)
+def nothing_has_been_reported():
+    units._reported.clear()
+
+
+def planting(forward=None, backward=None):
+    """A checked backend that swaps operators, by these tables, in the two halves."""
+
+    def swapping(table):
+        def compiler(module, inputs):
+            for node in module.graph.nodes:
+                node.target = (table or {}).get(node.target, node.target)
+            module.recompile()
+            return make_boxed_func(module)
+
+        return compiler
+
+    halves = aot_autograd(fw_compiler=swapping(forward), bw_compiler=swapping(backward))
+
+    def planted(module, inputs):
+        return halves(module, inputs)
+
+    planted.wants_tiers = True
+    return planted
+
+
+def waiting(fn, backend="aot_eager", **options):
+    return treetrace.compile(fn, backend=backend, background=False, **options)
+
+
+def one_warning(record):
+    (found,) = [found for found in record if "treetrace" in str(found.message)]
+    assert found.filename == __file__ and str(found.message).count("\n") < 4
+    return str(found.message)
+
+
+def test_right_code_is_put_in_force(recwarn):
+    compiled, x = waiting(lambda x: x.sin() * 2, planting()), torch.rand(5)
+    assert_close(compiled(x), x.sin() * 2)
+    assert compiled.captures[0].tier == "compiled" and not recwarn
+
+
+def test_a_wrong_forward_is_caught(recwarn):
+    compiled, x = (
+        waiting(lambda x: x.sin() * 2, planting({aten.sin.default: aten.tanh.default})),
+        torch.rand(5),
+    )
+    for _ in range(3):
+        assert_close(compiled(x), x.sin() * 2)
+    assert compiled.captures[0].tier == "eager" and "values of result 0" in one_warning(recwarn)
+
+
+def test_a_wrong_backward_is_caught(recwarn):
+    compiled = waiting(lambda x: x.sin() * 2, planting(backward={aten.cos.default: aten.cosh.default}))
+    x = torch.rand(5, requires_grad=True)
+    assert_close(torch.autograd.grad(compiled(x).sum(), x)[0], x.cos() * 2)
+    assert "gradient of input 0" in one_warning(recwarn)
+
+
+def test_a_wrong_write_is_caught(recwarn):
+    def fn(x, y):
+        x.sub_(y)
+        return y.sin()
+
+    x, y = torch.ones(5), torch.rand(5)
+    waiting(fn, planting({aten.sub.Tensor: aten.add.Tensor}))(x, y)
+    assert_close(x, 1 - y)
+    assert "input 0" in one_warning(recwarn)
+
+
+def test_a_write_that_the_program_does_not_make_is_caught(recwarn):
+    x = torch.ones(5)
+    assert_close(
+        waiting(lambda x: x.sin() * 2, planting({aten.sin.default: aten.sin_.default}))(x), x.sin() * 2
+    )
+    assert_close(x, torch.ones(5))
+    assert "input 0" in one_warning(recwarn)
+
+
+def test_a_wrong_alias_is_mended():
+    x = torch.ones(5)
+    copied, _ = waiting(lambda x: (x.clone(), x.sin()), planting({aten.clone.default: aten.alias.default}))(x)
+    copied.zero_()
+    assert_close(x, torch.ones(5))
+
+
+def test_only_the_wrong_piece_stays_eager(recwarn):
+    def fn(x, y):
+        return (x * 2).sin(), (y * 2).exp()
+
+    compiled = waiting(fn, planting({aten.sin.default: aten.tanh.default}))
+    x, y = (torch.rand(5, requires_grad=True) for _ in "xy")
+    assert_close(compiled(x, y), fn(x, y))
+    assert compiled.captures[0].tier == "compiled" and "1 of 2 pieces" in str(treetrace.status(compiled))
+
+
+def test_symbolic_code_is_checked_again_at_a_smaller_size(recwarn):
+    def wrong_when_small(x):
+        return x.sin() + (len(x) < 4)
+
+    compiled = waiting(lambda x: x.sin() * 2, planting({aten.sin.default: wrong_when_small}), dynamic=True)
+    for size in 9, 10, 11, 12, 13, 3:
+        x = torch.rand(size)
+        assert_close(compiled(x), x.sin() * 2)
+    assert "differs" in one_warning(recwarn)
+
+
+@pytest.mark.parametrize("half", ["forward", "backward"])
+def test_code_that_raises_leaves_the_call_eager(half, recwarn):
+    def fail(*args):
+        raise ValueError("\n".join(["cannot"] * 1000))
+
+    compiled = waiting(lambda x: x.sin() * 2, planting(**{half: {aten.mul.Tensor: fail}}))
+    x = torch.rand(5, requires_grad=True)
+    assert_close(torch.autograd.grad(compiled(x).sum(), x)[0], x.cos() * 2)
+    assert "cannot" in one_warning(recwarn)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_rounding_raises_no_alarm(dtype):
+    def ill_conditioned(x):
+        shifted = x + 100
+        return (shifted * shifted).mean(1) - shifted.mean(1) ** 2, (x.softmax(1) * 1e3).sum(0).sin()
+
+    compiled = waiting(ill_conditioned, "inductor")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "treetrace")
+        compiled(torch.randn(64, 256).to(dtype))
+    assert compiled.captures[0].tier == "compiled"
+
+
+@pytest.mark.compiles
+def test_compiled_code_makes_the_draws_of_plain_python():
+    def fn(x):
+        return F.dropout(x.sin(), 0.5) + torch.randn_like(x) * torch.rand(x.shape[1]), torch.randperm(5)
+
+    compiled, x, results = waiting(fn, "inductor"), torch.rand(4, 40), []
+    for function in fn, compiled:
+        torch.manual_seed(0)
+        results.append([function(x), function(x), torch.rand(2)])
+    assert_close(*results)
+    assert compiled.captures[0].tier == "compiled"
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_bad_index_in_a_later_call_raises_and_changes_nothing(threads):
+    def fn(table, index, seen):
+        rows = F.embedding(index, table).sin()
+        seen.add_(1)
+        return rows.sum(1)
+
+    table, index, seen = torch.rand(10, 64), torch.randint(10, (4096,)), torch.zeros(())
+    torch.set_num_threads(threads)
+    try:
+        compiled = waiting(fn, "inductor")
+        compiled(table, index, seen)
+        assert compiled.captures[0].tier == "compiled"
+        for bad in 10, -1:
+            index[7] = bad
+            with pytest.raises(IndexError):
+                compiled(table, index, seen)
+    finally:
+        torch.set_num_threads(1)
+    assert seen == 1
+
+
+calls_of_the_custom_op = []
+
+
+@torch.library.custom_op("treetrace_tests::counted", mutates_args=())
+def counted(x: torch.Tensor) -> torch.Tensor:
+    calls_of_the_custom_op.append(1)
+    return x + 1
+
+
+counted.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_custom_op_runs_once_though_its_graph_is_checked_or_fails(backend):
+    def fn(x, index):
+        try:
+            return counted(x.sin() * 2).cos()[index] * 2
+        except IndexError:
+            return x
+
+    compiled, x = waiting(fn, backend), torch.rand(3)
+    for index in 1, 7, 7, 2:
+        calls_of_the_custom_op.clear()
+        got = compiled(x, torch.tensor([index]))
+        assert len(calls_of_the_custom_op) == 1
+        assert_close(got, fn(x, torch.tensor([index])))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.compiles)])
+def test_each_state_of_a_rollout_is_a_tensor_of_its_own(backend):
+    cell = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Tanh())
+
+    @torch.no_grad()
+    def rollout(state):
+        states = []
+        for _ in range(8):
+            state.add_(cell(state))
+            states.append(state.clone())
+        return states
+
+    x = torch.rand(2, 4)
+    assert_close(waiting(rollout, backend, share_blocks=True)(x.clone()), rollout(x.clone()))
+
+
+def test_a_backend_that_folds_weights_gets_no_shared_blocks():
+    def folding(module, inputs):
+        weights = {place: x for place, x in enumerate(inputs) if isinstance(x, nn.Parameter)}
+        return lambda *given: module(*[weights.get(place, x) for place, x in enumerate(given)])
+
+    blocks = [nn.Sequential(*[nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(4)]) for _ in range(8)]
+    model, x = nn.Sequential(*blocks), torch.rand(2, 4)
+    assert_close(treetrace.compile(model, backend=folding)(x), model(x))
+
+
+def network():
+    torch.manual_seed(0)
+    layers = nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.25), nn.Linear(8, 1), nn.Softplus()
+    return nn.Sequential(*layers)
+
+
+def gradient_penalty(model, x):
+    (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    slope.square().sum().backward()
+    return slope
+
+
+def third_derivative(model, x):
+    out = model(x)
+    for _ in range(3):
+        (out,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+    return out
+
+
+def batched_gradients(model, x):
+    return torch.autograd.grad(model(x), x, torch.eye(4).unsqueeze(2), is_grads_batched=True)
+
+
+def forward_mode(model, x):
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x, torch.ones_like(x))
+        return torch.autograd.forward_ad.unpack_dual(model(dual)).tangent
+
+
+def under_autocast(model, x):
+    out = model(x)
+    with torch.autocast("cpu"):
+        return torch.autograd.grad(out.sum(), x)
+
+
+def deterministically(model, x):
+    out = model(x)
+    torch.use_deterministic_algorithms(True)
+    try:
+        return torch.autograd.grad(out.sum(), x)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def hessian(model, x):
+    return torch.autograd.functional.hessian(lambda x: model(x).sum(), x)
+
+
+PASSES = (
+    gradient_penalty,
+    third_derivative,
+    batched_gradients,
+    forward_mode,
+    under_autocast,
+    deterministically,
+    hessian,
+)
+
+
+@pytest.mark.parametrize("unusual", PASSES)
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_an_unusual_pass_after_ordinary_steps(unusual, backend):
+    plain, results = network(), []
+    compiled = waiting(copy.deepcopy(plain), backend)
+    for model in plain, compiled:
+        torch.manual_seed(0)
+        x = torch.randn(4, 3, requires_grad=True)
+        for _ in range(3):
+            model(x).sum().backward()
+        found = [unusual(model, x) for _ in range(12)]
+        results.append([found, [p.grad for p in model.parameters()], list(model.buffers()), torch.rand(1)])
+    assert_close(*results, rtol=1e-3, atol=1e-3)
+    assert compiled.captures[0].tier == "compiled"
+
+
+def test_second_derivatives_that_are_the_rule_are_compiled():
+    before, compiled = set(units.all_units), waiting(network(), planting())
+    for _ in range(12):
+        gradient_penalty(compiled, torch.randn(4, 3, requires_grad=True))
+    compiled_units = [unit for unit in set(units.all_units) - before if unit.is_compiled]
+    assert any(node.differentiates for unit in compiled_units for node in unit.core.graph.nodes)
+
+
+@pytest.mark.parametrize("refill", [torch.Tensor.zero_, lambda batch: batch.numpy().fill(0)])
+def test_refilling_a_batch_before_the_pass_changes_no_gradient(refill):
+    weight = torch.rand(3, requires_grad=True)
+
+    def fn(batch):
+        return ((batch + 1) * weight).sin().sum()
+
+    compiled, gradients = waiting(fn), []
+    for function in fn, compiled, compiled:
+        loss = function(batch := torch.arange(3.0))
+        refill(batch)
+        gradients += torch.autograd.grad(loss, weight)
+    assert_close(gradients[1:], gradients[:1] * 2)
+
+
+def test_a_metric_that_is_not_a_number_spoils_no_gradient():
+    weight = torch.zeros(3, requires_grad=True)
+    loss, _ = waiting(lambda x: ((x * weight).sum(), (x * weight).sqrt().sum()))(torch.ones(3))
+    loss.backward()
+    assert_close(weight.grad, torch.ones(3))
+
+
+def test_gradients_arrive_layer_by_layer():
+    blocks = [nn.Sequential(*[nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(4)]) for _ in range(8)]
+    model, order = nn.Sequential(*blocks), []
+    x = torch.rand(2, 4, requires_grad=True)
+    loss = waiting(model)(x).sum()
+    blocks[-1][-1][0].weight.register_post_accumulate_grad_hook(lambda _: order.append("last layer"))
+    x.register_hook(lambda _: order.append("input"))
+    loss.backward()
+    assert order == ["last layer", "input"]
