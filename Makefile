@@ -24,6 +24,7 @@ test-cuda:
 fuzz: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -m slow
 	TREETRACE_SAMPLES=4 $(BIN)/python -m pytest -q -n 2 tests/test_kernels.py
+	$(BIN)/python tests/programs.py 0 5000
 	$(BIN)/python tests/gradient_programs.py 0 5000
 	$(BIN)/python tests/fuzzing.py 0 $(PROGRAMS) $(TARGETS)
 

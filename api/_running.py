@@ -27,7 +27,7 @@ _SHARED_WITH_TORCH = {"fullgraph", "dynamic", "backend", "mode", "options", "dis
 def replacing_torch_compile(*, backend: str | None = None, background: bool = True) -> Iterator[None]:
     """Make `torch.compile` and `Module.compile` give ours. What they return keeps working afterwards.
 
-    A `backend` takes the place of the one that the program asks for. Saving the compiler's cache waits for it.
+    A `backend` takes the place of the one that the program asks for. Saving the cache waits for the compiler.
     """
     import torch
 

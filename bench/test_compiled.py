@@ -21,7 +21,7 @@ from .forking import forked
 from .reporting import both_sides, by_reported_time, report
 from .workloads import MODELS, Workload
 
-COMPILERS = {"treetrace": treetrace.compile, "pytorch": torch.compile}
+COMPILERS = {"treetrace": functools.partial(treetrace.compile, background=False), "pytorch": torch.compile}
 
 pytestmark = by_reported_time
 torch.set_num_threads(1)

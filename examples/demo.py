@@ -1,4 +1,4 @@
-"""Compile a small Transformer, check it against eager, and show part of the graph."""
+"""Compile a small Transformer: the answer comes at once, and compiled code takes over once it is checked."""
 
 import contextlib
 import functools
@@ -9,11 +9,11 @@ import torch
 import treetrace
 from torch import nn
 
-SHOWN_NODES = 12
+SHOWN_NODES = 8
 
 
 def show(label, seconds):
-    print(f"{label:<50}{seconds * 1e3:8.1f} ms", flush=True)
+    print(f"{label:<50}{seconds * 1e3:9.2f} ms", flush=True)
 
 
 @contextlib.contextmanager
@@ -23,6 +23,10 @@ def timed(label):
     show(label, time.perf_counter() - started)
 
 
+def show_a_call(label, fn, inputs):
+    show(label, min(timeit.repeat(functools.partial(fn, *inputs), number=1, repeat=50)))
+
+
 def describe(node):
     value = node.meta.get("example_value")
     shape = list(value.shape) if isinstance(value, torch.Tensor) else ""
@@ -30,31 +34,33 @@ def describe(node):
     return f"  {node.name:<30}{shape!s:<14}{modules[-1] if modules else ''}"
 
 
+@torch.no_grad()
 def main():
     torch.manual_seed(0)
     torch.set_num_threads(1)  # The model is tiny, so more threads only add noise to the times.
-    model = nn.Transformer(
-        64, nhead=4, num_encoder_layers=2, num_decoder_layers=2, dim_feedforward=128, batch_first=True
-    ).eval()
-    source, target = torch.randn(2, 10, 64), torch.randn(2, 7, 64)
-    traced = treetrace.compile(model, backend="eager")  # In the place of torch.compile.
+    layer = nn.TransformerDecoderLayer(32, nhead=4, dim_feedforward=64, batch_first=True)
+    model = nn.TransformerDecoder(layer, num_layers=4).eval()
+    inputs = torch.randn(1, 7, 32), torch.randn(1, 10, 32)
 
-    print('model = treetrace.compile(model, backend="eager")  # Was: torch.compile(...)\n')
-    with timed("Warm-up on x + 1 (one-off imports)"):
-        treetrace.trace(lambda x: x + 1)(torch.ones(1))
-    with timed("Capture of nn.Transformer, and its first run"):
-        result = traced(source, target)
-    torch.testing.assert_close(result, model(source, target))
+    print("model = treetrace.compile(model)  # Was: torch.compile(model)\n")
+    with timed("The first answer, one-off imports included"):
+        compiled = treetrace.compile(model)
+        result = compiled(*inputs)
+    torch.testing.assert_close(result, model(*inputs))
+    show_a_call("A call in plain Python", model, inputs)
+    show_a_call("A call in the eager tier", compiled, inputs)
 
-    for _ in range(40):  # The first cached calls turn the guards and the graph into Python.
-        source, target = torch.randn_like(source), torch.randn_like(target)
-        torch.testing.assert_close(traced(source, target), model(source, target))
-    for label, call in ("Cached call", traced), ("Eager call", model):
-        show(label, min(timeit.repeat(functools.partial(call, source, target), number=1, repeat=20)))
+    with timed("Waiting for Inductor, which a job need not do"):
+        treetrace.wait()
+    with timed("The call that checks its code"):
+        result = compiled(*inputs)
+    torch.testing.assert_close(result, model(*inputs))
+    (capture,) = compiled.captures
+    show_a_call(f"A call in the {capture.tier} tier", compiled, inputs)
+    print(f"\n{treetrace.status(compiled)}")
 
-    (capture,) = traced.captures
     nodes = [node for node in capture.graph_module.graph.nodes if node.op.startswith("call_")]
-    print(f"\nThe results match eager. The graph has {len(nodes)} operations, and starts:\n")
+    print(f"\nThe results match plain Python's. The graph has {len(nodes)} operations, and starts:\n")
     print(*map(describe, nodes[:SHOWN_NODES]), sep="\n")
 
 

@@ -1,8 +1,11 @@
 """Fine-tune distilgpt2 for a few steps. Forward, backward, clipping, update and schedule are one graph.
 
-python examples/fine_tune.py [backend]
+It prints each loss beside plain Python's. Halfway, it waits for the compiled code.
+
+python examples/fine_tune.py [AdamW|SGD] [backend]
 """
 
+import functools
 import sys
 
 import torch
@@ -10,17 +13,18 @@ import transformers
 import treetrace
 
 NAME, STEPS = "distilbert/distilgpt2", 8
+RATES = {"AdamW": 1e-4, "SGD": 1e-2}
 TEXT = "A graph holds the tensor work of a call, and guards say which later calls it serves."
 
 
-def main(backend="eager"):
+def losses(wrap, optimizer_name):
     torch.manual_seed(0)
     tokens = transformers.AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    optimizer = getattr(torch.optim, optimizer_name)(model.parameters(), lr=RATES[optimizer_name])
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
 
-    @treetrace.compile(backend=backend, fullgraph=True)
+    @wrap
     def step(tokens):
         loss = model(tokens, labels=tokens, use_cache=False).loss
         loss.backward()
@@ -30,11 +34,19 @@ def main(backend="eager"):
         optimizer.zero_grad()
         return loss.detach()
 
-    for number in range(1, STEPS + 1):
-        print(
-            f"step {number}: loss {step(tokens):.3f}, next rate {scheduler.get_last_lr()[0]:.1e}", flush=True
-        )
-    print(f"{len(step.captures)} captures, {len(step.breaks)} breaks")
+    for number in range(STEPS):
+        if number == STEPS // 2:
+            treetrace.wait()
+        yield step(tokens).item()
+    if hasattr(step, "captures"):
+        print(treetrace.status(step))
+
+
+def main(optimizer_name="AdamW", backend="inductor"):
+    plain = list(losses(lambda step: step, optimizer_name))
+    wrap = functools.partial(treetrace.compile, backend=backend, fullgraph=True)
+    for number, loss in enumerate(losses(wrap, optimizer_name)):
+        print(f"step {number + 1}: loss {loss:.4f}, and {plain[number]:.4f} in plain Python", flush=True)
 
 
 if __name__ == "__main__":

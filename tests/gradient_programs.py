@@ -1,6 +1,6 @@
 """Random straight-line modules in which every gradient depends on the data that was there at the time.
 
-After each call come random passes: from any results, in any order, to the second order, with hooks and writes.
+After each call come random passes: from any results, in any order, of second order, with hooks and writes.
 
 `python tests/gradient_programs.py FIRST COUNT [BACKEND]` runs that many seeds.
 """
@@ -90,11 +90,13 @@ STEPS = [
     "({0}.sum() + model.p.sum()).backward(retain_graph=True)",
     "({0}.sum() + model.p.sum()).backward()",
     "found += torch.autograd.grad({0}.sum() + y.sum(), [y, model.p, model.q], None, True, allow_unused=True)",
-    "if {1}.requires_grad: found += torch.autograd.grad({0}.sum() + y.sum(), {1}, None, True, allow_unused=True)",
-    "(g,) = torch.autograd.grad({0}.square().sum() + y.square().sum(), y, create_graph=True); found.append(g);"
-    " (g.square().sum() + {1}.sum()).backward(retain_graph=True)",
+    "if {1}.requires_grad:"
+    " found += torch.autograd.grad({0}.sum() + y.sum(), {1}, None, True, allow_unused=True)",
+    "(g,) = torch.autograd.grad({0}.square().sum() + y.square().sum(), y, create_graph=True);"
+    " found.append(g); (g.square().sum() + {1}.sum()).backward(retain_graph=True)",
     "if {0}.requires_grad: {0}.register_hook(lambda g: None if g is None else g * 2)",
-    "if {0}.requires_grad: {0}.retain_grad(); ({1}.sum() + y.sum()).backward(None, True); found.append({0}.grad)",
+    "if {0}.requires_grad: {0}.retain_grad();"
+    " ({1}.sum() + y.sum()).backward(None, True); found.append({0}.grad)",
     "with torch.no_grad(): {w}.add_(1)",
     "x.numpy()[:] = 2",
     "later.append({0})",

@@ -162,7 +162,7 @@ def test_forks_and_an_interrupt_leave_the_compilation_to_go_on(tmp_path):
 
         units.is_slower = lambda eager, compiled: False
         treetrace.wait(0)
-        loader = torch.utils.data.DataLoader([x] * 4, num_workers=2, collate_fn=lambda rows: compiled(rows[0]))
+        loader = torch.utils.data.DataLoader([x] * 4, None, num_workers=2, collate_fn=compiled)
         assert all(torch.equal(batch, fn(x)) for batch in loader)
         if not os.fork():
             sys.exit()

@@ -149,7 +149,7 @@ class Part(Cache):
 
 
 def _require_failures_can_be_followed(capture: Capture) -> None:
-    """A graph that has acted cannot be run again plainly, and a handler is often more than a trace can follow.
+    """A graph that has acted cannot be run again plainly, and a trace often cannot follow a handler.
 
     So from there on, a call in the body of a `try` is made from the real frame.
     """
@@ -166,7 +166,7 @@ def _require_failures_can_be_followed(capture: Capture) -> None:
 
 
 def _may_catch(place: Location, is_check: bool) -> bool:
-    """Whether an `except` around this place may take a kernel's error. A check raises what the program says."""
+    """Whether an `except` around here may take a kernel's error. A check raises what the program says."""
     code, offset = decoded(place.code), place.offset
     while (handler := code.handler_at(offset)) is not None:
         names = _caught_by(place.code).get(offset := handler.target)

@@ -77,7 +77,7 @@ def holds(node: Node, inner: Node) -> bool:
 
 
 def horizon_of(graph: Graph, failed: Node) -> int:
-    """The last serial that may have run. Earlier rounds of a loop have run the nodes after the failed one too."""
+    """The last serial that may have run. A loop's earlier rounds have run the nodes after the failed one."""
     loops = [node for node in graph.walk() if node.target is not COND and holds(node, failed)]
     return max(node.serial for node in (failed, *loops))
 

@@ -85,7 +85,7 @@ def _try(t: Tracer, call: Call, metas: list[TensorMeta], fill: int, random: bool
 
 @contextlib.contextmanager
 def _drawing_aside(devices: list[torch.device]) -> Iterator[None]:
-    """What other threads draw meanwhile comes from another stream, so they do not draw it again afterwards."""
+    """Other threads draw from another stream meanwhile, or they would draw the same numbers again."""
     with torch.random.fork_rng(devices):
         if threading.active_count() > 1:
             for generator in (

@@ -160,7 +160,7 @@ def _compiling(request: Request) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _not_rewinding_draws() -> Iterator[None]:
-    """A compiler puts the generator back as it found it, so other threads would draw the same numbers twice."""
+    """A compiler puts the generator back as it found it, so other threads would repeat their draws."""
     compiler, rewind = threading.current_thread(), torch.random.set_rng_state
 
     def for_other_threads(state: torch.Tensor) -> None:

@@ -63,7 +63,7 @@ class Check:
         self.want = self.run(eager, self.inputs(core.written))
 
     def inputs(self, copied: Sequence[int] | None = None) -> list[Any]:
-        """New leaves. Wrong code might write to any input, but to copy the weights would take too much room."""
+        """New leaves. Wrong code might write to any input, but copies of the weights would not fit."""
         if copied is None:
             nodes = enumerate(self.core.graph.inputs)
             copied = [place for place, node in nodes if not node.is_static or place in self.core.written]

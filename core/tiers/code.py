@@ -1,7 +1,7 @@
 """Calling what a compiler has built, as one node of autograd if it has a backward.
 
-That node is our own, around the compiler's two halves. It keeps what plain autograd keeps, and hands a pass that
-the compiled backward cannot serve to the eager graph.
+That node is our own, around the compiler's two halves. It keeps what plain autograd keeps, and hands a pass
+that the compiled backward cannot serve to the eager graph.
 """
 
 from __future__ import annotations
@@ -105,7 +105,7 @@ class _Differentiable(Code):
         self.is_deterministic = torch.are_deterministic_algorithms_enabled()
 
     def note_saved(self, inputs: list[Any], outputs: Sequence[Any], saved: list[Any], check: Check) -> None:
-        """A saved tensor is `borrowed` if it is the memory of an input or a result that plain autograd does not keep."""
+        """A saved tensor is `borrowed` if it is an input or a result that plain autograd does not keep."""
         places = {
             _torch.storage_id(x): place for place, x in enumerate([*inputs, *outputs]) if torch.is_tensor(x)
         }
@@ -180,7 +180,7 @@ class _Differentiable(Code):
 
 
 def _is_cheap_to_copy(tensor: torch.Tensor, node: Node) -> bool:
-    """A batch or a small buffer. For weights and activations, it is only noticed if they have been written."""
+    """A batch or a small buffer. A write to a weight or an activation is only noticed."""
     return not tensor.requires_grad and (not node.is_static or tensor.nbytes <= _SMALL_BUFFER)
 
 

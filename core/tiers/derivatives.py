@@ -29,7 +29,7 @@ def own_edge(tensor: torch.Tensor, creates: bool) -> torch.Tensor:
 
 
 def backward_of(core: Core, given: Sequence[int], wanted: Sequence[int], creates: bool) -> Core:
-    """It takes the inputs and then the gradients of the `given` results, and gives those of the `wanted` inputs."""
+    """From the inputs and the gradients of the `given` results, to the gradients of the `wanted` inputs."""
     graph, like = Graph(), Node(core.graph, modes=core.modes)
     known: dict[Node, Any] = {node: attrs.evolve(node, graph=graph) for node in core.graph.inputs}
     seeds = [Node(graph, value=core.graph.outputs[place].value) for place in given]

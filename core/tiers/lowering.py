@@ -1,8 +1,8 @@
 """From a piece to its *core*, which is what a compiler gets, and the graph that runs around that.
 
 A core that is to be checked is a function of its inputs. It draws nothing, and each of its results is a new
-tensor. If it may fail or has a backward, it also writes nothing, but gives the new values as results. The draws,
-the views and those writes are left to the graph around it. None of this changes the captured graph.
+tensor. If it may fail or has a backward, it also writes nothing, but gives the new values as results. The
+draws, the views and those writes are left to the graph around it. None of this changes the captured graph.
 """
 
 from __future__ import annotations
@@ -273,7 +273,7 @@ def spent(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def for_compiler(core: Core) -> Graph:
-    """The core as a compiler takes it. A float comes as a tensor; if it `validates`, its last result says so."""
+    """Floats come as tensors. If the core `validates`, one more result says whether its data was valid."""
     graph = Graph()
     known: dict[Node, Any] = {node: attrs.evolve(node, graph=graph) for node in core.graph.inputs}
     graph.inputs = list(known.values())

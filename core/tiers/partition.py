@@ -85,7 +85,7 @@ class _Cutter:
         }
         if strategy.follows_gradients:
             self.eager.update(self._with_results_apart(), self._reading_overwritten_data())
-            # A compiler would trace a custom op's backward formula once, and build in the state that it reads.
+            # A compiler would trace a custom op's backward once, and build in the state that it reads.
             self.eager.update(x for x in self.nodes if x.opaque and self.flow.is_recorded(x))
 
     def _unfit(self) -> Iterator[Node]:
@@ -257,7 +257,7 @@ def _is_norm(node: Node) -> bool:
 
 
 def size_readers(inputs: list[Node]) -> dict[object, tuple[int, int | None]]:
-    """For each symbol that is one of `inputs`, or one of their sizes: the place of the input, and the axis."""
+    """For each symbol that is one of `inputs`, or one of their sizes: the input's place, and the axis."""
     found: dict[object, tuple[int, int | None]] = {}
     for place, node in enumerate(inputs):
         sizes = enumerate(node.value.shape) if type(node.value) is TensorMeta else [(None, node.value)]

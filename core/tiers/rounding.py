@@ -1,7 +1,7 @@
 """Telling rounding from error, by measuring how far rounding can move each number.
 
 The eager graph is run again with a little noise on every value, of the size of a rounding error. Where the
-program is badly conditioned, or a comparison is nearly a tie, the results then scatter as a right compiler's may.
+program is badly conditioned, or a comparison is nearly a tie, the results then scatter as right code's may.
 """
 
 from __future__ import annotations

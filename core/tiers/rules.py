@@ -1,4 +1,4 @@
-"""What compiled code can hold: one record of rules for each operation that needs any, and the general test."""
+"""What compiled code can hold: a record of rules for each op that needs any, and the general test."""
 
 from __future__ import annotations
 

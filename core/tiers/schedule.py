@@ -222,7 +222,7 @@ class _Exposure:
 
 
 class PieceCall:
-    """One piece of one graph. If its compiled code fails, the nodes that it was cut from raise the true error."""
+    """One piece of one graph. If its compiled code fails, its original nodes raise the true error."""
 
     def __init__(self, piece: Piece, lowered: Lowered, unit: Unit, exposed: Exposed, is_nested: bool) -> None:
         nodes = list(piece.nodes)

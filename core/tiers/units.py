@@ -43,7 +43,7 @@ _reported: set[Hashable] = set()
 
 
 class OpenCheckpoints:
-    """A checkpoint runs its block again in the backward pass, and then needs the very tier of the first time."""
+    """A checkpoint runs its block again in the backward pass, and needs the same tier as the first time."""
 
     def __init__(self) -> None:
         self._hooks: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -143,7 +143,7 @@ class Unit:
         self._in_force[key] = functools.partial(code, symbols)
 
     def begin(self, examples: Sequence[Any] | None = None) -> None:
-        """Ask for code, unless there is some for all that has been met. `examples` are inputs, or None for each."""
+        """Ask for code, unless all that has been met has some. `examples` are inputs, or None for each."""
         forms = self._missed_forms or (None if self.variants else forms_of(self.core))
         if forms is None or self.is_building or self.why_eager is not None:
             return
@@ -198,7 +198,7 @@ class Unit:
     def _check_if_due(
         self, variant: Variant, key: Hashable, symbols: list[int], inputs: Sequence[Any]
     ) -> None:
-        """Symbolic code is checked at its first few sizes, at each smallest so far, and then ever less often."""
+        """Symbolic code is checked at its first few sizes, at each smallest so far, then ever less often."""
         size = sum(value.numel() if isinstance(value, torch.Tensor) else 0 for value in inputs)
         is_new = key not in self._in_force
         variant.sizes_seen += is_new
