@@ -47,6 +47,7 @@ VALUES = [
     "{0} * {1}.sum().item()",
     "torch.nn.functional.dropout({0} * {1}, 0.5)",
     "({0} * {1}).tanh().var() * {2}",
+    *["((batch + 1) * {0}).sin() * {1}"] * 2,
 ]
 WRITES = [
     "{w}.add_(1)",
@@ -82,8 +83,9 @@ RESULTS = [
     "a.sin() + b, x * 2, b.exp().clone()",
     "(c := (a * b).tanh()), c.square().mean(), c[1:]",
     "a.cos() * y, self.q.exp().sum(), b * b",
+    "(c := a.view(3, 1)), (c * b).sin().sum(), (a + b).sigmoid()",
 ]
-WRITTEN_AFTER = "x", "model.m", "model.n", "model.plain"
+WRITTEN_AFTER = "x", "batch", "model.m", "model.n", "model.plain"
 # What the caller does with the results.
 STEPS = [
     *["({0}.sum() + {1}.square().sum() + model.p.sum()).backward(retain_graph=True)"] * 3,
@@ -98,7 +100,7 @@ STEPS = [
     "if {0}.requires_grad: {0}.retain_grad();"
     " ({1}.sum() + y.sum()).backward(None, True); found.append({0}.grad)",
     "with torch.no_grad(): {w}.add_(1)",
-    "x.numpy()[:] = 2",
+    "batch.numpy()[:] = 2",  # Not `x`: plain autograd may have saved that, and would itself go wrong.
     "later.append({0})",
     "(sum(part.sum() for part in later) + model.p.sum()).backward(retain_graph=True)",
 ]
@@ -107,7 +109,7 @@ AUTOGRADS_ERRORS = (
     "a second time",
     "modified inplace",
     "in-place operation",
-    "numpy()",
+    "not differentiable with respect to",
 )
 WARNED, ERRORS = [], []
 
@@ -151,7 +153,7 @@ def write(seed):
     if chance.random() < 0.15:
         lines += ["(a * b).sum().backward()", "a, b = a.detach() * self.p, (self.m + self.n) * self.q"]
     lines.append(f"return {chance.choice(RESULTS)}")
-    source = "def forward(self, x, y):\n" + textwrap.indent("\n".join(lines), "    ")
+    source = "def forward(self, x, y, batch):\n" + textwrap.indent("\n".join(lines), "    ")
     calls = [[fill(chance, step) for step in chance.choices(STEPS, k=chance.randint(1, 3))] for _ in range(3)]
     return source, calls
 
@@ -171,10 +173,10 @@ def run(source, calls, wrap, before_call=lambda index: None):
     fn, seen, names = wrap(model), [], {"torch": torch, "model": model, "later": []}
     for index, steps in enumerate(calls):
         before_call(index)
-        x, y, found = torch.rand(3), torch.rand(3, requires_grad=True), []
+        x, y, batch, found = torch.rand(3), torch.rand(3, requires_grad=True), torch.rand(3), []
         try:
-            results = fn(x, y)
-            names |= {"x": x, "y": y, "results": results, "found": found}
+            results = fn(x, y, batch)
+            names |= {"x": x, "y": y, "batch": batch, "results": results, "found": found}
             for step in steps:
                 exec(step, names)
         except RuntimeError as error:

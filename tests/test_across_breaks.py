@@ -1,6 +1,7 @@
 """What plain Python shows of keywords, lifetimes, failures and the stack stays so across breaks."""
 
 import collections
+import contextlib
 import gc
 import marshal
 import random
@@ -70,6 +71,78 @@ def a_generator_that_is_left_by_break(wrap):
 
     fn = wrap(step)
     return [fn(X, wrapper) for wrapper in (iter, iter, enumerate, enumerate)]
+
+
+def generators_that_are_held_in_other_ways(wrap):
+    model, holder = nn.Dropout(), collections.UserDict()
+
+    def evaluating():
+        model.eval()
+        try:
+            yield from range(5)
+        finally:
+            model.train()
+
+    def started():
+        next(made := evaluating())
+        return made
+
+    def by_name(x):
+        made = evaluating()
+        return x + native(next(made))
+
+    def by_a_local(x, make):
+        made = make()
+        x = x + native()
+        made = None
+        return x + 1, made, model.training
+
+    def drop(x):
+        holder.members.clear()
+        holder.other = None
+        return x + 1, model.training
+
+    seen, by_name, by_a_local = [], wrap(by_name), wrap(by_a_local)
+    seen += [(by_name(X), model.training) for _ in range(3)]
+    seen += [by_a_local(X, make) for make in (int, started, int)]
+    for place in "set", "module", "closure":
+        holder.members, holder.other = {started()} if place == "set" else set(), nn.Identity()
+        holder.other.held = started() if place == "module" else None
+        if place == "closure":
+            holder.other = (lambda held: lambda: held)(started())
+        seen.append(wrap(drop)(X))
+    return seen
+
+
+def a_failure_after_a_draw_under_with_and_finally(wrap):
+    log = []
+
+    @contextlib.contextmanager
+    def skipping():
+        try:
+            yield
+        except IndexError:
+            log.append(native("skipped"))
+
+    def under_with(x, index):
+        log.append("began")
+        x = nn.functional.dropout(x)
+        with torch.no_grad(), skipping():
+            x = x[index]
+        return x
+
+    def under_finally(x, index):
+        log.append("began")
+        try:
+            return nn.functional.dropout(x)[index]
+        finally:
+            log.append(native("ended"))
+
+    for fn in map(wrap, (under_with, under_finally)):
+        for index in 1, 7, 7:
+            with contextlib.suppress(IndexError):
+                log.append(fn(X, torch.tensor([index])))
+    return log
 
 
 def an_object_that_is_dropped_in_the_call(wrap):
@@ -146,10 +219,14 @@ def code_that_looks_up_the_stack(wrap):
         frame = sys._getframe(native(depth))
         return frame.f_code.co_name, frame.f_lineno, frame.f_locals.get("limit"), frame.f_globals["__name__"]
 
+    def named(name):
+        return sys._getframe(native(1)).f_locals[name]
+
     def inner(x):
         limit = 3
         warnings.warn("mind", stacklevel=native(2))
-        return x + limit, look(1), look(2)
+        unread = [1, 2]  # noqa: F841
+        return x + limit, look(1), look(2), look(3)[:2], named("unread")
 
     def outer(x):
         return inner(x * 2)
@@ -181,6 +258,8 @@ def the_end_of_a_traceback(wrap):
         keywords_from_a_call_that_breaks,
         displays_that_are_filled_across_breaks,
         a_generator_that_is_left_by_break,
+        generators_that_are_held_in_other_ways,
+        a_failure_after_a_draw_under_with_and_finally,
         an_object_that_is_dropped_in_the_call,
         a_tensor_after_a_caught_error,
         a_failure_after_a_write_that_is_caught_one_call_up,
@@ -191,6 +270,16 @@ def the_end_of_a_traceback(wrap):
 )
 def test_compiled_is_as_plain(scenario):
     same_compiled(scenario)
+
+
+def test_a_mode_of_torchs_around_a_draw_and_an_index_is_no_break():
+    def step(x, index):
+        with torch.no_grad(), contextlib.nullcontext(), torch.autocast("cpu"):
+            return nn.functional.dropout(x)[index]
+
+    fn = treetrace.compile(step)
+    fn(X, torch.tensor([1]))
+    assert len(fn.captures) == 1
 
 
 def test_a_file_is_flushed_when_its_last_name_goes(tmp_path):

@@ -36,6 +36,15 @@ def refused(test):
     return run
 
 
+def refused_by_export(test):
+    @pytest.mark.parametrize("build", [exported, aot])
+    @functools.wraps(test)
+    def run(build):
+        (refused(test) if build is exported else test)(build)
+
+    return run
+
+
 both = pytest.mark.parametrize("build", [exported, aot])
 
 
@@ -49,7 +58,7 @@ class Stateful(nn.Module):
         return self.step(self, x)
 
 
-@both
+@refused_by_export
 def test_write_through_a_chosen_row(build):
     def fn(x):
         row = x[0] if x.sum() > 0 else x[1]
@@ -59,7 +68,7 @@ def test_write_through_a_chosen_row(build):
     assert_close(build(fn, torch.ones(2, 3))(torch.ones(2, 3)), fn(torch.ones(2, 3)))
 
 
-@both
+@refused_by_export
 def test_write_after_a_loop_of_no_rounds(build):
     def fn(x):
         y = x
@@ -134,7 +143,7 @@ def test_export_reads_dot_data():
     assert_close(exported(lambda x: x.data * 2, torch.ones(2))(torch.ones(2)), torch.full((2,), 2.0))
 
 
-@both
+@refused_by_export
 def test_requires_grad_set_inside(build):
     assert build(lambda x: x.requires_grad_() * 2, torch.ones(2))(torch.ones(2)).requires_grad
 
@@ -265,7 +274,7 @@ def test_an_unused_result_gives_none_through_shared_nodes(fn):
     assert torch.autograd.grad(aot(fn)(a, b)[0].sum(), [a, b], allow_unused=True)[1] is None
 
 
-@both
+@refused_by_export
 def test_a_write_depends_on_the_layout_that_a_branch_chose(build):
     def fn(x, y):
         z = (y + 1).t() if x > 0 else y * 2

@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -64,7 +66,8 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in MANUAL if f"](docs/{page.name}) |" not in readme] == []
 
 
-def test_the_demo(capsys):
-    runpy.run_path(str(ROOT / "examples/demo.py"), run_name="__main__")
-    shown = capsys.readouterr().out
-    assert "The results match eager" in shown and "encoder.layers.0" in shown
+@pytest.mark.compiles
+def test_the_demo():
+    command = [sys.executable, ROOT / "examples/demo.py"]  # It waits for all the captures of its process.
+    shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "The results match plain" in shown and "layers.0.self_attn" in shown

@@ -43,7 +43,7 @@ def test_one_library_serves_the_forward_and_one_the_backward(libraries):
 
 @pytest.mark.slow
 def test_torch_compile_still_builds_each_kernel_alone(libraries):
-    check(treetrace.compile(layers, options={"compile_threads": 2}), 6)
+    check(treetrace.compile(layers, background=False, options={"compile_threads": 2}), 6)
     libraries.clear()
     check(torch.compile(layers), 7)
     assert len(libraries) > 2 and not any("batched" in text for text in libraries)
@@ -52,11 +52,13 @@ def test_torch_compile_still_builds_each_kernel_alone(libraries):
 @pytest.mark.slow
 def test_kernels_that_do_not_build_together_are_built_alone(libraries, monkeypatch):
     monkeypatch.setattr(inductor, "_ENTRY", re.compile("(?!)"))  # Now they all have one name.
-    check(treetrace.compile(layers, options={"cpp.simdlen": 256}), 64)
+    check(treetrace.compile(layers, background=False, options={"cpp.simdlen": 256}), 64)
     assert len(libraries) > 4
 
 
 def test_equal_options_share_their_pieces():
-    first, second = (treetrace.compile(lambda x: x.sin(), options={"max_fusion_size": 9}) for _ in range(2))
+    options = {"options": {"max_fusion_size": 9}, "background": False}
+    first, second = (treetrace.compile(lambda x: x.sin(), **options) for _ in range(2))
     assert first(torch.zeros(())) == second(torch.zeros(())) == 0
-    assert first.captures[0]._runner.held == second.captures[0]._runner.held
+    units = [set(compiled.captures[0]._tiers.schedule.calls_of) for compiled in (first, second)]
+    assert units[0] and units[0] == units[1]

@@ -294,7 +294,7 @@ for backend in "eager", "finite":
     names = [node.name for part in capture.graph_module.modules() for node in part.graph.nodes]
     assert "fixed_point_op" in names, names
 
-assert "while_loop" in [node.name for node in treetrace.export(root, (a.detach(),)).graph.nodes]
+assert "while_loop" in treetrace.export(root, (a.detach(),)).graph_module.print_readable(False)
 assert treetrace.trace(lambda: zlib.crc32(b"tree"))() == zlib.crc32(b"tree")
 doubled = treetrace.trace(lambda box: treetrace.pytree.tree_map(lambda x: 2 * x, box))(Interval(a, a + 1))
 assert_close(doubled.high, 2 * a + 2)

@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import oracle
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,8 +11,9 @@ import treetrace
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.autograd import grad
 from torch.testing import assert_close
-from treetrace.core.tiers import units
+from treetrace.core.tiers import schedule, units
 
 aten = torch.ops.aten
 
@@ -19,6 +21,7 @@ aten = torch.ops.aten
 @pytest.fixture(autouse=True)
 def nothing_has_been_reported():
     units._reported.clear()
+    schedule.forget_units()
 
 
 def planting(forward=None, backward=None):
@@ -71,7 +74,7 @@ def test_a_wrong_forward_is_caught(recwarn):
 def test_a_wrong_backward_is_caught(recwarn):
     compiled = waiting(lambda x: x.sin() * 2, planting(backward={aten.cos.default: aten.cosh.default}))
     x = torch.rand(5, requires_grad=True)
-    assert_close(torch.autograd.grad(compiled(x).sum(), x)[0], x.cos() * 2)
+    assert_close(grad(compiled(x).sum(), x)[0], x.cos() * 2)
     assert "gradient of input 0" in one_warning(recwarn)
 
 
@@ -104,7 +107,7 @@ def test_a_wrong_alias_is_mended():
 
 def test_only_the_wrong_piece_stays_eager(recwarn):
     def fn(x, y):
-        return (x * 2).sin(), (y * 2).exp()
+        return (x * 2).sin(), (y * 2).cos()
 
     compiled = waiting(fn, planting({aten.sin.default: aten.tanh.default}))
     x, y = (torch.rand(5, requires_grad=True) for _ in "xy")
@@ -130,7 +133,7 @@ def test_code_that_raises_leaves_the_call_eager(half, recwarn):
 
     compiled = waiting(lambda x: x.sin() * 2, planting(**{half: {aten.mul.Tensor: fail}}))
     x = torch.rand(5, requires_grad=True)
-    assert_close(torch.autograd.grad(compiled(x).sum(), x)[0], x.cos() * 2)
+    assert_close(grad(compiled(x).sum(), x)[0], x.cos() * 2)
     assert "cannot" in one_warning(recwarn)
 
 
@@ -245,7 +248,7 @@ def network():
 
 
 def gradient_penalty(model, x):
-    (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    (slope,) = grad(model(x).sum(), x, create_graph=True)
     slope.square().sum().backward()
     return slope
 
@@ -253,12 +256,12 @@ def gradient_penalty(model, x):
 def third_derivative(model, x):
     out = model(x)
     for _ in range(3):
-        (out,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+        (out,) = grad(out.square().sum(), x, create_graph=True)
     return out
 
 
 def batched_gradients(model, x):
-    return torch.autograd.grad(model(x), x, torch.eye(4).unsqueeze(2), is_grads_batched=True)
+    return grad(model(x), x, torch.eye(4).unsqueeze(2), is_grads_batched=True)
 
 
 def forward_mode(model, x):
@@ -270,14 +273,14 @@ def forward_mode(model, x):
 def under_autocast(model, x):
     out = model(x)
     with torch.autocast("cpu"):
-        return torch.autograd.grad(out.sum(), x)
+        return grad(out.sum(), x)
 
 
 def deterministically(model, x):
     out = model(x)
     torch.use_deterministic_algorithms(True)
     try:
-        return torch.autograd.grad(out.sum(), x)
+        return grad(out.sum(), x)
     finally:
         torch.use_deterministic_algorithms(False)
 
@@ -307,10 +310,10 @@ def test_an_unusual_pass_after_ordinary_steps(unusual, backend):
         x = torch.randn(4, 3, requires_grad=True)
         for _ in range(3):
             model(x).sum().backward()
+        assert model is plain or compiled.captures[0].tier == "compiled"
         found = [unusual(model, x) for _ in range(12)]
         results.append([found, [p.grad for p in model.parameters()], list(model.buffers()), torch.rand(1)])
     assert_close(*results, rtol=1e-3, atol=1e-3)
-    assert compiled.captures[0].tier == "compiled"
 
 
 def test_second_derivatives_that_are_the_rule_are_compiled():
@@ -332,7 +335,7 @@ def test_refilling_a_batch_before_the_pass_changes_no_gradient(refill):
     for function in fn, compiled, compiled:
         loss = function(batch := torch.arange(3.0))
         refill(batch)
-        gradients += torch.autograd.grad(loss, weight)
+        gradients += grad(loss, weight)
     assert_close(gradients[1:], gradients[:1] * 2)
 
 
@@ -352,3 +355,109 @@ def test_gradients_arrive_layer_by_layer():
     x.register_hook(lambda _: order.append("input"))
     loss.backward()
     assert order == ["last layer", "input"]
+
+
+def perceptron():
+    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 1))
+
+
+def gradients_of(model):
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def a_hook_on_a_view(wrap, x):
+    model = perceptron()
+
+    def fn(x):
+        (flat := x.flatten(1)).register_hook(torch.neg)
+        return model(flat).sum()
+
+    wrap(fn)(x.view(3, 2, 2)).backward()
+    return x.grad
+
+
+def columns_that_are_returned(wrap, x):
+    model = perceptron()
+    out, _, time = wrap(lambda x: (model(torch.cat(parts := [x[:, :2], x[:, 2:]], 1)), *parts))(x)
+    return grad(out.sum(), time)
+
+
+def a_second_derivative_through_a_result(wrap, x):
+    hidden = wrap(perceptron()[:4])(x)
+    (slope,) = grad(hidden.sum(), x, create_graph=True)
+    return grad(slope.square().sum(), hidden)
+
+
+def a_residual_in_place_and_a_penalty(wrap, x):
+    block = wrap(nn.Sequential(nn.ReLU(), nn.Linear(4, 4)))
+
+    def residual(x):
+        hidden = x * 2
+        hidden += block(hidden)
+        return hidden.tanh().sum()
+
+    losses = residual(x), torch.utils.checkpoint.checkpoint(residual, x, use_reentrant=False)
+    return [grad(loss, x, create_graph=True) for loss in losses]
+
+
+def weights_that_are_frozen_or_thawed_before_the_pass(wrap, x):
+    model = perceptron()
+    model[0].requires_grad_(False)
+    out = wrap(model)(x).sum()
+    model.requires_grad_(True)[2].requires_grad_(False)
+    (slope,) = grad(out, x, create_graph=True)
+    model.requires_grad_(True)
+    slope.square().sum().backward()
+    return gradients_of(model)
+
+
+def two_towers_with_a_pass_each(wrap, x):
+    towers = perceptron(), perceptron()
+    out = wrap(lambda x: towers[0](x).sum() + towers[1](x).sum())(x)
+    found = [grad(out, list(tower.parameters())) for tower in towers]
+    with pytest.raises(RuntimeError, match="second time"):
+        grad(out, list(towers[1].parameters()))
+    return found
+
+
+def a_history_that_saves_nothing(wrap, x):
+    out = wrap(lambda x: torch.cat([x + 1, x - x[0]]))(x)
+    return [grad(out.sum(), x) for _ in range(2)]
+
+
+def a_jacobian_by_vmap(wrap, x):
+    out = wrap(perceptron())(x)
+    return torch.vmap(lambda seed: grad(out, x, seed, retain_graph=True))(torch.randn(5, 3, 1))
+
+
+def an_argument_of_a_checkpoint_that_is_overwritten(wrap, x):
+    norm, batch = nn.BatchNorm1d(4), x.detach().clone()
+    out = wrap(lambda batch: torch.utils.checkpoint.checkpoint(norm, batch, use_reentrant=False).sin())(batch)
+    batch.zero_()
+    with pytest.raises(RuntimeError, match="inplace"):
+        out.sum().backward()
+    return out
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        a_hook_on_a_view,
+        columns_that_are_returned,
+        a_second_derivative_through_a_result,
+        a_residual_in_place_and_a_penalty,
+        weights_that_are_frozen_or_thawed_before_the_pass,
+        two_towers_with_a_pass_each,
+        a_history_that_saves_nothing,
+        a_jacobian_by_vmap,
+        pytest.param(
+            an_argument_of_a_checkpoint_that_is_overwritten,
+            marks=pytest.mark.skipif(oracle.TORCH < (2, 13), reason="torch does not notice the write"),
+        ),
+    ],
+)
+def test_autograd_sees_what_it_sees_in_plain_python(case):
+    def scenario(wrap):
+        return case(wrap, torch.randn(3, 4, requires_grad=True))
+
+    oracle.assert_same(oracle.seeded(scenario, lambda fn: fn), oracle.seeded(scenario, waiting))

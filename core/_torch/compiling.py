@@ -161,7 +161,16 @@ def dropping_open_dispatch_modes() -> Iterator[None]:
 
 def changed_settings(config: Any) -> dict[str, Any]:
     """What has been set in one of torch's config modules, which may not have been imported."""
-    return {} if config is None else config._get_dict(skip_default=True)
+    if config is None:
+        return {}
+    from torch.utils._config_module import _UNSET_SENTINEL
+
+    def is_default(entry: Any, value: Any) -> bool:
+        return entry.env_value_default is _UNSET_SENTINEL and entry.default == value
+
+    # A setting that a patch has put back counts as set.
+    found = config._get_dict(skip_default=True)
+    return {name: value for name, value in found.items() if not is_default(config._config[name], value)}
 
 
 def suppresses_errors() -> bool:

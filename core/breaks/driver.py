@@ -7,6 +7,8 @@ import types
 from collections.abc import Generator
 from typing import Any
 
+import attrs
+
 from ..control.stretches import RAISED, RETURNED
 from ..tracebacks import hide_our_frames
 from .frames import Caller, LiveFrame, reraise, while_handling
@@ -20,6 +22,7 @@ def call(plan: Plan, function: types.FunctionType, caller: Caller, /, *args: Any
     frame = plan.frame_for(function, caller, args, kwargs)
     del args, kwargs
     if function.__code__.co_flags & inspect.CO_GENERATOR:
+        frame.caller = attrs.evolve(caller, frame=None)  # Its maker may hold it, or be gone before it runs.
         generator: Any = _generate(frame)
         generator.__name__, generator.__qualname__ = function.__name__, function.__qualname__
         return generator
@@ -28,6 +31,7 @@ def call(plan: Plan, function: types.FunctionType, caller: Caller, /, *args: Any
         _resume(frame)
         return frame.stack.pop()
     finally:
+        frame.locals.clear()
         plan.idle_calls = plan.idle_calls + 1 if plan.program.graph_runs == runs else 0
 
 

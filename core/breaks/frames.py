@@ -60,11 +60,14 @@ class LiveFrame:
         Loggers, warnings and `DataFrame.query` look up the stack for those.
         """
         calls, pending = [functools.partial(function, *args, **kwargs)], _native.pending
-        frame: LiveFrame | None = self
-        while frame is not None and len(calls) <= _MOST_STAND_INS:
+        frame: LiveFrame | types.FrameType | None = self
+        while type(frame) is LiveFrame and len(calls) <= _MOST_STAND_INS:
             code = frame.plan.stand_ins.get(frame.inst) or frame.plan.new_stand_in(frame.inst, _CALL_NEXT)
             calls.append(functools.partial(eval, code, frame.function.__globals__, frame.named_locals()))
             frame = frame.caller.frame
+        if type(frame) is types.FrameType:  # To read its locals would keep them alive.
+            code = _stand_in_for(frame.f_code, frame.f_lasti)
+            calls.append(functools.partial(eval, code, frame.f_globals, {}))
         depth, callers = len(pending), len(calls) - 2
         pending += calls
         del calls, args, kwargs
@@ -104,7 +107,12 @@ class Caller:
     location: Location | None
     depth: int
     declared: Declared
-    frame: LiveFrame | None = None
+    frame: LiveFrame | types.FrameType | None = None
+
+
+@functools.lru_cache(maxsize=256)
+def _stand_in_for(code: types.CodeType, offset: int) -> types.CodeType:
+    return tracebacks.disguised(_CALL_NEXT, Location(code, offset, None))
 
 
 def contents_of(cell: types.CellType) -> Any:

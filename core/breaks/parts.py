@@ -20,6 +20,7 @@ from ..capture import Capture, Recapture
 from ..control.stretches import Interruption
 from ..errors import GraphFailed, TooManyCaptures, TraceError, located
 from ..ir import assertions, guards, modes
+from ..ir.graph import Node
 from ..locations import Location, is_library
 from ..options import Options
 from ..process import isolation, progress
@@ -158,18 +159,19 @@ def _require_failures_can_be_followed(capture: Capture) -> None:
         if has_acted and node.location and computes(node) | node.validates:
             places = list(node.location.outward())
             own = [places[0], *[place for place in places[1:] if not is_library(place.file)]]
-            if tried := next(
-                (place for place in own if _may_catch(place, node.run is assertions.check)), None
-            ):
+            if tried := next((place for place in own if _may_catch(place, node)), node.cleanup_at):
                 raise located(Interruption("An operation may fail after a write or a random draw."), tried)
         has_acted = has_acted or failures.acts(node, capture._segment)
 
 
-def _may_catch(place: Location, is_check: bool) -> bool:
-    """Whether an `except` around here may take a kernel's error. A check raises what the program says."""
+def _may_catch(place: Location, node: Node) -> bool:
+    """Whether an `except` around here may take the node's error, or a `finally` one that depends on data."""
     code, offset = decoded(place.code), place.offset
+    is_check = node.run is assertions.check  # It raises what the program says.
     while (handler := code.handler_at(offset)) is not None:
         names = _caught_by(place.code).get(offset := handler.target)
+        if names == [] and node.validates and not handler.pushes_offset:
+            return True
         for name in names or ():
             cls = getattr(builtins, name, None)
             if (

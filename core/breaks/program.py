@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 import torch
 
-from .. import _torch, locations
+from .. import _torch, locations, tracebacks
 from ..cache import Settings
 from ..capture import Capture, Recapture
 from ..control.stretches import Interruption
@@ -219,7 +219,8 @@ class Entry(Part):
         if not self.is_closed or modes.is_intercepted():
             return self._plainly(args, kwargs)
         declared = self._declared(args, kwargs) if self.settings.dynamic_shapes else Declared()
-        return self.program.driven(self.fn, Caller(None, 0, declared))(*args, **kwargs)
+        caller = Caller(None, 0, declared, tracebacks.programs_frame(1))
+        return self.program.driven(self.fn, caller)(*args, **kwargs)
 
     def _plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.fn(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import types
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import attrs
 from ...variables import (
     CellVariable,
     ConstDictVariable,
+    MethodVariable,
     Source,
     TupleVariable,
     UserFunctionVariable,
@@ -22,7 +24,7 @@ from ...variables.values import UNREAD
 from .. import _torch
 from ..heap import reads
 from ..ir.guards import IS
-from ..locations import Location
+from ..locations import Location, is_library
 from ..protocol import dicts, exceptions
 from . import interpreter
 from .decoder import Code, Instruction, decoded
@@ -59,6 +61,23 @@ class Frame:
             module = getattr(self.locals[0], "content", self.locals[0])
             return Location(real, self.inst.offset, self.called_from, (module.source, module.cls))
         return Location(real, self.inst.offset, self.called_from)
+
+    def outermost_cleanup(self) -> Location | None:
+        """The place in the program's own code at which a `with` would run more than torch's on an error."""
+        found = self.caller and self.caller.outermost_cleanup()
+        if found or (self.caller and is_library(self.code.real.co_filename)):
+            return found
+        offset = self.inst.offset
+        while (handler := self.code.handler_at(offset)) is not None:
+            offset, below = handler.target, self.stack[: handler.depth] * handler.pushes_offset
+            exit_method = next(filter(None, reversed(below)), None)
+            if type(exit_method) is MethodVariable and not _only_switches_modes(exit_method.receiver.cls):
+                return self.location()
+        return None
+
+
+def _only_switches_modes(manager: type) -> bool:
+    return manager is contextlib.nullcontext or manager.__module__.startswith("torch.")
 
 
 def prepare(t: Tracer, function: UserFunctionVariable) -> Code:

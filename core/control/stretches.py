@@ -6,6 +6,7 @@ them. The result is an `Exit` and the values that the frame has there.
 
 from __future__ import annotations
 
+import re
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -62,6 +63,7 @@ class Exit:
     changed: tuple[int, ...] = ()
 
 
+_NEVER_READ = object()
 RETURNED, RAISED = Exit(), Exit()  # After these comes only the value or the exception.
 
 
@@ -100,6 +102,7 @@ class Stretch:
         try:
             locals_.read_the_rest()
             self.ending, values = self._run(t, frame, locals_)
+            locals_.guard_dropped()
         except exceptions.Raised as raised:
             self.ending, values = RAISED, [raised.exception]
         except TraceError as refusal:
@@ -221,6 +224,8 @@ class _Locals:
             value = changed[index]
             if not (
                 value is None
+                or type(value) is ConstantVariable
+                or self.code.names[index] in _words_in_strings(self.code.real)
                 or value.source
                 or value in leaving
                 or any(map(_may_finalise, _made_parts(value)))
@@ -233,9 +238,21 @@ class _Locals:
         frame = self.frame
         held = [*frame.locals, *frame.stack] if self.finalizing or self.finalizing_locals else []
         return any(value not in held for value in self.finalizing) or any(
-            frame.locals[index] is not self.unread and self.first.get(index, self.unread) not in held
+            frame.locals[index] is not self.unread and self.first.get(index, _NEVER_READ) not in held
             for index in self.finalizing_locals
         )
+
+    def guard_dropped(self) -> None:
+        """In another call, a local that is overwritten unread may hold something that has a finalizer."""
+        for index, value in enumerate(self.frame.locals):
+            if value is not self.unread and index not in self.first and index not in self.finalizing_locals:
+                local = Source(sources.ITEM, self.parts["locals"], index, self.code.names[index])
+                self.t.guards.add(sources.called(finalizers.may_finalize, local), IS, False)
+
+
+def _words_in_strings(code: types.CodeType) -> set[str]:
+    """A library may look a local up by such a word, as `query("price > @limit")` does."""
+    return {word for text in code.co_consts if type(text) is str for word in re.findall(r"\w+", text)}
 
 
 def _made_parts(root: Any) -> Iterator[Variable]:

@@ -66,6 +66,12 @@ class Subgraph:
         """The tensors and numbers that it reads from closures, globals and modules, to pass on to its op."""
         return tuple(map(handle_of, self._graph.captured))
 
+    def places_of(self, values: Sequence[Variable]) -> list[int]:
+        """Where those of these tensors that it reads are in `captured`."""
+        parent = cast(Graph, self._graph.parent)
+        nodes = {parent.local(value.node) for value in values if isinstance(value, TensorVariable)}
+        return [place for place, node in enumerate(self._graph.captured) if node in nodes]
+
     @property
     def is_random(self) -> bool:
         return any(node.random for node in self._graph.walk())

@@ -46,6 +46,7 @@ class Node:
     differentiates: bool = False  # It runs a backward pass through the nodes before it.
     frees: bool = False  # That pass is the last through them.
     validates: bool = False  # It raises on some data, such as an index out of range.
+    cleanup_at: Location | None = None  # If it does: a `with` around it whose manager is not torch's.
     opaque: bool = False  # It runs code that may act on the world, such as a custom op or a collective.
     only_eager: bool = False  # No compiler can be given it.
     storage: Storage | None = None  # Set if another node may give the same memory.

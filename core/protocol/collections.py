@@ -124,8 +124,10 @@ def members_of(t: Tracer, container: SetVariable) -> Any:
     return container.members
 
 
-def members_to_change(t: Tracer, container: SetVariable) -> Any:
+def members_to_change(t: Tracer, container: SetVariable, may_drop: bool) -> Any:
     members = members_of(t, container)
+    if may_drop and container.source is not None:
+        finalizers.will_drop(t, set.__iter__(container.real))
     will_mutate(t, container)
     return members
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import gc
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _MOST_LOOKED_AT = 64
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 # These outlive a call as a rule, and lead on to the whole heap.
-_NOT_ENTERED = torch.Tensor, torch.nn.Module, type, types.ModuleType, types.FunctionType, types.FrameType
+_NOT_ENTERED = torch.Tensor, type, types.ModuleType, types.FrameType
 
 
 def _is_programs_callback(callback: Any) -> bool:
@@ -50,6 +50,14 @@ def _has_finalizer(value: Any) -> bool:
     return False
 
 
+def _held_by(value: Any) -> Sequence[Any]:
+    if type(value) is types.FunctionType:  # Not its globals.
+        return value.__closure__ or ()
+    if issubclass(type(value), torch.nn.Module):  # Not its weights, hooks and children.
+        return [held for name, held in object.__getattribute__(value, "__dict__").items() if name[:1] != "_"]
+    return gc.get_referents(value)
+
+
 def may_finalize(value: Any) -> bool:
     """Whether dropping `value` may run code, its own or that of something close beneath it."""
     if type(value) in _ATOMS:
@@ -59,7 +67,7 @@ def may_finalize(value: Any) -> bool:
         if _has_finalizer(part):
             return True
         if not issubclass(type(part), _NOT_ENTERED) and len(pending) < _MOST_LOOKED_AT:
-            pending += [held for held in gc.get_referents(part)[:_MOST_LOOKED_AT] if type(held) not in _ATOMS]
+            pending += [held for held in _held_by(part)[:_MOST_LOOKED_AT] if type(held) not in _ATOMS]
     return False
 
 

@@ -95,6 +95,8 @@ def call_operation(
     tensors = list(operands.tensors.values())
     node.random, node.has_effect = outcome.random, outcome.has_effect
     node.validates, node.opaque, node.only_eager = outcome.validates, outcome.foreign, outcome.only_eager
+    if node.validates and t.options.may_break and t.thread.frame is not None:
+        node.cleanup_at = t.thread.frame.outermost_cleanup()
     node.constant = (
         not operands.symbolic
         and not (outcome.random or outcome.foreign)

@@ -84,9 +84,11 @@ class Check:
         with self.apart_from_the_caller():
             outputs = list(function(*inputs))
         saved = _torch.saved_storages(outputs) if function is self.eager else set()
-        return Run(inputs, outputs, self._backward(inputs, outputs), saved)
+        return Run(inputs, outputs, self._backward(inputs, outputs, getattr(function, "shaken", None)), saved)
 
-    def _backward(self, inputs: list[Any], outputs: list[Any]) -> list[torch.Tensor | None]:
+    def _backward(
+        self, inputs: list[Any], outputs: list[Any], shaken: Callable[[Any], Any] | None = None
+    ) -> list[torch.Tensor | None]:
         learning = {
             place: part for place, part in enumerate(outputs) if getattr(part, "requires_grad", False)
         }
@@ -97,7 +99,7 @@ class Check:
             like = learning[place]
             drawn = torch.randn(like.shape, generator=self.generator, device="cpu")
             self.seeds[place] = torch.empty_like(like).copy_(drawn)
-        seeds = [self.seeds[place] for place in learning]
+        seeds = [shaken(self.seeds[place]) if shaken else self.seeds[place] for place in learning]
         with _torch.DisableAutocast():
             found = iter(torch.autograd.grad(list(learning.values()), leaves, seeds, allow_unused=True))
         return [next(found) if getattr(part, "requires_grad", False) else None for part in inputs]

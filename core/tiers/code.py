@@ -16,11 +16,12 @@ from .. import _torch
 from ..ir import modes
 from ..ir.graph import Node
 from .checking import Check, aliased, copy_of
+from .derivatives import Pass
 from .lowering import Core
 from .scalars import as_tensor
 
-# From the inputs, the gradient of each result, and which inputs need one: the gradient of each input.
-Rerun: TypeAlias = Callable[[Sequence[Any], Sequence[Any], tuple[bool, ...]], Sequence[Any]]
+# From the inputs, the gradient of each result, this pass, and those before it: the gradient of each input.
+Rerun: TypeAlias = Callable[[Sequence[Any], Sequence[Any], Pass, Sequence[Pass]], Sequence[Any]]
 _SMALL_BUFFER = 2**12  # In bytes.
 _OVERWRITTEN = (
     "one of the variables needed for gradient computation has been modified by an inplace operation: "
@@ -32,7 +33,7 @@ class InvalidData(Exception):
     """An operation in compiled code has been given data that it rejects. The eager tier finds out which."""
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Exposed:
     """What may be written between a core's forward and its backward, by place. Results count after inputs."""
 
@@ -98,7 +99,10 @@ class _Differentiable(Code):
         self.kept = [place for place in tensors if _torch.storage_id(want.inputs[place]) in want.saved]
         self.others = [place for place in tensors if place not in self.kept]
         nodes = self.core.graph.inputs
-        self.data = {place for place in self.others if _is_cheap_to_copy(want.inputs[place], nodes[place])}
+        self.data = {place for place in self.others if _is_worth_copying(want.inputs[place], nodes[place])}
+        self.weights = [place for place in self.others if place not in self.data]
+        self._plans: dict[Exposed, tuple[list[int], frozenset[int]]] = {}
+        self.saves_nothing = not want.saved
         # Kept though the compiled backward may not need them, so that a write is refused as it would be.
         self.kept_results = [x for x, out in enumerate(want.outputs) if _torch.storage_id(out) in want.saved]
         self.borrowed: list[tuple[int, int]] = []
@@ -117,13 +121,15 @@ class _Differentiable(Code):
                 self.borrowed.append((index, place))
 
     def __call__(self, symbols: list[int], exposed: Exposed, *inputs: Any) -> Sequence[Any]:
+        if (plan := self._plans.get(exposed)) is None:
+            copied = [x for x in self.others if x in exposed.overwritten or x in self.data & exposed.shown]
+            plan = self._plans[exposed] = copied, exposed.shown.difference(copied)
         given = list(inputs)
         for place in self.unreached:
             given[place] = given[place].detach()
-        for place in exposed.overwritten:
-            if place in self.others:
-                given[place] = _with_history_copied(given[place])
-        return _apply((self, symbols, exposed.shown), *given)  # type: ignore[no-any-return]
+        for place in plan[0]:  # Plain autograd does not need these, so the program may write to them.
+            given[place] = _with_history_copied(given[place])
+        return _apply((self, symbols, plan[1]), *given)  # type: ignore[no-any-return]
 
     def forward(self, ctx: Any, symbols: list[int], exposed: frozenset[int], inputs: Sequence[Any]) -> Any:
         outputs, saved, ctx.sizes = self.halves.forward(self._operands(symbols, inputs))
@@ -131,19 +137,14 @@ class _Differentiable(Code):
         for index, place in self.borrowed:
             if place in exposed:
                 saved[index] = copy_of(saved[index])
-        ctx.code, ctx.skipped, ctx.count = self, len(symbols), len(saved)
+        ctx.code, ctx.skipped, ctx.count, ctx.passes = self, len(symbols), len(saved), ()
         # Hooks, such as a checkpoint's, decide what becomes of a saved tensor, so none may be held past them.
         kept = ctx.kept = [*self.kept, *self.others] if _torch.has_saved_tensor_hooks() else self.kept
         held = ctx.held = list(inputs)
         for place in kept:
             saved.append(inputs[place])
             held[place] = None
-        ctx.versions = []
-        for place in self.others if kept is self.kept else ():
-            if place in exposed and place in self.data:
-                held[place] = inputs[place].clone()
-            elif place in exposed:
-                ctx.versions.append((inputs[place], _torch.version_of(inputs[place])))
+        ctx.versions = [(inputs[x], _torch.version_of(inputs[x])) for x in self.weights if x in exposed]
         ctx.save_for_backward(*saved, *[results[place] for place in self.kept_results])
         ctx.set_materialize_grads(False)
         if self.constant:
@@ -151,25 +152,36 @@ class _Differentiable(Code):
         return tuple(results)
 
     def backward(self, ctx: Any, gradients: list[Any]) -> Sequence[Any]:
-        saved, held, versions = list(ctx.saved_tensors), ctx.held, ctx.versions
-        if not _torch.keeps_graph():
-            if held is None:
-                raise RuntimeError("Trying to backward through the graph a second time.")
-            ctx.held = ctx.versions = None
+        """In plain autograd a pass frees only what it goes through, so a partial one keeps the inputs."""
+        inputs, versions, earlier = ctx.held, ctx.versions, ctx.passes
+        if inputs is None:
+            raise RuntimeError("Trying to backward through the graph a second time.")
+        saved = [] if earlier else list(ctx.saved_tensors)
         given = [gradients[place] for place in self.halves.learning]
-        if self._can_serve(given):
-            del saved[ctx.count :], held, versions
+        can_serve, frees = not earlier and self._can_serve(given), not _torch.keeps_graph()
+        needed = _torch.inputs_needing_gradients(ctx) if frees or not can_serve else ctx.needs_input_grad
+        is_whole = needed == ctx.needs_input_grad and all(x is not None for x in given)
+        if frees and is_whole and not self.saves_nothing:
+            ctx.held = ctx.versions = None
+        if not can_serve or (frees and ctx.held is not None):
+            inputs, this = list(inputs), Pass.of(gradients, needed[1:])
+            for place, tensor in zip(ctx.kept, saved[ctx.count :]):
+                inputs[place] = tensor
+                if frees and ctx.held is not None:
+                    ctx.versions = [*ctx.versions, (tensor, _torch.version_of(tensor))]
+            if frees and ctx.held is not None:
+                ctx.held, ctx.passes = inputs, (*earlier, this)
+        if can_serve:
+            del saved[ctx.count :], inputs, versions
             gradients.clear()
             ctx.maybe_clear_saved_tensors()
             return self.halves.backward(ctx.sizes, saved, given)[ctx.skipped :]  # type: ignore[no-any-return]
         if any(_torch.version_of(tensor) != version for tensor, version in versions):
             raise RuntimeError(_OVERWRITTEN)
-        inputs = list(held)
-        for place, tensor in zip(ctx.kept, saved[ctx.count :]):
-            inputs[place] = tensor
+        inputs = list(map(_as_it_was, inputs, ctx.needs_input_grad[1:]))
         for place in self.unreached:  # A pass within the core may end at it.
             inputs[place] = inputs[place].detach().requires_grad_()
-        return self.rerun(inputs, gradients, _torch.inputs_needing_gradients(ctx)[1:])
+        return self.rerun(inputs, gradients, this, earlier)
 
     def _can_serve(self, gradients: list[Any]) -> bool:
         return (
@@ -179,13 +191,42 @@ class _Differentiable(Code):
         )
 
 
-def _is_cheap_to_copy(tensor: torch.Tensor, node: Node) -> bool:
-    """A batch or a small buffer. A write to a weight or an activation is only noticed."""
-    return not tensor.requires_grad and (not node.is_static or tensor.nbytes <= _SMALL_BUFFER)
+def _is_worth_copying(tensor: torch.Tensor, node: Node) -> bool:
+    """A batch, an activation or a small buffer. A write to a weight is only noticed."""
+    return not node.is_static or (not tensor.requires_grad and tensor.nbytes <= _SMALL_BUFFER)
 
 
 def _with_history_copied(tensor: torch.Tensor) -> torch.Tensor:
-    return copy_of(tensor).copy_(tensor) if tensor.requires_grad else copy_of(tensor)
+    if (copy := tensor.clone()).stride() == tensor.stride():
+        return copy
+    if not tensor.requires_grad:
+        return copy_of(tensor)
+    return _Restrided.apply(tensor)  # type: ignore[no-any-return]
+
+
+class _Restrided(torch.autograd.Function):
+    """A copy that keeps strides which leave gaps or overlap."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return copy_of(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return gradients
+
+
+def _as_it_was(value: Any, required_grad: bool) -> Any:
+    """A weight may have been frozen or thawed since the forward."""
+    if not isinstance(value, torch.Tensor) or value.requires_grad == required_grad:
+        return value
+    if not required_grad:
+        return value.detach()
+    try:
+        with torch.enable_grad():
+            return value.requires_grad_().view_as(value)
+    finally:
+        value.requires_grad_(False)
 
 
 def is_unusual_pass(gradients: Sequence[Any]) -> bool:

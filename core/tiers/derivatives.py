@@ -17,6 +17,19 @@ from ..ir.metadata import TensorMeta
 from .lowering import Core
 
 
+@attrs.frozen
+class Pass:
+    """The results of a core that a backward pass has gradients for, and the inputs that it wants them for."""
+
+    given: tuple[int, ...]
+    wanted: tuple[int, ...]
+
+    @classmethod
+    def of(cls, gradients: Sequence[Any], needed: Sequence[bool]) -> Pass:
+        given = tuple(place for place, gradient in enumerate(gradients) if gradient is not None)
+        return cls(given, tuple(place for place, needs in enumerate(needed) if needs))
+
+
 def vector_jacobian_product(outputs: Any, seeds: Any, inputs: Any, creates: bool) -> tuple[Any, ...]:
     """None for an input that these outputs do not depend on. No two results are one tensor."""
     found = torch.autograd.grad(outputs, inputs, seeds, create_graph=creates, allow_unused=True)
@@ -53,17 +66,25 @@ def backward_of(core: Core, given: Sequence[int], wanted: Sequence[int], creates
 
 
 def rerun_eagerly(
-    core: Core, eager: Any, inputs: Sequence[Any], gradients: Sequence[Any], wanted: Sequence[int]
+    core: Core, eager: Any, inputs: Sequence[Any], gradients: Sequence[Any], passes: Sequence[Pass]
 ) -> Any:
-    """The forward goes in its own modes, and the backward in those of the pass."""
-    creates, aliases = torch.is_grad_enabled(), list(inputs)
+    """The forward goes in its own modes, and the backward in those of the last pass.
+
+    The passes before that have freed parts of the history. They are made again, so that autograd knows which.
+    """
     with core.modes.reproduced():
-        for place in wanted:
-            aliases[place] = own_edge(inputs[place], creates)
-        outputs = eager(*aliases)
-    pairs = [pair for pair in zip(outputs, gradients) if pair[1] is not None and pair[0].requires_grad]
-    if not pairs:
-        return [None] * len(wanted)
-    outputs, seeds = zip(*pairs)
-    edges = [aliases[place] for place in wanted]
-    return torch.autograd.grad(outputs, edges, seeds, create_graph=creates, allow_unused=True)
+        edges = {place: own_edge(inputs[place], True) for one in passes for place in one.wanted}
+        outputs = eager(*[edges.get(place, value) for place, value in enumerate(inputs)])
+    for one in passes:
+        given = [place for place in one.given if outputs[place].requires_grad]
+        found: Sequence[Any] = [None] * len(one.wanted)
+        if given and one.wanted:
+            is_last = one is passes[-1]
+            found = torch.autograd.grad(
+                [outputs[place] for place in given],
+                [edges[place] for place in one.wanted],
+                [gradients[place] if is_last else torch.zeros_like(outputs[place]) for place in given],
+                create_graph=is_last and torch.is_grad_enabled(),
+                allow_unused=True,
+            )
+    return found

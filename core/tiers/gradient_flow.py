@@ -9,13 +9,18 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Collection
+from typing import Any
 
 import attrs
+import torch
 
+from .. import _torch
 from ..ir.graph import Graph, Node
 from ..ir.metadata import TensorMeta, Wrapped
 from ..lower.gradients import is_data, name_of, reached_from
-from .rules import is_alias, is_item
+from ..runtime.executor import run_node
+from .draws import hint_of
+from .rules import is_alias, is_item, is_size
 
 _USE_ONLY_THE_FIRST = frozenset({"type_as", "view_as", "expand_as", "reshape_as", "to"})
 
@@ -33,6 +38,7 @@ class Flow:
     # Memory that gains a history in place. What a node says of its requires_grad may be out of date.
     rewritten: set[object]
     last_reached_from: dict[Node, float]  # The serial of the latest node that sends it a gradient.
+    bits: dict[Node, int]  # Of the tensors that can be seen: results, and the operands of eager nodes.
 
     def may_require_grad(self, node: Node) -> bool:
         return _requires_grad(node.value) or node.memory in self.rewritten
@@ -57,14 +63,13 @@ def history_of_pass(graph: Graph, node: Node) -> set[Node]:
 
 
 def flow_of(graph: Graph, nodes: list[Node], eager: Collection[Node]) -> Flow:
-    flow = Flow(collections.defaultdict(int), set(), set(), {})
+    flow = Flow(collections.defaultdict(int), set(), set(), {}, {})
     for node in nodes:
         if node.writes and not node.differentiates and flow.is_recorded(node):
             flow.rewritten.update(target.memory for target in node.writes)
         if node.frees and node not in eager:
             history = history_of_pass(graph, node)
             flow.spent.update(part for part in history if part.target and not _is_leaf(part))
-    bits: dict[Node, int] = {}
     by_memory: dict[object, int] = collections.defaultdict(int)
 
     def reach(node: Node, results: int, serial: float) -> None:
@@ -74,7 +79,7 @@ def flow_of(graph: Graph, nodes: list[Node], eager: Collection[Node]) -> Flow:
             by_memory[node.memory] |= results
 
     def start_at(node: Node) -> None:
-        reach(node, bits.setdefault(node, 1 << len(bits)), math.inf)
+        reach(node, flow.bits.setdefault(node, 1 << len(flow.bits)), math.inf)
 
     for node in graph.outputs:
         if type(node) is Node:
@@ -118,3 +123,34 @@ def decides_a_cut(node: Node, flow: Flow) -> bool:
     """A view that leaves a piece is made outside it, so it can be in any."""
     is_passed_on = node.is_operand and not (node.writes and flow.is_recorded(node))
     return bool(flow.reached_by[node]) and not (is_alias(node) or is_item(node) or is_passed_on)
+
+
+def _tried_without_data(node: Node) -> Any:
+    """Its result on the meta device, whose history shows what autograd saves. None if that cannot be had."""
+
+    def example(arg: Any) -> Any:
+        if type(arg.value) is not TensorMeta:
+            return hint_of(arg.value) if is_size(arg.value) else 0.5
+        shape: Any = list(map(hint_of, arg.value.shape))
+        made = torch.empty(shape, dtype=arg.value.dtype, device="meta", requires_grad=arg.value.requires_grad)
+        return made.clone()
+
+    if node.opaque or node.bodies or node.random or type(node.value) is not TensorMeta:
+        return None
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), _torch.without_saved_tensor_hooks():
+            return run_node(node, example)
+    except Exception:
+        return None
+
+
+def saves_its_result(node: Node) -> bool:
+    """Whether its derivative is computed from its result, as that of `tanh` is."""
+    result = _tried_without_data(node)
+    return result is not None and _torch.storage_id(result) in _torch.saved_storages([result])
+
+
+def is_freed_by_a_pass(graph: Graph, node: Node) -> bool:
+    """Whether it is sure that the history of `node` has a saved tensor. Otherwise a pass can be repeated."""
+    history = sorted(reached_from(graph, [node]), key=lambda part: -part.serial)
+    return any(_torch.saved_storages([_tried_without_data(part)]) for part in history if part.target)

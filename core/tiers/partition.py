@@ -17,7 +17,7 @@ from ..ir.graph import Graph, Node
 from ..ir.metadata import TensorMeta
 from ..lower.gradients import data_behind, name_of
 from . import blocks, draws, rules
-from .gradient_flow import Flow, decides_a_cut, flow_of, history_of_pass
+from .gradient_flow import Flow, decides_a_cut, flow_of, history_of_pass, is_freed_by_a_pass, saves_its_result
 from .pieces import Piece, Spans
 
 # In bytes. A write of more than the first is worth a cut, and a check copies what a piece writes.
@@ -87,6 +87,7 @@ class _Cutter:
             self.eager.update(self._with_results_apart(), self._reading_overwritten_data())
             # A compiler would trace a custom op's backward once, and build in the state that it reads.
             self.eager.update(x for x in self.nodes if x.opaque and self.flow.is_recorded(x))
+            self.eager.update(self._with_second_derivatives_that_show())
 
     def _unfit(self) -> Iterator[Node]:
         is_checked, is_dual = self.strategy.is_checked, False
@@ -110,22 +111,39 @@ class _Cutter:
                 reached[node.inputs[0]].add(self.flow.reached_by[node])
         yield from (node for node, sets in reached.items() if len(sets) > 1)
 
+    def _with_second_derivatives_that_show(self) -> Iterator[Node]:
+        """A second derivative goes through a result that has been saved, and a hook may meet it there."""
+        hooked = [
+            part for node in self.eager if node.value is None or node.differentiates for part in node.inputs
+        ]
+        shown = {node.memory for node in (*self.graph.outputs, *hooked) if type(node) is Node}
+        for node in self.nodes if self.strategy.is_checked else ():
+            if node.memory in shown and decides_a_cut(node, self.flow) and saves_its_result(node):
+                yield node
+
     def _reading_overwritten_data(self) -> Iterator[Node]:
-        """The nodes whose backward may read what is written, unnoticed, after them. It sees the new data."""
+        """The nodes whose backward may read what is written unnoticed, later or in the next call."""
         readers: dict[object, list[Node]] = collections.defaultdict(list)
+        writers: dict[object, list[Node]] = collections.defaultdict(list)
         for node in self.nodes:
             unwatched = [target.memory for target in node.writes if is_unwatched(node, target)]
             for memory in unwatched:
-                if earlier := [reader for reader in readers[memory] if not self._is_passed(reader, node)]:
-                    yield from (*earlier, node)
+                writers[memory].append(node)
             if self.flow.is_recorded(node) and not rules.is_alias(node):
                 for memory in {part.memory for part in (node, *node.inputs)}.difference(unwatched):
                     readers[memory].append(node)
+        lasting = {node.memory for node in self.graph.parameters}
+        for memory, nodes in writers.items():
+            for node, reader in itertools.product(nodes, readers[memory]):
+                if reader.serial < node.serial and not self._is_passed(reader, node.serial):
+                    yield from (reader, node)
+                elif memory in lasting and not self._is_passed(reader, math.inf):
+                    yield reader
 
-    def _is_passed(self, node: Node, before: Node) -> bool:
-        """Whether no backward of `node` can come after `before`."""
+    def _is_passed(self, node: Node, serial: float) -> bool:
+        """Whether no backward of `node` can come after the node with this serial."""
         passes = [last for last, history in self.histories.items() if node in history]
-        if any(last.serial > before.serial for last in passes):
+        if any(last.serial > serial for last in passes):
             return False
         return any(last.frees for last in passes) or not self.flow.reached_by[node]
 
@@ -147,6 +165,8 @@ class _Cutter:
                 self.flow.reached_by[user] and not self.flow.spent.isdisjoint(user.inputs)
                 for user in self.nodes[run.start : run.stop]
             )
+            leaving = history.intersection(self.spans.piece(run).outputs) if run and node.frees else ()
+            is_read |= not all(is_freed_by_a_pass(self.graph, x) for x in leaving if x in self.flow.spent)
             split += [node] * (node not in self.eager and (run is None or has_earlier or is_read))
         self.eager.update(split)
         return bool(split)
@@ -186,16 +206,23 @@ class _Cutter:
         return [run for run in runs if run]
 
     def _gradient_cuts(self) -> Iterator[int]:
-        before = 0
+        """A view that can be seen is made outside its piece, so what uses it must be in another."""
+        before, shown_views = 0, set[Node]()
         for place, node in enumerate(self.nodes):
+            uses_a_view = not shown_views.isdisjoint(node.inputs)
             if node in self.eager:
-                before = 0
+                before, shown_views = 0, set()
             elif node.frees:
                 before = -1  # What follows must see that the history is spent.
             elif decides_a_cut(node, self.flow):
-                if before not in (0, self.flow.reached_by[node]):
+                if uses_a_view or before not in (0, self.flow.reached_by[node]):
+                    shown_views = set()
                     yield place
                 before = self.flow.reached_by[node]
+            elif self.flow.reached_by[node] and (
+                uses_a_view or (node in self.flow.bits and not node.is_operand)
+            ):
+                shown_views.add(node)
 
     def _open_regions(self, run: range) -> Iterator[Node]:
         """The switches of autocast whose other end is outside the run, and draws of an unknown form."""

@@ -74,7 +74,7 @@ class Noisy:
     def __init__(self, graph: Graph, generator: torch.Generator) -> None:
         self.graph, self.generator = graph, generator
 
-    def _shaken(self, value: Any) -> Any:
+    def shaken(self, value: Any) -> Any:
         if not _is_inexact(value) or value.dtype.itemsize < 2:
             return value
         noise = torch.rand(value.shape, generator=self.generator, device="cpu").to(value.device) * 2 - 1
@@ -84,7 +84,7 @@ class Noisy:
 
     def shake_in_place(self, value: Any) -> None:
         if _is_inexact(value) and 0 not in value.stride():
-            value.data.copy_(self._shaken(value.detach()))
+            value.data.copy_(self.shaken(value.detach()))
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         values: dict[Node, Any] = dict(zip(self.graph.parameters, inputs))
@@ -100,7 +100,7 @@ class Noisy:
                 for target in node.writes:
                     self.shake_in_place(values[target])
                 if _is_inexact(result) and _is_new(result, [values[part] for part in node.inputs]):
-                    values[node] = self._shaken(result)
+                    values[node] = self.shaken(result)
             for part in node.inputs:
                 if last_users[part] is node:
                     values.pop(part, None)

@@ -26,6 +26,7 @@ from . import building, derivatives, lowering
 from .building import Built, Environment, Request
 from .checking import Check, aliased, is_slower
 from .code import Code, Exposed, adapted, is_unusual_pass
+from .derivatives import Pass
 from .forms import Form, forms_of, varies
 from .lowering import Core
 from .scalars import as_tensor
@@ -83,11 +84,13 @@ class Unit:
         self._in_force: dict[Hashable, Callable[..., Any]] = {}
         self._patience = patience  # The calls that no code may fit before more is asked for.
         self._missed_forms: list[Form] | None = None
-        self._calls_until_check = self._gap = _CALLS_BEFORE_A_RECHECK if target.is_checked else math.inf
+        self._next_check = _CALLS_BEFORE_A_RECHECK if target.is_checked else math.inf
         self._is_safer = False
+        self._calls = self._eager_passes = 0
         self._checkpoints = OpenCheckpoints()
         self._backwards: dict[Hashable, Unit] = {}
         self._key_of = _key_function(core)
+        self.all_exposed = Exposed(frozenset(range(len(core.graph.inputs) + len(core.graph.outputs))))
         all_units.add(self)
 
     @property
@@ -104,9 +107,9 @@ class Unit:
 
     def call(self, exposed: Exposed, *inputs: Any) -> Any:
         key = self._key_of(inputs)
-        self._calls_until_check -= 1
+        self._calls += 1
         code = self._in_force.get(key)
-        if code is None or self._calls_until_check <= 0:
+        if code is None or self._calls >= self._next_check:
             if self._checkpoints.allow_a_switch() and isolation.lock.acquire(blocking=self.target.waits):
                 try:
                     self._advance(key, inputs)
@@ -209,7 +212,7 @@ class Unit:
             or (variant.sizes_seen >= 64 and variant.sizes_seen.bit_count() == 1)
         )
         if not is_new:
-            self._calls_until_check = self._gap = 2 * self._gap
+            self._next_check = 2 * self._calls
         if is_due:
             try:
                 check = Check(self.core, self.eager, inputs)
@@ -256,27 +259,26 @@ class Unit:
         self._advance(key, inputs)
 
     def _rerun(
-        self, inputs: Sequence[Any], gradients: Sequence[Any], needed: tuple[bool, ...]
+        self, inputs: Sequence[Any], gradients: Sequence[Any], this: Pass, earlier: Sequence[Pass]
     ) -> Sequence[Any]:
-        given = tuple(place for place, gradient in enumerate(gradients) if gradient is not None)
-        wanted, creates = tuple(place for place, needs in enumerate(needed) if needs), torch.is_grad_enabled()
-        found: Sequence[Any] = ()
-        if given and wanted and is_unusual_pass(gradients):
-            found = derivatives.rerun_eagerly(self.core, self.eager, inputs, gradients, wanted)
-        elif given and wanted:
-            if (given, wanted, creates) not in self._backwards:
+        given, wanted, creates = this.given, this.wanted, torch.is_grad_enabled()
+        found: Sequence[Any] | None = None if given and wanted else ()
+        if found is None and self.core.modes.are_plain and not (earlier or is_unusual_pass(gradients)):
+            if (unit := self._backwards.get((this, creates))) is None:
                 core = derivatives.backward_of(self.core, given, wanted, creates)
                 unit = Unit(core, self.target, self.environment, _MISSES_BEFORE_A_VARIANT)
-                self._backwards[given, wanted, creates] = unit
-            unit, operands = (
-                self._backwards[given, wanted, creates],
-                [*inputs, *[gradients[x] for x in given]],
-            )
-            if self.core.modes.are_plain and (unit.is_compiled or not unit.is_settled):
+                self._backwards[this, creates] = unit
+            if not unit.is_settled:
                 with torch.enable_grad():
-                    found = unit.call(Exposed(frozenset(range(len(operands) + len(wanted)))), *operands)
-            else:
-                found = derivatives.rerun_eagerly(self.core, self.eager, inputs, gradients, wanted)
+                    found = unit.call(unit.all_exposed, *inputs, *[gradients[place] for place in given])
+        if found is None:
+            self._eager_passes += 1
+            if self._eager_passes > max(
+                _MISSES_BEFORE_A_VARIANT, self._calls / 2
+            ):  # Each costs two forwards.
+                self.variants, self._in_force = [], {}
+                self.why_eager = "its backward passes need torch's own kernels"
+            found = derivatives.rerun_eagerly(self.core, self.eager, inputs, gradients, [*earlier, this])
         by_place = dict(zip(wanted, found))
         return [by_place.get(place) for place in range(len(inputs))]
 

@@ -56,8 +56,8 @@ def _handler(
         hint = "Pass use_reentrant=False."
         raise api.Unsupported("A reentrant checkpoint drops the gradients of tensors in containers.", hint)
     like = [_reentrant_result(t, leaf, tensors) for leaf in computed] if reentrant else computed
-    # torch checks that its inputs are not written before the backward, which the block's own buffers are.
-    run = functools.partial(_run, settings, len(tensors) if reentrant or body.mutates else len(body.captured))
+    # torch checks that its arguments are not written before the backward, but not what the block closes over.
+    run = functools.partial(_run, settings, [*range(len(tensors))] if reentrant else body.places_of(args))
     op = (
         _with_policy(settings["context_fn"]) if "context_fn" in settings else _torch.tag_activation_checkpoint
     )
@@ -102,11 +102,14 @@ def _reentrant_result(t: api.Tracer, leaf: api.Variable, tensors: list[api.Varia
     return api.tensor_like(t, leaf, requires_grad=learns and (dtype.is_floating_point or dtype.is_complex))
 
 
-def _run(settings: dict[str, Any], count: int, body: Callable[..., Any], *inputs: Any) -> Any:
-    def block(*operands: Any) -> Any:
-        return body(*operands[:count], *inputs[count:])
+def _run(settings: dict[str, Any], given: list[int], body: Callable[..., Any], *inputs: Any) -> Any:
+    closed_over = tuple(None if place in given else value for place, value in enumerate(inputs))
 
-    return checkpoint(block, *inputs[:count], *_witnesses(settings, inputs[count:]), **settings)
+    def block(*operands: Any) -> Any:
+        by_place = dict(zip(given, operands))
+        return body(*[by_place.get(place, value) for place, value in enumerate(closed_over)])
+
+    return checkpoint(block, *[inputs[x] for x in given], *_witnesses(settings, closed_over), **settings)
 
 
 def _witnesses(settings: dict[str, Any], closed_over: tuple[Any, ...]) -> list[torch.Tensor]:

@@ -42,6 +42,9 @@ def _member(t: Tracer, item: Variable) -> Any:
     return host_key(t, item)
 
 
+_ADDS = "update", "__ior__"
+
+
 def _add_method(base: type, name: str, changes: bool = False) -> None:
     descriptor = vars(base)[name]
 
@@ -54,7 +57,7 @@ def _add_method(base: type, name: str, changes: bool = False) -> None:
                 t, TypeError, f"{base.__name__}.{name}() takes no arguments ({len(others)} given)"
             )
         operands = [_host(t, other) for other in others]
-        members = members_to_change(t, self) if changes else members_of(t, self)
+        members = members_to_change(t, self, name not in _ADDS) if changes else members_of(t, self)
         result = on_host(t, descriptor, members, *operands)
         if isinstance(result, set | frozenset):
             return (
@@ -88,7 +91,7 @@ for _name in *_UPDATES, "__iand__", "__ior__", "__isub__", "__ixor__":
 
 
 def _change(t: Tracer, self: SetVariable, method: Any, *args: Any) -> Any:
-    return on_host(t, method, members_to_change(t, self), *args)
+    return on_host(t, method, members_to_change(t, self, method is not set.add), *args)
 
 
 table.add(set.add, lambda t, self, item, /: _change(t, self, set.add, host_key(t, item)))
@@ -100,7 +103,7 @@ table.add(
 
 @table.model(set.remove)
 def _remove(t: Tracer, self: SetVariable, item: Variable, /) -> None:
-    key, members = _member(t, item), members_to_change(t, self)
+    key, members = _member(t, item), members_to_change(t, self, True)
     try:
         members.remove(key)
     except KeyError as error:
