@@ -461,3 +461,16 @@ def test_autograd_sees_what_it_sees_in_plain_python(case):
         return case(wrap, torch.randn(3, 4, requires_grad=True))
 
     oracle.assert_same(oracle.seeded(scenario, lambda fn: fn), oracle.seeded(scenario, waiting))
+
+
+def test_shared_code_never_leads_a_pass_into_an_input_that_it_detaches():
+    weight = torch.ones(3, requires_grad=True)
+
+    def step(x, is_split):
+        hidden = (x * weight).sin()
+        (hidden * (hidden.sum().item() if is_split else 2)).sum().backward()
+        return (hidden.detach() * weight).cos()
+
+    compiled = waiting(step)
+    for is_split in False, True:
+        assert_close(*[grad(fn(torch.ones(3), is_split).sum(), weight) for fn in (compiled, step)])

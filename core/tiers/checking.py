@@ -71,7 +71,9 @@ class Check:
         for place, value in enumerate(made):
             if isinstance(value, torch.Tensor):
                 made[place] = copy_of(value) if place in copied else value.detach()
-                if value.requires_grad and self.core.uses_autograd:
+                # One that no pass reaches may have come detached. For an alike piece it need not.
+                meta: Any = value if place in self.core.uncertain else self.core.graph.inputs[place].value
+                if (value.requires_grad or meta.requires_grad) and self.core.uses_autograd:
                     made[place].requires_grad_()
         return made
 

@@ -268,6 +268,8 @@ class Unit:
                 core = derivatives.backward_of(self.core, given, wanted, creates)
                 unit = Unit(core, self.target, self.environment, _MISSES_BEFORE_A_VARIANT)
                 self._backwards[this, creates] = unit
+            if self._loses_with(unit):
+                self._give_up("its second derivatives are faster eagerly")
             if not unit.is_settled:
                 with torch.enable_grad():
                     found = unit.call(unit.all_exposed, *inputs, *[gradients[place] for place in given])
@@ -276,11 +278,19 @@ class Unit:
             if self._eager_passes > max(
                 _MISSES_BEFORE_A_VARIANT, self._calls / 2
             ):  # Each costs two forwards.
-                self.variants, self._in_force = [], {}
-                self.why_eager = "its backward passes need torch's own kernels"
+                self._give_up("its backward passes need torch's own kernels")
             found = derivatives.rerun_eagerly(self.core, self.eager, inputs, gradients, [*earlier, this])
         by_place = dict(zip(wanted, found))
         return [by_place.get(place) for place in range(len(inputs))]
+
+    def _loses_with(self, backward: Unit) -> bool:
+        """Whether most calls go on to `backward`, whose eager form does the work of both in less time."""
+        ours, its = (unit.variants[0].seconds if unit.variants else None for unit in (self, backward))
+        is_the_rule = 2 * backward._calls > self._calls
+        return bool(ours and its and is_the_rule and is_slower(its[0], ours[1] + min(its)))
+
+    def _give_up(self, why: str) -> None:
+        self.variants, self._in_force, self.why_eager = [], {}, why
 
 
 def _deliver(unit: weakref.ref[Unit], request: Request, answer: Answer) -> None:
