@@ -466,11 +466,13 @@ def test_autograd_sees_what_it_sees_in_plain_python(case):
 def test_shared_code_never_leads_a_pass_into_an_input_that_it_detaches():
     weight = torch.ones(3, requires_grad=True)
 
-    def step(x, is_split):
+    def step(x, with_a_pass):
         hidden = (x * weight).sin()
-        (hidden * (hidden.sum().item() if is_split else 2)).sum().backward()
-        return (hidden.detach() * weight).cos()
+        scale = hidden.sum().item()
+        if with_a_pass:
+            (hidden * scale).sum().backward()
+        return (hidden.detach() * weight).cos(), scale
 
     compiled = waiting(step)
-    for is_split in False, True:
-        assert_close(*[grad(fn(torch.ones(3), is_split).sum(), weight) for fn in (compiled, step)])
+    for with_a_pass in False, True:
+        assert_close(*[grad(fn(torch.ones(3), with_a_pass)[0].sum(), weight) for fn in (compiled, step)])
