@@ -172,3 +172,18 @@ def test_thirty_steps_of_a_transformer_are_one_graph(backend):
     traced = functools.partial(treetrace.trace, backend=backend, max_captures=3)
     outcomes = [oracle.seeded(scenario, wrap) for wrap in (lambda fn: fn, traced)]
     torch.testing.assert_close(*outcomes, rtol=1e-3, atol=1e-3)
+
+
+def test_a_new_optimizer_with_many_weights_is_no_break():
+    model = nn.Sequential(*[nn.Linear(2, 2) for _ in range(30)])
+    optimizer = optim.AdamW(model.parameters())
+
+    @treetrace.compile
+    def step(x):
+        model(x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(2):
+        step(torch.ones(2))
+    assert (step.breaks, len(step.captures)) == ([], 2)

@@ -64,7 +64,7 @@ class Frame:
 
     def outermost_cleanup(self) -> Location | None:
         """The place in the program's own code at which a `with` would run more than torch's on an error."""
-        found = self.caller and self.caller.outermost_cleanup()
+        found = self.caller.outermost_cleanup() if self.caller else None
         if found or (self.caller and is_library(self.code.real.co_filename)):
             return found
         offset = self.inst.offset

@@ -28,6 +28,16 @@ _MOST_ALIKE_ROUNDS, _MOST_REPEATED_NODES = 3, 500
 
 
 @attrs.define(eq=False)
+class _Rounds:
+    """Those of one loop so far. A round is alike if it uses only inputs that earlier ones have used."""
+
+    end: int  # In the nodes of the root graph.
+    inputs: set[object] = attrs.Factory(set)
+    first_node: int | None = None  # Of the latest alike rounds.
+    alike: int = 0
+
+
+@attrs.define(eq=False)
 class Paths:
     t: Tracer
     # Not empty once a value may ask for its case. It is a list so that running frames see it change.
@@ -43,8 +53,7 @@ class Paths:
     # Numbers read from a tensor before the instruction that needs their case. The int counts the writes.
     read_ahead: dict[tuple[TensorVariable, Instruction | None, int], SymNumberVariable] = attrs.Factory(dict)
     round_began: int = 0
-    # For each loop: the count of inputs, and the first node and the count of the rounds that have added none.
-    rounds: dict[tuple[Frame, Instruction], tuple[int, int, int]] = attrs.Factory(dict)
+    rounds: dict[tuple[Frame, Instruction], _Rounds] = attrs.Factory(dict)
     failures_met: int = 0  # Of those being replayed.
 
     def expect_cases(self) -> None:
@@ -58,12 +67,17 @@ class Paths:
 
     def note_round(self, f: Frame, back: Instruction) -> None:
         """A loop that does much work with the same weights, as decoding does, is better not unrolled."""
-        recording, key = self.t.recording, (f, back)
-        inputs, first_node, rounds = self.rounds.get(key, (-1, 0, 0))
-        if inputs != len(recording.inputs) or recording.in_subgraph:
-            inputs, first_node, rounds = len(recording.inputs), recording.node_count, 0
-        self.rounds[key] = inputs, first_node, rounds + 1
-        if rounds >= _MOST_ALIKE_ROUNDS and recording.node_count - first_node > _MOST_REPEATED_NODES:
+        recording, nodes = self.t.recording, self.t.recording.root.nodes
+        rounds = self.rounds.get((f, back)) or self.rounds.setdefault((f, back), _Rounds(len(nodes)))
+        known = len(rounds.inputs)
+        rounds.inputs.update(x for node in nodes[rounds.end :] for x in node.inputs if x.target is None)
+        rounds.end, rounds.alike = len(nodes), rounds.alike + 1
+        if rounds.first_node is None or len(rounds.inputs) > known or recording.in_subgraph:
+            rounds.first_node, rounds.alike = recording.node_count, 0
+        if (
+            rounds.alike >= _MOST_ALIKE_ROUNDS
+            and recording.node_count - rounds.first_node > _MOST_REPEATED_NODES
+        ):
             f.inst = back
             raise LimitExceeded("The rounds of this loop are long and alike, so they share their graphs.")
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _MOST_LOOKED_AT = 64
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 # These outlive a call as a rule, and lead on to the whole heap.
 _NOT_ENTERED = torch.Tensor, type, types.ModuleType, types.FrameType
 
@@ -60,7 +61,7 @@ def _held_by(value: Any) -> Sequence[Any]:
 
 def may_finalize(value: Any) -> bool:
     """Whether dropping `value` may run code, its own or that of something close beneath it."""
-    if type(value) in _ATOMS:
+    if type(value) in _ATOMS or (type(value) in _TENSORS and not weakref.getweakrefcount(value)):
         return False
     pending = [value]
     for part in pending:
