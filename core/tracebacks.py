@@ -41,8 +41,9 @@ def stub_for(place: Location, names: dict[str, Any]) -> Callable[..., Any]:
 def traceback_to(place: Location, rest: types.TracebackType | None = None) -> types.TracebackType | None:
     """The calls that lead to `place`, followed by `rest`."""
     for step in place.in_program():
-        # A generator's frame has no link to its caller, whose locals it would keep alive.
-        frame = next(types.FunctionType(disguised(_FRAME, step), {"getframe": sys._getframe})())
+        # While a generator lives, its frame has no link to a caller, whose locals that would keep alive.
+        names: dict[str, Any] = {"getframe": sys._getframe}
+        frame = next(names.setdefault("generator", types.FunctionType(disguised(_FRAME, step), names)()))
         rest = types.TracebackType(rest, frame, frame.f_lasti, step.line)
     return rest
 

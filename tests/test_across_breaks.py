@@ -52,18 +52,19 @@ def displays_that_are_filled_across_breaks(wrap):
     return [fn(X) for _ in range(3)]
 
 
+def evaluating(model):
+    model.eval()
+    try:
+        yield from range(5)
+    finally:
+        model.train()
+
+
 def a_generator_that_is_left_by_break(wrap):
     model = nn.Dropout()
 
-    def evaluating():
-        model.eval()
-        try:
-            yield from range(5)
-        finally:
-            model.train()
-
     def step(x, wrapper):
-        for item in wrapper(evaluating()):
+        for item in wrapper(evaluating(model)):
             x = model(x) + native(1)
             if item in (1, (1, 1)):
                 break
@@ -76,19 +77,12 @@ def a_generator_that_is_left_by_break(wrap):
 def generators_that_are_held_in_other_ways(wrap):
     model, holder = nn.Dropout(), collections.UserDict()
 
-    def evaluating():
-        model.eval()
-        try:
-            yield from range(5)
-        finally:
-            model.train()
-
     def started():
-        next(made := evaluating())
+        next(made := evaluating(model))
         return made
 
     def by_name(x):
-        made = evaluating()
+        made = evaluating(model)
         return x + native(next(made))
 
     def by_a_local(x, make):

@@ -304,6 +304,8 @@ PASSES = (
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_an_unusual_pass_after_ordinary_steps(unusual, backend):
     plain, results = network(), []
+    if unusual is third_derivative:  # torch's batch norm has none.
+        del plain[1]
     compiled = waiting(copy.deepcopy(plain), backend)
     for model in plain, compiled:
         torch.manual_seed(0)
