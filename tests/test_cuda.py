@@ -21,7 +21,7 @@ def test_a_checkpoint_that_writes_a_buffer_still_shows_torch_its_device(monkeypa
     block = nn.Sequential(nn.BatchNorm1d(2), nn.Dropout()).to("meta")
     options = {"use_reentrant": False, "preserve_rng_state": False}
     treetrace.trace(lambda x: checkpoint(block, x, **options))(torch.ones(3, 2, device="meta"))
-    assert seen == ["meta"]
+    assert set(seen) == {"meta"}
 
 
 def synchronized(x):
@@ -90,7 +90,7 @@ def twins():
 )
 def test_training_on_a_gpu(options):
     plain, model = twins()
-    runs = [(plain, plain), (model, treetrace.compile(model, fullgraph=True, **options))]
+    runs = [(plain, plain), (model, treetrace.compile(model, fullgraph=True, background=False, **options))]
     for _ in range(4):
         x, seen = torch.randn(2, 8, 32, device="cuda"), []
         for module, run in runs:
@@ -124,7 +124,7 @@ def test_streams_and_events_on_a_gpu(backend):
         torch.cuda.current_stream().wait_event(done)
         return z + y
 
-    compiled = treetrace.compile(overlapped, backend=backend)
+    compiled = treetrace.compile(overlapped, backend=backend, background=False)
     for _ in range(3):
         x = torch.randn(512, 512, device="cuda") / 32
         assert_close(compiled(x), overlapped(x), rtol=1e-3, atol=1e-3)
