@@ -478,3 +478,16 @@ def test_shared_code_never_leads_a_pass_into_an_input_that_it_detaches():
     compiled = waiting(step)
     for with_a_pass in False, True:
         assert_close(*[grad(fn(torch.ones(3), with_a_pass)[0].sum(), weight) for fn in (compiled, step)])
+
+
+def test_a_pass_from_a_detached_tensor_leaves_its_history_whole():
+    weight = torch.ones(3, requires_grad=True)
+
+    def step(x):
+        hidden = x * 2
+        hidden[1:].zero_()
+        (weight * hidden.detach()).sum().backward()
+        return hidden
+
+    x = torch.ones(3, requires_grad=True)
+    assert_close(*[grad(fn(x).sum(), x) for fn in (waiting(step), step)])

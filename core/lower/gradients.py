@@ -267,13 +267,12 @@ def reached_from(root: Graph, outputs: list[Node]) -> set[Node]:
     writers = collections.defaultdict(list)
     for node in root.nodes:
         for target in node.writes if node.modes.grad and not node.differentiates else ():
-            writers[target.storage or target].append(node)
+            writers[_autograd_base(target)].append(node)
     found, pending = set[Node](), [(output, math.inf) for output in outputs]
     while pending:
         node, used_at = pending.pop()
-        later = [
-            (writer, used_at) for writer in writers.get(node.storage or node, ()) if writer.serial < used_at
-        ]
+        of_its_base = writers.get(_autograd_base(node), ()) if writers else ()
+        later = [(writer, used_at) for writer in of_its_base if writer.serial < used_at]
         pending += [pair for pair in later if pair[0] not in found and pair[0] is not node]
         if node in found or not (
             node.writes or getattr(node.value, "requires_grad", type(node.value) in (tuple, list))

@@ -18,6 +18,7 @@ from .rules import rules_of
 
 _ULPS_AT_ONCE = 4  # So close a number needs no measuring.
 _TIMES_THE_SCATTER = 8
+_MORE_FOR_LONG_SUMS = 4  # The error of one, as in a softmax, moves a whole row the same way. Noise does not.
 _SAMPLE = 1024
 
 
@@ -64,7 +65,8 @@ def is_close(want: torch.Tensor, got: torch.Tensor, scatter: torch.Tensor | None
         * torch.finfo(want.dtype).eps
     )
     if scatter is not None:
-        allowed = allowed + (scatter + _typical(scatter)) * _TIMES_THE_SCATTER
+        times = _TIMES_THE_SCATTER * (_MORE_FOR_LONG_SUMS if want.dtype.itemsize > 2 else 1)
+        allowed = allowed + (scatter + _typical(scatter)) * times
     return bool((apart <= allowed).all())
 
 
