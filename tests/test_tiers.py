@@ -1,6 +1,7 @@
 """Compiled code serves a call only once it has agreed with the eager tier."""
 
 import copy
+import functools
 import warnings
 
 import oracle
@@ -458,11 +459,13 @@ def an_argument_of_a_checkpoint_that_is_overwritten(wrap, x):
         ),
     ],
 )
-def test_autograd_sees_what_it_sees_in_plain_python(case):
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.compiles)])
+def test_autograd_sees_what_it_sees_in_plain_python(case, backend):
     def scenario(wrap):
         return case(wrap, torch.randn(3, 4, requires_grad=True))
 
-    oracle.assert_same(oracle.seeded(scenario, lambda fn: fn), oracle.seeded(scenario, waiting))
+    wrap = functools.partial(waiting, backend=backend)
+    oracle.assert_same(oracle.seeded(scenario, lambda fn: fn), oracle.seeded(scenario, wrap))
 
 
 def test_shared_code_never_leads_a_pass_into_an_input_that_it_detaches():

@@ -220,12 +220,13 @@ class _Locals:
         dead = [index for index in changed if not self._is_needed(at, index)]
         alive = [value for index, value in changed.items() if index not in dead], self.frame.stack
         leaving = set(_made_parts(alive))
+        words = _words_in_strings(self.code.real)
         for index in dead:
             value = changed[index]
             if not (
                 value is None
                 or type(value) is ConstantVariable
-                or self.code.names[index] in _words_in_strings(self.code.real)
+                or self.code.names[index] in words
                 or value.source
                 or value in leaving
                 or any(map(_may_finalise, _made_parts(value)))

@@ -19,6 +19,7 @@ from .. import _torch
 from ..ir import metadata
 from ..ir.graph import Graph, Node
 from ..ir.metadata import TensorMeta
+from ..lower.gradients import name_of
 from ..tensors.operations import COPY_BY_LAYOUT, is_dropout
 from ..tracer import Tracer
 
@@ -32,12 +33,8 @@ def graphs_in(root: Graph) -> list[Graph]:
     return [root, *[body for node in root.walk() for body in node.bodies]]
 
 
-def _name(node: Node) -> str:
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-
-
 def _copies_by_layout(node: Node) -> bool:
-    name = _name(node)
+    name = name_of(node)
     return name in COPY_BY_LAYOUT and (name != "to" or "memory_format" in (node.kwargs or ()))
 
 
@@ -58,10 +55,10 @@ def _told_from_copies(graph: Graph, may_copy: Callable[[Node], bool]) -> Iterato
         return memory
 
     def group(node: Node) -> object:
-        return leader(node.storage or node)
+        return leader(node.memory)
 
     links = [(node, memory) for node in graph.nodes for memory in _memories(node)]
-    links += [(node, node.inputs[0].storage or node.inputs[0]) for _, node in doubtful]
+    links += [(node, node.inputs[0].memory) for _, node in doubtful]
     for node, memory in links:
         if group(node) is not leader(memory):
             leaders[group(node)] = leader(memory)
@@ -98,7 +95,7 @@ def with_telling_strides(t: Tracer) -> set[Node]:
     callers = {body: node for node in root.walk() for body in node.bodies}
     for graph in (root, *callers):
         pending += [node.inputs[0] for node in _told_from_copies(graph, _copies_by_layout)]
-        pending += [node.inputs[0] for node in graph.nodes if _name(node) in _SEE_MEMORY]
+        pending += [node.inputs[0] for node in graph.nodes if name_of(node) in _SEE_MEMORY]
     found = set()
     while pending:
         if (node := pending.pop()) in found or not isinstance(node.value, TensorMeta | tuple | list):
@@ -107,7 +104,7 @@ def with_telling_strides(t: Tracer) -> set[Node]:
         if node.target is None and node.graph is not root:
             outer = [outer for outer, inner in node.graph.captured.items() if inner is node]
             pending += outer or (callers[node.graph].inputs if node.graph in callers else root.inputs)
-        elif node.is_operand or _name(node) not in _LAY_OUT_AFRESH:
+        elif node.is_operand or name_of(node) not in _LAY_OUT_AFRESH:
             pending += node.inputs
     return found
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # The inputs that a value depends on in every call that uses it. None for a stand-in, which no call uses.
 Reached: TypeAlias = frozenset[Node] | None
 # Operations whose results do not each depend on all their operands.
-_LIKE_ANOTHER = frozenset({"type_as", "view_as", "expand_as", "reshape_as", "to"})
+LIKE_ANOTHER = frozenset({"type_as", "view_as", "expand_as", "reshape_as", "to"})
 _ITEM_BY_ITEM = frozenset(
     {"broadcast_tensors", "meshgrid", "_meshgrid", "atleast_1d", "atleast_2d", "atleast_3d"}
 )
@@ -197,7 +197,7 @@ class _History:
             given, count = [*node.args, *(node.kwargs or {}).values()], len(cast(Any, node.value))
             columns = [arg if type(arg) in (tuple, list) else [arg] * count for arg in given]
             return [_union(map(self.of, row)) for row in zip(*columns)]
-        found = _union(map(self.of, node.inputs[:1] if name in _LIKE_ANOTHER else node.inputs))
+        found = _union(map(self.of, node.inputs[:1] if name in LIKE_ANOTHER else node.inputs))
         is_doubtful = self.is_sure and len(found) > 1 and is_mixing(node)
         return frozenset() if is_doubtful else found
 
@@ -290,4 +290,4 @@ def _differentiated(node: Node) -> Sequence[Node]:
     whole = node.args[0] if node.target is operator.getitem and type(node.args[0]) is Node else None
     if whole is not None and (items := _item_operands(whole)):
         return [items[node.args[1]]]
-    return node.inputs[:1] if name in _LIKE_ANOTHER else node.inputs
+    return node.inputs[:1] if name in LIKE_ANOTHER else node.inputs

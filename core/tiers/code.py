@@ -163,13 +163,14 @@ class _Differentiable(Code):
         is_whole = needed == ctx.needs_input_grad and all(x is not None for x in given)
         if frees and is_whole and not self.saves_nothing:
             ctx.held = ctx.versions = None
-        if not can_serve or (frees and ctx.held is not None):
+        keeps_inputs = frees and ctx.held is not None
+        if keeps_inputs or not can_serve:
             inputs, this = list(inputs), Pass.of(gradients, needed[1:])
             for place, tensor in zip(ctx.kept, saved[ctx.count :]):
                 inputs[place] = tensor
-                if frees and ctx.held is not None:
+                if keeps_inputs:
                     ctx.versions = [*ctx.versions, (tensor, _torch.version_of(tensor))]
-            if frees and ctx.held is not None:
+            if keeps_inputs:
                 ctx.held, ctx.passes = inputs, (*earlier, this)
         if can_serve:
             del saved[ctx.count :], inputs, versions

@@ -17,12 +17,10 @@ import torch
 from .. import _torch
 from ..ir.graph import Graph, Node
 from ..ir.metadata import TensorMeta, Wrapped
-from ..lower.gradients import is_data, name_of, reached_from
+from ..lower.gradients import LIKE_ANOTHER, is_data, name_of, reached_from
 from ..runtime.executor import run_node
 from .draws import hint_of
 from .rules import is_alias, is_item, is_size
-
-_USE_ONLY_THE_FIRST = frozenset({"type_as", "view_as", "expand_as", "reshape_as", "to"})
 
 
 def _requires_grad(value: object) -> bool:
@@ -103,7 +101,7 @@ def flow_of(graph: Graph, nodes: list[Node], eager: Collection[Node]) -> Flow:
             continue
         for target in () if node.differentiates else node.writes:
             flow.reached_by[node] |= by_memory[target.memory]
-        for part in node.inputs[:1] if name_of(node) in _USE_ONLY_THE_FIRST else node.inputs:
+        for part in node.inputs[:1] if name_of(node) in LIKE_ANOTHER else node.inputs:
             reach(part, flow.reached_by[node], node.serial)
     return flow
 
