@@ -178,3 +178,19 @@ def test_forks_and_an_interrupt_leave_the_compilation_to_go_on(tmp_path):
         print(compiled.captures[0].tier)
     """
     assert script(tmp_path, text).stdout.split() == ["interrupted", "compiled"]
+
+
+@pytest.mark.slow
+def test_a_linker_that_is_killed_leaves_no_library_in_the_cache(tmp_path):
+    compiler = tmp_path / "g++"
+    compiler.write_text(
+        """#!/bin/sh
+        case "$*" in *.main.cpp*) ;; *) exec g++ "$@";; esac
+        while [ "$1" != -o ]; do shift; done
+        touch "$2"; kill 0"""
+    )
+    compiler.chmod(0o755)
+    cache = tmp_path / "cache"
+    done = script(tmp_path, "treetrace.wait()", CXX=str(compiler), TORCHINDUCTOR_CACHE_DIR=str(cache))
+    assert "its process ended" in done.stderr
+    assert all(library.stat().st_size for library in cache.rglob("*.so"))

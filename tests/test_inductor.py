@@ -1,5 +1,6 @@
 """The kernels of a graph are built together, and Inductor is as it was for everyone else."""
 
+import os
 import re
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 import torch._inductor.config
 import treetrace
 from torch._inductor.codecache import CppPythonBindingsCodeCache
-from treetrace.core.tiers import inductor
+from treetrace.core.tiers import kernels
 
 pytestmark = pytest.mark.compiles
 
@@ -17,15 +18,16 @@ def layers(x, weight):
 
 
 @pytest.fixture
-def libraries(monkeypatch):
+def libraries(monkeypatch, tmp_path):
     """The text of each library of kernels that is built, or found on disk."""
-    texts, load = [], CppPythonBindingsCodeCache.load_async
+    texts, load, folder = [], CppPythonBindingsCodeCache.load_async.__func__, kernels.folder_of_links
 
-    def noting(text, *args, **kwargs):
+    def noting(cls, text, *args, **kwargs):
         texts.append(text)
-        return load(text, *args, **kwargs)
+        return load(cls, text, *args, **kwargs)
 
-    monkeypatch.setattr(CppPythonBindingsCodeCache, "load_async", noting)
+    monkeypatch.setattr(CppPythonBindingsCodeCache, "load_async", classmethod(noting))
+    monkeypatch.setattr(kernels, "folder_of_links", lambda: f"{tmp_path}/{os.path.basename(folder())}")
     return texts
 
 
@@ -35,10 +37,13 @@ def check(compiled, rows):
     torch.testing.assert_close(*[(out, torch.autograd.grad(out[0].sum(), weight)) for out in results])
 
 
-def test_one_library_serves_the_forward_and_one_the_backward(libraries):
+def test_one_library_serves_both_passes_and_a_kernel_is_built_once(libraries):
     with torch._inductor.config.patch(compile_threads=1):
         check(treetrace.trace(layers, backend="inductor"), 5)
-    assert len(libraries) == 2
+        treetrace.trace(lambda x, weight: x.sin() @ weight @ weight, backend="inductor")(
+            torch.ones(5, 4), torch.ones(4, 4)
+        )
+    assert len(libraries) == 1
 
 
 @pytest.mark.slow
@@ -51,9 +56,9 @@ def test_torch_compile_still_builds_each_kernel_alone(libraries):
 
 @pytest.mark.slow
 def test_kernels_that_do_not_build_together_are_built_alone(libraries, monkeypatch):
-    monkeypatch.setattr(inductor, "_ENTRY", re.compile("(?!)"))  # Now they all have one name.
+    monkeypatch.setattr(kernels, "_ENTRY", re.compile("(?!)"))  # Now they all have one name.
     check(treetrace.compile(layers, background=False, options={"cpp.simdlen": 256}), 64)
-    assert len(libraries) > 4
+    assert len(libraries) > 2
 
 
 def test_equal_options_share_their_pieces():

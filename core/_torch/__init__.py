@@ -14,6 +14,7 @@ from . import patches, releases
 from .compiling import (
     TAKES_BOXED_GRADIENTS,
     Halves,
+    build_under_another_name,
     by_public_name,
     changed_settings,
     checkpoints_hook,
@@ -22,6 +23,8 @@ from .compiling import (
     inputs_needing_gradients,
     is_in_backward,
     is_plain_gradient,
+    kernel_build_command,
+    load_extension,
     public_name,
     record_cache_artifacts,
     static_context,
@@ -75,6 +78,7 @@ from .sharding import ShardedUnit, sharding_state_of
 __all__ = [
     "TAKES_BOXED_GRADIENTS",
     "Halves",
+    "build_under_another_name",
     "by_public_name",
     "changed_settings",
     "checkpoints_hook",
@@ -83,6 +87,8 @@ __all__ = [
     "inputs_needing_gradients",
     "is_in_backward",
     "is_plain_gradient",
+    "kernel_build_command",
+    "load_extension",
     "public_name",
     "record_cache_artifacts",
     "static_context",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -214,3 +215,32 @@ def public_name(function: types.FunctionType) -> tuple[str, str] | None:
 
 def by_public_name(module: str, name: str) -> Any:
     return getattr(sys.modules[module], name)
+
+
+def build_under_another_name() -> None:
+    """Inductor takes any file of the right name for a finished library, though its linker was killed."""
+    from torch._inductor.cpp_builder import CppBuilder
+
+    build = CppBuilder.build
+
+    def build_and_rename(self: Any) -> None:
+        target, suffix = self.get_target_file_path(), f".{os.getpid()}.part"
+        self._output += suffix
+        build(self)
+        os.replace(target + suffix, target)
+
+    CppBuilder.build = build_and_rename  # type: ignore[method-assign]
+
+
+def kernel_build_command() -> str:
+    """All that decides what becomes of a CPU kernel's text."""
+    from torch._inductor import cpp_builder, cpu_vec_isa
+
+    options = cpp_builder.CppTorchDeviceOptions(
+        vec_isa=cpu_vec_isa.pick_vec_isa(), device_type="cpu", include_pytorch=False
+    )
+    return torch.__version__ + cpp_builder.CppBuilder("o", "i", options).get_command_line()
+
+
+def load_extension(cache: Any, path: str, key: str) -> Any:
+    return cache._load_library(path, key)

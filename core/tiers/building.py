@@ -9,6 +9,7 @@ import operator
 import pickle
 import sys
 import threading
+import time
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -25,10 +26,11 @@ from ..ir.modes import Modes
 from ..lower.fx import Lowering
 from ..process import isolation
 from ..runtime.unwinding import restored_on_error
-from . import inductor
+from . import kernels
 from .forms import Fakes, Fit, Form
 
 Backend: TypeAlias = Callable[..., Any]
+_SECONDS_FOR_A_GROUP = 5
 _CONFIGS = "torch._inductor.config", "torch._functorch.config"
 _FOR_AUTOGRAD = {
     "donated_buffer": False,  # Otherwise the first backward decides for all later ones whether they repeat.
@@ -237,11 +239,29 @@ class Parcel:
 
     code: bytes
     fit: Fit
+    links: str  # The folder that leads to those.
     artifacts: bytes | None  # For `torch.compiler.save_cache_artifacts`.
 
 
-def build_for_another_process(data: bytes) -> Parcel | None:
-    """None if the request or the code cannot travel."""
+# The code; or why it could not be built; or None, if the request or the code cannot travel.
+Answer: TypeAlias = Parcel | str | None
+
+
+def build_for_another_process(requests: Sequence[bytes]) -> list[Answer]:
+    """Answers to the first few. Their kernels are built together, in one run of the C++ compiler."""
+    answers, end = list[Answer](), time.monotonic() + _SECONDS_FOR_A_GROUP
+    try:
+        with kernels.building():
+            for data in requests:
+                answers.append(_parcel_for(data))
+                if time.monotonic() > end:
+                    break
+    except Exception as error:
+        return [summary(error)] if len(requests) == 1 else build_for_another_process(requests[:1])
+    return answers
+
+
+def _parcel_for(data: bytes) -> Parcel | None:
     try:
         request: Request = pickle.loads(data)
     except Exception:
@@ -252,20 +272,22 @@ def build_for_another_process(data: bytes) -> Parcel | None:
         built = build(request)
         if not hasattr(built.compiled, "serialize"):
             return None
-        code, artifacts = (
-            _torch.CompiledArtifact(built.compiled).serialize(),
-            torch.compiler.save_cache_artifacts(),
-        )
-    return Parcel(code, built.fit, artifacts and artifacts[0])
+        code = _torch.CompiledArtifact(built.compiled).serialize()
+        artifacts = torch.compiler.save_cache_artifacts()
+    with _inductor_settings_of(request):
+        return Parcel(code, built.fit, kernels.folder_of_links(), artifacts and artifacts[0])
+
+
+def _inductor_settings_of(request: Request) -> Any:
+    backend: Any = request.backend
+    return _torch.inductor_config.patch(
+        request.environment.configs[0] | backend.config | {"compile_threads": 1}
+    )
 
 
 def unpacked(parcel: Parcel, request: Request) -> Built:
-    backend: Any = request.backend
-    # The kernels are found in the cache only if they are put together as the worker has done it.
-    config = request.environment.configs[0] | backend.config | {"compile_threads": 1}
-    with isolation.lock, _torch.inductor_config.patch(config):
-        with inductor.building():
-            compiled = _torch.CompiledArtifact.deserialize(parcel.code).inner_fn.compiled_fn
+    with isolation.lock, _inductor_settings_of(request), kernels.building(parcel.links):
+        compiled = _torch.CompiledArtifact.deserialize(parcel.code).inner_fn.compiled_fn
     if parcel.artifacts is not None:
         _torch.record_cache_artifacts(parcel.artifacts)
     return Built(compiled, parcel.fit, True)

@@ -6,6 +6,7 @@ program is badly conditioned, or a comparison is nearly a tie, the results then 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,9 +27,10 @@ def _is_inexact(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def _noise_of(dtype: torch.dtype) -> float:
-    """Long sums lose more than one rounding. Those of halves are kept in float32, and so do not."""
-    return float(torch.finfo(dtype).eps) * (1 if dtype.itemsize < 4 else 16)
+def _noise_of(value: torch.Tensor) -> float:
+    """A sum of n terms loses about √n roundings. One of halves is kept in float32, and so does not."""
+    roundings = 1 if value.dtype.itemsize < 4 else max(16, math.isqrt(max(value.shape, default=1)))
+    return float(torch.finfo(value.dtype).eps) * roundings
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -81,7 +83,7 @@ class Noisy:
             return value
         noise = torch.rand(value.shape, generator=self.generator, device="cpu").to(value.device) * 2 - 1
         wide = value.float() if value.dtype.itemsize < 4 else value
-        shaken = (wide * (1 + noise.to(wide.dtype) * _noise_of(value.dtype))).to(value.dtype)
+        shaken = (wide * (1 + noise.to(wide.dtype) * _noise_of(value))).to(value.dtype)
         return torch.empty_like(value).copy_(shaken)
 
     def shake_in_place(self, value: Any) -> None:

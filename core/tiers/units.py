@@ -23,7 +23,7 @@ from ..runtime.executor import Executable
 from ..runtime.unwinding import restored_on_error
 from ..tensors.samples import sample
 from . import building, derivatives, lowering
-from .building import Built, Environment, Request
+from .building import Answer, Built, Environment, Request
 from .checking import Check, aliased, is_slower
 from .code import Code, Exposed, adapted, is_unusual_pass
 from .derivatives import Pass
@@ -31,7 +31,7 @@ from .forms import Form, forms_of, varies
 from .lowering import Core
 from .scalars import as_tensor
 from .target import Target
-from .worker import Answer, worker
+from .worker import worker
 
 _MOST_VARIANTS = 8
 _MOST_SIZES = 4096  # That are remembered.

@@ -14,14 +14,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from .. import _torch
 from ..process import isolation
-from .building import Parcel
+from .building import Answer
 
-# The code; or why it could not be built; or None, if it must be built in this process.
-Answer: TypeAlias = Parcel | str | None
 _SECONDS_BETWEEN_LOOKS = 0.01
 _MOST_DEATHS = 2
 

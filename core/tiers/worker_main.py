@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import queue
 import signal
@@ -18,8 +19,7 @@ def _receive(connection: Connection[Any, Any], requests: queue.SimpleQueue[Any])
         while True:
             requests.put(connection.recv())
     except (EOFError, OSError):
-        # The job has ended. On this signal a C++ compiler removes its half-written file.
-        os.killpg(0, signal.SIGTERM)
+        os.killpg(0, signal.SIGTERM)  # The job has ended.
 
 
 def _send(connection: Connection[Any, Any], replies: queue.SimpleQueue[Any]) -> None:
@@ -38,19 +38,22 @@ def main() -> None:
     sender.start()
     os.nice(19)
     sys.path[:] = requests.get()
+    from treetrace.core import _torch
     from treetrace.core.tiers import building
 
+    _torch.build_under_another_name()
+    waiting: list[Any] = []
     while True:
         try:
-            number, cache_folder, data = requests.get(timeout=_MOST_IDLE_SECONDS)
+            while not (waiting and requests.empty()):
+                waiting.append(requests.get(timeout=_MOST_IDLE_SECONDS))
         except queue.Empty:
             replies.put(None)
             return sender.join()
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache_folder
-        try:
-            replies.put((number, building.build_for_another_process(data)))
-        except Exception as error:
-            replies.put((number, building.summary(error)))
+        folder = os.environ["TORCHINDUCTOR_CACHE_DIR"] = waiting[0][1]
+        alike = itertools.takewhile(lambda request: request[1] == folder, waiting)  # noqa: B023
+        for answer in building.build_for_another_process([data for _, _, data in alike]):
+            replies.put((waiting.pop(0)[0], answer))
 
 
 if __name__ == "__main__":
