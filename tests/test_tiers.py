@@ -494,3 +494,21 @@ def test_a_pass_from_a_detached_tensor_leaves_its_history_whole():
 
     x = torch.ones(3, requires_grad=True)
     assert_close(*[grad(fn(x).sum(), x) for fn in (waiting(step), step)])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_a_model_in_evaluation_draws_nothing_and_checks_its_labels(mode, recwarn):
+    model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Tanh(), nn.Linear(8, 3), nn.BatchNorm1d(3)).eval()
+
+    def loss(x, labels):
+        return F.cross_entropy(model(x), labels)
+
+    compiled = waiting(loss)
+    with mode():
+        x, labels, state = torch.rand(5, 4), torch.tensor([0, 1, 2, 1, 0]), torch.get_rng_state()
+        assert_close(compiled(x, labels), loss(x, labels))
+        assert torch.equal(state, torch.get_rng_state())
+        with pytest.raises(IndexError):
+            compiled(x, labels + 1)
+    (unit,) = compiled.captures[0]._tiers.schedule.calls_of
+    assert unit.is_compiled and unit.core.validates and not recwarn

@@ -125,6 +125,9 @@ class _Validating(_torch.TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if parts := _torch.composite_kernel(op):
+            with self:
+                return parts(*args, **kwargs)
         check = check_of(op, args, kwargs) if isinstance(op, _torch.OpOverload) else None
         if check is None:
             return op(*args, **kwargs)

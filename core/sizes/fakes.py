@@ -100,6 +100,9 @@ def observing_mode() -> Any:
                 return getattr(args[0], "fake_device", None) or self.dispatch(func, types, args, kwargs)
             kwargs = kwargs or {}
             if self.seen is not None and isinstance(func, _torch.OpOverload):
+                if not self.depth and (parts := _torch.composite_kernel(func)):
+                    with self:
+                        return parts(*args, **kwargs)
                 self.seen.note(func, args, kwargs, outermost=not self.depth)
                 if self.quick and (result := shortcuts.answer(self, func, args, kwargs)) is not None:
                     return result

@@ -60,8 +60,10 @@ def masked(tensor: torch.Tensor, mask: torch.Tensor, rate: float) -> torch.Tenso
 
 
 def of_dropout(node: Node) -> Draw | None:
-    meta, given = node.value, dict(zip(("input", "p"), node.args)) | (node.kwargs or {})
+    meta, given = node.value, dict(zip(("input", "p", "train"), node.args)) | (node.kwargs or {})
     rate = given.get("p", 0.5)
+    if given.get("train", given.get("training", True)) is not True:
+        return None
     if type(meta) is not TensorMeta or node.writes or type(rate) is not float or not 0 < rate < 1:
         return None
     mask = attrs.evolve(meta, dtype=torch.bool, requires_grad=False, is_leaf=True)
