@@ -11,7 +11,8 @@ import attrs
 from ._traced import TracedFunction, TracedModule
 from .core.breaks.records import Break, totals
 from .core.capture import Capture, all_captures
-from .core.signatures import root_name
+from .core.control.stretches import Stretch
+from .core.locations import Location
 from .core.tiers import schedule
 
 
@@ -36,21 +37,15 @@ class CaptureStatus:
 
     @classmethod
     def of(cls, capture: Capture) -> CaptureStatus:
-        tiers, fn = capture._tiers, capture._fn
-        nodes = capture._segment.graph.nodes
-        *_, place = nodes[0].location.outward() if fn is None and nodes and nodes[0].location else [None]
-        name = f"{place.code.co_name}:{place.line}" if place else _name_of(fn)
+        tiers, name, fn = capture._tiers, capture._title, capture._fn
+        if type(fn) is Stretch:
+            name += f":{Location(fn.code.real, fn.start.offset, None).line}"
         cause = str(capture.recapture or "the first call")
         if tiers is None:
             return cls(name, "eager", "there is nothing for a compiler", None, None, cause)
         return cls(
             name, capture.tier, tiers.schedule.explanation(), tiers.calls, tiers.schedule.gain(), cause
         )
-
-
-def _name_of(fn: Any) -> str:
-    owner = getattr(fn, "__self__", fn)
-    return type(owner).__name__ if hasattr(owner, "forward") else root_name(fn)
 
 
 @attrs.frozen(repr=False)

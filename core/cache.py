@@ -20,7 +20,7 @@ from .process import isolation
 from .registry import PluginSet
 from .runtime import locks
 from .runtime.checker import Checker
-from .signatures import root_name
+from .signatures import title_of
 from .sizes import constraints, specs
 from .sizes.policy import Declared, ShapePolicy
 from .tiers.schedule import Tiers
@@ -85,6 +85,7 @@ class Cache:
         self.captures: tuple[Capture, ...] = ()  # Replaced, never changed, so that calls need no lock.
         self.by_recency: tuple[Capture, ...] = ()
         self.policy = ShapePolicy(self.settings.dynamic)
+        self._unlearnt: Capture | None = None  # The policy is yet to take in its sizes and numbers.
         self.plugins: PluginSet | None = None
         self.refused: tuple[Checker, ...] = ()  # With `fallback`, the guards that led to each refusal.
         self.warned = False
@@ -177,7 +178,7 @@ class Cache:
         try:
             if len(self.captures) >= self.settings.max_captures:
                 raise TooManyCaptures(
-                    f"`{root_name(self.fn)}` needs more than {self.settings.max_captures} captures: {why}."
+                    f"`{title_of(self.fn)}` needs more than {self.settings.max_captures} captures: {why}."
                 )
             options = self._options(args, kwargs, why)
             capture = self._trace(self.fn, args, kwargs, options, note if self.settings.fallback else None)
@@ -186,15 +187,19 @@ class Cache:
             if not self.settings.fallback:
                 raise
             if not self.warned:
-                message = f"treetrace runs `{root_name(self.fn)}` as plain Python. {error}"
+                message = f"treetrace runs `{title_of(self.fn)}` as plain Python. {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=6)
             self.warned, self.refused = True, (*self.refused, *refused[-1:])
             return NOTHING
         return self._keep(capture, why)
 
     def _options(self, args: tuple[Any, ...], kwargs: dict[str, Any], why: Recapture | None) -> Options:
-        if self.captures:
-            self.policy = self.captures[-1]._next_policy(self.policy)
+        if self._unlearnt is not None:
+            latest, self._unlearnt = self._unlearnt, None
+            least = latest._options.policy.least_size
+            self.policy = latest._next_policy(
+                attrs.evolve(self.policy, least_size=min(least, self.policy.least_size))
+            )
         assert self.plugins is not None
         policy = attrs.evolve(self.policy, declared=self._declared(args, kwargs))
         return Options(self.plugins, policy, sought=why.guard if why else None)
@@ -221,16 +226,21 @@ class Cache:
         values, capture._first_values = capture._first_values or [], None
         if why is not None:
             capture.recapture = attrs.evolve(why, location=capture._sought_at)
-            logger.info("Recaptured `%s`: %s", root_name(self.fn), capture.recapture)
+            logger.info("Recaptured `%s`: %s", title_of(self.fn), capture.recapture)
         assert self.plugins is not None
         self.plugins.manager.hook.treetrace_captured(capture=capture)
+        self._unlearnt = capture
         all_captures.update([capture] * capture._computes)
         self.captures, self.by_recency = (*self.captures, capture), (capture, *self.by_recency)
         return capture, values
 
     def _why_recapture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recapture | None:
-        if not self.captures:
-            return None
-        latest = self.by_recency[0]
-        failed = latest._checker.fetch(self.fn, args, kwargs)
-        return latest._why_not(failed, args, kwargs) if type(failed) is int else None
+        """Against the capture whose guards hold the furthest."""
+        failures = [(capture, capture._checker.fetch(self.fn, args, kwargs)) for capture in self.by_recency]
+        ranked = [
+            (capture._checker.distance(failed, self.fn, args, kwargs), place, capture, failed)
+            for place, (capture, failed) in enumerate(failures)
+            if type(failed) is int
+        ]
+        *_, nearest, failed = min(ranked, default=(None, 0))
+        return nearest._why_not(failed, args, kwargs) if nearest else None

@@ -12,6 +12,7 @@ import attrs
 import torch
 
 from ..variables import Source
+from .costs import Worth
 from .errors import our_faults
 from .ir.guards import EQUALS, SAME_BITS, Guard
 from .ir.metadata import TensorMeta, Wrapped
@@ -22,6 +23,7 @@ from .lower.segments import segment_of
 from .runtime.checker import Checker
 from .runtime.guard_code import is_trivial
 from .runtime.runner import Runner
+from .signatures import title_of
 from .sizes.policy import VARIED, Declared, ShapePolicy
 from .tracer import Tracer
 from .tracing import Traced
@@ -89,7 +91,7 @@ class Capture:
         with our_faults():
             segment, values = segment_of(traced, flat_result, also)
         self.effects = segment.effects
-        self._fn, self._born = fn, started
+        self._fn, self._born, self._title = fn, started, title_of(fn)
         self._segment = segment
         self._options = attrs.evolve(
             t.options, sought=None, policy=attrs.evolve(t.options.policy, declared=Declared())
@@ -112,6 +114,14 @@ class Capture:
         )
         guards = len(self._checker.rows) + len(segment.tensor_guards)
         self.stats = Stats(t.thread.instructions, t.recording.node_count, guards, t.inference.misses, seconds)
+
+    @functools.cached_property
+    def _worth(self) -> Worth:
+        values = [
+            node.value for node in self._segment.graph.walk() if node.writes or _gives_tensors(node.value)
+        ]
+        sizes = [value.typical_bytes if type(value) is TensorMeta else 0 for value in values]
+        return Worth.of(self.stats.instructions, self.stats.guards, self.stats.memo_misses, sizes)
 
     @property
     def tier(self) -> str:

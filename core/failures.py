@@ -86,10 +86,11 @@ def handle(
 def _options_for(capture: Capture, values: list[Any], declared: Declared) -> Options:
     """For a trace whose nodes are numbered as the capture's are, although this call's sizes may be others."""
     segment = capture._segment
-    policy = attrs.evolve(capture._next_policy(capture._options.policy), declared=declared)
+    before = capture._options.policy
+    policy = attrs.evolve(capture._next_policy(before), declared=declared, varying_items=before.varying_items)
     inputs = dict(zip(segment.inputs, values[len(segment.given) :]))
-    before = {id(inputs[row.source]): row.meta for row in segment.tensor_guards}
-    return attrs.evolve(capture._options, policy=policy, before_failure=before)
+    metas = {id(inputs[row.source]): row.meta for row in segment.tensor_guards}
+    return attrs.evolve(capture._options, policy=policy, before_failure=metas)
 
 
 def _follow(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dis
+import functools
 import itertools
 import linecache
 import os
@@ -113,6 +115,24 @@ class Location:
     def __reduce__(self) -> tuple[Any, ...]:
         # Code objects do not pickle, so only what is shown travels.
         return _restore, ([(place.file, place.line, place.code.co_name) for place in self.outward()],)
+
+
+@functools.lru_cache(maxsize=1024)
+def operand_names(code: CodeType, offset: int, count: int) -> list[str]:
+    """The source text of what lies on the stack before this instruction, from the bottom."""
+    names, depth = ["<a value>"] * count, count
+    unnamed = count
+    for inst in reversed([inst for inst in dis.get_instructions(code) if inst.offset < offset]):
+        effect = dis.stack_effect(inst.opcode, inst.arg, jump=False)
+        if 0 < depth <= unnamed and not inst.opname.startswith(("STORE", "POP", "JUMP", "NOP")):
+            unnamed, (line, last, start, end) = depth - 1, inst.positions or (None,) * 4
+            text = linecache.getline(code.co_filename, line or 0).encode()[
+                start : end if last == line else None
+            ]
+            names[unnamed] = text.decode(errors="replace").strip() or names[unnamed]
+        if (depth := depth - effect) <= 0:
+            break
+    return names
 
 
 def _restore(chain: list[tuple[str, int, str]]) -> Location | None:

@@ -66,3 +66,12 @@ def in_order(fn: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     function, _ = underlying(fn)
     names = list(inspect.signature(function).parameters) if function else []
     return {name: kwargs[name] for name in names if name in kwargs} | kwargs
+
+
+def title_of(fn: Any) -> str:
+    """What to call `fn` in a message."""
+    owner = fn.__self__ if type(fn) is types.MethodType else fn
+    if isinstance(owner, torch.nn.Module) and (owner is fn or fn.__name__ in ("forward", "_call_impl")):
+        return type(owner).__name__
+    function, _ = underlying(fn)
+    return function.__name__ if function else getattr(fn, "__name__", type(fn).__name__)

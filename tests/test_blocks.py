@@ -45,8 +45,8 @@ def check(model, rows=(3, 3), **options):
 @pytest.mark.parametrize("rows", [(3, 3), (3, 5, 7)])
 def test_alike_blocks_are_compiled_once(rows):
     model, seen = nn.Sequential(*[Block() for _ in range(8)]), Recording()
-    compiled = check(model, rows, backend=seen)
-    assert len(seen) == 2 * len(compiled.captures)  # The first block's input does not require grad.
+    check(model, rows, backend=seen)
+    assert len(seen) == 2 * len(set(rows[:2]))  # The first block's input does not require grad.
     assert max(len(module.graph.nodes) for module in seen) < 25
     check(model, rows, backend="aot_eager")
 

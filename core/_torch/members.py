@@ -277,12 +277,16 @@ def hook_tables(leaf: torch.Tensor) -> tuple[Any, Any]:
 
 
 def composite_kernel(op: Any) -> Any:
-    """In inference mode, an operator that is made of others reaches a dispatch mode whole. This runs its parts."""
+    """In inference mode, an operator that is made of others reaches a mode whole. This runs its parts."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
-    if not (torch.is_inference_mode_enabled() and isinstance(op, torch._ops.OpOverload) and op.namespace == "aten"):
+    if not (
+        torch.is_inference_mode_enabled() and isinstance(op, torch._ops.OpOverload) and op.namespace == "aten"
+    ):
         return None
     name = op.name()
-    is_composite = torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+    is_composite = torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, key
+    )
     if not is_composite or torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU"):
         return None
     return functools.partial(op._op_dk, key)

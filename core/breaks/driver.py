@@ -9,8 +9,11 @@ from typing import Any
 
 import attrs
 
+from .. import _torch
 from ..control.stretches import RAISED, RETURNED
+from ..costs import STEP
 from ..tracebacks import hide_our_frames
+from . import handover
 from .frames import Caller, LiveFrame, reraise, while_handling
 from .plans import ENDS_A_RUN, PLAINLY, Plan
 from .steps import STEPS
@@ -26,13 +29,19 @@ def call(plan: Plan, function: types.FunctionType, caller: Caller, /, *args: Any
         generator: Any = _generate(frame)
         generator.__name__, generator.__qualname__ = function.__name__, function.__qualname__
         return generator
-    runs = plan.program.graph_runs
+    account = plan.program.account
+    frame.gained_before, operations = account.gained, account.operations
     try:
-        _resume(frame)
-        return frame.stack.pop()
+        if not _resume(frame):
+            return frame.stack.pop()
+        plan.note_loss(frame.location())
+        rest = handover.rest_of(frame)
     finally:
         frame.locals.clear()
-        plan.idle_calls = plan.idle_calls + 1 if plan.program.graph_runs == runs else 0
+        plan.driving.note_call(
+            account.gained - frame.gained_before, frame.steps, account.operations - operations
+        )
+    return rest()
 
 
 def _generate(frame: LiveFrame) -> Generator[Any, Any, Any]:
@@ -54,6 +63,8 @@ def _generate(frame: LiveFrame) -> Generator[Any, Any, Any]:
 
 def _resume(frame: LiveFrame, thrown: list[BaseException] | None = None) -> bool:
     """Run on to a yield, or to the end, which leaves the result on the stack. True for a yield.
+
+    A function that is no generator stops so when the rest of its call is better left to CPython.
 
     An exception is kept in a list, so that no frame of its own traceback holds it once it is on its way.
     """
@@ -77,20 +88,24 @@ def _resume(frame: LiveFrame, thrown: list[BaseException] | None = None) -> bool
 
 def _run(frame: LiveFrame) -> object:
     plan, stack, stepping = frame.plan, frame.stack, False
-    marks, arguments = plan.marks, (frame,)
+    marks, arguments, latest = plan.marks, (frame,), -1
     while True:
         inst = frame.inst
         if inst.name in ENDS_A_RUN:
             return RETURNED if inst.name == "RETURN_VALUE" else None
         if stepping and inst.offset in marks:
             stepping = frame.is_plain = False
-        if stepping:
+        if stepping or frame.is_losing:
             site = None
         elif inst in (starts := plan.starts) and plan.marks_known == len(marks):
             site = starts[inst]
         else:
             site = plan.site_at(inst)
         if site is None:
+            frame.steps += 1
+            if inst.name == "LOOP" and _hands_over(frame):
+                frame.inst = inst.next
+                return None
             if frame.handled is None:
                 frame.inst = STEPS[inst.name](frame, stack, inst.arg) or inst.next
             else:
@@ -99,6 +114,9 @@ def _run(frame: LiveFrame) -> object:
                 )
             continue
         out = site.call(arguments, _NO_KEYWORDS)
+        if inst.offset <= latest:  # It has come round a loop, though perhaps within a capture.
+            frame.is_losing = _has_lost(frame) and frame.may_hand_over
+        latest = inst.offset
         if out is None or (ending := out[0]) is PLAINLY:
             stepping, frame.is_plain = plan.site_at(inst) is not None, out is not None
         elif ending.at is None:
@@ -111,3 +129,16 @@ def _run(frame: LiveFrame) -> object:
                 place += 1
             stack[:] = out[place:]
         del out
+
+
+def _has_lost(frame: LiveFrame) -> bool:
+    plan = frame.plan
+    return plan.driving.balance + plan.program.account.gained - frame.gained_before < frame.steps * STEP
+
+
+def _hands_over(frame: LiveFrame) -> bool:
+    """At the end of a loop's round: whether CPython is to take over. That is tried once in a call."""
+    if not (frame.may_hand_over and _has_lost(frame)):
+        return False
+    frame.may_hand_over = frame.is_losing = False
+    return not _torch.has_saved_tensor_hooks() and handover.is_possible(frame)

@@ -43,6 +43,10 @@ class LiveFrame:
     caller: Caller
     handled: BaseException | None = None
     is_plain: bool = False  # Until the next break, what it calls runs as plain Python too.
+    steps: int = 0  # The instructions that it has run between its captures.
+    gained_before: int = 0  # By the program, when the call began.
+    is_losing: bool = False  # It goes by steps to the end of its round, where CPython takes over.
+    may_hand_over: bool = True
 
     def location(self) -> Location:
         return Location(self.plan.code.real, self.inst.offset, self.caller.location)

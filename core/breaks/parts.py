@@ -2,38 +2,29 @@
 
 from __future__ import annotations
 
-import builtins
 import collections
-import dis
-import functools
-import itertools
 import time
-from types import CodeType
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from .. import _torch, failures
-from ..bytecode.decoder import decoded
+from .. import _torch, costs, failures
 from ..cache import NOTHING, Cache, Found
-from ..capture import Capture, Recapture
-from ..control.stretches import Interruption
-from ..errors import GraphFailed, TooManyCaptures, TraceError, located
+from ..capture import Capture, Recapture, all_captures
+from ..errors import GraphFailed, TooManyCaptures, TraceError
 from ..ir import assertions, guards, modes
-from ..ir.graph import Node
-from ..locations import Location, is_library
+from ..locations import Location
 from ..options import Options
 from ..process import isolation, progress
-from ..tiers.rules import computes
 from ..tracer import Tracer
+from . import handlers
+from .covering import covers
 from .records import totals
 
 if TYPE_CHECKING:
     from .program import Program
 
-_MOST_VALUES = 4  # Of one thing, after the first, before it stops being specialised on.
-_KERNEL_ERRORS = RuntimeError, IndexError, ValueError, MemoryError
-_IN_A_PATTERN = "LOAD_", "BUILD_TUPLE"
 _NOT_OF_A_VALUE = guards.TYPE, guards.HOLDS
 
 
@@ -53,6 +44,7 @@ class Part(Cache):
     def reset(self) -> None:
         super().reset()
         self.is_closed = False  # It makes no more captures.
+        self.has_declined = False  # A call has been left without one, since it would not pay.
         self.has_branched = False  # The trace that was last refused had met a branch on data.
         self._values: dict[str, set[object]] = collections.defaultdict(set)
 
@@ -65,7 +57,26 @@ class Part(Cache):
             raise RuntimeError(
                 f"The stance is 'fail_on_recompile', but `{self.name}` needs a capture: {why}."
             )
-        return NOTHING if stance == "eager_on_recompile" else super()._miss(args, kwargs)
+        if stance == "eager_on_recompile" or not self._would_pay(args, kwargs):
+            return NOTHING
+        return super()._miss(args, kwargs)
+
+    def _would_pay(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """A checkpoint needs the same graphs when it runs its block again, so there it is always yes."""
+        captures = self.captures
+        if not (captures and self.program.may_break) or _torch.has_saved_tensor_hooks():
+            return True
+        worth = max((capture._worth for capture in captures), key=lambda worth: worth.cost)
+        has_operations = any(capture._computes for capture in captures)
+        reason = self.program.account.why_not_to_capture(len(captures), worth, has_operations)
+        if reason and has_operations and not self.has_declined and (place := self._place(args)):
+            text = f"`{self.name}` {reason}: {self._why_recapture(args, kwargs)}."
+            self.program.note_break(TooManyCaptures(text), place, None)
+        self.has_declined |= bool(reason)
+        return not reason
+
+    def _place(self, args: tuple[Any, ...]) -> Location | None:
+        raise NotImplementedError
 
     def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found:
         started, why = time.perf_counter(), self._why_recapture(args, kwargs)
@@ -81,7 +92,21 @@ class Part(Cache):
         if capture is None:
             return NOTHING
         self.program.note_capture(capture, self)
-        return self._keep(capture, why)
+        covered = [older for older in self.captures if covers(capture, older, self.fn, args, kwargs)]
+        found = self._keep(capture, why)
+        for older in covered:
+            self._drop(older)
+        return found
+
+    def _drop(self, capture: Capture) -> None:
+        def others(captures: Sequence[Capture]) -> tuple[Capture, ...]:
+            return tuple(other for other in captures if other is not capture)
+
+        self.captures, self.by_recency = others(self.captures), others(self.by_recency)
+        self.program.captures = list(others(self.program.captures))
+        all_captures.discard(capture)
+        if capture._tiers is not None:
+            capture._tiers.retire()
 
     def _search(self, args: Any, kwargs: Any, options: Options, why: Recapture | None) -> Capture | None:
         raise NotImplementedError
@@ -106,7 +131,7 @@ class Part(Cache):
         capture = self._trace(fn, args, kwargs, options, self._note_refusal)
         if self.program.may_break:
             self._require_steady(capture, why)
-            _require_failures_can_be_followed(capture)
+            handlers.require_failures_can_be_followed(capture)
         return capture
 
     def _require_steady(self, capture: Capture, why: Recapture | None) -> None:
@@ -118,14 +143,16 @@ class Part(Cache):
         is_still_guarded = any(
             str(new[0]) == why.guard.subject for new in capture._checker.rows if new[1] is row[1]
         )
-        if len(seen) >= _MOST_VALUES and is_still_guarded:
+        if len(seen) >= costs.MOST_VALUES and is_still_guarded:
             refusal = KeepsChanging(f"`{why.guard.subject}` keeps changing.")
             refusal.location = capture._sought_at
             raise refusal
 
     def _run(self, capture: Capture | None, values: list[Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if capture is not None:
-            self.program.graph_runs += capture._computes
+            account, worth = self.program.account, capture._worth
+            account.gained += worth.gain
+            account.operations += worth.operations
         return Cache._run(self, capture, values, args, kwargs)
 
     def _failed(
@@ -147,61 +174,3 @@ class Part(Cache):
 
     def _plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
-
-
-def _require_failures_can_be_followed(capture: Capture) -> None:
-    """A graph that has acted cannot be run again plainly, and a trace often cannot follow a handler.
-
-    So from there on, a call in the body of a `try` is made from the real frame.
-    """
-    has_acted = False
-    for node in capture._segment.graph.walk():
-        if has_acted and node.location and computes(node) | node.validates:
-            places = list(node.location.outward())
-            own = [places[0], *[place for place in places[1:] if not is_library(place.file)]]
-            if tried := next((place for place in own if _may_catch(place, node)), node.cleanup_at):
-                raise located(Interruption("An operation may fail after a write or a random draw."), tried)
-        has_acted = has_acted or failures.acts(node, capture._segment)
-
-
-def _may_catch(place: Location, node: Node) -> bool:
-    """Whether an `except` around here may take the node's error, or a `finally` one that depends on data."""
-    code, offset = decoded(place.code), place.offset
-    is_check = node.run is assertions.check  # It raises what the program says.
-    while (handler := code.handler_at(offset)) is not None:
-        names = _caught_by(place.code).get(offset := handler.target)
-        if names == [] and node.validates and not handler.pushes_offset:
-            return True
-        for name in names or ():
-            cls = getattr(builtins, name, None)
-            if (
-                is_check
-                or not isinstance(cls, type)
-                or any(issubclass(error, cls) for error in _KERNEL_ERRORS)
-            ):
-                return True
-    return False
-
-
-@functools.lru_cache(maxsize=256)
-def _caught_by(code: CodeType) -> dict[int, list[str]]:
-    """The names in the `except` clauses of each handler, by its offset. A `with` or a `finally` has none."""
-    found: dict[int, list[str]] = {}
-    steps = [step for step in dis.get_instructions(code) if step.opname not in ("NOP", "NOT_TAKEN")]
-    for index, step in enumerate(steps):
-        if step.opname != "PUSH_EXC_INFO":
-            continue
-        names = found[step.offset] = []
-        clause = index + 1
-        while steps[clause].opname != "POP_TOP":
-            pattern = list(
-                itertools.takewhile(lambda step: step.opname.startswith(_IN_A_PATTERN), steps[clause:])
-            )
-            test, jump = [*steps[clause + len(pattern) : clause + len(pattern) + 2], step, step][:2]
-            if test.opname not in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH"):
-                break
-            names += [str(part.argval) for part in pattern if part.opname.startswith("LOAD_")]
-            clause = next((at for at, other in enumerate(steps) if other.offset == jump.argval), index)
-        else:
-            names.append("BaseException")
-    return found

@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .. import tracebacks
+from .. import costs, tracebacks
 from ..bytecode.decoder import Instruction, decoded
 from ..bytecode.flow import flow_of
 from ..capture import Capture, Recapture
@@ -39,7 +39,7 @@ class Plan:
         self.program, self.code = program, decoded(function.__code__)
         self.marks = program.marks_of(function.__code__)
         self.binder = binder_for(function.__code__)
-        self.idle_calls = 0  # The latest calls in a row in which no graph ran.
+        self.driving, self.has_told_of_loss = costs.Driving(), False
         self.sites: dict[Instruction, Site] = {}
         self._namespace = types.FunctionType(self.binder, function.__globals__)
         self.stubs: dict[Instruction, Callable[..., Any]] = {}
@@ -59,6 +59,12 @@ class Plan:
         values = [*bind(*args, **kwargs).values()]
         values += [EMPTY] * (len(self.code.names) - len(values))
         return LiveFrame(self, function, values, [], self.code.entry, caller)
+
+    def note_loss(self, place: Location) -> None:
+        name = self.code.real.co_name
+        reason = f"The breaks in `{name}` cost more than its graphs gain, so it runs as plain Python."
+        self.program.note_break(Unsupported(reason), place, None)
+        self.has_told_of_loss = True
 
     def new_stub(self, inst: Instruction) -> Callable[..., Any]:
         place = Location(self.code.real, inst.offset, None)
@@ -109,13 +115,16 @@ class Site(Part):
 
     def __init__(self, plan: Plan, start: Instruction) -> None:
         self.plan, self.start = plan, start
-        super().__init__(plan.program, None, plan.code.real.co_name)
+        super().__init__(plan.program, None, plan.code.real.co_qualname.rpartition("<locals>.")[2])
 
     def _uncaptured(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         return None
 
     def _plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Exit]:
         return (PLAINLY,)
+
+    def _place(self, args: tuple[Any, ...]) -> Location:
+        return args[0].location()  # type: ignore[no-any-return]
 
     def _declared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Declared:
         return args[0].caller.declared  # type: ignore[no-any-return]

@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 import torch
 
-from .. import _torch, locations, tracebacks
+from .. import _torch, costs, locations, tracebacks
 from ..cache import Settings
 from ..capture import Capture, Recapture
 from ..control.stretches import Interruption
@@ -21,7 +21,7 @@ from ..errors import TraceError, Unsupported, name_the_users_call
 from ..ir import modes
 from ..locations import Location
 from ..options import Options
-from ..signatures import root_name
+from ..signatures import title_of, underlying
 from ..sizes.policy import Declared
 from ..tiers.schedule import forget_units
 from ..tiers.target import Target
@@ -57,11 +57,11 @@ class Program:
     def __init__(self, settings: CompileSettings) -> None:
         self.settings, self.may_break = settings, not settings.fullgraph
         self.entries: weakref.WeakSet[Entry] = weakref.WeakSet()
-        self.graph_runs = 0
         self.reset()
 
     def reset(self) -> None:
         self.captures: list[Capture] = []
+        self.account = costs.Account()
         self.breaks: dict[tuple[str, int], Break] = {}
         self._quiet: set[tuple[str, int]] = set()  # Lines whose breaks only follow from others.
         self._plans: dict[tuple[int, int], Plan | None] = {}
@@ -79,6 +79,7 @@ class Program:
 
     def note_capture(self, capture: Capture, part: Part) -> None:
         totals.graphs += capture._computes
+        capture._title = part.name
         if capture._computes or type(part) is Entry:
             self.captures.append(capture)
 
@@ -92,7 +93,7 @@ class Program:
                 self.marks_of(place.code).add(place.offset)
         if places and is_consequence:
             self._quiet.add((places[-1].file, places[-1].line))
-        elif places and not isinstance(refusal, Interruption):
+        elif places and type(refusal) is not Interruption:
             self.note_break(refusal, places[0], above)
 
     def note_break(self, refusal: TraceError, place: Location, above: Location | None) -> None:
@@ -139,8 +140,11 @@ class Program:
         plan = self._plan_for(function)
         if plan is None:
             return function
-        if plan.idle_calls > 2 and plan.idle_calls.bit_count() > 1:  # It is tried again, ever less often.
-            plan.idle_calls += 1
+        # A checkpoint needs the same graphs when it runs its block again.
+        if plan.driving.calls_to_skip and not (plan.driving.is_for_loss and _torch.has_saved_tensor_hooks()):
+            plan.driving.calls_to_skip = max(plan.driving.calls_to_skip - 1, 0)
+            if plan.driving.is_for_loss and not plan.has_told_of_loss:
+                plan.note_loss(Location(function.__code__, 0, caller.location))
             return function
         return functools.partial(driver.call, plan, function, caller)
 
@@ -197,8 +201,7 @@ class Entry(Part):
     """A callable that is captured whole until a call is refused. Such calls are driven from then on."""
 
     def __init__(self, program: Program, fn: Callable[..., Any]) -> None:
-        super().__init__(program, fn, getattr(fn, "__name__", None) or root_name(fn))
-        self.name = type(fn).__name__ if isinstance(fn, torch.nn.Module) else self.name
+        super().__init__(program, fn, title_of(fn))
         self.was_called = False  # Under a stance.
         self.forced: dict[object, Entry] = {}  # By the backend that a stance forces.
         program.entries.add(self)
@@ -215,8 +218,12 @@ class Entry(Part):
                 self.program.note_refusal(refusal, None, not self.has_branched)
             return None
 
+    def _place(self, args: tuple[Any, ...]) -> Location | None:
+        function, _ = underlying(self.fn)
+        return function and Location(function.__code__, 0, None)
+
     def _uncaptured(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self.is_closed or modes.is_intercepted():
+        if not (self.is_closed or self.has_declined) or modes.is_intercepted():
             return self._plainly(args, kwargs)
         declared = self._declared(args, kwargs) if self.settings.dynamic_shapes else Declared()
         caller = Caller(None, 0, declared, tracebacks.programs_frame(1))

@@ -214,3 +214,9 @@ SEND_JUMPS_TO_END_SEND = VERSION >= (3, 12)
 def translate(code: Any, name: str, argument: int) -> Steps:
     rule = RULES.get(name)
     return rule(code, argument) if rule else [("REFUSE", REFUSED.get(name, f"The opcode {name}"))]
+
+
+def cache_words(name: str) -> int:
+    """How many empty words follow the opcode."""
+    counts = vars(opcode)["_inline_cache_entries"]
+    return int(counts[opcode.opmap[name]] if isinstance(counts, list) else counts.get(name, 0))

@@ -20,6 +20,7 @@ import attrs
 from ...variables import ConstantVariable, IteratorVariable, ObjectVariable, SymNumberVariable, Variable
 from ...variables.choices import Condition, is_undecided
 from ...variables.values import tick
+from .. import costs
 from ..bytecode.decoder import Instruction
 from ..bytecode.flow import flow_of
 from ..errors import (
@@ -48,7 +49,6 @@ Action: TypeAlias = Callable[[], list[Path]]
 # For a `while` that cannot be one node, but whose test on Python values may end it.
 _MOST_UNROLLED = 256
 _LONGEST_UNROLLED_RANGE = 2048
-_MOST_BEFORE_A_BREAK = 64
 
 
 def jump(t: Tracer, f: Frame, test: SymNumberVariable, value: Variable) -> Instruction:
@@ -154,7 +154,7 @@ class Fork:
                 f"The program has more than limits.branches ({limits.branches:,}) branches on tensor values."
             )
             raise LimitExceeded(reason)
-        if t.options.may_break and t.paths.forks > _MOST_BEFORE_A_BREAK:
+        if t.options.may_break and t.paths.forks > costs.MOST_BRANCHES:
             raise DataDependent("There are too many branches on tensor values to be worth one graph.")
         actions = {condition.truth: action, not condition.truth: otherwise}
         if isinstance(known := numbers.decide(t, test), bool):

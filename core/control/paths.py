@@ -9,11 +9,13 @@ import attrs
 
 from ...variables import ObjectVariable, SymNumberVariable, TensorVariable, Variable
 from ...variables.containers import Run
+from .. import costs
 from ..bytecode.decoder import Instruction
 from ..errors import GraphFailed, LimitExceeded
 from ..heap import reads
 from ..ir import assertions
 from ..ir.graph import Graph
+from ..ir.metadata import TensorMeta
 from ..locations import Location
 from ..protocol import exceptions
 from ..tensors import lists
@@ -24,14 +26,13 @@ if TYPE_CHECKING:
     from ..bytecode.frames import Frame
     from ..tracer import Tracer
 
-_MOST_ALIKE_ROUNDS, _MOST_REPEATED_NODES = 3, 500
-
 
 @attrs.define(eq=False)
 class _Rounds:
     """Those of one loop so far. A round is alike if it uses only inputs that earlier ones have used."""
 
     end: int  # In the nodes of the root graph.
+    idle_since: int  # In instructions: the end of the latest round that computed a tensor.
     inputs: set[object] = attrs.Factory(set)
     first_node: int | None = None  # Of the latest alike rounds.
     alike: int = 0
@@ -66,20 +67,20 @@ class Paths:
         return (self.t.options.stepper or cases.step)(self.t, f, inst)
 
     def note_round(self, f: Frame, back: Instruction) -> None:
-        """A loop that does much work with the same weights, as decoding does, is better not unrolled."""
-        recording, nodes = self.t.recording, self.t.recording.root.nodes
-        rounds = self.rounds.get((f, back)) or self.rounds.setdefault((f, back), _Rounds(len(nodes)))
-        known = len(rounds.inputs)
-        rounds.inputs.update(x for node in nodes[rounds.end :] for x in node.inputs if x.target is None)
+        """Some loops are better not unrolled."""
+        recording, nodes, now = self.t.recording, self.t.recording.root.nodes, self.t.thread.instructions
+        rounds = self.rounds.get((f, back)) or self.rounds.setdefault((f, back), _Rounds(len(nodes), now))
+        known, added = len(rounds.inputs), nodes[rounds.end :]
+        rounds.inputs.update(x for node in added for x in node.inputs if x.target is None)
         rounds.end, rounds.alike = len(nodes), rounds.alike + 1
         if rounds.first_node is None or len(rounds.inputs) > known or recording.in_subgraph:
             rounds.first_node, rounds.alike = recording.node_count, 0
-        if (
-            rounds.alike >= _MOST_ALIKE_ROUNDS
-            and recording.node_count - rounds.first_node > _MOST_REPEATED_NODES
-        ):
+        if recording.in_subgraph or any(node.writes or type(node.value) is TensorMeta for node in added):
+            rounds.idle_since = now
+        repeated = recording.node_count - rounds.first_node
+        if reason := costs.why_to_end_a_loop(rounds.alike, repeated, now - rounds.idle_since):
             f.inst = back
-            raise LimitExceeded("The rounds of this loop are long and alike, so they share their graphs.")
+            raise LimitExceeded(reason)
 
     def append(self, run: Run, item: Variable) -> None:
         run.samples.append(item)

@@ -34,6 +34,7 @@ from ..bytecode.interpreter import LEAVE, execute
 from ..errors import TraceError, Unsupported
 from ..heap import images, reads
 from ..ir.guards import IS, TYPE
+from ..locations import operand_names
 from ..protocol import exceptions, finalizers
 from .states import is_live
 
@@ -165,8 +166,9 @@ class _Locals:
 
     def read_the_rest(self) -> None:
         t, frame, free = self.t, self.frame, self.code.real.co_freevars
+        names = operand_names(self.code.real, frame.inst.offset, len(self.real.stack))
         for index, value in enumerate(self.real.stack):
-            source = Source(sources.ITEM, self.parts["stack"], index, f"<operand {index}>")
+            source = Source(sources.ITEM, self.parts["stack"], index, names[index])
             if (
                 any("__next__" in vars(cls) for cls in type(value).__mro__)
                 and id(value) not in t.heap.outside

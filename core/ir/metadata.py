@@ -15,6 +15,21 @@ _MOST_METAS = 50_000
 _static: dict[tuple[Any, ...], TensorMeta] = {}
 
 
+def hint_of(size: Any) -> int | None:
+    """Its value in the call that was traced. None if only the data decides it."""
+    return size if type(size) is int else size.node.hint
+
+
+def general_hint_of(size: Any) -> int | None:
+    """The same, but with 2 for each symbol that is 0 or 1 now and may be more. Layouts show only then."""
+    if (hint := hint_of(size)) is None or type(size) is int:
+        return hint
+    env, expression = size.node.shape_env, size.node.expr
+    values = {symbol: env.backed_var_to_val.get(symbol, 2) for symbol in expression.free_symbols}
+    thin = [symbol for symbol in values if symbol in env.thin and values[symbol] < 2]
+    return size.node.pytype(expression.xreplace(values | dict.fromkeys(thin, 2))) if thin else hint
+
+
 @attrs.frozen(eq=False)
 class TensorMeta:
     """Interned, so that the memo's keys hash by identity. Sizes and strides are ints or SymInts."""
@@ -31,6 +46,13 @@ class TensorMeta:
     inference: bool = False
     vague: bool = False  # Its strides and requires_grad are those of one branch out of several.
     symbolic: bool = False
+
+    @property
+    def typical_bytes(self) -> int:
+        """In the call that was traced. A size that only the data decides counts as 1."""
+        return (
+            math.prod(1 if (n := hint_of(size)) is None else n for size in self.shape) * self.dtype.itemsize
+        )
 
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.shape))}]"

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 _PAIRS = Form("[*{1}.items({0})]", "list({0}.items())")
 _KEYS = Form("{1}.keys({0})", "{0}")
 _raw_get = dict.get
+_MOST_NUMBERED = 1000
 
 
 def lookup(t: Tracer, mapping: ConstDictVariable, key: Any) -> Variable | None:
@@ -161,6 +162,26 @@ def complete(t: Tracer, mapping: ConstDictVariable) -> Mapping[Any, Variable]:
 def pairs(t: Tracer, mapping: ConstDictVariable) -> Iterator[tuple[Any, Any]]:
     for key, value in list(complete(t, mapping).items()):
         yield key, _read_entry(t, mapping, key) if value is UNREAD else value
+
+
+def numbered_pairs(t: Tracer, mapping: Any) -> list[tuple[Variable, Variable]] | None:
+    """The items of an outside dict with ints for keys, such as a module's hooks, read by their places.
+
+    So a key is guarded only if it is used. None for any other dict.
+    """
+    if type(mapping) is not ConstDictVariable or mapping.cls not in (dict, OrderedDict):
+        return None
+    if mapping.complete or mapping.entries or mapping.fixed or id(mapping) in t.heap.mutated:
+        return None
+    if mapping.open_entries or len(mapping.real) > _MOST_NUMBERED or {*map(type, mapping.real)} != {int}:
+        return None
+    pairs = Source(_PAIRS, mapping.source, mapping.cls)
+    t.guards.add(pairs, LENGTH, len(mapping.real))
+    places = [(pair, Source(ITEM, pairs, index)) for index, pair in enumerate(mapping.real.items())]
+    return [
+        (reads.read(t, key, Source(ITEM, pair, 0)), reads.read(t, value, Source(ITEM, pair, 1)))
+        for (key, value), pair in places
+    ]
 
 
 def length(t: Tracer, mapping: ConstDictVariable) -> Variable | int:

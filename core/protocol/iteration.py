@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
 
@@ -16,6 +17,7 @@ from ...variables import (
     SetVariable,
     TupleVariable,
     Variable,
+    ViewVariable,
 )
 from ..errors import Unsupported
 from ..heap import images
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     from ..tracer import Tracer
 
 _END = object()
+
+_ITEMS: tuple[type, ...] = type({}.items()), type(OrderedDict[int, int]().items())
 
 
 def get_iterator(t: Tracer, obj: Variable) -> Variable:
@@ -123,6 +127,8 @@ def unpack(t: Tracer, obj: Variable) -> list[Variable]:
     """All the items of an iterable, in a new list."""
     if obj.cls is tuple or obj.cls is list:
         return list(collections.items_of(t, obj))  # type: ignore[arg-type]
+    if type(obj) is ViewVariable and obj.cls in _ITEMS and (pairs := dicts.numbered_pairs(t, obj.mapping)):
+        return [TupleVariable(tuple, pair) for pair in pairs]
     return list(iterate(t, obj))
 
 

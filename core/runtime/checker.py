@@ -141,6 +141,15 @@ class Checker:
         self._learn_and_stop()
         return self._check_unwatched(fn, args, kwargs)
 
+    def distance(
+        self, failed: int, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[float, int]:
+        """How far a call is from fitting: the share of the rows that is left, and the tensors that differ."""
+        if failed != TENSORS_DIFFER and self.rows[failed][1] is not guards.HOLDS:
+            return 1 - failed / len(self.rows), 0
+        values = Evaluation(fn, args, kwargs)
+        return 0, sum(str(row) != str(_row_for(row, values)) for row in self.tensors)
+
     def explain(
         self, failed: int, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Guard, str, str]:

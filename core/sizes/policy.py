@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from ...variables import Source, TensorVariable, sources
 from .. import _torch
-from .dims import AUTOMATIC, Bounded, Dim, Hint, hint_of
+from .dims import Bounded, Dim, Hint, hint_of
 
 VARIED: Any = object()
 _ATTRIBUTES = (
@@ -34,13 +35,23 @@ class Declared:
 
 
 @attrs.frozen
+class Varying:
+    """An axis that nobody has declared, and that is taken to change."""
+
+    # Its sizes so far, if they have changed. Axes with one history share a symbol.
+    history: tuple[int, ...] | None = None
+
+
+@attrs.frozen
 class ShapePolicy:
-    """`numbers` and `sizes` hold what earlier captures saw, by the name of its Source."""
+    """`numbers` and `shapes` hold what earlier captures saw, by its Source's name and a tensor's rank."""
 
     dynamic: bool | None = False
     declared: Declared = Declared()
     numbers: dict[str, Any] = attrs.Factory(dict)
-    sizes: dict[str, tuple[int | None, ...]] = attrs.Factory(dict)
+    shapes: dict[tuple[str, int], tuple[tuple[int, ...], ...]] = attrs.Factory(dict)
+    varying_items: frozenset[tuple[str, int, int]] = frozenset()  # What varies in one item may in the rest.
+    least_size: int = 2  # Of varying axes. To cover 1 or 0 takes more care, so that waits until it is needed.
     fixed_dims: frozenset[str] = frozenset()  # Declared, but 0 or 1 in this call, where the program differs.
     float_inputs: bool = True  # Whether a float may be symbolic at all.
     obeys_marks: bool = False  # Those of `mark_dynamic` and its kin.
@@ -48,11 +59,11 @@ class ShapePolicy:
 
     @varies.default
     def _anything_varies(self) -> bool:
-        return bool(self.dynamic or self.declared or self.numbers or self.sizes or self.obeys_marks)
+        return bool(self.dynamic or self.declared or self.numbers or self.shapes or self.obeys_marks)
 
     @property
     def varies_unasked(self) -> bool:
-        return bool(self.dynamic or self.numbers or self.sizes)
+        return bool(self.dynamic or self.numbers or self.shapes)
 
     def declared_for(self, number: Source) -> Hint | Bounded | None:
         is_argument = self.declared.numbers and is_in_arguments(number)
@@ -67,33 +78,33 @@ class ShapePolicy:
                 return True
         return bool(self.dynamic) and _is_passed_in(source)
 
-    def dynamic_axes(self, tensor: TensorVariable) -> dict[int, Dim | Hint | Bounded]:
-        shape = tensor.real.shape
+    def dynamic_axes(self, tensor: TensorVariable) -> dict[int, Dim | Hint | Bounded | Varying]:
+        shape, is_weight = tensor.real.shape, issubclass(tensor.cls, torch.nn.Parameter)
         declared = self.declared.axes.get(id(tensor.real)) or (None,) * len(shape)
-        if issubclass(tensor.cls, torch.nn.Parameter):
-            before = shape
-        elif self.dynamic and not is_buffer(tensor.source):
-            before = (None,) * len(shape)
-        else:
-            before = self.sizes.get(str(tensor.source), shape) if self.sizes else shape
-        if self.obeys_marks and (marks := _torch.marked_axes(tensor.real)):
-            before = tuple(
-                marks.get(axis, size)
-                for axis, size in enumerate(before if len(before) == len(shape) else shape)
-            )
-        axes: dict[int, Dim | Hint | Bounded] = {}
+        marks = (self.obeys_marks and _torch.marked_axes(tensor.real)) or {}
+        is_dynamic = self.dynamic and not is_weight and not is_buffer(tensor.source)
+        name = str(tensor.source) if self.shapes and not is_weight else ""
+        earlier = self.shapes.get((name, len(shape)), ())
+        axes: dict[int, Dim | Hint | Bounded | Varying] = {}
         for axis, (size, dim) in enumerate(zip(shape, declared)):
-            if dim is None and len(before) == len(shape) and before[axis] != size and size > 1:
-                axes[axis] = AUTOMATIC
-            elif dim is not None and hint_of(dim) is not Hint.STATIC:
-                axes[axis] = dim
+            history = *[before[axis] for before in earlier], size
+            if dim is not None:
+                axes |= {} if hint_of(dim) is Hint.STATIC else {axis: dim}
+            elif marks.get(axis) == size:
+                continue
+            elif len(set(history)) > 1:
+                axes[axis] = Varying(history)
+            elif (is_dynamic or axis in marks) and size > 1:
+                axes[axis] = Varying()
+            elif self.varying_items and (_siblings(name), len(shape), axis) in self.varying_items:
+                axes[axis] = Varying()
         return axes
 
     def having_seen(self, numbers: Iterable[tuple[Source, Any]], tensors: Iterable[Any]) -> ShapePolicy:
         """The policy for the capture after one that saw these."""
         if self.dynamic is False:
             return self
-        values, sizes = dict(self.numbers), dict(self.sizes)
+        values, shapes, items = dict(self.numbers), dict(self.shapes), set(self.varying_items)
         for source, value in numbers:
             before = values.setdefault(str(source), value)
             if before is not value and (type(before) is not type(value) or before != value):
@@ -102,10 +113,15 @@ class ShapePolicy:
                 )
         for row in tensors:
             if not issubclass(row.cls, torch.nn.Parameter):
-                known = sizes.get(str(row.source), row.sizes)
-                merged = tuple(a if a == b else None for a, b in zip(known, row.sizes))
-                sizes[str(row.source)] = merged if len(known) == len(row.sizes) else row.sizes
-        return attrs.evolve(self, numbers=values, sizes=sizes)
+                name, rank = str(row.source), len(row.sizes)
+                seen = shapes[name, rank] = *shapes.get((name, rank), ()), tuple(row.meta.shape)
+                for axis, sizes in enumerate(zip(*seen)) if _siblings(name) != name else ():
+                    items.update([(_siblings(name), rank, axis)] * (len(set(sizes)) > 1))
+        return attrs.evolve(self, numbers=values, shapes=shapes, varying_items=frozenset(items))
+
+
+def _siblings(name: str) -> str:
+    return re.sub(r"\[\d+]", "[]", name)
 
 
 def is_in_arguments(source: Source) -> bool:

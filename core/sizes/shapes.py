@@ -25,6 +25,7 @@ from ..recording import emit
 from .assumptions import Assumptions
 from .dims import AUTOMATIC, Bounded, Dim, Hint, hint_of
 from .fakes import observing_mode
+from .policy import Varying
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -71,7 +72,8 @@ def _environment() -> Any:
         That must not split a declared range.
         """
 
-        may_be_one: frozenset[Any] = frozenset()
+        thin: set[Any]  # The symbols of sizes that may be 0 or 1.
+        may_be_one: frozenset[Any] = frozenset()  # The same, while an operation is inferred.
         keeps_symbols = False
         assumptions: Assumptions | None = None
         taken_for_more: set[Any] | None = (
@@ -140,11 +142,12 @@ class Shapes:
         self.input_sizes: dict[Any, tuple[Node, int]] = {}
         self.derived: dict[Any, Any] = {}
         self.named: dict[str, Any] = {}
+        self.by_history: dict[tuple[int, ...] | None, Any] = {}
         self.declared_ints: dict[str, Any] = {}  # By the name of its Source.
         self.declared_floor: dict[Any, int] = {}
         self.axes: list[Axis] = []
         self.premises: list[Source] = []
-        self.oblivious: set[Any] = set()  # Declared symbols that may be 1.
+        self.oblivious = self.env.thin = set[Any]()
         self.checked: set[Any] = set()
         self.joined: dict[Any, tuple[Any, ...]] = {}  # What each size that a branch gives is in its sides.
         self.assumptions = Assumptions(weakref.proxy(self.env))
@@ -194,10 +197,25 @@ class Shapes:
         self.backed[symbol] = self.env.create_symintnode(symbol, hint=value)
         return self.backed[symbol]
 
-    def _size(self, source: Source, size: int, dim: Dim | Hint | Bounded) -> Any:
+    def _varying_size(self, source: Source, size: int, axis: Varying) -> Any:
+        policy = self.t.options.policy
+        if str(source) in policy.fixed_dims:
+            return self.new_symbol(size, source, 2) if size > 1 else size
+        if (least := min(axis.history or [size])) < policy.least_size:
+            raise Restart(attrs.evolve(policy, least_size=least))
+        if axis.history and (known := self.by_history.get(axis.history)) is not None:
+            same = "{0} == {1}", source, self.sources[_torch.own_expression(known)]
+            self.premises.append(Source(FORMULA, None, same))
+            return known
+        symbolic = self.by_history[axis.history] = self.new_symbol(size, source, policy.least_size)
+        if policy.least_size < 2:
+            self.oblivious.add(_torch.own_expression(symbolic))
+        return symbolic
+
+    def _size(self, source: Source, size: int, dim: Dim | Hint | Bounded | Varying) -> Any:
         fixed = self.t.options.policy.fixed_dims
-        if dim is AUTOMATIC:
-            return self.new_symbol(size, source, 2)
+        if isinstance(dim, Varying):
+            return self._varying_size(source, size, dim)
         if size == 0 or (dim._name if isinstance(dim, Dim) else str(source)) in fixed:
             return size
         if isinstance(dim, Hint):
@@ -238,7 +256,7 @@ class Shapes:
         return symbolic if root is None else symbolic * root._scale + root._offset
 
     def symbolic_meta(
-        self, source: Source, meta: TensorMeta, axes: dict[int, Dim | Hint | Bounded]
+        self, source: Source, meta: TensorMeta, axes: dict[int, Dim | Hint | Bounded | Varying]
     ) -> TensorMeta:
         shape = list(meta.shape)
         for axis, dim in axes.items():
@@ -275,6 +293,7 @@ class Shapes:
         return changed(self.t, meta, shape=shape, strides=strides)
 
     def _note_axis(self, source: Source, dim: Any, symbolic: Any, size: int) -> None:
+        dim = AUTOMATIC if isinstance(dim, Varying) else dim
         self.axes.append(Axis(source, hint_of(dim) or dim, _torch.own_expression(symbolic), size))
 
     def new_int(self, value: int, source: Source) -> Any:

@@ -152,7 +152,7 @@ def _doubt_copy(
     make_twins(result, [origin])
     if t.options.standalone:  # That keeps the operation itself, which decides as it runs.
         return
-    t.recording.has_doubtful_copies = node.only_eager = True
+    t.recording.has_doubtful_copies = node.may_copy = True
     if not is_shared:
         result.storage.may_be, result.storage.since = (origin.storage,), node.serial
         node.storage, node.graph.local(origin.node).storage = result.storage, origin.storage

@@ -115,7 +115,7 @@ def _example(number: Any) -> Any:
         return number
     node: Any = number.node
     if node.hint is not None:
-        return node.pytype(node.hint)
+        return node.pytype(metadata.general_hint_of(number))
     values = {symbol: _torch.example_for(node.shape_env, symbol) for symbol in node.expr.free_symbols}
     return node.pytype(node.expr.xreplace(values))
 

@@ -174,7 +174,11 @@ def _difference_in_form(want: Any, got: Any, minds_layout: bool) -> str | None:
         return "shape or dtype"
     if not minds_layout:
         return None
-    strides = [[n for n, size in zip(part.stride(), part.shape) if size > 1] for part in (want, got)]
-    if want.numel() and strides[0] != strides[1]:
+    if not have_one_layout(want, got):
         return "strides"
     return None if want.requires_grad == got.requires_grad else "requires_grad"
+
+
+def have_one_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
+    strides = [[n for n, size in zip(part.stride(), part.shape) if size > 1] for part in (first, second)]
+    return not first.numel() or strides[0] == strides[1]

@@ -15,7 +15,8 @@ import torch
 from .. import _torch
 from ..ir import modes
 from ..ir.graph import Node
-from .checking import Check, aliased, copy_of
+from ..ir.metadata import strides_in_order
+from .checking import Check, aliased, copy_of, have_one_layout
 from .derivatives import Pass
 from .lowering import Core
 from .scalars import as_tensor
@@ -49,6 +50,7 @@ class Code:
         self.floats = [place for place, node in enumerate(core.graph.inputs) if node.value is float]
         self.count = len(core.graph.outputs)
         self.copied: list[int] = []  # Results that the compiler has made aliases of something else.
+        self.orders: dict[int, list[int]] = {}  # Of the axes in memory, where it has chosen another.
 
     def _operands(self, symbols: list[int], inputs: Sequence[Any]) -> list[Any]:
         operands = [*symbols, *inputs]
@@ -66,6 +68,11 @@ class Code:
         results = list(outputs[: self.count])
         for place in self.copied:
             results[place] = copy_of(results[place])
+        for place, order in self.orders.items():
+            made = results[place]
+            results[place] = made.new_empty_strided(made.shape, strides_in_order(made.shape, order)).copy_(
+                made
+            )
         return results
 
     def __call__(self, symbols: list[int], exposed: Exposed, *inputs: Any) -> Sequence[Any]:
@@ -85,6 +92,9 @@ def adapted(compiled: Callable[..., Any], check: Check, symbols: list[int], reru
             outputs, saved, _ = halves.forward(code._operands(symbols, inputs))
         code.note_saved(inputs, outputs[: code.count], saved, check)
     code.copied = aliased(outputs[: code.count], inputs)
+    for place, (want, got) in enumerate(zip(check.want.outputs, outputs)):
+        if torch.is_tensor(want) and torch.is_tensor(got) and not have_one_layout(want, got):
+            code.orders[place] = sorted(range(want.dim()), key=want.stride, reverse=True)
     return code
 
 

@@ -14,7 +14,7 @@ import attrs
 import torch
 
 from ..ir.graph import Node
-from ..ir.metadata import TensorMeta, strides_in_order
+from ..ir.metadata import TensorMeta, general_hint_of, strides_in_order
 
 
 @attrs.frozen
@@ -29,13 +29,9 @@ class Draw:
     use: tuple[Any, ...]
 
 
-def hint_of(size: Any) -> int | None:
-    return size if type(size) is int else size.node.hint
-
-
 def order_of(meta: TensorMeta) -> list[int] | None:
     """Its axes as they lie in memory, which is the order of the draws. None if that is unknown."""
-    strides: list[Any] = list(map(hint_of, meta.strides))
+    strides: list[Any] = list(map(general_hint_of, meta.strides))
     if meta.vague or None in strides or 0 in strides:
         return None
     return sorted(range(len(strides)), key=lambda axis: -strides[axis])

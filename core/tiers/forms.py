@@ -12,9 +12,8 @@ import torch
 
 from .. import _torch
 from ..ir import metadata
-from ..ir.metadata import TensorMeta
+from ..ir.metadata import TensorMeta, hint_of
 from ..sizes.fakes import make_fake
-from .draws import hint_of
 from .lowering import Core
 
 

@@ -16,10 +16,9 @@ import torch
 
 from .. import _torch
 from ..ir.graph import Graph, Node
-from ..ir.metadata import TensorMeta, Wrapped
+from ..ir.metadata import TensorMeta, Wrapped, hint_of
 from ..lower.gradients import LIKE_ANOTHER, is_data, name_of, reached_from
 from ..runtime.executor import run_node
-from .draws import hint_of
 from .rules import is_alias, is_item, is_size
 
 

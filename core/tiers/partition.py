@@ -14,7 +14,7 @@ import attrs
 
 from ..ir import assertions, modes
 from ..ir.graph import Graph, Node
-from ..ir.metadata import TensorMeta
+from ..ir.metadata import TensorMeta, hint_of
 from ..lower.gradients import data_behind, name_of
 from . import blocks, draws, rules
 from .gradient_flow import Flow, decides_a_cut, flow_of, history_of_pass, is_freed_by_a_pass, saves_its_result
@@ -62,7 +62,7 @@ def _work_in(node: Node) -> int:
 def bytes_of(node: Node) -> float:
     if type(node.value) is not TensorMeta:
         return math.inf
-    sizes = [draws.hint_of(size) for size in node.value.shape]
+    sizes = [hint_of(size) for size in node.value.shape]
     return math.prod(math.inf if size is None else size for size in sizes) * node.value.dtype.itemsize
 
 
@@ -92,7 +92,12 @@ class _Cutter:
     def _unfit(self) -> Iterator[Node]:
         is_checked, is_dual = self.strategy.is_checked, False
         acts = any(node.writes or node.random or node.opaque for node in self.nodes)
+        written = {target.memory for node in self.graph.walk() for target in node.writes}
+        shown = {node.memory for node in self.graph.outputs if type(node) is Node}
+        shown.update(x.memory for node in self.nodes if node.opaque or node.bodies for x in node.inputs)
         for node in self.nodes:
+            if node.may_copy and (not is_checked or node.memory in shown or _is_among(node, written)):
+                yield node
             is_dual = node.target is modes.enter_dual_level or (
                 is_dual and node.target is not modes.exit_dual_level
             )
@@ -277,6 +282,15 @@ class _Cutter:
             if not (node.writes or rules.is_alias(node) or node.is_operand):
                 made.add(node.memory)
         return range(0)
+
+
+def _is_among(node: Node, memories: set[object]) -> bool:
+    """Whether the node or its operand has one of these memories, or may have."""
+    pending, seen = [node.memory, node.inputs[0].memory], set[object]()
+    while pending:
+        seen.add(memory := pending.pop())
+        pending += [other for other in getattr(memory, "may_be", ()) if other not in seen]
+    return any(memory in seen or seen.intersection(getattr(memory, "may_be", ())) for memory in memories)
 
 
 def _is_norm(node: Node) -> bool:

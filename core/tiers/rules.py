@@ -114,6 +114,8 @@ def can_compile(node: Node, is_checked: bool, in_body: bool = False) -> bool:
         return True
     # Fake tensors take few floats that vary, and so the node was refused for them as it stands.
     is_respelled = any(map(scalars.is_float, node.inputs)) and not in_body and spelled(node) is not None
+    if in_body and node.may_copy:
+        return False
     if node.only_eager or (node.elsewhere is not None and not is_respelled) or rules_of(node).stays_eager:
         return False
     if node.target in modes.SWITCHES:

@@ -7,7 +7,7 @@ import functools
 import operator
 import time
 import weakref
-from collections.abc import Hashable, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from typing import Any
 
 import attrs
@@ -75,6 +75,11 @@ class Tiers:
             if waits:
                 found.begin(self.examples)
         return found
+
+    def retire(self) -> None:
+        """No call will come, so `wait` need not compile it."""
+        for schedule in self.schedules:
+            _schedules.discard(schedule)
 
     def run(self, values: list[Any]) -> Any:
         self.calls += 1
@@ -232,8 +237,9 @@ class PieceCall:
         self.around = Executable(lowered.around)
         self.grad, self.is_nested = nodes[0].modes.grad, is_nested
         memories = {target.memory for node in nodes for target in node.writes}
-        self.written = [place for place, node in enumerate(piece.inputs) if node.memory in memories]
         self.tensors = [place for place, node in enumerate(piece.inputs) if type(node.value) is TensorMeta]
+        self.written = [place for place in self.tensors if piece.inputs[place].memory in memories]
+        self._picks = _picker(self.written), _picker([x for x in self.tensors if x not in self.written])
         drawing = [node for node in Graph(nodes=nodes).walk() if node.random and not node.differentiates]
         acts = any(node.opaque for node in Graph(nodes=nodes).walk())
         self.can_repeat = not (unit.core.written or acts or (drawing and not unit.target.is_checked))
@@ -272,16 +278,23 @@ class PieceCall:
 
     def _overlap(self, inputs: Sequence[Any]) -> bool:
         """Compiled code takes it that what it writes shares memory with no other input."""
-        storages = [_torch.storage_address(inputs[place]) for place in self.tensors]
-        if len(set(storages)) == len(storages):
+        written, read = (list(map(_torch.storage_address, pick(inputs))) for pick in self._picks)
+        if len(distinct := set(written)) == len(written) and distinct.isdisjoint(read):
             return False
-        extents = sorted((*_extent(inputs[place]), place in self.written) for place in self.tensors)
+        storages = [_torch.storage_address(inputs[place]) for place in self.tensors]
+        counts = collections.Counter(storages)
+        shared = [place for place, storage in zip(self.tensors, storages) if counts[storage] > 1]
+        extents = sorted((*_extent(inputs[place]), place in self.written) for place in shared)
         end = written_end = 0
         for start, stop, is_written in extents:
             if start < stop and start < (end if is_written else written_end):
                 return True
             end, written_end = max(end, stop), max(written_end, stop * is_written)
         return False
+
+
+def _picker(places: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    return operator.itemgetter(*places) if len(places) > 1 else lambda items: [items[x] for x in places]
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:

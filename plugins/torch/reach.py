@@ -36,6 +36,13 @@ def is_leaf(tensor: TensorVariable) -> bool:
     return tensor.meta.is_leaf and tensor.meta.requires_grad
 
 
+def _is_gradient(tensor: TensorVariable) -> bool:
+    """Such a tensor may be a seed or another gradient. The rehearsal finds out which."""
+    return (
+        not tensor.twins and tensor.cases is None and any(node.differentiates for node in tensor.node.inputs)
+    )
+
+
 def reach(
     t: Tracer, outputs: list[Any], wanted: Sequence[TensorVariable], keeps: bool, creates: bool
 ) -> tuple[set[TensorVariable], Hooks]:
@@ -43,7 +50,9 @@ def reach(
     recording = t.recording
     marked = [*recording.retained, *[tensor for tensor, _ in recording.hooks]]
     for tensor in *outputs, *wanted, *marked:
-        meta_of(t, tensor), require_known_identity(tensor)  # type: ignore[func-returns-value]
+        meta_of(t, tensor)
+        if tensor in (*wanted, *marked) or not _is_gradient(tensor):
+            require_known_identity(tensor)
     path = reached_from(recording.root, [output.node for output in outputs])
     if (
         recording.in_subgraph
