@@ -1,8 +1,10 @@
 """Captures generalise early, and what does not pay is left to CPython."""
 
+import collections
 import contextlib
 import sys
 import time
+import warnings
 import weakref
 
 import pytest
@@ -247,3 +249,57 @@ def test_a_second_derivative_inside_the_call_is_one_graph():
 
     compiled = treetrace.compile(residual, backend="aot_eager", fullgraph=True)
     assert_close(*[torch.autograd.grad(fn(x), list(net.parameters())) for fn in (compiled, residual)])
+
+
+def returns_an_iterator():
+    try:
+        return iter([1, 2])
+    finally:
+        for _ in range(200):
+            time.time()
+
+
+def in_a_comprehension():
+    return "".join([str(time.time() > 0)[0] for _ in range(200)])
+
+
+def in_a_generator():
+    def counting():
+        for i in range(200):
+            time.time()
+            if (yield i):
+                return
+
+    return [*counting(), *(time.time() > 0 for _ in range(200))]
+
+
+def looks_at_its_caller():
+    for _ in range(200):
+        time.time()
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        warnings.warn("here", stacklevel=2)
+    return [said[0].filename, said[0].lineno]
+
+
+@pytest.mark.parametrize("fn", [returns_an_iterator, in_a_comprehension, in_a_generator, looks_at_its_caller])
+def test_a_loop_is_left_to_cpython_wherever_it_stands(fn, monkeypatch):
+    def outer():
+        return list(fn())
+
+    monkeypatch.setattr(costs, "STEP", 10_000)
+    assert eagerly(outer)() == outer()
+
+
+def test_squeezing_in_place_takes_sizes_that_change():
+    compiled = eagerly(lambda x: x.squeeze_(0))
+    assert [compiled(torch.ones(n, 4)).dim() for n in (3, 5, 1, 0)] == [2, 2, 1, 2]
+
+
+def test_an_ordered_dict_has_another_order_as_a_plain_dict():
+    ordered = collections.OrderedDict({1: 2, 3: 4})
+    ordered.move_to_end(1)
+    assert eagerly(lambda: ([*dict.items(ordered)], [*ordered.items()]))() == (
+        [(1, 2), (3, 4)],
+        [(3, 4), (1, 2)],
+    )

@@ -67,3 +67,12 @@ def test_equal_options_share_their_pieces():
     assert first(torch.zeros(())) == second(torch.zeros(())) == 0
     units = [set(compiled.captures[0]._tiers.schedule.calls_of) for compiled in (first, second)]
     assert units[0] and units[0] == units[1]
+
+
+def test_our_tanh_is_within_two_units_and_saturates_with_torchs():
+    x = torch.cat(
+        [torch.linspace(-11, 11, 20_001), torch.logspace(-30, 30, 1000), torch.tensor([-0.0, torch.nan])]
+    )
+    got = treetrace.compile(torch.tanh, background=False)(x)
+    torch.testing.assert_close(got.double(), x.double().tanh(), rtol=2**-22, atol=0, equal_nan=True)
+    assert torch.equal(got.abs() == 1, x.tanh().abs() == 1) and got[-2].signbit()

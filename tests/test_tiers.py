@@ -4,6 +4,7 @@ import copy
 import functools
 import warnings
 
+import gradient_programs
 import oracle
 import pytest
 import torch
@@ -512,3 +513,88 @@ def test_a_model_in_evaluation_draws_nothing_and_checks_its_labels(mode, recwarn
             compiled(x, labels + 1)
     (unit,) = compiled.captures[0]._tiers.schedule.calls_of
     assert unit.is_compiled and unit.core.validates and not recwarn
+
+
+def straight_through(x):
+    rounded = x.sin().round().detach()
+    rounded += x - x.detach()
+    return rounded
+
+
+def write_to_a_copy(gapped, index):
+    gapped.mul_(2)
+    gapped.contiguous().add_(1)
+    return gapped[index] + 1
+
+
+def write_then_read(first, second, index):
+    first.add_(1)
+    return second[index] * 2
+
+
+def overlapping_arrays():
+    array = torch.zeros(8).numpy()
+    return torch.from_numpy(array[:4]), torch.from_numpy(array[2:6]), torch.tensor([0, 1])
+
+
+@pytest.mark.parametrize(
+    "fn, make",
+    [
+        (straight_through, lambda: [torch.ones(3, requires_grad=True)]),
+        (write_to_a_copy, lambda: (torch.ones(6)[::2], torch.tensor([0, 1]))),
+        (write_then_read, overlapping_arrays),
+        (lambda x: F.dropout(x.sin() * 2, 1.0) + 1, lambda: [torch.ones(8)]),
+    ],
+)
+def test_the_graph_around_compiled_code_changes_nothing(fn, make, recwarn):
+    def seen(function):
+        torch.manual_seed(0)
+        return function(*(inputs := make())), inputs, torch.rand(())
+
+    oracle.assert_same(seen(fn), seen(waiting(fn)))
+    assert not recwarn
+
+
+def test_a_draw_that_the_program_does_not_make_is_caught(recwarn, monkeypatch):
+    monkeypatch.setattr(units.threading, "active_count", lambda: 1)
+    drawing = planting({aten.sin.default: lambda x: (torch.rand(()), x.sin())[1]})
+    x, state = torch.ones(5), torch.get_rng_state()
+    assert_close(waiting(lambda x: x.sin() * 2, drawing)(x), x.sin() * 2)
+    assert "random draws" in one_warning(recwarn) and torch.equal(state, torch.get_rng_state())
+
+
+def test_a_float_that_kernels_treat_apart_runs_eagerly(recwarn):
+    compiled, x = (
+        waiting(lambda x, p: torch.div(other=p, input=x.clamp(max=p) ** p)),
+        torch.tensor([1, -torch.inf]),
+    )
+    for p in 0.3, 0.7, 0.5:
+        assert_close(compiled(x, p), x.clamp(max=p) ** p / p, equal_nan=True)
+    with pytest.raises(RuntimeError, match="overflow"):
+        compiled(x, 1e40)
+    assert not recwarn
+
+
+def test_a_checkpoint_meets_the_same_capture_again():
+    model = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.LayerNorm(4))
+    batches = torch.rand(3, 4), torch.rand(5, 4)
+
+    def gradients(fn):
+        loss = sum(torch.utils.checkpoint.checkpoint(fn, x, use_reentrant=False).sin().sum() for x in batches)
+        return grad(loss, list(model.parameters()))
+
+    assert_close(gradients(waiting(model)), gradients(model))
+
+
+def test_a_result_in_another_layout_is_mended(recwarn):
+    compiled = waiting(
+        lambda x: x.sin() * 2, planting({aten.mul.Tensor: lambda x, n: (x * n).T.contiguous().T})
+    )
+    assert (
+        compiled(torch.ones(3, 4)).is_contiguous() and compiled.captures[0].tier == "compiled" and not recwarn
+    )
+
+
+@pytest.mark.parametrize("seed", [2871, 2925, 3060])
+def test_data_that_a_pass_reads_is_overwritten(seed):
+    assert gradient_programs.check(seed)

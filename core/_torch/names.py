@@ -32,7 +32,6 @@ BY_MODULE = {
     "torch._C": {
         "DisableTorchFunctionSubclass": "DisableTorchFunctionSubclass",
         "DisableAutocast": "_DisableAutocast",
-        "storage_address": "_storage_address",
         "DisableTorchFunction": "DisableTorchFunction",
         "DispatchKey": "DispatchKey",
         "DispatchModeKey": "_TorchDispatchModeKey",
@@ -133,6 +132,7 @@ BY_MODULE = {
     "torch._inductor.runtime.cache_dir_utils": {"cache_folder": "cache_dir"},
     "torch._inductor.standalone_compile": {"CompiledArtifact": "AOTCompiledArtifact"},
     "torch.compiler._cache": {"CacheArtifacts": "CacheArtifactManager"},
+    "torch._inductor.decomposition": {"decompositions": "decompositions"},
     "torch._inductor.exc": {"CppCompileError": "CppCompileError"},
     "torch._jit_internal": {"boolean_dispatched": "boolean_dispatched"},
     "torch.library": {"python_kernels": "_impls"},

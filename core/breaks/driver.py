@@ -4,49 +4,54 @@ from __future__ import annotations
 
 import inspect
 import types
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import attrs
 
-from .. import _torch
+from .. import _torch, costs
 from ..control.stretches import RAISED, RETURNED
-from ..costs import STEP
 from ..tracebacks import hide_our_frames
 from . import handover
-from .frames import Caller, LiveFrame, reraise, while_handling
+from .frames import Caller, LiveFrame, call_beneath, reraise, while_handling
 from .plans import ENDS_A_RUN, PLAINLY, Plan
 from .steps import STEPS
 
 _NO_KEYWORDS: dict[str, Any] = {}
+_LEFT_TO_CPYTHON = object()
 
 
 def call(plan: Plan, function: types.FunctionType, caller: Caller, /, *args: Any, **kwargs: Any) -> Any:
     frame = plan.frame_for(function, caller, args, kwargs)
     del args, kwargs
+    account = plan.program.account
+    frame.gained_before = account.gained
     if function.__code__.co_flags & inspect.CO_GENERATOR:
         frame.caller = attrs.evolve(caller, frame=None)  # Its maker may hold it, or be gone before it runs.
         generator: Any = _generate(frame)
         generator.__name__, generator.__qualname__ = function.__name__, function.__qualname__
         return generator
-    account = plan.program.account
-    frame.gained_before, operations = account.gained, account.operations
+    operations = account.operations
     try:
-        if not _resume(frame):
+        if _resume(frame) is RETURNED:
             return frame.stack.pop()
-        plan.note_loss(frame.location())
-        rest = handover.rest_of(frame)
+        rest = _rest_of(frame)
     finally:
         frame.locals.clear()
         plan.driving.note_call(
             account.gained - frame.gained_before, frame.steps, account.operations - operations
         )
-    return rest()
+    return call_beneath(caller.frame, rest, shows_first=False)
+
+
+def _rest_of(frame: LiveFrame) -> Callable[[], Any]:
+    frame.plan.note_loss(frame.location())
+    return handover.rest_of(frame)
 
 
 def _generate(frame: LiveFrame) -> Generator[Any, Any, Any]:
     thrown: list[BaseException] = []
-    while _resume(frame, thrown):
+    while (ending := _resume(frame, thrown)) is None:
         inst, stack = frame.inst, frame.stack
         try:
             if inst.name == "SEND":
@@ -58,13 +63,11 @@ def _generate(frame: LiveFrame) -> Generator[Any, Any, Any]:
             if frame.handled is not None and frame.handled is not error:
                 error.__context__ = frame.handled
             thrown.append(error)
-    return frame.stack.pop()
+    return frame.stack.pop() if ending is RETURNED else (yield from _rest_of(frame)())
 
 
-def _resume(frame: LiveFrame, thrown: list[BaseException] | None = None) -> bool:
-    """Run on to a yield, or to the end, which leaves the result on the stack. True for a yield.
-
-    A function that is no generator stops so when the rest of its call is better left to CPython.
+def _resume(frame: LiveFrame, thrown: list[BaseException] | None = None) -> object:
+    """Run on to the end, which leaves the result on the stack; or to a yield, which gives None.
 
     An exception is kept in a list, so that no frame of its own traceback holds it once it is on its way.
     """
@@ -78,7 +81,7 @@ def _resume(frame: LiveFrame, thrown: list[BaseException] | None = None) -> bool
             thrown.append(error)
         else:
             if ending is not RAISED:
-                return ending is not RETURNED
+                return ending
             thrown.append(frame.stack.pop())
             break
     frame.stack.clear()
@@ -105,7 +108,7 @@ def _run(frame: LiveFrame) -> object:
             frame.steps += 1
             if inst.name == "LOOP" and _hands_over(frame):
                 frame.inst = inst.next
-                return None
+                return _LEFT_TO_CPYTHON
             if frame.handled is None:
                 frame.inst = STEPS[inst.name](frame, stack, inst.arg) or inst.next
             else:
@@ -133,7 +136,7 @@ def _run(frame: LiveFrame) -> object:
 
 def _has_lost(frame: LiveFrame) -> bool:
     plan = frame.plan
-    return plan.driving.balance + plan.program.account.gained - frame.gained_before < frame.steps * STEP
+    return plan.driving.balance + plan.program.account.gained - frame.gained_before < frame.steps * costs.STEP
 
 
 def _hands_over(frame: LiveFrame) -> bool:

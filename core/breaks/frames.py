@@ -58,33 +58,6 @@ class LiveFrame:
         """`operator.call`, in a Python frame with the name, line and globals of this one."""
         return self.plan.stubs.get(self.inst) or self.plan.new_stub(self.inst)
 
-    def call_natively(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Call it from stand-ins for this frame and its callers, with their locals and nothing between.
-
-        Loggers, warnings and `DataFrame.query` look up the stack for those.
-        """
-        calls, pending = [functools.partial(function, *args, **kwargs)], _native.pending
-        frame: LiveFrame | types.FrameType | None = self
-        while type(frame) is LiveFrame and len(calls) <= _MOST_STAND_INS:
-            code = frame.plan.stand_ins.get(frame.inst) or frame.plan.new_stand_in(frame.inst, _CALL_NEXT)
-            calls.append(functools.partial(eval, code, frame.function.__globals__, frame.named_locals()))
-            frame = frame.caller.frame
-        if type(frame) is types.FrameType:  # To read its locals would keep them alive.
-            code = _stand_in_for(frame.f_code, frame.f_lasti)
-            calls.append(functools.partial(eval, code, frame.f_globals, {}))
-        depth, callers = len(pending), len(calls) - 2
-        pending += calls
-        del calls, args, kwargs
-        try:
-            return pending.pop()()
-        except BaseException as error:
-            # Each caller adds its own entry when the error comes to it.
-            for _ in range(callers + 1):
-                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
-            raise
-        finally:
-            del pending[depth:]
-
     def named_locals(self) -> dict[str, Any]:
         code, found = self.plan.code, {}
         cells = {*code.real.co_cellvars, *code.real.co_freevars}
@@ -114,8 +87,38 @@ class Caller:
     frame: LiveFrame | types.FrameType | None = None
 
 
+def call_beneath(
+    frame: LiveFrame | types.FrameType | None, call: Callable[[], Any], shows_first: bool
+) -> Any:
+    """Call from stand-ins for `frame` and its callers, with their locals and nothing between.
+
+    Loggers, warnings and `DataFrame.query` look up the stack for those. A traceback keeps the first, or none.
+    """
+    calls, pending = [call], _native.pending
+    while type(frame) is LiveFrame and len(calls) <= _MOST_STAND_INS:
+        code = frame.plan.stand_ins.get(frame.inst) or frame.plan.new_stand_in(frame.inst, _CALL_NEXT)
+        calls.append(functools.partial(eval, code, frame.function.__globals__, frame.named_locals()))
+        frame = frame.caller.frame
+    if type(frame) is types.FrameType:  # To read its locals would keep them alive.
+        code = _stand_in_for(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
+        calls.append(functools.partial(eval, code, frame.f_globals, {}))
+    depth, hidden = len(pending), len(calls) - shows_first
+    pending += calls
+    del calls, call
+    try:
+        return pending.pop()()
+    except BaseException as error:
+        # Each caller adds its own entry when the error comes to it.
+        for _ in range(hidden):
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+        raise
+    finally:
+        del pending[depth:]
+
+
 @functools.lru_cache(maxsize=256)
-def _stand_in_for(code: types.CodeType, offset: int) -> types.CodeType:
+def _stand_in_for(code: types.CodeType, file: str, offset: int) -> types.CodeType:
+    """Code objects of different files can be equal, so the file is a part of the key."""
     return tracebacks.disguised(_CALL_NEXT, Location(code, offset, None))
 
 

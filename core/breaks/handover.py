@@ -7,14 +7,18 @@ stack, and jump to the loop. No other instruction moves, so lines and handlers s
 from __future__ import annotations
 
 import dis
-import inspect
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any
 
 from ..bytecode import versions
+from ..bytecode.flow import flow_of
 from ..control.stretches import EMPTY
 from .frames import LiveFrame
+
+_BEFORE_THE_START = "MAKE_CELL", "COPY_FREE_VARS", "RETURN_GENERATOR", "POP_TOP", "RESUME", "EXTENDED_ARG"
+_A_WORD_ON_THE_SAME_LINE = bytes([0xE8, 0])  # An entry of the table of lines.
 
 
 def _encoded(name: str, argument: int, prefixes: int = 2) -> bytes:
@@ -25,28 +29,35 @@ def _encoded(name: str, argument: int, prefixes: int = 2) -> bytes:
 
 def _first_jump(code: types.CodeType) -> tuple[int, bytes]:
     """Its offset and its bytes. It comes after RESUME, without which a frame counts as not begun."""
-    start = 2 + next(inst.offset for inst in dis.get_instructions(code) if inst.opname == "RESUME")
+    instructions = list(dis.get_instructions(code))
+    made = next((inst.offset for inst in instructions if inst.opname == "RETURN_GENERATOR"), 0)
+    start = 2 + next(inst.offset for inst in instructions if inst.opname == "RESUME" and inst.offset >= made)
     start += 2 * versions.cache_words("RESUME")
     prefixes = len(code.co_code).bit_length() // 10 + len(code.co_code).bit_length() // 18
     distance = (len(code.co_code) - start) // 2 - 1 - prefixes
     return start, _encoded("JUMP_FORWARD", distance, prefixes)
 
 
+def _iterators(frame: LiveFrame) -> list[int]:
+    return [place for place, value in enumerate(frame.stack) if hasattr(type(value), "__next__")]
+
+
 def is_possible(frame: LiveFrame) -> bool:
-    """Our stack is CPython's while it holds only the iterators of loops and the exits of `with` blocks."""
-    code = frame.plan.code.real
-    if frame.handled is not None or code.co_flags & inspect.CO_GENERATOR:
+    """For a frame that is about to jump back. CPython takes the stack on trust, so any doubt is a no."""
+    code, stack, head = frame.plan.code, frame.stack, frame.inst.next
+    start, jump = _first_jump(code.real)
+    instructions = list(dis.get_instructions(code.real))
+    landings = [inst.argval for inst in instructions if "JUMP_BACKWARD" in inst.opname]
+    if frame.handled is not None or head not in map(code.at, landings) or min(landings) < start + len(jump):
         return False
-    start, jump = _first_jump(code)
-    # An outer loop may lead further back than this one.
-    is_free = all(
-        inst.argval >= start + len(jump)
-        for inst in dis.get_instructions(code)
-        if "JUMP_BACKWARD" in inst.opname
-    )
-    return is_free and all(
-        value is EMPTY or hasattr(type(value), "__next__") != callable(value) for value in frame.stack
-    )
+    if any(inst.opname not in _BEFORE_THE_START for inst in instructions if inst.offset < start):
+        return False
+    if versions.VERSION < (3, 13):  # There, we keep a method and its empty slot the other way round.
+        return not any(callable(first) and second is EMPTY for first, second in itertools.pairwise(stack))
+    loops = sum(inst.name == "FOR_ITER" for inst in flow_of(code).heads_around(head))
+    places = _iterators(frame)
+    is_clear = len(places) == loops and all(place and stack[place - 1] is EMPTY for place in places)
+    return is_clear or not versions.HAS_INDEX_SLOT
 
 
 def rest_of(frame: LiveFrame) -> Callable[[], Any]:
@@ -61,8 +72,7 @@ def rest_of(frame: LiveFrame) -> Callable[[], Any]:
         return _encoded("LOAD_CONST", len(constants) - 1) + _encoded("UNPACK_SEQUENCE", 1)
 
     # CPython has the empty slot of an iterator above it, and we have it beneath.
-    iterators = [place for place, value in enumerate(stack) if hasattr(type(value), "__next__")]
-    for place in iterators if versions.HAS_INDEX_SLOT else ():
+    for place in _iterators(frame) if versions.HAS_INDEX_SLOT else ():
         stack[place - 1 : place + 1] = stack[place], EMPTY
     start, jump = _first_jump(code)
     body[start : start + len(jump)] = jump
@@ -73,7 +83,13 @@ def rest_of(frame: LiveFrame) -> Callable[[], Any]:
     body += _encoded("JUMP_BACKWARD_NO_INTERRUPT", (len(body) + back - frame.inst.offset) // 2)
     frame.locals.clear()
     stack.clear()
-    made = code.replace(co_code=bytes(body), co_consts=tuple(constants), co_stacksize=code.co_stacksize + 1)
+    lines = code.co_linetable + _A_WORD_ON_THE_SAME_LINE * ((len(body) - len(code.co_code)) // 2)
+    made = code.replace(
+        co_code=bytes(body),
+        co_consts=tuple(constants),
+        co_stacksize=code.co_stacksize + 1,
+        co_linetable=lines,
+    )
     rest = types.FunctionType(
         made, function.__globals__, None, (None,) * code.co_argcount, function.__closure__
     )

@@ -71,7 +71,7 @@ class Part(Cache):
         reason = self.program.account.why_not_to_capture(len(captures), worth, has_operations)
         if reason and has_operations and not self.has_declined and (place := self._place(args)):
             text = f"`{self.name}` {reason}: {self._why_recapture(args, kwargs)}."
-            self.program.note_break(TooManyCaptures(text), place, None)
+            self.program.note_decision(text, place)
         self.has_declined |= bool(reason)
         return not reason
 
@@ -92,7 +92,11 @@ class Part(Cache):
         if capture is None:
             return NOTHING
         self.program.note_capture(capture, self)
-        covered = [older for older in self.captures if covers(capture, older, self.fn, args, kwargs)]
+        covered = [
+            older
+            for older in self.captures
+            if not self.has_met_hooks and covers(capture, older, self.fn, args, kwargs)
+        ]
         found = self._keep(capture, why)
         for older in covered:
             self._drop(older)

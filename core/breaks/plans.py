@@ -63,7 +63,7 @@ class Plan:
     def note_loss(self, place: Location) -> None:
         name = self.code.real.co_name
         reason = f"The breaks in `{name}` cost more than its graphs gain, so it runs as plain Python."
-        self.program.note_break(Unsupported(reason), place, None)
+        self.program.note_decision(reason, place)
         self.has_told_of_loss = True
 
     def new_stub(self, inst: Instruction) -> Callable[..., Any]:

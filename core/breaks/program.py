@@ -109,6 +109,11 @@ class Program:
             name_the_users_call(refusal)
             self.breaks[key] = totals.breaks[key] = Break(user, refusal.reason)
 
+    def note_decision(self, reason: str, place: Location) -> None:
+        """It is listed beside any break on the same line."""
+        user = place.in_user_code()
+        totals.breaks[user.file, -user.line] = self.breaks[user.file, -user.line] = Break(user, reason)
+
     def driven(self, callee: Any, caller: LiveFrame | Caller) -> Any:
         """What to call in place of `callee`, so that tracing goes on inside it."""
         kind = type(callee)

@@ -16,7 +16,7 @@ from typing import Any
 from ..bytecode.decoder import Instruction
 from ..control.stretches import EMPTY
 from ..heap.reads import LAZY_IMPORT
-from .frames import LiveFrame, contents_of, reraise
+from .frames import LiveFrame, call_beneath, contents_of, reraise
 
 Stack = list[Any]
 STEPS: dict[str, Callable[[LiveFrame, Stack, Any], Instruction | None]] = {}
@@ -274,7 +274,7 @@ def _call(f: LiveFrame, stack: Stack, callee: Any, args: Any, kwargs: dict[str, 
     # A method in C, such as `append` or `item`, does not look up the stack.
     is_c_method = type(callee) is types.BuiltinFunctionType and type(callee.__self__) is not types.ModuleType
     if driven is callee and not is_c_method and callable(callee):
-        stack.append(f.call_natively(callee, args, kwargs))
+        stack.append(call_beneath(f, functools.partial(callee, *args, **kwargs), shows_first=True))
     else:
         stack.append(f.do()(driven, *args, **kwargs))
 

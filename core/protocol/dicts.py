@@ -169,8 +169,6 @@ def numbered_pairs(t: Tracer, mapping: Any) -> list[tuple[Variable, Variable]] |
 
     So a key is guarded only if it is used. None for any other dict.
     """
-    if type(mapping) is not ConstDictVariable or mapping.cls not in (dict, OrderedDict):
-        return None
     if mapping.complete or mapping.entries or mapping.fixed or id(mapping) in t.heap.mutated:
         return None
     if mapping.open_entries or len(mapping.real) > _MOST_NUMBERED or {*map(type, mapping.real)} != {int}:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _END = object()
 
-_ITEMS: tuple[type, ...] = type({}.items()), type(OrderedDict[int, int]().items())
+_ITEMS: dict[type, type] = {cls: type(cls().items()) for cls in (dict, OrderedDict)}
 
 
 def get_iterator(t: Tracer, obj: Variable) -> Variable:
@@ -127,7 +127,11 @@ def unpack(t: Tracer, obj: Variable) -> list[Variable]:
     """All the items of an iterable, in a new list."""
     if obj.cls is tuple or obj.cls is list:
         return list(collections.items_of(t, obj))  # type: ignore[arg-type]
-    if type(obj) is ViewVariable and obj.cls in _ITEMS and (pairs := dicts.numbered_pairs(t, obj.mapping)):
+    if (
+        type(obj) is ViewVariable
+        and obj.cls is _ITEMS.get(obj.mapping.cls)
+        and (pairs := dicts.numbered_pairs(t, obj.mapping))
+    ):
         return [TupleVariable(tuple, pair) for pair in pairs]
     return list(iterate(t, obj))
 

@@ -115,6 +115,10 @@ def observing_mode() -> Any:
         def _ask_torch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
             if func is _torch.pack_padded_sequence.default:
                 raise NotImplementedError("torch's fake kernel gives the batch sizes a wrong dtype")
+            if getattr(func, "overloadpacket", None) is torch.ops.aten.squeeze_ and _torch.has_symbolic_sizes(
+                args[0]
+            ):
+                raise NotImplementedError("torch's kernel ends the process on symbolic sizes")
             if func is torch.ops.aten.convolution.default and self.shape_env is not None:
                 with self.shape_env.suppress_guards():  # It asks about sizes only to choose among kernels.
                     return self.dispatch(func, types, args, kwargs)

@@ -137,6 +137,15 @@ class Check:
                 break
         return f"the values of {doubtful[0]}" if doubtful else None
 
+    def _usual_step(self, function: Callable[..., Any], inputs: list[Any]) -> None:
+        outputs = function(*inputs)
+        if self.seeds:
+            with _torch.DisableAutocast():
+                torch.autograd.backward([outputs[place] for place in self.seeds], list(self.seeds.values()))
+            for leaf in inputs:
+                if getattr(leaf, "requires_grad", False):
+                    leaf.grad = None
+
     def seconds(self, compiled: Callable[..., Any]) -> tuple[float, float]:
         """The least times of the eager tier and of `compiled`. One that seems slower gets more turns."""
         inputs, best = self.inputs(self.core.written), [float("inf")] * 2
@@ -146,7 +155,7 @@ class Check:
             for side, function in enumerate(sides):
                 with _torch.without_saved_tensor_hooks(), self.core.modes.reproduced():
                     began = _clock(inputs)
-                    self._backward(inputs, list(function(*inputs)))
+                    self._usual_step(function, inputs)
                     best[side] = min(best[side], _clock(inputs) - began)
             if time.perf_counter() > end and (turn >= 3 or not is_slower(*best)):
                 break

@@ -43,10 +43,10 @@ class Flow:
     def is_recorded(self, node: Node) -> bool:
         """Whether autograd may note the operation."""
         is_on = node.modes.grad or bool(node.bodies)
-        return is_on and any(map(self.may_require_grad, node.inputs)) and not _detaches(node)
+        return is_on and any(map(self.may_require_grad, node.inputs)) and not detaches(node)
 
 
-def _detaches(node: Node) -> bool:
+def detaches(node: Node) -> bool:
     return name_of(node) == "detach" or is_data(node)
 
 

@@ -13,7 +13,7 @@ import attrs
 from .. import _torch
 from ..ir.graph import Graph
 from ..locations import is_ours
-from . import kernels
+from . import decompositions, kernels
 
 _EXACT = {"emulate_precision_casts": True, "fallback_random": True}
 _SAFER = {
@@ -49,9 +49,10 @@ class Inductor:
         """With our own defaults, and with torch's disk cache told which functions it may take by name."""
         functions = [node.target for node in graph.walk() if type(node.target) is types.FunctionType]
         names = {f"{found.__module__}.{found.__name__}": _version_of(found) for found in functions}
+        names[decompositions.__name__] = _digest(decompositions.__file__)  # The cache's key lacks those.
         known = {"unsafe_marked_cacheable_functions": {name: stamp for name, stamp in names.items() if stamp}}
         return Inductor(_EXACT | known | self.config | (_SAFER if is_safer else {}))
 
     def __call__(self, module: Any, inputs: list[Any]) -> Any:
-        with _torch.inductor_config.patch(self.config), kernels.building():
+        with _torch.inductor_config.patch(self.config), kernels.building(), decompositions.in_force():
             return _torch.inductor(module, inputs)

@@ -14,10 +14,18 @@ import attrs
 
 from ..ir import assertions, modes
 from ..ir.graph import Graph, Node
-from ..ir.metadata import TensorMeta, hint_of
+from ..ir.metadata import TensorMeta, general_hint_of, hint_of, strides_in_order
 from ..lower.gradients import data_behind, name_of
 from . import blocks, draws, rules
-from .gradient_flow import Flow, decides_a_cut, flow_of, history_of_pass, is_freed_by_a_pass, saves_its_result
+from .gradient_flow import (
+    Flow,
+    decides_a_cut,
+    detaches,
+    flow_of,
+    history_of_pass,
+    is_freed_by_a_pass,
+    saves_its_result,
+)
 from .pieces import Piece, Spans
 
 # In bytes. A write of more than the first is worth a cut, and a check copies what a piece writes.
@@ -35,6 +43,7 @@ class Strategy:
 class Partition:
     parts: list[Piece | Node]
     flow: Flow
+    whole: set[Node]  # Their bodies stay eager too.
 
 
 def partition(graph: Graph, strategy: Strategy) -> Partition:
@@ -52,7 +61,7 @@ def partition(graph: Graph, strategy: Strategy) -> Partition:
         is_piece = counts.get(place, 0) >= least
         parts.append(pieces[place] if is_piece else cutter.nodes[place])
         place += len(pieces[place].nodes) if is_piece else 1
-    return Partition(parts, cutter.flow)
+    return Partition(parts, cutter.flow, cutter.whole)
 
 
 def _work_in(node: Node) -> int:
@@ -83,10 +92,12 @@ class _Cutter:
         self.with_history = {
             x.memory for x in (*graph.parameters, *self.nodes) if self.flow.may_require_grad(x)
         }
+        self.whole = set(self._reading_overwritten_data() if strategy.follows_gradients else ())
         if strategy.follows_gradients:
-            self.eager.update(self._with_results_apart(), self._reading_overwritten_data())
+            self.eager.update(self._with_results_apart(), self.whole)
             # A compiler would trace a custom op's backward once, and build in the state that it reads.
             self.eager.update(x for x in self.nodes if x.opaque and self.flow.is_recorded(x))
+            self.eager.update(self._giving_history_to_detached_tensors())
             self.eager.update(self._with_second_derivatives_that_show())
 
     def _unfit(self) -> Iterator[Node]:
@@ -107,6 +118,13 @@ class _Cutter:
                 node.run is assertions.check and acts and not is_checked
             ):  # Its piece could not be run again.
                 yield node
+
+    def _giving_history_to_detached_tensors(self) -> Iterator[Node]:
+        """An alias that leaves a piece is made outside it, and so would lack the history."""
+        detached = {node.memory for node in self.nodes if detaches(node)}
+        for node in self.nodes:
+            if any(target.memory in detached for target in node.writes) and self.flow.is_recorded(node):
+                yield from [node] * (not node.differentiates and not _is_norm(node))
 
     def _with_results_apart(self) -> Iterator[Node]:
         """The nodes of which a pass may need one result and not another."""
@@ -252,23 +270,36 @@ class _Cutter:
         made, written, total = set[object](), set[object](), 0.0
         is_careful = needs_the_real_inputs = has_passed = False
         passes = [node for node in self.nodes[run.start : run.stop] if node.differentiates]
+        # A copy of one of these would have other strides.
+        with_gaps = {
+            x.memory
+            for x in self.spans.piece(run).inputs
+            if type(x.value) is TensorMeta and not _is_dense(x.value)
+        }
         in_a_pass = set(itertools.chain(*[self._span_of_pass(node)[1:] for node in passes]))
         for place in run:
             node = self.nodes[place]
             sizes = {target.memory: bytes_of(target) for target in node.writes if target.memory not in made}
             needs_care = node.validates or decides_a_cut(node, self.flow)
-            has_history = not self.with_history.isdisjoint(sizes)
+            cannot_be_copied = not (self.with_history.isdisjoint(sizes) and with_gaps.isdisjoint(sizes))
             # What follows a pass is an optimizer's work: many writes, however small.
-            is_real = has_history or any(size > _LARGE_WRITE or has_passed for size in sizes.values())
+            is_real = cannot_be_copied or any(size > _LARGE_WRITE or has_passed for size in sizes.values())
             gains_history = not node.differentiates and self.flow.is_recorded(node) and not _is_norm(node)
             # Autograd would save the copy, and miss a later write to the input itself.
             saves_a_copy = decides_a_cut(node, self.flow) and any(
                 part.memory in written and part.memory not in sizes for part in node.inputs
             )
             is_full = total > _MOST_WRITTEN and not written.issuperset(sizes)
-            if (sizes and gains_history) or (has_history if place in in_a_pass else is_real and needs_care):
+            if (sizes and gains_history) or (
+                cannot_be_copied if place in in_a_pass else is_real and needs_care
+            ):
                 apart.add(node)
                 return range(place + 1, run.stop)
+            if saves_a_copy and place in in_a_pass:
+                saved = written.intersection(part.memory for part in node.inputs)
+                earlier = self.nodes[run.start : place]
+                apart.update(x for x in earlier if any(target.memory in saved for target in x.writes))
+                return range(0)
             is_mixed = (is_real and is_careful) or (needs_care and needs_the_real_inputs)
             can_cut = place not in in_a_pass and place != run.start and not rules.is_item(node)
             if can_cut and (is_mixed or saves_a_copy or is_full):
@@ -282,6 +313,14 @@ class _Cutter:
             if not (node.writes or rules.is_alias(node) or node.is_operand):
                 made.add(node.memory)
         return range(0)
+
+
+def _is_dense(meta: TensorMeta) -> bool:
+    if (order := draws.order_of(meta)) is None:
+        return False
+    shape, strides = (list(map(general_hint_of, numbers)) for numbers in (meta.shape, meta.strides))
+    dense = strides_in_order(shape, order) if None not in shape else ()
+    return bool(dense or not shape) and all(a == b or n == 1 for a, b, n in zip(strides, dense, shape))
 
 
 def _is_among(node: Node, memories: set[object]) -> bool:

@@ -122,6 +122,8 @@ def can_compile(node: Node, is_checked: bool, in_body: bool = False) -> bool:
         return node.target in _TRACEABLE_SWITCHES
     if is_checked and (node.opaque or node.has_effect or node.target is _torch.tag_activation_checkpoint):
         return False
+    if "dropout" in name_of(node) and not (node.random or is_alias(node)):
+        return False  # At a rate of 1 only a compiler's form draws.
     if is_checked and node.random and not node.differentiates:
         rule = rules_of(node).draw
         if in_body or rule is None or rule(node) is None:

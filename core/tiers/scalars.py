@@ -8,13 +8,15 @@ Each `spell_` function gets a node, and gives the call to make in its place, or 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
 from ..ir.graph import Node
 from ..ir.metadata import TensorMeta
+from ..lower.gradients import name_of
 
 Call: TypeAlias = tuple[Any, ...]  # A function and its arguments.
 _HALVES = torch.float16, torch.bfloat16
@@ -62,6 +64,8 @@ def _rounds_again(node: Node) -> bool:
 def spell_last(node: Node) -> Call | None:
     """For an operation whose scalar is its last argument, or the first of two."""
     args = [*node.args, *(node.kwargs or {}).values()]
+    if not node.args:
+        return None
     if len(args) == 2 and is_float(args[0]) and _can_spell(args[1:], args[0]):
         return with_first, node.target, args[1], args[0]
     fits = len(args) > 1 and {*(node.kwargs or ())} <= {"other", "weight", "scalar", "scalars"}
@@ -154,3 +158,14 @@ def clamp(target: Any, tensor: Any, *bounds: Any) -> Any:
         return None if bound is None else torch.as_tensor(bound, dtype=tensor.dtype, device=tensor.device)
 
     return _call(target, tensor, *map(as_bound, bounds))
+
+
+def test_for_unusual(nodes: Sequence[Node]) -> Callable[[float], bool]:
+    """For a float that these nodes may take: whether their kernels treat it otherwise than a tensor."""
+    users = [node for node in nodes if any(map(is_float, node.inputs))]
+    metas = [part.value for node in users for part in node.inputs if type(part.value) is TensorMeta]
+    limit = min(
+        (torch.finfo(meta.dtype).max for meta in metas if meta.dtype.is_floating_point), default=math.inf
+    )
+    root = 0.5 if any("pow" in name_of(node) for node in users) else None
+    return lambda number: limit < abs(number) < math.inf or abs(number) == root

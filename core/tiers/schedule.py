@@ -22,6 +22,7 @@ from ..process import isolation
 from ..runtime.executor import Executable
 from ..runtime.runner import Runner
 from ..sizes.policy import is_buffer
+from . import scalars
 from .building import Environment
 from .code import Exposed, InvalidData
 from .lowering import Lowered, lower
@@ -34,6 +35,7 @@ from .worker import worker
 # A capture for an optimizer's first step, or for a size that is about to become symbolic, stays below these.
 _CALLS_TO_BE_HOT, _SECONDS_TO_BE_HOT = 3, 0.2
 _MOST_SCHEDULES = 4
+_is_torchs_own = torch.UntypedStorage.resizable
 
 _shared: weakref.WeakValueDictionary[Hashable, Unit] = weakref.WeakValueDictionary()
 _schedules: weakref.WeakSet[Schedule] = weakref.WeakSet()
@@ -178,7 +180,8 @@ class Schedule:
         for part in cut.parts:
             inputs = [known[node] for node in part.inputs]
             if isinstance(part, Node):
-                with_pieces = functools.partial(convert, has_pieces=_runs_its_bodies_plainly(part))
+                has_pieces = _runs_its_bodies_plainly(part) and part not in cut.whole
+                with_pieces = functools.partial(convert, has_pieces=has_pieces)
                 args, kwargs = map_nodes((part.args, part.kwargs), with_pieces)
                 known[part] = attrs.evolve(part, args=args, kwargs=kwargs, inputs=inputs)
                 made.nodes.append(known[part])
@@ -238,8 +241,12 @@ class PieceCall:
         self.grad, self.is_nested = nodes[0].modes.grad, is_nested
         memories = {target.memory for node in nodes for target in node.writes}
         self.tensors = [place for place, node in enumerate(piece.inputs) if type(node.value) is TensorMeta]
-        self.written = [place for place in self.tensors if piece.inputs[place].memory in memories]
-        self._picks = _picker(self.written), _picker([x for x in self.tensors if x not in self.written])
+        self.written = dict.fromkeys(
+            place for place in self.tensors if piece.inputs[place].memory in memories
+        )
+        self._picks = _picker([*self.written]), _picker([x for x in self.tensors if x not in self.written])
+        self.floats = [place for place, node in enumerate(piece.inputs) if scalars.is_float(node)]
+        self._is_unusual = scalars.test_for_unusual(nodes)
         drawing = [node for node in Graph(nodes=nodes).walk() if node.random and not node.differentiates]
         acts = any(node.opaque for node in Graph(nodes=nodes).walk())
         self.can_repeat = not (unit.core.written or acts or (drawing and not unit.target.is_checked))
@@ -253,6 +260,7 @@ class PieceCall:
         if not (
             self.unit.is_settled
             or (self.written and self._overlap(inputs))
+            or (self.floats and any(self._is_unusual(inputs[place]) for place in self.floats))
             or (self.is_nested and self._is_watched())
         ):
             state = torch.get_rng_state() if self.rewinds else None
@@ -278,13 +286,16 @@ class PieceCall:
 
     def _overlap(self, inputs: Sequence[Any]) -> bool:
         """Compiled code takes it that what it writes shares memory with no other input."""
-        written, read = (list(map(_torch.storage_address, pick(inputs))) for pick in self._picks)
-        if len(distinct := set(written)) == len(written) and distinct.isdisjoint(read):
+        written, read = (list(map(torch.Tensor.untyped_storage, pick(inputs))) for pick in self._picks)
+        distinct = set(map(id, written))
+        # Memory that NumPy has seen cannot be resized, and may lie beneath several storages.
+        if (
+            len(distinct) == len(written)
+            and distinct.isdisjoint(map(id, read))
+            and all(map(_is_torchs_own, written))
+        ):
             return False
-        storages = [_torch.storage_address(inputs[place]) for place in self.tensors]
-        counts = collections.Counter(storages)
-        shared = [place for place, storage in zip(self.tensors, storages) if counts[storage] > 1]
-        extents = sorted((*_extent(inputs[place]), place in self.written) for place in shared)
+        extents = sorted((*_extent(inputs[place]), place in self.written) for place in self.tensors)
         end = written_end = 0
         for start, stop, is_written in extents:
             if start < stop and start < (end if is_written else written_end):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -233,10 +234,15 @@ class Unit:
             self.why_eager = "the compiled code is slower"
 
     def _difference(self, variant: Variant, symbols: list[int], check: Check) -> str | None:
+        draws = torch.get_rng_state() if threading.active_count() == 1 else None
         try:
             code = variant.code or adapted(variant.built.compiled, check, symbols, self._rerun)
             compiled = functools.partial(code, symbols, Exposed())
-            if (found := check.difference(compiled)) is not None:
+            found = check.difference(compiled)
+            if draws is not None and not torch.equal(draws, torch.get_rng_state()):
+                found = "its random draws"
+                torch.set_rng_state(draws)
+            if found is not None:
                 return f"differs from plain Python in {found}"
             if variant.code is None and not self.target.waits:
                 variant.seconds = check.seconds(compiled)

@@ -238,6 +238,8 @@ def _add_walks(base: Any, part: str) -> None:
 
         def walk(t: Tracer, self: Any, /) -> Variable:
             mapping: Any = self.mapping if isinstance(self, ViewVariable) else self
+            if base is dict and issubclass(mapping.cls, OrderedDict):
+                raise Unsupported("An OrderedDict is walked as a plain dict, which has an order of its own.")
             entries = dicts.complete(t, mapping)
             return iteration.over(
                 cls, mapping, entries, lambda key: convert(t, mapping, key), order is reversed

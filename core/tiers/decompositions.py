@@ -1,0 +1,37 @@
+"""Operators for which Inductor's CPU kernels are slower than torch's own, in forms that are faster."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import _torch
+
+# tanh(x) / x - 1 as a polynomial in x², from the highest power. It is a minimax fit below the limit.
+_TANH_TERMS = -0.00571703656, 0.020650579, -0.0537434953, 0.133314912, -0.333332839
+_TANH_LIMIT = 0.625
+
+
+def _tanh(x: torch.Tensor) -> Any:
+    """Within two units in the last place. It reaches 1 where the true value rounds to that."""
+    if x.dtype is not torch.float32 or x.device.type != "cpu":
+        return NotImplemented
+    size, square = x.abs(), x * x
+    series = square * _TANH_TERMS[0]
+    for term in _TANH_TERMS[1:]:
+        series = (series + term) * square
+    large = 1 - 2 / ((size + size).exp() + 1)
+    size = torch.where(size < _TANH_LIMIT, size + size * series, large)
+    return torch.where(x == 0, x, torch.where(x < 0, -size, size))
+
+
+@contextlib.contextmanager
+def in_force() -> Iterator[None]:
+    """A table that is given to Inductor as an argument would keep its code from being pickled."""
+    from unittest import mock
+
+    with mock.patch.dict(_torch.decompositions, {torch.ops.aten.tanh.default: _tanh}):
+        yield
