@@ -25,7 +25,10 @@ _SUBMODULES = "core", "plugin_api", "plugins", "pytree", "variables"
 
 
 def _load() -> _Any:
-    public = _import_module("._public", __name__)
+    from .core.process import collector
+
+    with collector.paused():
+        public = _import_module("._public", __name__)
     globals().update({name: getattr(public, name) for name in public.__all__}, __all__=public.__all__)
     return public
 

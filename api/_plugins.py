@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .core.errors import PluginError
+from .core.process import collector
 from .core.registry import PluginSet, plugin_name
 
 # A name, and the module or `module:attribute` under `treetrace`. Later ones are asked first.
@@ -63,7 +64,9 @@ def current() -> PluginSet:
     if plugins is None or plugins.is_outdated:
         with _lock:
             if _current is None or _current.is_outdated:
-                _current = PluginSet(_built_in(), [*_installed(), *_registered.items()])
+                with collector.paused():
+                    built_in = list(_built_in())
+                _current = PluginSet(built_in, [*_installed(), *_registered.items()])
             plugins = _current
     return plugins
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _OLDEST_GENERATION = 2
@@ -15,3 +16,15 @@ def before_full_collections(release: Callable[[], None]) -> None:
             release()
 
     gc.callbacks.append(callback)
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """For our imports. They make no garbage, but would set off a full collection of a large process."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

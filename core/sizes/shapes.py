@@ -89,6 +89,12 @@ def _environment() -> Any:
                 return self._in_this_side(self.assumptions, self.replace(orig_expr))
             return super().evaluate_expr(orig_expr, *args, **kwargs)
 
+        def _get_user_frame(self) -> None:
+            """torch would import much of Inductor to find one. We note the program's own place."""
+
+        def _log_create_unbacked_symbol(self, *args: Any, **kwargs: Any) -> None:
+            """For the same reason."""
+
         def _only_chooses_strides(self, test: Any) -> bool:
             """Whether the two sides can be equal only where some size is 1 or 0."""
             factor, size = test.lhs.as_coeff_Mul()

@@ -30,6 +30,16 @@ def _leaving_dual_level() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _remembering(mode: Any) -> Iterator[None]:
+    """Our own memo does not cover a rehearsal, which repeats a few operators for each layer."""
+    before, mode.cache_enabled = mode.cache_enabled, True
+    try:
+        yield
+    finally:
+        mode.cache_enabled = before
+
+
+@contextlib.contextmanager
 def rehearsing(t: Tracer, wanted: list[Node], before: int | None = None) -> Iterator[list[Any]]:
     """Gives the fake values of `wanted`, with the fake mode on. Nodes from place `before` on are not run.
 
@@ -46,7 +56,7 @@ def rehearsing(t: Tracer, wanted: list[Node], before: int | None = None) -> Iter
             for node in root.inputs
             if node in used
         }
-        with state.mode, _leaving_dual_level():
+        with state.mode, _remembering(state.mode), _leaving_dual_level():
             _run(nodes, values)
             yield [values[node] for node in wanted]
 
