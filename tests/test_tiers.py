@@ -15,7 +15,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.autograd import grad
 from torch.testing import assert_close
-from treetrace.core.tiers import schedule, units
+from treetrace.core.tiers import draws, schedule, units
 
 aten = torch.ops.aten
 
@@ -598,3 +598,32 @@ def test_a_result_in_another_layout_is_mended(recwarn):
 @pytest.mark.parametrize("seed", [2871, 2925, 3060])
 def test_data_that_a_pass_reads_is_overwritten(seed):
     assert gradient_programs.check(seed)
+
+
+@pytest.mark.parametrize("mask", [None, "causal", "bool", "float"])
+def test_attention_with_dropout_is_compiled_and_makes_the_same_draws(mask, recwarn):
+    def attend(query, key, given):
+        options = {"is_causal": True} if mask == "causal" else {"attn_mask": given, "scale": 0.3}
+        return F.scaled_dot_product_attention(
+            query.transpose(1, 2), key, key * 2, dropout_p=0.4, **options
+        ).sin()
+
+    def seen(fn, length):
+        torch.manual_seed(0)
+        query, key = (
+            torch.rand(2, 3, 2, 8, requires_grad=True),
+            torch.rand(2, 2, length, 8, requires_grad=True),
+        )
+        scores = torch.rand(3, length) * torch.tensor([[1], [0], [1]])
+        result = fn(query, key, {"bool": scores > 0.3, "float": scores}.get(mask))
+        return result, grad(result.sum(), (query, key)), torch.rand(())
+
+    compiled = waiting(attend)
+    for length in 4, 5, 6:
+        assert_close(seen(compiled, length), seen(attend, length))
+    (unit,) = compiled.captures[0]._tiers.schedule.calls_of
+    assert (
+        draws.attention in [node.target for node in unit.core.graph.nodes]
+        and unit.is_compiled
+        and not recwarn
+    )

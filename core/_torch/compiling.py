@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -75,6 +77,44 @@ class Halves:
         saved.clear()
         gradients.clear()
         return self._backward(operands)  # type: ignore[no-any-return]
+
+
+def call_and_unwrap(compiled: Callable[..., Any], operands: list[Any]) -> tuple[Any, Any]:
+    """The results of one call, and Inductor's own function if the wrappers around it have only passed it on.
+
+    That takes a list. It runs without autograd and autocast, and leaves versions as they are.
+    """
+    graph_class = getattr(sys.modules.get("torch._inductor.output_code"), "CompiledFxGraph", None)
+    if graph_class is None:
+        return compiled(*operands), None
+    original, seen, thread = graph_class.__call__, [], threading.get_ident()
+
+    def noting(self: Any, inputs: list[Any]) -> Any:
+        given, outputs = list(inputs), original(self, inputs)
+        seen.extend([(self, given, list(outputs))] * (threading.get_ident() == thread))
+        return outputs
+
+    graph_class.__call__ = noting
+    try:
+        results = compiled(*operands)
+    finally:
+        graph_class.__call__ = original
+    if len(seen) != 1 or [[*map(id, parts)] for parts in seen[0][1:]] != [
+        [*map(id, operands)],
+        [*map(id, results)],
+    ]:
+        return results, None
+    return results, functools.partial(_below_autograd, seen[0][0].current_callable)
+
+
+def _below_autograd(function: Callable[[list[Any]], Any], operands: list[Any]) -> Any:
+    if not torch.is_grad_enabled():
+        return _without_autocast(function, operands)
+    torch._C._set_grad_enabled(False)
+    try:
+        return _without_autocast(function, operands)
+    finally:
+        torch._C._set_grad_enabled(True)
 
 
 def _without_autocast(function: Callable[[list[Any]], Any], operands: list[Any]) -> Any:

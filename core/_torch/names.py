@@ -11,6 +11,8 @@ BY_MODULE = {
         "check": "_check",
         "check_is_size": "_check_is_size",
         "check_with": "_check_with",
+        "choose_attention": "_fused_sdp_choice",
+        "math_attention": "_scaled_dot_product_attention_math",
         "foreach_copy": "_foreach_copy_",
         "tensor_classes": "_tensor_classes",
         "assert_async": "ops.aten._assert_async",

@@ -18,6 +18,7 @@ from .lowering import Core
 
 _MOST_NOISY_RUNS = 12
 _SECONDS_FOR_TIMING = 0.05
+_SECONDS_TO_ENTER = 1e-5  # What the graph around a core adds to a call.
 _LEAST_GAIN = 0.97  # Timing is not exact, and where the two are level nothing is lost.
 
 
@@ -159,7 +160,7 @@ class Check:
                     best[side] = min(best[side], _clock(inputs) - began)
             if time.perf_counter() > end and (turn >= 3 or not is_slower(*best)):
                 break
-        return best[0], best[1]
+        return best[0], best[1] + _SECONDS_TO_ENTER
 
 
 def is_slower(eager: float, compiled: float) -> bool:

@@ -83,7 +83,7 @@ def adapted(compiled: Callable[..., Any], check: Check, symbols: list[int], reru
     """Code that is to be checked. One call of it shows how it gives its results."""
     code, inputs = Code(compiled, check.core), check.inputs()
     with check.apart_from_the_caller():
-        outputs = compiled(*code._operands(symbols, inputs))
+        outputs, bare = _torch.call_and_unwrap(compiled, code._operands(symbols, inputs))
     node = next(filter(None, [getattr(output, "grad_fn", None) for output in outputs]), None)
     if halves := _torch.Halves.behind(node):
         code = _Differentiable(halves, check, rerun)
@@ -91,11 +91,22 @@ def adapted(compiled: Callable[..., Any], check: Check, symbols: list[int], reru
         with torch.no_grad():
             outputs, saved, _ = halves.forward(code._operands(symbols, inputs))
         code.note_saved(inputs, outputs[: code.count], saved, check)
+    elif bare and node is None:
+        code = _Bare(bare, check.core)
     code.copied = aliased(outputs[: code.count], inputs)
     for place, (want, got) in enumerate(zip(check.want.outputs, outputs)):
         if torch.is_tensor(want) and torch.is_tensor(got) and not have_one_layout(want, got):
             code.orders[place] = sorted(range(want.dim()), key=want.stride, reverse=True)
     return code
+
+
+class _Bare(Code):
+    """Without AOTAutograd's wrappers, which cost as much as a small piece does."""
+
+    def __call__(self, symbols: list[int], exposed: Exposed, *inputs: Any) -> Sequence[Any]:
+        if self.core.written:
+            torch.autograd.graph.increment_version([inputs[place] for place in self.core.written])
+        return self._results(self.compiled(self._operands(symbols, inputs)))
 
 
 class _Differentiable(Code):

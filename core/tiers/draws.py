@@ -13,8 +13,9 @@ from typing import Any
 import attrs
 import torch
 
+from .. import _torch
 from ..ir.graph import Node
-from ..ir.metadata import TensorMeta, general_hint_of, strides_in_order
+from ..ir.metadata import TensorMeta, contiguous_strides, general_hint_of, strides_in_order
 
 
 @attrs.frozen
@@ -64,6 +65,53 @@ def of_dropout(node: Node) -> Draw | None:
         return None
     mask = attrs.evolve(meta, dtype=torch.bool, requires_grad=False, is_leaf=True)
     return Draw(mask, functools.partial(_mask, rate, meta.dtype), (masked, given["input"], ..., rate))
+
+
+def attention(
+    query: Any, key: Any, value: Any, bias: Any, is_causal: bool, scale: Any, kept: Any, rate: float
+) -> Any:
+    if bias is not None and bias.dtype is torch.bool:
+        bias = torch.zeros_like(bias, dtype=query.dtype).masked_fill(~bias, -torch.inf)
+    _, weights = _torch.math_attention(query, key, value, bias, 0.0, is_causal, scale=scale)
+    return masked(weights, kept, rate) @ value
+
+
+@functools.cache
+def _attention_draws_as_dropout() -> bool:
+    """On the CPU no fused kernel has dropout so far."""
+    with _torch.without_dispatch_modes():
+        example = torch.ones(1, 1, 2, 8, device="cpu", dtype=torch.float32)
+        choice = _torch.choose_attention(example, example, example, dropout_p=0.5)
+    return bool(choice == int(torch.nn.attention.SDPBackend.MATH))
+
+
+def of_attention(node: Node) -> Draw | None:
+    names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+    meta, given = node.value, dict(zip(names, node.args)) | (node.kwargs or {})
+    rate = given.get("dropout_p")
+    if type(meta) is not TensorMeta or type(rate) is not float or not 0 < rate < 1 or given.get("enable_gqa"):
+        return None
+    is_plain = meta.device.type == "cpu" and meta.dtype.itemsize >= 4 and node.modes.are_plain
+    if not is_plain or not _attention_draws_as_dropout():
+        return None
+    query, key, value = (given[name] for name in names[:3])
+    if any(str(part.value.shape[:-2]) != str(meta.shape[:-2]) for part in (query, key, value)):
+        return None
+    shape = *meta.shape[:-1], key.value.shape[-2]
+    kept = TensorMeta(
+        shape,
+        contiguous_strides(shape),
+        torch.bool,
+        meta.device,
+        False,
+        True,
+        inference=meta.inference,
+        symbolic=meta.symbolic or key.value.symbolic,
+    )
+    options = given.get("attn_mask"), given.get("is_causal", False), given.get("scale")
+    return Draw(
+        kept, functools.partial(_mask, rate, meta.dtype), (attention, query, key, value, *options, ..., rate)
+    )
 
 
 def of_factory(method: str, node: Node) -> Draw | None:

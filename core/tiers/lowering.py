@@ -23,7 +23,7 @@ from ..ir.metadata import TensorMeta
 from ..ir.modes import Modes
 from ..locations import Location
 from . import draws, rules
-from .gradient_flow import Flow
+from .gradient_flow import Flow, detaches
 from .partition import is_unwatched, size_readers
 from .pieces import Piece, key_of
 
@@ -83,20 +83,22 @@ class _Lowering:
         self.origins: list[Node | None] = []
         self.grad = self.first.modes.grad  # At the end of `around` so far.
         self.exported: dict[Node, bool] = {}  # With whether a gradient may come to it.
+        self.with_history: set[Node] = set()  # Those that do not only leave detached.
         for node in piece.outputs:
             self._export(node, flow.last_reached_from.get(node, -1) > piece.nodes[-1].serial)
 
-    def _export(self, node: Node, learns: bool) -> None:
+    def _export(self, node: Node, learns: bool, has_history: bool = True) -> None:
         """The core gives the tensors that own their memory."""
         if node not in self.own:
             return
         if self._is_made_again(node):
             for part in node.inputs:
-                self._export(part, learns and node.target != "size")
+                self._export(part, learns and node.target != "size", has_history and not detaches(node))
         elif (operand := self._written_operand(node)) is not None:
-            self._export(operand, learns)
+            self._export(operand, learns, has_history)
         else:
             self.exported[node] = self.exported.get(node, False) or learns
+            self.with_history.update([node] * has_history)
 
     def _is_made_again(self, node: Node) -> bool:
         if not self.is_checked:
@@ -147,7 +149,9 @@ class _Lowering:
         call = self._call(None, *self.arguments)
         results = [self._call(operator.getitem, call, place) for place in range(len(self.core.outputs))]
         for node, result in zip(self.exported, results):
-            self.outside[node] = self._call(spent, result) if node in flow.spent else result
+            self.outside[node] = (
+                self._call(spent, result) if node in flow.spent and node in self.with_history else result
+            )
         if staged:
             self._call(_torch.foreach_copy, [self.outside[node] for node in staged], results[-len(staged) :])
         if versions is not None:

@@ -257,7 +257,7 @@ class _Cutter:
             elif node.target is modes.enter_autocast and node in piece.outputs:
                 yield node
             elif self.strategy.is_checked and node.random and not node.differentiates:
-                meta: TensorMeta = node.value  # type: ignore[assignment]
+                meta = rules.rules_of(node).draw(node).meta  # type: ignore[misc, union-attr]
                 symbols = [size.node.expr.free_symbols for size in meta.shape if type(size) is not int]
                 if draws.order_of(meta) is None or not set().union(*symbols) <= sizes.keys():
                     yield node

@@ -36,6 +36,7 @@ _RULES = {
         "addcmul addcdiv": Rules(with_scalar=scalars.spell_product),
         "clamp clip": Rules(with_scalar=scalars.spell_clamp),
         "dropout": Rules(draw=draws.of_dropout),
+        "scaled_dot_product_attention": Rules(draw=draws.of_attention),
         "rand rand_like": Rules(draw=functools.partial(draws.of_factory, "uniform_")),
         "randn randn_like": Rules(draw=functools.partial(draws.of_factory, "normal_")),
         "to type type_as half bfloat16 float double copy": Rules(is_cast=True),

@@ -259,6 +259,7 @@ class PieceCall:
     def __call__(self, *inputs: Any) -> Any:
         if not (
             self.unit.is_settled
+            or (self.unit.is_building and self.unit.is_waiting())
             or (self.written and self._overlap(inputs))
             or (self.floats and any(self._is_unusual(inputs[place]) for place in self.floats))
             or (self.is_nested and self._is_watched())

@@ -38,6 +38,7 @@ _MOST_VARIANTS = 8
 _MOST_SIZES = 4096  # That are remembered.
 _MISSES_BEFORE_A_VARIANT = 8
 _SIZES_CHECKED_AT_FIRST = 3
+_CALLS_BEFORE_SETTLING = 16  # With only slower code. Other sizes might still get code that is faster.
 _CALLS_BEFORE_A_RECHECK = 1024  # A check costs a few calls. The gap doubles each time.
 
 all_units: weakref.WeakSet[Unit] = weakref.WeakSet()
@@ -87,7 +88,7 @@ class Unit:
         self._missed_forms: list[Form] | None = None
         self._next_check = _CALLS_BEFORE_A_RECHECK if target.is_checked else math.inf
         self._is_safer = False
-        self._calls = self._eager_passes = 0
+        self._calls = self._eager_passes = self._rejected_calls = 0
         self._checkpoints = OpenCheckpoints()
         self._backwards: dict[Hashable, Unit] = {}
         self._key_of = _key_function(core)
@@ -97,6 +98,13 @@ class Unit:
     @property
     def is_compiled(self) -> bool:
         return bool(self._in_force)
+
+    def is_waiting(self) -> bool:
+        """Whether it has no code yet, so that a piece may as well run its own nodes."""
+        if not self.variants and not _torch.has_saved_tensor_hooks():
+            worker.look()
+            return self.is_building
+        return False
 
     def state(self, is_called: bool) -> str:
         if self.is_compiled and is_called:
@@ -140,6 +148,10 @@ class Unit:
             self._put_in_force(key, variant.code or Code(variant.built.compiled, self.core), symbols)
         elif not variant.is_rejected:
             self._check_if_due(variant, key, symbols, inputs)
+        elif not (self._in_force or self.is_building):
+            self._rejected_calls += 1
+            if key is None or self._rejected_calls > _CALLS_BEFORE_SETTLING:
+                self.why_eager = "the compiled code is slower"
 
     def _put_in_force(self, key: Hashable, code: Code, symbols: list[int]) -> None:
         if len(self._in_force) >= _MOST_SIZES:
@@ -230,8 +242,6 @@ class Unit:
             variant.checked_sizes.append(size)
         if variant.code is not None and not variant.is_rejected:
             self._put_in_force(key, variant.code, symbols)
-        elif key is None:
-            self.why_eager = "the compiled code is slower"
 
     def _difference(self, variant: Variant, symbols: list[int], check: Check) -> str | None:
         draws = torch.get_rng_state() if threading.active_count() == 1 else None
