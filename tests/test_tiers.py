@@ -627,3 +627,19 @@ def test_attention_with_dropout_is_compiled_and_makes_the_same_draws(mask, recwa
         and unit.is_compiled
         and not recwarn
     )
+
+
+def test_a_patched_function_is_called_only_where_the_program_calls_it(monkeypatch, recwarn):
+    def where(*args, original=torch.where):
+        calls.append(len(args))
+        return original(*args) + 1
+
+    def fn(x):
+        return F.leaky_relu(x).nan_to_num() * torch.where(x > 0, x, x * 2)
+
+    monkeypatch.setattr(torch, "where", where)
+    calls, x, compiled = [], torch.randn(7, 3), waiting(fn)
+    assert_close(compiled(x), fn(x))
+    assert (
+        calls == [3, 3] and torch.where is where and compiled.captures[0].tier == "compiled" and not recwarn
+    )

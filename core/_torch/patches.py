@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import inspect
 import sys
+import threading
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -27,16 +30,15 @@ _OWNERS: dict[str, Any] = {
 NAMESPACES: list[dict[str, Any]] = [
     gc.get_referents(vars(owner))[0] if isinstance(owner, type) else vars(owner) for owner in _OWNERS.values()
 ]
+_HOMES = {
+    "torch": (_C._VariableFunctionsClass, ""),
+    "torch.linalg": (_C._linalg, "linalg_"),
+    "torch.special": (_C._special, "special_"),
+    "torch.fft": (_C._fft, "fft_"),
+}
 _NATIVE = {
     name.removeprefix(prefix)
-    for space, prefix in (
-        (_C.TensorBase, ""),
-        (_C._VariableFunctionsClass, ""),
-        (_C._nn, ""),
-        (_C._linalg, "linalg_"),
-        (_C._special, "special_"),
-        (_C._fft, "fft_"),
-    )
+    for space, prefix in ((_C.TensorBase, ""), (_C._nn, ""), *_HOMES.values())
     for name, member in vars(space).items()
     if callable(member) or hasattr(member, "__get__")
     if name not in ("__new__", "__init__", "__loader__")
@@ -89,6 +91,35 @@ def used_by_torch(patched: tuple[str, ...]) -> list[str]:
         for name in patched
         if name.rpartition(".")[2] in _NATIVE and not name.startswith("torch.nn.functional.")
     ]
+
+
+def of_tensors(patched: tuple[str, ...]) -> list[str]:
+    """Those of them that cannot be lifted, since our own calls and torch's reach them through every tensor."""
+    return [name for name in used_by_torch(patched) if name.startswith(("Tensor.", "Parameter."))]
+
+
+@contextlib.contextmanager
+def lifted() -> Iterator[None]:
+    """Meanwhile this thread gets torch's own functions, so that fake kernels and compilers meet no patch."""
+    thread, patched = threading.get_ident(), patched_operations()
+
+    def choosing(original: Any, patch: Any) -> Any:
+        return lambda *args, **kwargs: (original if threading.get_ident() == thread else patch)(
+            *args, **kwargs
+        )
+
+    with contextlib.ExitStack() as stack:
+        for path in {*used_by_torch(patched)}.difference(of_tensors(patched)):
+            owner, _, name = path.rpartition(".")
+            space, prefix = _HOMES[owner]
+            if (original := getattr(space, prefix + name, None)) is not None:
+                stack.callback(setattr, _OWNERS[owner], name, patch := getattr(_OWNERS[owner], name))
+                setattr(
+                    _OWNERS[owner],
+                    name,
+                    choosing(_ORIGINALS[[*_OWNERS].index(owner)][name] or original, patch),
+                )
+        yield
 
 
 def is_vmap_extended() -> bool:

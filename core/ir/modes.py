@@ -142,7 +142,7 @@ def is_intercepted() -> bool:
     """Whether something else than torch's kernels would see the operations, so that no graph may run."""
     if _torch.len_torch_dispatch_stack() or _torch.are_functorch_transforms_active() or _torch.is_tracing():
         return True
-    if (patched := _patched_operations()) and _torch.patches.used_by_torch(patched):
+    if (patched := _patched_operations()) and _torch.patches.of_tensors(patched):
         return True
     return bool(_torch.len_torch_function_stack()) and any(
         isinstance(mode, type) for mode in _function_modes()

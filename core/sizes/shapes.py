@@ -171,9 +171,12 @@ class Shapes:
         self.env.taken_for_more = self.taken_for_more if self.env.assumptions else None
         try:
             with (
-                _torch.symbolic_config.patch(backed_size_oblivious=True)
-                if self.oblivious
-                else contextlib.nullcontext()
+                _torch.patches.lifted(),
+                (
+                    _torch.symbolic_config.patch(backed_size_oblivious=True)
+                    if self.oblivious
+                    else contextlib.nullcontext()
+                ),
             ):
                 yield
         finally:

@@ -153,6 +153,7 @@ def _compiling(request: Request) -> Iterator[None]:
         stack.enter_context(restored_on_error())
         stack.enter_context(_torch.dropping_open_dispatch_modes())
         stack.enter_context(isolation.without_saved_tensor_hooks())
+        stack.enter_context(_torch.patches.lifted())
         stack.enter_context(_not_rewinding_draws())
         if configs[0]:
             stack.enter_context(_torch.inductor_config.patch(configs[0]))

@@ -130,7 +130,8 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
         if t.recording.function_modes:
             return function_modes.dispatch(t, function, model, args, kwargs)
         if patched := t.recording.modes.ambient.patched:
-            for used in _torch.patches.used_by_torch(patched)[:1]:
+            in_the_way = _torch.patches.used_by_torch if t.options.standalone else _torch.patches.of_tensors
+            for used in in_the_way(patched)[:1]:
                 reason = f"`{used}` has been replaced, and a compiler would call that in its own code."
                 eager_only(t, UnsupportedOperation(reason, 'Undo the patch, or use backend="eager".'))
         if takes_scalars and (rewritten := scalar_lists.with_tensor_scalars(t, name, args)) is not None:
