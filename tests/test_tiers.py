@@ -13,8 +13,10 @@ import treetrace
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.compilers import nop
 from torch.autograd import grad
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 from treetrace.core.tiers import draws, schedule, units
 
 aten = torch.ops.aten
@@ -643,3 +645,50 @@ def test_a_patched_function_is_called_only_where_the_program_calls_it(monkeypatc
     assert (
         calls == [3, 3] and torch.where is where and compiled.captures[0].tier == "compiled" and not recwarn
     )
+
+
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize("backend", [lambda module, inputs: module.forward, aot_autograd(fw_compiler=nop)])
+def test_a_believed_backend_gets_reads_of_data_and_wrappers(backend, learns, recwarn):
+    def fn(x, pair):
+        total, (rows,) = x.sin().sum().item(), torch.where(x > 0.5)
+        best = x.argmax().item()
+        return x[x > 0.2].exp() * total, x[rows] + best, F.one_hot(rows, 9), (pair * 2).cos().a
+
+    def noting(module, inputs):
+        seen.extend(str(node.target) for node in module.graph.nodes)
+        return backend(module, inputs)
+
+    seen, compiled = [], treetrace.trace(fn, backend=noting)
+    for size in 5, 5, 7:
+        x, pair = torch.rand(size, requires_grad=learns), TwoTensor(torch.ones(2), torch.zeros(2))
+        assert_close(compiled(x, pair), fn(x, pair))
+    assert "item" in seen and any("wrapped_cos" in name or "_as_target" in name for name in seen)
+    assert not [said for said in recwarn if "treetrace" in str(said.message)]
+
+
+def test_a_backend_may_write_to_an_input_that_has_a_history():
+    def fn(x):
+        x[0] = x[1] * 3
+        return x * 2
+
+    compiled = treetrace.compile(fn, backend=aot_autograd(fw_compiler=nop))
+    for size in 2, 3:
+        x = torch.rand(size, requires_grad=True)
+        assert_close(*[grad(f(x * 1).sum(), x) for f in (compiled, fn)])
+
+
+def test_the_forward_of_a_function_is_compiled():
+    class Spike(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return (x > 0.5).float().sin()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0]
+
+    compiled, x = waiting(lambda x: Spike.apply(x)), torch.rand(5, requires_grad=True)
+    assert_close(*[(y := f(x), grad(y.sum(), x)) for f in (compiled, Spike.apply)])
+    assert compiled.captures[0].tier == "compiled" and torch.is_grad_enabled()

@@ -49,6 +49,7 @@ class Node:
     cleanup_at: Location | None = None  # If it does: a `with` around it whose manager is not torch's.
     opaque: bool = False  # It runs code that may act on the world, such as a custom op or a collective.
     only_eager: bool = False  # No compiler can be given it.
+    is_unbacked: bool = False  # Its result, or the shape of that, is a number that only the data decides.
     may_copy: bool = False  # Whether it gives a copy or a view depends on which sizes are 0 or 1.
     storage: Storage | None = None  # Set if another node may give the same memory.
     is_operand: bool | None = None  # Whether it is the operand that has its memory, or a view; if known.

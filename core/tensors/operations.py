@@ -95,6 +95,7 @@ def call_operation(
     tensors = list(operands.tensors.values())
     node.random, node.has_effect = outcome.random, outcome.has_effect
     node.validates, node.opaque, node.only_eager = outcome.validates, outcome.foreign, outcome.only_eager
+    node.is_unbacked = not outcome.repeatable
     if node.validates and t.options.may_break and t.thread.frame is not None:
         node.cleanup_at = t.thread.frame.outermost_cleanup()
     node.constant = (

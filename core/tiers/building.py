@@ -26,6 +26,7 @@ from ..ir.modes import Modes
 from ..lower.fx import Lowering
 from ..process import isolation
 from ..runtime.unwinding import restored_on_error
+from ..sizes.fakes import with_history
 from . import kernels
 from .forms import Fakes, Fit, Form
 
@@ -119,7 +120,8 @@ class _Lowering(Lowering):
         )
 
     def example(self, value: Any) -> Any:
-        return super().example(value) if self.has_values and not getattr(value, "symbolic", False) else None
+        is_known = not (getattr(value, "symbolic", False) or isinstance(value, torch.SymInt | torch.SymBool))
+        return super().example(value) if self.has_values and is_known else None
 
     def placeholder(self, result: fx.Graph, node: Node, default: str) -> fx.Node:
         for place, size in enumerate(self.sizes if node in self.first else ()):
@@ -133,7 +135,13 @@ def _propagate(module: fx.GraphModule, mode: Any, inputs: Sequence[Any]) -> None
     interpreter = fx.Interpreter(module, garbage_collect_values=False)
     with mode, _torch.enable_python_dispatcher(), torch.set_grad_enabled(torch.is_grad_enabled()):
         fresh = [x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in inputs]
-        interpreter.run(*fresh)
+        interpreter.run(
+            *[
+                x if getattr(was, "is_leaf", True) else with_history(x.detach())
+                for x, was in zip(fresh, inputs)
+            ]
+        )
+    mode.shape_env.pending_fresh_unbacked_symbols.clear()  # A backend would look for them in its own trace.
     for node, value in interpreter.env.items():
         if node.op.startswith("call"):
             node.meta["example_value"] = value

@@ -12,7 +12,7 @@ import torch
 
 from .. import _torch
 from ..ir import metadata
-from ..ir.metadata import TensorMeta, hint_of
+from ..ir.metadata import TensorMeta, Wrapped, hint_of
 from ..sizes.fakes import make_fake
 from .lowering import Core
 
@@ -21,7 +21,7 @@ from .lowering import Core
 class Form:
     """An example of one input. A tensor's has no data."""
 
-    example: TensorMeta | int | float
+    example: TensorMeta | int | float | torch.Tensor  # A wrapper subclass stands for itself.
     varying: tuple[bool, ...]  # For each size and then each stride, or for the number itself.
     is_static: bool = False  # A parameter or a buffer.
 
@@ -33,7 +33,7 @@ def _extents(value: Any) -> tuple[Any, ...]:
 def varies(core: Core, place: int) -> bool:
     value = core.graph.inputs[place].value
     return place in core.uncertain or (
-        value is not float and any(type(n) is not int for n in _extents(value))
+        value is not float and type(value) is not Wrapped and any(type(n) is not int for n in _extents(value))
     )
 
 
@@ -44,6 +44,11 @@ def forms_of(core: Core, inputs: Sequence[Any] | None = None) -> list[Form] | No
         value: Any = node.value
         if value is float:
             forms.append(Form(0.5, ()))
+            continue
+        if type(value) is Wrapped:
+            if inputs is None:
+                return None
+            forms.append(Form(inputs[place], ()))
             continue
         varying = tuple(type(n) is not int for n in _extents(value))
         if inputs is not None:
@@ -60,7 +65,9 @@ def forms_of(core: Core, inputs: Sequence[Any] | None = None) -> list[Form] | No
             )
         if type(example) is TensorMeta:
             learns = example.requires_grad and core.uses_autograd
-            example = attrs.evolve(example, requires_grad=learns, is_leaf=True)
+            example = attrs.evolve(
+                example, requires_grad=learns, is_leaf=not (learns and place in core.written)
+            )
             if place in core.uncertain and any(varying):
                 varying = varying[: len(example.shape)] + (True,) * len(example.shape)
         forms.append(Form(example, varying, node.is_static))
@@ -116,6 +123,8 @@ class Fakes:
 
     def _fake(self, name: str, form: Form) -> Any:
         meta: Any = form.example
+        if isinstance(meta, torch.Tensor):  # The capture's guards have fixed its form.
+            return self.mode.from_tensor(meta)
         if type(meta) is float:
             return make_fake(self.mode, TensorMeta((), (), torch.float64, torch.device("cpu"), False, True))
         if type(meta) is not TensorMeta:
@@ -143,9 +152,8 @@ class Fakes:
             if meta.shape[axis] > 1
         ]
         self._conditions += [f"{name}.requires_grad is {meta.requires_grad}"] * self._minds_grad
-        return make_fake(
-            self.mode, attrs.evolve(meta, shape=tuple(shape), strides=tuple(strides), symbolic=True)
-        )
+        meta = attrs.evolve(meta, shape=tuple(shape), strides=tuple(strides), symbolic=True)
+        return make_fake(self.mode, meta, faithful=not meta.is_leaf)
 
     def fit(self) -> Fit:
         """With all that has been assumed so far."""

@@ -200,6 +200,7 @@ class _Cutter:
         )
         self.flow = flow_of(self.graph, self.nodes, self.eager)
         cuts = set(self._gradient_cuts()) if self.strategy.follows_gradients else set()
+        cuts.update(self._after_reading_back())
         self.blocks = {}
         for run in self._between(cuts, set()) if self.strategy.shares_blocks else ():
             if not any(node.differentiates for node in self.nodes[run.start : run.stop]):
@@ -217,6 +218,13 @@ class _Cutter:
                         run = self._isolate_writes(run, cuts, apart)
             if count == len(cuts) + len(apart):
                 return runs
+
+    def _after_reading_back(self) -> Iterator[int]:
+        has_read = False
+        for place, node in enumerate(self.nodes):
+            if not rules.is_item(node):
+                yield from [place] * has_read
+                has_read = rules.reads_data_back(node)
 
     def _between(self, cuts: set[int], apart: set[Node]) -> list[range]:
         runs, start = [], 0

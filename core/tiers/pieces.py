@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from ..ir.graph import Graph, Node
-from ..ir.metadata import TensorMeta
+from ..ir.metadata import TensorMeta, Wrapped
 
 _BY_VALUE = (
     bool,
@@ -89,6 +89,8 @@ def _described(value: Any) -> Hashable:
     if type(value) is TensorMeta:
         sizes = tuple(size if type(size) is int else None for size in (*value.shape, *value.strides))
         return sizes, value.dtype, value.device, value.requires_grad, value.inference, value.vague
+    if type(value) is Wrapped:
+        return _Same(value)
     return value if type(value) is int else type(value).__name__
 
 

@@ -239,6 +239,8 @@ class PieceCall:
         lowered.call.target = functools.partial(unit.call, exposed)
         self.around = Executable(lowered.around)
         self.grad, self.is_nested = nodes[0].modes.grad, is_nested
+        # The forward of an autograd.Function begins by setting the mode.
+        self.minds_grad = nodes[0].target is not modes.set_grad or unit.core.uses_autograd
         memories = {target.memory for node in nodes for target in node.writes}
         self.tensors = [place for place, node in enumerate(piece.inputs) if type(node.value) is TensorMeta]
         self.written = dict.fromkeys(
@@ -283,7 +285,8 @@ class PieceCall:
 
     def _is_watched(self) -> bool:
         """Whether the op that this is the body of runs it otherwise than it was traced."""
-        return modes.is_intercepted() or _torch.has_dual_level() or torch.is_grad_enabled() != self.grad
+        is_in_another_mode = self.minds_grad and torch.is_grad_enabled() != self.grad
+        return is_in_another_mode or modes.is_intercepted() or _torch.has_dual_level()
 
     def _overlap(self, inputs: Sequence[Any]) -> bool:
         """Compiled code takes it that what it writes shares memory with no other input."""
