@@ -1,5 +1,6 @@
 """More whole jobs for `bench.jobs`, in the shapes that public training and serving scripts have."""
 
+import functools
 import tempfile
 
 import torch
@@ -7,19 +8,9 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 
+from .models import between, mlp, seeded
 
-def seeded(i):
-    return torch.Generator().manual_seed(i)
-
-
-def between(low, high, i):
-    return int(torch.randint(low, high + 1, (), generator=seeded(i)))
-
-
-def mlp(*widths, act=nn.ReLU):
-    return nn.Sequential(
-        *[part for a, b in zip(widths, widths[1:]) for part in (nn.Linear(a, b), act())][:-1]
-    )
+relu_mlp = functools.partial(mlp, act=nn.ReLU)
 
 
 def small_llama(**more):
@@ -43,7 +34,9 @@ def job_lora(wrap):
     trainer.current_gradient_accumulation_steps, optimizer, run = 1, trainer.create_optimizer(), wrap(model)
 
     def step(i):
-        ids = torch.randint(256, (between(1, 4, i), between(8, 48, i + 1)), generator=seeded(i))
+        ids = torch.randint(
+            256, (between(1, 4, seeded(i)), between(8, 48, seeded(i + 1))), generator=seeded(i)
+        )
         loss = trainer.training_step(run, {"input_ids": ids, "labels": ids, "attention_mask": ids > -1})
         optimizer.step()
         optimizer.zero_grad()
@@ -62,7 +55,7 @@ def job_digits(wrap):
         nn.Conv2d(16, 16, 3),
         nn.ReLU(),
     )
-    model = nn.Sequential(*layers, nn.Dropout(0.25), nn.Flatten(), mlp(1936, 64, 10))
+    model = nn.Sequential(*layers, nn.Dropout(0.25), nn.Flatten(), relu_mlp(1936, 64, 10))
     optimizer, run = torch.optim.SGD(model.parameters(), 0.01, 0.9), wrap(model)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000)
 
@@ -112,7 +105,7 @@ def job_sample(wrap):
         return ids
 
     sample = wrap(sample)
-    return lambda i: sample(torch.randint(256, (1, between(1, 12, i)), generator=seeded(i)), 16), 100
+    return lambda i: sample(torch.randint(256, (1, between(1, 12, seeded(i))), generator=seeded(i)), 16), 100
 
 
 def job_translate(wrap):
@@ -123,14 +116,16 @@ def job_translate(wrap):
     options = {"num_beams": 3, "min_length": 12, "max_length": 12, "decoder_start_token_id": 0}
 
     def step(i):
-        return model.generate(torch.randint(2, 300, (1, between(4, 20, i)), generator=seeded(i)), **options)
+        return model.generate(
+            torch.randint(2, 300, (1, between(4, 20, seeded(i))), generator=seeded(i)), **options
+        )
 
     return step, 120
 
 
 def job_adversarial(wrap):
     """Two compiled networks, with a gradient penalty on one."""
-    maker, critic = mlp(16, 128, 128, 32), mlp(32, 128, 128, 1, act=nn.LeakyReLU)
+    maker, critic = relu_mlp(16, 128, 128, 32), mlp(32, 128, 128, 1, act=nn.LeakyReLU)
     optimizers = [torch.optim.Adam(net.parameters(), 1e-4) for net in (maker, critic)]
     make, judge = wrap(maker), wrap(critic)
 
@@ -148,7 +143,7 @@ def job_adversarial(wrap):
 
 def job_autoencode(wrap):
     """The whole step of a variational autoencoder, with an annealed weight and a moving average."""
-    encode, decode = mlp(64, 128, 16), mlp(8, 128, 64)
+    encode, decode = relu_mlp(64, 128, 16), relu_mlp(8, 128, 64)
     weights = [*encode.parameters(), *decode.parameters()]
     optimizer, averages = torch.optim.Adam(weights), [weight.detach().clone() for weight in weights]
 
@@ -167,7 +162,7 @@ def job_autoencode(wrap):
 
 def job_graphs(wrap):
     """Messages are passed on graphs of changing size."""
-    layers = nn.ModuleList(mlp(64, 32, 32) for _ in range(4))
+    layers = nn.ModuleList(relu_mlp(64, 32, 32) for _ in range(4))
     optimizer = torch.optim.Adam(layers.parameters())
 
     def loss_of(x, edges):
@@ -179,8 +174,8 @@ def job_graphs(wrap):
     loss_of = wrap(loss_of)
 
     def step(i):
-        count = between(10, 100, i)
-        edges = torch.randint(count, (2, between(20, 400, i + 1)), generator=seeded(i))
+        count = between(10, 100, seeded(i))
+        edges = torch.randint(count, (2, between(20, 400, seeded(i + 1))), generator=seeded(i))
         return descend(optimizer, loss_of(torch.randn(count, 32, generator=seeded(i)), edges))
 
     return step, 1500
@@ -188,7 +183,7 @@ def job_graphs(wrap):
 
 def job_experts(wrap):
     """Tokens are routed to experts, some of which get none."""
-    experts, router = nn.ModuleList(mlp(32, 64, 32) for _ in range(8)), nn.Linear(32, 8)
+    experts, router = nn.ModuleList(relu_mlp(32, 64, 32) for _ in range(8)), nn.Linear(32, 8)
 
     @torch.inference_mode()
     def route(x):
@@ -201,12 +196,12 @@ def job_experts(wrap):
         return out
 
     route = wrap(route)
-    return lambda i: route(torch.randn(between(1, 24, i), 32, generator=seeded(i))), 6000
+    return lambda i: route(torch.randn(between(1, 24, seeded(i)), 32, generator=seeded(i))), 6000
 
 
 def job_act(wrap):
     """An agent acts on one observation at a time, and its Python reads the action."""
-    net = mlp(8, 64, 64, 4, act=nn.Tanh)
+    net = mlp(8, 64, 64, 4)
 
     @torch.no_grad()
     def act(seen):

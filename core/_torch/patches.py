@@ -94,7 +94,7 @@ def used_by_torch(patched: tuple[str, ...]) -> list[str]:
 
 
 def of_tensors(patched: tuple[str, ...]) -> list[str]:
-    """Those of them that cannot be lifted, since our own calls and torch's reach them through every tensor."""
+    """Those that cannot be lifted, since our own calls and torch's reach them through every tensor."""
     return [name for name in used_by_torch(patched) if name.startswith(("Tensor.", "Parameter."))]
 
 

@@ -113,7 +113,7 @@ def spelled(node: Node) -> scalars.Call | None:
 
 
 def reads_data_back(node: Node) -> bool:
-    """Only a believed backend gets such a node, and only as the last of a piece, which then has no unknown."""
+    """Only a believed backend gets such a node, and only as the last of a piece."""
     return node.is_unbacked or node.target == "item"
 
 
