@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from . import _entry
 from ._traced import TracedFunction, TracedModule, combined, is_python_class, stand_for, traced_class
-from .core import _torch
+from .core import _torch, ignored
 from .core.breaks.program import CompileSettings, Entry, Program
 from .core.breaks.records import Break
 from .core.capture import Capture
@@ -26,10 +26,19 @@ from .core.tracebacks import hide_our_frames
 P = ParamSpec("P")
 R = TypeVar("R")
 _MOST_CAPTURES = 32  # Of each part of a program. With `fullgraph`, which cannot do without, twice as many.
+_UNUSED_OPTIONS = {"guard_filter_fn", "use_aoti"}  # The first only drops guards.
 _SWITCHES_OFF = "TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"
 
 
 def _call(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    _torch.controls.begin_step()
+    if _torch.is_profiling():
+        with torch.profiler.record_function(f"treetrace: {entry.name}"):
+            return _call_by_stance(entry, args, kwargs)
+    return _call_by_stance(entry, args, kwargs)
+
+
+def _call_by_stance(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     stance = _torch.stance()
     try:
         if stance is None or (stance.stance == "default" and stance.backend is None):
@@ -157,7 +166,11 @@ def _require_bools(**flags: object) -> None:
 
 
 def compile_settings(**arguments: Any) -> CompileSettings:
-    arguments = {"background": True} | arguments  # A pickle of version 1 lacks it.
+    arguments = {
+        "background": True,
+        "name": None,
+        "max_captures": None,
+    } | arguments  # Older pickles lack them.
     backend, mode, options, dynamic = (arguments[name] for name in ("backend", "mode", "options", "dynamic"))
     _require_bools(fullgraph=arguments["fullgraph"], background=arguments["background"])
     if not isinstance(mode, str | None):
@@ -166,7 +179,12 @@ def compile_settings(**arguments: Any) -> CompileSettings:
         raise TypeError(f"`options` must be a dict, not {options!r}.")
     if mode is not None and options is not None:
         raise ValueError("Give `mode` or `options`, not both.")
-    most = _MOST_CAPTURES * (1 + arguments["fullgraph"])
+    if options and not _UNUSED_OPTIONS.isdisjoint(options):
+        if options.get("use_aoti"):
+            ignored.tell("use_aoti")
+        options = {name: value for name, value in options.items() if name not in _UNUSED_OPTIONS}
+    if (most := arguments["max_captures"]) is None:
+        most = _MOST_CAPTURES * (1 + arguments["fullgraph"])
     base = _entry.settings(
         backend,
         dynamic,
@@ -189,10 +207,16 @@ def compile(
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
-    backend: _entry.Backend = "inductor",
+    backend: _entry.Backend | None = None,
     mode: str | None = None,
     options: dict[str, Any] | None = None,
+    name: str | None = None,
     disable: bool = False,
+    recompile_limit: int | None = None,
+    isolate_recompiles: bool = False,
+    model: Any = None,
+    shapes_spec: Any = None,
+    max_captures: int | None = None,
     inplace: bool = False,
     background: bool = True,
     share_blocks: bool | None = None,
@@ -204,22 +228,30 @@ def compile(
     What cannot be captured runs as plain Python between two graphs, and is listed in `breaks`.
 
     fullgraph: raise `Unsupported` in place of a break.
-    dynamic, backend, mode, options, disable: as for `torch.compile`.
+    dynamic, backend, mode, options, name, disable, model, shapes_spec: as for `torch.compile`.
+    max_captures, recompile_limit: how many captures each part may have, whether they pay or not.
+    isolate_recompiles: it changes nothing, since each wrapper has its own captures.
     inplace: compile the calls of the module itself, and return it.
     background: answer eagerly while another process compiles. With False, a call waits for its code.
     share_blocks: compile alike blocks once. It is the default for the backends that take weights as inputs.
     dynamic_shapes, plugins: as for `trace`.
     """
+    fullgraph, disable = (bool(flag) if flag in (None, 0, 1) else flag for flag in (fullgraph, disable))
     _require_bools(disable=disable, inplace=inplace)
+    if not isinstance(name, str | None):
+        raise TypeError(f"`name` must be a string, not {name!r}.")
+    fn = model if fn is None else fn
     settings = compile_settings(
         fullgraph=fullgraph,
         dynamic=dynamic,
-        backend=backend,
+        backend=_torch.controls.default_backend() if backend is None else backend,
+        name=name,
+        max_captures=recompile_limit if max_captures is None else max_captures,
         mode=mode,
         options=options,
         background=background,
         share_blocks=share_blocks,
-        dynamic_shapes=dynamic_shapes,
+        dynamic_shapes=shapes_spec if dynamic_shapes is None else dynamic_shapes,
         plugins=plugins,
     )
     is_off = disable or any(os.environ.get(name) == "1" for name in _SWITCHES_OFF)

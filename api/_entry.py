@@ -16,7 +16,7 @@ from .core.cache import Settings
 from .core.capture import Capture
 from .core.errors import TraceError, presented
 from .core.registry import PluginSet
-from .core.sizes import specs
+from .core.sizes import specs, torch_specs
 from .core.tiers.target import NamedBackend
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def _backend(backend: Backend, plugins: Callable[[], PluginSet]) -> Callable[...
 
 
 def _check_spec(dynamic_shapes: object) -> None:
-    if dynamic_shapes is not None and not isinstance(dynamic_shapes, dict | tuple | list):
+    if not (isinstance(dynamic_shapes, dict | tuple | list | None) or torch_specs.is_torchs(dynamic_shapes)):
         raise TypeError(
             "`dynamic_shapes` must be a dict by argument name or a tuple "
             f"by position, not {dynamic_shapes!r}."

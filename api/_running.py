@@ -8,7 +8,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
-import inspect
+import json
 import os
 import pkgutil
 import runpy
@@ -20,7 +20,7 @@ from typing import Any
 
 import attrs
 
-_SHARED_WITH_TORCH = {"fullgraph", "dynamic", "backend", "mode", "options", "disable"}
+_FOR_WORKERS = "TREETRACE_RUN"
 
 
 @contextlib.contextmanager
@@ -48,9 +48,7 @@ def replacing_torch_compile(*, backend: str | None = None, background: bool = Tr
         caller = sys._getframe(1).f_globals.get("__name__", "")
         if caller.startswith("torch.") and caller not in ("torch.nn.modules.module", "torch.compiler"):
             return theirs(*args, **kwargs)  # torch's own operators depend on Dynamo.
-        given = inspect.signature(theirs).bind(*args, **kwargs).arguments
-        shared = {name: given[name] for name in _SHARED_WITH_TORCH & given.keys()}
-        return compile(given.get("model"), background=background, **shared | forced)
+        return compile(*args, background=background, **kwargs | forced)
 
     torch.compile, torch.compiler.save_cache_artifacts = ours, save_when_built
     try:
@@ -80,8 +78,19 @@ class _AfterTorch:
             self.action()
 
 
+def replace_in_a_worker() -> None:
+    """For a process that `treetrace run` has started, however indirectly. It is called as Python starts."""
+    replacing = replacing_torch_compile(**json.loads(os.environ[_FOR_WORKERS]))
+    sys.meta_path.insert(0, _AfterTorch(replacing.__enter__))
+    globals()["_never_left"] = replacing
+
+
 def run_script(script: str, is_module: bool, arguments: list[str], **options: Any) -> int:
     """Gives the exit code, unless the script raises SystemExit with its own."""
+    folders = os.path.join(os.path.dirname(__file__), "_site"), os.environ.get("PYTHONPATH")
+    os.environ.update(
+        {_FOR_WORKERS: json.dumps(options), "PYTHONPATH": os.pathsep.join(filter(None, folders))}
+    )
     try:
         with contextlib.ExitStack() as stack:
             finder = _AfterTorch(lambda: stack.enter_context(replacing_torch_compile(**options)))

@@ -222,7 +222,9 @@ class Cache:
     def _compile(self, capture: Capture) -> None:
         if self.settings.backend is not None and capture._computes:
             started = time.perf_counter()
-            capture._tiers = Tiers(capture._runner, self.settings.target(), capture._first_values or [])
+            capture._tiers = Tiers(
+                capture._runner, self.settings.target(), capture._first_values or [], capture._state
+            )
             capture._run_graph = capture._tiers.run
             capture.stats.seconds["compile"] = time.perf_counter() - started
 

@@ -73,6 +73,16 @@ def _gives_tensors(value: object) -> bool:
     )
 
 
+def _kept_by_modules_and_optimizers(t: Tracer, inputs: Sequence[Source]) -> set[Source]:
+    def namespaces(cls: type) -> set[Source | None]:
+        return {
+            x.dict.source for x in t.heap.outside.values() if x.dict is not None and issubclass(x.cls, cls)
+        }
+
+    modules, optimizers = namespaces(torch.nn.Module), namespaces(torch.optim.Optimizer)
+    return {x for x in inputs if x.base in modules or (optimizers and not optimizers.isdisjoint(x.inward()))}
+
+
 class Capture:
     """What one call was captured as. It serves every call for which its guards hold."""
 
@@ -96,7 +106,7 @@ class Capture:
         self._options = attrs.evolve(
             t.options, sought=None, policy=attrs.evolve(t.options.policy, declared=Declared())
         )
-        self._shapes = t.shapes
+        self._shapes, self._state = t.shapes, _kept_by_modules_and_optimizers(t, segment.inputs)
         self._sought_at: Location | None = getattr(t.guards, "found", None)
         self._computes = any(_gives_tensors(node.value) or node.writes for node in segment.graph.nodes)
         self._symbolic_numbers = t.recording.symbolic_numbers

@@ -24,6 +24,7 @@ class Recording:
     modes: Modes
     regions: tuple[Node, ...] = ()  # The nodes that entered the regions which are open.
     function_modes: tuple[Variable, ...] = ()
+    labels: tuple[tuple[int, str], ...] = ()  # As for a Node.
     switched_modes: bool = False
     root: Graph = attrs.Factory(Graph)
     graph: Graph = attrs.Factory(lambda self: self.root, takes_self=True)  # Where nodes go now.
@@ -87,6 +88,7 @@ def add_node(
     node = Node(recording.graph, target, args, kwargs, inputs, value, t.location(), serial, recording.modes)
     if t.heap.mutated or t.journal.events or t.thread.unfinished:
         node.after_effects = True
+    node.labels = recording.labels
     recording.graph.nodes.append(node)
     return node
 

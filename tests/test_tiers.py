@@ -692,3 +692,10 @@ def test_the_forward_of_a_function_is_compiled():
     compiled, x = waiting(lambda x: Spike.apply(x)), torch.rand(5, requires_grad=True)
     assert_close(*[(y := f(x), grad(y.sum(), x)) for f in (compiled, Spike.apply)])
     assert compiled.captures[0].tier == "compiled" and torch.is_grad_enabled()
+
+
+def test_a_product_with_a_vector_is_compiled():
+    compiled = waiting(nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh()))
+    compiled(torch.ones(4))
+    (unit,) = compiled.captures[0]._tiers.schedule.calls_of
+    assert len(unit.core.graph.nodes) == 2

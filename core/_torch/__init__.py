@@ -10,7 +10,7 @@ import importlib
 import operator
 from typing import Any
 
-from . import patches, releases
+from . import controls, patches, releases
 from .compiling import (
     TAKES_BOXED_GRADIENTS,
     Halves,
@@ -29,7 +29,6 @@ from .compiling import (
     public_name,
     record_cache_artifacts,
     static_context,
-    suppresses_errors,
     without_saved_tensor_hooks,
 )
 from .members import (
@@ -58,7 +57,6 @@ from .members import (
     keeps_graph,
     mark_as_size,
     mark_static_inputs,
-    marked_axes,
     module_call_without_global_hooks,
     only_runs_its_subgraph,
     own_expression,
@@ -95,9 +93,9 @@ __all__ = [
     "public_name",
     "record_cache_artifacts",
     "static_context",
-    "suppresses_errors",
     "without_saved_tensor_hooks",
     "CustomOp",
+    "controls",
     "patches",
     "releases",
     "ShardedUnit",
@@ -110,7 +108,6 @@ __all__ = [
     "hook_tables",
     "has_hooks",
     "stance",
-    "marked_axes",
     "add_guard",
     "base_of",
     "composite_kernel",

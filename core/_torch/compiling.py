@@ -214,10 +214,6 @@ def changed_settings(config: Any) -> dict[str, Any]:
     return {name: value for name, value in found.items() if not is_default(config._config[name], value)}
 
 
-def suppresses_errors() -> bool:
-    return bool(getattr(sys.modules.get("torch._dynamo.config"), "suppress_errors", False))
-
-
 def static_context(mode: Any, inputs: list[Any]) -> Any:
     """Given a real tensor, AOTAutograd makes each size a symbol of its own unless it is told otherwise."""
     from torch._dynamo.source import ConstantSource

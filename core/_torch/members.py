@@ -149,14 +149,6 @@ def mark_static_inputs(module: torch.fx.GraphModule, static: list[bool]) -> None
             node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
 
 
-def marked_axes(tensor: torch.Tensor) -> dict[int, int | None]:
-    """None for each axis that is marked as dynamic, and its size for each that is marked as static."""
-    own = vars(tensor)
-    dynamic = *own.get("_dynamo_dynamic_indices", ()), *own.get("_dynamo_weak_dynamic_indices", ())
-    static = own.get("_dynamo_static_indices", ())
-    return {**dict.fromkeys(dynamic), **{axis: tensor.shape[axis] for axis in static}}
-
-
 def stance() -> Any:
     """What `set_stance` has set. None if it cannot have been called."""
     return getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)

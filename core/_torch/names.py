@@ -69,6 +69,7 @@ BY_MODULE = {
         "is_torch_function_enabled": "_is_torch_function_enabled",
         "is_torch_function_all_disabled": "_is_torch_function_all_disabled",
         "is_fake_tensor": "_is_fake_tensor",
+        "is_profiling": "_autograd._profiler_enabled",
         "is_tracing": "_is_tracing",
         "len_torch_dispatch_stack": "_len_torch_dispatch_stack",
         "len_torch_function_stack": "_len_torch_function_stack",
@@ -93,6 +94,7 @@ BY_MODULE = {
     "torch._dynamo.backends": {"backend_registry": "registry"},
     "torch._dynamo.backends.inductor": {"inductor": "inductor"},
     "torch._dynamo.eval_frame": {"OptimizedModule": "OptimizedModule", "told_of_reset": "cached_backends"},
+    "torch._dynamo.exc": {"RecompileError": "RecompileError"},
     "torch._dynamo.source": {"ConstantSource": "ConstantSource"},
     "torch._export.passes.replace_autocast_with_hop_pass": {
         "replace_autocast_with_hop_pass": "replace_autocast_with_hop_pass"
@@ -124,7 +126,10 @@ BY_MODULE = {
         "triton_kernel_wrapper_mutation": "triton_kernel_wrapper_mutation",
     },
     "torch._higher_order_ops.while_loop": {"torch_while_loop": "while_loop"},
-    "torch._higher_order_ops.wrap": {"tag_activation_checkpoint": "tag_activation_checkpoint"},
+    "torch._higher_order_ops.wrap": {
+        "tag_activation_checkpoint": "tag_activation_checkpoint",
+        "wrap_op": "wrap",
+    },
     "torch._inductor": {"aoti_compile_and_package": "aoti_compile_and_package", "inductor_config": "config"},
     "torch._inductor.async_compile": {
         "AsyncCompile": "AsyncCompile",

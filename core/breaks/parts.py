@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from .. import _torch, costs, failures
+from .. import _torch, costs, failures, ignored, tracebacks
 from ..cache import NOTHING, Cache, Found
 from ..capture import Capture, Recapture, all_captures
-from ..errors import GraphFailed, TooManyCaptures, TraceError
+from ..control.stretches import Interruption
+from ..errors import GraphFailed, LimitExceeded, TooManyCaptures, TraceError, Unsupported
 from ..ir import assertions, guards, modes
 from ..locations import Location
 from ..options import Options
@@ -44,18 +45,27 @@ class Part(Cache):
     def reset(self) -> None:
         super().reset()
         self.is_closed = False  # It makes no more captures.
+        self.is_full = False  # By a limit of the user's, so its calls are not to be captured in parts either.
         self.has_declined = False  # A call has been left without one, since it would not pay.
         self.has_branched = False  # The trace that was last refused had met a branch on data.
+        self._forbids_breaks = False  # It was refused under `error_on_graph_break`.
         self._values: dict[str, set[object]] = collections.defaultdict(set)
 
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found:
         if self.is_closed or (self.program.may_break and modes.is_intercepted()):
             return NOTHING
+        if _torch.controls.forbids_capturing(tracebacks.programs_frame(1)):
+            return NOTHING
+        if self.captures and _torch.controls.setting("error_on_recompile"):
+            why = self._why_recapture(args, kwargs)
+            raise _torch.RecompileError(
+                f"`error_on_recompile` is set, but `{self.name}` needs another capture: {why}."
+            )
         stance = getattr(_torch.stance(), "stance", None)
         if stance == "fail_on_recompile":
-            why = self._why_recapture(args, kwargs) or "it has no capture yet"
+            cause = self._why_recapture(args, kwargs) or "it has no capture yet"
             raise RuntimeError(
-                f"The stance is 'fail_on_recompile', but `{self.name}` needs a capture: {why}."
+                f"The stance is 'fail_on_recompile', but `{self.name}` needs a capture: {cause}."
             )
         if stance == "eager_on_recompile" or not self._would_pay(args, kwargs):
             return NOTHING
@@ -65,6 +75,8 @@ class Part(Cache):
         """A checkpoint needs the same graphs when it runs its block again, so there it is always yes."""
         captures = self.captures
         if not (captures and self.program.may_break) or _torch.has_saved_tensor_hooks():
+            return True
+        if self.program.settings.limit_that_is_set() is not None:
             return True
         worth = max((capture._worth for capture in captures), key=lambda worth: worth.cost)
         has_operations = any(capture._computes for capture in captures)
@@ -81,6 +93,7 @@ class Part(Cache):
     def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found:
         started, why = time.perf_counter(), self._why_recapture(args, kwargs)
         self.program.listen_for_reset()
+        ignored.tell_of_those_in_use()
         try:
             with progress.on_a_terminal(f"treetrace is compiling `{self.name}`"):
                 with isolation.isolated():
@@ -98,6 +111,10 @@ class Part(Cache):
             if not self.has_met_hooks and covers(capture, older, self.fn, args, kwargs)
         ]
         found = self._keep(capture, why)
+        if capture.recapture is not None:
+            _torch.controls.log("recompiles", lambda: f"`{self.name}` is captured again: {capture.recapture}")
+        _torch.controls.log("graph_code", lambda: capture.graph_module.code)
+        _torch.controls.log("guards", lambda: "\n".join(map(str, capture.guards)))
         for older in covered:
             self._drop(older)
         return found
@@ -116,22 +133,39 @@ class Part(Cache):
         raise NotImplementedError
 
     def _options(self, args: tuple[Any, ...], kwargs: dict[str, Any], why: Recapture | None) -> Options:
+        if self.settings.dynamic is None:
+            is_static, learns = map(
+                _torch.controls.setting, ("assume_static_by_default", "automatic_dynamic_shapes")
+            )
+            self.policy = attrs.evolve(
+                self.policy, dynamic=is_static is False or (False if learns is False else None)
+            )
         options = super()._options(args, kwargs, why)
         policy = attrs.evolve(options.policy, obeys_marks=True)
         return attrs.evolve(options, policy=policy, directed=True, may_break=self.program.may_break)
 
     def _note_refusal(self, t: Tracer) -> None:
         self.has_branched = t.paths.forks > 0
+        names, flag = _torch.controls.flag_for_breaks()
+        entries = getattr(t.heap.outside.get(id(names)), "entries", {})
+        self._forbids_breaks = bool(getattr(entries.get(flag), "value", names.get(flag)))
+
+    def _require_leave_to_break(self, refusal: Unsupported) -> None:
+        is_limit = isinstance(refusal, TooManyCaptures) and _torch.controls.setting(
+            "fail_on_recompile_limit_hit"
+        )
+        is_optional = isinstance(refusal, Interruption | LimitExceeded)
+        if not self.program.may_break or is_limit or (self._forbids_breaks and not is_optional):
+            raise refusal
 
     def _require_room(self, why: Recapture | None) -> None:
-        if len(self.captures) >= self.settings.max_captures:
-            raise TooManyCaptures(
-                f"`{self.name}` needs more than {self.settings.max_captures} captures: {why}."
-            )
+        most = self.program.settings.limit_that_is_set() or self.settings.max_captures
+        if len(self.captures) >= most:
+            raise TooManyCaptures(f"`{self.name}` needs more than {most} captures: {why}.")
 
     def _attempt(self, fn: Any, args: Any, kwargs: Any, options: Options, why: Recapture | None) -> Capture:
         """Trace, and refuse what is better split."""
-        self.has_branched = False
+        self.has_branched = self._forbids_breaks = False
         capture = self._trace(fn, args, kwargs, options, self._note_refusal)
         if self.program.may_break:
             self._require_steady(capture, why)

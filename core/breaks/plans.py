@@ -141,6 +141,7 @@ class Site(Part):
         try:
             self._require_room(why)
         except TooManyCaptures as refusal:
+            self._require_leave_to_break(refusal)
             self.is_closed = True
             self.program.note_break(refusal, args[0].location(), None)
             return None
@@ -149,6 +150,7 @@ class Site(Part):
             try:
                 return self._attempt(stretch, args, kwargs, options, why)
             except Unsupported as refusal:
+                self._require_leave_to_break(refusal)
                 self._mark(stretch, refusal, args, options)
         return None
 

@@ -17,7 +17,7 @@ from .. import _torch, costs, locations, tracebacks
 from ..cache import Settings
 from ..capture import Capture, Recapture
 from ..control.stretches import Interruption
-from ..errors import TraceError, Unsupported, name_the_users_call
+from ..errors import TooManyCaptures, TraceError, Unsupported, name_the_users_call
 from ..ir import modes
 from ..locations import Location
 from ..options import Options
@@ -48,6 +48,10 @@ _programs: weakref.WeakSet[Program] = weakref.WeakSet()
 class CompileSettings(Settings):
     fullgraph: bool
     arguments: dict[str, Any]  # Those of `compile` that give these settings.
+
+    def limit_that_is_set(self) -> int | None:
+        """On the captures of each part, by an argument or in torch's settings."""
+        return self.arguments["max_captures"] or _torch.controls.changed_setting("recompile_limit")  # type: ignore[no-any-return]
 
     def target(self) -> Target:
         return Target.of(self.backend, self.arguments["background"], self.share_blocks, not self.fullgraph)
@@ -107,12 +111,16 @@ class Program:
         refusal.location, user = above, above.in_user_code()
         if (key := (user.file, user.line)) not in self.breaks and key not in self._quiet:
             name_the_users_call(refusal)
-            self.breaks[key] = totals.breaks[key] = Break(user, refusal.reason)
+            self._list(key, Break(user, refusal.reason))
 
     def note_decision(self, reason: str, place: Location) -> None:
         """It is listed beside any break on the same line."""
         user = place.in_user_code()
-        totals.breaks[user.file, -user.line] = self.breaks[user.file, -user.line] = Break(user, reason)
+        self._list((user.file, -user.line), Break(user, reason))
+
+    def _list(self, key: tuple[str, int], found: Break) -> None:
+        self.breaks[key] = totals.breaks[key] = found
+        _torch.controls.log("graph_breaks", lambda: f"Graph break at {found}")
 
     def driven(self, callee: Any, caller: LiveFrame | Caller) -> Any:
         """What to call in place of `callee`, so that tracing goes on inside it."""
@@ -206,7 +214,7 @@ class Entry(Part):
     """A callable that is captured whole until a call is refused. Such calls are driven from then on."""
 
     def __init__(self, program: Program, fn: Callable[..., Any]) -> None:
-        super().__init__(program, fn, title_of(fn))
+        super().__init__(program, fn, program.settings.arguments["name"] or title_of(fn))
         self.was_called = False  # Under a stance.
         self.forced: dict[object, Entry] = {}  # By the backend that a stance forces.
         program.entries.add(self)
@@ -216,9 +224,11 @@ class Entry(Part):
             self._require_room(why)
             return self._attempt(self.fn, args, kwargs, options, why)
         except Unsupported as refusal:
-            if not self.program.may_break:
-                raise
+            self._require_leave_to_break(refusal)
             self.is_closed = True
+            self.is_full = type(refusal) is TooManyCaptures and bool(
+                self.program.settings.limit_that_is_set()
+            )
             if not refusal._born:  # Otherwise a Site finds the line.
                 self.program.note_refusal(refusal, None, not self.has_branched)
             return None
@@ -228,9 +238,13 @@ class Entry(Part):
         return function and Location(function.__code__, 0, None)
 
     def _uncaptured(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not (self.is_closed or self.has_declined) or modes.is_intercepted():
+        if not (self.is_closed or self.has_declined) or self.is_full or modes.is_intercepted():
             return self._plainly(args, kwargs)
-        declared = self._declared(args, kwargs) if self.settings.dynamic_shapes else Declared()
+        declared = (
+            self._declared(args, kwargs)
+            if self.settings.dynamic_shapes or _torch.controls.specs_module()
+            else Declared()
+        )
         caller = Caller(None, 0, declared, tracebacks.programs_frame(1))
         return self.program.driven(self.fn, caller)(*args, **kwargs)
 

@@ -40,6 +40,10 @@ class Node:
     pure: bool = False  # It may be left out if its result is unused.
     constant: bool = False  # Its result depends on no input.
     is_static: bool = False  # An input that is a parameter or a buffer.
+    has_static_address: bool = False  # An input that CUDA graphs need not copy.
+    labels: tuple[
+        tuple[int, str], ...
+    ] = ()  # The profiler's ranges around it, each with a number of its own.
     writes: Sequence[Node] = ()
     random: bool = False
     has_effect: bool = False  # An operator beneath it gives nothing, and may raise.

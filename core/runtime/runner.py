@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 import torch
 
+from .. import _torch
 from ..ir.graph import Graph, Node
 from ..ir.segment import Segment
 from .executor import Executable
@@ -32,6 +33,8 @@ class Runner:
         `in_pieces` is a graph to run in the place of the segment's, which makes no early writes.
         """
         inputs = values[self._given_count :]
+        if in_pieces is None and _torch.is_profiling():
+            in_pieces = self._labelled
         if self._let_go and in_pieces is None:
             inputs += [values[cell.container] for cell in self.segment.rebound]
             for place in self._let_go:
@@ -40,6 +43,11 @@ class Runner:
             with restored_on_error():
                 return (in_pieces or self.executable).take(inputs)
         return (in_pieces or self.executable).take(inputs)
+
+    @functools.cached_property
+    def _labelled(self) -> Executable | None:
+        graph = self.segment.graph
+        return Executable(_with_labels(graph)) if any(node.labels for node in graph.nodes) else None
 
     def undo_early_writes(self, values: list[Any], until: int) -> Undone:
         """After a run has failed at the node with serial `until`, put back what the call began with."""
@@ -60,6 +68,25 @@ class Runner:
                 )
                 cell.store(container, cell.key, before if type(cell.inputs) is tuple else before[0])
         return undone
+
+
+def _with_labels(graph: Graph) -> Graph:
+    """The same nodes, among calls that open and close the profiler's ranges."""
+    nodes, opened = list[Node](), list[tuple[object, Node]]()
+    for node in [*graph.nodes, None]:
+        labels = node.labels if node else ()
+        while [label for label, _ in opened] != list(labels[: len(opened)]):
+            entered = opened.pop()[1]
+            nodes.append(Node(graph, "__exit__", (entered, None, None, None), None, [entered]))
+        for label in labels[len(opened) :]:
+            nodes.append(Node(graph, _entered_range, (label[1],)))
+            opened.append((label, nodes[-1]))
+        nodes += [node] if node else []
+    return attrs.evolve(graph, nodes=nodes)
+
+
+def _entered_range(name: str) -> Any:
+    return torch.profiler.record_function(name).__enter__()
 
 
 def _each(one_or_more: Any) -> tuple[Any, ...]:

@@ -98,7 +98,8 @@ class Observation:
     sparse_gradient: bool = False
     has_effect: bool = False  # An operator gives and writes nothing, as the checks of `linalg` do.
     validates: bool = False
-    only_eager: bool = False  # Compiled code could not keep its check, or it changes metadata in place.
+    only_eager: bool = False  # Compiled code could not keep its check.
+    reshaped: set[int] = attrs.Factory(set)  # The storages of the tensors whose metadata changes in place.
 
     def note(self, op: Any, args: Any, kwargs: dict[str, Any], outermost: bool) -> None:
         def given(index: int, name: str) -> Any:
@@ -113,7 +114,10 @@ class Observation:
         if outermost:
             check = validation.check_of(op, args, kwargs)
             self.validates |= check is not None
-            self.only_eager |= check is validation.UNKNOWN or torch.Tag.inplace_view in op.tags
+            self.only_eager |= check is validation.UNKNOWN
+            self.reshaped.update(
+                map(_torch.storage_id, _tensors(args[0]) if torch.Tag.inplace_view in op.tags else ())
+            )
         self.foreign |= op.namespace not in ("aten", "prim", "prims")
         self.sparse_gradient |= behaviour.sparse_flag is not None and given(*behaviour.sparse_flag) is True
         for index, name in behaviour.written:

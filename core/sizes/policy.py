@@ -11,9 +11,11 @@ import torch
 
 from ...variables import Source, TensorVariable, sources
 from .. import _torch
+from ..errors import BadShapeSpec
 from .dims import Bounded, Dim, Hint, hint_of
 
 VARIED: Any = object()
+_NO_MARKS = _torch.controls.Marks(set(), set(), set(), {})
 _ATTRIBUTES = (
     sources.INSTANCE_DICT,
     sources.RAW_INSTANCE_DICT,
@@ -40,6 +42,7 @@ class Varying:
 
     # Its sizes so far, if they have changed. Axes with one history share a symbol.
     history: tuple[int, ...] | None = None
+    is_unbacked: bool = False  # By a mark: even compiled code must take any size.
 
 
 @attrs.frozen
@@ -81,7 +84,7 @@ class ShapePolicy:
     def dynamic_axes(self, tensor: TensorVariable) -> dict[int, Dim | Hint | Bounded | Varying]:
         shape, is_weight = tensor.real.shape, issubclass(tensor.cls, torch.nn.Parameter)
         declared = self.declared.axes.get(id(tensor.real)) or (None,) * len(shape)
-        marks = (self.obeys_marks and _torch.marked_axes(tensor.real)) or {}
+        marks = (self.obeys_marks and _torch.controls.Marks.of(tensor.real)) or _NO_MARKS
         is_dynamic = self.dynamic and not is_weight and not is_buffer(tensor.source)
         name = str(tensor.source) if self.shapes and not is_weight else ""
         earlier = self.shapes.get((name, len(shape)), ())
@@ -90,11 +93,15 @@ class ShapePolicy:
             history = *[before[axis] for before in earlier], size
             if dim is not None:
                 axes |= {} if hint_of(dim) is Hint.STATIC else {axis: dim}
-            elif marks.get(axis) == size:
+            elif axis in marks.static:
                 continue
+            elif axis in marks.ranges:
+                axes[axis] = _within(marks.ranges[axis], size, f"Axis {axis} of `{tensor.source}`")
+            elif axis in marks.unbacked:
+                axes[axis] = Varying(is_unbacked=True)
             elif len(set(history)) > 1:
                 axes[axis] = Varying(history)
-            elif (is_dynamic or axis in marks) and size > 1:
+            elif (is_dynamic or axis in marks.dynamic) and size > 1:
                 axes[axis] = Varying()
             elif self.varying_items and (_siblings(name), len(shape), axis) in self.varying_items:
                 axes[axis] = Varying()
@@ -118,6 +125,13 @@ class ShapePolicy:
                 for axis, sizes in enumerate(zip(*seen)) if _siblings(name) != name else ():
                     items.update([(_siblings(name), rank, axis)] * (len(set(sizes)) > 1))
         return attrs.evolve(self, numbers=values, shapes=shapes, varying_items=frozenset(items))
+
+
+def _within(bounds: tuple[int | None, int | None], size: int, what: str) -> Bounded:
+    low, high = bounds
+    if size < (low or 0) or (high is not None and size > high):
+        raise BadShapeSpec(f"{what} has the size {size}, but is marked with min={low} and max={high}.")
+    return Hint.AUTO(min=low, max=high)
 
 
 def _siblings(name: str) -> str:

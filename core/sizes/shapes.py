@@ -72,6 +72,7 @@ def _environment() -> Any:
         That must not split a declared range.
         """
 
+        marked_unbacked: set[Any]
         thin: set[Any]  # The symbols of sizes that may be 0 or 1.
         may_be_one: frozenset[Any] = frozenset()  # The same, while an operation is inferred.
         keeps_symbols = False
@@ -154,6 +155,7 @@ class Shapes:
         self.axes: list[Axis] = []
         self.premises: list[Source] = []
         self.oblivious = self.env.thin = set[Any]()
+        self.env.marked_unbacked = set()
         self.checked: set[Any] = set()
         self.joined: dict[Any, tuple[Any, ...]] = {}  # What each size that a branch gives is in its sides.
         self.assumptions = Assumptions(weakref.proxy(self.env))
@@ -210,7 +212,7 @@ class Shapes:
         policy = self.t.options.policy
         if str(source) in policy.fixed_dims:
             return self.new_symbol(size, source, 2) if size > 1 else size
-        if (least := min(axis.history or [size])) < policy.least_size:
+        if (least := min(axis.history or [0 if axis.is_unbacked else size])) < policy.least_size:
             raise Restart(attrs.evolve(policy, least_size=least))
         if axis.history and (known := self.by_history.get(axis.history)) is not None:
             same = "{0} == {1}", source, self.sources[_torch.own_expression(known)]
@@ -219,6 +221,7 @@ class Shapes:
         symbolic = self.by_history[axis.history] = self.new_symbol(size, source, policy.least_size)
         if policy.least_size < 2:
             self.oblivious.add(_torch.own_expression(symbolic))
+        self.env.marked_unbacked.update([_torch.own_expression(symbolic)] * axis.is_unbacked)
         return symbolic
 
     def _size(self, source: Source, size: int, dim: Dim | Hint | Bounded | Varying) -> Any:

@@ -13,6 +13,7 @@ import torch
 from ... import pytree
 from ..errors import BadShapeSpec
 from ..signatures import argument_names, in_order, underlying
+from . import torch_specs
 from .dims import Bounded, Dim, Hint, adopt, hint_of
 from .policy import Declared
 
@@ -87,7 +88,7 @@ def _keywords_name(fn: Any) -> Any:
 
 def walk(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any, visit: Visitor) -> Any:
     """Visit each declared axis, and return the spec with the entries that `visit` gives."""
-    annotated = _annotated(fn)
+    annotated, spec = _annotated(fn), torch_specs.translated(fn, spec)
     if spec is None and not annotated:
         return None
     given, parameters = _by_name(fn, args, kwargs)

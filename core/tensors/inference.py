@@ -190,7 +190,7 @@ def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome | Exception:
             refusal is not None,
             seen.has_effect,
             seen.validates,
-            seen.only_eager,
+            seen.only_eager or not seen.reshaped.isdisjoint(storages),
         )
 
 

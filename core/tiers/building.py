@@ -89,7 +89,7 @@ def build(request: Request, examples: Sequence[Any] | None = None) -> Built:
     is_symbolic = any(any(form.varying) for form in request.forms)
     inputs = [*fakes.sizes, *fakes.inputs] if examples is None or is_symbolic else list(examples)
     _torch.mark_static_inputs(
-        module, [*[False] * len(fakes.sizes), *[form.is_static for form in request.forms]]
+        module, [*[False] * len(fakes.sizes), *[form.has_static_address for form in request.forms]]
     )
     context = _torch.static_context(fakes.mode, [] if is_symbolic else inputs)
     with _compiling(request), _torch.tracing_context(context):
@@ -163,6 +163,8 @@ def _compiling(request: Request) -> Iterator[None]:
         stack.enter_context(isolation.without_saved_tensor_hooks())
         stack.enter_context(_torch.patches.lifted())
         stack.enter_context(_not_rewinding_draws())
+        if any(form.is_unbacked for form in request.forms):
+            stack.enter_context(_torch.symbolic_config.patch(backed_size_oblivious=True))
         if configs[0]:
             stack.enter_context(_torch.inductor_config.patch(configs[0]))
         stack.enter_context(_torch.functorch_config.patch(configs[1] | _FOR_AUTOGRAD))

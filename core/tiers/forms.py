@@ -23,11 +23,18 @@ class Form:
 
     example: TensorMeta | int | float | torch.Tensor  # A wrapper subclass stands for itself.
     varying: tuple[bool, ...]  # For each size and then each stride, or for the number itself.
-    is_static: bool = False  # A parameter or a buffer.
+    has_static_address: bool = False
+    is_unbacked: bool = False  # Its sizes that vary are never to be fixed, even at 0 or 1.
 
 
 def _extents(value: Any) -> tuple[Any, ...]:
     return (*value.shape, *value.strides) if type(value) is TensorMeta else (value,)
+
+
+def _is_marked(size: Any) -> bool:
+    return type(size) is torch.SymInt and bool(
+        size.node.expr.free_symbols & size.node.shape_env.marked_unbacked
+    )
 
 
 def varies(core: Core, place: int) -> bool:
@@ -70,7 +77,7 @@ def forms_of(core: Core, inputs: Sequence[Any] | None = None) -> list[Form] | No
             )
             if place in core.uncertain and any(varying):
                 varying = varying[: len(example.shape)] + (True,) * len(example.shape)
-        forms.append(Form(example, varying, node.is_static))
+        forms.append(Form(example, varying, node.has_static_address, any(map(_is_marked, _extents(value)))))
     return forms
 
 
@@ -110,12 +117,16 @@ class Fakes:
         self._minds_grad = minds_grad
         self.inputs = [self._fake(f"x[{place}]", form) for place, form in enumerate(forms)]
 
-    def _symbol(self, hint: int, text: str, is_size: bool = True) -> Any:
+    def _symbol(self, hint: int, text: str, is_size: bool = True, is_unbacked: bool = False) -> Any:
         from torch.fx.experimental.symbolic_shapes import DimDynamic
 
         source = _torch.ConstantSource(f"size{len(self._symbols) + len(self._numbers)}")
-        options: Any = {} if is_size else {"positive": None, "do_not_specialize_zero_one": True}
+        options: Any = (
+            {} if is_size and not is_unbacked else {"positive": None, "do_not_specialize_zero_one": True}
+        )
         symbol = self.env.create_symbol(hint, source, DimDynamic.DYNAMIC, **options)
+        if is_unbacked:
+            self.env.constrain_symbol_range(symbol, 0, _torch.int_oo)
         (self._symbols if is_size else self._numbers)[symbol] = text
         made = self.env.create_symintnode(symbol, hint=hint)
         self.sizes += [made] * is_size
@@ -131,7 +142,9 @@ class Fakes:
             self._conditions += [f"{name} == {meta}"] * (not form.varying[0])
             return self._symbol(int(meta), name, is_size=False) if form.varying[0] else meta
         shape = [
-            self._symbol(size, f"{name}.size({axis})") if form.varying[axis] and size > 1 else size
+            self._symbol(size, f"{name}.size({axis})", is_unbacked=form.is_unbacked)
+            if form.varying[axis] and size > 1
+            else size
             for axis, size in enumerate(meta.shape)
         ]
         strides: list[Any] = list(meta.strides)

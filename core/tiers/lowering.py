@@ -187,7 +187,8 @@ class _Lowering:
         self.arguments.append(given)
         self.origins.append(origin)
         made = self.core.add_input(like.value, like.name)
-        made.is_static = like.is_static and origin is not None
+        if origin is not None:
+            made.is_static, made.has_static_address = like.is_static, like.has_static_address
         return made
 
     def _copy_nodes(self, grad: bool, keeps_switches: bool) -> None:

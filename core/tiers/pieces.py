@@ -79,7 +79,7 @@ def key_of(nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Any]
         return kind, arg if kind in _BY_VALUE else _Same(arg)
 
     # A parameter differs from another tensor in what a compiler may assume of it.
-    given = tuple((_described(node.value), node.is_static) for node in inputs)
+    given = tuple((_described(node.value), node.is_static, node.has_static_address) for node in inputs)
     calls = tuple((spell(node.target), spell(node.args), spell(node.kwargs), node.modes) for node in nodes)
     return given, calls, spell(list(outputs))
 

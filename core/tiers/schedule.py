@@ -13,6 +13,7 @@ from typing import Any
 import attrs
 import torch
 
+from ...variables import Source
 from .. import _torch
 from ..errors import TraceError
 from ..ir import modes
@@ -35,6 +36,7 @@ from .worker import worker
 # A capture for an optimizer's first step, or for a size that is about to become symbolic, stays below these.
 _CALLS_TO_BE_HOT, _SECONDS_TO_BE_HOT = 3, 0.2
 _MOST_SCHEDULES = 4
+_ALIGNMENT = 16  # In bytes.
 _is_torchs_own = torch.UntypedStorage.resizable
 
 _shared: weakref.WeakValueDictionary[Hashable, Unit] = weakref.WeakValueDictionary()
@@ -57,12 +59,19 @@ def wait(timeout: float | None) -> bool:
 class Tiers:
     """Compiled code depends on settings that a trace does not, such as the number of threads."""
 
-    def __init__(self, runner: Runner, target: Target, first_values: list[Any]) -> None:
+    def __init__(self, runner: Runner, target: Target, first_values: list[Any], state: set[Source]) -> None:
+        """`state` has the inputs that modules and optimizers keep."""
         self.runner, self.target, self.calls = runner, target, 0
         segment = runner.segment
         self.examples = dict(zip(segment.graph.inputs, first_values[len(segment.given) :]))
         for (node, value), source in zip(self.examples.items(), segment.inputs):
             node.is_static = isinstance(value, torch.nn.Parameter) or is_buffer(source)
+            is_kept = node.is_static or source in state or _torch.controls.has_marked_address(value)
+            # Inductor looks at the alignment of a static input only once, and alike blocks share their code.
+            minds_alignment = type(node.value) is TensorMeta and not (target.is_checked and value.is_cpu)
+            node.has_static_address = is_kept and not (
+                minds_alignment and value.layout is torch.strided and value.data_ptr() % _ALIGNMENT
+            )
             node.name = str(source).removeprefix("self.")
         self.schedules: list[Schedule] = []
         self.schedule = self._schedule_for_now()

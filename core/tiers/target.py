@@ -65,4 +65,6 @@ class Target:
         """Whether a backend's error goes to the caller as it is. That of the user's own callable does."""
         if self.is_checked or (self.may_fall_back and isinstance(error, Unsupported)):
             return False
-        return isinstance(error, TraceError) or not (self.is_named or _torch.suppresses_errors())
+        return isinstance(error, TraceError) or not (
+            self.is_named or _torch.controls.setting("suppress_errors")
+        )

@@ -24,6 +24,8 @@ spellings.polyfill(_torch.invoke_subgraph_placeholder, _torch.compile_and_run)(
 def treetrace_speculate_subgraph(op: object) -> api.Model | None:
     if op is _torch.invoke_subgraph:
         return lambda t, subgraph, identifier, /, *operands: api.call(t, subgraph, *operands)
+    if op is _torch.wrap_op:
+        return lambda t, body, /, *args, **kwargs: api.call(t, body, *args, **kwargs)
     return _handler if op is _torch.BaseHOP.__call__ else None
 
 

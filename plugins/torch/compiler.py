@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from ...core import _torch
+from ...core import _torch, ignored
 from ...core.bytecode import frames
 from ...core.control.stretches import Interruption
 from ...core.errors import Unsupported, UnsupportedCall, UnsupportedValue, refuse
 from ...core.heap import reads
 from ...core.protocol import attributes, calls, folding, imports
+from ...core.recording import emit
 from ...core.signatures import underlying
 from ...core.tables import ModelTable, VariableKind
 from ...core.tracer import Tracer
@@ -38,15 +40,37 @@ def _is_dynamo_compiling(t: Tracer) -> Variable:
     return TRUE if is_wrapper else FALSE
 
 
-def _label(t: Tracer, self: Variable, /, *args: Variable, **kwargs: Variable) -> None:
-    """A profiler sees the graph's operations, but not the labels around them."""
-    if self.source is not None and t.thread.reveal is not None:
+_Label = torch.autograd.profiler.record_function
+
+
+def _require_whole(t: Tracer, label: Variable) -> None:
+    if label.source is not None and t.thread.reveal is not None:
         raise Interruption("A profiler's label spans a break.")
 
 
-_Label = torch.autograd.profiler.record_function
-table.model(_Label.__init__, _Label.__exit__)(_label)
-table.add(_Label.__enter__, lambda t, self, /: _label(t, self) or self)  # type: ignore[func-returns-value]
+@table.model(_Label.__init__)
+def _make_label(t: Tracer, self: Variable, /, name: Variable, *args: Variable, **kwargs: Variable) -> None:
+    _require_whole(t, self)
+    attributes.assign(t, self, "name", name)
+
+
+@table.model(_Label.__enter__)
+def _enter_label(t: Tracer, self: Variable, /) -> Variable:
+    """It makes no node, which would end a piece. A name that may change, or a branch, gets no label."""
+    _require_whole(t, self)
+    if not t.recording.in_subgraph:
+        name = attributes.get(t, self, "name")
+        text = name.value if type(name) is ConstantVariable else "label"
+        t.recording.labels += ((t.recording.node_count, str(text)),)
+    return self
+
+
+@table.model(_Label.__exit__)
+def _leave_label(t: Tracer, self: Variable, /, *args: Variable) -> None:
+    _require_whole(t, self)
+    t.recording.labels = t.recording.labels[: None if t.recording.in_subgraph else -1]
+
+
 table.represent(
     VariableKind(rebuild=lambda t, label: refuse("A profiler's label cannot leave the trace.")), _Label
 )
@@ -86,8 +110,10 @@ def model_for(target: Any) -> Callable[..., Any] | None:
         if module == "torch._dynamo.mutation_guard" and target.__name__ == "tag":
             return lambda t, /, *args: None  # Once Dynamo has run, it keeps a note of every new module.
         if module == "torch._dynamo.decorators":
-            if target.__name__ == "graph_break":
+            if target.__name__ in ("graph_break", "skip_frame"):
                 return _graph_break
+            if target.__name__ == "override_cudagraphs":
+                ignored.tell(target.__name__)
             if target.__name__ in _NO_EFFECT:
                 return lambda t, /, *args, **kwargs: None
             if target.__name__ in ("disable", "allow_in_graph"):
@@ -105,6 +131,11 @@ def model_for(target: Any) -> Callable[..., Any] | None:
             )
             inner = own.get("_torchdynamo_orig_callable", own["__wrapped__"])
             return _through_wrapper(inner, is_disabled and bool(own.get("_torchdynamo_disable")))
+        if module == "torch.fx.traceback" and "annotate" in target.__qualname__.split("."):
+            ignored.tell("annotate")
+        is_marked = own.get("_torchdynamo_disable") or own.get("_dynamo_forbidden")
+        if is_marked and "__wrapped__" not in own and not _is_torchs(target.__code__.co_filename):
+            return functools.partial(_skipped, target)
     elif type(target).__name__ == "_lru_cache_wrapper":
         own = vars(target)
     else:
@@ -120,6 +151,22 @@ def _is_torchs(file: str) -> bool:
 def _graph_break(t: Tracer, /, *args: Variable, **kwargs: Variable) -> None:
     if t.options.directed and t.thread.frame and not _is_torchs(t.thread.frame.code.real.co_filename):
         raise Unsupported("`graph_break` is called.", "Remove the call.")
+
+
+def _skipped(function: Any, t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+    if t.options.directed:
+        raise Unsupported(
+            f"`{function.__name__}` is marked with `skip` or `forbid_in_graph`.", "Remove the mark."
+        )
+    return frames.inline(t, cast(Any, reads.read_fixed(t, function)), list(args), kwargs)
+
+
+@table.model(torch.compiler.cudagraph_mark_step_begin)
+def _mark_step(t: Tracer, /) -> None:
+    """It must come before the operations that follow it, and so is a node and not an effect."""
+    if not t.options.standalone:
+        node = emit(t, torch.compiler.cudagraph_mark_step_begin)
+        node.only_eager = True
 
 
 def _through_wrapper(inner: Any, is_disabled: bool) -> Callable[..., Variable]:
