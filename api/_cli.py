@@ -8,6 +8,7 @@ import difflib
 import importlib
 import importlib.util
 import inspect
+import math
 import os
 import re
 import shutil
@@ -16,7 +17,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -27,13 +28,15 @@ from . import __version__
 
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 _EXAMPLE_SIZE = 4
+_KEYS_OF_WEIGHTS = "state_dict", "model_state_dict", "model"
 
 _DTYPES = (
     "float64 float32 float16 bfloat16 complex128 complex64 int64 int32 int16 int8 uint8 bool "
     "double float half long int short"
 ).split()
 _TENSOR = re.compile(r"(?:torch\.)?(\w+)\[([^\[\]]*)\]")
-_AXIS = re.compile(r"([0-9]+)|([a-z_][a-z0-9_]*)(?:=([0-9]+))?")
+_AXIS = re.compile(r"([0-9]+)|([a-z_][a-z0-9_]*)(?:=([0-9]+))?(?::([0-9]*)\.\.([0-9]*))?")
+_KEYWORD = re.compile(r"\s*([^\W\d]\w*)\s*=(.*)", re.DOTALL)
 
 _EPILOG = """\
 examples:
@@ -50,17 +53,29 @@ class _Misuse(Exception):
 
 
 @attrs.frozen
-class _Input:
-    """A tensor argument. Each axis has a name, a size, or both."""
+class _Axis:
+    """It has a name, a size, or both."""
 
+    name: str | None
+    size: int | None
+    min: int | None
+    max: int | None
+
+
+@attrs.frozen
+class _Input:
+    """A tensor argument."""
+
+    keyword: str | None
     dtype: str
-    axes: tuple[tuple[str | None, int | None], ...]
+    axes: tuple[_Axis, ...]
 
 
 @attrs.frozen
 class _Target:
     place: str
     name: str
+    is_factory: bool = False
 
     @property
     def is_file(self) -> bool:
@@ -68,10 +83,11 @@ class _Target:
 
 
 def _input(text: str) -> _Input:
+    keyword, text = named.groups() if (named := _KEYWORD.fullmatch(text)) else (None, text)
     # A space between two sizes stays, so that `[2 3]` is a mistake and not `[23]`.
     head, bracket, rest = text.lower().partition("[")
     tensor = _TENSOR.fullmatch(
-        "".join(head.split()) + bracket + re.sub(r"\s*([],=])\s*", r"\1", rest.strip())
+        "".join(head.split()) + bracket + re.sub(r"\s*([],=:]|\.\.)\s*", r"\1", rest.strip())
     )
     if tensor is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a dtype and a shape, such as 'float32[2,3]'")
@@ -82,20 +98,28 @@ def _input(text: str) -> _Input:
     for part in shape.removesuffix(",").split(",") if shape else ():
         axis = _AXIS.fullmatch(part)
         if axis is None:
-            raise argparse.ArgumentTypeError(f"{part!r} in {text!r} is not a size, a name or name=size")
-        size = axis[1] or axis[3]
-        axes.append((axis[2], int(size) if size else None))
-    return _Input(dtype, tuple(axes))
+            raise argparse.ArgumentTypeError(
+                f"{part!r} in {text!r} is not a size, or a name as in n, n=8 or n:1..64"
+            )
+        numbers = axis[1] or axis[3], axis[4], axis[5]
+        axes.append(_Axis(axis[2], *[int(number) if number else None for number in numbers]))
+    return _Input(keyword, dtype, tuple(axes))
 
 
 def _target(text: str) -> _Target:
-    target = _Target(*text.rpartition(":")[::2])
+    target = _Target(*text.removesuffix("()").rpartition(":")[::2], text.endswith("()"))
     dotted = [target.name] if target.is_file else [target.name, target.place]
     if not all(part.isidentifier() for name in dotted for part in name.split(".")):
         raise argparse.ArgumentTypeError(f"{text!r} is not FILE.py:NAME or package.module:NAME")
     if target.is_file and not os.path.isfile(target.place):
         raise argparse.ArgumentTypeError(f"there is no file {target.place!r}")
     return target
+
+
+def _existing(text: str) -> Path:
+    if not os.path.isfile(text):
+        raise argparse.ArgumentTypeError(f"there is no file {text!r}")
+    return Path(text)
 
 
 def _output(text: str) -> Path:
@@ -135,7 +159,11 @@ def _parser() -> argparse.ArgumentParser:
             "target",
             type=_target,
             metavar="FILE.py:NAME",
-            help="a function, a module, or a class that takes no arguments; package.module:NAME works too",
+            help="a function, a module, a class that takes no arguments, or NAME() for a function that "
+            "makes one; package.module:NAME works too",
+        )
+        made.add_argument(
+            "--weights", type=_existing, metavar="FILE", help="a state dict to load into the module"
         )
         made.add_argument(
             "-i",
@@ -145,7 +173,8 @@ def _parser() -> argparse.ArgumentParser:
             default=[],
             metavar="DTYPE[SHAPE]",
             help="one for each argument, such as 'float32[2,3]'; a name, as in 'float32[batch,3]', "
-            f"is a size that may vary, traced at {_EXAMPLE_SIZE} unless given as batch=16",
+            f"is a size that may vary, traced at {_EXAMPLE_SIZE} unless given as batch=16; "
+            "batch:1..64 bounds it, and 'mask=bool[2]' is given by keyword",
         )
     explain.add_argument("--html", type=_output, metavar="PAGE", help="also save the report as a web page")
     export.add_argument(
@@ -209,11 +238,9 @@ def _load(target: _Target, for_inference: bool) -> Any:
             near = "".join(f"; did you mean {n!r}?" for n in difflib.get_close_matches(name, dir(found), 1))
             raise _Misuse(f"{target.place} has no {target.name!r}{near}")
         found = getattr(found, name)
-    if isinstance(found, type):
-        if problem := _mismatch(found, ()):
-            raise _Misuse(
-                f"the class {target.name} needs arguments ({problem}); name an instance of it instead"
-            )
+    if isinstance(found, type) or (target.is_factory and callable(found)):
+        if problem := _mismatch(found, (), {}):
+            raise _Misuse(f"{target.name} needs arguments ({problem}); name what it makes instead")
         found = found()
         if for_inference and isinstance(found, torch.nn.Module):
             found.eval()
@@ -222,57 +249,89 @@ def _load(target: _Target, for_inference: bool) -> Any:
     return found
 
 
-def _mismatch(fn: Any, args: tuple[Any, ...]) -> str | None:
+def _mismatch(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     try:
         signature = inspect.signature(fn)
     except (TypeError, ValueError):
         return None
     try:
-        signature.bind(*args)
+        signature.bind(*args, **kwargs)
     except TypeError as error:
         return str(error)
     return None
 
 
-def _example_sizes(inputs: list[_Input]) -> dict[str | None, int]:
-    sizes: dict[str | None, int] = {}
-    for name, size in (axis for tensor in inputs for axis in tensor.axes):
-        if name and size is not None and sizes.setdefault(name, size) != size:
-            raise _Misuse(f"{name} is given as both {sizes[name]} and {size}")
-    return sizes
+def _load_weights(fn: Any, path: Path) -> None:
+    import torch
+
+    module = getattr(fn, "__self__", fn)
+    if not isinstance(module, torch.nn.Module):
+        raise _Misuse(f"--weights needs a module, not a {type(module).__name__}")
+    try:
+        if path.suffix == ".safetensors":
+            state = importlib.import_module("safetensors.torch").load_file(path)
+        else:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+        # A checkpoint often has the optimizer's state too.
+        inner = [state[key] for key in _KEYS_OF_WEIGHTS if isinstance(state.get(key), Mapping)]
+        from . import trace
+
+        trace(module).load_state_dict([*inner, state][0])  # It takes the keys of torch.compile's wrapper too.
+    except Exception as error:
+        raise _Misuse(f"{path} does not hold the weights of this module: {error}") from None
 
 
-def _call(options: argparse.Namespace, for_inference: bool = False) -> tuple[Any, tuple[Any, ...], Any]:
-    """The callable, its example arguments, and their `dynamic_shapes`."""
+def _named_axes(inputs: list[_Input]) -> dict[str | None, _Axis]:
+    """All that is said of each name, with a size within its bounds."""
+    said: dict[str | None, dict[str, Any]] = {}
+    for axis in (axis for tensor in inputs for axis in tensor.axes if axis.name):
+        known = said.setdefault(axis.name, {})
+        for field, value in attrs.asdict(axis, filter=lambda _, value: value is not None).items():
+            if known.setdefault(field, value) != value:
+                raise _Misuse(f"the {field} of {axis.name} is given as both {known[field]} and {value}")
+    axes = {}
+    for name, known in said.items():
+        low, high = known.get("min", 0), known.get("max", math.inf)
+        if not low <= (size := known.get("size", min(max(_EXAMPLE_SIZE, low), high))) <= high:
+            raise _Misuse(f"{name} cannot be {size}, and from {low} to {high}")
+        axes[name] = _Axis(name, size, known.get("min"), known.get("max"))
+    return axes
+
+
+def _call(options: argparse.Namespace, for_inference: bool = False) -> tuple[Any, Any, Any, Any]:
+    """The callable, its example arguments and keywords, and their `dynamic_shapes`."""
     inputs: list[_Input] = options.input
-    sizes = _example_sizes(inputs)
+    named, keywords = _named_axes(inputs), [given.keyword for given in inputs if given.keyword]
+    if len(set(keywords)) < len(keywords):
+        raise _Misuse(f"{max(keywords, key=keywords.count)} is given twice")
     with _progress(f"Loading {options.target.place}"):
         import torch
 
         from . import Dim
+        from .core.signatures import in_order
 
         fn = _load(options.target, for_inference)
-    args = tuple(
-        torch.zeros(
-            [sizes.get(name, _EXAMPLE_SIZE) if size is None else size for name, size in tensor.axes],
-            dtype=getattr(torch, tensor.dtype),
-        )
-        for tensor in inputs
-    )
-    if problem := _mismatch(fn.forward if isinstance(fn, torch.nn.Module) else fn, args):
+        if options.weights:
+            _load_weights(fn, options.weights)
+    dims = {name: Dim(name, min=axis.min, max=axis.max) for name, axis in named.items() if name}
+    args, kwargs, shapes = [], {}, {}
+    for given in inputs:
+        shape: Any = [named.get(axis.name, axis).size for axis in given.axes]
+        tensor = torch.zeros(shape, dtype=getattr(torch, given.dtype))
+        kwargs.update({given.keyword: tensor}) if given.keyword else args.append(tensor)
+        shapes[id(tensor)] = {place: dims[axis.name] for place, axis in enumerate(given.axes) if axis.name}
+    if problem := _mismatch(fn.forward if isinstance(fn, torch.nn.Module) else fn, tuple(args), kwargs):
         raise _Misuse(f"give one --input for each argument of {options.target.name}: {problem}")
-    shapes = tuple(
-        {axis: Dim(name) for axis, (name, _) in enumerate(tensor.axes) if name} for tensor in inputs
-    )
-    return fn, args, shapes if any(shapes) else None
+    spec = tuple(shapes[id(tensor)] for tensor in (*args, *in_order(fn, kwargs).values()))
+    return fn, tuple(args), kwargs, spec if dims else None
 
 
 def _explain(options: argparse.Namespace) -> int:
-    fn, args, shapes = _call(options)
+    fn, args, kwargs, shapes = _call(options)
     from . import explain
 
     with _progress(f"Capturing {options.target.name}"):
-        report = explain(fn, args, dynamic_shapes=shapes)
+        report = explain(fn, args, kwargs, dynamic_shapes=shapes)
     if options.html:
         _save(options.html, lambda file: file.write(report.to_html().encode()))
     print(report, flush=True)
@@ -284,7 +343,7 @@ def _export(options: argparse.Namespace) -> int:
     is_onnx = path.name.lower().endswith(".onnx")
     if is_onnx and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise _Misuse(f"writing {path} needs the onnx extra: pip install 'treetrace[onnx]'")
-    fn, args, shapes = _call(options, for_inference=True)
+    fn, args, kwargs, shapes = _call(options, for_inference=True)
     import torch
 
     from . import export
@@ -293,7 +352,7 @@ def _export(options: argparse.Namespace) -> int:
     if isinstance(owner, torch.nn.Module) and owner.training:
         print(f"treetrace: {options.target.name} is in training mode, and is exported so", file=sys.stderr)
     with _progress(f"Exporting {options.target.name}"):
-        program = export(fn, args, dynamic_shapes=shapes)
+        program = export(fn, args, kwargs, dynamic_shapes=shapes)
         model = torch.onnx.export(program, verbose=False) if is_onnx else None
     _save(path, lambda file: _write_onnx(model, path, file) if is_onnx else torch.export.save(program, file))
     return 0

@@ -25,6 +25,7 @@ class Options:
     exporting: bool = False
     connects_dropout: bool = False  # An inactive dropout gives a Variable of its own.
     branch_on_sizes: bool = False  # A test of a symbolic size is left to the running graph.
+    excuses_torchs_dims: bool = True  # They need not hold at size 1, as in torch.
     directed: bool = False  # `torch.compiler.disable` and `graph_break` are obeyed.
     may_break: bool = False  # A refusal only ends a graph, so no great effort is made to avoid one.
     sought: Guard | None = None  # A guard of an earlier capture. The trace notes where it needs the like.

@@ -25,6 +25,8 @@ class Net(torch.nn.Module):
 
 net = Net()
 size = 3
+build = lambda: Net()
+masked = lambda x, scale=2, *, Mask: x * Mask * scale
 add = lambda x, y: x + y
 stamp = lambda x: x + os.getpid()
 Linear = torch.nn.Linear
@@ -63,6 +65,27 @@ def test_export_with_a_shared_dim(run):
     assert torch.equal(torch.export.load("add.pt2").module()(x, y), x + y)
 
 
+@pytest.mark.parametrize("form", ["plain", "checkpoint", "compiled", "safetensors"])
+def test_export_of_what_a_factory_makes_with_its_weights(run, form):
+    state, name = {"linear.weight": torch.ones(2, 3), "linear.bias": torch.ones(2)}, f"saved.{form}"
+    if form == "safetensors":
+        pytest.importorskip("safetensors.torch").save_file(state, name)
+    else:
+        wrapped = {f"_orig_mod.{key}": value for key, value in state.items()}
+        torch.save(
+            {"plain": state, "checkpoint": {"model": state, "step": 7}, "compiled": wrapped}[form], name
+        )
+    assert run(f"export zoo.py:build() --weights {name} -i float32[3] -o net.pt2")[0] == 0
+    assert torch.export.load("net.pt2").module()(torch.ones(3)).tolist() == [4, 4]
+
+
+def test_export_with_a_keyword_and_a_range(run):
+    assert run("export zoo.py:masked -i Mask=bool[n:..6] -i float32[n:5..] -o net.pt2")[0] == 0
+    program = torch.export.load("net.pt2")
+    assert program.module()(torch.ones(6), Mask=torch.arange(6) > 4).sum() == 2
+    assert [(bounds.lower, bounds.upper) for bounds in program.range_constraints.values()] == [(5, 6)]
+
+
 def test_plugins(run):
     code, out, _ = run("plugins")
     assert code == 0 and ["cond", "built"] in [line.split()[:2] for line in out.splitlines()]
@@ -89,6 +112,11 @@ def test_a_refusal(run, command):
         (["zoo.py:net", "-i", "float32[-1]"], "not a size"),
         (["zoo.py:net", "-i", "real[2]"], "not a dtype"),
         (["zoo.py:net", "-i", "float32[n=2,n=3]"], "both 2 and 3"),
+        (["zoo.py:net", "-i", "float32[n=9:1..8]"], "cannot be 9"),
+        (["zoo.py:net", "-i", "x=float32[3]", "-i", "x=float32[3]"], "x is given twice"),
+        (["zoo.py:add()"], "needs arguments"),
+        (["zoo.py:net", "--weights", "zoo.py"], "does not hold the weights"),
+        (["zoo.py:add", "--weights", "zoo.py"], "needs a module"),
         (["zoo.py:net", "--html", "gone/page.html"], "no folder"),
     ],
 )

@@ -4,10 +4,13 @@ import copy
 
 import pytest
 import torch
+import torch._dynamo
 import treetrace
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from treetrace.core.tiers import units
+from treetrace.core.tiers.worker import worker
 
 
 def test_a_checkpoint_that_writes_a_buffer_still_shows_torch_its_device(monkeypatch):
@@ -77,6 +80,150 @@ def test_what_acts_on_the_gpu_runs_at_its_place_between_graphs(fn, monkeypatch):
         assert log == ["mul", *between, "add"]
     with pytest.raises(treetrace.UnsupportedCall, match=r"(?s)torch\.cuda\..*Use `compile`"):
         treetrace.trace(fn)(x)
+
+
+def test_questions_about_the_device_are_answered_in_the_trace(monkeypatch):
+    class Properties:
+        name, major, minor, multi_processor_count = "card", 9, 0, 132
+
+    def by_device(x):
+        blocks = torch.cuda.get_device_properties(0).multi_processor_count
+        return (
+            x * blocks + (torch.cuda.get_device_capability(0) >= (8, 0)) + len(torch.cuda.get_device_name(0))
+        )
+
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "_get_device_properties", lambda _, one=Properties(): one, raising=False)
+    assert treetrace.trace(by_device)(torch.ones(())) == 137
+
+
+ON_EACH_DEVICE = pytest.mark.parametrize(
+    "device, options",
+    [
+        pytest.param("cpu", {"backend": "aot_eager"}, id="cpu"),
+        pytest.param("cuda", {}, marks=pytest.mark.cuda, id="cuda"),
+        pytest.param("cuda", {"mode": "reduce-overhead"}, marks=pytest.mark.cuda, id="cuda-graphs"),
+    ],
+)
+
+
+def network(device, rate=0.0):
+    return nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Dropout(rate), nn.Linear(32, 16)).to(device)
+
+
+def serving(wrap, device):
+    run = wrap(network(device).eval())
+    with torch.inference_mode():
+        # As with torch.compile, the next replay of a CUDA graph overwrites its outputs.
+        return [run(torch.randn(rows, 16, device=device)).clone() for rows in (4, 4, 4, 4, 7, 7, 4, 1)]
+
+
+def static_cache(wrap, device):
+    model, cache, place = (
+        network(device),
+        torch.zeros(8, 16, device=device),
+        torch.zeros(1, device=device).long(),
+    )
+    for state in cache, place:
+        torch._dynamo.mark_static_address(state)
+
+    @torch.no_grad()
+    def decode(token):
+        cache.index_copy_(0, place, model(token))
+        place.add_(1)
+        return (token @ cache.T).softmax(1) @ cache
+
+    decode = wrap(decode)
+    return [decode(torch.randn(1, 16, device=device)).clone() for _ in range(8)], cache
+
+
+def whole_step(wrap, device):
+    model = network(device, 0.2)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(x):
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step = wrap(step)
+    for _ in range(6):
+        step(torch.randn(8, 16, device=device))
+    return list(model.parameters())
+
+
+def scaled_halves(wrap, device):
+    model, scaler = network(device, 0.2), torch.amp.GradScaler(device, init_scale=64)
+    optimizer, run = torch.optim.SGD(model.parameters(), 0.01), wrap(model)
+    for _ in range(6):
+        with torch.autocast(device, torch.float16):
+            loss = run(torch.randn(8, 16, device=device)).float().square().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return list(model.parameters())
+
+
+def with_a_break(wrap, device):
+    model = network(device)
+
+    def twice(x):
+        y = model(x)
+        torch._dynamo.graph_break()
+        return model(y).square().mean()
+
+    twice, gradients = wrap(twice), []
+    for _ in range(5):
+        loss = twice(torch.randn(8, 16, device=device))
+        gradients += [part.clone() for part in torch.autograd.grad(loss, list(model.parameters()))]
+    return gradients
+
+
+@ON_EACH_DEVICE
+@pytest.mark.parametrize("job", [serving, static_cache, whole_step, scaled_halves, with_a_break])
+@pytest.mark.filterwarnings("error:treetrace")
+def test_what_users_do(job, device, options):
+    def wrap(fn):
+        compiled.append(treetrace.compile(fn, background=False, **options))
+        return compiled[0]
+
+    compiled, results = [], []
+    for way in (lambda fn: fn), wrap:
+        torch.manual_seed(0)
+        results.append(job(way, device))
+    assert_close(*results, rtol=1e-3, atol=1e-3)
+    assert any(capture.tier == "compiled" for capture in compiled[0].captures)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_tier_changes_while_earlier_results_are_kept(device, monkeypatch):
+    monkeypatch.setattr(units, "is_slower", lambda eager, compiled: False)
+    model, batches = network(device), torch.randn(4, 8, 16, device=device)
+    compiled, kept = treetrace.compile(model), []
+    for batch in batches:
+        kept.append(compiled(batch))
+        compiled.captures[0]._tiers.schedule.begin()
+        worker.wait(None)
+    assert_close(kept, list(map(model, batches)), rtol=1e-3, atol=1e-4)
+    assert compiled.captures[0].tier == "compiled"
+
+
+@pytest.mark.cuda
+def test_a_cuda_graph_is_recorded_and_replayed(monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    compiled, x = (
+        treetrace.compile(network("cuda"), mode="reduce-overhead"),
+        torch.randn(8, 16, device="cuda"),
+    )
+    with torch.no_grad():
+        kept = [compiled(x) for _ in range(4)]
+        before = len(replays)
+        kept.append(compiled(x))
+    assert len(replays) > before
 
 
 def twins():

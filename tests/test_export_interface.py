@@ -1,8 +1,10 @@
 """What `export` takes and gives: specs, state, pytrees, and torch's own features."""
 
 import dataclasses
+import logging
 import math
 import types
+import warnings
 
 import oracle
 import pytest
@@ -383,3 +385,30 @@ def test_inherited_slots():
 def test_an_argument_that_a_program_cannot_take_is_named():
     with pytest.raises(treetrace.Unsupported, match="`settings` is a SimpleNamespace"):
         treetrace.export(lambda x, settings: x * settings.k, (torch.ones(1), types.SimpleNamespace(k=2)))
+
+
+def test_warnings_and_log_lines_are_given_while_exporting(caplog):
+    logger = logging.getLogger("chatty")
+
+    def chatty(x):
+        warnings.warn("this layer is old", FutureWarning)
+        logger.warning("%d rows", len(x))
+        if x.sum() > 100:
+            logger.warning("large")
+        return x + 1
+
+    with pytest.warns(FutureWarning, match="is old") as said:
+        program = treetrace.export(chatty, (torch.ones(2),), dynamic_shapes=({0: treetrace.Dim("n")},))
+    logged = [record.getMessage() for record in caplog.records if record.name == "chatty"]
+    assert logged == ["2 rows"] and said[0].filename == __file__
+    assert program.module()(torch.zeros(3)).tolist() == [1] * 3
+
+
+def test_torchs_dim_covers_one_or_says_that_it_does_not():
+    example, shapes = (torch.ones(3),), ({0: torch.export.Dim("n")},)
+    module = treetrace.export(
+        lambda x: x + 1 if len(x) > 1 else x - 1, example, dynamic_shapes=shapes
+    ).module()
+    assert [module(torch.ones(n)).tolist() for n in (1, 2)] == [[0], [2, 2]]
+    with pytest.warns(RuntimeWarning, match="does not take a size of 1"):
+        treetrace.export(lambda x: x + 1 if len(x) > 1 else None, example, dynamic_shapes=shapes)

@@ -303,3 +303,19 @@ def test_an_ordered_dict_has_another_order_as_a_plain_dict():
         [(1, 2), (3, 4)],
         [(3, 4), (1, 2)],
     )
+
+
+def test_repeated_arithmetic_on_scalars_shares_nothing_that_shows():
+    def fn(steps, x):
+        kept = [1 - 0.9**step for step in steps]
+        written = [(1 - 0.9**step).mul_(2) for step in steps]
+        viewed = [(1 - 0.9**step)[None] for step in steps]
+        return kept, viewed, [x / (1 / -step) + scale for step, scale in zip(steps, written)]
+
+    compiled = eagerly(fn)
+    for values in [1, 1, 1, 2], [1, 1, 1, 2], [0.0, -0.0, 1, 1], [3, 3, 3, 3]:
+        steps = [torch.tensor(float(value)) for value in values]
+        kept, viewed, _ = got = compiled(steps, torch.ones(2))
+        assert_close(got, fn(steps, torch.ones(2)), rtol=0, atol=0)
+        assert len({part.data_ptr() for part in kept + viewed}) == 8
+        torch._foreach_zero_(kept + viewed)

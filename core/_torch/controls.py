@@ -50,7 +50,9 @@ def flag_for_breaks() -> tuple[dict[str, Any], str]:
 def log(artifact: str, describe: Any) -> None:
     """For `TORCH_LOGS`. `describe` is called only if the text is wanted."""
     if torch._logging._internal.log_state.is_artifact_enabled(artifact):
-        torch._logging.getArtifactLogger("torch._dynamo.output_graph", artifact).debug("%s", describe())
+        torch._logging._internal.getArtifactLogger("torch._dynamo.output_graph", artifact).debug(
+            "%s", describe()
+        )
 
 
 def begin_step() -> None:

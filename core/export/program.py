@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import attrs
 import sympy
@@ -19,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, f
 
 from .. import _torch
 from ..capture import Capture
-from ..errors import BadShapeSpec, DataDependent, UnsupportedValue
+from ..errors import BadShapeSpec, ConstraintViolation, DataDependent, TraceError, UnsupportedValue
 from ..ir import metadata, modes
 from ..ir.graph import Node
 from ..ir.metadata import TensorMeta
@@ -40,6 +41,7 @@ from .aten import AtenLowering
 from .downstream import OWN_BACKWARDS
 from .regions import nest_regions, wrap_regions
 
+T = TypeVar("T")
 _ORDER = InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR, InputKind.USER_INPUT
 _CONSTANTS = int, float, type(None), Iterable, torch.dtype, torch.device, torch.layout, torch.memory_format
 _NUMBER_ARGUMENTS = {
@@ -61,11 +63,14 @@ def export(
     owner = getattr(fn, "__self__", fn)
     module = owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
 
+    notices: list[Callable[[], object]] = []
+
     def finish(traced: Traced) -> tuple[ExportedProgram, Capture | None]:
         t = traced.tracer
         require_result(traced)
         trees.register_result(t, traced.result)
         state.settle(t, traced.result)
+        notices[:] = state.take_notices(t)
         whole, capture = Whole.of(fn, args, kwargs, traced), None
         t.recording.root.outputs = whole.results
         layouts.bypass_written_dropouts(t.recording.root)
@@ -89,6 +94,12 @@ def export(
             reason = f"An ATen operator asks about a size that depends on the data: {error.cond}"
             raise DataDependent(reason) from None
 
+    def attempt(options: Options) -> tuple[ExportedProgram, Capture | None]:
+        # If this fails, the program may need a dropout's result to be its very operand.
+        with contextlib.suppress(DataDependent):
+            return trace_once(fn, args, kwargs, spec, attrs.evolve(options, connects_dropout=True), finish)
+        return trace_once(fn, args, kwargs, spec, options, finish)
+
     options = Options(
         module_calls.marking(module, preserved, plugins),
         ShapePolicy(),
@@ -100,14 +111,11 @@ def export(
     )
     trees.register_arguments((args, kwargs), plugins)
     with _torch.unset_fake_temporarily():
-        attempt = functools.partial(trace_once, fn, args, kwargs, spec, finish=finish)
-        try:
-            made = attempt(attrs.evolve(options, connects_dropout=True))
-        except DataDependent:  # The program may need a dropout's result to be its very operand.
-            made = None
-        program, capture = made or attempt(options)
+        program, capture = _from_size_one(attempt, options)
         if isinstance(spec, torch.export.AdditionalInputs):
             _require_fit(spec, program)
+    for give in notices:
+        give()
     for name in program.graph_module.meta.get(OWN_BACKWARDS, ()):
         text = f"The exported program has the forward of {name}, but no gradient: a backward pass raises."
         warnings.warn(text, RuntimeWarning, stacklevel=4)
@@ -115,6 +123,19 @@ def export(
         capture._module, capture._first_values = program.module(), None
         plugins.manager.hook.treetrace_captured(capture=capture)
     return program
+
+
+def _from_size_one(attempt: Callable[[Options], T], options: Options) -> T:
+    """torch lets its own Dims begin at 2 without a word. We cover 1 too, or else say so."""
+    strict = attrs.evolve(options, excuses_torchs_dims=False)
+    try:
+        return attempt(strict)
+    except ConstraintViolation as violation:
+        need, narrowed = violation.reason, attempt(options)
+    with contextlib.suppress(TraceError):
+        return attempt(attrs.evolve(strict, branch_on_sizes=True, by_cases=True))
+    warnings.warn(f"The exported program does not take a size of 1. {need}", RuntimeWarning, stacklevel=5)
+    return narrowed
 
 
 def _require_fit(examples: Any, program: ExportedProgram) -> None:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import types
-from collections.abc import Collection, Iterator
+import warnings
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, cast
 
 import torch
 
 from ...variables import (
+    ConstantVariable,
     ConstDictVariable,
     ListVariable,
+    ObjectVariable,
     Source,
+    SymNumberVariable,
     TensorVariable,
     TupleVariable,
     Variable,
@@ -19,7 +24,9 @@ from ...variables import (
 )
 from ...variables.choices import is_undecided
 from ...variables.values import ABSENT, UNREAD
+from .. import _torch
 from ..heap import images, reads
+from ..heap.journal import Event
 from ..heap.writes import changed_entries
 from ..ir.graph import Node
 from ..ir.guards import IS
@@ -33,10 +40,38 @@ from ..tracer import Tracer
 def settle(t: Tracer, result: Variable) -> None:
     """Take those changes off the list of effects. Any that is left is refused."""
     if t.heap.mutated:
+        _drop_scratch_buffers(t, result)
         _write_rebound_buffers(t, result)
         _drop_scratch(t)
         _drop_returned(t, result)
         _drop_lazy_imports(t)
+
+
+def take_notices(t: Tracer) -> list[Callable[[], object]]:
+    """Take warnings and log lines off the list of effects. Gives those that the example is sure to reach."""
+
+    def in_the_example(value: Variable) -> Any:
+        if type(value) is TupleVariable:
+            return tuple(map(in_the_example, value.items))
+        if isinstance(value, ConstantVariable):
+            return value.value
+        if type(value) is SymNumberVariable and value.hint is not None:
+            return value.hint
+        if isinstance(value, ObjectVariable) and value.source is not None:
+            return value.real
+        raise LookupError
+
+    def given(event: Event) -> Callable[[], object]:
+        try:
+            return functools.partial(event.function, *map(in_the_example, event.args))
+        except LookupError:
+            return functools.partial(
+                warnings.warn, f"The exported program does not {event.text}.", RuntimeWarning, 5
+            )
+
+    notices = [event for event in t.journal.events if event.is_notice]
+    t.journal.events[:] = [event for event in t.journal.events if not event.is_notice]
+    return [given(event) for event in notices if not event.when]
 
 
 def _drop_returned(t: Tracer, result: Variable) -> None:
@@ -74,6 +109,24 @@ def _drop_scratch(t: Tracer) -> None:
                 is_unread = change.original is UNREAD and not change.moved and not is_counted
                 if (is_unread and not _is_table(holder)) or _is_alike(t, change.original, new):
                     del holder.changes[name]
+
+
+def _drop_scratch_buffers(t: Tracer, result: Variable) -> None:
+    """Those that no `state_dict` has, and whose old value the call does not use."""
+    modules = [
+        x.real for x in t.heap.outside.values() if not is_undecided(x) and issubclass(x.cls, torch.nn.Module)
+    ]
+    returned = set(images.reachable([result], lambda _: True))
+    for module in modules:
+        table: Any = t.heap.outside.get(id(vars(module).get("_buffers")))
+        for name, new, change in list(changed_entries(table)) if table and table.changes else ():
+            old = change.original
+            is_unused = old is UNREAD or (
+                type(old) is TensorVariable and old.meta is None and old not in returned
+            )
+            is_replaced = new is not ABSENT and name in table.real and not change.moved
+            if is_unused and is_replaced and not _torch.is_persistent(module, name):
+                del table.changes[name]
 
 
 def _hangs_from(source: Source | None, owners: Collection[Source | None]) -> bool:

@@ -35,6 +35,7 @@ class Event:
     text: str
     early: bool = False  # It must see outside state as it was before the call.
     when: tuple[Condition, ...] = ()  # Outermost first.
+    is_notice: bool = False  # A warning or a log line. An export gives it once, and holds none.
 
 
 @attrs.frozen

@@ -16,13 +16,15 @@ if TYPE_CHECKING:
     from ..tracer import Tracer
 
 
-def defer(t: Tracer, text: str, function: Callable[..., Any], *args: Variable) -> None:
+def defer(
+    t: Tracer, text: str, function: Callable[..., Any], *args: Variable, is_notice: bool = False
+) -> None:
     """Call `function(*args)` after the graph, in every call that comes this way. `text` names the effect."""
     if t.journal.seal is not None:
         raise SideEffect(f"{t.journal.seal.what} has a side effect: {text}.", "Move it out of there.")
     if len(t.journal.events) > limits.nodes:
         raise LimitExceeded(f"The program has more side effects than limits.nodes ({limits.nodes:,}).")
-    t.journal.events.append(Event(function, args, text))
+    t.journal.events.append(Event(function, args, text, is_notice=is_notice))
 
 
 def require_as_it_is_now(t: Tracer, value: Variable, what: str) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..ir.graph import COND, WHILE_LOOP, Graph, Node, map_nodes
 from .codegen import Writer
+from .repeats import remembering_calls
 
 _RUNS_TO_COMPILE = 12
 Step = tuple[Node, list[Node]]
@@ -29,8 +30,9 @@ class Executable:
     interpreted_runs = 1  # Compiling costs more than one run saves.
     most_nodes = 250  # In one function.
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, is_whole_call: bool = False) -> None:
+        """Unless it `is_whole_call`, it may be run under a transform or on other kinds of tensors."""
+        self.graph, self._is_whole_call = graph, is_whole_call
         self.take: Callable[[list[Any]], Any] = self._interpret
         self._subgraphs: dict[Graph, Executable] = {}
         self._runs = 0
@@ -55,6 +57,10 @@ class Executable:
                     dying.append(operand)
             steps.append((node, dying))
         return steps[::-1], [node for node in self.graph.parameters if node not in used]
+
+    @functools.cached_property
+    def _quicker_calls(self) -> dict[Node, Callable[..., Any]]:
+        return remembering_calls(self.graph) if self._is_whole_call else {}
 
     def _interpret(self, inputs: list[Any]) -> Any:
         steps, unused = self._schedule
@@ -133,7 +139,8 @@ class Executable:
                 call = f"{names[node]} = {writer.literal(run)}(*inputs)"
                 line = f"inputs = {args}{drop(before)}; {call}{drop(after)}"
             else:
-                target, parts = node.run or node.target, [spell(arg) for arg in node.args]
+                target = self._quicker_calls.get(node) or node.run or node.target
+                parts = [spell(arg) for arg in node.args]
                 callee = f"{parts.pop(0)}.{target}" if type(target) is str else writer.literal(target)
                 parts += [
                     f"{key}={spell(arg)}"

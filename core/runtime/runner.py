@@ -22,7 +22,7 @@ from .unwinding import restored_on_error
 class Runner:
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
-        self.executable = Executable(_with_early_writes(segment) if segment.rebound else segment.graph)
+        self.executable = Executable(_with_early_writes(segment) if segment.rebound else segment.graph, True)
         self.replay = segment.replay
         self._given_count = len(segment.given)
         self._let_go = [self._given_count + place for cell in segment.rebound for place in _each(cell.inputs)]

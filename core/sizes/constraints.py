@@ -211,7 +211,7 @@ def _promised(
         if strict or example > 1:
             floor = (
                 2
-                if example > 1 and (dim._lenient or not strict)
+                if example > 1 and ((dim._lenient and state.t.options.excuses_torchs_dims) or not strict)
                 else min(example, 1, state.declared_floor[symbol])
             )
             ranges[symbol] = Range(

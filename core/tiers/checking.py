@@ -17,7 +17,8 @@ from . import rounding
 from .lowering import Core
 
 _MOST_NOISY_RUNS = 12
-_SECONDS_FOR_TIMING = 0.05
+_LARGE_WEIGHT = 2**18  # In bytes.
+_SECONDS_FOR_TIMING = 0.02
 _SECONDS_TO_ENTER = 1e-5  # What the graph around a core adds to a call.
 _LEAST_GAIN = 0.97  # Timing is not exact, and where the two are level nothing is lost.
 
@@ -119,13 +120,16 @@ class Check:
             if isinstance(part, torch.Tensor) and not _is_same_tensor(part, got[name]):
                 doubtful += [name] * (not rounding.is_close(part, got[name]))
         scatter: dict[str, Any] = {}
+        # Noise on what a large weight meets does as well, and costs far less.
+        shaken_inputs = [
+            place
+            for place, node in enumerate(self.core.graph.inputs)
+            if not node.is_static or place in self.core.written or node.value.typical_bytes < _LARGE_WEIGHT  # type: ignore[union-attr]
+        ]
         for _ in range(_MOST_NOISY_RUNS if doubtful else 0):
-            noisy, inputs = (
-                rounding.Noisy(self.core.graph, self.generator),
-                self.inputs(range(len(self.real))),
-            )
-            for value in inputs:
-                noisy.shake_in_place(value)
+            noisy, inputs = rounding.Noisy(self.core.graph, self.generator), self.inputs(shaken_inputs)
+            for place in shaken_inputs:
+                noisy.shake_in_place(inputs[place])
             with contextlib.suppress(RuntimeError, IndexError):  # Noise may take data out of its range.
                 shaken = self.run(noisy, inputs).parts
                 for name in doubtful:

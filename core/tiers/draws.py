@@ -82,7 +82,7 @@ def _attention_draws_as_dropout() -> bool:
     with _torch.without_dispatch_modes():
         example = torch.ones(1, 1, 2, 8, device="cpu", dtype=torch.float32)
         choice = _torch.choose_attention(example, example, example, dropout_p=0.5)
-    return bool(choice == int(torch.nn.attention.SDPBackend.MATH))
+    return bool(choice == torch.nn.attention.SDPBackend.MATH.value)
 
 
 def of_attention(node: Node) -> Draw | None:

@@ -179,7 +179,15 @@ def _warn(
         warning: Any = message if issubclass(message.cls, Warning) else calls.call(t, category, [message])
         raise exceptions.throw(t, warning)
     defer(
-        t, f"warn {pattern_text[:60]!r}", _issue, message, category, *where, names, ConstantVariable(beyond)
+        t,
+        f"warn {pattern_text[:60]!r}",
+        _issue,
+        message,
+        category,
+        *where,
+        names,
+        ConstantVariable(beyond),
+        is_notice=True,
     )
 
 
@@ -289,7 +297,7 @@ def _log(
         require_as_it_is_now(t, extra, "A value in the `extra` of a log record")
     place = frame.location()
     where = map(ConstantVariable, (place.file, place.line, place.code.co_name, beyond))
-    defer(t, f"log to {self.source}", _emit, self, level, msg, args, extra, *where)
+    defer(t, f"log to {self.source}", _emit, self, level, msg, args, extra, *where, is_notice=True)
 
 
 def _formatted(message: Any, args: Any) -> Any:

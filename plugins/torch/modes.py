@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -74,10 +75,27 @@ for _function in (
     torch.cuda.device_count,
     torch.cuda.is_bf16_supported,
     torch.cuda.is_initialized,
+    torch.cuda.current_device,
+    torch.cuda.get_device_capability,
+    torch.cuda.get_device_name,
     torch.backends.cudnn.version,
     torch.accelerator.is_available,
 ):
     table.add(_function, _querying(_function))
+
+
+def _properties_of(device: Any = None) -> types.SimpleNamespace:
+    """torch's own record keeps its fields where only C sees them."""
+    return _as_namespace(torch.cuda.get_device_properties(device))
+
+
+@functools.lru_cache(maxsize=64)
+def _as_namespace(record: Any) -> types.SimpleNamespace:
+    fields = {name: getattr(record, name) for name in dir(record) if not name.startswith("_")}
+    return types.SimpleNamespace(**fields)
+
+
+table.add(torch.cuda.get_device_properties, _querying(_properties_of))
 table.add(torch.is_grad_enabled, lambda t: ConstantVariable(t.recording.modes.grad))
 table.add(torch.is_inference_mode_enabled, lambda t: ConstantVariable(t.recording.modes.inference))
 table.add(torch.get_default_dtype, lambda t: ConstantVariable(t.recording.modes.ambient.default_dtype))
