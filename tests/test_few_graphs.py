@@ -310,12 +310,14 @@ def test_repeated_arithmetic_on_scalars_shares_nothing_that_shows():
         kept = [1 - 0.9**step for step in steps]
         written = [(1 - 0.9**step).mul_(2) for step in steps]
         viewed = [(1 - 0.9**step)[None] for step in steps]
-        return kept, viewed, [x / (1 / -step) + scale for step, scale in zip(steps, written)]
+        for holder, step in zip(holders := [torch.zeros(()) for _ in steps], steps):
+            holder.data = step * 2
+        return kept + holders, viewed, [x / (1 / -step) + scale for step, scale in zip(steps, written)]
 
     compiled = eagerly(fn)
     for values in [1, 1, 1, 2], [1, 1, 1, 2], [0.0, -0.0, 1, 1], [3, 3, 3, 3]:
         steps = [torch.tensor(float(value)) for value in values]
         kept, viewed, _ = got = compiled(steps, torch.ones(2))
         assert_close(got, fn(steps, torch.ones(2)), rtol=0, atol=0)
-        assert len({part.data_ptr() for part in kept + viewed}) == 8
+        assert len({part.data_ptr() for part in kept + viewed}) == 12
         torch._foreach_zero_(kept + viewed)

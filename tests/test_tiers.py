@@ -699,3 +699,12 @@ def test_a_product_with_a_vector_is_compiled():
     compiled(torch.ones(4))
     (unit,) = compiled.captures[0]._tiers.schedule.calls_of
     assert len(unit.core.graph.nodes) == 2
+
+
+def test_a_patch_beneath_an_operator_of_the_users_is_kept(monkeypatch):
+    library = torch.library.Library("patched", "FRAGMENT")
+    library.define("squash(Tensor x) -> Tensor")
+    library.impl("squash", lambda x: torch.sigmoid(x), "CompositeImplicitAutograd")
+    monkeypatch.setattr(torch, "sigmoid", lambda x, original=torch.sigmoid: original(x) + 5)
+    with warnings.catch_warnings(action="ignore"):
+        assert waiting(lambda x: torch.ops.patched.squash(x * 2) + x)(torch.zeros(1)) == 5.5

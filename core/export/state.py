@@ -24,7 +24,6 @@ from ...variables import (
 )
 from ...variables.choices import is_undecided
 from ...variables.values import ABSENT, UNREAD
-from .. import _torch
 from ..heap import images, reads
 from ..heap.journal import Event
 from ..heap.writes import changed_entries
@@ -40,7 +39,6 @@ from ..tracer import Tracer
 def settle(t: Tracer, result: Variable) -> None:
     """Take those changes off the list of effects. Any that is left is refused."""
     if t.heap.mutated:
-        _drop_scratch_buffers(t, result)
         _write_rebound_buffers(t, result)
         _drop_scratch(t)
         _drop_returned(t, result)
@@ -109,24 +107,6 @@ def _drop_scratch(t: Tracer) -> None:
                 is_unread = change.original is UNREAD and not change.moved and not is_counted
                 if (is_unread and not _is_table(holder)) or _is_alike(t, change.original, new):
                     del holder.changes[name]
-
-
-def _drop_scratch_buffers(t: Tracer, result: Variable) -> None:
-    """Those that no `state_dict` has, and whose old value the call does not use."""
-    modules = [
-        x.real for x in t.heap.outside.values() if not is_undecided(x) and issubclass(x.cls, torch.nn.Module)
-    ]
-    returned = set(images.reachable([result], lambda _: True))
-    for module in modules:
-        table: Any = t.heap.outside.get(id(vars(module).get("_buffers")))
-        for name, new, change in list(changed_entries(table)) if table and table.changes else ():
-            old = change.original
-            is_unused = old is UNREAD or (
-                type(old) is TensorVariable and old.meta is None and old not in returned
-            )
-            is_replaced = new is not ABSENT and name in table.real and not change.moved
-            if is_unused and is_replaced and not _torch.is_persistent(module, name):
-                del table.changes[name]
 
 
 def _hangs_from(source: Source | None, owners: Collection[Source | None]) -> bool:

@@ -18,6 +18,7 @@ from ..ir.metadata import TensorMeta
 from ..ir.modes import enter_dual_level
 
 _ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv, operator.pow, operator.neg
+_ONLY_READ = frozenset("add sub mul div truediv pow neg sqrt rsqrt lerp addcmul addcdiv".split())
 _LEAST_REPEATS, _MOST_REMEMBERED = 4, 64
 
 
@@ -53,7 +54,8 @@ def remembering_calls(graph: Graph) -> dict[Node, Callable[..., Any]]:
         return {}
     shown = {node for node in graph.outputs if type(node) is Node}
     for node in graph.nodes:
-        only_reads = (type(node.value) is TensorMeta or node.writes) and not (node.opaque or node.bodies)
+        name = str(getattr(node.target, "__name__", node.target)).removeprefix("_foreach").strip("_")
+        only_reads = name in _ONLY_READ and not node.opaque
         shown.update(node.writes if only_reads else node.inputs)
     calls = {}
     for nodes in repeated:

@@ -121,8 +121,7 @@ class Unit:
         if code is None or self._calls >= self._next_check:
             if self._checkpoints.allow_a_switch() and isolation.lock.acquire(blocking=self.target.waits):
                 try:
-                    with _torch.patches.lifted():
-                        self._advance(key, inputs)
+                    self._advance(key, inputs)
                 finally:
                     isolation.lock.release()
             if (code := self._in_force.get(key)) is None:
