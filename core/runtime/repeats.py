@@ -48,7 +48,7 @@ def remembering_calls(graph: Graph) -> dict[Node, Callable[..., Any]]:
                     getattr(arg.value, "dtype", float) if type(arg) is Node else type(arg)
                     for arg in node.args
                 ]
-                groups[node.target, node.modes, *kinds].append(node)
+                groups[node.target, node.modes, tuple(kinds)].append(node)
     repeated = [nodes for nodes in groups.values() if len(nodes) >= _LEAST_REPEATS]
     if not repeated or any(node.target is enter_dual_level for node in graph.nodes):
         return {}
@@ -57,7 +57,7 @@ def remembering_calls(graph: Graph) -> dict[Node, Callable[..., Any]]:
         name = str(getattr(node.target, "__name__", node.target)).removeprefix("_foreach").strip("_")
         only_reads = name in _ONLY_READ and not node.opaque
         shown.update(node.writes if only_reads else node.inputs)
-    calls = {}
+    calls: dict[Node, Callable[..., Any]] = {}
     for nodes in repeated:
         calls |= dict.fromkeys([node for node in nodes if node not in shown], _remembering(nodes[0].function))
     return calls
