@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ def _is_scalar(arg: Any) -> bool:
 
 def remembering_calls(graph: Graph) -> dict[Node, Callable[..., Any]]:
     """What to call in place of some targets. Such a result is shared, so it may only be read."""
-    groups: dict[Hashable, list[Node]] = collections.defaultdict(list)
+    groups: dict[tuple[Any, ...], list[Node]] = collections.defaultdict(list)
     for node in graph.nodes:
         if (
             type(node.value) is TensorMeta
