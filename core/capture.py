@@ -12,6 +12,7 @@ import attrs
 import torch
 
 from ..variables import Source
+from ..variables.choices import is_undecided
 from .costs import Worth
 from .errors import our_faults
 from .ir.guards import EQUALS, SAME_BITS, Guard
@@ -74,10 +75,10 @@ def _gives_tensors(value: object) -> bool:
 
 
 def _kept_by_modules_and_optimizers(t: Tracer, inputs: Sequence[Source]) -> set[Source]:
+    known: list[Any] = [x for x in t.heap.outside.values() if not is_undecided(x) and x.dict is not None]
+
     def namespaces(cls: type) -> set[Source | None]:
-        return {
-            x.dict.source for x in t.heap.outside.values() if x.dict is not None and issubclass(x.cls, cls)
-        }
+        return {x.dict.source for x in known if issubclass(x.cls, cls)}
 
     modules, optimizers = namespaces(torch.nn.Module), namespaces(torch.optim.Optimizer)
     return {x for x in inputs if x.base in modules or (optimizers and not optimizers.isdisjoint(x.inward()))}

@@ -695,7 +695,7 @@ def test_the_forward_of_a_function_is_compiled():
 
 
 def test_a_product_with_a_vector_is_compiled():
-    compiled = waiting(nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh()))
+    compiled = waiting(nn.Sequential(nn.Linear(4, 4, bias=False), nn.GELU()))
     compiled(torch.ones(4))
     (unit,) = compiled.captures[0]._tiers.schedule.calls_of
     assert len(unit.core.graph.nodes) == 2

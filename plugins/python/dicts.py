@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 import types
 from collections import OrderedDict, defaultdict, deque
@@ -230,6 +231,16 @@ _PARTS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _is_in_first_order(ordered: Any) -> bool:
+    return all(map(operator.is_, dict.keys(ordered), OrderedDict.keys(ordered)))
+
+
+def _has_one_order(t: Tracer, ordered: Any) -> bool:
+    """`move_to_end` does not change the order of the dict beneath."""
+    is_untouched = ordered.source is not None and not ordered.reordered
+    return is_untouched and reads.query(t, _is_in_first_order, ordered) is TRUE
+
+
 def _add_walks(base: Any, part: str) -> None:
     view, convert = type(getattr(base(), part)()), _PARTS[part]
 
@@ -238,7 +249,7 @@ def _add_walks(base: Any, part: str) -> None:
 
         def walk(t: Tracer, self: Any, /) -> Variable:
             mapping: Any = self.mapping if isinstance(self, ViewVariable) else self
-            if base is dict and issubclass(mapping.cls, OrderedDict):
+            if base is dict and issubclass(mapping.cls, OrderedDict) and not _has_one_order(t, mapping):
                 raise Unsupported("An OrderedDict is walked as a plain dict, which has an order of its own.")
             entries = dicts.complete(t, mapping)
             return iteration.over(
