@@ -194,3 +194,15 @@ def test_a_linker_that_is_killed_leaves_no_library_in_the_cache(tmp_path):
     done = script(tmp_path, "treetrace.wait()", CXX=str(compiler), TORCHINDUCTOR_CACHE_DIR=str(cache))
     assert "its process ended" in done.stderr
     assert all(library.stat().st_size for library in cache.rglob("*.so"))
+
+
+@pytest.mark.slow
+def test_forked_children_may_make_the_first_backward_pass(tmp_path):
+    text = """
+        for _ in range(20):
+            if not os.fork():
+                torch.ones(2, requires_grad=True).sum().backward()
+                os._exit(0)
+            assert not os.wait()[1]
+    """
+    script(tmp_path, text)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import attrs
+import torch
 
 from .. import _torch
 from . import signals
@@ -73,8 +74,18 @@ def _forget_another_threads_capture() -> None:
             _saved.pop().restore()
 
 
+def _renew_thread_pool() -> None:
+    """With a CUDA build and no GPU, fake tensors make autograd start threads for eight made-up devices.
+
+    In a child, those would race to renew torch's pool of threads, which can end the process.
+    """
+    if torch.backends.cuda.is_built() and not torch.cuda.device_count():
+        torch.set_num_threads(torch.get_num_threads())
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_another_threads_capture)
+    os.register_at_fork(after_in_child=_renew_thread_pool)
 
 
 @contextlib.contextmanager
