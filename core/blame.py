@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -34,6 +34,10 @@ def checked_hook(title: str, hook: str, function: Callable[..., Any]) -> Callabl
     def checked(*args: Any) -> Any:
         answer = ask(*args)
         if answer is None or hook == "treetrace_captured":
+            return answer
+        if hook == "treetrace_candidates":
+            if not (isinstance(answer, Mapping) and all(map(callable, answer.values()))):
+                raise PluginError(f"The plugin {title} gave {answer!r}, not a dict of backends by name.")
             return answer
         if hook in _RECORDS:
             if not isinstance(answer, _RECORDS[hook]):

@@ -136,8 +136,10 @@ class Capture:
 
     @property
     def tier(self) -> str:
-        """The highest tier in which any piece of it runs: "eager" or "compiled"."""
+        """The highest tier in which any piece of it runs: "eager", "compiled" or "tuned"."""
         units = self._tiers.schedule.calls_of if self._tiers and self._tiers.schedule.in_force else ()
+        if any(unit.is_tuned for unit in units):
+            return "tuned"
         return "compiled" if any(unit.is_compiled for unit in units) else "eager"
 
     @property

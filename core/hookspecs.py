@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -61,6 +61,17 @@ def treetrace_pytree_node(cls: type) -> NodeDef | None:
 @hookspec(firstresult=True)
 def treetrace_backend(name: str) -> Callable[..., Any] | None:
     """Give the backend called `name`: `backend(graph_module, example_inputs) -> callable`."""
+
+
+@hookspec
+def treetrace_candidates(
+    backend: str, mode: str | None, options: dict[str, Any]
+) -> Mapping[str, Callable[..., Any]] | None:
+    """Enter backends, by name, for the pieces that stay hot under `compile` with these arguments.
+
+    Each gets a piece's graph and fake inputs. It gives a callable, a `NeedsWeights`, or None to pass.
+    Its code is checked and timed, and serves if it is the fastest. Every plugin is asked.
+    """
 
 
 @hookspec(firstresult=True)

@@ -78,6 +78,7 @@ from .recording import eager_only, emit
 from .tables import Field, Model, ModelTable, Polyfill, TensorKind, VariableKind
 from .tensors import inputs, operations
 from .tensors.operands import call_node, lowered
+from .tiers.weights import NeedsWeights
 from .tracer import Tracer
 
 __all__ = [
@@ -88,6 +89,7 @@ __all__ = [
     "GraphFailed",
     "Model",
     "ModelTable",
+    "NeedsWeights",
     "NodeDef",
     "Note",
     "Polyfill",

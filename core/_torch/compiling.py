@@ -280,3 +280,17 @@ def kernel_build_command() -> str:
 
 def load_extension(cache: Any, path: str, key: str) -> Any:
     return cache._load_library(path, key)
+
+
+def onednn_linear_on_any_weight() -> Any:
+    """Inductor's own lowerings of it take only weights that are constants of the graph."""
+    from unittest import mock
+
+    from torch._inductor import ir, lowering, mkldnn_ir
+
+    def lowered(kind: Any) -> Callable[..., Any]:
+        return lambda *args: ir.TensorBox.create(kind.create(*args))
+
+    linear = torch.ops.mkldnn._linear_pointwise
+    ours = {linear.default: lowered(mkldnn_ir.LinearUnary), linear.binary: lowered(mkldnn_ir.LinearBinary)}
+    return mock.patch.dict(lowering.lowerings, ours)

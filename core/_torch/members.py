@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -164,11 +165,28 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
-def binds_to_parameters(options: dict[str, Any]) -> bool:
-    """Whether Inductor, given these options, builds in the values or the addresses of parameters."""
+def uses_cuda_graphs(options: dict[str, Any]) -> bool:
+    """Whether Inductor does with these options. It then builds in the addresses of parameters."""
     config = sys.modules.get("torch._inductor.config")
-    usual = (config.freezing, config.triton.cudagraphs) if config else (False, False)
-    return bool(options.get("freezing", usual[0]) or options.get("triton.cudagraphs", usual[1]))
+    return bool(options.get("triton.cudagraphs", config and config.triton.cudagraphs))
+
+
+def is_freezing(options: dict[str, Any]) -> bool:
+    config = sys.modules.get("torch._inductor.config")
+    usual = config.freezing if config else os.environ.get("TORCHINDUCTOR_FREEZING") == "1"
+    return bool(options.get("freezing", usual))
+
+
+def is_sole_owner(tensor: torch.Tensor) -> bool:
+    """Whether nothing but this Python object holds its memory. The storage's own object counts too."""
+    return tensor._use_count() == 1 and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2
+
+
+def mark_copy_on_write(tensor: torch.Tensor) -> bool:
+    """A lazy clone that is dropped at once leaves the mark, and the memory where it is."""
+    with contextlib.suppress(RuntimeError):
+        tensor.detach()._lazy_clone()
+    return bool(torch._C._is_cow_tensor(tensor))
 
 
 def is_plain_leaf(tensor: torch.Tensor) -> bool:

@@ -54,7 +54,8 @@ class CompileSettings(Settings):
         return self.arguments["max_captures"] or _torch.controls.changed_setting("recompile_limit")  # type: ignore[no-any-return]
 
     def target(self) -> Target:
-        return Target.of(self.backend, self.arguments["background"], self.share_blocks, not self.fullgraph)
+        target = Target.of(self.backend, self.arguments["background"], self.share_blocks, not self.fullgraph)
+        return attrs.evolve(target, plugins=self.plugins(), mode=self.arguments["mode"])
 
 
 class Program:

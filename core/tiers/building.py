@@ -73,11 +73,13 @@ class Request:
     modes: Modes
     minds_grad: bool
     environment: Environment
+    weights: list[int]  # The inputs that may be built in.
+    is_candidate: bool
 
 
 @attrs.frozen
 class Built:
-    compiled: Callable[..., Any]
+    compiled: Any  # A callable. From a candidate also a `NeedsWeights`, or None.
     fit: Fit
     is_one_node: bool  # For autograd: it has come through AOTAutograd.
 
@@ -91,6 +93,8 @@ def build(request: Request, examples: Sequence[Any] | None = None) -> Built:
     _torch.mark_static_inputs(
         module, [*[False] * len(fakes.sizes), *[form.has_static_address for form in request.forms]]
     )
+    for place, node in enumerate(module.graph.find_nodes(op="placeholder"), -len(fakes.sizes)):
+        node.meta["is_weight"] = place in request.weights
     context = _torch.static_context(fakes.mode, [] if is_symbolic else inputs)
     with _compiling(request), _torch.tracing_context(context):
         if examples is not None and is_symbolic:
@@ -100,7 +104,7 @@ def build(request: Request, examples: Sequence[Any] | None = None) -> Built:
         finally:
             _torch.forget_real_tensors(context)
     name = getattr(request.backend, "__name__", request.backend)
-    if not callable(compiled):
+    if not (callable(compiled) or request.is_candidate):
         raise TypeError(f"The backend {name!r} returned {compiled!r}, which is not callable.")
     if examples is not None:
         are_tensors = [type(output.value) is TensorMeta for output in request.graph.outputs]
@@ -235,10 +239,14 @@ def _operator(name: str) -> Any:
 
 
 def packed(request: Request) -> bytes | None:
-    """None if something in it exists only in this process, such as a closure."""
+    """None if it is to be built here: its backend wants that, or it has a part such as a closure."""
+    return _pickled(request) if getattr(request.backend, "in_background", False) else None
+
+
+def _pickled(thing: object) -> bytes | None:
     buffer = io.BytesIO()
     try:
-        _Pickler(buffer).dump(request)
+        _Pickler(buffer).dump(thing)
     except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):
         return None
     return buffer.getvalue()
@@ -246,11 +254,9 @@ def packed(request: Request) -> bytes | None:
 
 @attrs.frozen
 class Parcel:
-    """Inductor's code, on its way from the worker. Its kernels are in the disk cache."""
+    """Code on its way from the worker. Inductor's kernels are in the disk cache."""
 
-    code: bytes
-    fit: Fit
-    links: str  # The folder that leads to those.
+    built: bytes
     artifacts: bytes | None  # For `torch.compiler.save_cache_artifacts`.
 
 
@@ -278,30 +284,18 @@ def _parcel_for(data: bytes) -> Parcel | None:
     except Exception:
         return None
     request.environment.adopt(request.modes)
-    request.backend.config["compile_threads"] = 1  # type: ignore[attr-defined]
     with _torch.functorch_config.patch(bundled_autograd_cache=True), _torch.CacheArtifacts.with_fresh_cache():
-        built = build(request)
-        if not hasattr(built.compiled, "serialize"):
-            return None
-        code = _torch.CompiledArtifact(built.compiled).serialize()
+        built = _pickled(build(request))
         artifacts = torch.compiler.save_cache_artifacts()
-    with _inductor_settings_of(request):
-        return Parcel(code, built.fit, kernels.folder_of_links(), artifacts and artifacts[0])
+    return None if built is None else Parcel(built, artifacts and artifacts[0])
 
 
-def _inductor_settings_of(request: Request) -> Any:
-    backend: Any = request.backend
-    return _torch.inductor_config.patch(
-        request.environment.configs[0] | backend.config | {"compile_threads": 1}
-    )
-
-
-def unpacked(parcel: Parcel, request: Request) -> Built:
-    with isolation.lock, _inductor_settings_of(request), kernels.building(parcel.links):
-        compiled = _torch.CompiledArtifact.deserialize(parcel.code).inner_fn.compiled_fn
+def unpacked(parcel: Parcel) -> Built:
+    with isolation.lock:
+        built: Built = pickle.loads(parcel.built)
     if parcel.artifacts is not None:
         _torch.record_cache_artifacts(parcel.artifacts)
-    return Built(compiled, parcel.fit, True)
+    return built
 
 
 def summary(error: BaseException) -> str:

@@ -18,8 +18,6 @@ from .lowering import Core
 
 _MOST_NOISY_RUNS = 12
 _LARGE_WEIGHT = 2**18  # In bytes.
-_SECONDS_FOR_TIMING = 0.02
-_SECONDS_TO_ENTER = 1e-5  # What the graph around a core adds to a call.
 _LEAST_GAIN = 0.97  # Timing is not exact, and where the two are level nothing is lost.
 
 
@@ -151,20 +149,21 @@ class Check:
                 if getattr(leaf, "requires_grad", False):
                     leaf.grad = None
 
-    def seconds(self, compiled: Callable[..., Any]) -> tuple[float, float]:
-        """The least times of the eager tier and of `compiled`. One that seems slower gets more turns."""
+    def seconds(
+        self, rival: Callable[..., Any], compiled: Callable[..., Any], budget: float, least_turns: int = 1
+    ) -> tuple[float, float]:
+        """The least time of each. If `compiled` seems slower, they get more turns."""
         inputs, best = self.inputs(self.core.written), [float("inf")] * 2
-        sides: list[Callable[..., Any]] = [self.eager, compiled]
-        end = time.perf_counter() + _SECONDS_FOR_TIMING
-        for turn in range(20):
-            for side, function in enumerate(sides):
+        end = time.perf_counter() + budget
+        for turn in range(1, 21):
+            for side, function in enumerate([rival, compiled]):
                 with _torch.without_saved_tensor_hooks(), self.core.modes.reproduced():
                     began = _clock(inputs)
                     self._usual_step(function, inputs)
                     best[side] = min(best[side], _clock(inputs) - began)
-            if time.perf_counter() > end and (turn >= 3 or not is_slower(*best)):
+            if time.perf_counter() > end and turn >= (4 if is_slower(*best) else least_turns):
                 break
-        return best[0], best[1] + _SECONDS_TO_ENTER
+        return best[0], best[1]
 
 
 def is_slower(eager: float, compiled: float) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -28,10 +29,21 @@ def _tanh(x: torch.Tensor) -> Any:
     return torch.where(x == 0, x, torch.where(x < 0, -size, size))
 
 
+# By the name of an ATen operator. A form gives NotImplemented where Inductor's own is to be used.
+FASTER: Mapping[str, Callable[..., Any]] = {"tanh": _tanh}
+
+
 @contextlib.contextmanager
-def in_force() -> Iterator[None]:
+def in_force(forms: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
     """A table that is given to Inductor as an argument would keep its code from being pickled."""
     from unittest import mock
 
-    with mock.patch.dict(_torch.decompositions, {torch.ops.aten.tanh.default: _tanh}):
+    table = {getattr(torch.ops.aten, name).default: form for name, form in forms.items()}
+    table = {op: functools.partial(_first, form, _torch.decompositions.get(op)) for op, form in table.items()}
+    with mock.patch.dict(_torch.decompositions, table):
         yield
+
+
+def _first(ours: Callable[..., Any], theirs: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    result = ours(*args, **kwargs)
+    return theirs(*args, **kwargs) if result is NotImplemented and theirs else result

@@ -37,6 +37,10 @@ def _is_marked(size: Any) -> bool:
     )
 
 
+def is_on_the_cpu(form: Form) -> bool:
+    return type(form.example) is TensorMeta and form.example.device.type == "cpu"
+
+
 def varies(core: Core, place: int) -> bool:
     value = core.graph.inputs[place].value
     return place in core.uncertain or (

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import os
 import pathlib
+import pickle
 import types
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import attrs
+from torch import fx
 
 from .. import _torch
-from ..ir.graph import Graph
 from ..locations import is_ours
 from . import decompositions, kernels
 
@@ -43,16 +46,55 @@ class Inductor:
     """The backend. Two with equal options are equal, and so share their compiled pieces."""
 
     config: dict[str, Any] = attrs.field(factory=dict, hash=False)
+    forms: Mapping[str, Callable[..., Any]] = attrs.field(default=decompositions.FASTER, hash=False)
     wants_tiers: ClassVar[bool] = True
+    in_background: ClassVar[bool] = True
 
-    def prepared_for(self, graph: Graph, is_safer: bool) -> Inductor:
-        """With our own defaults, and with torch's disk cache told which functions it may take by name."""
-        functions = [node.target for node in graph.walk() if type(node.target) is types.FunctionType]
-        names = {f"{found.__module__}.{found.__name__}": _version_of(found) for found in functions}
-        names[decompositions.__name__] = _digest(decompositions.__file__)  # The cache's key lacks those.
-        known = {"unsafe_marked_cacheable_functions": {name: stamp for name, stamp in names.items() if stamp}}
-        return Inductor(_EXACT | known | self.config | (_SAFER if is_safer else {}))
+    def with_safer_settings(self) -> Inductor:
+        return Inductor(self.config | _SAFER)
 
-    def __call__(self, module: Any, inputs: list[Any]) -> Any:
-        with _torch.inductor_config.patch(self.config), kernels.building(), decompositions.in_force():
-            return _torch.inductor(module, inputs)
+    def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> InductorCode:
+        config = _EXACT | {"unsafe_marked_cacheable_functions": self._stamps(module)} | self.config
+        config["freezing"] = False  # Weights are inputs. `weights.py` has our own way to build them in.
+        if os.environ.get("TORCHINDUCTOR_COMPILE_THREADS") == "1":  # As in the worker.
+            config["compile_threads"] = 1
+        with _torch.inductor_config.patch(config), kernels.building(), decompositions.in_force(self.forms):
+            settings = _torch.changed_settings(_torch.inductor_config)
+            # Stored code would take the module's own tensors as further inputs.
+            return InductorCode(_torch.inductor(module, inputs), settings, not module.state_dict())
+
+    def _stamps(self, module: fx.GraphModule) -> dict[str, str]:
+        """The functions that torch's disk cache may take by name. Its key would also lack our forms."""
+        graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+        targets = [*self.forms.values(), *[node.target for graph in graphs for node in graph.nodes]]
+        functions = [target for target in targets if type(target) is types.FunctionType]
+        stamps = {f"{found.__module__}.{found.__name__}": _version_of(found) for found in functions}
+        return {name: stamp for name, stamp in stamps.items() if stamp}
+
+
+@attrs.frozen(eq=False, getstate_setstate=False)
+class InductorCode:
+    """It can be pickled for another process that has the same disk cache."""
+
+    function: Callable[..., Any]
+    config: dict[str, Any]
+    is_portable: bool = True
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.function(*inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not (self.is_portable and hasattr(self.function, "serialize")):
+            raise pickle.PicklingError("Inductor cannot store this code.")
+        config = self.config | {"compile_threads": 1}
+        with _torch.inductor_config.patch(config):
+            return _loaded, (
+                _torch.CompiledArtifact(self.function).serialize(),
+                config,
+                kernels.folder_of_links(),
+            )
+
+
+def _loaded(code: bytes, config: dict[str, Any], links: str) -> InductorCode:
+    with _torch.inductor_config.patch(config), kernels.building(links):
+        return InductorCode(_torch.CompiledArtifact.deserialize(code).inner_fn.compiled_fn, config)

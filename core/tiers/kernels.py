@@ -95,20 +95,21 @@ class _Group:
             for batch, load in self.started:
                 # If a kernel is at fault, it fails again below, with Inductor's own error.
                 with contextlib.suppress(_torch.CppCompileError):
-                    self._link(batch, load().__file__)
+                    for kernel in batch:
+                        _link(self.link_of(kernel), load().__file__)
             for scope, name in self.places:
                 scope[name].function = scope[name] = self._loaded(scope[name])
-
-    def _link(self, kernels: list[_Kernel], library: str) -> None:
-        os.makedirs(self.folder, exist_ok=True)
-        for link in map(self.link_of, kernels):
-            os.symlink(os.path.relpath(library, self.folder), draft := f"{link}.{os.getpid()}")
-            os.replace(draft, link)
 
     def _loaded(self, kernel: _Kernel) -> Any:
         if not os.path.exists(link := self.link_of(kernel)):
             return _torch.KernelCache.load_pybinding(kernel.argtypes, kernel.source)
         return _torch.load_extension(kernel.loader, link, os.path.basename(self.folder)).kernel
+
+
+def _link(link: str, library: str) -> None:
+    os.makedirs(folder := os.path.dirname(link), exist_ok=True)
+    os.symlink(os.path.relpath(library, folder), draft := f"{link}.{os.getpid()}")
+    os.replace(draft, link)
 
 
 def _joined(kernels: list[_Kernel]) -> str:
@@ -181,4 +182,18 @@ def _intercept() -> None:
             _open.build.add(scope, self.submit)
         wait(self, scope)
 
+    def load_wrapper(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        """Under `cpp_wrapper`. The link spares the job a search for the compiler's flags."""
+        if _open.build is None:
+            return load_alone(*args, **kwargs)
+        name = _digest(f"{args}{kwargs}")
+        link = os.path.join(_open.build.folder or folder_of_links(), f"wrapper_{name}.so")
+        if os.path.exists(link):
+            return getattr(_torch.load_extension(cls, os.path.realpath(link), name), cls.entry_function)
+        function = load_alone(*args, **kwargs)
+        _link(link, function.__self__.__file__)
+        return function
+
+    load_alone = _torch.WrapperCache.load_pybinding
     compiler.cpp_pybinding, compiler.wait = cpp_pybinding, start_and_wait
+    _torch.WrapperCache.load_pybinding = classmethod(load_wrapper)

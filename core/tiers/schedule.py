@@ -7,7 +7,7 @@ import functools
 import operator
 import time
 import weakref
-from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from collections.abc import Hashable, MutableMapping, Sequence
 from typing import Any
 
 import attrs
@@ -31,6 +31,7 @@ from .partition import Strategy, partition
 from .pieces import Piece
 from .target import Target
 from .units import OpenCheckpoints, Unit, all_units
+from .weights import picker
 from .worker import worker
 
 # A capture for an optimizer's first step, or for a size that is about to become symbolic, stays below these.
@@ -53,6 +54,8 @@ def wait(timeout: float | None) -> bool:
             schedule.begin()
         for unit in list(all_units):
             unit.begin()
+            for contest in list(unit.contests.values()):
+                contest.begin()
     return worker.wait(timeout)
 
 
@@ -145,12 +148,7 @@ class Schedule:
 
     def gain(self) -> float | None:
         """Over the pieces whose code is in force."""
-        timed = [
-            unit.variants[0].seconds
-            for unit, calls in self.calls_of.items()
-            for _ in calls
-            if unit.is_compiled and unit.variants[0].seconds
-        ]
+        timed = [pair for unit, calls in self.calls_of.items() for _ in calls if (pair := unit.seconds)]
         return sum(pair[0] for pair in timed) / sum(pair[1] for pair in timed) if timed else None
 
     def begin(self, examples: dict[Node, Any] | None = None) -> None:
@@ -255,7 +253,7 @@ class PieceCall:
         self.written = dict.fromkeys(
             place for place in self.tensors if piece.inputs[place].memory in memories
         )
-        self._picks = _picker([*self.written]), _picker([x for x in self.tensors if x not in self.written])
+        self._picks = picker([*self.written]), picker([x for x in self.tensors if x not in self.written])
         self.floats = [place for place, node in enumerate(piece.inputs) if scalars.is_float(node)]
         self._is_unusual = scalars.test_for_unusual(nodes)
         drawing = [node for node in Graph(nodes=nodes).walk() if node.random and not node.differentiates]
@@ -315,10 +313,6 @@ class PieceCall:
                 return True
             end, written_end = max(end, stop), max(written_end, stop * is_written)
         return False
-
-
-def _picker(places: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    return operator.itemgetter(*places) if len(places) > 1 else lambda items: [items[x] for x in places]
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:

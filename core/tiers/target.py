@@ -9,7 +9,7 @@ import attrs
 
 from .. import _torch
 from ..errors import TraceError, Unsupported
-from ..ir.graph import Graph
+from ..registry import PluginSet
 from .inductor import Inductor
 
 
@@ -30,6 +30,8 @@ class Target:
     waits: bool
     shares_blocks: bool
     may_fall_back: bool  # If the backend fails, the graph runs eagerly.
+    plugins: PluginSet | None = None  # Those that are asked for candidates.
+    mode: str | None = None
 
     @classmethod
     def of(cls, given: Any, background: bool, share_blocks: bool | None, may_break: bool) -> Target:
@@ -39,7 +41,7 @@ class Target:
         has_tiers = bool(getattr(backend, "wants_tiers", False))
         is_checked = has_tiers or (is_named and name == "aot_eager")
         binds = name == "cudagraphs" or (
-            type(backend) is Inductor and _torch.binds_to_parameters(backend.config)
+            type(backend) is Inductor and _torch.uses_cuda_graphs(backend.config)
         )
         shares = (is_checked if share_blocks is None else share_blocks) and not binds
         waits = binds or not (has_tiers and background)
@@ -48,18 +50,31 @@ class Target:
     @property
     def key(self) -> tuple[Any, ...]:
         """Equal for targets that may share code. A unit holds its target, and so the backend with this id."""
-        return self.backend if self.has_safer_settings else id(self.backend), self.waits, self.may_fall_back
+        backend = self.backend if self.has_safer_settings else id(self.backend)
+        return backend, self.waits, self.may_fall_back, self.plugins, self.mode
 
     @property
     def has_safer_settings(self) -> bool:
         return type(self.backend) is Inductor
 
-    @property
-    def uses_the_worker(self) -> bool:
-        return type(self.backend) is Inductor and not self.waits
+    def safer_backend(self) -> Callable[..., Any]:
+        assert type(self.backend) is Inductor
+        return self.backend.with_safer_settings()
 
-    def backend_for(self, graph: Graph, is_safer: bool) -> Callable[..., Any]:
-        return self.backend.prepared_for(graph, is_safer) if type(self.backend) is Inductor else self.backend
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.backend.config) if type(self.backend) is Inductor else {}
+
+    @property
+    def is_freezing(self) -> bool:
+        return _torch.is_freezing(self.options)
+
+    def candidates(self) -> dict[str, Callable[..., Any]]:
+        if self.plugins is None:
+            return {}
+        hook = self.plugins.manager.hook.treetrace_candidates
+        answers = hook(backend=self.name, mode=self.mode, options=self.options)
+        return {name: backend for answer in reversed(answers) for name, backend in answer.items()}
 
     def raises(self, error: Exception) -> bool:
         """Whether a backend's error goes to the caller as it is. That of the user's own callable does."""

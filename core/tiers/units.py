@@ -7,13 +7,11 @@ from __future__ import annotations
 
 import functools
 import math
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import attrs
 import torch
 
 from .. import _torch
@@ -24,21 +22,25 @@ from ..runtime.executor import Executable
 from ..runtime.unwinding import restored_on_error
 from ..tensors.samples import sample
 from . import building, derivatives, lowering
-from .building import Answer, Built, Environment, Request
+from .building import Answer, Environment, Request
 from .checking import Check, aliased, is_slower
-from .code import Code, Exposed, adapted, is_unusual_pass
+from .code import Code, Exposed, is_unusual_pass
 from .derivatives import Pass
-from .forms import Form, forms_of, varies
+from .forms import Form, forms_of, is_on_the_cpu, varies
 from .lowering import Core
 from .scalars import as_tensor
 from .target import Target
+from .tuning import Contest, Slot
+from .variants import Difference, Variant, errors_as_differences
 from .worker import worker
 
 _MOST_VARIANTS = 8
 _MOST_SIZES = 4096  # That are remembered.
 _MISSES_BEFORE_A_VARIANT = 8
-_SIZES_CHECKED_AT_FIRST = 3
 _CALLS_BEFORE_SETTLING = 16  # With only slower code. Other sizes might still get code that is faster.
+_SECONDS_FOR_TIMING = 0.02
+_SECONDS_TO_ENTER = 1e-5  # What the graph around a core adds to a call.
+_SECONDS_WORTH_TUNING = 20 * _SECONDS_TO_ENTER  # For a piece that runs eagerly meanwhile.
 _CALLS_BEFORE_A_RECHECK = 1024  # A check costs a few calls. The gap doubles each time.
 
 all_units: weakref.WeakSet[Unit] = weakref.WeakSet()
@@ -63,23 +65,12 @@ class OpenCheckpoints:
         return is_free
 
 
-@attrs.define(eq=False)
-class Variant:
-    """The code for some of the sizes and strides that a unit meets."""
-
-    built: Built
-    code: Code | None = None  # Once it has been checked.
-    seconds: tuple[float, float] | None = None  # Of the eager tier and of the code.
-    checked_sizes: list[int] = attrs.Factory(list)
-    sizes_seen: int = 0
-    is_rejected: bool = False
-
-
 class Unit:
     def __init__(self, core: Core, target: Target, environment: Environment, patience: int = 0) -> None:
         self.core, self.target, self.environment = core, target, environment
         self.eager = Executable(core.graph)
         self.variants: list[Variant] = []
+        self.contests: dict[Variant, Contest] = {}
         self.is_building = False
         self.why_eager: str | None = None  # Set once it has been given up.
         self.is_settled = False  # It has been given up, and no checkpoint counts on its eager form.
@@ -97,7 +88,19 @@ class Unit:
 
     @property
     def is_compiled(self) -> bool:
-        return bool(self._in_force)
+        return self.is_tuned or any(variant.is_in_force for variant in self.variants)
+
+    @property
+    def is_tuned(self) -> bool:
+        return any(contest.winner for contest in self.contests.values())
+
+    @property
+    def seconds(self) -> tuple[float, float] | None:
+        """Of the eager tier and of the code in force, for the sizes with the most calls."""
+        contest = max(self.contests.values(), key=lambda contest: contest.calls, default=None)
+        if contest and contest.winner and contest.variant.seconds:
+            return contest.variant.seconds[0], contest.seconds / contest.winner.gain
+        return next((variant.seconds for variant in self.variants if variant.is_in_force), None)
 
     def is_waiting(self) -> bool:
         """Whether it has no code yet, so that a piece may as well run its own nodes."""
@@ -107,11 +110,17 @@ class Unit:
         return False
 
     def state(self, is_called: bool) -> str:
+        contests = self.contests.values()
+        failed = "".join({f"; {name} fails: {why}": 0 for x in contests for name, why in x.failures.items()})
+        if winners := {contest.winner.name for contest in contests if contest.winner}:
+            return f"the fastest is {' or '.join(sorted(winners))}{failed}"
         if self.is_compiled and is_called:
-            return "checked against the eager tier" if self.target.is_checked else "taken on trust"
+            return f"checked against the eager tier{failed}" if self.target.is_checked else "taken on trust"
         if self.why_eager is not None or self.is_building:
             return self.why_eager or "being compiled"
-        is_slower = self.variants and all(variant.is_rejected for variant in self.variants)
+        is_slower = self.variants and all(
+            variant.is_rejected or variant.is_slower for variant in self.variants
+        )
         return "the compiled code is slower" if is_slower else "waiting for its next call"
 
     def call(self, exposed: Exposed, *inputs: Any) -> Any:
@@ -125,8 +134,7 @@ class Unit:
                 finally:
                     isolation.lock.release()
             if (code := self._in_force.get(key)) is None:
-                with restored_on_error():
-                    return self.eager(*inputs)
+                code = self._run_eagerly
         return code(exposed, *inputs)
 
     def _advance(self, key: Hashable, inputs: Sequence[Any]) -> None:
@@ -145,18 +153,54 @@ class Unit:
                 if len(self.variants) > count and self.variants[-1].built.fit.symbols_for(inputs) is not None:
                     self._advance(key, inputs)
         elif not self.target.is_checked:
-            self._put_in_force(key, variant.code or Code(variant.built.compiled, self.core), symbols)
-        elif not variant.is_rejected:
+            variant.code = variant.code or Code(variant.built.compiled, self.core)
+            self._put_in_force(key, variant, symbols)
+        elif not variant.is_rejected and (not variant.is_slower or variant in self.contests):
             self._check_if_due(variant, key, symbols, inputs)
         elif not (self._in_force or self.is_building):
             self._rejected_calls += 1
             if key is None or self._rejected_calls > _CALLS_BEFORE_SETTLING:
                 self.why_eager = "the compiled code is slower"
 
-    def _put_in_force(self, key: Hashable, code: Code, symbols: list[int]) -> None:
+    def _put_in_force(self, key: Hashable, variant: Variant, symbols: list[int]) -> None:
         if len(self._in_force) >= _MOST_SIZES:
             self._in_force.clear()
-        self._in_force[key] = functools.partial(code, symbols)
+        assert variant.code is not None
+        variant.is_in_force = not variant.is_slower
+        code = functools.partial(variant.code, symbols) if variant.is_in_force else self._run_eagerly
+        self._in_force[key] = Slot(self.contests[variant], code) if variant in self.contests else code
+
+    @functools.cached_property
+    def _run_eagerly(self) -> Callable[..., Any]:
+        eager = self.eager  # A unit in a cycle would outlive its captures.
+
+        def run(exposed: Exposed, *inputs: Any) -> Any:
+            with restored_on_error():
+                return eager(*inputs)
+
+        return run
+
+    def note_lost_contest(self, contest: Contest) -> None:
+        if contest.variant.is_slower:
+            del self.contests[contest.variant]
+            self._in_force = {
+                key: code
+                for key, code in self._in_force.items()
+                if getattr(code, "contest", 0) is not contest
+            }
+
+    def request(self, backend: Callable[..., Any], forms: list[Form], is_candidate: bool = False) -> Request:
+        core = self.core
+        graph = lowering.for_compiler(core)
+        has_weights = is_candidate and not (core.uses_autograd or core.written)
+        weights = [
+            place
+            for place, (node, form) in enumerate(zip(core.graph.inputs, forms))
+            if has_weights and node.is_static and not varies(core, place) and is_on_the_cpu(form)
+        ]
+        return Request(
+            backend, graph, forms, core.modes, core.uses_autograd, self.environment, weights, is_candidate
+        )
 
     def begin(self, examples: Sequence[Any] | None = None) -> None:
         """Ask for code, unless all that has been met has some. `examples` are inputs, or None for each."""
@@ -164,18 +208,16 @@ class Unit:
         if forms is None or self.is_building or self.why_eager is not None:
             return
         self._missed_forms, self._patience = None, 0 if self.target.waits else _MISSES_BEFORE_A_VARIANT
-        graph, target = lowering.for_compiler(self.core), self.target
-        backend = target.backend_for(graph, self._is_safer)
-        request = Request(backend, graph, forms, self.core.modes, self.core.uses_autograd, self.environment)
-        data = building.packed(request) if target.uses_the_worker else None
-        if data is None:
+        target = self.target
+        request = self.request(target.safer_backend() if self._is_safer else target.backend, forms)
+        if (data := None if target.waits else building.packed(request)) is None:
             return self._build_here(request, None if target.is_checked else _examples(forms, examples))
         self.is_building = True
-        worker.submit(data, functools.partial(_deliver, weakref.ref(self), request))
+        worker.submit(data, self._receive, request)
 
     def _build_here(self, request: Request, examples: list[Any] | None) -> None:
         try:
-            self.variants.append(Variant(building.build(request, examples)))
+            self.variants.append(Variant(building.build(request, examples), request.forms))
         except Exception as error:
             if self.target.raises(error):
                 raise
@@ -186,14 +228,14 @@ class Unit:
                 raise Unsupported(reason, 'Use backend="eager".') from error
             self.fail(building.summary(error))
 
-    def receive(self, request: Request, answer: Answer) -> None:
+    def _receive(self, request: Request, answer: Answer) -> None:
         if answer is None:
             self._build_here(request, None)
         elif isinstance(answer, str):
             self.fail(answer)
         else:
             try:
-                self.variants.append(Variant(building.unpacked(answer, request)))
+                self.variants.append(Variant(building.unpacked(answer), request.forms))
             except Exception as error:
                 self.fail(building.summary(error))
         self.is_building = False
@@ -202,79 +244,66 @@ class Unit:
         """The same cause is likely to meet every piece, and is told once."""
         self.why_eager = f"{self.target.name} fails: {cause}"
         kind = worker if self.is_building else cause.partition(":")[0]
-        self._warn(kind, f"{self.why_eager}\nThis part runs eagerly. `treetrace.status()` lists all that do.")
+        self.warn(kind, f"{self.why_eager}\nThis part runs eagerly. `treetrace.status()` lists all that do.")
 
-    def _warn(self, key: Hashable, text: str) -> None:
+    def warn(self, key: Hashable, text: str) -> None:
         if key not in _reported:
             _reported.add(key)
             place = self.core.location and self.core.location.in_user_code()
             file, line = (place.file, place.line) if place else ("<treetrace>", 0)
             warnings.warn_explicit(f"treetrace: {text}", RuntimeWarning, file, line)
 
+    def check_for(self, inputs: Sequence[Any]) -> Check | None:
+        """None if the eager tier raises, as the call is about to."""
+        try:
+            return Check(self.core, self.eager, inputs)
+        except Exception:
+            return None
+
     def _check_if_due(
         self, variant: Variant, key: Hashable, symbols: list[int], inputs: Sequence[Any]
     ) -> None:
-        """Symbolic code is checked at its first few sizes, at each smallest so far, then ever less often."""
-        size = sum(value.numel() if isinstance(value, torch.Tensor) else 0 for value in inputs)
-        is_new = key not in self._in_force
-        variant.sizes_seen += is_new
-        is_due = (
-            not is_new
-            or len(variant.checked_sizes) < _SIZES_CHECKED_AT_FIRST
-            or size < min(variant.checked_sizes)
-            or (variant.sizes_seen >= 64 and variant.sizes_seen.bit_count() == 1)
-        )
-        if not is_new:
+        if (known := self._in_force.get(key)) is not None:
             self._next_check = 2 * self._calls
-        if is_due:
-            try:
-                check = Check(self.core, self.eager, inputs)
-            except Exception:
-                return  # The call is about to raise this itself.
-            if aliased(
-                check.want.outputs, check.want.inputs
-            ):  # With these strides, a copy has become a view.
+            if isinstance(known, Slot):
+                known.contest.check_again(known)
+        if not variant.is_slower and (known is not None or variant.is_due_at_new_sizes(inputs)):
+            if (check := self.check_for(inputs)) is None:
+                return
+            if aliased(check.want.outputs, check.want.inputs):  # With these strides, a copy is a view.
                 variant.is_rejected = True
                 return
             if (difference := self._difference(variant, symbols, check)) is not None:
                 del check
                 return self._reject(difference, key, inputs)
-            variant.checked_sizes.append(size)
-        if variant.code is not None and not variant.is_rejected:
-            self._put_in_force(key, variant.code, symbols)
+        if known is None and (not variant.is_slower or variant in self.contests):
+            self._put_in_force(key, variant, symbols)
 
     def _difference(self, variant: Variant, symbols: list[int], check: Check) -> str | None:
-        draws = torch.get_rng_state() if threading.active_count() == 1 else None
         try:
-            code = variant.code or adapted(variant.built.compiled, check, symbols, self._rerun)
-            compiled = functools.partial(code, symbols, Exposed())
-            found = check.difference(compiled)
-            if draws is not None and not torch.equal(draws, torch.get_rng_state()):
-                found = "its random draws"
-                torch.set_rng_state(draws)
-            if found is not None:
-                return f"differs from plain Python in {found}"
-            if variant.code is None and not self.target.waits:
-                variant.seconds = check.seconds(compiled)
-                variant.is_rejected = is_slower(*variant.seconds)
-        except Exception as error:
-            return f"raises {building.summary(error)}"
-        variant.code = code
+            with errors_as_differences():
+                compiled = variant.check(check, symbols, self.rerun)
+                if variant.seconds is None and not self.target.waits:
+                    eager, ours = check.seconds(self.eager, compiled, _SECONDS_FOR_TIMING)
+                    variant.seconds = eager, ours + _SECONDS_TO_ENTER
+                    variant.is_slower = is_slower(*variant.seconds)
+                    if not variant.is_slower or eager >= _SECONDS_WORTH_TUNING:
+                        self.contests[variant] = Contest(self, variant)
+        except Difference as difference:
+            return str(difference)
         return None
 
     def _reject(self, difference: str, key: Hashable, inputs: Sequence[Any]) -> None:
-        self.variants, self._in_force = [], {}
+        self.variants, self.contests, self._in_force = [], {}, {}
         text = f"the code that {self.target.name} made for the operations from this line on {difference}."
         if self._is_safer or not self.target.has_safer_settings:
             self.why_eager = f"the compiled code {difference}"
-            return self._warn(self.core.key, f"{text}\nThey run eagerly.")
+            return self.warn(self.core.key, f"{text}\nThey run eagerly.")
         self._is_safer, self._patience = True, 0
-        self._warn(
-            self.core.key, f"{text}\nThey are compiled again with safer settings, or else run eagerly."
-        )
+        self.warn(self.core.key, f"{text}\nThey are compiled again with safer settings, or else run eagerly.")
         self._advance(key, inputs)
 
-    def _rerun(
+    def rerun(
         self, inputs: Sequence[Any], gradients: Sequence[Any], this: Pass, earlier: Sequence[Pass]
     ) -> Sequence[Any]:
         given, wanted, creates = this.given, this.wanted, torch.is_grad_enabled()
@@ -306,12 +335,7 @@ class Unit:
         return bool(ours and its and is_the_rule and is_slower(its[0], ours[1] + min(its)))
 
     def _give_up(self, why: str) -> None:
-        self.variants, self._in_force, self.why_eager = [], {}, why
-
-
-def _deliver(unit: weakref.ref[Unit], request: Request, answer: Answer) -> None:
-    if (alive := unit()) is not None:
-        alive.receive(request, answer)
+        self.variants, self.contests, self._in_force, self.why_eager = [], {}, {}, why
 
 
 def _examples(forms: list[Form], real: Sequence[Any] | None) -> list[Any]:

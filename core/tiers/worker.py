@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +35,14 @@ class Worker:
         self._deaths = 0
         self._last_words = ""
 
-    def submit(self, data: bytes, deliver: Callable[[Answer], None]) -> None:
+    def submit(self, data: bytes, receive: Callable[..., None], *args: Any) -> None:
+        """`receive` is a method, which gets `args` and the answer if its object is still alive."""
+        method = weakref.WeakMethod(receive)
+
+        def deliver(answer: Answer) -> None:
+            if (alive := method()) is not None:
+                alive(*args, answer)
+
         with isolation.lock:
             number = next(self._numbers)
             self.pending[number] = _torch.cache_folder(), data, deliver

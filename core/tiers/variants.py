@@ -1,0 +1,83 @@
+"""The code for some of the sizes and strides that a core meets, and when it is checked."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from . import building
+from .building import Built
+from .checking import Check
+from .code import Code, Exposed, Rerun, adapted
+from .forms import Form
+
+_SIZES_CHECKED_AT_FIRST = 3
+
+
+class Difference(Exception):
+    """Its text goes on from "the code"."""
+
+
+@contextlib.contextmanager
+def errors_as_differences() -> Iterator[None]:
+    try:
+        yield
+    except Difference:
+        raise
+    except Exception as error:
+        raise Difference(f"raises {building.summary(error)}") from None
+
+
+@attrs.define(eq=False)
+class Variant:
+    built: Built
+    forms: list[Form]
+    code: Code | None = None  # Once it has been checked.
+    seconds: tuple[float, float] | None = None  # Of the eager tier and of the code.
+    is_slower: bool = False
+    is_rejected: bool = False
+    is_in_force: bool = False
+    _least_size: float = float("inf")
+    _checks: int = 0
+    _sizes_seen: int = 0
+
+    def is_due_at_new_sizes(self, inputs: Sequence[Any]) -> bool:
+        """Symbolic code is checked at its first few sizes, at each smallest so far, then ever less often."""
+        self._sizes_seen += 1
+        return (
+            self._checks < _SIZES_CHECKED_AT_FIRST
+            or _size_of(inputs) < self._least_size
+            or (self._sizes_seen >= 64 and self._sizes_seen.bit_count() == 1)
+        )
+
+    def make_due(self) -> None:
+        self._least_size = float("inf")
+
+    def checked(self, code: Code, check: Check, symbols: list[int]) -> Callable[..., Any]:
+        """`code` as a function of the core's inputs, if it agrees with the eager tier."""
+        draws = torch.get_rng_state() if threading.active_count() == 1 else None
+        compiled = functools.partial(code, symbols, Exposed())
+        found = check.difference(compiled)
+        if draws is not None and not torch.equal(draws, torch.get_rng_state()):
+            found = "its random draws"
+            torch.set_rng_state(draws)
+        if found is not None:
+            raise Difference(f"differs from plain Python in {found}")
+        self._checks, self._least_size = self._checks + 1, min(self._least_size, _size_of(check.real))
+        return compiled
+
+    def check(self, check: Check, symbols: list[int], rerun: Rerun) -> Callable[..., Any]:
+        code = self.code or adapted(self.built.compiled, check, symbols, rerun)
+        compiled = self.checked(code, check, symbols)
+        self.code = code
+        return compiled
+
+
+def _size_of(inputs: Sequence[Any]) -> int:
+    return sum(value.numel() for value in inputs if isinstance(value, torch.Tensor))

@@ -1,0 +1,24 @@
+"""A piece's graph as functional ATen operators, for the backends that rewrite or convert it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+
+from ...core import _torch
+
+
+def functional(module: fx.GraphModule, inputs: list[Any]) -> fx.GraphModule:
+    """It takes the same inputs, and has the casts of autocast spelled out. It raises if the piece writes."""
+    traced: fx.GraphModule = _torch.aot_export_simple(module, tuple(inputs), trace_joint=False)
+    traced.graph.eliminate_dead_code()
+    return traced
+
+
+def placeholders(module: fx.GraphModule) -> list[fx.Node]:
+    return list(module.graph.find_nodes(op="placeholder"))
+
+
+def weight_places(module: fx.GraphModule) -> list[int]:
+    return [place for place, node in enumerate(placeholders(module)) if node.meta.get("is_weight")]
