@@ -15,6 +15,7 @@ from . import _torch, failures, tracing
 from .capture import Capture, Recapture, all_captures, checker_of
 from .control.stretches import Interruption
 from .errors import LimitExceeded, TooManyCaptures, Unsupported
+from .ir.graph import Graph
 from .options import Options
 from .process import isolation
 from .registry import PluginSet
@@ -47,8 +48,8 @@ class Settings:
     def share_blocks(self) -> bool | None:
         return getattr(self, "_share_blocks", None)  # A pickle without a version lacks it.
 
-    def target(self) -> Target:
-        return Target.of(self.backend, False, self.share_blocks, may_break=False)
+    def target(self, graph: Graph) -> Target:
+        return Target.of(self.backend, False, self.share_blocks, False, graph)
 
 
 def trace_as_dynamically_as_possible(
@@ -223,7 +224,10 @@ class Cache:
         if self.settings.backend is not None and capture._computes:
             started = time.perf_counter()
             capture._tiers = Tiers(
-                capture._runner, self.settings.target(), capture._first_values or [], capture._state
+                capture._runner,
+                self.settings.target(capture._segment.graph),
+                capture._first_values or [],
+                capture._state,
             )
             capture._run_graph = capture._tiers.run
             capture.stats.seconds["compile"] = time.perf_counter() - started

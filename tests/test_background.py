@@ -12,7 +12,7 @@ import pytest
 import torch
 import treetrace
 from torch.testing import assert_close
-from treetrace.core.tiers import schedule, units
+from treetrace.core.tiers import cuts, schedule, units
 from treetrace.core.tiers.worker import worker
 
 pytestmark = pytest.mark.compiles
@@ -33,7 +33,7 @@ compiled(x)
 def only_this_tests_captures(monkeypatch):
     """`wait` is for the whole process. Slower code is kept, since a test must not depend on timing."""
     schedule._schedules.clear()
-    schedule.forget_units()
+    cuts.forget_units()
     units.all_units.clear()
     units._reported.clear()
     worker.pending.clear()
@@ -158,7 +158,7 @@ def test_a_missing_compiler_or_a_full_cache_gives_one_short_warning(tmp_path, mi
 def test_forks_and_an_interrupt_leave_the_compilation_to_go_on(tmp_path):
     text = """
         import signal
-        from treetrace.core.tiers import units
+        from treetrace.core.tiers import cuts, units
 
         units.is_slower = lambda eager, compiled: False
         treetrace.wait(0)

@@ -29,6 +29,7 @@ from .compiling import (
     onednn_linear_on_any_weight,
     public_name,
     record_cache_artifacts,
+    scalars_outside_loops,
     static_context,
     without_saved_tensor_hooks,
 )
@@ -95,6 +96,7 @@ __all__ = [
     "kernel_build_command",
     "load_extension",
     "onednn_linear_on_any_weight",
+    "scalars_outside_loops",
     "public_name",
     "record_cache_artifacts",
     "static_context",

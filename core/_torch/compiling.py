@@ -16,6 +16,7 @@ import torch
 
 TAKES_BOXED_GRADIENTS = hasattr(torch.autograd.function.BackwardCFunction, "apply_boxed")
 _OWN_MEMORY = "non_alias", "unsafe_view_alias"
+_COSTLY = frozenset("pow exp log log1p expm1 sqrt rsqrt sin cos tanh sigmoid".split())
 # What a graph of ours never has. Not every release has each of these.
 _EXTRAS = (
     "bw_donated_idxs",
@@ -294,3 +295,26 @@ def onednn_linear_on_any_weight() -> Any:
     linear = torch.ops.mkldnn._linear_pointwise
     ours = {linear.default: lowered(mkldnn_ir.LinearUnary), linear.binary: lowered(mkldnn_ir.LinearBinary)}
     return mock.patch.dict(lowering.lowerings, ours)
+
+
+def scalars_outside_loops() -> Any:
+    """Inductor would compute a costly scalar, such as Adam's bias correction, again for each element."""
+    from unittest import mock
+
+    from torch._inductor import graph, ir
+    from torch.utils._pytree import tree_leaves
+
+    def is_scalar(value: Any) -> bool:
+        return not isinstance(value, torch.Tensor) or all(type(n) is int and n == 1 for n in value.shape)
+
+    def run_node(self: Any, node: Any) -> Any:
+        result: Any = original(self, node)
+        inner = getattr(getattr(result, "data", None), "data", None)
+        if isinstance(inner, ir.Pointwise) and is_scalar(node.meta.get("val")):
+            is_spread = not all(map(is_scalar, tree_leaves([user.meta.get("val") for user in node.users])))
+            if is_spread and not _COSTLY.isdisjoint(inner.inner_fn_opcount().used_ops):
+                result.realize()
+        return result
+
+    original = graph.GraphLowering.run_node
+    return mock.patch.object(graph.GraphLowering, "run_node", run_node)

@@ -177,16 +177,17 @@ def is_freezing(options: dict[str, Any]) -> bool:
     return bool(options.get("freezing", usual))
 
 
-def is_sole_owner(tensor: torch.Tensor) -> bool:
+def is_sole_owner(tensor: Any) -> bool:
     """Whether nothing but this Python object holds its memory. The storage's own object counts too."""
-    return tensor._use_count() == 1 and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2
+    owners = tensor._use_count(), torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    return owners == (1, 2)
 
 
 def mark_copy_on_write(tensor: torch.Tensor) -> bool:
     """A lazy clone that is dropped at once leaves the mark, and the memory where it is."""
     with contextlib.suppress(RuntimeError):
         tensor.detach()._lazy_clone()
-    return bool(torch._C._is_cow_tensor(tensor))
+    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
 
 
 def is_plain_leaf(tensor: torch.Tensor) -> bool:

@@ -19,11 +19,12 @@ from ..capture import Capture, Recapture
 from ..control.stretches import Interruption
 from ..errors import TooManyCaptures, TraceError, Unsupported, name_the_users_call
 from ..ir import modes
+from ..ir.graph import Graph
 from ..locations import Location
 from ..options import Options
 from ..signatures import title_of, underlying
 from ..sizes.policy import Declared
-from ..tiers.schedule import forget_units
+from ..tiers.cuts import forget_units
 from ..tiers.target import Target
 from . import driver
 from .frames import Caller, LiveFrame
@@ -53,8 +54,10 @@ class CompileSettings(Settings):
         """On the captures of each part, by an argument or in torch's settings."""
         return self.arguments["max_captures"] or _torch.controls.changed_setting("recompile_limit")  # type: ignore[no-any-return]
 
-    def target(self) -> Target:
-        target = Target.of(self.backend, self.arguments["background"], self.share_blocks, not self.fullgraph)
+    def target(self, graph: Graph) -> Target:
+        target = Target.of(
+            self.backend, self.arguments["background"], self.share_blocks, not self.fullgraph, graph
+        )
         return attrs.evolve(target, plugins=self.plugins(), mode=self.arguments["mode"])
 
 

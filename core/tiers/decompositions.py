@@ -29,8 +29,13 @@ def _tanh(x: torch.Tensor) -> Any:
     return torch.where(x == 0, x, torch.where(x < 0, -size, size))
 
 
+def _is_all_true(x: torch.Tensor) -> Any:
+    """`torch.distributions` asks this, and Inductor would leave its kernel for it."""
+    return x.all()
+
+
 # By the name of an ATen operator. A form gives NotImplemented where Inductor's own is to be used.
-FASTER: Mapping[str, Callable[..., Any]] = {"tanh": _tanh}
+FASTER: Mapping[str, Callable[..., Any]] = {"tanh": _tanh, "_is_all_true": _is_all_true}
 
 
 @contextlib.contextmanager

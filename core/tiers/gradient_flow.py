@@ -36,6 +36,7 @@ class Flow:
     rewritten: set[object]
     last_reached_from: dict[Node, float]  # The serial of the latest node that sends it a gradient.
     bits: dict[Node, int]  # Of the tensors that can be seen: results, and the operands of eager nodes.
+    last_seen_at: dict[Node, float]  # The serial of the latest node that takes it with its history.
 
     def may_require_grad(self, node: Node) -> bool:
         return _requires_grad(node.value) or node.memory in self.rewritten
@@ -60,8 +61,9 @@ def history_of_pass(graph: Graph, node: Node) -> set[Node]:
 
 
 def flow_of(graph: Graph, nodes: list[Node], eager: Collection[Node]) -> Flow:
-    flow = Flow(collections.defaultdict(int), set(), set(), {}, {})
+    flow = Flow(collections.defaultdict(int), set(), set(), {}, {}, {})
     for node in nodes:
+        flow.last_seen_at.update(dict.fromkeys(() if detaches(node) else node.inputs, node.serial))
         if node.writes and not node.differentiates and flow.is_recorded(node):
             flow.rewritten.update(target.memory for target in node.writes)
         if node.frees and node not in eager:
@@ -80,6 +82,7 @@ def flow_of(graph: Graph, nodes: list[Node], eager: Collection[Node]) -> Flow:
 
     for node in graph.outputs:
         if type(node) is Node:
+            flow.last_seen_at[node] = math.inf
             start_at(node)
     for node in graph.parameters:
         if node.memory in flow.rewritten:

@@ -42,7 +42,7 @@ class Core:
         graph = self.graph
         return key_of(graph.nodes, graph.inputs, graph.outputs), self.modes, self.uncertain, self.learns
 
-    @property
+    @functools.cached_property
     def uses_autograd(self) -> bool:
         return self.learns or any(node.differentiates or node.bodies for node in self.graph.nodes)
 
@@ -84,8 +84,10 @@ class _Lowering:
         self.grad = self.first.modes.grad  # At the end of `around` so far.
         self.exported: dict[Node, bool] = {}  # With whether a gradient may come to it.
         self.with_history: set[Node] = set()  # Those that do not only leave detached.
+        last = piece.nodes[-1].serial
         for node in piece.outputs:
-            self._export(node, flow.last_reached_from.get(node, -1) > piece.nodes[-1].serial)
+            learns = flow.last_reached_from.get(node, -1) > last
+            self._export(node, learns, learns or flow.last_seen_at.get(node, -1) > last)
 
     def _export(self, node: Node, learns: bool, has_history: bool = True) -> None:
         """The core gives the tensors that own their memory."""

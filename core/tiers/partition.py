@@ -37,6 +37,7 @@ class Strategy:
     is_checked: bool  # Its pieces must be functions of their inputs, which may be run twice.
     follows_gradients: bool  # The compiler makes one node of autograd for a piece.
     shares_blocks: bool
+    splits_passes: bool = False  # If that lets blocks be shared, autograd itself runs a backward pass.
 
 
 @attrs.frozen
@@ -52,6 +53,8 @@ def partition(graph: Graph, strategy: Strategy) -> Partition:
         runs = cutter.runs()
         if not cutter.give_up_on_split_passes(runs):
             break
+    if strategy.splits_passes and cutter.histories and not cutter.blocks:
+        return partition(graph, attrs.evolve(strategy, splits_passes=False))
     pieces = {run.start: cutter.blocks.get(run) or cutter.spans.piece(run) for run in runs}
     counts = {start: sum(map(_work_in, piece.nodes)) for start, piece in pieces.items()}
     # One operation gains nothing from a compiler, but a graph that is no more than that is still given to it.
@@ -87,7 +90,7 @@ class _Cutter:
         self.places = {node: place for place, node in enumerate(self.nodes)}
         self.histories = {node: history_of_pass(graph, node) for node in self.nodes if node.differentiates}
         self.blocks: dict[range, Piece] = {}
-        self.eager = set(self._unfit())
+        self.eager = {*self._unfit(), *(self.histories if strategy.splits_passes else ())}
         self.flow = flow_of(graph, self.nodes, self.eager)
         self.with_history = {
             x.memory for x in (*graph.parameters, *self.nodes) if self.flow.may_require_grad(x)

@@ -9,6 +9,8 @@ import attrs
 
 from .. import _torch
 from ..errors import TraceError, Unsupported
+from ..ir.graph import Graph
+from ..ir.metadata import TensorMeta
 from ..registry import PluginSet
 from .inductor import Inductor
 
@@ -32,16 +34,21 @@ class Target:
     may_fall_back: bool  # If the backend fails, the graph runs eagerly.
     plugins: PluginSet | None = None  # Those that are asked for candidates.
     mode: str | None = None
+    is_tuned: bool = False  # It is for a graph whose blocks have been compiled apart already.
 
     @classmethod
-    def of(cls, given: Any, background: bool, share_blocks: bool | None, may_break: bool) -> Target:
+    def of(
+        cls, given: Any, background: bool, share_blocks: bool | None, may_break: bool, graph: Graph
+    ) -> Target:
         is_named = isinstance(given, NamedBackend)
         backend = given.compile if is_named else given
         name = given.name if is_named else str(getattr(given, "__name__", given))
         has_tiers = bool(getattr(backend, "wants_tiers", False))
         is_checked = has_tiers or (is_named and name == "aot_eager")
         binds = name == "cudagraphs" or (
-            type(backend) is Inductor and _torch.uses_cuda_graphs(backend.config)
+            type(backend) is Inductor
+            and _torch.uses_cuda_graphs(backend.config)
+            and not _is_on_the_cpu(graph)
         )
         shares = (is_checked if share_blocks is None else share_blocks) and not binds
         waits = binds or not (has_tiers and background)
@@ -83,3 +90,8 @@ class Target:
         return isinstance(error, TraceError) or not (
             self.is_named or _torch.controls.setting("suppress_errors")
         )
+
+
+def _is_on_the_cpu(graph: Graph) -> bool:
+    values = [node.value for node in (*graph.parameters, *graph.walk())]
+    return all(value.device.type == "cpu" for value in values if type(value) is TensorMeta)

@@ -38,6 +38,7 @@ class Entry:
     """What has been built from a candidate."""
 
     name: str
+    backend: Callable[..., Any]
     variant: Variant
     store: Store | None
     gains: list[float] = attrs.Factory(list)  # Over the code that it would replace, at each check.
@@ -82,7 +83,7 @@ class Slot:
 
 
 class Contest:
-    """For the sizes of one compiled variant. If that is slower than the eager tier, the latter is the rival."""
+    """For the sizes of one compiled variant. The rival is that, or the eager tier where it is faster."""
 
     def __init__(self, unit: Unit, variant: Variant) -> None:
         assert variant.seconds is not None
@@ -101,9 +102,14 @@ class Contest:
         return max(serving, key=lambda entry: entry.gain, default=None)
 
     @property
+    def is_decided(self) -> bool:
+        """Whether every candidate has had a turn."""
+        is_waiting = self.awaited or any(not (x.gains or x.variant.is_rejected) for x in self.entries)
+        return bool(self._asked) and not is_waiting
+
+    @property
     def is_lost(self) -> bool:
-        """Whether every candidate has had its turn, and none has won."""
-        return bool(self._asked) and not self.awaited and all(x.variant.is_rejected for x in self.entries)
+        return self.is_decided and all(entry.variant.is_rejected for entry in self.entries)
 
     def advance(self, slot: Slot, inputs: Sequence[Any]) -> None:
         if (unit := self._unit()) is None:
@@ -142,7 +148,8 @@ class Contest:
             if forms not in self._asked:
                 self._asked.append(forms)
                 for name, backend in unit.target.candidates().items():
-                    self._ask(name, unit.request(backend, forms, is_candidate=True))
+                    if backend != unit.target.backend or forms is not self.variant.forms:
+                        self._ask(name, unit.request(backend, forms, is_candidate=True))
 
     def _ask(self, name: str, request: Request) -> None:
         self.awaited, self.next_look = self.awaited + 1, 0
@@ -165,7 +172,7 @@ class Contest:
             store, count = None, len(built.fit.symbols) + len(request.forms)
             if isinstance(built.compiled, NeedsWeights):
                 store = Store(built.compiled, count, unit.target.is_freezing)
-            self.entries.append(Entry(name, Variant(built, request.forms), store))
+            self.entries.append(Entry(name, request.backend, Variant(built, request.forms), store))
 
     def check_again(self, slot: Slot) -> None:
         slot.symbols, slot.round = {}, -1

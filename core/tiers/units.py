@@ -43,6 +43,8 @@ _SECONDS_TO_ENTER = 1e-5  # What the graph around a core adds to a call.
 _SECONDS_WORTH_TUNING = 20 * _SECONDS_TO_ENTER  # For a piece that runs eagerly meanwhile.
 _CALLS_BEFORE_A_RECHECK = 1024  # A check costs a few calls. The gap doubles each time.
 
+_IS_SLOWER = "the compiled code is slower"
+
 all_units: weakref.WeakSet[Unit] = weakref.WeakSet()
 _reported: set[Hashable] = set()
 
@@ -91,8 +93,13 @@ class Unit:
         return self.is_tuned or any(variant.is_in_force for variant in self.variants)
 
     @property
+    def has_failed(self) -> bool:
+        return self.why_eager not in (None, _IS_SLOWER)
+
+    @property
     def is_tuned(self) -> bool:
-        return any(contest.winner for contest in self.contests.values())
+        is_whole = self.target.is_tuned and any(variant.is_in_force for variant in self.variants)
+        return is_whole or any(contest.winner for contest in self.contests.values())
 
     @property
     def seconds(self) -> tuple[float, float] | None:
@@ -121,7 +128,7 @@ class Unit:
         is_slower = self.variants and all(
             variant.is_rejected or variant.is_slower for variant in self.variants
         )
-        return "the compiled code is slower" if is_slower else "waiting for its next call"
+        return _IS_SLOWER if is_slower else "waiting for its next call"
 
     def call(self, exposed: Exposed, *inputs: Any) -> Any:
         key = self._key_of(inputs)
@@ -160,7 +167,7 @@ class Unit:
         elif not (self._in_force or self.is_building):
             self._rejected_calls += 1
             if key is None or self._rejected_calls > _CALLS_BEFORE_SETTLING:
-                self.why_eager = "the compiled code is slower"
+                self.why_eager = _IS_SLOWER
 
     def _put_in_force(self, key: Hashable, variant: Variant, symbols: list[int]) -> None:
         if len(self._in_force) >= _MOST_SIZES:

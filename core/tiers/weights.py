@@ -162,13 +162,14 @@ def _watch(weight: torch.Tensor, user: _Prepared, trusts_versions: bool) -> Test
 
 def _test_of(weight: torch.Tensor, users: Iterable[_Prepared], trusts_versions: bool) -> Test | None:
     storage = _storage_of(weight)
-    if _torch.is_copy_on_write(weight) and any(other.code is not None for other in users):
-        return _torch.is_copy_on_write
+    is_marked: Test = _torch.is_copy_on_write
+    if is_marked(weight) and any(other.code is not None for other in users):
+        return is_marked
     # What has lent its memory to NumPy cannot be resized. To DLPack, it has another owner.
     if storage.resizable() and _torch.is_sole_owner(weight) and _torch.mark_copy_on_write(weight):
         for other in users:  # The new mark would hide a write from them.
             other.drop()
-        return _torch.is_copy_on_write
+        return is_marked
     if (pages := _FilePages.of(storage)) is not None:
         return pages.are_clean
     if trusts_versions:

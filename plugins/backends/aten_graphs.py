@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import fx
 
 from ...core import _torch
@@ -22,3 +23,10 @@ def placeholders(module: fx.GraphModule) -> list[fx.Node]:
 
 def weight_places(module: fx.GraphModule) -> list[int]:
     return [place for place, node in enumerate(placeholders(module)) if node.meta.get("is_weight")]
+
+
+def views_to_reshapes(graph: fx.Graph) -> None:
+    """For a graph whose tensors are about to get other strides. It writes nothing, so a copy does as well."""
+    for node in graph.nodes:
+        if node.target in (torch.ops.aten.view.default, _torch.unsafe_view.default):
+            node.target = torch.ops.aten.reshape.default

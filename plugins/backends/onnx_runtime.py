@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import math
 import os
 from typing import Any, ClassVar
 
 import attrs
+import sympy
 import torch
 from torch import fx
 
 from ...core import _torch
 from ...core.errors import Unsupported
+from ...core.ir.metadata import hint_of
 from ...core.plugin_api import NeedsWeights
-from .aten_graphs import functional, weight_places
+from .aten_graphs import functional, placeholders, views_to_reshapes, weight_places
 
 _PACKAGES = "onnx", "onnxruntime", "onnxscript"
 
@@ -48,34 +51,83 @@ class OnnxRuntime:
 
 
 def _converted(module: fx.GraphModule, inputs: list[Any]) -> bytes:
-    """Export refuses if it needs more of the sizes than the trace to ATen has made guards of."""
     import treetrace
 
     def dim(size: Any) -> Any:
-        if type(size) is int or size.node.expr.is_number:
-            return None
-        bounds = size.node.shape_env.bound_sympy(size.node.expr)
-        ends = [int(end) if end.is_Integer else None for end in (bounds.lower, bounds.upper)]
-        name = "".join(letter if letter.isalnum() else f"_{ord(letter)}" for letter in f"n{size.node.expr}")
-        return dims.setdefault(name, treetrace.Dim(name, min=ends[0], max=ends[1]))
+        return None if type(size) is int else treetrace.Dim.AUTO
 
-    def hint(size: Any) -> int:
-        return size if type(size) is int else int(size.node.hint)
+    def example(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.zeros(list(map(example, value.shape)), dtype=value.dtype)
+        return hint_of(value)
 
-    dims: dict[str, Any] = {}
+    def spec(node: fx.Node, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return dict(enumerate(map(dim, value.shape)))
+        return dim(value) if node.users else None
+
+    _read_sizes_from_tensors(module, inputs)
+    views_to_reshapes(module.graph)  # The examples have other strides.
+    module.recompile()
     with _torch.unset_fake_temporarily(), _torch.tracing_context(None), _torch.DisableAutocast():
-        examples = [
-            torch.zeros(list(map(hint, x.shape)), dtype=x.dtype) if torch.is_tensor(x) else hint(x)
-            for x in inputs
-        ]
-        shapes = [dict(enumerate(map(dim, x.shape))) if torch.is_tensor(x) else dim(x) for x in inputs]
-        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
-            node.target = torch.ops.aten.reshape.default  # The examples have other strides.
-        module.recompile()
-        program = treetrace.export(module, tuple(examples), dynamic_shapes=tuple(shapes))
-        names = [f"input_{place}" for place in range(len(inputs))]
-        converted = torch.onnx.export(program, input_names=names, verbose=False)
-    return converted.model_proto.SerializeToString()  # type: ignore[no-any-return, union-attr]
+        shapes = tuple(map(spec, placeholders(module), inputs))
+        program = treetrace.export(module, tuple(map(example, inputs)), dynamic_shapes=shapes)
+        converted: Any = torch.onnx.export(program, verbose=False)
+    _guard_as(program, inputs)
+    places = {argument.arg.name: place for place, argument in enumerate(_user_inputs(program))}
+    for value in converted.model.graph.inputs:
+        value.name = f"input_{places[value.name]}"
+    return converted.model_proto.SerializeToString()  # type: ignore[no-any-return]
+
+
+def _guard_as(program: torch.export.ExportedProgram, inputs: list[Any]) -> None:
+    """ONNX drops what a program asserts of sizes. Asked of the fake inputs, it guards the piece's code."""
+    nodes = {node.name: node for node in placeholders(program.graph_module)}
+    known: dict[Any, Any] = {}
+    pairs = []
+    for spec, value in zip(_user_inputs(program), inputs):
+        node = nodes[spec.arg.name]
+        if isinstance(value, torch.Tensor):
+            pairs += zip(node.meta["val"].shape, value.shape)
+        elif isinstance(node.meta["val"], torch.SymInt):
+            pairs.append((node.meta["val"], value))
+    for theirs, ours in pairs:
+        if type(theirs) is not int and theirs.node.expr.is_Symbol:
+            known.setdefault(theirs.node.expr, ours)
+    conditions = [sympy.Eq(sympy.Symbol(f"given_{x}"), _formula(pair[0])) for x, pair in enumerate(pairs)]
+    known |= {sympy.Symbol(f"given_{place}"): ours for place, (_, ours) in enumerate(pairs)}
+    for symbol, bounds in program.range_constraints.items():
+        conditions += [symbol >= bounds.lower] * bool(bounds.lower.is_Integer)
+        conditions += [symbol <= bounds.upper] * bool(bounds.upper.is_Integer)
+    for node in program.graph.find_nodes(op="call_function", target=_torch.assert_scalar.default):
+        conditions += [_formula(part.meta["val"]) for part in node.all_input_nodes]
+    names = {str(symbol): value for symbol, value in known.items()} | {"math": math, "torch": torch}
+    for condition in conditions:
+        if not eval(_torch.PythonPrinter().doprint(condition), names):
+            raise Unsupported(f"The exported program needs {condition}.")
+
+
+def _formula(number: Any) -> Any:
+    return sympy.sympify(number) if isinstance(number, int) else number.node.expr
+
+
+def _user_inputs(program: torch.export.ExportedProgram) -> list[Any]:
+    return [spec for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
+
+
+def _read_sizes_from_tensors(module: fx.GraphModule, inputs: list[Any]) -> None:
+    """In place of the inputs that are those sizes, so that export knows them to be equal."""
+    given, graph = placeholders(module), module.graph
+    axes = {
+        size.node.expr: (node, axis)
+        for node, value in zip(given, inputs)
+        for axis, size in enumerate(getattr(value, "shape", ()))
+        if type(size) is not int
+    }
+    with graph.inserting_after(given[-1]):
+        for node, value in zip(given, inputs):
+            if isinstance(value, torch.SymInt) and value.node.expr in axes:
+                node.replace_all_uses_with(graph.call_method("size", axes[value.node.expr]))
 
 
 class _Session:

@@ -16,7 +16,7 @@ from torch import fx
 
 from ...core import _torch
 from ...core.plugin_api import NeedsWeights
-from .aten_graphs import functional, placeholders, weight_places
+from .aten_graphs import functional, placeholders, views_to_reshapes, weight_places
 from .tuned_inductor import has_onednn, is_large_product, is_one_row, is_static
 
 aten = torch.ops.aten
@@ -62,14 +62,13 @@ def _computed_from(graph: fx.Graph, weights: set[fx.Node]) -> set[fx.Node]:
 
 
 def _use_onednn(graph: fx.Graph, constant: set[fx.Node]) -> None:
+    views_to_reshapes(graph)
     for node in list(graph.nodes):
-        if node.target in (aten.view.default, _torch.unsafe_view.default):
-            node.target = aten.reshape.default
-        elif node.target is aten.convolution.default and constant.issuperset(filter(None, node.args[1:3])):
+        if node.target is aten.convolution.default and constant.issuperset(filter(None, node.args[1:3])):
             _pack_convolution(node, constant)
         elif node.target in (aten.mm.default, aten.addmm.default) and node.args[-1] in constant:
             bias, left, right = (None, *node.args)[-3:]
-            values = [part and part.meta["val"] for part in (left, right, bias)]
+            values: Any = [part and part.meta["val"] for part in (left, right, bias)]
             if not node.kwargs and is_large_product(*values) and not is_one_row(values[0]):
                 packed = _before(node, _packed_for_linear, right, value=values[1].t().contiguous())
                 node.target, node.args = _torch.onednn_linear, (left, packed, bias, "none", [], "")
@@ -98,6 +97,9 @@ def _pack_convolution(node: fx.Node, constant: set[fx.Node]) -> None:
     if is_static(x.meta["val"]):
         shape = list(x.meta["val"].shape)
         weight = _before(result, _packed_for_convolution, weight, *geometry, shape, value=value)
+    elif value.shape[1] * groups == 1:  # With one channel, Inductor and oneDNN disagree on the layout.
+        result.target, result.args = aten.convolution.default, (x, weight, bias, *args[3:])
+        return
     else:  # oneDNN falls back on a very slow kernel for a weight that is packed for other sizes.
         weight = _before(result, _channels_last, weight, value=_channels_last(value))
     result.target, result.args = _torch.onednn_convolution, (x, weight, bias, *geometry, "none", [], "")
@@ -192,8 +194,10 @@ class _Recipe:
 
     @classmethod
     def of(cls, weights: list[fx.Node], nodes: list[fx.Node], results: list[fx.Node]) -> _Recipe:
+        places: dict[fx.Node, Any] = {node: _Earlier(place) for place, node in enumerate(nodes)}
+
         def plain(arguments: Any) -> Any:
-            return fx.node.map_arg(arguments, lambda node: _Earlier(nodes.index(node)))
+            return fx.node.map_arg(arguments, places.__getitem__)
 
         calls = [(node.target, plain(node.args), plain(node.kwargs)) for node in nodes[len(weights) :]]
         return cls(calls, list(map(nodes.index, results)))

@@ -30,8 +30,9 @@ class TunedInductor:
     def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Any:
         if not all(x.device.type == "cpu" for x in inputs if isinstance(x, torch.Tensor)):
             return None
-        forms = {**decompositions.FASTER, "mm": _mm, "addmm": _addmm}
-        with _torch.onednn_linear_on_any_weight() if has_onednn() else contextlib.nullcontext():
+        forms: Any = {**decompositions.FASTER, "mm": _mm, "addmm": _addmm}
+        lowerings = _torch.onednn_linear_on_any_weight() if has_onednn() else contextlib.nullcontext()
+        with lowerings, _torch.scalars_outside_loops():
             return Inductor(_OPTIONS | self.options, forms)(module, inputs)
 
 

@@ -1,0 +1,108 @@
+"""The call of one piece in a graph, and when its original nodes run in place of compiled code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import _torch
+from ..errors import TraceError
+from ..ir import modes
+from ..ir.graph import Graph
+from ..ir.metadata import TensorMeta
+from ..runtime.executor import Executable
+from . import scalars
+from .code import Exposed, InvalidData
+from .lowering import Lowered
+from .pieces import Piece
+from .units import Unit
+from .weights import picker
+
+_is_torchs_own = torch.UntypedStorage.resizable
+
+
+class PieceCall:
+    """One piece of one graph. If its compiled code fails, its original nodes raise the true error."""
+
+    def __init__(self, piece: Piece, lowered: Lowered, unit: Unit, exposed: Exposed, is_nested: bool) -> None:
+        nodes = list(piece.nodes)
+        self.unit, self.origins = unit, lowered.origins[: len(lowered.core.graph.inputs)]
+        self.original = Executable(Graph(inputs=piece.inputs, nodes=nodes, outputs=piece.outputs))
+        lowered.call.target = functools.partial(unit.call, exposed)
+        self.around = Executable(lowered.around)
+        self.grad, self.is_nested = nodes[0].modes.grad, is_nested
+        # The forward of an autograd.Function begins by setting the mode.
+        self.minds_grad = nodes[0].target is not modes.set_grad or unit.core.uses_autograd
+        memories = {target.memory for node in nodes for target in node.writes}
+        self.tensors = [place for place, node in enumerate(piece.inputs) if type(node.value) is TensorMeta]
+        self.written = dict.fromkeys(
+            place for place in self.tensors if piece.inputs[place].memory in memories
+        )
+        self._picks = picker([*self.written]), picker([x for x in self.tensors if x not in self.written])
+        self.floats = [place for place, node in enumerate(piece.inputs) if scalars.is_float(node)]
+        self._is_unusual = scalars.test_for_unusual(nodes)
+        drawing = [node for node in Graph(nodes=nodes).walk() if node.random and not node.differentiates]
+        acts = any(node.opaque for node in Graph(nodes=nodes).walk())
+        self.can_repeat = not (unit.core.written or acts or (drawing and not unit.target.is_checked))
+        # A draw is made ahead of the operations that come before it, and so of their errors.
+        is_early = drawing and unit.target.is_checked and any(node.validates for node in nodes)
+        self.rewinds = bool(is_early) and all(node.value.device.type == "cpu" for node in drawing)  # type: ignore[union-attr]
+        # Where an error is taken to come from, if the piece cannot be run again.
+        self.suspect = max(nodes, key=lambda node: (node.validates or node.has_effect, node.opaque))
+
+    def __call__(self, *inputs: Any) -> Any:
+        if not (
+            self.unit.is_settled
+            or (self.unit.is_building and self.unit.is_waiting())
+            or (self.written and self._overlap(inputs))
+            or (self.floats and any(self._is_unusual(inputs[place]) for place in self.floats))
+            or (self.is_nested and self._is_watched())
+        ):
+            state = torch.get_rng_state() if self.rewinds else None
+            try:
+                return self.around.take(list(inputs))
+            except Exception as error:
+                # A hook on saved tensors may raise on purpose, as a checkpoint's does to stop early.
+                is_hooks = _torch.has_saved_tensor_hooks() and not isinstance(error, InvalidData)
+                if is_hooks or not self.can_repeat or isinstance(error, TraceError):
+                    raise
+                is_backends = None if self.unit.target.is_checked else error
+            modes.set_grad(self.grad)
+            if state is not None:
+                torch.set_rng_state(state)
+            if is_backends is not None:
+                self.original.take(list(inputs))
+                raise is_backends  # The backend's own code may fail on purpose.
+        return self.original.take(list(inputs))
+
+    def _is_watched(self) -> bool:
+        """Whether the op that this is the body of runs it otherwise than it was traced."""
+        is_in_another_mode = self.minds_grad and torch.is_grad_enabled() != self.grad
+        return is_in_another_mode or modes.is_intercepted() or _torch.has_dual_level()
+
+    def _overlap(self, inputs: Sequence[Any]) -> bool:
+        """Compiled code takes it that what it writes shares memory with no other input."""
+        written, read = (list(map(torch.Tensor.untyped_storage, pick(inputs))) for pick in self._picks)
+        distinct = set(map(id, written))
+        # Memory that NumPy has seen cannot be resized, and may lie beneath several storages.
+        if (
+            len(distinct) == len(written)
+            and distinct.isdisjoint(map(id, read))
+            and all(map(_is_torchs_own, written))
+        ):
+            return False
+        extents = sorted((*_extent(inputs[place]), place in self.written) for place in self.tensors)
+        end = written_end = 0
+        for start, stop, is_written in extents:
+            if start < stop and start < (end if is_written else written_end):
+                return True
+            end, written_end = max(end, stop), max(written_end, stop * is_written)
+        return False
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * bool(tensor.numel())
