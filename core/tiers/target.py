@@ -46,10 +46,10 @@ class Target:
         has_tiers = bool(getattr(backend, "wants_tiers", False))
         is_checked = has_tiers or (is_named and name == "aot_eager")
         binds = name == "cudagraphs" or (
-            type(backend) is Inductor
-            and _torch.uses_cuda_graphs(backend.config)
-            and not _is_on_the_cpu(graph)
+            type(backend) is Inductor and _torch.uses_cuda_graphs(backend.config)
         )
+        if binds and type(backend) is Inductor and _is_on_the_cpu(graph):
+            backend, binds = Inductor(backend.config | {"triton.cudagraphs": False}), False
         shares = (is_checked if share_blocks is None else share_blocks) and not binds
         waits = binds or not (has_tiers and background)
         return cls(backend, name, is_named, is_checked, waits, shares, is_checked or may_break)

@@ -84,7 +84,7 @@ def _guard_as(program: torch.export.ExportedProgram, inputs: list[Any]) -> None:
     """ONNX drops what a program asserts of sizes. Asked of the fake inputs, it guards the piece's code."""
     nodes = {node.name: node for node in placeholders(program.graph_module)}
     known: dict[Any, Any] = {}
-    pairs = []
+    pairs: list[tuple[Any, Any]] = []
     for spec, value in zip(_user_inputs(program), inputs):
         node = nodes[spec.arg.name]
         if isinstance(value, torch.Tensor):
