@@ -1,5 +1,7 @@
 """Times whole jobs with default settings, in plain Python, under torch.compile and under treetrace.
 
+The jobs that only serve one model's tensors are also run in ONNX Runtime, through torch's exporter.
+
 first   from wrapping to the first result, imports included
 stall   the longest step
 total   all the steps
@@ -21,27 +23,64 @@ import time
 from pathlib import Path
 
 import torch
+from torch.utils import _pytree as pytree
 
 from . import ROOT, models, scripts
 
 JOBS = {name[4:]: job for name, job in (vars(models) | vars(scripts)).items() if name.startswith("job_")}
 FIGURES = "first", "stall", "total", "steady"
-SIDES = "plain", "torch", "treetrace"
+SIDES = "plain", "torch", "treetrace", "onnxruntime"
+EXPORTED = "embed", "classify"
 PATIENCE = 240  # In seconds. After that a job takes no more steps.
+
+
+def in_onnx_runtime(model):
+    """The first call exports. Tensors of integers are taken to be tokens, whose sizes change."""
+    session = structure = None
+
+    def run(*args, **kwargs):
+        nonlocal session, structure
+        inputs = [*args, *kwargs.values()]
+        if session is None:
+            import onnxruntime
+
+            structure, auto = pytree.tree_structure(model(*args, **kwargs)), torch.export.Dim.AUTO
+            with torch.inference_mode(False):
+                args, kwargs = pytree.tree_map(
+                    lambda x: torch.cat([x, x][: 2 - x.is_floating_point()]), (args, kwargs)
+                )
+                shapes = [None if x.is_floating_point() else (auto, auto) for x in inputs]
+                program = torch.onnx.export(model, args, kwargs=kwargs, dynamic_shapes=shapes, verbose=False)
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads = torch.get_num_threads()
+            session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
+        feed = {given.name: x.numpy() for given, x in zip(session.get_inputs(), inputs)}
+        return pytree.tree_unflatten(list(map(torch.from_numpy, session.run(None, feed))), structure)
+
+    return run
 
 
 def started(name: str, side: str):
     """The job's step and count, and the seconds that wrapping took."""
-    spent = []
+    spent, others = [], {"plain": lambda fn: fn, "onnxruntime": in_onnx_runtime}
 
     def wrap(fn):
         began = time.perf_counter()
-        wrapped = fn if side == "plain" else __import__(side).compile(fn)
+        wrapped = (
+            others[side](fn) if side in others else __import__(side).compile(fn, mode=os.getenv("BENCH_MODE"))
+        )
         spent.append(time.perf_counter() - began)
         return wrapped
 
+    def finished_step(i):
+        result = step(i)
+        torch.get_device_module(models.DEVICE).synchronize()
+        return result
+
     torch.manual_seed(0)
-    return *JOBS[name](wrap), sum(spent)
+    with models.DEVICE:
+        step, count = JOBS[name](wrap)
+    return finished_step, count, sum(spent)
 
 
 def cold(name: str, side: str) -> dict:
@@ -72,7 +111,7 @@ def steady(name: str, *sides: str) -> dict:
 
 def probe() -> dict:
     """What Inductor learns of the machine, once for all its programs."""
-    torch.compile(lambda x: x.sin())(torch.ones(3))
+    torch.compile(lambda x: x.sin())(torch.ones(3, device=models.DEVICE))
     return {}
 
 
@@ -87,9 +126,10 @@ def apart(cache: Path, threads: int, *words: str) -> dict:
 
 
 def measure(name: str, folder: Path, threads: int) -> dict[str, dict]:
-    caches = {side: shutil.copytree(folder / "probes", folder / name / side) for side in SIDES}
-    found = {side: apart(caches[side], threads, "cold", name, side) for side in SIDES}
-    ended = [side for side in SIDES if "total" in found[side]]
+    sides = SIDES if name in EXPORTED and os.environ["BENCH_DEVICE"] == "cpu" else SIDES[:3]
+    caches = {side: shutil.copytree(folder / "probes", folder / name / side) for side in sides}
+    found = {side: apart(caches[side], threads, "cold", name, side) for side in sides}
+    ended = [side for side in sides if "total" in found[side]]
     for side in ended:
         shutil.copytree(caches[side], folder / name / "all", dirs_exist_ok=True)
     for side, seconds in apart(folder / name / "all", threads, "steady", name, *ended).items():
@@ -102,6 +142,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("-k", nargs="+", choices=JOBS, default=list(JOBS), help="only these jobs")
     parser.add_argument("--threads", type=int, default=1, help="of the job; compilers may use every core")
+    parser.add_argument("--device", default="cpu", help="such as cuda")
+    parser.add_argument("--mode", default="default", help="of both compilers, such as reduce-overhead")
     parser.add_argument("--inside", nargs="+", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.inside:
@@ -109,16 +151,17 @@ def main() -> None:
         action = {"cold": cold, "steady": steady, "probe": probe}[args.inside[0]]
         return print(json.dumps(action(*args.inside[1:])))
 
+    os.environ.update(BENCH_DEVICE=args.device, BENCH_MODE=args.mode)
     ratios = {figure: [] for figure in FIGURES}
     print(
-        "| seconds: plain Python / torch.compile / treetrace |",
+        "| seconds: plain Python / torch.compile / treetrace / ONNX Runtime |",
         " | ".join(FIGURES),
         "|\n|---" + "|---" * 4 + "|",
     )
     with tempfile.TemporaryDirectory() as folder:
         apart(Path(folder, "probes"), args.threads, "probe")
         for name in args.k:
-            _, theirs, ours = sides = measure(name, Path(folder), args.threads).values()
+            _, theirs, ours, *_ = sides = measure(name, Path(folder), args.threads).values()
             cells = [" / ".join(f"{side[x]:.3g}" if x in side else "-" for side in sides) for x in FIGURES]
             print(f"| {name} |", " | ".join(cells), "|", flush=True)
             for figure in ratios.keys() & theirs.keys() & ours.keys():

@@ -4,10 +4,22 @@ A job takes `wrap`, which stands for `torch.compile`, and gives `(step, count)`.
 or training step i, and gives a tensor to compare. Nothing is warmed up, and no setting suits a compiler.
 """
 
+import os
+
 import torch
 import torch.nn.functional as F
 import transformers as hf
 from torch import nn
+
+DEVICE = torch.device(os.environ.get("BENCH_DEVICE", "cpu"))
+
+
+def loaded(draw):
+    """As from a data loader: made on the CPU, and then moved."""
+    return lambda *args, generator: draw(*args, generator=generator).to(DEVICE)
+
+
+rand, randint, randn = map(loaded, (torch.rand, torch.randint, torch.randn))
 
 
 def seeded(i):
@@ -43,7 +55,7 @@ def job_embed(wrap):
     @torch.inference_mode()
     def step(i):
         g = seeded(i)
-        ids = torch.randint(1000, 20000, (max(1, between(-1, 4, g)), between(4, 32, g)), generator=g)
+        ids = randint(1000, 20000, (max(1, between(-1, 4, g)), between(4, 32, g)), generator=g)
         mask = torch.ones_like(ids)
         mask[1:, between(2, ids.shape[1], g) :] = 0
         return model(input_ids=ids, attention_mask=mask).last_hidden_state[:, 0]
@@ -57,7 +69,7 @@ def generating(wrap, **options):
 
     def step(i):
         g = seeded(i)
-        ids = torch.randint(1000, 9000, (1, between(4, 20, g)), generator=g)
+        ids = randint(1000, 9000, (1, between(4, 20, g)), generator=g)
         return model.generate(
             ids, attention_mask=torch.ones_like(ids), max_length=32, min_length=32, pad_token_id=0, **options
         )
@@ -82,9 +94,7 @@ def job_classify(wrap):
             hf.ResNetConfig(depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], layer_type="basic")
         ).eval()
     )
-    return torch.no_grad()(
-        lambda i: model(torch.randn(1, 3, 128, 128, generator=seeded(i))).pooler_output
-    ), 400
+    return torch.no_grad()(lambda i: model(randn(1, 3, 128, 128, generator=seeded(i))).pooler_output), 400
 
 
 def job_finetune(wrap):
@@ -95,7 +105,7 @@ def job_finetune(wrap):
     model = hf.BertForSequenceClassification(config)
     run = wrap(model)
     update = training(model.parameters(), lambda ids: run(input_ids=ids, labels=ids[:, 0] % 2).loss)
-    return lambda i: update(torch.randint(500, (4, between(8, 32, seeded(i))), generator=seeded(i))), 400
+    return lambda i: update(randint(500, (4, between(8, 32, seeded(i))), generator=seeded(i))), 400
 
 
 def job_pretrain(wrap):
@@ -111,7 +121,7 @@ def job_pretrain(wrap):
         )
     )
     update = wrap(training(model.parameters(), lambda ids: model(input_ids=ids, labels=ids).loss))
-    return lambda i: update(torch.randint(256, (4, 32), generator=seeded(i))), 400
+    return lambda i: update(randint(256, (4, 32), generator=seeded(i))), 400
 
 
 def job_policy(wrap):
@@ -126,7 +136,7 @@ def job_policy(wrap):
     update = wrap(training([*actor.parameters(), *critic.parameters(), spread], loss_of))
 
     def step(i):
-        seen, acted, gain = torch.randn(64, 21, generator=seeded(i)).split([16, 4, 1], 1)
+        seen, acted, gain = randn(64, 21, generator=seeded(i)).split([16, 4, 1], 1)
         return update(seen, acted, gain[:, 0], 0.2 / (1 + i / 1000))
 
     return step, 5000
@@ -144,7 +154,7 @@ def job_physics(wrap):
         return (bend + u - x.sin()).square().mean()
 
     update = training(net.parameters(), loss_of)
-    return lambda i: update(torch.rand(256, 1, generator=seeded(i))), 2000
+    return lambda i: update(rand(256, 1, generator=seeded(i))), 2000
 
 
 def job_recurrent(wrap):
@@ -152,4 +162,4 @@ def job_recurrent(wrap):
     table, lstm, head = nn.Embedding(100, 32), nn.LSTM(32, 32, 2, batch_first=True), nn.Linear(32, 100)
     loss_of = wrap(lambda ids: F.cross_entropy(head(lstm(table(ids[:, :-1]))[0]).mT, ids[:, 1:]))
     update = training(nn.ModuleList([table, lstm, head]).parameters(), loss_of)
-    return lambda i: update(torch.randint(100, (8, between(10, 30, seeded(i))), generator=seeded(i))), 2000
+    return lambda i: update(randint(100, (8, between(10, 30, seeded(i))), generator=seeded(i))), 2000

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 
-from .models import between, mlp, seeded
+from .models import DEVICE, between, mlp, rand, randint, randn, seeded
 
 relu_mlp = functools.partial(mlp, act=nn.ReLU)
 
@@ -30,13 +30,12 @@ def job_lora(wrap):
     import peft
 
     model = peft.get_peft_model(small_llama(use_cache=False), peft.LoraConfig(task_type="CAUSAL_LM"))
-    trainer = hf.Trainer(model, hf.TrainingArguments(tempfile.gettempdir(), use_cpu=True, report_to=[]))
+    arguments = hf.TrainingArguments(tempfile.gettempdir(), use_cpu=DEVICE.type == "cpu", report_to=[])
+    trainer = hf.Trainer(model, arguments)
     trainer.current_gradient_accumulation_steps, optimizer, run = 1, trainer.create_optimizer(), wrap(model)
 
     def step(i):
-        ids = torch.randint(
-            256, (between(1, 4, seeded(i)), between(8, 48, seeded(i + 1))), generator=seeded(i)
-        )
+        ids = randint(256, (between(1, 4, seeded(i)), between(8, 48, seeded(i + 1))), generator=seeded(i))
         loss = trainer.training_step(run, {"input_ids": ids, "labels": ids, "attention_mask": ids > -1})
         optimizer.step()
         optimizer.zero_grad()
@@ -60,11 +59,11 @@ def job_digits(wrap):
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000)
 
     def step(i):
-        x = torch.randn(32 if i % 20 else 7, 1, 28, 28, generator=seeded(i))
+        x = randn(32 if i % 20 else 7, 1, 28, 28, generator=seeded(i))
         if not model.train(i % 10 != 9).training:
             with torch.no_grad():
                 return run(x)
-        loss = descend(optimizer, F.cross_entropy(run(x), torch.arange(len(x)) % 10))
+        loss = descend(optimizer, F.cross_entropy(run(x), torch.arange(len(x), device=DEVICE) % 10))
         scheduler.step()
         return loss
 
@@ -89,7 +88,7 @@ def job_accumulate(wrap):
         return loss.detach()
 
     update = wrap(update)
-    return lambda i: update(torch.randint(256, (2, 2, 32), generator=seeded(i)), 1e-3 * (i + 1) / 300), 300
+    return lambda i: update(randint(256, (2, 2, 32), generator=seeded(i)), 1e-3 * (i + 1) / 300), 300
 
 
 def job_sample(wrap):
@@ -105,7 +104,7 @@ def job_sample(wrap):
         return ids
 
     sample = wrap(sample)
-    return lambda i: sample(torch.randint(256, (1, between(1, 12, seeded(i))), generator=seeded(i)), 16), 100
+    return lambda i: sample(randint(256, (1, between(1, 12, seeded(i))), generator=seeded(i)), 16), 100
 
 
 def job_translate(wrap):
@@ -116,9 +115,7 @@ def job_translate(wrap):
     options = {"num_beams": 3, "min_length": 12, "max_length": 12, "decoder_start_token_id": 0}
 
     def step(i):
-        return model.generate(
-            torch.randint(2, 300, (1, between(4, 20, seeded(i))), generator=seeded(i)), **options
-        )
+        return model.generate(randint(2, 300, (1, between(4, 20, seeded(i))), generator=seeded(i)), **options)
 
     return step, 120
 
@@ -130,7 +127,7 @@ def job_adversarial(wrap):
     make, judge = wrap(maker), wrap(critic)
 
     def step(i):
-        real, noise = torch.randn(64, 48, generator=seeded(i)).split([32, 16], 1)
+        real, noise = randn(64, 48, generator=seeded(i)).split([32, 16], 1)
         fake = make(noise)
         mixed = ((real + fake.detach()) / 2).requires_grad_()
         (slope,) = torch.autograd.grad(judge(mixed).sum(), mixed, create_graph=True)
@@ -157,7 +154,7 @@ def job_autoencode(wrap):
         return loss
 
     update = wrap(update)
-    return lambda i: update(torch.rand(64, 64, generator=seeded(i)), min(1.0, i / 1000)), 4000
+    return lambda i: update(rand(64, 64, generator=seeded(i)), min(1.0, i / 1000)), 4000
 
 
 def job_graphs(wrap):
@@ -175,8 +172,8 @@ def job_graphs(wrap):
 
     def step(i):
         count = between(10, 100, seeded(i))
-        edges = torch.randint(count, (2, between(20, 400, seeded(i + 1))), generator=seeded(i))
-        return descend(optimizer, loss_of(torch.randn(count, 32, generator=seeded(i)), edges))
+        edges = randint(count, (2, between(20, 400, seeded(i + 1))), generator=seeded(i))
+        return descend(optimizer, loss_of(randn(count, 32, generator=seeded(i)), edges))
 
     return step, 1500
 
@@ -196,7 +193,7 @@ def job_experts(wrap):
         return out
 
     route = wrap(route)
-    return lambda i: route(torch.randn(between(1, 24, seeded(i)), 32, generator=seeded(i))), 6000
+    return lambda i: route(randn(between(1, 24, seeded(i)), 32, generator=seeded(i))), 6000
 
 
 def job_act(wrap):
@@ -205,7 +202,9 @@ def job_act(wrap):
 
     @torch.no_grad()
     def act(seen):
-        choice = torch.distributions.Categorical(logits=net(torch.as_tensor(seen, dtype=torch.float32)))
+        choice = torch.distributions.Categorical(
+            logits=net(torch.as_tensor(seen, dtype=torch.float32, device=DEVICE))
+        )
         action = choice.sample()
         return action.item(), choice.log_prob(action)
 

@@ -125,7 +125,6 @@ def whole_step(way: str, name: str) -> Callable[[], torch.Tensor]:
         optimizer.zero_grad()
         return loss.detach()
 
-    train(work.fn)  # The optimizer's state exists, so each way compiles once.
     if way == "plain":
         job = functools.partial(train, torch.compile(work.fn))
     else:

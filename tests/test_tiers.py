@@ -558,7 +558,7 @@ def test_the_graph_around_compiled_code_changes_nothing(fn, make, recwarn):
 
 
 def test_a_draw_that_the_program_does_not_make_is_caught(recwarn, monkeypatch):
-    monkeypatch.setattr(units.threading, "active_count", lambda: 1)
+    monkeypatch.setattr("threading.active_count", lambda: 1)
     drawing = planting({aten.sin.default: lambda x: (torch.rand(()), x.sin())[1]})
     x, state = torch.ones(5), torch.get_rng_state()
     assert_close(waiting(lambda x: x.sin() * 2, drawing)(x), x.sin() * 2)

@@ -18,7 +18,7 @@ from .building import Answer, Request
 from .checking import Check, aliased
 from .code import Code, Exposed, adapted
 from .forms import Form, forms_of
-from .variants import Difference, Variant, errors_as_differences
+from .variants import Difference, Variant, on_trial
 from .weights import NeedsWeights, Store, Unprepared
 from .worker import worker
 
@@ -209,7 +209,7 @@ class Contest:
     def _check(self, unit: Unit, entry: Entry, check: Check, symbols: list[int], slot: Slot) -> None:
         variant = entry.variant
         try:
-            with errors_as_differences():
+            with on_trial():
                 if entry.store is None:
                     compiled = variant.check(check, symbols, unit.rerun)
                 else:

@@ -31,7 +31,7 @@ from .lowering import Core
 from .scalars import as_tensor
 from .target import Target
 from .tuning import Contest, Slot
-from .variants import Difference, Variant, errors_as_differences
+from .variants import Difference, Variant, on_trial
 from .worker import worker
 
 _MOST_VARIANTS = 8
@@ -288,7 +288,7 @@ class Unit:
 
     def _difference(self, variant: Variant, symbols: list[int], check: Check) -> str | None:
         try:
-            with errors_as_differences():
+            with on_trial():
                 compiled = variant.check(check, symbols, self.rerun)
                 if variant.seconds is None and not self.target.waits:
                     eager, ours = check.seconds(self.eager, compiled, _SECONDS_FOR_TIMING)

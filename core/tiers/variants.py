@@ -25,13 +25,20 @@ class Difference(Exception):
 
 
 @contextlib.contextmanager
-def errors_as_differences() -> Iterator[None]:
+def on_trial() -> Iterator[None]:
+    """Around runs of unchecked code. An error or a random draw is a difference too."""
+    state = torch.get_rng_state() if threading.active_count() == 1 else None
     try:
         yield
     except Difference:
         raise
     except Exception as error:
         raise Difference(f"raises {building.summary(error)}") from None
+    finally:
+        if has_drawn := state is not None and not torch.equal(state, torch.get_rng_state()):
+            torch.set_rng_state(state)
+    if has_drawn:
+        raise Difference("differs from plain Python in its random draws")
 
 
 @attrs.define(eq=False)
@@ -61,13 +68,8 @@ class Variant:
 
     def checked(self, code: Code, check: Check, symbols: list[int]) -> Callable[..., Any]:
         """`code` as a function of the core's inputs, if it agrees with the eager tier."""
-        draws = torch.get_rng_state() if threading.active_count() == 1 else None
         compiled = functools.partial(code, symbols, Exposed())
-        found = check.difference(compiled)
-        if draws is not None and not torch.equal(draws, torch.get_rng_state()):
-            found = "its random draws"
-            torch.set_rng_state(draws)
-        if found is not None:
+        if (found := check.difference(compiled)) is not None:
             raise Difference(f"differs from plain Python in {found}")
         self._checks, self._least_size = self._checks + 1, min(self._least_size, _size_of(check.real))
         return compiled
