@@ -138,7 +138,7 @@ def test_growth_without_a_bound_is_refused_with_advice():
             x = torch.cat([x, x[-1:] + 1])
         return x
 
-    with pytest.raises(treetrace.Unsupported, match=r"range\(limit\)"):
+    with pytest.raises(treetrace.Unsupported, match="limit the rounds"):
         treetrace.export(fn, (torch.ones(2),))
 
 
@@ -365,3 +365,113 @@ def test_a_region_without_gradients_that_holds_a_body_is_kept(inner, tmp_path):
     for run in program.module(), torch.export.load(tmp_path / "program.pt2").module():
         torch.testing.assert_close(*[torch.autograd.grad(f(*args).sum(), args[1]) for f in (run, fn)])
     torch.testing.assert_close(program.run_decompositions().module()(*args), fn(*args))
+
+
+def following(ids):
+    return torch.cat([ids, (ids[-1:] * 3 + 1) % 11])
+
+
+def up_to_a_length(ids):
+    while ids[-1] != 0 and len(ids) < 12:
+        ids = following(ids)
+    return ids
+
+
+def length_first(ids):
+    limit = len(ids) + 3
+    while limit >= len(ids) and ids[-1] != 0:
+        ids = following(following(ids))
+    return ids
+
+
+def up_to_a_count(ids):
+    count = 0
+    while ids[-1] != 0:
+        ids, count = following(ids), count + 1
+        if count >= 6:
+            break
+    return ids
+
+
+@pytest.mark.parametrize("fn", [up_to_a_length, length_first, up_to_a_count])
+def test_a_while_loop_grows_a_tensor_within_its_limit(fn):
+    calls = [(T(ids),) for ids in ([4, 2], [1, 1, 5], [9, 7], [3, 0], [5] * 8)]
+    check_function(fn, calls, ({0: Dim("prompt", min=2, max=8)},))
+
+
+def test_a_limit_that_only_some_rounds_meet_is_no_bound():
+    def fn(ids):
+        while ids[-1] == 5 or len(ids) < 12:
+            ids = following(ids)
+        return ids
+
+    with pytest.raises(treetrace.BranchMismatch, match="limit the rounds or the length"):
+        treetrace.export(fn, (T([4, 5]),))
+
+
+class Rescaled(nn.Module):
+    def __init__(self, reads_first=False, persistent=False):
+        super().__init__()
+        self.usual, self.reads_first, self.persistent = T([1.0, 0.5]), reads_first, persistent
+        self.register_buffer("steps", self.usual, persistent=persistent)
+
+    def forward(self, places):
+        places = places + self.steps[0] if self.reads_first else places
+        if places.max() > 6:
+            self.register_buffer("steps", self.usual / 2, persistent=self.persistent)
+        else:
+            self.steps = self.usual
+        return (places[:, None] * self.steps).sin()
+
+
+def test_a_scratch_buffer_is_registered_again_in_a_branch():
+    check(Rescaled, [(torch.arange(n),) for n in (3, 10, 5)], ({0: Dim.DYNAMIC},))
+
+
+@pytest.mark.parametrize("option", ["reads_first", "persistent"])
+def test_a_buffer_whose_old_value_shows_is_no_scratch(option):
+    with pytest.raises(treetrace.SideEffect, match="steps"):
+        treetrace.export(Rescaled(**{option: True}), (torch.arange(3),))
+
+
+@pytest.mark.parametrize("options", [{"batch_first": True}, {"padding_value": -1.0, "padding_side": "left"}])
+def test_rows_are_split_by_lengths_and_padded(options):
+    def fn(x, lengths):
+        return rnn.pad_sequence(x.tensor_split(lengths.cumsum(0)[:-1]), **options)
+
+    check_function(fn, [(torch.randn(9, 2), T(lengths)) for lengths in ([2, 4, 3], [6, 1, 2], [0, 9, 0])])
+
+
+def test_forces_for_one_edge():
+    radial = nn.Sequential(nn.Linear(1, 4), nn.SiLU(), nn.Linear(4, 1))
+
+    def forces(positions, edges):
+        positions = positions.detach().requires_grad_()
+        lengths = (positions[edges[0]] - positions[edges[1]]).norm(dim=1, keepdim=True)
+        return torch.autograd.grad(radial(lengths).sum(), positions)[0]
+
+    calls = [(torch.randn(n, 3), torch.triu_indices(n, n, 1)) for n in (5, 2, 9)]
+    check_function(forces, calls, ({0: Dim("atoms", min=2)}, {1: Dim("edges", min=1)}))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        lambda x: f"{x.sum()} in {len(x)} rows",
+        lambda x: f"{len(x)} rows",
+        lambda x: f"{x.shape} rows",
+        lambda x: f"{tuple(x.shape)} or {[*x.size()]} rows",
+        lambda x: "%d rows of %s" % (len(x), x.shape),  # noqa: UP031
+        lambda x: "{} rows".format(x.shape),  # noqa: UP032
+    ],
+)
+def test_a_size_in_the_words_of_an_error_stays_dynamic(words):
+    def fn(x):
+        if x.sum() > 1000:
+            raise ValueError(words(x))
+        return x * 2
+
+    module = check_function(fn, rows(3, 5), ({0: Dim.DYNAMIC},)).module()
+    with pytest.raises(RuntimeError, match="ValueError") as caught:
+        module(torch.full((7, 3), 99.0))
+    assert "3 rows" not in str(caught.value)

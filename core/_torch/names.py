@@ -23,6 +23,7 @@ BY_MODULE = {
         "local_scalar_dense": "ops.aten._local_scalar_dense",
         "pack_padded": "_pack_padded_sequence",
         "pad_packed": "_pad_packed_sequence",
+        "pad_sequence": "_C._nn.pad_sequence",
         "onednn_linear": "ops.mkldnn._linear_pointwise.default",
         "onednn_convolution": "ops.mkldnn._convolution_pointwise.default",
         "onednn_pack_linear": "ops.mkldnn._reorder_linear_weight",

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ...variables import BoxedVariable, SymNumberVariable, TensorVariable, Variable
+from ...variables import BoxedVariable, ConstantVariable, SymNumberVariable, TensorVariable, Variable
+from ...variables.choices import Condition
 from .. import _torch
 from ..ir.graph import Graph
 from ..protocol import calls, folding
@@ -30,17 +31,44 @@ def rounds_left(t: Tracer, iterator: Variable) -> Any:
     )
 
 
+def rounds_under(
+    t: Tracer, passed: Sequence[Condition], likes: Sequence[Any], starts: Sequence[Any], ends: Sequence[Any]
+) -> Any:
+    """The same for a loop that goes round only while a size or an int, which each round raises, has room."""
+    state = shapes.of(t)
+    rising = {
+        size: first
+        for size, first, last in _carried_numbers(likes, starts, ends)
+        if not state.is_bound(size) and all((case - size).is_positive for case in _cases(state, last))
+    }
+    for test, truth in ((condition.test, condition.truth) for condition in passed):
+        fact = None if test.symbolic is None else test.expression if truth else ~test.expression
+        for size, first in rising.items() if hasattr(fact, "gts") else ():
+            rooms = [case + size - first for case in _cases(state, fact.gts - fact.lts)]  # type: ignore[union-attr]
+            if all(map(state.is_bound, rooms)):
+                return _torch.SymbolicMax(0, *rooms) + 2
+    return None
+
+
+def _carried_numbers(likes: Sequence[Any], starts: Sequence[Any], ends: Sequence[Any]) -> Iterator[Any]:
+    """Each size and int: in a round, at the start, and at the end of that round."""
+    for three in zip(likes, starts, ends):
+        if _is_tensor(three[0]):
+            yield from zip(*[map(_expression, value.meta.shape) for value in three])
+        elif three[0].cls is int:
+            numbers = [x.value if isinstance(x, ConstantVariable) else x.symbolic for x in three]
+            yield from [map(_expression, numbers)] * all(number is not None for number in numbers)
+
+
 def note_capacities(
     t: Tracer, body: Graph, rounds: Any, likes: Sequence[Any], starts: Sequence[Any], ends: Sequence[Any]
 ) -> None:
     """`likes` describe the inputs of `body`. The first of those have `ends`, and a round reads only them."""
     state, largest = shapes.of(t), dict[Any, Any]()
     body.most_rounds = emit(t, operator.pos, formulas.node_for(t, rounds))
-    for like, start, end in zip(likes, starts, ends):
-        for sizes in zip(like.meta.shape, start.meta.shape, end.meta.shape) if _is_tensor(like) else ():
-            size, first, last = map(_expression, sizes)
-            if not state.is_bound(size):
-                largest[size] = _after(state, rounds, size, first, last)
+    for size, first, last in _carried_numbers(likes, starts, ends):
+        if not state.is_bound(size):
+            largest[size] = _after(state, rounds, size, first, last)
     largest = {size: bound for size, bound in largest.items() if bound is not None}
     for node, like in zip(body.inputs, likes):
         for axis, size in enumerate(map(_expression, like.meta.shape) if _is_tensor(like) else ()):

@@ -146,7 +146,7 @@ class Join:
             if not self.sides[index].idle:
                 self._keep(index, (path.values, *path.images.values()), path)
                 self.images[index].extend(path.images.values())
-            return attrs.evolve(path, when=None)
+            return attrs.evolve(path, when=None, passed=(*path.passed, Condition(self.test, not index)))
         if first.modes != second.modes:
             raise SideEffect("A branch on a tensor's value leaves grad mode or autocast changed.")
         while True:

@@ -242,6 +242,8 @@ def _emit(
         *[_as_carried(t, *key, key[0].start, like) for key, like in operands.items()],
         *[stand_in(t, leaf) for leaf in extra],
     ]
+    if rounds is None and t.options.exporting:
+        rounds = capacities.rounds_under(t, again.passed, likes, starts, [flag, *ends])
     if rounds is not None:
         capacities.note_capacities(t, body._graph, rounds, likes, starts, [flag, *ends])
     _note_copies(t, body, list(operands.values()), starts[1:], ends)

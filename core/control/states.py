@@ -38,6 +38,7 @@ class Path:
     modes: tuple[Modes, tuple[Node, ...], tuple[Variable, ...]]
     images: dict[ObjectVariable, Image] = attrs.Factory(dict)  # Of the objects that differ on this path.
     when: Condition | None = None
+    passed: tuple[Condition, ...] = ()  # Tests that every call on this path has passed.
 
     @classmethod
     def here(cls, t: Tracer, f: Frame, at: Instruction) -> Path:

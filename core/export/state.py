@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -24,6 +24,7 @@ from ...variables import (
 )
 from ...variables.choices import is_undecided
 from ...variables.values import ABSENT, UNREAD
+from .. import _torch
 from ..heap import images, reads
 from ..heap.journal import Event
 from ..heap.writes import changed_entries
@@ -94,7 +95,7 @@ def _drop_lazy_imports(t: Tracer) -> None:
 def _drop_scratch(t: Tracer) -> None:
     """What a module keeps on itself makes no difference to the next call, if that cannot tell."""
     modules = {
-        value.source
+        value.source: value
         for value in t.heap.outside.values()
         if not is_undecided(value) and issubclass(value.cls, torch.nn.Module)
     }
@@ -105,7 +106,9 @@ def _drop_scratch(t: Tracer) -> None:
             for name, new, change in list(changed_entries(holder)):
                 is_counted = name not in holder.real and (holder.complete or holder.measured)
                 is_unread = change.original is UNREAD and not change.moved and not is_counted
-                if (is_unread and not _is_table(holder)) or _is_alike(t, change.original, new):
+                if (is_unread and not _is_saved(holder, name, modules.values())) or _is_alike(
+                    t, change.original, new
+                ):
                     del holder.changes[name]
 
 
@@ -116,9 +119,12 @@ def _hangs_from(source: Source | None, owners: Collection[Source | None]) -> boo
     return False
 
 
-def _is_table(mapping: ConstDictVariable) -> bool:
-    """Whether it holds what the program lifts to its inputs."""
-    return mapping.source is not None and mapping.source.key in ("_buffers", "_parameters")
+def _is_saved(mapping: ConstDictVariable, name: Any, modules: Iterable[Any]) -> bool:
+    """Whether the entry is one of a `state_dict`."""
+    if mapping.source is None or mapping.source.key not in ("_buffers", "_parameters"):
+        return False
+    owners = [module.real for module in modules if vars(module.real).get("_buffers") is mapping.real]
+    return not owners or any(_torch.is_persistent(owner, name) for owner in owners)
 
 
 def _is_alike(t: Tracer, old: Any, new: Any) -> bool:
@@ -156,7 +162,9 @@ def _rebound_buffers(t: Tracer) -> Iterator[tuple[Any, str, TensorVariable, Tens
         if type(table) is ConstDictVariable and table.source is not None and table.source.key == "_buffers":
             for name, new, _ in list(changed_entries(table)):
                 old = reads.read(t, table.real.get(name), Source(sources.ITEM, table.source, name))
-                if (
+                if old is new:
+                    del table.changes[name]  # type: ignore[union-attr]
+                elif (
                     isinstance(old, TensorVariable)
                     and type(new) is TensorVariable
                     and str(inputs.meta_of(t, old)) == str(inputs.meta_of(t, new))

@@ -267,7 +267,9 @@ def store(t: Tracer, mapping: ConstDictVariable, key: Any, value: Variable) -> N
             note_rebinding(t, mapping, key, mapping.entries.get(key), value)
         change = _will_change(t, mapping, key)
         if change and change.original is UNREAD and (rewritten or t.journal.seal or t.options.standalone):
-            _notice_restoring(t, mapping, key, value, change)
+            # An export looks at buffers itself, and needs to know whether the program has read one.
+            if not (t.options.exporting and getattr(mapping.source, "key", None) == "_buffers"):
+                _notice_restoring(t, mapping, key, value, change)
         if change and change.moved and mapping.entries.get(key, ABSENT) is ABSENT:
             mapping.changes[key] = mapping.changes.pop(key)  # type: ignore[index, union-attr]
     mapping.entries[key] = value

@@ -15,10 +15,10 @@ from ...variables import (
     Variable,
 )
 from ...variables.sources import called
-from ...variables.values import FALSE, NONE, TRUE, UnreadConstant
+from ...variables.values import FALSE, NONE, TRUE
 from ..heap import reads
 from ..heap.writes import write_slot
-from . import attributes, calls, classes, dicts, folding, operators
+from . import attributes, calls, classes, dicts, folding, operators, texts
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -159,6 +159,5 @@ def matches(t: Tracer, exception: Variable, pattern: Variable) -> bool:
 
 def describe(exception: ObjectVariable) -> str:
     args = getattr((exception.slots or {}).get(ARGS), "items", ())
-    known = [arg for arg in args if type(arg) in (ConstantVariable, UnreadConstant)]
-    text = ", ".join(str(reads.current_value(arg)) for arg in known)
+    text = ", ".join(map(texts.with_blanks, args))
     return f"{exception.cls.__name__}: {text}".rstrip(": ")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import attrs
+import torch
 
-from ...variables import ConstantVariable, SymNumberVariable, TupleVariable, Variable
+from ...variables import ConstantVariable, RuntimeTextVariable, SymNumberVariable, TupleVariable, Variable
 from ...variables.sources import called
 from ...variables.values import UnreadConstant
 from ..heap import reads
@@ -25,6 +27,7 @@ _LONGEST = 1000
 class _FixParts:
     t: Tracer
     parts: list[Variable]
+    recipe: tuple[Callable[..., str], Sequence[Variable]]
 
     def __call__(self, text: Variable, value: Any) -> None:
         for part in self.parts:
@@ -41,14 +44,38 @@ def is_derived(part: Variable) -> bool:
     return type(part) is UnreadConstant and _is_pending(part)
 
 
+def recipe_of(text: Variable) -> tuple[Callable[..., str], Sequence[Variable]] | None:
+    """The call that makes a string, if that has numbers in it that may differ between calls."""
+    if is_derived(text):
+        return cast(Any, text).unread[1].recipe  # type: ignore[no-any-return]
+    return text.recipe if type(text) is RuntimeTextVariable else None
+
+
+def with_blanks(text: Variable) -> str:
+    """A string as far as all calls agree on it."""
+    function, args = recipe_of(text) or (None, ())
+    if function is str.join:
+        return with_blanks(args[0]).join(map(with_blanks, cast(TupleVariable, args[1]).items))
+    is_known = function is None and type(text) in (ConstantVariable, UnreadConstant)
+    return str(reads.current_value(text)) if is_known else "..."
+
+
 def _as_tuple(*items: Any) -> tuple[Any, ...]:
     return items
 
 
+def _is_group(part: Variable) -> bool:
+    return type(part) is TupleVariable and part.cls in (tuple, torch.Size)
+
+
+def _leaves(parts: Sequence[Any]) -> Iterator[Variable]:
+    for part in parts:
+        yield from _leaves(part.items) if _is_group(part) else [part]
+
+
 def lazily(t: Tracer, function: Callable[..., str], args: Sequence[Variable]) -> Variable | None:
     """`function(*args)` as if it were an outside string. None unless the numbers in it would be fixed."""
-    groups = [arg.items if type(arg) is TupleVariable and arg.cls is tuple else None for arg in args]
-    parts = [part for arg, items in zip(args, groups) for part in ([arg] if items is None else items)]
+    parts = list(_leaves(args))
     if not any(map(_is_pending, parts)) or (t.shapes is not None and shapes.of(t).assumptions.facts):
         return None
     if not all(
@@ -57,13 +84,15 @@ def lazily(t: Tracer, function: Callable[..., str], args: Sequence[Variable]) ->
     ):
         return None
 
-    def spelled(spell: Callable[[Any], Any], group: Callable[..., Any]) -> list[Any]:
+    def spelled(spell: Callable[[Any], Any], call: Callable[..., Any]) -> list[Any]:
         def one(part: Any) -> Any:
+            if _is_group(part):
+                return call(part.cls, call(_as_tuple, *map(one, part.items)))
             return spell(part) if _is_pending(part) else part.value
 
-        return [one(arg) if items is None else group(*map(one, items)) for arg, items in zip(args, groups)]
+        return list(map(one, args))
 
-    values = spelled(reads.current_value, _as_tuple)
+    values = spelled(reads.current_value, operator.call)
     if id(function) in growth.SIZES and growth.size_of_result(function, values) > _LONGEST:
         return None
     try:
@@ -74,10 +103,10 @@ def lazily(t: Tracer, function: Callable[..., str], args: Sequence[Variable]) ->
         return None
     paths = spelled(
         lambda part: formulas.source_of(t, part) if type(part) is SymNumberVariable else part.source,
-        lambda *items: called(_as_tuple, *items),
+        called,
     )
     source = called(function, *paths)
     t.guards.add(
         source, TYPE, str
     )  # Evaluating it also fails the guard on a number that does not fit the format.
-    return UnreadConstant(text, source, _FixParts(t, parts))
+    return UnreadConstant(text, source, _FixParts(t, parts, (function, args)))

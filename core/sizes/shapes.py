@@ -98,6 +98,7 @@ def _environment() -> Any:
 
         def _only_chooses_strides(self, test: Any) -> bool:
             """Whether the two sides can be equal only where some size is 1 or 0."""
+            test = test.reversed if test.lhs.is_number else test
             factor, size = test.lhs.as_coeff_Mul()
             if test.rhs == factor and set(sympy.Mul.make_args(size)) <= self.may_be_one:
                 return True

@@ -33,7 +33,7 @@ from ...variables.values import UnreadConstant
 from ..errors import DataDependent, UnsupportedValue
 from ..heap import arrays, reads, settings
 from ..ir.graph import Node
-from ..protocol import collections, dicts, folding, keys, numbers, operators
+from ..protocol import collections, dicts, folding, keys, numbers, operators, texts
 from ..recording import add_node, eager_only, emit, opaque_input
 from ..sizes import formulas
 from . import inputs
@@ -286,6 +286,14 @@ def lowered(t: Tracer, value: Variable) -> Any:
 def runtime_text(t: Tracer, function: Callable[..., str], *args: Variable) -> RuntimeTextVariable:
     """A string that `function` makes from run-time values when the graph runs."""
     settings.require_current(t, "A value is turned into text")
+
+    def unfixed(part: Variable) -> Variable:
+        if type(part) is TupleVariable and part.cls is tuple and any(map(texts.is_derived, part.items)):
+            return TupleVariable(tuple, tuple(map(unfixed, part.items)))
+        recipe = texts.is_derived(part) and texts.recipe_of(part)
+        return runtime_text(t, recipe[0], *recipe[1]) if recipe else part
+
+    args = tuple(map(unfixed, args))
     node = call_node(t, function, *args, pure=True)
     node.value = str
     node.elsewhere = DataDependent(

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 import attrs
 
+from .. import _torch
 from ..ir import assertions, modes
 from ..ir.graph import Graph, Node
 from ..ir.metadata import TensorMeta, general_hint_of, hint_of, strides_in_order
@@ -204,14 +205,11 @@ class _Cutter:
         self.flow = flow_of(self.graph, self.nodes, self.eager)
         cuts = set(self._gradient_cuts()) if self.strategy.follows_gradients else set()
         cuts.update(self._after_reading_back())
-        self.blocks = {}
-        for run in self._between(cuts, set()) if self.strategy.shares_blocks else ():
-            if not any(node.differentiates for node in self.nodes[run.start : run.stop]):
-                self.blocks |= blocks.blocks_in(self.spans, run)
+        self.blocks = self._alike_blocks(cuts) if self.strategy.shares_blocks else {}
         cuts.update(edge for span in self.blocks for edge in (span.start, span.stop))
         apart: set[Node] = set()
         while True:
-            runs = self._between(cuts, apart)
+            runs = self._between(cuts, self.eager | apart)
             count = len(cuts) + len(apart)
             for run in runs:
                 apart.update(self._open_regions(run))
@@ -222,6 +220,17 @@ class _Cutter:
             if count == len(cuts) + len(apart):
                 return runs
 
+    def _alike_blocks(self, cuts: set[int]) -> dict[range, Piece]:
+        """Within the runs; or else around the kernels that the program launches itself."""
+
+        def within(eager: set[Node]) -> dict[range, Piece]:
+            runs = self._between(cuts, eager)
+            runs = [run for run in runs if not any(self.nodes[place].differentiates for place in run)]
+            return {span: piece for run in runs for span, piece in blocks.blocks_in(self.spans, run).items()}
+
+        launches = {node for node in self.eager if node.target is _torch.triton_kernel_wrapper_mutation}
+        return within(self.eager) or (within(self.eager - launches) if launches else {})
+
     def _after_reading_back(self) -> Iterator[int]:
         has_read = False
         for place, node in enumerate(self.nodes):
@@ -229,11 +238,11 @@ class _Cutter:
                 yield from [place] * has_read
                 has_read = rules.reads_data_back(node)
 
-    def _between(self, cuts: set[int], apart: set[Node]) -> list[range]:
+    def _between(self, cuts: set[int], eager: set[Node]) -> list[range]:
         runs, start = [], 0
         for place, node in enumerate([*self.nodes, None]):
             whole = node.inputs[0] if node is not None and rules.is_item(node) else node
-            is_eager = whole is None or whole in self.eager or whole in apart
+            is_eager = whole is None or whole in eager
             if is_eager or (place in cuts and whole is node):
                 runs.append(range(start, place))
                 start = place + is_eager

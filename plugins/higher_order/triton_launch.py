@@ -246,6 +246,17 @@ class _Launch:
         return []
 
 
+_indices: dict[str, int] = {}
+
+
+def _index_of(constants: dict[str, Any]) -> int:
+    """Launches with equal constants share their place in torch's table, so that their blocks are alike."""
+    table, key = _torch.kernel_side_table, repr(constants)
+    if key not in _indices or table.constant_args.get(_indices[key]) != constants:
+        _indices[key] = table.add_constant_args(constants)
+    return _indices[key]
+
+
 def _add_node(
     t: api.Tracer,
     kernel: Any,
@@ -258,7 +269,7 @@ def _add_node(
 ) -> None:
     operands = {
         "kernel_idx": _torch.kernel_side_table.add_kernel(kernel),
-        "constant_args_idx": _torch.kernel_side_table.add_constant_args(constants),
+        "constant_args_idx": _index_of(constants),
         "grid": grids,
         "tma_descriptor_metadata": descriptors,
         "kwargs": varying,

@@ -121,9 +121,7 @@ def _for_compiler(
         ):
             hint = 'Keep its shape fixed, by padding, or use backend="eager".'
             if api.is_standalone(t):
-                hint = (
-                    "For `export`, loop with `for ... in range(limit)`, and add a fixed amount in each round."
-                )
+                hint = "For `export`, limit the rounds or the length, and add a fixed amount in each round."
             raise api.BranchMismatch(
                 f"Two rounds of a loop give a tensor the shapes {infos[0]} and {infos[1]}.", hint
             )

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ...core import _torch
+from ...core import plugin_api as api
 from ...core.bytecode import frames, interpreter
 from ...core.heap import reads
 from ...core.protocol import attributes, calls, dicts
@@ -27,7 +28,9 @@ _TABLES = "_parameters", "_buffers", "_modules"
 _HOOKS = "_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks"
 _GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
 _GET, _OUTER, _INNER = Module.__getattr__, _torch.module_wrapped_call_impl, _torch.module_call_impl
-_CODES = {function: function.__code__ for function in (_GET, _OUTER, _INNER)}
+_REGISTER = Module.register_buffer
+_BUFFER_HOOKS = _REGISTER.__globals__["_global_buffer_registration_hooks"]
+_CODES = {function: function.__code__ for function in (_GET, _OUTER, _INNER, _REGISTER)}
 _FORWARD_CALL = next(
     step.offset for step in dis.get_instructions(_INNER) if step.opname == "CALL_FUNCTION_EX"
 )
@@ -83,6 +86,23 @@ def _call(t: Tracer, self: Variable, /, *args: Variable, **kwargs: Variable) -> 
                 t, frame, lambda: calls.call(t, attributes.get(t, self, "forward"), list(args), kwargs)
             )
     return frames.inline(t, outer, [self, *args], kwargs)
+
+
+def _replaces_a_scratch_buffer(self: Any, name: Any, tensor: Any, persistent: Any = True) -> bool:
+    is_scratch = not persistent and name in self._non_persistent_buffers_set and name in self._buffers
+    if is_usual := is_scratch and isinstance(tensor, torch.Tensor) and not _BUFFER_HOOKS:
+        self._buffers[name] = tensor
+    return is_usual
+
+
+@table.model(_REGISTER)
+def _register_buffer(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+    """torch asks `hasattr` of the buffer that it replaces, which an export would take for a use of it."""
+    function, untouched = _original(t, _REGISTER)
+    if untouched and t.options.exporting:
+        if api.known_truth(t, api.call(t, _replaces_a_scratch_buffer, *args, **kwargs)):
+            return NONE
+    return frames.inline(t, function, list(args), kwargs)
 
 
 # Only for code that reads just what these do. With any other, torch's own is always inlined.

@@ -1,4 +1,4 @@
-"""Recurrent layers on sequences of any length, and packed sequences.
+"""Recurrent layers on sequences of any length, and padded and packed sequences.
 
 torch's fake kernels go through the steps one by one, so they would fix the length.
 """
@@ -29,6 +29,49 @@ _UNSORTED = (
 def _present(batch_sizes: torch.Tensor, count: int) -> torch.Tensor:
     """For each step and each sequence, whether the packed data has a row."""
     return torch.arange(count, device="cpu") < batch_sizes[:, None]
+
+
+def _padded_together(
+    sequences: Any, batch_first: bool = False, padding_value: float = 0.0, padding_side: str = "right"
+) -> Any:
+    longest = functools.reduce(torch.sym_max, [rows.shape[0] for rows in sequences])
+    first, count = sequences[0], len(sequences)
+    batch = first.new_full(
+        [count, longest, *first.shape[1:]] if batch_first else [longest, count, *first.shape[1:]],
+        padding_value,
+    )
+    for place, rows in enumerate(sequences):
+        start = longest - rows.shape[0] if padding_side == "left" else 0
+        batch.select(0 if batch_first else 1, place).narrow(0, start, rows.shape[0]).copy_(rows)
+    return batch
+
+
+@table.model(_torch.pad_sequence)
+def _pad_sequence(t: api.Tracer, sequences: api.Variable, /, *args: api.Variable) -> api.Variable:
+    """torch's kernel would fix the lengths."""
+    items = api.unpack(t, sequences) if sequences.cls in (list, tuple) and not api.is_eager(t) else []
+    shapes = [api.tensor_info(t, item).shape if api.is_tensor(item) else () for item in items]
+    is_usual = all(shapes) and all(api.to_python(t, side) in ("left", "right") for side in args[2:])
+    if is_usual and any(api.is_symbolic(shape[0]) for shape in shapes):
+        return api.call(t, _padded_together, sequences, *args)
+    return operation(_torch.pad_sequence, "pad_sequence")(t, sequences, *args)
+
+
+def _sliced_at(input: torch.Tensor, indices: torch.Tensor, dim: int = 0) -> tuple[torch.Tensor, ...]:
+    ends, before = [None, *indices.tolist(), None], (slice(None),) * range(input.dim())[dim]
+    return tuple(input[*before, start:stop] for start, stop in zip(ends, ends[1:]))
+
+
+def _tensor_split(plain: Any, t: api.Tracer, /, *args: api.Variable, **kwargs: api.Variable) -> Any:
+    """A fake tensor has no data, which torch's kernel reads from a tensor of indices."""
+    info = api.tensor_info(t, args[1]) if len(args) > 1 and api.is_tensor(args[1]) else None
+    if info and len(info.shape) == 1 and info.dtype is torch.int64 and not api.is_eager(t):
+        return api.call(t, _sliced_at, *args, **kwargs)
+    return plain(t, *args, **kwargs)
+
+
+for _split, _is_method in (torch.tensor_split, False), (torch.Tensor.tensor_split, True):
+    table.add(_split, functools.partial(_tensor_split, operation(_split, "tensor_split", _is_method)))
 
 
 @table.polyfill(_torch.pack_padded)

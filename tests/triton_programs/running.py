@@ -119,3 +119,23 @@ def test_an_op_is_packaged_as_a_cubin(tmp_path):
     args = inputs()
     path = treetrace.aot_compile(uses_op, args, path=tmp_path / "op.pt2")
     assert_close(torch._inductor.aoti_load_package(path)(*args), uses_op(*args))
+
+
+def test_blocks_with_a_launch_are_compiled_once():
+    def block(x):
+        for _ in range(9):
+            x = x.sin()
+        return launch(x, x).cos()
+
+    def model(x):
+        for _ in range(8):
+            x = block(x)
+        return x
+
+    def backend(module, example_inputs):
+        names.extend(node.name for node in module.graph.nodes)
+        return module.forward
+
+    names, x = [], inputs()[0]
+    assert_close(treetrace.compile(model, backend=backend, share_blocks=True, fullgraph=True)(x), model(x))
+    assert names.count("cos") == 1
