@@ -2,10 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.installed
-CUDA_PYTHON ?= $(BIN)/python
+CUDA_PYTHON ?= $(PYTHON)
+MODE ?= default
+JOBS ?= embed classify policy
 PROGRAMS ?= 50000
 
-.PHONY: demo test test-cuda fuzz test-matrix check-install lint typecheck bench bench-compare
+.PHONY: demo test test-cuda bench-cuda linked fuzz test-matrix check-install lint typecheck bench bench-compare
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -15,10 +17,20 @@ test: $(READY)
 	TREETRACE_CHECK_MEMO=1 $(BIN)/python -m pytest -q -n 2 tests/test_scenarios.py tests/test_training.py \
 		-k "not watch and (tensors or models or differences or training)"
 
-# It needs a CUDA build of torch: make test-cuda CUDA_PYTHON=/path/to/python
-test-cuda:
-	$(CUDA_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device.")'
-	$(CUDA_PYTHON) -m pytest -q -m cuda
+# These two need a CUDA build of torch, but no installing and no network: make test-cuda CUDA_PYTHON=python3
+CUDA_RUN = PYTHONPATH=$(abspath build/linked)$${PYTHONPATH:+:$$PYTHONPATH} $(CUDA_PYTHON)
+
+test-cuda: linked
+	$(CUDA_RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device.")'
+	$(CUDA_RUN) -m pytest -q -n 4 -m cuda tests/test_cuda.py tests/test_export.py tests/test_triton.py
+
+bench-cuda: linked
+	$(CUDA_RUN) -m bench.jobs --device cuda --mode $(MODE) -k $(JOBS)
+
+# The five folders as one package, in the shape that an install gives them.
+linked:
+	rm -rf build/linked && mkdir -p build/linked/treetrace
+	ln -s $(abspath $(filter-out %/__pycache__,$(wildcard api/*)) core plugins pytree variables) build/linked/treetrace
 
 # The long form of the searches for differences. TARGETS is any of eager, aot_eager and export; all by default.
 fuzz: $(READY)
@@ -39,12 +51,9 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# mypy and import-linter need the installed shape, so the five folders are linked into one package.
-typecheck: $(READY)
-	rm -rf build/typecheck && mkdir -p build/typecheck/treetrace
-	ln -s $(abspath $(wildcard api/*.py) core plugins pytree variables) build/typecheck/treetrace
-	cd build/typecheck && $(BIN)/mypy --config-file $(abspath pyproject.toml) --cache-dir $(abspath .mypy_cache) -p treetrace
-	cd build/typecheck && $(BIN)/lint-imports --config $(abspath pyproject.toml) --no-cache
+typecheck: $(READY) linked
+	cd build/linked && $(BIN)/mypy --config-file $(abspath pyproject.toml) --cache-dir $(abspath .mypy_cache) -p treetrace
+	cd build/linked && $(BIN)/lint-imports --config $(abspath pyproject.toml) --no-cache
 
 bench: $(READY)
 	$(BIN)/python -m bench.run

@@ -4,7 +4,10 @@ A job takes `wrap`, which stands for `torch.compile`, and gives `(step, count)`.
 or training step i, and gives a tensor to compare. Nothing is warmed up, and no setting suits a compiler.
 """
 
+import atexit
 import os
+import shutil
+import tempfile
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +15,7 @@ import transformers as hf
 from torch import nn
 
 DEVICE = torch.device(os.environ.get("BENCH_DEVICE", "cpu"))
+MINI_LM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
 
 
 def loaded(draw):
@@ -48,9 +52,16 @@ def training(parameters, loss_of, rate=1e-3):
     return step
 
 
+def pretrained(model):
+    """The weights stay random, but lie in memory as `from_pretrained` leaves them."""
+    model.save_pretrained(folder := tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    return type(model).from_pretrained(folder).eval()
+
+
 def job_embed(wrap):
     """A sentence encoder serves padded batches of changing size."""
-    model = wrap(hf.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval())
+    model = wrap(pretrained(hf.BertModel(hf.BertConfig(**MINI_LM))))
 
     @torch.inference_mode()
     def step(i):
@@ -64,7 +75,7 @@ def job_embed(wrap):
 
 
 def generating(wrap, **options):
-    model = hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+    model = pretrained(hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=6)))  # The sizes of distilgpt2.
     model.forward = wrap(model.forward)
 
     def step(i):

@@ -12,7 +12,7 @@ import pytest
 import torch
 import treetrace
 from torch.testing import assert_close
-from treetrace.core.tiers import cuts, schedule, units
+from treetrace.core.tiers import cuts, schedule, stored, units
 from treetrace.core.tiers.worker import worker
 
 pytestmark = pytest.mark.compiles
@@ -38,6 +38,7 @@ def only_this_tests_captures(monkeypatch):
     units._reported.clear()
     worker.pending.clear()
     monkeypatch.setattr(worker, "_deaths", 0)
+    monkeypatch.setattr(stored, "read", lambda path: None)
     monkeypatch.setattr(units, "is_slower", lambda eager, compiled: False)
 
 
@@ -152,6 +153,22 @@ def test_a_missing_compiler_or_a_full_cache_gives_one_short_warning(tmp_path, mi
     """
     said = script(tmp_path, text, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache")).stderr
     assert said.count("treetrace:") == 1 and said.count("\n") < 6
+
+
+def test_a_warm_cache_serves_elsewhere_without_a_compiler_or_a_worker(tmp_path):
+    text = """
+        from treetrace.core.tiers import units
+
+        units.is_slower = lambda eager, compiled: False
+        treetrace.wait()
+        torch.testing.assert_close(compiled(x), fn(x))
+        print(compiled.captures[0].tier, worker._process is None)
+    """
+    assert (
+        script(tmp_path, text, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "built")).stdout == "compiled False\n"
+    )
+    copy = str((tmp_path / "built").rename(tmp_path / "shipped"))
+    assert script(tmp_path, text, TORCHINDUCTOR_CACHE_DIR=copy, PATH="", CXX="").stdout == "compiled True\n"
 
 
 @pytest.mark.slow

@@ -7,8 +7,10 @@ import torch
 import torch._dynamo
 import treetrace
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from treetrace.core.tensors import samples
 from treetrace.core.tiers import units
 from treetrace.core.tiers.worker import worker
 
@@ -96,6 +98,18 @@ def test_questions_about_the_device_are_answered_in_the_trace(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "_get_device_properties", lambda _, one=Properties(): one, raising=False)
     assert treetrace.trace(by_device)(torch.ones(())) == 137
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build, but no GPU")
+def test_fake_weights_are_exported_without_touching_the_device(monkeypatch):
+    with FakeTensorMode():
+        x, weight = torch.empty(2, 3, 8, 8, device="cuda"), torch.empty(4, 3, 3, 3, device="cuda")
+
+    def fn(x, weight):
+        return nn.functional.conv2d(x, weight).sort().values, torch.arange(3, device=x.device).sum().item()
+
+    monkeypatch.setattr(samples, "sample", lambda *args: pytest.fail("A real tensor is made."))
+    assert "conv2d" in treetrace.export(fn, (x, weight)).graph_module.code
 
 
 ON_EACH_DEVICE = pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import gc
 import os
 import sys
@@ -11,6 +12,7 @@ import weakref
 import numpy
 import pytest
 import torch
+import torch.nn.functional as F
 import treetrace
 from torch import nn
 from torch.testing import assert_close
@@ -18,6 +20,7 @@ from treetrace.core.tiers import cuts, schedule, tuning, units
 from treetrace.core.tiers.target import Target
 from treetrace.core.tiers.worker import worker
 from treetrace.plugin_api import NeedsWeights
+from treetrace.plugins.backends.prepared_weights import _Bound
 
 needs_page_map = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-4}
@@ -161,6 +164,13 @@ def test_nothing_is_tuned_for_a_run_that_is_to_repeat():
     assert warmed(compiled, torch.rand(5)).captures[0].tier == "compiled"
 
 
+def test_nothing_is_tuned_once_recompiling_is_forbidden():
+    compiled = treetrace.compile(chain, backend=as_it_is, plugins=[Entering(same=as_it_is)])
+    warmed(compiled, x := torch.rand(5), rounds=1)
+    with torch.compiler.set_stance("eager_on_recompile"):
+        assert warmed(compiled, x).captures[0].tier == "compiled"
+
+
 def test_the_usual_size_gets_static_code():
     served = []
 
@@ -264,13 +274,13 @@ def test_a_changed_weight_gives_the_new_answer(write, is_mapped, tmp_path):
     "lend", [lambda x: x.detach().numpy(), lambda x: numpy.from_dlpack(x.detach())], ids=["numpy", "dlpack"]
 )
 @torch.no_grad()
-def test_a_weight_whose_memory_was_lent_before_is_not_built_in(lend):
+def test_a_weight_whose_memory_was_lent_before_is_compared(lend):
     model, x = small_net(), torch.rand(3, 4)
     alias = lend(model[0].weight)
     compiled = tuned(model, x, built_in=BuildingIn())
+    assert compiled.captures[0].tier == "tuned"
     alias += 1
     assert_close(compiled(x), model(x))
-    assert compiled.captures[0].tier == "compiled"
 
 
 @torch.no_grad()
@@ -308,12 +318,13 @@ def test_one_wrapper_does_not_hide_a_write_from_another():
         model[0].weight.data.add_(1)
 
 
+@pytest.mark.parametrize("write", ["data", "new data"])
 @torch.no_grad()
-def test_weights_that_keep_changing_are_prepared_ever_less_often():
+def test_weights_that_keep_changing_are_prepared_ever_less_often(write):
     model, x, candidate = small_net(), torch.rand(3, 4), BuildingIn()
     compiled = tuned(model, x, built_in=candidate)
     for _ in range(300):
-        model[0].weight.data.mul_(0.99)
+        WRITES[write](model[0].bias)
         assert_close(compiled(x), model(x))
     assert candidate.prepared < 12
 
@@ -338,13 +349,65 @@ def test_prepared_weights_go_with_the_weights():
 
 
 @torch.no_grad()
-def test_freezing_builds_in_weights_that_cannot_be_watched():
+def test_freezing_trusts_the_versions_of_weights_that_cannot_be_marked():
     model, x = small_net().share_memory(), torch.rand(3, 4)
     with torch._inductor.config.patch(freezing=True):
         compiled = tuned(model, x, built_in=BuildingIn())
     assert compiled.captures[0].tier == "tuned"
     model.load_state_dict(small_net().state_dict())
     assert_close(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("learns", [True, False])
+@torch.no_grad()
+def test_a_weight_can_still_be_resized(learns):
+    model, x = small_net().requires_grad_(learns), torch.rand(3, 4)
+    compiled, weight = tuned(model, x, built_in=BuildingIn()), model[0].weight
+    kept, storage = weight + 1, weight.untyped_storage()
+    storage.resize_(0).resize_(kept.nbytes)
+    weight.copy_(kept)
+    assert_close(compiled(x), model(x))
+    if not learns:
+        assert not model[2].bias.resize_(100).zero_().any()
+
+
+@torch.no_grad()
+def test_a_write_that_began_before_the_mark_is_seen_when_it_ends():
+    model, x = small_net(), torch.rand(3, 4)
+    pointer = model[0].bias.data_ptr()
+    compiled = tuned(model, x, built_in=BuildingIn())
+    ctypes.memset(pointer, 0, 16)  # The rest of a kernel in another thread.
+    torch.autograd.graph.increment_version(model[0].bias)
+    assert_close(compiled(x), model(x))
+
+
+@torch.no_grad()
+def test_a_candidate_that_gives_its_own_state_is_not_used():
+    def keeping(module, inputs):
+        return NeedsWeights([0], lambda weight: lambda kept=(weight.sin() * 2,): kept)
+
+    weight = nn.Parameter(torch.rand(4))
+    with pytest.warns(RuntimeWarning, match="same memory in each call"):
+        compiled = tuned(lambda: weight.sin() * 2, keeping=keeping)
+    compiled().add_(1)
+    assert_close(compiled(), weight.sin() * 2)
+
+
+@pytest.mark.compiles
+@torch.no_grad()
+def test_prepared_weights_are_kept_once_and_never_given_out(monkeypatch):
+    table, layer = nn.Embedding(512, 512), nn.Linear(512, 512, bias=False)
+    queries, other = nn.Parameter(torch.rand(2, 8, 512)), nn.Linear(512, 16, bias=False)
+
+    def fn(ids):
+        return layer(layer(table(ids)).tanh()) @ table.weight.T, other(queries)
+
+    with only(monkeypatch, "Inductor with prepared weights"):
+        compiled = warmed(treetrace.compile(fn), ids := torch.arange(4), rounds=2)
+    compiled(ids)[1].add_(1)
+    assert_close(compiled(ids), fn(ids), **TOLERANCE)
+    assert compiled.captures[0].tier == "tuned"
+    assert [len(x.prepared) for x in gc.get_objects() if type(x) is _Bound and x.bare][-1:] == [1]
 
 
 class Pictures(nn.Module):
@@ -425,3 +488,45 @@ def test_onnx_runtime_raises_plain_pythons_errors_and_leaves_tensors_resizable()
     assert result.untyped_storage().resizable() and ids.untyped_storage().resizable()
     with pytest.raises(IndexError):
         compiled(torch.tensor([1, -1]))
+
+
+EDGES = torch.tensor([torch.nan, torch.inf, -torch.inf, -0.0, 0.0, 1e-9, -4e8, 4e8, 1e18, -1e18, -100.0, 1.0])
+ON_EDGES = {
+    "relu": lambda x: x.relu(),
+    "pool": lambda x: F.max_pool2d(x[None, None], 2),
+    "fused relu": lambda x: F.conv2d(x[None, None], torch.ones(16, 1, 1, 1)).relu(),
+    "amax": lambda x: x.amax(1),
+    "clamp": lambda x: x.clamp(-1, 1),
+    "attention": lambda x: F.scaled_dot_product_attention(*[torch.ones(1, 1, 4, 8)] * 3, x > 0),
+    "softmax": lambda x: x.softmax(1),
+    "log softmax": lambda x: x.log_softmax(1),
+    "norm": lambda x: F.layer_norm(x, [4]),
+    "length": lambda x: x.norm(dim=1),
+    "log1p": torch.log1p,
+    "remainder": lambda x: x % 3,
+    "to int": lambda x: x.long(),
+    "to bool": lambda x: x.bool(),
+    "compare": lambda x: (x >= 0) ^ (x <= 0),
+    **{name: getattr(F, name) for name in ("gelu", "silu", "leaky_relu")},
+    **{name: getattr(torch, name) for name in "tanh sigmoid erf exp log sqrt rsqrt sin cos square".split()},
+}
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in ("pool", "log1p") else pytest.mark.slow) for x in ON_EDGES]
+)
+@pytest.mark.filterwarnings("ignore:treetrace. onnxruntime fails.*may differ")
+@torch.no_grad()
+def test_onnx_runtime_agrees_on_data_that_no_check_has_seen(name):
+    pytest.importorskip("onnxruntime")
+
+    def fn(x):
+        return ON_EDGES[name](-x)
+
+    compiled = treetrace.compile(fn, backend="onnxruntime", background=False)
+    compiled(-torch.rand(4, 4))
+    for value in EDGES:
+        x = torch.arange(16.0).view(4, 4)
+        x[0], x[2, 1] = -value, -value
+        assert_close(compiled(x), fn(x), equal_nan=True, msg=lambda text: f"For {value}: {text}")

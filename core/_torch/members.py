@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -117,6 +118,13 @@ def has_dual_level() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def cpu_features() -> dict[str, Any]:
+    """Without the counts of cores and the sizes of caches, which do not decide whether code runs."""
+    found: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    flags = {name: value for name, value in found.items() if type(value) is bool}
+    return flags | {"level": torch.backends.cpu.get_cpu_capability()}
+
+
 def current_cuda_device() -> int:
     return torch.cuda.current_device() if torch.cuda._initialized else 0
 
@@ -148,6 +156,10 @@ def mark_static_inputs(module: torch.fx.GraphModule, static: list[bool]) -> None
         node._dynamo_source = None
         if is_static:
             node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
+
+
+def forbids_recompiling() -> bool:
+    return getattr(stance(), "stance", None) in ("eager_on_recompile", "fail_on_recompile")
 
 
 def stance() -> Any:
@@ -183,10 +195,29 @@ def is_sole_owner(tensor: Any) -> bool:
     return owners == (1, 2)
 
 
+@functools.cache
+def mark_allows_resizing() -> bool:
+    """In torch 2.13, a marked storage that is given other memory can never be written again."""
+    tensor = torch.zeros(1, device="cpu")
+    tensor._lazy_clone()
+    with contextlib.suppress(RuntimeError):
+        return tensor.resize_(64).zero_() is tensor
+    return False
+
+
+def _resize_unmarked(storage: weakref.ref[Any], size: int) -> Any:
+    alive: Any = storage()
+    alive.data_ptr()
+    return torch.UntypedStorage.resize_(alive, size)
+
+
 def mark_copy_on_write(tensor: torch.Tensor) -> bool:
     """A lazy clone that is dropped at once leaves the mark, and the memory where it is."""
     with contextlib.suppress(RuntimeError):
         tensor.detach()._lazy_clone()
+        if not mark_allows_resizing():
+            storage: Any = tensor.untyped_storage()
+            storage.resize_ = functools.partial(_resize_unmarked, weakref.ref(storage))
     return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
 
 

@@ -14,6 +14,7 @@ from ..ir.graph import Node
 from ..ir.metadata import TensorMeta
 from ..process.quiet import quietly
 from ..runtime.executor import run_node
+from .samples import is_out_of_bounds
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -29,17 +30,19 @@ class Evaluator:
         self.done = 0
         self.reliable = True
 
-    def catch_up(self, nodes: list[Node]) -> None:
+    def catch_up(self, t: Tracer, nodes: list[Node]) -> None:
         for node in nodes[self.done :]:
-            if node.constant and self.reliable and not self._run(node):
+            if node.constant and self.reliable and not self._run(t, node):
                 self.reliable = not any(written in self.values for written in node.writes)
         self.done = len(nodes)
 
-    def _run(self, node: Node) -> bool:
+    def _run(self, t: Tracer, node: Node) -> bool:
         meta = node.value
         if isinstance(meta, TensorMeta) and (
             meta.symbolic or torch.Size(meta.shape).numel() > _LARGEST or meta.device.type == "meta"
         ):
+            return False
+        if isinstance(meta, TensorMeta) and is_out_of_bounds(t, meta.device):
             return False
         if "empty" in str(node.target) or not all(operand in self.values for operand in node.inputs):
             return False
@@ -60,5 +63,5 @@ def data_of(t: Tracer, tensor: TensorVariable) -> torch.Tensor | None:
     ):
         return None
     evaluator = t.inference.evaluator = t.inference.evaluator or Evaluator()
-    evaluator.catch_up(t.recording.root.nodes)
+    evaluator.catch_up(t, t.recording.root.nodes)
     return evaluator.values.get(tensor.node) if evaluator.reliable else None

@@ -39,6 +39,12 @@ def sample(meta: TensorMeta, fill: int) -> torch.Tensor:
         return tensor.requires_grad_(meta.requires_grad) if meta.is_leaf else with_history(tensor)
 
 
+def is_out_of_bounds(t: Tracer, device: torch.device) -> bool:
+    """A program with fake weights may be exported where the accelerator is full, or there is none."""
+    is_accelerator = device.type not in ("cpu", "meta")
+    return is_accelerator and any(isinstance(real, _torch.FakeTensor) for *_, real in t.recording.inputs)
+
+
 def from_samples(t: Tracer, call: Call, failure: Exception) -> Outcome | Exception | None:
     """Ask the real kernel, on made-up data, what fake tensors could not say. None if it cannot say either.
 
@@ -67,7 +73,9 @@ class _Trial:
 
 
 def _try(t: Tracer, call: Call, metas: list[TensorMeta], fill: int, random: bool) -> _Trial | None:
-    """None if it would take too much memory."""
+    """None if it would take too much memory, or memory on a device that the program does not really use."""
+    if any(is_out_of_bounds(t, meta.device) for meta in metas):
+        return None
     if sum(_span(meta) for meta in metas if meta.device.type != "meta") > _LARGEST_SAMPLE:
         return None
     devices = list({meta.device for meta in metas if meta.device.type == "cuda"})

@@ -12,6 +12,7 @@ import threading
 import time
 import types
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import attrs
@@ -27,12 +28,13 @@ from ..lower.fx import Lowering
 from ..process import isolation
 from ..runtime.unwinding import restored_on_error
 from ..sizes.fakes import with_history
-from . import kernels
+from . import kernels, stored
 from .forms import Fakes, Fit, Form
 
 Backend: TypeAlias = Callable[..., Any]
 _SECONDS_FOR_A_GROUP = 5
 _CONFIGS = "torch._inductor.config", "torch._functorch.config"
+_OWN_PACKAGES = {"treetrace", "torch", "sympy", *sys.stdlib_module_names}
 _FOR_AUTOGRAD = {
     "donated_buffer": False,  # Otherwise the first backward decides for all later ones whether they repeat.
     "backward_pass_autocast": "off",  # It would take it that the backward runs under the forward's autocast.
@@ -211,7 +213,11 @@ def _giving_all(
 class _Pickler(pickle.Pickler):
     """A node travels with only what a compiler needs, and an operator by its name."""
 
+    is_self_contained = True  # It names no code that could change while torch and treetrace stay the same.
+
     def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, type | types.FunctionType):
+            self.is_self_contained &= str(thing.__module__).partition(".")[0] in _OWN_PACKAGES
         if type(thing) is Node:
             state = {name: getattr(thing, name) for name in ("target", "args", "kwargs", "inputs", "pure")}
             return _node, (state,)
@@ -238,18 +244,31 @@ def _operator(name: str) -> Any:
     return operator.attrgetter(name)(torch.ops)
 
 
-def packed(request: Request) -> bytes | None:
+@attrs.frozen
+class Packed:
+    """A request on its way to the worker."""
+
+    data: bytes
+    path: Path | None  # Where its answer is kept, if that holds for later jobs too.
+
+
+def packed(request: Request) -> Packed | None:
     """None if it is to be built here: its backend wants that, or it has a part such as a closure."""
-    return _pickled(request) if getattr(request.backend, "in_background", False) else None
-
-
-def _pickled(thing: object) -> bytes | None:
-    buffer = io.BytesIO()
-    try:
-        _Pickler(buffer).dump(thing)
-    except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):
+    if not getattr(request.backend, "in_background", False):
         return None
-    return buffer.getvalue()
+    data, is_self_contained = _pickled(request)
+    tensors = [node.value for node in request.graph.walk()] + [form.example for form in request.forms]
+    lasts = is_self_contained and all(x.device.type == "cpu" for x in tensors if type(x) is TensorMeta)
+    return None if data is None else Packed(data, stored.path_for(data) if lasts else None)
+
+
+def _pickled(thing: object) -> tuple[bytes | None, bool]:
+    pickler = _Pickler(buffer := io.BytesIO())
+    try:
+        pickler.dump(thing)
+    except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):
+        return None, False
+    return buffer.getvalue(), pickler.is_self_contained
 
 
 @attrs.frozen
@@ -285,7 +304,7 @@ def _parcel_for(data: bytes) -> Parcel | None:
         return None
     request.environment.adopt(request.modes)
     with _torch.functorch_config.patch(bundled_autograd_cache=True), _torch.CacheArtifacts.with_fresh_cache():
-        built = _pickled(build(request))
+        built, _ = _pickled(build(request))
         artifacts = torch.compiler.save_cache_artifacts()
     return None if built is None else Parcel(built, artifacts and artifacts[0])
 

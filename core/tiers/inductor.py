@@ -91,10 +91,10 @@ class InductorCode:
             return _loaded, (
                 _torch.CompiledArtifact(self.function).serialize(),
                 config,
-                kernels.folder_of_links(),
+                os.path.basename(kernels.folder_of_links()),
             )
 
 
 def _loaded(code: bytes, config: dict[str, Any], links: str) -> InductorCode:
-    with _torch.inductor_config.patch(config), kernels.building(links):
+    with _torch.inductor_config.patch(config), kernels.building(kernels.folder_named(links)):
         return InductorCode(_torch.CompiledArtifact.deserialize(code).inner_fn.compiled_fn, config)

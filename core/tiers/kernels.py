@@ -33,7 +33,11 @@ def _digest(text: str) -> str:
 
 def folder_of_links() -> str:
     """For the present settings. To find out the compiler's flags takes a second in each process."""
-    return os.path.join(_torch.cache_folder(), "treetrace", _digest(_torch.kernel_build_command()))
+    return folder_named(_digest(_torch.kernel_build_command()))
+
+
+def folder_named(name: str) -> str:
+    return os.path.join(_torch.cache_folder(), "treetrace", name)
 
 
 @attrs.define(eq=False)

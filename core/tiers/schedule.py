@@ -186,7 +186,8 @@ class Schedule:
             return
         learns = block.core.learns
         is_worth_it = (
-            block.seconds[1] * _LEAST_SHARE_OF_CROSSING < _SECONDS_TO_CROSS[learns]
+            not _torch.forbids_recompiling()
+            and block.seconds[1] * _LEAST_SHARE_OF_CROSSING < _SECONDS_TO_CROSS[learns]
             and len(self.graph.nodes) <= _MOST_NODES_WHOLE
             # Its gradients would no longer arrive layer by layer.
             and not (learns and torch.distributed.is_available() and torch.distributed.is_initialized())

@@ -136,7 +136,7 @@ class Contest:
 
     def begin(self) -> None:
         """Ask for each candidate's code: for the usual sizes if there are such, and else for all."""
-        if (unit := self._unit()) is None or self.calls < _CALLS_TO_STAY_HOT:
+        if (unit := self._unit()) is None or self.calls < _CALLS_TO_STAY_HOT or _torch.forbids_recompiling():
             return
         wanted = [self.variant.forms]
         if self._leader and _is_symbolic(wanted[0]):
@@ -235,6 +235,8 @@ def _checked_with_weights(
     code: Code = copy.copy(variant.code) if variant.code else adapted(bound, check, symbols, unit.rerun)
     code.compiled = bound
     compiled = variant.checked(code, check, symbols)
+    if aliased(*[list(compiled(*check.real)) for _ in range(2)]):
+        raise Difference("gives the same memory in each call")
     variant.code = copy.copy(code)
     variant.code.compiled = store
     return compiled

@@ -155,7 +155,7 @@ class Unit:
             if not self.is_building and len(self.variants) < _MOST_VARIANTS:
                 self._patience, self._missed_forms = self._patience - 1, forms_of(self.core, inputs)
                 count = len(self.variants)
-                if self._patience < 0:
+                if self._patience < 0 and not (count and _torch.forbids_recompiling()):
                     self.begin(inputs)
                 if len(self.variants) > count and self.variants[-1].built.fit.symbols_for(inputs) is not None:
                     self._advance(key, inputs)

@@ -19,7 +19,8 @@ from typing import Any
 
 from .. import _torch
 from ..process import isolation
-from .building import Answer
+from . import stored
+from .building import Answer, Packed, Parcel
 
 _SECONDS_BETWEEN_LOOKS = 0.01
 _MOST_DEATHS = 2
@@ -35,17 +36,21 @@ class Worker:
         self._deaths = 0
         self._last_words = ""
 
-    def submit(self, data: bytes, receive: Callable[..., None], *args: Any) -> None:
+    def submit(self, request: Packed, receive: Callable[..., None], *args: Any) -> None:
         """`receive` is a method, which gets `args` and the answer if its object is still alive."""
+        if request.path and (kept := stored.read(request.path)):
+            return receive(*args, kept)
         method = weakref.WeakMethod(receive)
 
         def deliver(answer: Answer) -> None:
+            if request.path and isinstance(answer, Parcel):
+                stored.write(request.path, answer)
             if (alive := method()) is not None:
                 alive(*args, answer)
 
         with isolation.lock:
             number = next(self._numbers)
-            self.pending[number] = _torch.cache_folder(), data, deliver
+            self.pending[number] = _torch.cache_folder(), request.data, deliver
             self._start() if self._process is None else self._send(number)
 
     def look(self) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib.util
 import math
 import os
+import weakref
 from typing import Any, ClassVar
 
 import attrs
@@ -18,6 +20,7 @@ from ...core.errors import Unsupported
 from ...core.ir.metadata import hint_of
 from ...core.plugin_api import NeedsWeights
 from .aten_graphs import functional, placeholders, views_to_reshapes, weight_places
+from .onnx_operators import with_a_nan_alarm
 
 _PACKAGES = "onnx", "onnxruntime", "onnxscript"
 
@@ -66,6 +69,7 @@ def _converted(module: fx.GraphModule, inputs: list[Any]) -> bytes:
             return dict(enumerate(map(dim, value.shape)))
         return dim(value) if node.users else None
 
+    with_a_nan_alarm(module)
     _read_sizes_from_tensors(module, inputs)
     views_to_reshapes(module.graph)  # The examples have other strides.
     module.recompile()
@@ -130,6 +134,19 @@ def _read_sizes_from_tensors(module: fx.GraphModule, inputs: list[Any]) -> None:
                 node.replace_all_uses_with(graph.call_method("size", axes[value.node.expr]))
 
 
+_open_sessions: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _keep_forever() -> None:
+    """In a forked child, the end of a session would wait for threads that are not there."""
+    for session in _open_sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_forever)
+
+
 class _Session:
     """It is opened in the process that calls it."""
 
@@ -140,6 +157,8 @@ class _Session:
             self._open(weights)
 
     def _open(self, weights: tuple[torch.Tensor, ...]) -> None:
+        # Its telemetry would report on a user who never imported it, and makes a forked child hang at exit.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnx
         import onnxruntime
 
@@ -159,6 +178,7 @@ class _Session:
             model.SerializeToString(), options, ["CPUExecutionProvider"]
         )
         self.process = os.getpid()
+        _open_sessions.add(self.session)
         places = {value.name: int(value.name.removeprefix("input_")) for value in model.graph.input}
         self.feeds = [(name, place - sum(x < place for x in self.places)) for name, place in places.items()]
 
@@ -174,4 +194,7 @@ class _Session:
             name: numpy.from_dlpack(x.detach()) if torch.is_tensor(x := inputs[place]) else numpy.array([x])
             for name, place in self.feeds
         }
-        return [torch.tensor(array, device="cpu") for array in self.session.run(None, feed)]
+        *results, alarm = self.session.run(None, feed)
+        if math.isnan(alarm):  # The piece's own operations run instead.
+            raise FloatingPointError("ONNX Runtime treats a NaN otherwise than torch.")
+        return [torch.tensor(array, device="cpu") for array in results]

@@ -7,6 +7,7 @@ the compiled code, so alike blocks still share it, and the process that compiles
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -35,18 +36,47 @@ class WithPreparedWeights:
         graph, given = module.graph, placeholders(module)
         if graph.find_nodes(op="call_function", target=aten.as_strided.default):
             return None  # It would see that convolutions have become channels-last.
-        _use_onednn(graph, _computed_from(graph, {given[place] for place in places}))
-        constant = _computed_from(graph, {given[place] for place in places})
-        prepared = _take_out(graph, constant)
-        if sum(node.meta["val"].nbytes for node in prepared) < _LEAST_BYTES:
+        fixed = {given[place] for place in places}
+        fixed = {weight for weight in fixed if not _is_looked_up(weight)}
+        _use_onednn(graph, _computed_from(graph, fixed))
+        _merge_repeats(graph, _computed_from(graph, fixed) - _shown_by(graph))
+        constant = _computed_from(graph, fixed)
+        prepared, weights = _take_out(graph, constant), [node for node in given if node in constant]
+        if not _LEAST_BYTES <= _bytes_of(prepared) <= _bytes_of(weights):
             return None
-        weights = [node for node in given if node in constant]
         recipe = _Recipe.of(weights, [node for node in graph.nodes if node in constant], prepared)
         rest = _without(module, constant, prepared)
         left = [value for node, value in zip(given, inputs) if node not in constant]
         with _torch.DisableAutocast():
             code = self.backend(rest, [*left, *[node.meta["val"] for node in prepared]])
         return code and NeedsWeights(list(map(given.index, weights)), functools.partial(_Bound, recipe, code))
+
+
+def _bytes_of(nodes: list[fx.Node]) -> int:
+    return sum(node.meta["val"].nbytes for node in nodes)
+
+
+def _is_looked_up(weight: fx.Node) -> bool:
+    """Such as a table of embeddings that is tied to the last layer. Each call needs it as it is."""
+    return any(user.target is aten.embedding.default for user in weight.users)
+
+
+def _merge_repeats(graph: fx.Graph, constant: set[fx.Node]) -> None:
+    """A weight that is used in a loop is prepared once."""
+    first: dict[Any, fx.Node] = {}
+    for node in [node for node in graph.nodes if node in constant and node.op == "call_function"]:
+        if (earlier := first.setdefault((node.target, repr((node.args, node.kwargs))), node)) is not node:
+            node.replace_all_uses_with(earlier)
+            graph.erase_node(node)
+
+
+def _shown_by(graph: fx.Graph) -> set[fx.Node]:
+    """The results, and what they may be views of. The caller may write to those."""
+    shown = set(graph.output_node().all_input_nodes)
+    for node in reversed(graph.nodes):
+        if node in shown and (getattr(node.target, "is_view", False) or node.target is operator.getitem):
+            shown.update(node.all_input_nodes[:1])
+    return shown
 
 
 def _computed_from(graph: fx.Graph, weights: set[fx.Node]) -> set[fx.Node]:
@@ -146,6 +176,7 @@ def _packed_for_linear(right: torch.Tensor) -> Any:
 
 def _take_out(graph: fx.Graph, constant: set[fx.Node]) -> list[fx.Node]:
     """The results that are to be kept. Weights that each call reads anyway, and views, leave `constant`."""
+    shown = _shown_by(graph)
     while True:
         kept = [node for node in graph.nodes if node in constant and not constant.issuperset(node.users)]
         idle = [
@@ -155,7 +186,7 @@ def _take_out(graph: fx.Graph, constant: set[fx.Node]) -> list[fx.Node]:
             and (
                 not (node.users and constant.issuperset(node.all_input_nodes))
                 or (node in kept and (node.op == "placeholder" or getattr(node.target, "is_view", False)))
-                or graph.output_node() in node.users
+                or node in shown
             )
         ]
         if any(node.target in (_packed_for_convolution, _packed_for_linear) for node in idle):

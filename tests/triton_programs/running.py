@@ -65,6 +65,8 @@ guessed = triton.heuristics({"BLOCK": lambda args: 2 if args["n"] < 100 else 8})
     ids=["plain", "small", "large", "guessed"],
 )
 def test_a_launch(kernel, backend):
+    if DEVICE == "cpu" and hasattr(kernel, "configs") and triton.__version__.startswith("3.6."):
+        pytest.skip("its autotuner needs a driver, also in the interpreter")
     traced = treetrace.trace(lambda x, y: launch(x, y, kernel), backend=backend, dynamic=True)
     for n in 6, 9, 17:
         x, y = inputs(n)
