@@ -14,7 +14,7 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -m "not slow"
-	TREETRACE_CHECK_MEMO=1 $(BIN)/python -m pytest -q -n 2 tests/test_scenarios.py tests/test_training.py \
+	TREETRACE_CHECK_MEMO=1 $(BIN)/python -m pytest -q -n 2 tests/interpreter/test_scenarios.py tests/autograd/test_training.py \
 		-k "not watch and (tensors or models or differences or training)"
 
 # These two need a CUDA build of torch, but no installing and no network: make test-cuda CUDA_PYTHON=python3
@@ -22,7 +22,7 @@ CUDA_RUN = PYTHONPATH=$(abspath build/linked)$${PYTHONPATH:+:$$PYTHONPATH} $(CUD
 
 test-cuda: linked
 	$(CUDA_RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device.")'
-	$(CUDA_RUN) -m pytest -q -n 4 -m cuda tests/test_cuda.py tests/test_export.py tests/test_triton.py
+	$(CUDA_RUN) -m pytest -q -n 4 -m cuda tests/devices/test_cuda.py tests/exports/test_export.py tests/devices/test_triton.py
 
 bench-cuda: linked
 	$(CUDA_RUN) -m bench.jobs --device cuda --mode $(MODE) -k $(JOBS)
@@ -35,12 +35,12 @@ linked:
 # The long form of the searches for differences. TARGETS is any of eager, aot_eager and export; all by default.
 fuzz: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -m slow
-	TREETRACE_SAMPLES=4 $(BIN)/python -m pytest -q -n 2 tests/test_kernels.py
+	TREETRACE_SAMPLES=4 $(BIN)/python -m pytest -q -n 2 tests/tensors/test_kernels.py
 	$(BIN)/python tests/programs.py 0 5000
 	$(BIN)/python tests/gradient_programs.py 0 5000
 	$(BIN)/python tests/fuzzing.py 0 $(PROGRAMS) $(TARGETS)
 
-# For example: make test-matrix VERSIONS="3.13 3.14" PYTEST_ARGS=tests/test_api.py
+# For example: make test-matrix VERSIONS="3.13 3.14" PYTEST_ARGS=tests/interface/test_api.py
 test-matrix:
 	scripts/matrix.sh $(VERSIONS) -- $(PYTEST_ARGS)
 

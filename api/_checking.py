@@ -49,7 +49,7 @@ def check_model(
 
 def _observe(fn: Callable[..., Any], example: Sequence[Any]) -> dict[str, Any]:
     args, result, raised = copy.deepcopy(list(example)), None, None
-    learning = _learning(args)
+    needing_grad = _needing_grad(args)
     with torch.random.fork_rng():
         try:
             result = fn(*args)
@@ -57,14 +57,14 @@ def _observe(fn: Callable[..., Any], example: Sequence[Any]) -> dict[str, Any]:
             raise
         except Exception as error:
             raised = type(error)
-    ends, gradients = _learning(result), None
-    if ends and learning:
+    ends, gradients = _needing_grad(result), None
+    if ends and needing_grad:
         weights = [torch.linspace(1, 2, end.numel()).view(end.shape).to(end) for end in ends]
-        gradients = torch.autograd.grad(ends, learning, weights, allow_unused=True)
+        gradients = torch.autograd.grad(ends, needing_grad, weights, allow_unused=True)
     return {"its exception": raised, "its result": result, "its arguments": args, "its gradients": gradients}
 
 
-def _learning(tree: Any) -> list[torch.Tensor]:
+def _needing_grad(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if torch.is_tensor(leaf) and leaf.requires_grad]
 
 

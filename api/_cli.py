@@ -54,7 +54,7 @@ class _Misuse(Exception):
 
 @attrs.frozen
 class _Axis:
-    """It has a name, a size, or both."""
+    """An axis of a tensor on the command line. It has a name, a size, or both."""
 
     name: str | None
     size: int | None

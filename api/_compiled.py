@@ -12,25 +12,22 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from . import _entry
+from . import _entry, _pickles
+from ._settings import Backend, compile_settings, require_bools
 from ._traced import TracedFunction, TracedModule, combined, is_python_class, stand_for, traced_class
-from .core import _torch, ignored
-from .core.breaks.program import CompileSettings, Entry, Program
-from .core.breaks.records import Break
+from .core import _torch
+from .core.breaks.break_records import Break
+from .core.breaks.program import CallCache, Program
 from .core.capture import Capture
 from .core.errors import TraceError, presented
-from .core.tiers.inductor import Inductor
-from .core.tiers.target import NamedBackend
 from .core.tracebacks import hide_our_frames
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_MOST_CAPTURES = 32  # Of each part of a program. With `fullgraph`, which cannot do without, twice as many.
-_UNUSED_OPTIONS = {"guard_filter_fn", "use_aoti"}  # The first only drops guards.
 _SWITCHES_OFF = "TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"
 
 
-def _call(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(entry: CallCache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     _torch.controls.begin_step()
     if _torch.is_profiling():
         with torch.profiler.record_function(f"treetrace: {entry.name}"):
@@ -38,7 +35,7 @@ def _call(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _call_by_stance(entry, args, kwargs)
 
 
-def _call_by_stance(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_by_stance(entry: CallCache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     stance = _torch.stance()
     try:
         if stance is None or (stance.stance == "default" and stance.backend is None):
@@ -49,7 +46,7 @@ def _call_by_stance(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any])
         if stance.backend is not None and stance.backend not in entry.forced:
             forced = {"backend": stance.backend, "mode": None, "options": None}
             program = Program(compile_settings(**entry.program.settings.arguments | forced))
-            entry.forced[stance.backend] = Entry(program, entry.fn)
+            entry.forced[stance.backend] = CallCache(program, entry.fn)
         return entry.forced.get(stance.backend, entry).call(args, kwargs)
     except TraceError as error:
         presented(error)
@@ -86,7 +83,9 @@ class CompiledFunction(TracedFunction[P, R]):
 
 
 class CompiledModule(TracedModule):
-    """As `CompiledFunction`, for a module. It has the names by which libraries know torch's wrapper."""
+    """A module's counterpart of `CompiledFunction`, with the names by which libraries know
+    torch's wrapper.
+    """
 
     def __new__(cls, module: Any = None, settings: Any = None) -> Any:
         made = super().__new__(cls, module)
@@ -126,7 +125,7 @@ class CompiledModule(TracedModule):
         if name != "_orig_mod":
             super().__setattr__(name, value)
         elif value is not self.__wrapped__:
-            stand_for(self, value, Entry(self._treetrace.program, value))
+            stand_for(self, value, CallCache(self._treetrace.program, value))
 
     def __bool__(self) -> bool:
         return bool(self.__wrapped__)
@@ -134,72 +133,11 @@ class CompiledModule(TracedModule):
     def dynamo_ctx(self, fn: Callable[P, R]) -> CompiledFunction[P, R]:
         """Compile `fn` as a part of the same program."""
         compiled = CompiledFunction(fn, self._treetrace.settings)
-        compiled._treetrace = Entry(self._treetrace.program, fn)
+        compiled._treetrace = CallCache(self._treetrace.program, fn)
         return compiled
 
     def __repr__(self) -> str:
         return f"Compiled({self.__wrapped__!r})"
-
-
-def _with_options(backend: Any, name: object, mode: str | None, options: Any, dynamic: bool | None) -> Any:
-    given = {
-        key: value for key, value in [("mode", mode), ("options", options)] if value and value != "default"
-    }
-    if not given or backend is None:
-        return backend
-    if name == "inductor":
-        try:
-            return NamedBackend(
-                "inductor", Inductor(_torch.InductorWithOptions(mode, options, dynamic).config)
-            )
-        except RuntimeError as error:
-            raise ValueError(f"`{next(iter(given))}` is wrong: {error}") from None
-    if isinstance(backend, NamedBackend):
-        return NamedBackend(backend.name, functools.partial(backend.compile, **given))
-    return functools.partial(backend, **given)
-
-
-def _require_bools(**flags: object) -> None:
-    for name, value in flags.items():
-        if type(value) is not bool:
-            raise TypeError(f"`{name}` must be True or False, not {value!r}.")
-
-
-def compile_settings(**arguments: Any) -> CompileSettings:
-    arguments = {
-        "background": True,
-        "name": None,
-        "max_captures": None,
-    } | arguments  # Older pickles lack them.
-    backend, mode, options, dynamic = (arguments[name] for name in ("backend", "mode", "options", "dynamic"))
-    _require_bools(fullgraph=arguments["fullgraph"], background=arguments["background"])
-    if not isinstance(mode, str | None):
-        raise TypeError(f"`mode` must be a name, such as 'reduce-overhead', not {mode!r}.")
-    if not isinstance(options, dict | None):
-        raise TypeError(f"`options` must be a dict, not {options!r}.")
-    if mode is not None and options is not None:
-        raise ValueError("Give `mode` or `options`, not both.")
-    if options and not _UNUSED_OPTIONS.isdisjoint(options):
-        if options.get("use_aoti"):
-            ignored.tell("use_aoti")
-        options = {name: value for name, value in options.items() if name not in _UNUSED_OPTIONS}
-    if (most := arguments["max_captures"]) is None:
-        most = _MOST_CAPTURES * (1 + arguments["fullgraph"])
-    base = _entry.settings(
-        backend,
-        dynamic,
-        arguments["dynamic_shapes"],
-        arguments["plugins"],
-        most,
-        False,
-        arguments["share_blocks"],
-    )
-    chosen = _with_options(base.backend, backend, mode, options, dynamic)
-    return CompileSettings(
-        *(chosen, dynamic, base.dynamic_shapes, base.plugins, most, False, arguments["share_blocks"]),
-        fullgraph=arguments["fullgraph"],
-        arguments=arguments | {"plugins": list(getattr(base.plugins, "own", ()))},
-    )
 
 
 def compile(
@@ -207,7 +145,7 @@ def compile(
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
-    backend: _entry.Backend | None = None,
+    backend: Backend | None = None,
     mode: str | None = None,
     options: dict[str, Any] | None = None,
     name: str | None = None,
@@ -229,7 +167,7 @@ def compile(
 
     fullgraph: raise `Unsupported` in place of a break.
     dynamic, backend, mode, options, name, disable, model, shapes_spec: as for `torch.compile`.
-    max_captures, recompile_limit: how many captures each part may have, whether they pay or not.
+    max_captures, recompile_limit: how many captures each stretch may have, whether they pay or not.
     isolate_recompiles: it changes nothing, since each wrapper has its own captures.
     inplace: compile the calls of the module itself, and return it.
     background: answer eagerly while another process compiles. With False, a call waits for its code.
@@ -237,7 +175,7 @@ def compile(
     dynamic_shapes, plugins: as for `trace`.
     """
     fullgraph, disable = (bool(flag) if flag in (None, 0, 1) else flag for flag in (fullgraph, disable))
-    _require_bools(disable=disable, inplace=inplace)
+    require_bools(disable=disable, inplace=inplace)
     if not isinstance(name, str | None):
         raise TypeError(f"`name` must be a string, not {name!r}.")
     fn = model if fn is None else fn
@@ -267,7 +205,7 @@ def compile(
             )
         if is_off:
             return fn
-        if is_python_class(original):
+        if is_python_class(original) and not _pickles.is_loading_a_wrapper_of(original):
             return traced_class(original, wrap)
         if inplace:
             original._compiled_call_impl = CompiledFunction(original._call_impl, settings)

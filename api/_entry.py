@@ -9,22 +9,20 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 import torch
 
-from . import _plugins
+from . import _pickles, _plugins
+from ._settings import Backend, check_spec, settings
 from ._traced import TracedFunction, TracedModule, is_python_class, traced_class
 from .core import standalone
 from .core.cache import Settings
 from .core.capture import Capture
 from .core.errors import TraceError, presented
-from .core.registry import PluginSet
-from .core.sizes import specs, torch_specs
-from .core.tiers.target import NamedBackend
+from .core.sizes import shape_specs
 
 if TYPE_CHECKING:
     from ._report import Report
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Backend = str | Callable[..., Any]
 
 
 def presenting(function: Callable[P, R]) -> Callable[P, R]:
@@ -37,53 +35,6 @@ def presenting(function: Callable[P, R]) -> Callable[P, R]:
             raise  # A bare raise adds no frame of ours.
 
     return public
-
-
-def _backend(backend: Backend, plugins: Callable[[], PluginSet]) -> Callable[..., Any] | NamedBackend | None:
-    if callable(backend):
-        return backend
-    if not isinstance(backend, str):
-        raise TypeError(f"`backend` must be a name or a callable, not {backend!r}.")
-    if backend == "eager":
-        return None
-    found = plugins().manager.hook.treetrace_backend(name=backend)
-    if found is None:
-        raise ValueError(f"There is no backend called {backend!r}. Try 'eager', 'aot_eager' or 'inductor'.")
-    return NamedBackend(backend, found)
-
-
-def _check_spec(dynamic_shapes: object) -> None:
-    if not (isinstance(dynamic_shapes, dict | tuple | list | None) or torch_specs.is_torchs(dynamic_shapes)):
-        raise TypeError(
-            "`dynamic_shapes` must be a dict by argument name or a tuple "
-            f"by position, not {dynamic_shapes!r}."
-        )
-
-
-def settings(
-    backend: Backend = "eager",
-    dynamic: bool | None = None,
-    dynamic_shapes: Any = None,
-    plugins: Iterable[object] = (),
-    max_captures: int = 64,
-    fallback: bool = False,
-    share_blocks: bool | None = None,
-) -> Settings:
-    if dynamic is not None and type(dynamic) is not bool:
-        raise TypeError(f"`dynamic` must be None, True or False, not {dynamic!r}.")
-    if type(fallback) is not bool:
-        raise TypeError(f"`fallback` must be True or False, not {fallback!r}.")
-    if type(max_captures) is not int or max_captures < 1:
-        raise (ValueError if type(max_captures) is int else TypeError)(
-            f"`max_captures` must be an int from 1 up, not {max_captures!r}."
-        )
-    if share_blocks is not None and type(share_blocks) is not bool:
-        raise TypeError(f"`share_blocks` must be True or False, not {share_blocks!r}.")
-    _check_spec(dynamic_shapes)
-    provider = _plugins.provider(plugins)
-    return Settings(
-        _backend(backend, provider), dynamic, dynamic_shapes, provider, max_captures, fallback, share_blocks
-    )
 
 
 def original(fn: Any) -> Any:
@@ -104,8 +55,8 @@ def example_call(
         isinstance(kwargs, Mapping) and all(isinstance(name, str) for name in kwargs)
     ):
         raise TypeError(f"`kwargs` must be a dict of the keyword arguments, not {kwargs!r:.60}.")
-    if not specs.is_inferred(dynamic_shapes):
-        _check_spec(dynamic_shapes)
+    if not shape_specs.is_inferred(dynamic_shapes):
+        check_spec(dynamic_shapes)
     return original(fn), tuple(args), dict(kwargs or {})
 
 
@@ -155,7 +106,7 @@ def _wrap(chosen: Settings, fn: Any) -> Any:
     if isinstance(fn, staticmethod | classmethod):
         return type(fn)(_wrap(chosen, fn.__func__))
     fn = original(fn)
-    if is_python_class(fn):
+    if is_python_class(fn) and not _pickles.is_loading_a_wrapper_of(fn):
         return traced_class(fn, functools.partial(_wrap, chosen))
     return TracedModule(fn, chosen) if isinstance(fn, torch.nn.Module) else TracedFunction(fn, chosen)
 
@@ -201,7 +152,7 @@ def export(
     branch_on_sizes: a test of a dynamic size becomes a `cond`, and a loop over one a `while_loop`.
     preserve_module_call_signature: the paths of submodules that `unflatten` is to give their own signatures.
     """
-    from .core.export import program
+    from .core.export import exported_program
 
     if type(branch_on_sizes) is not bool:
         raise TypeError(f"`branch_on_sizes` must be True or False, not {branch_on_sizes!r}.")
@@ -209,14 +160,16 @@ def export(
     if not isinstance(paths, tuple | list) or not all(isinstance(path, str) for path in paths):
         raise TypeError(f"`preserve_module_call_signature` must be a tuple of names, not {paths!r}.")
     call = example_call(fn, args, kwargs, dynamic_shapes)
-    return program.export(*call, dynamic_shapes, _plugins.provider(plugins)(), branch_on_sizes, paths)
+    return exported_program.export(
+        *call, dynamic_shapes, _plugins.provider(plugins)(), branch_on_sizes, paths
+    )
 
 
 def joint_graph(program: torch.export.ExportedProgram) -> torch.fx.GraphModule:
     """Forward and backward as one graph: `(*parameters, *buffers, *inputs) -> (loss, *gradients)`."""
-    from .core.export import downstream
+    from .core.export import joint_and_aot
 
-    return downstream.joint_graph(program)
+    return joint_and_aot.joint_graph(program)
 
 
 @presenting
@@ -231,13 +184,13 @@ def aot_compile(
     branch_on_sizes: bool = False,
 ) -> str:
     """Export, and compile to an AOTInductor package at `path`, which is returned."""
-    from .core.export import downstream
+    from .core.export import joint_and_aot
 
-    downstream.check_package_path(os.fspath(path))
+    joint_and_aot.check_package_path(os.fspath(path))
     program = export(
         fn, args, kwargs, dynamic_shapes=dynamic_shapes, plugins=plugins, branch_on_sizes=branch_on_sizes
     )
-    return downstream.package(program, os.fspath(path))
+    return joint_and_aot.package(program, os.fspath(path))
 
 
 def explain(

@@ -1,12 +1,10 @@
-"""What `explain` finds: a capture described in plain records, and their text for a terminal."""
+"""`explain`: capturing a call, and describing that capture."""
 
 from __future__ import annotations
 
 import collections
-import itertools
 import keyword
 import operator
-import os
 import re
 import sys
 import types
@@ -17,94 +15,30 @@ import attrs
 import torch
 from torch.fx.graph import magic_methods
 
+from ._findings import Findings, Fold, Step, Watched
+from ._report_html import framed, page
+from ._report_text import capture_text, refusal_text
 from .core import _torch, tracing
-from .core.breaks.records import Break
-from .core.breaks.survey import find_breaks
+from .core.breaks.break_records import Break
+from .core.breaks.later_breaks import find_breaks
 from .core.cache import Settings, trace_as_dynamically_as_possible
 from .core.capture import Capture
 from .core.errors import ConstraintViolation, TraceError, Unsupported
 from .core.ir import guards, modes
 from .core.ir.graph import Graph, Node
 from .core.ir.metadata import TensorMeta
-from .core.locations import Location, is_library, short_path
+from .core.locations import Location, is_library
 from .core.lower.fx import identifier
 from .core.options import Options
 from .core.protocol import exceptions
 from .core.signatures import underlying
-from .core.sizes import constraints, specs
+from .core.sizes import constraints, shape_specs
 from .core.sizes.policy import ShapePolicy
 from .variables import Source, sources
-
-# What a terminal gets. The page has everything.
-_MOST_GRAPH_LINES = 250
-_MOST_ROWS = 20
-_MOST_OBJECTS = 30
-_MOST_GUARDS_EACH = 8
-_WIDEST_CALL = 72
 
 _GUARD_KINDS = "argument", "size", "callable", "global", "mode", "class", "library"
 _ON_VALUES = guards.EQUALS, guards.SAME_BITS, guards.ALIKE, guards.HOLDS, guards.LENGTH, guards.KEYS
 _CALL_FORMS = sources.ARGUMENTS, sources.KEYWORDS
-
-
-@attrs.frozen
-class Step:
-    """A node of the graph. One without a name gives its graph's result."""
-
-    name: str
-    call: str
-    value: str = ""
-    location: Location | None = None
-
-    def __str__(self) -> str:
-        return f"{self.name} = {self.call}" if self.name else self.call
-
-
-@attrs.frozen
-class Fold:
-    """The steps of one call of a module, or of a subgraph."""
-
-    label: str
-    detail: str  # The module's class, or the subgraph's parameters.
-    is_module: bool
-    items: list[Step | Fold] = attrs.Factory(list)
-
-
-@attrs.frozen
-class Watched:
-    """The guards on one object. Those on values come first: they are the likeliest to fail."""
-
-    name: str
-    kind: str
-    on_values: list[str] = attrs.Factory(list)
-    on_structure: list[str] = attrs.Factory(list)
-
-    def __len__(self) -> int:
-        return len(self.on_values) + len(self.on_structure)
-
-
-@attrs.frozen
-class Findings:
-    """All that a report shows, as text and places."""
-
-    title: str
-    graph: list[Step | Fold] = attrs.Factory(list)
-    inputs: list[tuple[str, str, str]] = attrs.Factory(list)  # Name, value, origin.
-    guards: list[Watched] = attrs.Factory(list)
-    effects: list[str] = attrs.Factory(list)
-    sizes: list[tuple[str, str, str]] = attrs.Factory(list)  # Name, range, origin.
-    plugins: list[str] = attrs.Factory(list)
-    seconds: dict[str, float] = attrs.Factory(dict)
-    breaks: list[Break] = attrs.Factory(list)
-
-    @property
-    def summary(self) -> list[str]:
-        return [
-            _counted(_count_nodes(self.graph), "node"),
-            _counted(len(self.inputs), "input"),
-            _counted(sum(map(len, self.guards)), "guard"),
-            _counted(len(self.effects), "side effect"),
-        ]
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -126,18 +60,14 @@ class Report:
 
     def to_html(self) -> str:
         """One page that needs no other file and no network."""
-        from ._report_html import page
-
         return page(self._findings, self.refusal, str(self))
 
     def _repr_html_(self) -> str:
-        from ._report_html import framed
-
         return framed(self.to_html())
 
     def __str__(self) -> str:
         found, refusal = self._findings, self.refusal
-        lines = _capture_text(found) if refusal is None else _refusal_text(found, refusal)
+        lines = capture_text(found) if refusal is None else refusal_text(found, refusal)
         # Names and source lines must not steer the terminal.
         return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda c: ascii(c[0])[1:-1], "\n".join(lines))
 
@@ -151,7 +81,7 @@ def report(
 
     A compiled function has `met` some breaks.
     """
-    policy = ShapePolicy(settings.dynamic, specs.declare(fn, args, kwargs, settings.dynamic_shapes))
+    policy = ShapePolicy(settings.dynamic, shape_specs.declare(fn, args, kwargs, settings.dynamic_shapes))
     options = Options(settings.plugins(), policy, directed=met is not None)
     found = Findings(_title(fn))
 
@@ -385,119 +315,3 @@ def _is_own(names: dict[str, Any]) -> bool:
     if isinstance(file, str):
         return not is_library(file)
     return names.get("__spec__") is None and not str(names.get("__name__")).startswith("torch.")
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _steps(items: list[Step | Fold]) -> Iterator[Step]:
-    for item in items:
-        yield from _steps(item.items) if isinstance(item, Fold) else (item,)
-
-
-def _count_nodes(items: list[Step | Fold]) -> int:
-    return sum(bool(step.name) for step in _steps(items))
-
-
-def _refusal_text(found: Findings, refusal: TraceError) -> list[str]:
-    places = refusal.location.in_program()[::-1] if refusal.location else []
-    calls = [f"{short_path(p.file)}:{p.line}, in {p.code.co_name}: {p.text}".rstrip(": ") for p in places]
-    return [
-        f"{found.title} is refused: {type(refusal).__name__}",
-        "",
-        str(refusal),
-        *_section("Calls that lead there", _at_most(calls, _MOST_ROWS) if calls[1:] else []),
-        *_section(
-            "Breaks",
-            [f"{short_path(b.file)}:{b.line}: {b.location.text}  # {b.reason}" for b in found.breaks],
-        ),
-    ]
-
-
-def _capture_text(found: Findings) -> list[str]:
-    phases = ", ".join(f"{phase} {seconds * 1000:.1f} ms" for phase, seconds in found.seconds.items())
-    return [
-        f"{found.title} is captured: {', '.join(found.summary)}",
-        *_section("Inputs", _at_most(_columns(found.inputs), _MOST_ROWS)),
-        *_section("Graph", _at_most(list(_graph_lines(found.graph)), _MOST_GRAPH_LINES)),
-        *_section("Symbolic sizes", _at_most(_columns(found.sizes), _MOST_ROWS)),
-        *_section("Side effects", _at_most(found.effects, _MOST_ROWS)),
-        *_section("Guards", list(_guard_lines(found.guards))),
-        "",
-        f"Plugins: {', '.join(found.plugins) or 'none'}",
-        f"Time: {phases}",
-    ]
-
-
-def _section(heading: str, lines: list[str]) -> list[str]:
-    return ["", heading, *(f"  {line}" for line in lines)] if lines else []
-
-
-def _at_most(lines: list[str], count: int) -> list[str]:
-    if len(lines) <= count:
-        return lines
-    return [*lines[: count - 3], f"... {len(lines) - count + 1:,} more lines ...", *lines[-2:]]
-
-
-def _columns(rows: list[tuple[str, str, str]]) -> list[str]:
-    first, second = (max((len(row[index]) for row in rows), default=0) for index in (0, 1))
-    return [f"{a:{first}}  {b:{second}}  {c}" for a, b, c in rows]
-
-
-def _graph_lines(
-    items: list[Step | Fold], indent: str = "", quoted: list[str] | None = None
-) -> Iterator[str]:
-    """A source line stands above the nodes that it makes. `quoted` holds the latest."""
-    quoted = quoted or [""]
-    for item, *alike in _runs(items):
-        if isinstance(item, Step):
-            if place := item.location and item.location.in_user_code():
-                quote = f"# {os.path.basename(place.file)}:{place.line}  {place.text[:_WIDEST_CALL]}".rstrip()
-                if quote != quoted[0]:
-                    quoted[0] = quote
-                    yield indent + quote
-            yield f"{indent + str(item):{_WIDEST_CALL}}  {item.value}".rstrip()
-            continue
-        yield indent + (
-            f"{item.label} ({item.detail}):" if item.is_module else f"def {item.label}{item.detail}:"
-        )
-        yield from _graph_lines(item.items, indent + "  ", quoted)
-        if alike:
-            span = " to ".join(dict.fromkeys([alike[0].label, alike[-1].label]))
-            yield f"{indent}{span}: {len(alike)} more like {item.label}"
-
-
-def _runs(items: list[Step | Fold]) -> Iterator[list[Any]]:
-    """The items, with neighbouring module calls together if they have the same operations and shapes."""
-
-    def likeness(item: Step | Fold) -> object:
-        if isinstance(item, Step) or not item.is_module or _count_nodes(item.items) == 1:
-            return id(item)
-        return item.detail, [(re.sub(r"[\d_]", "", step.name), step.value) for step in _steps(item.items)]
-
-    return (list(run) for _, run in itertools.groupby(items, likeness))
-
-
-def _guard_lines(groups: list[Watched]) -> Iterator[str]:
-    """Numbered siblings, such as layers, share an entry. What libraries are assumed to be gets one line."""
-    families: dict[str, list[Watched]] = {}
-    for group in groups:
-        if group.kind != "library":
-            families.setdefault(re.sub(r"(?<=[.\[])\d+\b", "*", group.name), []).append(group)
-    entries = list(families.items())
-    # With too many, the objects that have no guard on a value are the ones to leave out.
-    shown = {name for name, _ in sorted(entries, key=lambda entry: not entry[1][0].on_values)[:_MOST_OBJECTS]}
-    for name, members in entries:
-        if name in shown:
-            first, count = members[0], _counted(sum(map(len, members)), "guard")
-            yield f"{name}: {count} on {len(members)} objects" if members[1:] else f"{first.name}: {count}"
-            listed = first.on_values + (first.on_structure if len(first) <= _MOST_GUARDS_EACH else [])
-            yield from (f"  {guard}" for guard in _at_most(listed, _MOST_GUARDS_EACH))
-    others = [group for name, members in entries if name not in shown for group in members]
-    libraries = [group for group in groups if group.kind == "library"]
-    for rest, noun in (others, "more object"), (libraries, "library object"):
-        if rest:
-            names = ", ".join(group.name for group in sorted(rest, key=len, reverse=True)[:3])
-            count = _counted(sum(map(len, rest)), "guard")
-            yield f"{_counted(len(rest), noun)}: {count} ({names}{', ...' * (len(rest) > 3)})"

@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 import torch
 
-from ._report import Findings, Fold, Step
+from ._findings import Findings, Fold, Step
 from .core.errors import TraceError
 from .core.locations import Location, is_library, short_path
 

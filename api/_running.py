@@ -79,7 +79,7 @@ class _AfterTorch:
 
 
 def replace_in_a_worker() -> None:
-    """For a process that `treetrace run` has started, however indirectly. It is called as Python starts."""
+    """Put our `compile` in torch's place, as Python starts in any descendant of `treetrace run`."""
     replacing = replacing_torch_compile(**json.loads(os.environ[_FOR_WORKERS]))
     sys.meta_path.insert(0, _AfterTorch(replacing.__enter__))
     globals()["_never_left"] = replacing
@@ -108,7 +108,7 @@ def run_script(script: str, is_module: bool, arguments: list[str], **options: An
 
 
 def _run_as_main(script: str, is_module: bool, arguments: list[str]) -> None:
-    """As the interpreter does. runpy's public functions give a script other globals, and take them back."""
+    """Run a script as the interpreter does. runpy would give it other globals, and clear them afterwards."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update({"__annotations__": {}} if sys.version_info < (3, 14) else {}, __builtins__=builtins)
     sys.argv = ["-m" if is_module else script, *arguments]
@@ -134,7 +134,7 @@ def _run_as_main(script: str, is_module: bool, arguments: list[str]) -> None:
 
 def _summary() -> str:
     from ._status import status
-    from .core.breaks.records import totals
+    from .core.breaks.break_records import totals
 
     graphs, breaks = totals.graphs, len(totals.breaks)
     counts = f"{graphs} graph{'s' * (graphs != 1)}, {breaks} break{'s' * (breaks != 1)}"

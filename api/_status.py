@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from ._traced import TracedFunction, TracedModule
-from .core.breaks.records import Break, totals
+from .core.breaks.break_records import Break, totals
 from .core.capture import Capture, all_captures
 from .core.control.stretches import Stretch
 from .core.locations import Location
@@ -50,7 +50,7 @@ class CaptureStatus:
 
 @attrs.frozen(repr=False)
 class Status:
-    """It prints as a table."""
+    """What `treetrace.status` gives. It prints as a table."""
 
     captures: list[CaptureStatus]
     breaks: list[Break]

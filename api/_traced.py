@@ -17,20 +17,18 @@ from typing import Any, Generic, ParamSpec, TypeGuard, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from . import _pickles
 from .core import _torch
-from .core.breaks.program import CompileSettings, Entry, Program
+from .core.breaks.program import CallCache, Program
+from .core.breaks.program_state import CompileSettings
 from .core.cache import Cache, Settings
 from .core.capture import Capture
 from .core.errors import TraceError, presented
-from .core.tiers.target import NamedBackend
 from .core.tracebacks import hide_our_frames
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# Pickles without a version call `TracedModule(module, Settings)`, so those names must stay importable, with
-# `_plugins.current`, `core.tensors.dims.Dim` and `core.tensors.dims.Hint`.
-_PICKLE_VERSION = 1
 # With these, `inspect` takes an object for a function, and finds whether it is a coroutine or a generator.
 _OF_A_FUNCTION = "__name__", "__code__", "__defaults__", "__kwdefaults__"
 _INNER = "_orig_mod"  # The name under which torch's wrapper holds the module.
@@ -38,7 +36,7 @@ _IMMUTABLE_TYPE = 1 << 8
 
 
 def cache_for(fn: Any, settings: Settings) -> Any:
-    return Entry(Program(settings), fn) if isinstance(settings, CompileSettings) else Cache(fn, settings)
+    return CallCache(Program(settings), fn) if isinstance(settings, CompileSettings) else Cache(fn, settings)
 
 
 class TracedFunction(Generic[P, R]):
@@ -143,7 +141,10 @@ class TracedModule(torch.nn.Module):
             raise
 
     def load_state_dict(self, /, *args: Any, **kwargs: Any) -> Any:
-        """As for the module. It also takes a checkpoint that was saved through `torch.compile`'s wrapper."""
+        """Load as the module does.
+
+        A checkpoint that was saved through `torch.compile`'s wrapper loads too.
+        """
         module = self.__wrapped__
         if args:
             args = _for_module(module, args[0]), *args[1:]
@@ -228,7 +229,7 @@ def is_python_class(fn: object) -> TypeGuard[type]:
 
 
 def _own_key(module: Any, key: str) -> str:
-    """Without the steps into torch's wrappers, except where the module holds one too."""
+    """A `state_dict` key without `_orig_mod`, except where the module really holds such a wrapper."""
     kept = []
     for name in key.split("."):
         children = getattr(module, "_modules", {})
@@ -254,32 +255,12 @@ def _for_module(module: torch.nn.Module, state: Any) -> Any:
     return made
 
 
-def _options(settings: Settings) -> dict[str, Any]:
-    """The arguments of `trace` that give these settings."""
-    if isinstance(settings, CompileSettings):
-        return settings.arguments
-    backend = settings.backend
-    return {
-        "backend": backend.name if isinstance(backend, NamedBackend) else backend or "eager",
-        "dynamic": settings.dynamic,
-        "dynamic_shapes": settings.dynamic_shapes,
-        "plugins": list(getattr(settings.plugins, "own", ())),
-        "max_captures": settings.max_captures,
-        "fallback": settings.fallback,
-        "share_blocks": settings.share_blocks,
-    }
-
-
 def _hooks_of(traced: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(traced).items() if value and _OWN_STATE.fullmatch(name)}
 
 
 def _stored(traced: Any) -> tuple[Any, ...]:
-    from . import compile, trace
-
-    settings = traced._treetrace.settings
-    state = {"version": _PICKLE_VERSION, "options": _options(settings), "hooks": _hooks_of(traced)}
-    return compile if isinstance(settings, CompileSettings) else trace, (traced.__wrapped__,), state
+    return _pickles.reduced(traced.__wrapped__, traced._treetrace.settings, _hooks_of(traced))
 
 
 def _telling_if_untraced(traced: TracedModule, name: str, method: Any) -> Callable[..., Any]:
@@ -312,16 +293,7 @@ def _telling_if_untraced(traced: TracedModule, name: str, method: Any) -> Callab
 
 
 def _load(traced: Any, state: dict[str, Any]) -> None:
-    from ._compiled import compile_settings
-    from ._entry import settings
-
-    if state["version"] > _PICKLE_VERSION:
-        raise ValueError(
-            f"This traced module is stored in version {state['version']} of the format, but this "
-            f"treetrace reads up to version {_PICKLE_VERSION}. Upgrade treetrace."
-        )
-    make: Any = compile_settings if isinstance(traced._treetrace.settings, CompileSettings) else settings
-    cache = cache_for(traced.__wrapped__, make(**state["options"]))
+    cache = cache_for(traced.__wrapped__, _pickles.settings_in(state, traced._treetrace.settings))
     vars(traced).update(state.get("hooks", {}), _treetrace=cache)
 
 

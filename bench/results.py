@@ -26,7 +26,8 @@ KINDS = {
     "program": "First call of small programs, against Dynamo",
 }
 NOT_BY_MODEL = {"program", "breaks", "wide"}
-CHARTED = "inference cold", "training cold", "inference restart", "capture", "dynamic", "export"
+CHARTED = "capture", "dynamic", "export", "cached"
+PUBLISHED = *CHARTED, "whole"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,14 +88,17 @@ def _table(heading: str, columns: list[str], rows: list[tuple[str, ...]]) -> str
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def _mean(rows: list[Row]) -> str:
+    return f"**{times(statistics.geometric_mean(row.ratio for row in rows))}**"
+
+
 def markdown(run: Run) -> str:
     parts = [f"CPU time on one thread: {run.machine}. The ratio is PyTorch's time over ours."]
     for kind, rows in run.by_kind().items():
         lines = [(row.name, duration(row.ours), duration(row.theirs), times(row.ratio)) for row in rows]
-        ratios = [row.ratio for row in rows if row.name != "x + y"]
-        if kind not in NOT_BY_MODEL and len(ratios) > 1:
-            mean = times(statistics.geometric_mean(ratios))
-            lines.append(("geometric mean of the models", "", "", f"**{mean}**"))
+        models = [row for row in rows if row.name != "x + y"]
+        if kind not in NOT_BY_MODEL and len(models) > 1:
+            lines.append(("geometric mean of the models", "", "", _mean(models)))
         parts.append(_table(KINDS[kind], ["treetrace", "PyTorch", "ratio"], lines))
 
     programs = run.by_kind().get("program", [])
@@ -112,6 +116,14 @@ def markdown(run: Run) -> str:
         if row.instructions
     ]
     return "\n\n".join(parts)
+
+
+def summary(run: Run) -> str:
+    """One row of ratios for each kind of case that needs no compiler."""
+    groups = {kind: [row for row in run.by_kind()[kind] if row.name != "x + y"] for kind in PUBLISHED}
+    lines = [(KINDS[kind], *[times(row.ratio) for row in rows], _mean(rows)) for kind, rows in groups.items()]
+    table = _table("PyTorch's time over ours", [*[row.name for row in groups["capture"]], "mean"], lines)
+    return f"{table}\n\nCPU time on one thread: {run.machine}. The means are geometric."
 
 
 def chart(run: Run) -> str:

@@ -58,17 +58,15 @@ def compare(only: str, inductor: bool, tolerance: float) -> int:
 
 
 def publish(run: results.Run) -> None:
-    if missing := [kind for kind in results.KINDS if kind not in run.by_kind()]:
-        sys.exit(f"No saved run has the cases {missing}. Measure both with and without --inductor.")
+    if missing := [kind for kind in results.PUBLISHED if kind not in run.by_kind()]:
+        sys.exit(f"No saved run has the cases {missing}.")
     before, _, rest = PAGE.read_text(encoding="utf-8").partition(BEGIN)
     _, found, after = rest.partition(END)
     if not found:
         sys.exit(f"{PAGE} lacks the comments {BEGIN} and {END}.")
     CHART.write_text(results.chart(run), encoding="utf-8")
     image = f"![CPU time of treetrace and of PyTorch on five models](images/{CHART.name})"
-    PAGE.write_text(
-        f"{before}{BEGIN}\n\n{image}\n\n{results.markdown(run)}\n\n{END}{after}", encoding="utf-8"
-    )
+    PAGE.write_text(f"{before}{BEGIN}\n\n{image}\n\n{results.summary(run)}\n\n{END}{after}", encoding="utf-8")
 
 
 def main() -> int:

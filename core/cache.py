@@ -22,7 +22,7 @@ from .registry import PluginSet
 from .runtime import locks
 from .runtime.checker import Checker
 from .signatures import title_of
-from .sizes import constraints, specs
+from .sizes import constraints, shape_specs
 from .sizes.policy import Declared, ShapePolicy
 from .tiers.schedule import Tiers
 from .tiers.target import NamedBackend, Target
@@ -72,7 +72,7 @@ def trace_as_dynamically_as_possible(
 
 
 def _locks_of(capture: Capture, values: list[Any]) -> list[Any]:
-    return list(dict.fromkeys([values[place] for place in capture._segment.locks]))
+    return list(dict.fromkeys([values[place] for place in capture._ir.locks]))
 
 
 class Cache:
@@ -96,14 +96,14 @@ class Cache:
         if self.recent_locks:
             return self._call_holding(self.recent_locks, False, args, kwargs)
         capture, values = self._find(args, kwargs)
-        if capture is not None and capture._segment.locks:
+        if capture is not None and capture._ir.locks:
             return self._call_holding(_locks_of(capture, values), True, args, kwargs)
         return self._run(capture, values, args, kwargs)
 
     def _call_holding(
         self, wanted: list[Any], certain: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """Only guards say which locks a call takes, and only under those locks do guards hold for sure."""
+        """Call a capture that takes locks. Guards say which locks, but hold for sure only under those."""
         while True:
             with locks.holding(wanted, certain) as held:
                 capture, values = self._find(args, kwargs)
@@ -152,7 +152,7 @@ class Cache:
             return failures.handle(capture, error, values, (args, kwargs), self._declared(args, kwargs))
 
     def _declared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Declared:
-        return specs.declare(self.fn, args, kwargs, self.settings.dynamic_shapes)
+        return shape_specs.declare(self.fn, args, kwargs, self.settings.dynamic_shapes)
 
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found:
         if self.settings.backend is None and _torch.is_checkpointing_selectively():
@@ -225,7 +225,7 @@ class Cache:
             started = time.perf_counter()
             capture._tiers = Tiers(
                 capture._runner,
-                self.settings.target(capture._segment.graph),
+                self.settings.target(capture._ir.graph),
                 capture._first_values or [],
                 capture._state,
             )

@@ -15,12 +15,12 @@ from ..variables import Source
 from ..variables.choices import is_undecided
 from .costs import Worth
 from .errors import our_faults
+from .ir.capture_ir import Effect
 from .ir.guards import EQUALS, SAME_BITS, Guard
 from .ir.metadata import TensorMeta, Wrapped
-from .ir.segment import Effect
 from .locations import Location
+from .lower.captures import ir_of
 from .lower.fx import Lowering, fake_mode
-from .lower.segments import segment_of
 from .runtime.checker import Checker
 from .runtime.guard_code import is_trivial
 from .runtime.runner import Runner
@@ -100,22 +100,22 @@ class Capture:
     ) -> None:
         started, t = time.perf_counter(), traced.tracer
         with our_faults():
-            segment, values = segment_of(traced, flat_result, also)
-        self.effects = segment.effects
+            ir, values = ir_of(traced, flat_result, also)
+        self.effects = ir.effects
         self._fn, self._born, self._title = fn, started, title_of(fn)
-        self._segment = segment
+        self._ir = ir
         self._options = attrs.evolve(
             t.options, sought=None, policy=attrs.evolve(t.options.policy, declared=Declared())
         )
-        self._shapes, self._state = t.shapes, _kept_by_modules_and_optimizers(t, segment.inputs)
+        self._shapes, self._state = t.shapes, _kept_by_modules_and_optimizers(t, ir.inputs)
         self._sought_at: Location | None = getattr(t.guards, "found", None)
-        self._computes = any(_gives_tensors(node.value) or node.writes for node in segment.graph.nodes)
+        self._computes = any(_gives_tensors(node.value) or node.writes for node in ir.graph.nodes)
         self._symbolic_numbers = t.recording.symbolic_numbers
         self._plugins = sorted(filter(None, t.thread.plugins_used))
-        self._runner = Runner(segment)
+        self._runner = Runner(ir)
         self._run_graph: Callable[[list[Any]], Any] = self._runner.run_graph
         self._tiers: Tiers | None = None
-        self._checker = checker_of(t, [*segment.given, *segment.inputs], segment.changed)
+        self._checker = checker_of(t, [*ir.given, *ir.inputs], ir.changed)
         self._module: torch.fx.GraphModule | None = None
         self._first_values: list[Any] | None = values  # This call's, held only until it has run.
         seconds = {"interpret": traced.seconds - t.inference.seconds, "infer": t.inference.seconds}
@@ -123,14 +123,12 @@ class Capture:
         self._checker.seconds_to_write = max(
             Checker.seconds_to_write, sum(seconds.values()) * _SHARE_FOR_WRITING
         )
-        guards = len(self._checker.rows) + len(segment.tensor_guards)
+        guards = len(self._checker.rows) + len(ir.tensor_guards)
         self.stats = Stats(t.thread.instructions, t.recording.node_count, guards, t.inference.misses, seconds)
 
     @functools.cached_property
     def _worth(self) -> Worth:
-        values = [
-            node.value for node in self._segment.graph.walk() if node.writes or _gives_tensors(node.value)
-        ]
+        values = [node.value for node in self._ir.graph.walk() if node.writes or _gives_tensors(node.value)]
         sizes = [value.typical_bytes if type(value) is TensorMeta else 0 for value in values]
         return Worth.of(self.stats.instructions, self.stats.guards, self.stats.memo_misses, sizes)
 
@@ -150,9 +148,9 @@ class Capture:
         return self._module
 
     def _flat_module(self) -> torch.fx.GraphModule:
-        for node, source in zip(self._segment.graph.inputs, self._segment.inputs):
+        for node, source in zip(self._ir.graph.inputs, self._ir.inputs):
             node.name = str(source).removeprefix("self.")
-        return Lowering(fake_mode(self._shapes)).module(self._segment.graph)
+        return Lowering(fake_mode(self._shapes)).module(self._ir.graph)
 
     @functools.cached_property
     def guards(self) -> tuple[Guard, ...]:
@@ -169,7 +167,7 @@ class Capture:
         values = self._checker.fetch(self._fn, args, kwargs)
         if type(values) is not list:
             raise ValueError(f"This capture does not fit the call: {self._why_not(values, args, kwargs)}")
-        return values[len(self._segment.given) :]
+        return values[len(self._ir.given) :]
 
     def _why_not(self, failed: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recapture:
         return Recapture(*self._checker.explain(failed, self._fn, args, kwargs))
@@ -190,5 +188,5 @@ class Capture:
 
 
 def checker_of(t: Tracer, inputs: Sequence[Source] = (), changed: frozenset[Source] = frozenset()) -> Checker:
-    """For the guards that a trace has so far."""
+    """A Checker for the guards that a trace has recorded so far."""
     return Checker(t.guards.rows, t.guards.tensors, inputs, changed, t.shapes)

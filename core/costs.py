@@ -37,7 +37,7 @@ def why_to_end_a_loop(alike_rounds: int, repeated_nodes: int, idle_instructions:
 
 @attrs.frozen
 class Worth:
-    """Of one capture."""
+    """What one capture cost to make, and what it gains in each call."""
 
     instructions: int
     operations: int
@@ -64,7 +64,10 @@ class Account:
     _free: int = _FREE_RECAPTURES
 
     def why_not_to_capture(self, count: int, latest: Worth, has_operations: bool) -> str | None:
-        """For a call that fits none of the `count` captures of a part. None books one more."""
+        """The reason not to add to the `count` captures of a stretch.
+
+        If there is none, the cost is booked.
+        """
         if not has_operations:
             is_cheap = count < _FREE_CAPTURES and latest.instructions < _CHEAP_TRACE
             return None if is_cheap else "computes no tensor"

@@ -164,7 +164,7 @@ def name_the_users_call(refusal: TraceError) -> None:
 
 
 def located(refusal: Unsupported, location: Location | None) -> Unsupported:
-    """For one that is found after tracing has ended."""
+    """Give a place in the program to a refusal that is found after tracing has ended."""
     refusal.location = location
     return refusal
 

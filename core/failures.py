@@ -12,8 +12,8 @@ from .bytecode.decoder import decoded
 from .capture import Capture
 from .errors import GraphFailed, PluginError, TraceError, Unsupported
 from .ir.assertions import AssumptionFailed, CheckFailed
+from .ir.capture_ir import CaptureIR
 from .ir.graph import Graph, Node
-from .ir.segment import Segment
 from .options import Options
 from .runtime.executor import failed_node
 from .runtime.remainder import Progress, holds, horizon_of
@@ -34,24 +34,24 @@ def _matters(node: Node) -> bool:
 
 def failed_at(capture: Capture, error: Exception) -> Node | None:
     """The node that raised `error`. A piece that could not be run again names the likeliest of its own."""
-    node = None if isinstance(error, PluginError) else failed_node(error, capture._segment.graph)
+    node = None if isinstance(error, PluginError) else failed_node(error, capture._ir.graph)
     return getattr(node and node.target, "suspect", node)
 
 
-def acts(node: Node, segment: Segment) -> bool:
+def acts(node: Node, ir: CaptureIR) -> bool:
     """Whether it would show if the node ran twice."""
-    return node.random or node.opaque or bool(node.writes and segment.changes_inputs)
+    return node.random or node.opaque or bool(node.writes and ir.changes_inputs)
 
 
 def has_acted(capture: Capture, failed: Node) -> bool:
     """Whether a run that has come to `failed` has done something that shows."""
-    segment, horizon = capture._segment, horizon_of(capture._segment.graph, failed)
-    early_writes = [serial for cell in segment.rebound for serial, _ in cell.values if serial <= horizon]
-    nodes = [node for node in segment.graph.walk() if node.serial <= horizon or holds(node, failed)]
+    ir, horizon = capture._ir, horizon_of(capture._ir.graph, failed)
+    early_writes = [serial for cell in ir.rebound for serial, _ in cell.values if serial <= horizon]
+    nodes = [node for node in ir.graph.walk() if node.serial <= horizon or holds(node, failed)]
     if horizon == failed.serial and not (failed.opaque or failed.writes or failed.bodies):
         nodes = [node for node in nodes if node.serial != horizon]  # It checks its data before it draws.
     # The hooks on saved tensors would be called twice, and may have raised on purpose.
-    return bool(early_writes) or _torch.has_saved_tensor_hooks() or any(acts(node, segment) for node in nodes)
+    return bool(early_writes) or _torch.has_saved_tensor_hooks() or any(acts(node, ir) for node in nodes)
 
 
 def needs_following(error: Exception, node: Node | None) -> bool:
@@ -84,12 +84,14 @@ def handle(
 
 
 def _options_for(capture: Capture, values: list[Any], declared: Declared) -> Options:
-    """For a trace whose nodes are numbered as the capture's are, although this call's sizes may be others."""
-    segment = capture._segment
+    """Options for a new trace whose nodes are numbered as the capture's, though this call's
+    sizes may differ.
+    """
+    ir = capture._ir
     before = capture._options.policy
     policy = attrs.evolve(capture._next_policy(before), declared=declared, varying_items=before.varying_items)
-    inputs = dict(zip(segment.inputs, values[len(segment.given) :]))
-    metas = {id(inputs[row.source]): row.meta for row in segment.tensor_guards}
+    inputs = dict(zip(ir.inputs, values[len(ir.given) :]))
+    metas = {id(inputs[row.source]): row.meta for row in ir.tensor_guards}
     return attrs.evolve(capture._options, policy=policy, before_failure=metas)
 
 
@@ -99,24 +101,24 @@ def _follow(
     """The call as it goes with each error in its turn, and the outputs of its graph."""
     progress, held = (
         Progress(dict(undone.values)),
-        {str(capture._segment.given[i]) for i in capture._segment.locks},
+        {str(capture._ir.given[i]) for i in capture._ir.locks},
     )
     while True:
         if isinstance(error, AssumptionFailed):
             _refuse(f"{_ASSUMPTION} {error}", node, None)
-        if capture._segment.reshapes_inputs:
+        if capture._ir.reshapes_inputs:
             _refuse("The call cannot be traced again, since it reshapes an input in place.", node, error)
-        progress.changes_inputs |= capture._segment.changes_inputs
-        progress.note_failure(capture._segment.graph, node, error)
+        progress.changes_inputs |= capture._ir.changes_inputs
+        progress.note_failure(capture._ir.graph, node, error)
         _show_where(error, node)
         options = attrs.evolve(options, failures=(*options.failures, (node, error)))
         try:
             capture = trace_call(capture._fn, *call, options, functools.partial(Capture, capture._fn))
         except Unsupported as refusal:
             _refuse(refusal.reason, node, error)
-        if any(str(capture._segment.given[place]) not in held for place in capture._segment.locks):
+        if any(str(capture._ir.given[place]) not in held for place in capture._ir.locks):
             _refuse("What follows takes a lock that the call does not hold.", node, error)
-        remainder = progress.remainder_of(capture._segment.graph)
+        remainder = progress.remainder_of(capture._ir.graph)
         if remainder is None:
             _refuse(
                 "What follows needs values from the failed graph, which cannot be run twice.", node, error
@@ -128,20 +130,18 @@ def _follow(
                 error,
             )
         try:
-            return capture, progress.run(
-                remainder, (capture._first_values or [])[len(capture._segment.given) :]
-            )
+            return capture, progress.run(remainder, (capture._first_values or [])[len(capture._ir.given) :])
         except TraceError:
             raise
         except Exception as again:
-            following = failed_node(again, capture._segment.graph)
+            following = failed_node(again, capture._ir.graph)
             if following is None or following.serial <= node.serial:
                 _refuse("Another operation fails on the way out.", node, again)
             node, error = following, again
 
 
 def _needs_a_stand_in(aftermath: Capture, remainder: Graph, undone: Undone) -> bool:
-    values, count, used = aftermath._first_values or [], len(aftermath._segment.given), remainder.used()
+    values, count, used = aftermath._first_values or [], len(aftermath._ir.given), remainder.used()
     needed = [
         *values[:count],
         *[value for node, value in zip(remainder.inputs, values[count:]) if node in used],

@@ -10,7 +10,7 @@ import pluggy
 if TYPE_CHECKING:
     from ..pytree import NodeDef
     from .capture import Capture
-    from .control.sides import ControlFlow
+    from .control.branch_sides import ControlFlow
     from .tables import Model, TensorKind, VariableKind
 
 hookspec = pluggy.HookspecMarker("treetrace")

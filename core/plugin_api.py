@@ -28,11 +28,12 @@ from ..variables import (
     UserFunctionVariable,
     Variable,
 )
+from ..variables.snapshots import Snapshot
 from ..variables.values import TRUE
-from . import blame
-from .control.descriptions import hold_to_description
-from .control.matching import require_joinable, same_value
-from .control.sides import ControlFlow
+from . import plugin_checks
+from .control.branch_sides import ControlFlow
+from .control.described_results import hold_to_description
+from .control.joinable import require_joinable, same_value
 from .control.subgraphs import (
     Subgraph,
     call_higher_order,
@@ -58,22 +59,28 @@ from .errors import (
     SideEffect,
     Unsupported,
     UnsupportedCall,
+    UnsupportedOperation,
     UnsupportedValue,
     refuse,
 )
 from .heap import reads
+from .heap.journal import will_mutate
 from .heap.reads import query
-from .heap.writes import Note
+from .heap.writes import Knowledge, Note
 from .hookspecs import hookimpl
 from .ir import metadata
-from .ir.assertions import lacking_backward
+from .ir.assertions import holds, lacking_backward
 from .ir.graph import Node
 from .ir.metadata import TensorMeta
+from .ir.rules import OpRules
+from .lower.rebuild import Builder
 from .protocol import attributes, calls, numbers, operators
-from .protocol.events import defer
+from .protocol.calls import call_method
+from .protocol.deferred_calls import defer
 from .protocol.exceptions import error
 from .protocol.folding import from_python, pure, to_python
 from .protocol.iteration import unpack
+from .protocol.operators import truth
 from .recording import eager_only, emit
 from .tables import Field, Model, ModelTable, Polyfill, TensorKind, VariableKind
 from .tensors import inputs, operations
@@ -83,23 +90,29 @@ from .tracer import Tracer
 
 __all__ = [
     "BranchMismatch",
+    "Builder",
     "ControlFlow",
     "DataDependent",
     "Field",
     "GraphFailed",
+    "Knowledge",
     "Model",
     "ModelTable",
     "NeedsWeights",
     "NodeDef",
     "Note",
+    "ObjectVariable",
+    "OpRules",
     "Polyfill",
     "SideEffect",
+    "Snapshot",
     "Subgraph",
     "TensorInfo",
     "TensorKind",
     "Tracer",
     "Unsupported",
     "UnsupportedCall",
+    "UnsupportedOperation",
     "UnsupportedValue",
     "Variable",
     "VariableKind",
@@ -108,6 +121,7 @@ __all__ = [
     "by_reference",
     "call",
     "call_higher_order",
+    "call_method",
     "call_opaque",
     "defer",
     "depends_on_data",
@@ -122,6 +136,7 @@ __all__ = [
     "guard",
     "has_changes",
     "hookimpl",
+    "holds",
     "in_subgraph",
     "inline",
     "is_eager",
@@ -155,9 +170,11 @@ __all__ = [
     "tensor_like",
     "tensor_operation",
     "to_python",
+    "truth",
     "unbox",
     "unflatten",
     "unpack",
+    "will_mutate",
     "without_backward",
     "bar_backward",
     "written_in_place",
@@ -175,13 +192,13 @@ class TensorInfo:
     _meta: TensorMeta
 
     @property
-    def vague(self) -> bool:
+    def path_dependent(self) -> bool:
         """Whether its strides and `requires_grad` depend on the data."""
-        return self._meta.vague
+        return self._meta.path_dependent
 
     @property
     def is_contiguous(self) -> bool:
-        return not self.vague and str(self._meta.strides) == str(
+        return not self.path_dependent and str(self._meta.strides) == str(
             metadata.contiguous_strides(self._meta.shape)
         )
 
@@ -194,7 +211,7 @@ class TensorInfo:
     def same_layout(self, other: TensorInfo) -> bool:
         """Whether the two are known to agree on strides and `requires_grad`."""
         return (
-            not other.vague
+            not other.path_dependent
             and str(self._meta.strides) == str(other._meta.strides)
             and self.requires_grad == other.requires_grad
         )
@@ -247,7 +264,7 @@ def written_in_place(t: Tracer, tensor: Variable, result: Variable) -> Variable:
 
 def as_callable(t: Tracer, model: Callable[..., Variable]) -> Variable:
     """A Variable that runs `model` when the program, or `speculate_subgraph`, calls it."""
-    function = UserFunctionVariable(types.FunctionType, model=blame.checked_callback(model))
+    function = UserFunctionVariable(types.FunctionType, model=plugin_checks.checked_callback(model))
     function.real = model
     return function
 
@@ -307,10 +324,10 @@ def bar_backward(t: Tracer, result: Variable, operands: Sequence[Variable]) -> V
 
     modes = t.recording.modes
     is_switched_off = modes.ambient.grad and not modes.grad
-    learning = list(filter(is_inexact, operands)) if t.options.exporting and not is_switched_off else []
-    if not (learning and is_inexact(result)):
+    needing_grad = list(filter(is_inexact, operands)) if t.options.exporting and not is_switched_off else []
+    if not (needing_grad and is_inexact(result)):
         return result
-    return operations.call_operation(t, lacking_backward, [result, *learning], {})
+    return operations.call_operation(t, lacking_backward, [result, *needing_grad], {})
 
 
 def known_truth(t: Tracer, value: Variable) -> bool | None:
@@ -353,11 +370,11 @@ def guard(t: Tracer, condition: Callable[..., object], *args: Any) -> bool:
 
 
 def _truth_of(condition: Callable[..., object]) -> Callable[..., bool]:
-    def truth(*args: Any) -> bool:
+    def as_bool(*args: Any) -> bool:
         return bool(condition(*args))
 
-    truth.__name__ = getattr(condition, "__name__", "condition")
-    return truth
+    as_bool.__name__ = getattr(condition, "__name__", "condition")
+    return as_bool
 
 
 def _variables(function: str, items: Iterable[Variable]) -> list[Variable]:
@@ -401,11 +418,11 @@ def opaque_like(cls: type) -> Variable:
     return OpaqueVariable(cls, None)  # type: ignore[arg-type]
 
 
-def tensor_operation(function: Callable[..., Any]) -> Callable[..., Variable]:
+def tensor_operation(function: Callable[..., Any], rules: OpRules | None = None) -> Callable[..., Variable]:
     """The model that makes a call to `function` one node. The function must work on fake tensors."""
 
     def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
-        return operations.call_operation(t, function, args, kwargs)
+        return operations.call_operation(t, function, args, kwargs, rules=rules)
 
     return model
 
@@ -486,9 +503,14 @@ def settle_carries(
             if not all(old.same_size(new, axis, guard=True) for axis in range(len(old.shape))):
                 hint = "Keep its shape fixed, by padding."
                 raise BranchMismatch(f"{what} give `{path()}` the shapes {old} and {new}.", hint)
-            if not (old.vague or old.same_layout(new)) or (new.requires_grad and not old.requires_grad):
-                learns = old.requires_grad or new.requires_grad
-                like[index], settled = tensor_like(t, before, requires_grad=learns, vague=True), False
+            if not (old.path_dependent or old.same_layout(new)) or (
+                new.requires_grad and not old.requires_grad
+            ):
+                needs_grad = old.requires_grad or new.requires_grad
+                like[index], settled = (
+                    tensor_like(t, before, requires_grad=needs_grad, path_dependent=True),
+                    False,
+                )
         if settled:
             return body, [
                 _after_rounds(t, value, first, last) if is_tensor(value) else value
@@ -513,6 +535,7 @@ def call_opaque(
     random: bool = False,
     run: Callable[..., Any] | None = None,
     for_compiler: Callable[..., Sequence[Variable] | None] | None = None,
+    rules: OpRules | None = None,
 ) -> Variable:
     """Add one node that calls `op(*args, **kwargs)`, for an `op` that cannot run on fake tensors.
 
@@ -526,8 +549,8 @@ def call_opaque(
     if t.recording.function_modes:
         raise Unsupported(f"`{calls.name_of(op)}` is called under a TorchFunctionMode.")
     node = call_node(t, op, *args, kwargs=kwargs)
-    node.run, node.elsewhere, node.random = run, blame.checked_replacement(for_compiler), random
-    node.opaque = True
+    node.run, node.standalone_form, node.random = run, plugin_checks.checked_replacement(for_compiler), random
+    node.opaque, node.own_rules = True, rules
     written = [tensor for tensor in writes if isinstance(tensor, TensorVariable)]
     node.writes = tuple(lowered(t, tensor) for tensor in written)
     for tensor in written:

@@ -10,7 +10,7 @@ from typing import Any, cast
 import attrs
 import pluggy
 
-from . import blame, hookspecs, tables
+from . import hookspecs, plugin_checks, tables
 from .errors import PluginError
 from .tables import TensorKind, VariableKind
 
@@ -79,7 +79,7 @@ class PluginSet:
                     hook = (
                         impl.function
                         if trusted
-                        else blame.checked_hook(self._title(name), caller.name, impl.function)
+                        else plugin_checks.checked_hook(self._title(name), caller.name, impl.function)
                     )
                     impl.function = self._signed(name, hook)  # type: ignore[misc]
         return name

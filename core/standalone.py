@@ -14,17 +14,17 @@ from . import _torch
 from .capture import Capture
 from .control.subgraphs import is_dynamic
 from .errors import SideEffect, Unsupported, UnsupportedValue
-from .heap import images, reads
+from .heap import reads, snapshots
 from .ir.graph import Node
 from .ir.guards import LENGTH
 from .lower.effects import effects_of
 from .lower.fx import Lowering, fake_mode, identifier, module_path
 from .lower.rebuild import Builder
 from .options import Options
-from .protocol import calls, exceptions, folding, iteration, texts
+from .protocol import calls, exceptions, folding, iteration, symbolic_text
 from .registry import PluginSet
 from .signatures import argument_names, in_order
-from .sizes import constraints, formulas, specs
+from .sizes import constraints, formulas, shape_specs
 from .sizes.dims import Hint, hint_of
 from .sizes.policy import ShapePolicy, is_in_arguments
 from .tensors import inputs
@@ -40,13 +40,17 @@ def trace_once(
 ) -> T:
     def checked(traced: Traced) -> T:
         if options.standalone and traced.tracer.shapes is not None:
-            for part in filter(texts.is_derived, images.reachable([traced.result], lambda _: True)):
+            for part in filter(
+                symbolic_text.is_derived, snapshots.reachable([traced.result], lambda _: True)
+            ):
                 folding.scalar(traced.tracer, part)  # Text in the result fixes the sizes that it shows.
         constraints.enforce(traced.tracer, fn, args, kwargs, spec, strict=True)
         return finish(traced)
 
-    spec = specs.resolved(fn, args, kwargs, spec)
-    policy = ShapePolicy(False, specs.declare(fn, args, kwargs, spec), float_inputs=not options.standalone)
+    spec = shape_specs.resolved(fn, args, kwargs, spec)
+    policy = ShapePolicy(
+        False, shape_specs.declare(fn, args, kwargs, spec), float_inputs=not options.standalone
+    )
     return trace_call(fn, args, kwargs, attrs.evolve(options, policy=policy), checked)
 
 
@@ -127,8 +131,8 @@ class Whole:
         for source, real, node in state:
             if not isinstance(real, torch.Tensor) or is_in_arguments(source):
                 for user in t.recording.graph.walk():
-                    if node in user.inputs and isinstance(user.elsewhere, Exception):
-                        raise user.elsewhere
+                    if node in user.inputs and isinstance(user.standalone_form, Exception):
+                        raise user.standalone_form
                 raise UnsupportedValue(
                     f"`{source}` is an input, but not a tensor in a pytree of the arguments.",
                     "Register its container as a pytree node.",
@@ -213,7 +217,7 @@ def _leaf_at(args: Any, kwargs: Any, order: tuple[str, ...], index: int) -> Any:
 
 
 def _tensor_input(t: Tracer, tensor: torch.Tensor, source: Source) -> Node:
-    """One that the program has not used becomes an input now."""
+    """The graph's input for an outside tensor. If the program has not used the tensor, it becomes one now."""
     known: Any = t.heap.outside.get(id(tensor)) or reads.read(t, tensor, source)
     inputs.meta_of(t, known)
     return next(node for node, _, real in t.recording.inputs if real is tensor)

@@ -56,7 +56,7 @@ def is_ours_or_generated(code: types.CodeType) -> bool:
 
 
 def hide_our_frames(error: BaseException) -> None:
-    """This also lets go of the tensors that they hold. TREETRACE_DEBUG keeps them."""
+    """Take our frames out of a traceback, which frees their tensors too. TREETRACE_DEBUG keeps them."""
     if debugging():
         return
     kept, entry = [], error.__traceback__

@@ -7,7 +7,7 @@ from .bytecode.interpreter import Thread
 from .control.paths import Paths
 from .errors import LimitExceeded
 from .heap.journal import Journal
-from .heap.state import Guards, Heap, SeekingGuards
+from .heap.outside_state import Guards, Heap, SeekingGuards
 from .ir.modes import Modes
 from .limits import Budget, limits
 from .locations import Location

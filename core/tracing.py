@@ -10,7 +10,7 @@ import attrs
 
 from ..variables import Source, Variable, sources
 from ..variables.choices import NeedsCase
-from .bytecode import expressions, generics, names, patterns, statements  # noqa: F401  (For their handlers.)
+from .bytecode import expressions, generics, loads_and_stores, patterns, statements  # noqa: F401  (For their handlers.)
 from .control.stretches import Stretch
 from .errors import (
     DataDependent,
@@ -30,7 +30,7 @@ from .process import isolation
 from .protocol import calls, exceptions, generators
 from .signatures import argument_names, root_name
 from .sizes.shapes import Restart
-from .tensors import regions
+from .tensors import mode_switches
 from .tracer import Tracer
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ def trace_call(
     """
     with isolation.isolated():
         while True:
-            t = Tracer(options, regions.current_modes(), isolation.real_recursion_limit())
+            t = Tracer(options, mode_switches.current_modes(), isolation.real_recursion_limit())
             try:
                 with our_faults():
                     traced = _interpret(t, fn, args, kwargs)

@@ -1,10 +1,10 @@
-"""Tree specs, ours and torch's: one guard for a whole outside spec, and models of `==` and `hash`."""
+"""Tree specs, ours and torch's: one guard for a whole outside spec, and the models of their methods."""
 
 from __future__ import annotations
 
 import contextlib
 import types
-from collections import OrderedDict, defaultdict, namedtuple
+from collections import namedtuple
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,10 +16,11 @@ from ..core import _torch
 from ..core.bytecode import frames, interpreter
 from ..core.heap import reads
 from ..core.ir.guards import Test, bits
-from ..core.protocol import attributes, collections, dicts, folding, keys, operators
+from ..core.protocol import attributes, calls, collections, dicts, folding, keys, operators
 from ..core.runtime.codegen import Writer
 from ..core.tables import ModelTable, VariableKind
 from ..core.tracer import Tracer
+from ..pytree import _registry
 from ..variables import (
     ClassVariable,
     ConstantVariable,
@@ -32,30 +33,32 @@ from ..variables import (
     Variable,
 )
 from ..variables.sources import FIELD, ITEM
+from ..variables.specs import LAYOUTS, Layout, NotPlain, hash_of_tuple
 from ..variables.values import FALSE, NONE, TRUE
 
 
-@attrs.frozen
-class Layout:
-    """A class of specs, as its library defines it."""
-
-    fields: tuple[Any, ...]  # The descriptors of its slots. The type, context and children come first.
-    getters: tuple[Callable[[Any], Any], ...]
-    methods: dict[str, Any]
-
-
-def _layout(cls: Any, context: str) -> Layout:
+def _add_layout(cls: Any, context: str, unflatten_fn: Callable[[Any], Any], hashed_contexts: Any) -> None:
     names = "type", context, "_children", "num_nodes", "num_leaves", "num_children"
-    methods = {name: getattr(cls, name) for name in ("__eq__", "__hash__", "__getattribute__")}
-    fields = tuple(getattr(cls, name) for name in names)
-    return Layout(fields, tuple(field.__get__ for field in fields), methods)
+    methods = {name: getattr(cls, name) for name in (*_MODELLED, "is_leaf", "__getattribute__")}
+    LAYOUTS[id(cls)] = Layout(
+        tuple(getattr(cls, name) for name in names), methods, unflatten_fn, hashed_contexts
+    )
 
 
-# These go by the id of a class, because hashing the class could run its metaclass's code.
-_LAYOUTS = {id(pytree.TreeSpec): _layout(pytree.TreeSpec, "context")}
-if hasattr(_torch.torch_pytree.TreeSpec, "__slots__"):  # In older releases its specs are ordinary objects.
-    for _class in _torch.torch_pytree.TreeSpec, type(_torch.torch_pytree.treespec_leaf()):
-        _LAYOUTS[id(_class)] = _layout(_class, "_context")
+def _our_unflatten_fn(cls: type) -> Any:
+    return _registry.SUPPORTED_NODES[id(cls)].unflatten_fn
+
+
+def _torchs_unflatten_fn(cls: type) -> Any:
+    return _THEIRS.SUPPORTED_NODES[cls].unflatten_fn
+
+
+_MODELLED = "__eq__", "__hash__", "unflatten"
+_THEIRS = _torch.torch_pytree
+_add_layout(pytree.TreeSpec, "context", _our_unflatten_fn, None)
+if hasattr(_THEIRS.TreeSpec, "__slots__"):  # In older releases its specs are ordinary objects.
+    for _class in _THEIRS.TreeSpec, type(_THEIRS.treespec_leaf()):
+        _add_layout(_class, "_context", _torchs_unflatten_fn, _THEIRS.BUILTIN_TYPES)
 _BY_VALUE = frozenset(map(id, (int, str, bytes, bool, types.NoneType, types.EllipsisType, torch.dtype)))
 _BY_BITS = frozenset(map(id, (float, complex)))
 _CONSTANTS = _BY_VALUE | _BY_BITS
@@ -65,10 +68,6 @@ _PLAIN_METACLASS = {
 }
 _SMALLEST_ADDRESS = 2**24
 _DEEPEST = 100  # Beyond this, whether Python runs out of stack is for the real methods to find out.
-
-
-class _NotPlain(Exception):
-    """Something in a spec has to be left to the interpreter."""
 
 
 # Reading.
@@ -98,12 +97,12 @@ def _write_check(spec: Any) -> Writer:
         elif cls is dict and all(id(type(key)) in _BY_VALUE for key in part):
             fails, inner = f"{other_type} or len({name}) != {len(part)}", [*part, *part.values()]
             fetch = f"*{name}, *{name}.values()"
-        elif id(cls) in _LAYOUTS:
-            getters = _LAYOUTS[id(cls)].getters
+        elif id(cls) in LAYOUTS:
+            getters = [field.__get__ for field in LAYOUTS[id(cls)].fields]
             fails, inner = other_type, [get(part) for get in getters]
             fetch = ", ".join(f"{writer.literal(get)}({name})" for get in getters)
         else:
-            raise _NotPlain
+            raise NotPlain
         writer.lines.append(f"if {fails}: return False")
         if inner:
             writer.lines.append(f"{''.join(f'v{len(parts) + n}, ' for n in range(len(inner)))}= {fetch}")
@@ -113,14 +112,14 @@ def _write_check(spec: Any) -> Writer:
 
 
 @attrs.define(eq=False)
-class Snapshot:
+class SpecCheck:
     """What a spec held when it was read, as flat code. It keeps only constants and classes of the spec's."""
 
     _writer: Writer
     _check: Callable[[Any], bool] | None = None
 
     def fits(self, spec: Any) -> bool:
-        """An unset slot raises, which fails the guard."""
+        """Whether a spec holds what the first one did. An unset slot raises, which fails the guard."""
         if self._check is None:  # Compiling is slow, so it waits for a second call.
             # With a namespace of its own, since two threads may get here at once.
             writer = Writer(**self._writer.namespace)
@@ -134,16 +133,16 @@ _FITS = Test("not {1}.fits({0})", "{0} has the same nodes and contexts")
 
 def _read_spec(t: Tracer, spec: Any, source: Source) -> Variable:
     try:
-        snapshot = Snapshot(_write_check(spec))
-    except (_NotPlain, AttributeError):  # The latter is an unset slot.
+        check = SpecCheck(_write_check(spec))
+    except (NotPlain, AttributeError):  # The latter is an unset slot.
         return TreeSpecVariable(type(spec))  # Each field is guarded when it is read.
-    t.guards.add(source, _FITS, snapshot)
+    t.guards.add(source, _FITS, check)
     return _Reader(t).read(spec, source)
 
 
 @attrs.define
 class _Reader:
-    """Makes the Variables that `reads.read` would make for a spec's parts, without what the snapshot guards.
+    """Makes the Variables that `reads.read` would make for a spec's parts, without what the check guards.
 
     They are ordinary outside Variables, so identity, writes and aliases need nothing special.
     """
@@ -198,87 +197,94 @@ class _Reader:
             made = adopt(TreeSpecVariable(cls))
             made.slots = {
                 field: self.read(field.__get__(part), Source(FIELD, source, field))
-                for field in _LAYOUTS[id(cls)].fields
+                for field in LAYOUTS[id(cls)].fields
             }
         return made  # type: ignore[no-any-return]
 
 
-# The models. They look at a spec's Variables, so they see writes. They follow the real methods step by step,
-# and give up before the first step that could run the user's code, so that inlining can start afresh.
-
-
 @attrs.define
-class _Walk:
-    """One `==` or `hash`. It remembers its answers about classes, so that no guard is added for each node."""
+class Walk:
+    """What one `==`, `hash` or `unflatten` of a spec needs of the tracer.
+
+    It remembers its answers about classes, so that no guard is added for each node.
+    """
 
     t: Tracer
     checked: set[tuple[int, str]] = attrs.Factory(set)
     node_types: dict[Variable, Any] = attrs.Factory(dict)
     type_hashes: dict[Variable, int] = attrs.Factory(dict)
+    unflatten_fns: dict[Variable, Variable] = attrs.Factory(dict)
 
-    def _require_original(self, cls: type, name: str, original: Any) -> None:
+    def require_original(self, cls: type, name: str, original: Any) -> None:
         if (id(cls), name) not in self.checked:
             found = attributes.lookup(self.t, cls, name)
             if isinstance(found, UserFunctionVariable) and found.real is original:
                 reads.pin(self.t, found)
             elif not isinstance(found, ConstantVariable) or found.value is not original:
-                raise _NotPlain
+                raise NotPlain
             self.checked.add((id(cls), name))
 
-    def _require_plain(self, value: Variable) -> None:
-        """It is a constant, a built-in container or a class. What a container holds is not looked at."""
+    def require_plain(self, value: Variable) -> None:
+        """Raise NotPlain unless the value is a constant, a built-in container or a class.
+
+        Its items are not read.
+        """
         cls = value.cls
         if isinstance(value, ClassVariable):
             for name, original in _PLAIN_METACLASS.items() if cls is not type else ():
-                self._require_original(cls, name, original)
+                self.require_original(cls, name, original)
         elif isinstance(value, ConstantVariable):
             if id(cls) not in _CONSTANTS or value.value != value.value:  # With NaN, identity would matter.
-                raise _NotPlain
+                raise NotPlain
         elif not (cls is list or cls is tuple or cls is dict):
-            raise _NotPlain
+            raise NotPlain
 
-    def _fields(self, spec: Any, method: str) -> list[Any]:
-        """The type, context and children of a spec whose class nobody has changed."""
-        layout = _LAYOUTS.get(id(spec.cls))
-        if layout is None:
-            raise _NotPlain
-        for name in method, "__getattribute__":
-            self._require_original(spec.cls, name, layout.methods[name])
-        found = []
-        for field in layout.fields[:3]:
-            self._require_original(spec.cls, field.__name__, field)
-            found.append(reads.read_slot(self.t, spec, field))
-            if found[-1] is None:
-                raise _NotPlain
+    def field(self, spec: TreeSpecVariable, field: Any) -> Variable:
+        self.require_original(spec.cls, field.__name__, field)
+        if (found := reads.read_slot(self.t, spec, field)) is None:
+            raise NotPlain
         return found
 
-    def _node_type(self, value: Variable) -> Any:
+    def integer(self, value: Variable) -> int | None:
+        return value.value if isinstance(value, ConstantVariable) and value.cls is int else None
+
+    def unflatten_fn(self, layout: Layout, kind: Variable) -> Variable:
+        if kind not in self.unflatten_fns:
+            self.unflatten_fns[kind] = calls.call_real(self.t, layout.unflatten_fn, kind)
+        return self.unflatten_fns[kind]
+
+    def call(self, unflatten_fn: Variable, children: list[Variable], context: Variable) -> Variable:
+        return calls.call(self.t, unflatten_fn, [ListVariable(list, children), context], {})
+
+    def node_type(self, value: Variable) -> Any:
         """The real type of a node: None, a class or `namedtuple`."""
         if value not in self.node_types:
             if isinstance(value, ClassVariable):
-                self._require_plain(value)
+                self.require_plain(value)
                 self.node_types[value] = value.real
             elif isinstance(value, UserFunctionVariable) and value.real is namedtuple:
                 self.node_types[value] = reads.pin(self.t, value)
             elif not operators.is_none(value):
-                raise _NotPlain
+                raise NotPlain
         return self.node_types.get(value)
 
-    def _items(self, value: Any, depth: int) -> Sequence[Variable]:
+    def items(self, value: Any, depth: int) -> Sequence[Variable]:
         if depth > _DEEPEST or not (value.cls is list or value.cls is tuple):
-            raise _NotPlain
+            raise NotPlain
         return collections.items_of(self.t, value)  # type: ignore[no-any-return]
 
     def _entries(self, value: Any, depth: int) -> dict[Any, Variable]:
         if depth > _DEEPEST or not all(id(type(key)) in _BY_VALUE for key in dicts.complete(self.t, value)):
-            raise _NotPlain
+            raise NotPlain
         return dict(dicts.pairs(self.t, value))
 
     def equal(self, left: Variable, right: Variable, depth: int = 0) -> bool:
+        if depth > _DEEPEST:
+            raise NotPlain
         if isinstance(left, TreeSpecVariable) and isinstance(right, TreeSpecVariable):
-            return self._specs_equal(left, right, depth)
-        self._require_plain(left)
-        self._require_plain(right)
+            return left.equals(self, right, depth)
+        self.require_plain(left)
+        self.require_plain(right)
         if isinstance(left, ConstantVariable) and isinstance(right, ConstantVariable):
             return bool(left.value == right.value)
         if left.cls is not right.cls or isinstance(left, ClassVariable):
@@ -288,7 +294,7 @@ class _Walk:
             return len(first) == len(second) and all(
                 key in second and self._same_item(value, second[key], depth) for key, value in first.items()
             )
-        ones, others = self._items(left, depth), self._items(right, depth)
+        ones, others = self.items(left, depth), self.items(right, depth)
         if left.cls is list and len(ones) != len(others):  # Tuples compare their items even then.
             return False
         return all(self._same_item(*pair, depth) for pair in zip(ones, others)) and len(ones) == len(others)
@@ -296,91 +302,53 @@ class _Walk:
     def _same_item(self, left: Variable, right: Variable, depth: int) -> bool:
         return left is right or self.equal(left, right, depth + 1)
 
-    def _specs_equal(self, left: Variable, right: Variable, depth: int) -> bool:
-        ones, others = self._fields(left, "__eq__"), self._fields(right, "__eq__")
-        if left is right or left.cls is not right.cls:
-            return left is right
-        if self._node_type(ones[0]) is not self._node_type(others[0]):
-            # torch compares how the types print.
-            if left.cls is pytree.TreeSpec or self._text(ones[0]) != self._text(others[0]):
-                return False
-        if depth > _DEEPEST:
-            raise _NotPlain
-        return self.equal(ones[1], others[1], depth + 1) and self.equal(ones[2], others[2], depth)
-
-    def _text(self, value: Variable) -> Any:
+    def text(self, value: Variable) -> Any:
         return folding.scalar(self.t, operators.to_text(self.t, value, "__str__"))
 
     def hash(self, value: Variable, depth: int = 0) -> int:
         if isinstance(value, TreeSpecVariable):
-            return self._hash_spec(value, depth)
-        self._require_plain(value)
+            return value.hash(self, depth)
+        self.require_plain(value)
         if value.cls is tuple:
-            return self._hash_items(value, depth)
+            return self.hash_items(value, depth)
         if value.cls is list or value.cls is dict:
-            raise _NotPlain
+            raise NotPlain
         return hash(value.value) if isinstance(value, ConstantVariable) else keys.hash_of(self.t, value)
 
-    def _hash_items(self, sequence: Variable, depth: int) -> int:
+    def hash_items(self, sequence: Variable, depth: int) -> int:
         """`hash(tuple(sequence))`."""
-        return _combine(*[self.hash(item, depth + 1) for item in self._items(sequence, depth)])
+        return hash_of_tuple(*[self.hash(item, depth + 1) for item in self.items(sequence, depth)])
 
-    def _hash_spec(self, spec: Variable, depth: int) -> int:
-        kind, context, children = self._fields(spec, "__hash__")
-        node_type, ours = self._node_type(kind), spec.cls is pytree.TreeSpec
-        if ours and node_type is None:
-            return 0
+    def hash_of_type(self, kind: Variable, by_name: bool) -> int:
         if kind not in self.type_hashes:
-            self.type_hashes[kind] = keys.hash_of(
-                self.t, attributes.get(self.t, kind, "__name__") if ours else kind
-            )
-        if node_type is dict or node_type is OrderedDict:
-            of_context = self._hash_items(context, depth)
-        elif node_type is defaultdict:
-            pair = self._items(context, depth)
-            if len(pair) != 2:
-                raise _NotPlain
-            of_context = self._hash_items(pair[1], depth)
-            of_context = of_context if ours else _combine(self.hash(pair[0], depth + 1), of_context)
-        elif ours:
-            of_context = hash(())
-        elif node_type is None or any(node_type is builtin for builtin in _torch.torch_pytree.BUILTIN_TYPES):
-            of_context = self.hash(context, depth + 1)
-        else:
-            self._require_plain(context)  # So it is not a ConstantNode, whose value would count.
-            of_context = hash(None)
-        return _combine(self.type_hashes[kind], of_context, self._hash_items(children, depth))
-
-
-@attrs.frozen(eq=False)
-class _Hashed:
-    number: int
-
-    def __hash__(self) -> int:
-        return self.number
-
-
-def _combine(*hashes: int) -> int:
-    """The hash of a tuple whose items have these hashes."""
-    return hash(tuple(map(_Hashed, hashes)))
+            hashed = attributes.get(self.t, kind, "__name__") if by_name else kind
+            self.type_hashes[kind] = keys.hash_of(self.t, hashed)
+        return self.type_hashes[kind]
 
 
 def _equals(t: Tracer, left: Variable, right: Variable) -> Variable:
     if left.cls is not right.cls:
-        raise _NotPlain  # The answer may be NotImplemented.
-    return TRUE if _Walk(t).equal(left, right) else FALSE
+        raise NotPlain  # The answer may be NotImplemented.
+    return TRUE if Walk(t).equal(left, right) else FALSE
 
 
 def _hash(t: Tracer, spec: Variable) -> Variable:
-    return ConstantVariable(_Walk(t).hash(spec))
+    return ConstantVariable(Walk(t).hash(spec))
+
+
+def _unflatten(t: Tracer, spec: Variable, leaves: Variable) -> Variable:
+    if not isinstance(spec, TreeSpecVariable):
+        raise NotPlain
+    walk = Walk(t)
+    return spec.unflatten(walk, list(walk.items(leaves, 0)))
 
 
 def _or_inline(method: Any, answer: Callable[..., Variable]) -> Callable[..., Variable]:
     def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         # The method may have been taken from one class and given the spec of another.
-        layout = _LAYOUTS.get(id(args[0].cls)) if len(args) == method.__code__.co_argcount else None
+        layout = LAYOUTS.get(id(args[0].cls)) if len(args) == method.__code__.co_argcount else None
         if layout is not None and layout.methods[method.__name__] is method and not kwargs:
-            with contextlib.suppress(_NotPlain):
+            with contextlib.suppress(NotPlain):
                 return answer(t, *args)
         function: Any = reads.read_fixed(t, method)
         frame = frames.make_frame(t, function, list(args), kwargs)
@@ -390,7 +358,7 @@ def _or_inline(method: Any, answer: Callable[..., Variable]) -> Callable[..., Va
 
 
 table = ModelTable()
-for _cls in [cls for cls in (pytree.TreeSpec, _torch.torch_pytree.TreeSpec) if id(cls) in _LAYOUTS]:
+for _cls in [cls for cls in (pytree.TreeSpec, _torch.torch_pytree.TreeSpec) if id(cls) in LAYOUTS]:
     table.represent(VariableKind(variable=TreeSpecVariable, read=_read_spec), _cls)
-    table.add(_cls.__eq__, _or_inline(_cls.__eq__, _equals))
-    table.add(_cls.__hash__, _or_inline(_cls.__hash__, _hash))
+    for _name, _answer in zip(_MODELLED, (_equals, _hash, _unflatten)):
+        table.add(getattr(_cls, _name), _or_inline(getattr(_cls, _name), _answer))  # type: ignore[arg-type]

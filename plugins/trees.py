@@ -15,7 +15,7 @@ from ..core.protocol import folding
 from ..core.tables import ModelTable, VariableKind
 from ..core.tracer import Tracer
 from ..pytree import _registry
-from ..variables import ClassVariable, Source, TreeSpecVariable, Variable
+from ..variables import ClassVariable, Source, Variable
 from ..variables.values import NONE
 from . import specs
 
@@ -25,7 +25,7 @@ table.include(specs.table)
 
 @table.model(_registry.plugin_node)
 def _plugin_node(t: Tracer, cls: ClassVariable, /) -> Variable:
-    """It needs no guard: with other plugins, everything is captured anew."""
+    """Ask the plugins for a pytree node. It needs no guard: with other plugins, all is captured anew."""
     return NONE if cls.source is None else reads.read_fixed(t, t.plugins.pytree_node(cls.real))
 
 
@@ -42,7 +42,7 @@ def _optree_table() -> ModelTable:
     result = ModelTable()
     result.include(polyfills.table)
     result.represent(VariableKind(read=read), optree.PyTreeSpec)
-    result.represent(VariableKind(variable=TreeSpecVariable, convert=polyfills.to_real), polyfills.Spec)
+    result.represent(VariableKind(convert=polyfills.to_real), polyfills.Spec)
     result.represent(VariableKind(constant=True, pinned=True), optree.PyTreeKind)
     for reader in polyfills.STATE_READERS:
         result.add(

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from treetrace.core.breaks.records import totals
+from treetrace.core.breaks.break_records import totals
 from treetrace.core.cache import Cache
 from treetrace.core.runtime.checker import Checker
 from treetrace.core.runtime.executor import Executable

@@ -436,7 +436,7 @@ def write(seed, may_break=False):
 
 
 def stepping(fn, share=1.0, seed=0, **options):
-    """`compile`, with that share of the instructions of every function run by `breaks/steps.py`."""
+    """`compile`, with that share of the instructions of every function run by `breaks/native_steps.py`."""
     compiled, chance = treetrace.compile(fn, **{"backend": "eager"} | options), random.Random(seed)
     entry = compiled._treetrace
     marks_of = entry.program.marks_of

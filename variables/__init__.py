@@ -1,27 +1,31 @@
-"""The values of a traced program. These classes hold state; `treetrace.core` gives them behaviour."""
+"""The values of a traced program.
+
+Each class knows how it is saved, restored, walked and rebuilt. What Python's operations do to it is in
+`core.protocol`, and in the models of plugins.
+"""
 
 from __future__ import annotations
 
 from .choices import ChoiceVariable
-from .containers import ConstDictVariable, ListVariable, SetVariable, TupleVariable, ViewVariable
+from .containers import ListVariable, SetVariable, TupleVariable
+from .dicts import ConstDictVariable, ViewVariable
+from .iterators import GeneratorVariable, IteratorVariable
 from .objects import (
     BoxedVariable,
     CellVariable,
     ClassVariable,
     FrameVariable,
-    GeneratorVariable,
-    IteratorVariable,
     MethodVariable,
     NativeVariable,
     ObjectVariable,
     SuperVariable,
     TensorVariable,
     TracebackVariable,
-    TreeSpecVariable,
     UnknownVariable,
     UserFunctionVariable,
 )
 from .sources import Source
+from .specs import TreeSpecVariable
 from .values import (
     ConstantVariable,
     OpaqueVariable,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeGuard, TypeVar
 
 import attrs
 
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 @attrs.frozen
 class Condition:
-    """That a run-time bool has this truth."""
+    """The condition that a run-time bool has this truth."""
 
     test: SymNumberVariable
     truth: bool = True
@@ -39,6 +39,9 @@ class Cases(Generic[T]):
 
     def given(self, truth: bool) -> T:
         return self.if_true if truth else self.if_false
+
+    def held(self) -> list[Any]:
+        return [self.test, self.if_true, self.if_false]
 
 
 @attrs.define(eq=False)
@@ -79,6 +82,7 @@ class ChoiceVariable(Undecided, Variable):
     """One of two Variables, where None stands for an unbound name. With only a refusal, the value is lost."""
 
     __slots__ = ("possible", "undecided")
+    links = ("undecided",)
     undecided: Cases[Variable | None] | Exception
     possible: frozenset[Variable | None]  # Which of None, ABSENT and UNREAD it may be.
 
@@ -88,6 +92,11 @@ class ChoiceVariable(Undecided, Variable):
             self.possible |= (
                 case.possible if type(case) is ChoiceVariable else {case} & {None, ABSENT, UNREAD}
             )
+
+
+def is_open(value: Variable | None) -> TypeGuard[ChoiceVariable]:
+    """Whether a dict's entry with this value may be absent or unread, so that only its case can tell."""
+    return type(value) is ChoiceVariable and bool(value.possible)
 
 
 def is_undecided(value: object) -> bool:

@@ -1,15 +1,19 @@
-"""Variables for containers. Each keeps its contents in a real container, which gives it Python's rules."""
+"""Variables for tuples, lists and sets. Each keeps its contents in a real one, and so has its rules."""
 
 from __future__ import annotations
 
 from collections import deque
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 
-from .choices import Cases, ChoiceVariable
-from .objects import ObjectVariable
+from .choices import Cases, Condition
+from .objects import ObjectVariable, raw_field
+from .snapshots import Members, Snapshot, Span, has_spans
 from .values import OpaqueVariable, SymNumberVariable, Variable
+
+if TYPE_CHECKING:
+    from ..core.lower.rebuild import Builder
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
@@ -19,27 +23,54 @@ class TupleVariable(ObjectVariable):
     # The older tuples that it may be, or the refusal for asking.
     cases: Cases[Variable] | Exception | None = None
 
+    links = ("cases",)
+
+    def snapshot(self) -> Snapshot:
+        return self.snapshot_with(items=self.items)  # They change only from a choice to its case.
+
+    def restore(self, snapshot: Snapshot) -> None:
+        super().restore(snapshot)
+        self.items = snapshot.items
+
+    def blank(self) -> ObjectVariable:
+        return TupleVariable(self.cls, ())
+
+    def express(self, builder: Builder) -> str:
+        if isinstance(self.cases, Cases) and builder.keeps_identities:
+            return builder.build(self, builder.choose(self.cases))
+        return builder.build(self)
+
+    def create(self, builder: Builder) -> str:
+        items = f"({builder.refs(self.items)})"
+        return items if self.cls is tuple else builder.allocate(self, items)
+
 
 @attrs.frozen
-class Either:
-    """A stretch of a list whose items depend on a branch."""
+class Either(Span):
+    """The items of a list that depend on a branch."""
 
     test: SymNumberVariable
-    if_true: tuple[Part, ...]
-    if_false: tuple[Part, ...]
+    if_true: tuple[ListItem, ...]
+    if_false: tuple[ListItem, ...]
     refusal: Exception = attrs.field(eq=False)
+
+    def held(self) -> list[Any]:
+        return [self.test, self.if_true, self.if_false]
 
 
 @attrs.define(eq=False)
-class Run:
-    """A stretch of a list that a loop on data fills: a real list when the graph runs."""
+class Run(Span):
+    """The items of a list that a loop on data appends: a real list when the graph runs."""
 
     items: OpaqueVariable
     samples: list[Variable] = attrs.Factory(list)  # One for each append in the loop's round.
     open: bool = True  # The round is being traced.
 
+    def held(self) -> list[Any]:
+        return [self.items]
 
-Part: TypeAlias = Variable | Either | Run
+
+ListItem: TypeAlias = Variable | Either | Run
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
@@ -53,35 +84,44 @@ class ListVariable(ObjectVariable):
 
     items: list[Variable] | deque[Variable] | None
     original: list[Variable] | None = None
-    appended: list[Part] | None = None
+    appended: list[ListItem] | None = None
     keeps_original: bool = True
 
+    def snapshot(self) -> Snapshot:
+        only_appended = self.items is None and self.keeps_original and self.source is not None
+        items = self.appended or () if self.items is None else self.items
+        return self.snapshot_with(only_appended, getattr(self.items, "maxlen", None), items=items)
 
-@attrs.define(eq=False, weakref_slot=False)
-class Change:
-    """What an outside dict held under a key that has been written."""
+    def restore(self, snapshot: Snapshot) -> None:
+        super().restore(snapshot)
+        _, only_appended, maxlen = snapshot.form
+        self.items, self.appended, self.keeps_original = None, list(snapshot.items), only_appended
+        if not only_appended and not has_spans(snapshot.items):
+            self.items = (
+                deque(snapshot.items, maxlen) if issubclass(self.cls, deque) else list(snapshot.items)
+            )
+            self.appended = None
 
-    original: Variable
-    moved: bool = False
+    def net(self, snapshot: Snapshot) -> Snapshot:
+        snapshot, original = ObjectVariable.net(self, snapshot), raw_field(self, "original")
+        cls, only_appended, _ = snapshot.form
+        if original is None or not only_appended:
+            return snapshot
+        maxlen = getattr(self.real, "maxlen", None) if issubclass(cls, deque) else None
+        return attrs.evolve(snapshot, form=(cls, False, maxlen), items=(*original, *snapshot.items))
 
+    def blank(self) -> ObjectVariable:
+        return ListVariable(self.cls, None)
 
-@attrs.define(eq=False, weakref_slot=False, repr=False)
-class ConstDictVariable(ObjectVariable):
-    """A dict, or the namespace of an instance, class or module. Its keys are known while tracing.
+    def create(self, builder: Builder) -> str:
+        return "[]" if self.cls is list else builder.allocate(self)
 
-    Until an outside dict is `complete`, `entries` holds only the keys that were asked for.
-    """
-
-    entries: dict[Any, Variable]
-    complete: bool = True
-    changes: dict[Any, Change] | None = None
-    owner: ObjectVariable | None = None  # The class whose namespace this is.
-    measured: bool = False  # Its length was read.
-    reordered: bool = False
-    fixed: bool = False  # It cannot change, so reading it needs no guard.
-    holder: ObjectVariable | None = None  # The object that cannot be given another `__dict__` than this.
-    # Entries that a branch may have left absent or unread. They are UNREAD in `entries`.
-    open_entries: dict[Any, ChoiceVariable] | None = None
+    def fill(self, builder: Builder, name: str, when: tuple[Condition, ...]) -> None:
+        items = builder.items_of(self)
+        if isinstance(self.items, deque):
+            builder.do(when, builder.call(deque.__init__, name, items, builder.literal(self.items.maxlen)))
+        elif items != "[]":
+            builder.do(when, f"list.extend({name}, {items})")
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
@@ -92,9 +132,34 @@ class SetVariable(ObjectVariable):
     original: list[Any] | None = None
     shuffled: bool = False  # It is a copy, which need not iterate as the real set does.
 
+    def snapshot(self) -> Snapshot:
+        return self.snapshot_with(None if self.members is None else Members(self.members))
 
-@attrs.define(eq=False, weakref_slot=False, repr=False)
-class ViewVariable(ObjectVariable):
-    """The keys, values or items of a dict, or a read-only proxy of a mapping."""
+    def restore(self, snapshot: Snapshot) -> None:
+        super().restore(snapshot)
+        keys = snapshot.form[1].keys if snapshot.form[1] else self.original
+        if self.members is not None and keys is not None and Members(keys) != Members(self.members):
+            self.members, self.shuffled = set(keys), True
 
-    mapping: Variable
+    def net(self, snapshot: Snapshot) -> Snapshot:
+        snapshot, original = ObjectVariable.net(self, snapshot), raw_field(self, "original")
+        if original is None or snapshot.form[1] is not None:
+            return snapshot
+        return attrs.evolve(snapshot, form=(snapshot.form[0], Members(original)))
+
+    def create(self, builder: Builder) -> str:
+        if not issubclass(self.cls, frozenset):
+            return builder.allocate(self)
+        members = f"[{', '.join(map(builder.key, builder.members_of(self)))}]"
+        builder.flush()
+        return builder.allocate(self, members)
+
+    def finish(self, builder: Builder, name: str) -> None:
+        if not issubclass(raw_field(self, "cls"), frozenset):
+            builder.fill_hashed_later(name, self)
+        builder.fill_namespace(name, self)
+
+    def insertions(self, builder: Builder, name: str, when: tuple[Condition, ...]) -> dict[Any, list[str]]:
+        """The statements that add each member."""
+        members = builder.members_of(self, in_order=True)
+        return {key: [builder.under(when, f"set.add({name}, {builder.key(key)})")] for key in members}

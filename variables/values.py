@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import attrs
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import torch
 
     from ..core.ir.graph import Node
+    from ..core.lower.rebuild import Builder
     from .choices import Cases
     from .objects import TensorVariable
 
@@ -31,6 +32,13 @@ class Variable:
     cls: type
     source: Source | None = attrs.field(default=None, init=False)
 
+    # The fields that hold other Variables and never change. Those of the base classes are added.
+    links: ClassVar[tuple[str, ...]] = ()
+
+    def express(self, builder: Builder) -> str:
+        """A Python expression for the real value, once the graph has run."""
+        raise NotImplementedError
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.cls.__name__})"
 
@@ -46,6 +54,9 @@ class ConstantVariable(Variable):
         self.cls = type(value)
         self.source = None
         self.value = value
+
+    def express(self, builder: Builder) -> str:
+        return builder.constant(self.value)
 
 
 class UnreadConstant(ConstantVariable):
@@ -72,6 +83,7 @@ class IdVariable(ConstantVariable):
     """`id(target)`. Comparing ids or using one as a key does not need the number itself."""
 
     __slots__ = ("target",)
+    links = ("target",)
 
     def __init__(self, target: Variable, address: int, guard: Callable[[Variable, Any], None]) -> None:
         self.cls = int
@@ -84,6 +96,9 @@ class IdVariable(ConstantVariable):
         address, guard = self.unread
         guard(self.target, address)
         return address
+
+    def express(self, builder: Builder) -> str:
+        return f"id({builder.ref(self.target)})"
 
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
@@ -102,6 +117,11 @@ class SymNumberVariable(Variable):
     guarded: bool = False  # A guard holds it to its hint.
     born: int = attrs.field(factory=tick, init=False)
 
+    links = ("cases",)
+
+    def express(self, builder: Builder) -> str:
+        return builder.number(self)
+
     @property
     def expression(self) -> Any:
         assert self.symbolic is not None
@@ -117,6 +137,9 @@ class OpaqueVariable(Variable):
     # If a model knows the attributes: gives one of the box around this, or None for one that it lacks.
     attribute: Callable[[Any, str], Variable | None] | None = attrs.field(default=None, init=False)
 
+    def express(self, builder: Builder) -> str:
+        return builder.output(self.node)
+
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
 class RuntimeTextVariable(OpaqueVariable):
@@ -128,6 +151,11 @@ class RuntimeTextVariable(OpaqueVariable):
 @attrs.define(eq=False, weakref_slot=False, repr=False)
 class SliceVariable(Variable):
     parts: tuple[Variable, Variable, Variable]
+
+    links = ("parts",)
+
+    def express(self, builder: Builder) -> str:
+        return f"slice({builder.refs(self.parts)})"
 
 
 NONE = ConstantVariable(None)

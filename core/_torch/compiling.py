@@ -36,12 +36,12 @@ class Halves:
     _forward: Callable[[list[Any]], Any]
     _backward: Callable[[list[Any]], Any]
     _facts: Any
-    learning: list[int]  # The results that take a gradient.
+    needing_grad: list[int]  # The results that take a gradient.
     _fitting: Any = None  # The shapes and strides of gradients that have needed no copy.
 
     @classmethod
     def behind(cls, node: Any) -> Halves | None:
-        """None if `node` is not one of AOTAutograd's."""
+        """The compiled forward and backward behind an autograd node. None if AOTAutograd did not make it."""
         full = getattr(node, "_forward_cls", None)
         if full is None or not hasattr(full, "compiled_fw"):
             return None
@@ -52,8 +52,8 @@ class Halves:
             or any(fact.output_type.name not in _OWN_MEMORY for fact in facts.output_info)
         ):
             raise NotImplementedError("it needs more of AOTAutograd than a forward and a backward")
-        learning = [place for place, fact in enumerate(facts.output_info) if fact.requires_grad]
-        return cls(_bare(full.compiled_fw), _bare(full.compiled_bw), facts, learning)
+        needing_grad = [place for place, fact in enumerate(facts.output_info) if fact.requires_grad]
+        return cls(_bare(full.compiled_fw), _bare(full.compiled_bw), facts, needing_grad)
 
     def forward(self, operands: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         """The results, the tensors that are saved for the backward, and the sizes that are."""
@@ -63,7 +63,10 @@ class Halves:
         return tensors[:count], tensors[count:], results[end:]
 
     def backward(self, sizes: list[Any], saved: list[Any], gradients: list[Any]) -> Sequence[Any]:
-        """It empties the lists of tensors, so that each is freed after its last use."""
+        """Run the compiled backward.
+
+        It empties the lists of tensors, so that each is freed after its last use.
+        """
         layouts = [(gradient.shape, gradient.stride()) for gradient in gradients]
         if layouts != self._fitting:
             from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd
@@ -136,7 +139,7 @@ def _bare(compiled: Any) -> Callable[[list[Any]], Any]:
 
 
 def hide_from_dynamo(*functions: Any) -> None:
-    """With all that they call, and at no cost to a call."""
+    """Make Dynamo skip these functions and all that they call, at no cost to a call."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     for function in functions:
@@ -154,7 +157,7 @@ def is_plain_gradient(gradient: Any) -> bool:
 
 
 def inputs_needing_gradients(ctx: Any) -> tuple[bool, ...]:
-    """As `needs_input_grad`, without those that the running pass does not ask for."""
+    """`ctx.needs_input_grad`, less the inputs that the running backward pass does not ask for."""
 
     def is_asked(node: Any) -> bool:
         try:
@@ -178,7 +181,7 @@ def checkpoints_hook() -> Any:
 
 @contextlib.contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
-    """As if the caller had set none, so that others may be set meanwhile."""
+    """Switch the caller's saved-tensor hooks off, so that others may be set meanwhile."""
     engine, taken = torch._C._autograd, []
     while hooks := engine._top_saved_tensors_default_hooks(True):
         taken.append(hooks)
@@ -192,7 +195,7 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 @contextlib.contextmanager
 def dropping_open_dispatch_modes() -> Iterator[None]:
-    """Those that a failed trace has not left."""
+    """On leaving, pop the dispatch modes that a failed trace has left on the stack."""
     depth = torch._C._len_torch_dispatch_stack()
     try:
         yield

@@ -15,7 +15,7 @@ _DYNAMO, _COMPILER = "torch._dynamo.config", "torch.compiler.config"
 
 
 def settings() -> dict[str, Any]:
-    """Those of Dynamo and of `torch.compiler` that differ from their defaults."""
+    """The settings of Dynamo and of `torch.compiler` that differ from their defaults."""
     return changed_settings(sys.modules.get(_COMPILER)) | changed_settings(sys.modules.get(_DYNAMO))
 
 
@@ -24,7 +24,7 @@ def setting(name: str) -> Any:
 
 
 def changed_setting(name: str) -> Any:
-    """None while it has its default."""
+    """The value of one of those settings. None while it has its default."""
     value = setting(name)
     return None if value is None or value == sys.modules[_DYNAMO]._config[name].default else value
 
@@ -35,7 +35,7 @@ def default_backend() -> Any:
 
 
 def forbids_capturing(caller: types.FrameType | None) -> bool:
-    """By `config.disable`, under `torch._dynamo.run`, or by `torch.compiler.disable` around the wrapper."""
+    """Whether `config.disable`, `torch._dynamo.run` or a `torch.compiler.disable` around us is in force."""
     if _DYNAMO not in sys.modules:
         return False
     is_disabled = caller is not None and caller.f_code.co_qualname.startswith("DisableContext.")
@@ -48,7 +48,7 @@ def flag_for_breaks() -> tuple[dict[str, Any], str]:
 
 
 def log(artifact: str, describe: Any) -> None:
-    """For `TORCH_LOGS`. `describe` is called only if the text is wanted."""
+    """Write to a channel of `TORCH_LOGS`. `describe` is called only if the text is wanted."""
     if torch._logging._internal.log_state.is_artifact_enabled(artifact):
         torch._logging._internal.getArtifactLogger("torch._dynamo.output_graph", artifact).debug(
             "%s", describe()
@@ -92,7 +92,7 @@ class Marks:
 
 
 def specs_module() -> Any:
-    """That of `ShapesSpec`. None if no such spec can have been made."""
+    """The module that defines `ShapesSpec`. None if it is not imported, so that no such spec exists."""
     return sys.modules.get("torch.fx.experimental.dynamic_spec")
 
 

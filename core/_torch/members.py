@@ -119,7 +119,7 @@ def has_dual_level() -> bool:
 
 
 def cpu_features() -> dict[str, Any]:
-    """Without the counts of cores and the sizes of caches, which do not decide whether code runs."""
+    """The instruction sets of this processor, which decide whether a compiled kernel can run on it."""
     found: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     flags = {name: value for name, value in found.items() if type(value) is bool}
     return flags | {"level": torch.backends.cpu.get_cpu_capability()}
@@ -197,7 +197,7 @@ def is_sole_owner(tensor: Any) -> bool:
 
 @functools.cache
 def mark_allows_resizing() -> bool:
-    """In torch 2.13, a marked storage that is given other memory can never be written again."""
+    """Whether a copy-on-write storage can be resized. In torch 2.13 it can never be written again."""
     tensor = torch.zeros(1, device="cpu")
     tensor._lazy_clone()
     with contextlib.suppress(RuntimeError):
@@ -241,7 +241,7 @@ def add_guard(env: Any, fact: Any) -> None:
 
 
 def keep_scalar_inputs_unread(fake_mode: Any) -> None:
-    """It would give the value in a tensor with no axes a symbol, which only Dynamo knows how to guard."""
+    """Stop a fake mode from giving the value of a 0-d tensor a symbol, which only Dynamo can guard."""
     fake_mode.fake_tensor_converter.export = True
 
 
@@ -257,7 +257,7 @@ def _saved_names(cls: type) -> tuple[str, ...]:
 
 
 def saved_storages(tensors: list[Any]) -> set[int]:
-    """Those that the history of these tensors keeps for its backward."""
+    """The storages that the autograd graph of these tensors has saved for its backward."""
     pending, seen, found = [getattr(tensor, "grad_fn", None) for tensor in tensors], {None}, set()
     while pending:
         if (node := pending.pop()) not in seen:
@@ -291,7 +291,7 @@ def remove_last_hook(tensor: torch.Tensor, hook: Any) -> None:
 
 
 def collectives_module() -> Any:
-    """That of the functional collectives, if it has been imported."""
+    """The module of the functional collectives, if it has been imported."""
     return sys.modules.get("torch.distributed._functional_collectives")
 
 
@@ -319,7 +319,7 @@ def hook_tables(leaf: torch.Tensor) -> tuple[Any, Any]:
 
 
 def composite_kernel(op: Any) -> Any:
-    """In inference mode, an operator that is made of others reaches a mode whole. This runs its parts."""
+    """The parts of a composite operator, which in inference mode reaches a dispatch mode undecomposed."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     if not (
         torch.is_inference_mode_enabled() and isinstance(op, torch._ops.OpOverload) and op.namespace == "aten"

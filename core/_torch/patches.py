@@ -55,7 +55,7 @@ def _home(value: Any) -> str:
 
 
 def _originals(owner: Any) -> dict[str, Any]:
-    """Its operations. One that was replaced before this import has no known original."""
+    """The operations of a namespace as torch defines them. One replaced before our import is unknown."""
     members = {name: inspect.getattr_static(owner, name, None) for name in dir(owner)}
     return {
         name: value if _home(value).partition(".")[0] in ("torch", "builtins") else None
@@ -85,7 +85,7 @@ def patched_operations() -> tuple[str, ...]:
 
 
 def used_by_torch(patched: tuple[str, ...]) -> list[str]:
-    """Those that the Python of fake tensors and compilers calls, where the real kernels do not."""
+    """The patched operations that fake tensors and compilers would call, though the real kernels do not."""
     return [
         name
         for name in patched
@@ -94,7 +94,7 @@ def used_by_torch(patched: tuple[str, ...]) -> list[str]:
 
 
 def of_tensors(patched: tuple[str, ...]) -> list[str]:
-    """Those that cannot be lifted, since our own calls and torch's reach them through every tensor."""
+    """The patched methods of Tensor. They cannot be lifted, since every tensor leads to them."""
     return [name for name in used_by_torch(patched) if name.startswith(("Tensor.", "Parameter."))]
 
 

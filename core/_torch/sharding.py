@@ -90,7 +90,7 @@ class ShardedUnit:
         ]
 
     def put(self, tensors: Sequence[torch.Tensor | None]) -> None:
-        """Into the modules, as their parameters."""
+        """Install these tensors as the parameters of the modules."""
         for (_, part), tensor in zip(self.parameters, tensors):
             if tensor is not None:
                 part._setattr_on_modules(tensor)

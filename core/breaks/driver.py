@@ -13,18 +13,20 @@ from .. import _torch, costs
 from ..control.stretches import RAISED, RETURNED
 from ..tracebacks import hide_our_frames
 from . import handover
-from .frames import Caller, LiveFrame, call_beneath, reraise, while_handling
-from .plans import ENDS_A_RUN, PLAINLY, Plan
-from .steps import STEPS
+from .driven_functions import ENDS_A_RUN, PLAINLY, DrivenFunction
+from .live_frames import Caller, LiveFrame, call_beneath, reraise, while_handling
+from .native_steps import STEPS
 
 _NO_KEYWORDS: dict[str, Any] = {}
 _LEFT_TO_CPYTHON = object()
 
 
-def call(plan: Plan, function: types.FunctionType, caller: Caller, /, *args: Any, **kwargs: Any) -> Any:
-    frame = plan.frame_for(function, caller, args, kwargs)
+def call(
+    driven: DrivenFunction, function: types.FunctionType, caller: Caller, /, *args: Any, **kwargs: Any
+) -> Any:
+    frame = driven.frame_for(function, caller, args, kwargs)
     del args, kwargs
-    account = plan.program.account
+    account = driven.program.account
     frame.gained_before = account.gained
     if function.__code__.co_flags & inspect.CO_GENERATOR:
         frame.caller = attrs.evolve(caller, frame=None)  # Its maker may hold it, or be gone before it runs.
@@ -38,14 +40,18 @@ def call(plan: Plan, function: types.FunctionType, caller: Caller, /, *args: Any
         rest = _rest_of(frame)
     finally:
         frame.locals.clear()
-        plan.driving.note_call(
+        driven.driving.note_call(
             account.gained - frame.gained_before, frame.steps, account.operations - operations
         )
     return call_beneath(caller.frame, rest, shows_first=False)
 
 
+def _function_of(frame: LiveFrame) -> DrivenFunction:
+    return frame.owner  # type: ignore[return-value]
+
+
 def _rest_of(frame: LiveFrame) -> Callable[[], Any]:
-    frame.plan.note_loss(frame.location())
+    _function_of(frame).note_loss(frame.location())
     return handover.rest_of(frame)
 
 
@@ -90,8 +96,8 @@ def _resume(frame: LiveFrame, thrown: list[BaseException] | None = None) -> obje
 
 
 def _run(frame: LiveFrame) -> object:
-    plan, stack, stepping = frame.plan, frame.stack, False
-    marks, arguments, latest = plan.marks, (frame,), -1
+    driven, stack, stepping = _function_of(frame), frame.stack, False
+    marks, arguments, latest = driven.marks, (frame,), -1
     while True:
         inst = frame.inst
         if inst.name in ENDS_A_RUN:
@@ -99,12 +105,12 @@ def _run(frame: LiveFrame) -> object:
         if stepping and inst.offset in marks:
             stepping = frame.is_plain = False
         if stepping or frame.is_losing:
-            site = None
-        elif inst in (starts := plan.starts) and plan.marks_known == len(marks):
-            site = starts[inst]
+            cache = None
+        elif inst in (starts := driven.starts) and driven.marks_known == len(marks):
+            cache = starts[inst]
         else:
-            site = plan.site_at(inst)
-        if site is None:
+            cache = driven.cache_at(inst)
+        if cache is None:
             frame.steps += 1
             if inst.name == "LOOP" and _hands_over(frame):
                 frame.inst = inst.next
@@ -116,12 +122,12 @@ def _run(frame: LiveFrame) -> object:
                     while_handling(frame.handled, STEPS[inst.name], frame, stack, inst.arg) or inst.next
                 )
             continue
-        out = site.call(arguments, _NO_KEYWORDS)
+        out = cache.call(arguments, _NO_KEYWORDS)
         if inst.offset <= latest:  # It has come round a loop, though perhaps within a capture.
             frame.is_losing = _has_lost(frame) and frame.may_hand_over
         latest = inst.offset
         if out is None or (ending := out[0]) is PLAINLY:
-            stepping, frame.is_plain = plan.site_at(inst) is not None, out is not None
+            stepping, frame.is_plain = driven.cache_at(inst) is not None, out is not None
         elif ending.at is None:
             stack[:] = out[1:]
             return ending
@@ -135,8 +141,11 @@ def _run(frame: LiveFrame) -> object:
 
 
 def _has_lost(frame: LiveFrame) -> bool:
-    plan = frame.plan
-    return plan.driving.balance + plan.program.account.gained - frame.gained_before < frame.steps * costs.STEP
+    driven = _function_of(frame)
+    return (
+        driven.driving.balance + driven.program.account.gained - frame.gained_before
+        < frame.steps * costs.STEP
+    )
 
 
 def _hands_over(frame: LiveFrame) -> bool:

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ..bytecode import versions
-from ..bytecode.flow import flow_of
+from ..bytecode.code_flow import flow_of
 from ..control.stretches import EMPTY
-from .frames import LiveFrame
+from .live_frames import LiveFrame
 
 _BEFORE_THE_START = "MAKE_CELL", "COPY_FREE_VARS", "RETURN_GENERATOR", "POP_TOP", "RESUME", "EXTENDED_ARG"
 _A_WORD_ON_THE_SAME_LINE = bytes([0xE8, 0])  # An entry of the table of lines.
@@ -28,7 +28,7 @@ def _encoded(name: str, argument: int, prefixes: int = 2) -> bytes:
 
 
 def _first_jump(code: types.CodeType) -> tuple[int, bytes]:
-    """Its offset and its bytes. It comes after RESUME, without which a frame counts as not begun."""
+    """The offset and bytes of the jump into the body. It follows RESUME, which marks a frame as begun."""
     instructions = list(dis.get_instructions(code))
     made = next((inst.offset for inst in instructions if inst.opname == "RETURN_GENERATOR"), 0)
     start = 2 + next(inst.offset for inst in instructions if inst.opname == "RESUME" and inst.offset >= made)
@@ -43,8 +43,8 @@ def _iterators(frame: LiveFrame) -> list[int]:
 
 
 def is_possible(frame: LiveFrame) -> bool:
-    """For a frame that is about to jump back. CPython takes the stack on trust, so any doubt is a no."""
-    code, stack, head = frame.plan.code, frame.stack, frame.inst.next
+    """Whether CPython can take over at this backward jump. It trusts the stack, so any doubt is a no."""
+    code, stack, head = frame.owner.code, frame.stack, frame.inst.next
     start, jump = _first_jump(code.real)
     instructions = list(dis.get_instructions(code.real))
     landings = [inst.argval for inst in instructions if "JUMP_BACKWARD" in inst.opname]
@@ -61,8 +61,8 @@ def is_possible(frame: LiveFrame) -> bool:
 
 
 def rest_of(frame: LiveFrame) -> Callable[[], Any]:
-    """It takes the frame's values. They are held by the new frame alone, and so die when they would."""
-    code, function = frame.plan.code.real, frame.function
+    """A function that finishes the call natively. It takes over the frame's values, so they die on time."""
+    code, function = frame.owner.code.real, frame.function
     body, constants, stack = bytearray(code.co_code), list(code.co_consts), frame.stack
 
     def push(value: Any) -> bytes:

@@ -22,7 +22,7 @@ from ..heap.writes import write_slot
 from ..protocol import attributes, calls, collections, dicts, exceptions, folding, iteration, keys, operators
 from .decoder import decoded, handles
 from .frames import Frame
-from .names import Stack
+from .loads_and_stores import Stack
 
 if TYPE_CHECKING:
     from ..tracer import Tracer

@@ -24,7 +24,7 @@ _CLAUSES = {"bound": ": {}", "constraints": ": (*{},)", "default": " = {}"}
 
 
 def _declared(kind: str, name: str, parts: dict[str, Any]) -> Any:
-    """Only the syntax makes one exactly: the classes' constructors check and convert what they are given."""
+    """Make a type parameter through the syntax. The classes' constructors would convert what they get."""
     clauses = "".join(_CLAUSES[part].format(f"{name}_{part}") for part in parts)
     names = {f"{name}_{part}": value for part, value in parts.items()}
     exec(f"def generic[{_STARS.get(kind, '')}{name}{clauses}](): pass", names)

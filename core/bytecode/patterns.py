@@ -14,7 +14,7 @@ from ..protocol import attributes, calls, classes, exceptions, keys, operators
 from .decoder import handles
 from .expressions import take
 from .frames import Frame
-from .names import Stack
+from .loads_and_stores import Stack
 
 if TYPE_CHECKING:
     from ..tracer import Tracer

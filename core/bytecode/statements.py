@@ -13,12 +13,12 @@ from ..errors import Unsupported
 from ..heap import reads
 from ..heap.writes import write_slot
 from ..protocol import attributes, calls, exceptions, generators, iteration, operators
-from . import groups
+from . import exception_groups
 from .decoder import Instruction, handles
 from .expressions import take
 from .frames import Frame
 from .interpreter import LEAVE
-from .names import Stack
+from .loads_and_stores import Stack
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -223,7 +223,9 @@ def check_eg_match(t: Tracer, f: Frame, stack: Stack, _: None) -> None:
             raise exceptions.error(
                 t, TypeError, "catching ExceptionGroups with except* is not allowed. Use except instead."
             )
-    split: Any = calls.call_real(t, groups.split_for_clause, exception, pattern, TRUE if whole else FALSE)
+    split: Any = calls.call_real(
+        t, exception_groups.split_for_clause, exception, pattern, TRUE if whole else FALSE
+    )
     match, rest = split.items
     stack += rest, match
     if not operators.is_none(match):
@@ -233,7 +235,7 @@ def check_eg_match(t: Tracer, f: Frame, stack: Stack, _: None) -> None:
 @handles("PREP_RERAISE_STAR")
 def prep_reraise_star(t: Tracer, f: Frame, stack: Stack, _: None) -> None:
     original, leftovers = take(stack, 2)
-    result = calls.call_real(t, groups.left_to_raise, original, leftovers)
+    result = calls.call_real(t, exception_groups.left_to_raise, original, leftovers)
     if isinstance(result, ObjectVariable) and reads.read_slot(t, result, exceptions.TRACEBACK) is NONE:
         write_slot(t, result, exceptions.TRACEBACK, reads.read_slot(t, original, exceptions.TRACEBACK))
     stack.append(result)

@@ -21,8 +21,8 @@ from ...variables import ConstantVariable, IteratorVariable, ObjectVariable, Sym
 from ...variables.choices import Condition, is_undecided
 from ...variables.values import tick
 from .. import costs
+from ..bytecode.code_flow import flow_of
 from ..bytecode.decoder import Instruction
-from ..bytecode.flow import flow_of
 from ..errors import (
     BranchMismatch,
     DataDependent,
@@ -31,13 +31,13 @@ from ..errors import (
     Unsupported,
     UnsupportedOperation,
 )
-from ..heap import images
+from ..heap import snapshots
 from ..limits import limits
 from ..protocol import calls, iteration, numbers
 from ..recording import emit
 from . import checks, joins, loops, subgraphs
-from .sides import Side, control_flow, trace_side
-from .states import PARTED, Path, run_to
+from .branch_sides import Side, control_flow, trace_side
+from .path_states import PARTED, Path, run_to
 
 if TYPE_CHECKING:
     from ..bytecode.frames import Frame
@@ -231,7 +231,7 @@ class Fork:
     def _roll(self, head: Instruction) -> list[Path]:
         t, f = self.t, self.f
         if head.name == "FOR_ITER" and _is_long_range(iterator := f.stack[-1]):
-            if iterator in images.reachable(
+            if iterator in snapshots.reachable(
                 [_frames_values(f), *t.heap.mutated.values()], lambda holder: True
             ):
                 raise DataDependent("A loop with very many rounds shares its iterator with other code.")

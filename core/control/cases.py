@@ -23,7 +23,7 @@ from ...variables import (
 from ...variables.choices import NeedsCase, is_undecided
 from ..bytecode.decoder import Instruction
 from ..errors import DataDependent
-from ..heap import images
+from ..heap import snapshots
 from ..heap.journal import rewrite
 from ..ir import assertions
 from ..ir.graph import Node
@@ -31,7 +31,7 @@ from ..protocol import numbers
 from ..sizes import shapes
 from ..tensors.operands import call_node
 from . import branches, checks
-from .states import Path, Yields
+from .path_states import Path, Yields
 
 if TYPE_CHECKING:
     from ..bytecode.frames import Frame
@@ -161,12 +161,12 @@ def _resolve(t: Tracer, f: Frame, subject: Any, truth: bool) -> bool:
         *t.heap.classes.values(),
         *t.heap.private,
     )
-    for holder in list(images.reachable(roots, may_hold)):
+    for holder in list(snapshots.reachable(roots, may_hold)):
         t.check_progress()
         if may_hold(holder) and isinstance(holder, ObjectVariable):
-            image = images.capture(holder)
-            parts = list(map(replaced, image.parts))
-            if parts != image.parts:
-                rewrite(t, holder, image.with_parts(parts))
+            snapshot = snapshots.take(holder)
+            parts = list(map(replaced, snapshot.parts))
+            if parts != snapshot.parts:
+                rewrite(t, holder, snapshot.with_parts(parts))
                 found = True
     return found

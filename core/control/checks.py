@@ -69,7 +69,7 @@ def assume(t: Tracer, answer: SymNumberVariable, truth: bool) -> None:
 
 
 def forget_facts(t: Tracer, count: int) -> None:
-    """Keep only the first `count`."""
+    """Forget all but the first `count` facts of the path that is being traced."""
     while len(t.paths.facts) > count:
         t.paths.facts.popitem()
 

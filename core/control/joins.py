@@ -4,7 +4,7 @@ Paths that end at the same instruction become one, place by place:
 
 - two tensors or numbers of one kind become a result of the branch's node;
 - two objects that the sides made become one new object, if they are alike and each is used only there;
-- an older object gets the join of its two images, or is divided if they have no common form;
+- an older object gets the join of its two snapshots, or is divided if they have no common form;
 - anything else becomes a choice.
 """
 
@@ -31,18 +31,18 @@ from ...variables import (
     TupleVariable,
     Variable,
 )
-from ...variables.choices import Cases, Condition, is_undecided
+from ...variables.choices import Cases, Condition, is_open, is_undecided
 from ...variables.containers import Either
+from ...variables.snapshots import Snapshot
 from ...variables.values import ABSENT, FALSE, TRUE, UNREAD
 from .. import _torch
 from ..errors import BranchMismatch, SideEffect
-from ..heap import images, reads
+from ..heap import reads, snapshots
 from ..heap.identity import make_twins
-from ..heap.images import Image
 from ..ir import metadata
 from ..protocol import numbers
 from ..sizes import shapes
-from ..tensors import lists
+from ..tensors import runtime_lists
 from ..tensors.operands import lowered
 from . import checks, subgraphs
 from .alignment import (
@@ -51,14 +51,14 @@ from .alignment import (
     can_be_merged,
     differ_in_length,
     is_same_constant,
-    is_same_image,
+    is_same_snapshot,
     labels_of,
     name_in,
 )
-from .matching import mismatch
-from .outlets import Outlet, stand_in
-from .sides import Side
-from .states import Path, is_live, name_at
+from .branch_sides import Side
+from .escapes import EscapeSet, stand_in
+from .joinable import mismatch
+from .path_states import Path, is_live, name_at
 from .subgraphs import Subgraph
 
 if TYPE_CHECKING:
@@ -111,8 +111,8 @@ class Join:
         self.apart: set[Variable] = set()  # Objects that may not be merged.
         self.pairs: dict[tuple[Variable, Variable], Pair] = {}
         self.kept: tuple[list[Variable], list[Variable]] = [], []  # What each side alone must give out.
-        self.images: tuple[list[Image], list[Image]] = [], []
-        self.outlets = [Outlet(t, side.subgraph, began, []) for side in sides]
+        self.snapshots: tuple[list[Snapshot], list[Snapshot]] = [], []
+        self.escape_sets = [EscapeSet(t, side.subgraph, began, []) for side in sides]
 
     def finish(self, make_node: Callable[[Subgraph, Subgraph], list[Variable]]) -> list[Path]:
         t, ends = self.t, [{path.at: path for path in side.paths} for side in self.sides]
@@ -136,7 +136,7 @@ class Join:
         return paths
 
     def _keep(self, index: int, roots: Any, path: Path) -> list[Variable]:
-        found = self.outlets[index].reach([roots], path.images)
+        found = self.escape_sets[index].reach([roots], path.snapshots)
         self.kept[index].extend(found)
         return found
 
@@ -144,8 +144,8 @@ class Join:
         if first is None or second is None:
             path, index = cast(Path, first or second), int(first is None)
             if not self.sides[index].idle:
-                self._keep(index, (path.values, *path.images.values()), path)
-                self.images[index].extend(path.images.values())
+                self._keep(index, (path.values, *path.snapshots.values()), path)
+                self.snapshots[index].extend(path.snapshots.values())
             return attrs.evolve(path, when=None, passed=(*path.passed, Condition(self.test, not index)))
         if first.modes != second.modes:
             raise SideEffect("A branch on a tensor's value leaves grad mode or autocast changed.")
@@ -166,7 +166,7 @@ class Join:
                     self._keep(index, key[index], side)
         for index in 0, 1:
             self.kept[index].extend(merge.kept[index])
-            self.images[index].extend(merge.images[index])
+            self.snapshots[index].extend(merge.snapshots[index])
         return path
 
     def _is_ambiguous(self, pair: Pair) -> bool:
@@ -185,7 +185,7 @@ class Join:
         )
 
     def _condition(self, first: Path | None, second: Path | None) -> Condition:
-        """When the joined path is taken."""
+        """The condition under which the joined path is taken."""
         answers: list[Variable] = []
         for path, side in zip((first, second), self.sides):
             if path is None or path.when is None:
@@ -203,10 +203,10 @@ class Join:
         t, pairs = self.t, list(self.pairs.values())
         true, false = (side.subgraph for side in self.sides)
         true.outputs, false.outputs = [pair.first for pair in pairs], [pair.second for pair in pairs]
-        outlets = []
+        escape_sets = []
         for index, (own, other) in enumerate([(true, false), (false, true)]):
-            outlets.append(Outlet(t, own, self.began, own.outputs, other.outputs[: len(pairs)]))
-            outlets[-1].take_out(self.kept[index], self.images[index])
+            escape_sets.append(EscapeSet(t, own, self.began, own.outputs, other.outputs[: len(pairs)]))
+            escape_sets[-1].take_out(self.kept[index], self.snapshots[index])
             with subgraphs.extending(t, other):
                 other.outputs += [stand_in(t, leaf) for leaf in own.outputs[len(other.outputs) :]]
         true._paths = false._paths = [pair.name for pair in pairs] + ["a value"] * (
@@ -216,8 +216,8 @@ class Join:
         sizes: dict[tuple[str, str], Any] = {}
         for pair, result in zip(pairs, results):
             self._fill(pair, result, sizes)
-        for outlet in outlets:
-            outlet.rebind(results)
+        for escaping in escape_sets:
+            escaping.rebind(results)
         for pair in pairs:
             if isinstance(pair.joined, TensorVariable):
                 pair.joined.node.storage = pair.joined.node.storage or pair.joined.storage
@@ -235,7 +235,11 @@ class Join:
             joined.node, joined.meta, joined.storage = result.node, result.meta, result.storage
             if str(shape) != str(list(result.meta.shape)):
                 changed = shapes.changed(
-                    t, result.meta, shape=shape, strides=metadata.contiguous_strides(shape), vague=True
+                    t,
+                    result.meta,
+                    shape=shape,
+                    strides=metadata.contiguous_strides(shape),
+                    path_dependent=True,
                 )
                 joined.meta = joined.node.value = changed
             if joined.cases is not None or result.ambiguous:
@@ -268,7 +272,7 @@ class _Merge:
         self.uses: dict[Variable, set[object]] = defaultdict(set)
         self.merged: list[Variable] = []
         self.kept: tuple[list[Variable], list[Variable]] = [], []
-        self.images: tuple[list[Image], list[Image]] = [], []
+        self.snapshots: tuple[list[Snapshot], list[Snapshot]] = [], []
         self.names: dict[tuple[Any, Any], str] = {}
 
     def path(self) -> Path:
@@ -279,13 +283,13 @@ class _Merge:
             self.value(a, b, name_at(f, first.at, index)) if a is b or is_live(f, first.at, index) else None
             for index, (a, b) in enumerate(zip(first.values, second.values))
         )
-        changed = first.images | second.images
+        changed = first.snapshots | second.snapshots
         for obj in changed:
             if obj.born < began:
-                changed[obj] = self.contents(obj, first.image_of(obj), second.image_of(obj))
+                changed[obj] = self.contents(obj, first.snapshot_of(obj), second.snapshot_of(obj))
         for index, side in enumerate(self.join.sides):
-            for variable in self.join.outlets[index].reach(
-                [event.args for event in side.events], self.paths[index].images
+            for variable in self.join.escape_sets[index].reach(
+                [event.args for event in side.events], self.paths[index].snapshots
             ):
                 self.uses[variable].add(None)
         return Path(first.at, values, first.modes, changed)
@@ -302,9 +306,9 @@ class _Merge:
                 else True
             )
 
-        older = [image for obj, image in joined.images.items() if obj.born < self.join.forked]
+        older = [snapshot for obj, snapshot in joined.snapshots.items() if obj.born < self.join.forked]
         events = [event.args for side in self.join.sides for event in side.events]
-        reached = set(images.reachable([joined.values, older, events], may_hold, joined.images))
+        reached = set(snapshots.reachable([joined.values, older, events], may_hold, joined.snapshots))
         return {obj for obj, count in Counter(self.merged).items() if count > 1 or obj in reached}
 
     def keep(self, first: Any, second: Any) -> None:
@@ -312,10 +316,10 @@ class _Merge:
         self.t.paths.expect_cases()
         for index, (root, path, side) in enumerate(zip((first, second), self.paths, self.join.sides)):
             if not side.idle:
-                for variable in self.join.outlets[index].reach([root], path.images):
+                for variable in self.join.escape_sets[index].reach([root], path.snapshots):
                     self.kept[index].append(variable)
                     self.uses[variable].add(None)
-                    self.images[index].extend(filter(None, [path.images.get(variable)]))  # type: ignore[call-overload]
+                    self.snapshots[index].extend(filter(None, [path.snapshots.get(variable)]))  # type: ignore[call-overload]
 
     def value(self, first: Any, second: Any, name: str) -> Any:
         if first is second or is_same_constant(first, second):
@@ -329,8 +333,8 @@ class _Merge:
 
     def _joined(self, first: Any, second: Any, name: str) -> Any:
         t, key = self.t, (first, second)
-        kind = lists.kind_of(t, first)
-        if kind is not None and kind == lists.kind_of(t, second):
+        kind = runtime_lists.kind_of(t, first)
+        if kind is not None and kind == runtime_lists.kind_of(t, second):
             return self._leaf(first, second, name)
         if first is not None and second is not None and self._is_own(first) and self._is_own(second):
             merged = self._merged(first, second, name) if can_be_merged(first, second) else None
@@ -372,7 +376,10 @@ class _Merge:
         return pair.joined
 
     def _for_both(self, first: Any, second: Any) -> Variable | None:
-        """After a test of sizes, one side's number may be right for both, as `n` is where it is 0."""
+        """One side's number, if it is right for both.
+
+        After `if n == 0`, `n` serves for the side that has 0.
+        """
         t, test = self.t, self.join.test
         if first.cls not in (int, bool) or not numbers.is_left_to_graph(t, test):
             return None
@@ -387,7 +394,7 @@ class _Merge:
     def _merged(self, first: ObjectVariable, second: ObjectVariable, name: str) -> Variable | None:
         t = self.t
         one, other = align(
-            t, blank_like(first), self.paths[0].image_of(first), self.paths[1].image_of(second)
+            t, blank_like(first), self.paths[0].snapshot_of(first), self.paths[1].snapshot_of(second)
         )
         if not _can_be_zipped(one, other) and not differ_in_length(one, other):
             return None
@@ -409,27 +416,27 @@ class _Merge:
                     namespace,
                     merged if first.dict and first.dict.holder else None,
                 )
-        images.restore(t, merged, self._aligned(one, other, name) or one)
+        snapshots.restore(t, merged, self._aligned(one, other, name) or one)
         return merged
 
-    def contents(self, obj: ObjectVariable, first: Image, second: Image) -> Image:
-        if is_same_image(first, second):
+    def contents(self, obj: ObjectVariable, first: Snapshot, second: Snapshot) -> Snapshot:
+        if is_same_snapshot(first, second):
             return first
         name = name_in(self.join.f, obj)
         one, other = align(self.t, obj, first, second)
         joined = self._aligned(one, other, name)
         if joined is not None and not (
-            issubclass(type(obj), CellVariable) and any(map(images.is_open, joined.items))
+            issubclass(type(obj), CellVariable) and any(map(is_open, joined.items))
         ):
             return joined
         self.keep(first, second)
-        for index, image in enumerate((first, second)):
-            self.images[index].append(image)
+        for index, snapshot in enumerate((first, second)):
+            self.snapshots[index].append(snapshot)
         refusal = BranchMismatch(f"{_WHAT} leave `{name}` with contents that cannot be joined.")
         refusal.location = self.t.location()
-        return Image(divided=Cases(self.join.test, first, second, refusal))
+        return Snapshot(divided=Cases(self.join.test, first, second, refusal))
 
-    def _aligned(self, first: Image, second: Image, name: str) -> Image | None:
+    def _aligned(self, first: Snapshot, second: Snapshot, name: str) -> Snapshot | None:
         if _can_be_zipped(first, second):
             if any(type(key) not in (str, int) for key in first.entries):
                 self.keep(list(first.entries), list(second.entries))
@@ -438,7 +445,7 @@ class _Merge:
             return None
         start = _common(first.items, second.items)
         end = _common(first.items[start:][::-1], second.items[start:][::-1])
-        one, other = (image.items[start : len(image.items) - end] for image in (first, second))
+        one, other = (snapshot.items[start : len(snapshot.items) - end] for snapshot in (first, second))
         refusal = BranchMismatch(f"{_WHAT} give `{name}` different lengths.")
         refusal.location = self.t.location()
         self.keep(one, other)
@@ -446,7 +453,7 @@ class _Merge:
         return attrs.evolve(first, items=(*first.items[:start], *middle, *first.items[start + len(one) :]))
 
 
-def _can_be_zipped(first: Image, second: Image) -> bool:
+def _can_be_zipped(first: Snapshot, second: Snapshot) -> bool:
     """A slot that is filled on one side only cannot hold a choice."""
     return first.is_like(second) and all(
         (a is ABSENT) is (b is ABSENT) and a is not UNREAD is not b

@@ -30,7 +30,7 @@ from ...variables.containers import Run
 from ...variables.values import tick
 from ..bytecode.decoder import Instruction
 from ..errors import BranchMismatch, DataDependent, GraphFailed, Unsupported
-from ..heap import images
+from ..heap import snapshots
 from ..heap.identity import make_twins, storage_of
 from ..heap.journal import Event, label_of
 from ..ir import metadata
@@ -38,17 +38,17 @@ from ..ir.metadata import Storage
 from ..protocol import exceptions, numbers
 from ..recording import emit
 from ..sizes import shapes
-from ..tensors import lists
+from ..tensors import runtime_lists
 from ..tensors.inputs import new_tensor
 from ..tensors.operands import call_node, lowered, select
 from ..tensors.operations import call_operation
-from . import capacities, checks, subgraphs
-from .alignment import is_same_image
-from .carries import Carry, Leaf, Size, Template, alternative_for
-from .matching import mismatch
-from .outlets import Outlet, stand_in
-from .sides import ControlFlow, Side, control_flow, trace_side
-from .states import Path
+from . import checks, loop_bounds, subgraphs
+from .alignment import is_same_snapshot
+from .branch_sides import ControlFlow, Side, control_flow, trace_side
+from .escapes import EscapeSet, stand_in
+from .joinable import mismatch
+from .loop_carries import Carry, Leaf, Size, Template, alternative_for
+from .path_states import Path
 from .subgraphs import Subgraph
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class Round:
 def roll(t: Tracer, f: Frame, head: Instruction, run: Callable[[Instruction], list[Path]]) -> list[Path]:
     """The ways out of the loop at `head`, where the frame now is. `run(head)` traces one round."""
     is_counted = t.options.exporting and head.name == "FOR_ITER"
-    rounds = capacities.rounds_left(t, f.stack[-1]) if is_counted else None
+    rounds = loop_bounds.rounds_left(t, f.stack[-1]) if is_counted else None
     make_node, template = control_flow(t, "while"), Template(t, f, Path.here(t, f, head))
     outer, samples, had_events, failed = t.paths.round_began, None, False, t.paths.failure_watch()
     try:
@@ -106,7 +106,7 @@ def roll(t: Tracer, f: Frame, head: Instruction, run: Callable[[Instruction], li
 
 def _changes_state(template: Template) -> bool:
     """Whether rounds change more than what they carry. A carried value is refused if it is needed later."""
-    return bool(template.runs) or any(obj.source is not None for obj in template.images)
+    return bool(template.runs) or any(obj.source is not None for obj in template.snapshots)
 
 
 def _forms(t: Tracer, runs: list[Run]) -> list[set[str]]:
@@ -115,11 +115,11 @@ def _forms(t: Tracer, runs: list[Run]) -> list[set[str]]:
     def form(item: Variable) -> str:
         leaves = [
             leaf
-            for leaf in images.reachable([item], lambda part: type(part) is TupleVariable)
+            for leaf in snapshots.reachable([item], lambda part: type(part) is TupleVariable)
             if not is_undecided(leaf)
         ]
         metas = [getattr(leaf, "meta", None) for leaf in leaves]
-        layouts = [meta and (meta.strides, meta.requires_grad, meta.vague) for meta in metas]
+        layouts = [meta and (meta.strides, meta.requires_grad, meta.path_dependent) for meta in metas]
         return re.sub(r"\bu\d+", "u", f"{leaves}{list(map(str, metas))}{layouts}")
 
     return [set(map(form, run.samples)) for run in runs]
@@ -153,16 +153,16 @@ def _trace_round(t: Tracer, f: Frame, template: Template, run: Callable[[], list
     def action() -> list[Path]:
         subgraph._graph.add_input(None)  # Whether to go on, which only the loop's node reads.
         remade = template.enter({carry: value_of(carry) for carry in template.carries()})
-        contents = {obj: images.capture(obj) for obj in remade}
+        contents = {obj: snapshots.take(obj) for obj in remade}
         try:
             paths = run()
         except exceptions.Raised:
             if failed():
                 t.paths.require_no_work_after_failure(subgraph._graph)
             raise
-        for obj, image in contents.items():
+        for obj, snapshot in contents.items():
             # In the first round the program has the older object, which may have other names.
-            if not all(is_same_image(image, path.image_of(obj)) for path in paths):
+            if not all(is_same_snapshot(snapshot, path.snapshot_of(obj)) for path in paths):
                 raise BranchMismatch(f"A loop on a tensor's value both changes and replaces {label_of(obj)}.")
         return paths
 
@@ -197,7 +197,7 @@ def _as_carried(
     if type(value) is ChoiceVariable and isinstance(cases := value.undecided, Cases):
         sides = [_as_carried(t, carry, index, cases.given(truth), like) for truth in (True, False)]
         node = call_node(t, select, cases.test, *sides, pure=True)
-        node.elsewhere = cases.refusal
+        node.standalone_form = cases.refusal
         return (
             subgraphs.result_like(t, node, like)
             if not isinstance(like, TensorVariable)
@@ -229,11 +229,11 @@ def _emit(
         flag = checks.as_flag(t, again.when.test, again.when.truth)
         ends = [_as_carried(t, *key, key[0].end, like) for key, like in operands.items()]
     _replay_each_round(t, round_.side, template.began)
-    outlet = Outlet(t, body, template.began, [flag, *ends])
+    escaping = EscapeSet(t, body, template.began, [flag, *ends])
     for path in exits:
-        roots = path.values, path.when and path.when.test, *path.images.values()
-        outlet.take_out(outlet.reach([roots], path.images), path.images.values())
-    extra = outlet.leaves[1 + len(ends) :]
+        roots = path.values, path.when and path.when.test, *path.snapshots.values()
+        escaping.take_out(escaping.reach([roots], path.snapshots), path.snapshots.values())
+    extra = escaping.leaves[1 + len(ends) :]
     for leaf in extra:
         body._graph.add_input(leaf.meta if isinstance(leaf, TensorVariable) else leaf.cls)
     likes = [flag, *operands.values(), *extra]
@@ -243,16 +243,16 @@ def _emit(
         *[stand_in(t, leaf) for leaf in extra],
     ]
     if rounds is None and t.options.exporting:
-        rounds = capacities.rounds_under(t, again.passed, likes, starts, [flag, *ends])
+        rounds = loop_bounds.rounds_under(t, again.passed, likes, starts, [flag, *ends])
     if rounds is not None:
-        capacities.note_capacities(t, body._graph, rounds, likes, starts, [flag, *ends])
+        loop_bounds.note_capacities(t, body._graph, rounds, likes, starts, [flag, *ends])
     _note_copies(t, body, list(operands.values()), starts[1:], ends)
     body._graph.inputs[0].value = flag.meta
     body.operands = [_described(t, *pair) for pair in zip(starts, likes)]
     with subgraphs.extending(t, body):
-        body.outputs = [_described(t, *pair) for pair in zip(outlet.leaves, likes)]
+        body.outputs = [_described(t, *pair) for pair in zip(escaping.leaves, likes)]
     body._paths = ["the loop's test", *[carry.name for carry, _ in operands], *["a value"] * len(extra)]
-    outlet.rebind(make_node(t, lambda carries: body, list(body.operands)))
+    escaping.rebind(make_node(t, lambda carries: body, list(body.operands)))
     for run in template.runs:
         run.open = False
     return exits
@@ -278,12 +278,12 @@ def _replay_each_round(t: Tracer, side: Side, began: int) -> None:
     """The graph lists the events of each round with their arguments, and one event makes those calls."""
     if not side.events:
         return
-    due = lists.new_run(t, f"has the side effect: {side.events[0].text or 'use a cache'}")
+    due = runtime_lists.new_run(t, f"has the side effect: {side.events[0].text or 'use a cache'}")
     t.paths.round_began = began
     with subgraphs.extending(t, side.subgraph):
         for event in side.events:
             conditions = [(condition.test, condition.truth) for condition in event.when]
-            lists.append(t, due, (conditions, event.function, event.args))
+            runtime_lists.append(t, due, (conditions, event.function, event.args))
     text = ", ".join(dict.fromkeys(event.text for event in side.events if event.text))
     t.journal.events.append(Event(_call_each, (due.items,), text and f"in each round, {text}"))
 

@@ -18,9 +18,9 @@ from ..ir.graph import Graph
 from ..ir.metadata import TensorMeta
 from ..locations import Location
 from ..protocol import exceptions
-from ..tensors import lists
+from ..tensors import runtime_lists
 from . import branches, cases
-from .states import Region
+from .path_states import Region
 
 if TYPE_CHECKING:
     from ..bytecode.frames import Frame
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 @attrs.define(eq=False)
 class _Rounds:
-    """Those of one loop so far. A round is alike if it uses only inputs that earlier ones have used."""
+    """The rounds of one loop so far. A round is alike if it uses only inputs that earlier ones have used."""
 
     end: int  # In the nodes of the root graph.
     idle_since: int  # In instructions: the end of the latest round that computed a tensor.
@@ -67,7 +67,7 @@ class Paths:
         return (self.t.options.stepper or cases.step)(self.t, f, inst)
 
     def note_round(self, f: Frame, back: Instruction) -> None:
-        """Some loops are better not unrolled."""
+        """Count a round of a loop, and refuse if the loop is better not unrolled any further."""
         recording, nodes, now = self.t.recording, self.t.recording.root.nodes, self.t.thread.instructions
         rounds = self.rounds.get((f, back)) or self.rounds.setdefault((f, back), _Rounds(len(nodes), now))
         known, added = len(rounds.inputs), nodes[rounds.end :]
@@ -84,7 +84,7 @@ class Paths:
 
     def append(self, run: Run, item: Variable) -> None:
         run.samples.append(item)
-        lists.append(self.t, run, item)
+        runtime_lists.append(self.t, run, item)
 
     def failure_watch(self) -> Callable[[], bool]:
         """A function that says whether a failure being replayed has been reached since now."""

@@ -27,16 +27,16 @@ from ...variables import (
 )
 from ...variables.choices import Cases
 from ...variables.values import tick
+from ..bytecode.code_flow import flow_of
 from ..bytecode.decoder import Code, Instruction
-from ..bytecode.flow import flow_of
 from ..bytecode.frames import Frame
 from ..bytecode.interpreter import LEAVE, execute
 from ..errors import TraceError, Unsupported
-from ..heap import images, reads
+from ..heap import reads, snapshots
 from ..ir.guards import IS, TYPE
 from ..locations import operand_names
 from ..protocol import exceptions, finalizers
-from .states import is_live
+from .path_states import is_live
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -246,7 +246,9 @@ class _Locals:
         )
 
     def guard_dropped(self) -> None:
-        """In another call, a local that is overwritten unread may hold something that has a finalizer."""
+        """Guard that a local which is overwritten unread holds nothing with a finalizer, in
+        later calls too.
+        """
         for index, value in enumerate(self.frame.locals):
             if value is not self.unread and index not in self.first and index not in self.finalizing_locals:
                 local = Source(sources.ITEM, self.parts["locals"], index, self.code.names[index])
@@ -259,7 +261,7 @@ def _words_in_strings(code: types.CodeType) -> set[str]:
 
 
 def _made_parts(root: Any) -> Iterator[Variable]:
-    return images.reachable([root], lambda part: part.source is None)
+    return snapshots.reachable([root], lambda part: part.source is None)
 
 
 def _may_finalise(part: Any) -> bool:

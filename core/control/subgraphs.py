@@ -24,21 +24,22 @@ from ...variables import (
 )
 from ...variables.choices import is_undecided
 from ...variables.values import tick
-from .. import _torch, blame
+from .. import _torch, plugin_checks
 from ..errors import BranchMismatch, GraphFailed, SideEffect, Unsupported
 from ..heap.identity import storage_of
 from ..heap.journal import no_side_effects
 from ..ir import metadata
 from ..ir.graph import COND, Graph, Node, copy_nodes
 from ..ir.metadata import Storage
+from ..ir.rules import OpRules
 from ..protocol import calls, exceptions, folding, iteration, numbers
 from ..recording import adding_to, emit
 from ..sizes import shapes
-from ..tensors import inputs, lists
+from ..tensors import inputs, runtime_lists
 from ..tensors.inputs import new_tensor
 from ..tensors.operands import call_node, lowered
 from . import checks
-from .descriptions import hold_to_description
+from .described_results import hold_to_description
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -200,7 +201,8 @@ def speculate_subgraph(
     with _as_body(t, subgraph, what):
         inner = [
             add_operand(t, subgraph, leaf, numbers_vary)
-            if isinstance(leaf, TensorVariable) or (numbers_vary and lists.kind_of(t, leaf) is not None)
+            if isinstance(leaf, TensorVariable)
+            or (numbers_vary and runtime_lists.kind_of(t, leaf) is not None)
             else leaf
             for leaf in leaves
         ]
@@ -314,21 +316,23 @@ def tensor_like(
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
     requires_grad: bool | None = None,
-    vague: bool | None = None,
+    path_dependent: bool | None = None,
     may_be: Sequence[Variable] = (),
     is_parameter: bool = False,
 ) -> Variable:
     """Describe a tensor that is not in the graph: an operand for a body, or a result of an op.
 
     It is like `tensor`, but for what is given. A None in `shape` is a size known only at run time.
-    If it is `vague`, the program may not read its strides or `requires_grad`. `may_be` lists the
+    If it is `path_dependent`, the program may not read its strides or `requires_grad`. `may_be` lists the
     tensors that it may turn out to be, or to be a view of. With `is_parameter` it is an `nn.Parameter` that
     lives outside the graph, so the program may not ask for its identity, its attributes or its `.grad`.
     """
     if not isinstance(tensor, TensorVariable):
         raise TypeError(f"tensor_like takes the Variable of a tensor, not {tensor!r}.")
     meta = inputs.meta_of(t, tensor)
-    changes: dict[str, Any] = {"vague": meta.vague if vague is None else vague}
+    changes: dict[str, Any] = {
+        "path_dependent": meta.path_dependent if path_dependent is None else path_dependent
+    }
     if shape is not None:
         sizes = [shapes.of(t).unbacked_size() if size is None else _size(t, size) for size in shape]
         changes |= {"shape": sizes, "strides": metadata.contiguous_strides(sizes)}
@@ -372,19 +376,21 @@ def call_higher_order(
     *,
     run: Callable[..., Any] | None = None,
     for_compiler: Callable[..., Sequence[Variable] | None] | None = None,
+    rules: OpRules | None = None,
 ) -> list[Variable]:
     """Add one node that calls `op(*args)` and gives a tuple with an item like each of `returns`.
 
     `args` holds Subgraphs, Variables and constants, also in tuples and lists. A Subgraph is
     passed as a callable. If `run` is given, the eager backend calls it in place of `op`.
 
-    For any other backend, and for a standalone graph, `for_compiler(tracer, *args)` is called once tracing
-    has ended. It may refuse, add to the Subgraphs, or add other nodes and return their results.
+    With a `for_compiler` no backend gets the node. For a standalone graph, `for_compiler(tracer, *args)` is
+    called once tracing has ended. It
+    may refuse, add to the Subgraphs, or add other nodes and return their results.
     """
     bodies = [arg for arg in args if isinstance(arg, Subgraph)]
     node = call_node(t, op, *args)
     node.run, node.random = run, any(body.is_random for body in bodies)
-    node.elsewhere = blame.checked_replacement(for_compiler)
+    node.standalone_form, node.own_rules = plugin_checks.checked_replacement(for_compiler), rules
     node.writes = tuple(node.inputs) if any(body.mutates for body in bodies) else ()
     results: list[Variable] = []
     values = []

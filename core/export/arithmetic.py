@@ -48,13 +48,15 @@ def _to_int(name: str, from_positive: Callable[[Any], Any], least: float = 0) ->
 
 
 def _ceil(number: Any) -> Any:
-    """One less a fraction is cut to 1 only if there is no fraction, or one too small for a float to keep."""
+    """`ceil` from truncation: 1 - fraction truncates to 1 only if the fraction is 0, or too
+    small to matter.
+    """
     whole = math.trunc(number)
     return whole + 1 - math.trunc(1 - (number - whole))
 
 
 def _round(number: Any) -> Any:
-    """A half goes to the even neighbour."""
+    """`round`, with a half going to the even neighbour."""
     whole = math.trunc(number)
     twice = 2 * (number - whole)
     from_half, up_to_half = math.trunc(twice), math.trunc(2 - twice)

@@ -18,18 +18,18 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.fx.node import map_aggregate, map_arg
 
+from ...variables.snapshots import typed
 from .. import _torch
 from ..errors import UnsupportedOperation
-from ..heap.images import typed
 from ..ir import metadata, modes
 from ..ir.graph import COND, WHILE_LOOP, Graph, Node, map_nodes
 from ..ir.metadata import TensorMeta
 from ..lower.fx import Lowering
-from ..process.quiet import quietly
+from ..process.silenced_warnings import quietly
 from ..runtime.executor import Executable
 from ..sizes.fakes import make_fake, rewrapped
 from ..sizes.shapes import Shapes
-from . import arithmetic, derivatives, indices, module_calls, recorder
+from . import arithmetic, aten_recorder, autograd_nodes, module_calls, negative_indices
 
 aten = torch.ops.aten
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -46,7 +46,7 @@ class _Slot:
 
 @functools.lru_cache(1024)
 def _name_for(target: Any) -> str:
-    """fx would work it out again for each node."""
+    """The name that fx gives to a node with this target. It is cached, since fx is slow to find it."""
     return fx.Graph().create_node("call_function", target).name
 
 
@@ -282,7 +282,7 @@ class AtenLowering(Lowering):
             )
             if node.bodies:
                 return self._beneath_transform(node, operation, values)
-            at_run_time = at_run_time or any(map(indices.is_open, values))
+            at_run_time = at_run_time or any(map(negative_indices.is_open, values))
             graph = (None if at_run_time else self._record(node, operation, values)) or self._make_fx(
                 operation, values
             )
@@ -292,13 +292,13 @@ class AtenLowering(Lowering):
 
     def _as_one_operator(self, node: Node, operation: Any, values: list[Any]) -> fx.Graph | None:
         meta, name = node.value, str(getattr(node.target, "__name__", node.target))
-        if type(meta) is not TensorMeta or meta.vague or self.shapes.sources or node.writes:
+        if type(meta) is not TensorMeta or meta.path_dependent or self.shapes.sources or node.writes:
             return None
         are_apart = len({id(value) for value in values if type(value) is _torch.FakeTensor}) == len(values)
         if not (values and are_apart) or name.endswith("_") or name == "getitem":
             return None
-        return recorder.record(
-            operation, values, False, recorder.Expected(name, _plain_fake(self.mode, meta))
+        return aten_recorder.record(
+            operation, values, False, aten_recorder.Expected(name, _plain_fake(self.mode, meta))
         )
 
     def _record(self, node: Node, operation: Any, values: list[Any]) -> fx.Graph | None:
@@ -307,7 +307,7 @@ class AtenLowering(Lowering):
         quick = self.shapes.mode  # It has our quick rules, which the program's own mode must not.
         examples = [self.fresh(value, quick) for value in values]
         with quick.observed():
-            graph = recorder.record(operation, examples, bool(self.shapes.sources))
+            graph = aten_recorder.record(operation, examples, bool(self.shapes.sources))
         for step in graph.nodes if graph is not None else ():
             if step.op == "call_function":
                 step.meta["val"] = _walk(step.meta["val"], self.fresh, [])
@@ -318,13 +318,15 @@ class AtenLowering(Lowering):
         inner = [part for body in node.bodies for part in body.walk()]
         if any(value.requires_grad for value in node.value) and not all(part.modes.grad for part in inner):  # type: ignore[union-attr]
             raise NotImplementedError("its function switches gradients off")
-        derivatives.mark_detaches(inner)
-        return derivatives.with_saved_results_attached(self._make_fx(operation, values, pre_dispatch=False))
+        autograd_nodes.mark_detaches(inner)
+        return autograd_nodes.with_saved_results_attached(
+            self._make_fx(operation, values, pre_dispatch=False)
+        )
 
     def _make_fx(self, operation: Any, values: list[Any], pre_dispatch: bool = True) -> fx.Graph:
         examples = list(map(self.fresh, values))
         with self.mode, _torch.use_lazy_graph_module(True):
-            module = make_fx(operation, indices.REWRITES, pre_dispatch=pre_dispatch)(*examples)
+            module = make_fx(operation, negative_indices.REWRITES, pre_dispatch=pre_dispatch)(*examples)
         for node in module.graph.find_nodes(op="get_attr"):
             node.meta["constant"] = getattr(module, node.target)
         return module.graph

@@ -73,7 +73,7 @@ def marking(root: torch.nn.Module, paths: Sequence[str], plugins: PluginSet) -> 
 def signatures(
     graph: Graph, values: dict[Node, Any], argument: Callable[[Any], Any]
 ) -> dict[str, ModuleCallSignature]:
-    """By path. A later call of one module is `path@1`, and so on."""
+    """The signatures of the preserved module calls, by path. A second call of one module is `path@1`."""
     found, counts = {}, collections.Counter[str]()
     for node in graph.nodes:
         if node.target is mark:

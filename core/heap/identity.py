@@ -78,7 +78,7 @@ def require_known_class(value: Variable) -> None:
 
 
 def storage_of(tensor: Variable) -> Storage | None:
-    """It asks for no case. None for an outside tensor that has not been used."""
+    """A tensor's Storage, even if it is divided. None for an outside tensor that has not been used."""
     return object.__getattribute__(tensor, "storage")  # type: ignore[no-any-return]
 
 

@@ -1,6 +1,6 @@
 """The journal: every change to an older object can be undone, and told apart from the rest.
 
-Whoever is about to change a Variable calls `will_mutate`. Under a checkpoint, that saves an image of the
+Whoever is about to change a Variable calls `will_mutate`. Under a checkpoint, that saves a snapshot of the
 object, once. Objects made since the checkpoint need no saving, since nothing older can reach them after a
 rollback.
 """
@@ -15,12 +15,12 @@ import attrs
 
 from ...variables import ObjectVariable, Variable
 from ...variables.choices import Condition
+from ...variables.snapshots import Snapshot
 from ...variables.values import tick
 from ..errors import SideEffect
 from ..ir.graph import Node
 from ..locations import Location
-from . import images
-from .images import Image
+from . import snapshots
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -54,7 +54,7 @@ class Rebinding:
 class Diff:
     """What has happened since a checkpoint."""
 
-    images: dict[ObjectVariable, Image]
+    snapshots: dict[ObjectVariable, Snapshot]
     events: list[Event]
 
 
@@ -63,7 +63,7 @@ class Checkpoint:
     floor: int
     event_count: int
     rebinding_count: int
-    saved: dict[ObjectVariable, tuple[Image, Location | None]] = attrs.Factory(dict)
+    saved: dict[ObjectVariable, tuple[Snapshot, Location | None]] = attrs.Factory(dict)
 
 
 @attrs.frozen
@@ -96,11 +96,11 @@ class Journal:
 
     def save(self, t: Tracer, obj: ObjectVariable) -> None:
         if self.checkpoints and obj not in (saved := self.checkpoints[-1].saved):
-            saved[obj] = images.capture(obj), t.location()
+            saved[obj] = snapshots.take(obj), t.location()
 
     def diff(self) -> Diff:
         latest = self.checkpoints[-1]
-        return Diff({obj: images.capture(obj) for obj in latest.saved}, self.events[latest.event_count :])
+        return Diff({obj: snapshots.take(obj) for obj in latest.saved}, self.events[latest.event_count :])
 
     def commit(self) -> None:
         """Keep the changes. The checkpoint before can still undo them."""
@@ -112,11 +112,12 @@ class Journal:
     def rollback(self, t: Tracer) -> None:
         closed, self.rolled_back = self._close(), True
         del self.events[closed.event_count :], self.rebindings[closed.rebinding_count :]
-        for obj, (image, _) in closed.saved.items():
-            images.restore(t, obj, image)
+        for obj, (snapshot, _) in closed.saved.items():
+            snapshots.restore(t, obj, snapshot)
 
 
 def will_mutate(t: Tracer, variable: ObjectVariable) -> None:
+    """Call this before each change to a Variable, so that a branch on data can undo the change."""
     journal = t.journal
     if variable.born < journal.floor:
         if variable.source is not None:
@@ -124,11 +125,11 @@ def will_mutate(t: Tracer, variable: ObjectVariable) -> None:
         journal.save(t, variable)
 
 
-def rewrite(t: Tracer, variable: ObjectVariable, image: Image) -> None:
+def rewrite(t: Tracer, variable: ObjectVariable, snapshot: Snapshot) -> None:
     """Give an object these contents, as a write like any other."""
     will_mutate(t, variable)
     t.journal.rolled_back = True
-    images.restore(t, variable, image)
+    snapshots.restore(t, variable, snapshot)
 
 
 @contextlib.contextmanager
@@ -143,7 +144,7 @@ def no_side_effects(t: Tracer, what: str, but: tuple[type, ...] = ()) -> Iterato
         journal.seal = outer
         journal.commit()
     for variable, (before, location) in checkpoint.saved.items():
-        if not issubclass(type(variable), but) and images.has_changed(variable, before):
+        if not issubclass(type(variable), but) and snapshots.has_changed(variable, before):
             error = SideEffect(f"{what} changes {label_of(variable)}, which was made outside it.")
             error.location = location
             raise error

@@ -35,6 +35,6 @@ def _print_options() -> str:
 
 
 def guard_array_text(t: Tracer) -> None:
-    """NumPy has made text of a constant."""
+    """Guard NumPy's print options, since an array has been turned into text."""
     require_current(t, "An array is turned into text")
     _ = cast(ConstantVariable, reads.query(t, _print_options)).value  # Looking at it is what guards it.

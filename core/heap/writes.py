@@ -24,10 +24,11 @@ from ...variables import (
     Variable,
 )
 from ...variables.choices import is_undecided
-from ...variables.containers import Change, Part
+from ...variables.containers import ListItem
+from ...variables.dicts import Change
+from ...variables.snapshots import Private, unchanged
 from ...variables.values import ABSENT, UNREAD
 from .identity import require_known_identity
-from .images import Private, unchanged
 from .journal import Rebinding, will_mutate
 
 if TYPE_CHECKING:
@@ -125,7 +126,7 @@ def changed_entries(mapping: ConstDictVariable) -> Iterator[tuple[Any, Variable,
             yield key, value, change
 
 
-def changed_items(sequence: ListVariable) -> tuple[int | None, list[Part]]:
+def changed_items(sequence: ListVariable) -> tuple[int | None, list[ListItem]]:
     """How many items of an outside list stay (None for all), and what comes after them."""
     if sequence.items is None:
         return None if sequence.keeps_original else 0, sequence.appended or []

@@ -19,6 +19,7 @@ def check(condition: Any, message: str) -> None:
 
 
 def holds(condition: Any, message: str = "") -> None:
+    """For an op to call as the graph runs: fail the call unless what the trace assumed is true."""
     if not condition:
         raise AssumptionFailed(message)
 

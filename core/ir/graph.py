@@ -13,6 +13,7 @@ from ..errors import Unsupported
 from ..locations import Location
 from .metadata import Storage, TensorMeta, Wrapped
 from .modes import Modes
+from .rules import OpRules, name_of, rules_for
 
 COND = torch.ops.higher_order.cond
 WHILE_LOOP = torch.ops.higher_order.while_loop
@@ -41,9 +42,7 @@ class Node:
     constant: bool = False  # Its result depends on no input.
     is_static: bool = False  # An input that is a parameter or a buffer.
     has_static_address: bool = False  # An input that CUDA graphs need not copy.
-    labels: tuple[
-        tuple[int, str], ...
-    ] = ()  # The profiler's ranges around it, each with a number of its own.
+    labels: tuple[tuple[int, str], ...] = ()  # The profiler's ranges around it, each with its own number.
     writes: Sequence[Node] = ()
     random: bool = False
     has_effect: bool = False  # An operator beneath it gives nothing, and may raise.
@@ -59,7 +58,16 @@ class Node:
     is_operand: bool | None = None  # Whether it is the operand that has its memory, or a view; if known.
     after_effects: bool = False  # Python effects were due when it was reached.
     # For a standalone graph: the refusal that it gets, or what emits its form of the node. Compilers skip it.
-    elsewhere: Exception | Callable[..., Sequence[Variable] | None] | None = None
+    standalone_form: Exception | Callable[..., Sequence[Variable] | None] | None = None
+    own_rules: OpRules | None = None  # From the plugin that has added it.
+
+    @property
+    def rules(self) -> OpRules:
+        return self.own_rules or rules_for(self.target)
+
+    @property
+    def op_name(self) -> str:
+        return name_of(self.target)
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -72,14 +80,14 @@ class Node:
 
     def become(self, target: Callable[..., Any] | str, *args: Any, like: Node) -> None:
         """Turn this into a pure call, at the place and in the modes of `like`. Its users stay."""
-        self.target, self.args, self.pure = target, args, True
+        self.target, self.args, self.pure, self.own_rules = target, args, True, None
         self.inputs = found = list[Node]()
         map_nodes(args, found.append)
         self.modes, self.location, self.serial = like.modes, like.location, like.serial
 
     @property
     def memory(self) -> object:
-        """The same for all nodes whose results may be aliases."""
+        """A key that is the same for all nodes whose results may be aliases."""
         return self.storage or self
 
     @property
@@ -209,5 +217,5 @@ def rewire(node: Node, replaced: dict[Node, Any]) -> None:
 
 
 def left_out(*args: Any, **kwargs: Any) -> tuple[()]:
-    """The `elsewhere` of a node that only checks our own executor, and that other targets drop."""
+    """The `standalone_form` of a node that only checks our own executor, and that other targets drop."""
     return ()

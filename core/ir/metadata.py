@@ -16,12 +16,12 @@ _static: dict[tuple[Any, ...], TensorMeta] = {}
 
 
 def hint_of(size: Any) -> int | None:
-    """Its value in the call that was traced. None if only the data decides it."""
+    """The value of a size in the call that was traced. None if only the data decides it."""
     return size if type(size) is int else size.node.hint
 
 
 def general_hint_of(size: Any) -> int | None:
-    """The same, but with 2 for each symbol that is 0 or 1 now and may be more. Layouts show only then."""
+    """`hint_of`, with 2 for each symbol that is 0 or 1 now but may be more, since strides show only then."""
     if (hint := hint_of(size)) is None or type(size) is int:
         return hint
     env, expression = size.node.shape_env, size.node.expr
@@ -44,12 +44,12 @@ class TensorMeta:
     conj: bool = False
     neg: bool = False
     inference: bool = False
-    vague: bool = False  # Its strides and requires_grad are those of one branch out of several.
+    path_dependent: bool = False  # Its strides and requires_grad are those of one branch out of several.
     symbolic: bool = False
 
     @property
     def typical_bytes(self) -> int:
-        """In the call that was traced. A size that only the data decides counts as 1."""
+        """A tensor's bytes in the call that was traced. A size that only the data decides counts as 1."""
         return (
             math.prod(1 if (n := hint_of(size)) is None else n for size in self.shape) * self.dtype.itemsize
         )
@@ -86,7 +86,7 @@ class Storage:
     also: frozenset[Storage] = frozenset()
 
     def memories(self) -> set[Storage]:
-        """Those that it may be in plain Python."""
+        """The storages that this one may be in plain Python, depending on the path."""
         found, pending = {self}, [self]
         while pending:
             for other in set(pending.pop().may_be) - found:
@@ -104,10 +104,10 @@ def intern_static(fields: tuple[Any, ...]) -> TensorMeta:
     return meta
 
 
-def fields_of(tensor: torch.Tensor, vague: bool = False) -> tuple[Any, ...]:
+def fields_of(tensor: torch.Tensor, path_dependent: bool = False) -> tuple[Any, ...]:
     layout = tensor.layout
     strides = tensor.stride() if layout is torch.strided else ()
-    flags = tensor.is_conj(), tensor.is_neg(), tensor.is_inference(), vague
+    flags = tensor.is_conj(), tensor.is_neg(), tensor.is_inference(), path_dependent
     return (
         tuple(tensor.shape),
         strides,
@@ -133,11 +133,11 @@ def numel(meta: TensorMeta) -> Any:
 
 
 def strides_in_order(shape: Any, order: list[int]) -> tuple[Any, ...]:
-    """Those of a dense tensor whose axes lie in memory in this order, the outermost first."""
+    """The strides of a dense tensor whose axes lie in memory in this order, the outermost first."""
     strides = dict(zip(order, contiguous_strides([shape[axis] for axis in order])))
     return tuple(strides[axis] for axis in range(len(shape)))
 
 
 def order_of(meta: TensorMeta) -> list[int]:
-    """For static strides."""
+    """The axes in the order in which they lie in memory. The strides must be static."""
     return sorted(range(len(meta.shape)), key=lambda axis: (-meta.strides[axis], meta.shape[axis] == 1))

@@ -42,7 +42,7 @@ def enter_dual_level() -> int:
 
 
 def exit_dual_level(level: int) -> None:
-    """After a failure, it has been left already."""
+    """Leave a level of forward-mode AD, unless a failure has left it already."""
     if _torch.has_dual_level():
         torch.autograd.forward_ad.exit_dual_level(level=level)
 
@@ -80,7 +80,7 @@ class Ambient(NamedTuple):
     patched: tuple[str, ...]  # The operations that the program has replaced.
 
     def adopt(self) -> None:
-        """Set those that hold for the whole process."""
+        """Put into force those of these modes that hold for the whole process."""
         torch.set_default_dtype(self.default_dtype)
         for name, is_on in zip(_KERNEL_SWITCHES, self.kernels):
             getattr(_torch.C, name)(is_on)
@@ -151,7 +151,7 @@ def is_intercepted() -> bool:
 
 @attrs.frozen(eq=False)
 class Modes:
-    """Interned, so that identity is equality."""
+    """torch's modes at one node, such as grad mode and autocast. Interned, so that identity is equality."""
 
     ambient: Ambient
     grad: bool
@@ -185,7 +185,7 @@ class Modes:
 
     @contextlib.contextmanager
     def reproduced(self) -> Iterator[None]:
-        """As `applied`, at a time when the thread's own modes may be others than at the call."""
+        """Like `applied`, for a time when the thread's own modes may differ from those of the call."""
         with contextlib.ExitStack() as stack:
             wanted = {device: (is_on, dtype) for device, is_on, dtype in self.ambient.autocast or ()}
             for device, was_on, before in (

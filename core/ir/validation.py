@@ -86,7 +86,7 @@ _CHECKS: dict[str, Check] = {
 
 
 def _unknown(operands: dict[str, Any], conditions: list[torch.Tensor]) -> None:
-    """For an operator that takes positions, and has no row above. A backward gets those of its forward."""
+    """The check of an operator that takes indices but has no row above. A backward has its forward's."""
 
 
 UNKNOWN: Check = _unknown
@@ -100,7 +100,7 @@ def _signature(op: Any) -> tuple[str, list[str]]:
 
 
 def check_of(op: Any, args: Any, kwargs: dict[str, Any]) -> Check | None:
-    """None if no data can make this call fail."""
+    """The test of the data that this ATen call accepts. None if no data can make it fail."""
     name, names = _signature(op)
     if name in _CHECKS:
         return _CHECKS[name]
@@ -145,7 +145,7 @@ def begin_validation() -> Any:
 
 
 def end_validation(mode: Any) -> torch.Tensor:
-    """Whether all the data has been valid."""
+    """Stop collecting conditions, and give a tensor that says whether all the data was valid."""
     mode.__exit__(None, None, None)
     flags: list[torch.Tensor] = [condition.all() for condition in mode.conditions] or [
         torch.ones((), dtype=torch.bool)

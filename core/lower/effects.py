@@ -16,17 +16,17 @@ from ...variables import (
     Source,
     Variable,
 )
-from ...variables.choices import Condition, alternatives
+from ...variables.choices import Condition, alternatives, is_open
+from ...variables.snapshots import unchanged
 from ...variables.sources import ITEM
 from ...variables.values import ABSENT, UNREAD
 from ..errors import Unsupported
-from ..heap import images
-from ..heap.images import unchanged
+from ..heap import snapshots
 from ..heap.reads import is_filled
 from ..heap.writes import changed_entries, changed_items, changed_slots
-from ..ir.segment import Effect
+from ..ir.capture_ir import Effect
 from ..protocol import collections, dicts
-from .rebuild import Builder, dict_base
+from .rebuild import Builder
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -53,7 +53,7 @@ class Replay:
         builder, t = self.builder, self.builder.t
         self._events(early=True)
         for variable in list(t.heap.mutated.values()):
-            for self._when in images.each_case(t, variable):  # noqa: B020
+            for self._when in snapshots.each_case(t, variable):  # noqa: B020
                 self._changes_of(variable)
         builder.flush()
         builder.lines += self._statements
@@ -113,12 +113,12 @@ class Replay:
         builder = self.builder
         if mapping.reordered:
             name = builder.ref(mapping)
-            rows = [builder.store(name, mapping, *pair) for pair in dicts.pairs(builder.t, mapping)]
-            clear = builder.call(dict_base(mapping).clear, name)
+            rows = [mapping.store(builder, name, *pair) for pair in dicts.pairs(builder.t, mapping)]
+            clear = builder.call(mapping.base.clear, name)
             return self._add("; ".join([clear, *rows]), "reorder {}", mapping.source)
         for key, entry, change in changed_entries(mapping):
             target = Source(ITEM, mapping.source, key if type(key) in (str, int) else ...)
-            for when, value in alternatives(entry) if images.is_open(entry) else [((), entry)]:
+            for when, value in alternatives(entry) if is_open(entry) else [((), entry)]:
                 if (
                     value is not None
                     and value is not UNREAD
@@ -135,11 +135,11 @@ class Replay:
                 return builder.call(type.__delattr__, *where)
             return builder.call(type.__setattr__, *where, builder.ref(value))
         where = builder.ref(mapping), builder.key(key)
-        delete = builder.call(dict_base(mapping).__delitem__, *where)
+        delete = builder.call(mapping.base.__delitem__, *where)
         remove = f"{builder.call(dict.__contains__, *where)} and {delete}"
         if value is ABSENT:
             return remove
-        return f"{remove}; " * moved + builder.store(where[0], mapping, key, value)
+        return f"{remove}; " * moved + mapping.store(builder, where[0], key, value)
 
     def _list(self, sequence: ListVariable) -> None:
         builder = self.builder
@@ -150,7 +150,7 @@ class Replay:
         if kept is None:
             self._add(
                 builder.call(base.extend, name, builder.items(added)),
-                "append to {}" if collections.has_stretches(sequence) else f"append {len(added)} to {{}}",
+                "append to {}" if collections.has_spans(sequence) else f"append {len(added)} to {{}}",
                 sequence.source,
             )
         elif base is deque and sequence not in builder.t.heap.restructured:

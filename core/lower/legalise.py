@@ -1,6 +1,6 @@
 """The pass for standalone graphs: it corrects or refuses what torch would get wrong.
 
-Tracing records what the program does. A node that needs more says so in `elsewhere`.
+Tracing records what the program does. A node that needs more says so in `standalone_form`.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ def _require_no_effects(nodes: Iterable[Node]) -> None:
 
 
 def keep_alive(results: Sequence[Any]) -> None:
-    """Asserts what is always so, but only the data shows."""
+    """Add an assertion that reads each result and cannot fail, so that a compiler keeps the node."""
     for result in filter(torch.is_tensor, results):
         item = result.detach().reshape(-1)[:1]
         _torch.assert_async.msg(((item == item) | (item != item)).all(), "")
@@ -161,7 +161,7 @@ def _pass_operands_apart(t: Tracer, node: Node) -> None:
         if type(operand) is not Node or operand.storage is None:
             continue
         if operand.storage in storages:
-            t.recording.modes = node.modes.changed(grad=True) if learns(node) else node.modes
+            t.recording.modes = node.modes.changed(grad=True) if needs_grad(node) else node.modes
             with adding_to(t, node.graph):
                 copies[operand] = lowered(t, calls.call_real(t, torch.clone, subgraphs.handle_of(operand)))
         storages.add(operand.storage)
@@ -169,18 +169,18 @@ def _pass_operands_apart(t: Tracer, node: Node) -> None:
 
 
 def _correct(t: Tracer, node: Node) -> Sequence[Variable] | None:
-    if node.elsewhere is None:
+    if node.standalone_form is None:
         return None
-    if isinstance(node.elsewhere, Exception):
-        raise node.elsewhere
+    if isinstance(node.standalone_form, Exception):
+        raise node.standalone_form
     graph, first = node.graph, t.recording.node_count
-    start, with_grad = len(graph.nodes), t.recording.switched_modes and learns(node)
+    start, with_grad = len(graph.nodes), t.recording.switched_modes and needs_grad(node)
     t.recording.modes = node.modes.changed(grad=True) if with_grad else node.modes
     args, kwargs = map_nodes(
         (node.args, node.kwargs or {}),
         lambda part: subgraphs.handle_of(part) if type(part) is Node else subgraphs.view_of(part),
     )
-    correct, node.elsewhere = node.elsewhere, None
+    correct, node.standalone_form = node.standalone_form, None
     with adding_to(t, graph):
         _read_sizes_again(t, node)
         made = correct(t, *args, **kwargs)
@@ -190,7 +190,7 @@ def _correct(t: Tracer, node: Node) -> Sequence[Variable] | None:
         raise Unsupported(
             "The backward of this call reads a tensor that is computed after it.", 'Use backend="eager".'
         )
-    if any(new.elsewhere for new in graph.nodes[start:]):  # It has used other ops that need this pass.
+    if any(new.standalone_form for new in graph.nodes[start:]):  # It has used other ops that need this pass.
         assert made is not None
         made = _legalise_tail(t, graph, start, made)
         added.nodes[:-1] = graph.nodes[start:]
@@ -214,7 +214,7 @@ def _legalise_tail(t: Tracer, graph: Graph, start: int, results: Sequence[Variab
     return [subgraphs.handle_of(out) if type(out) is Node else ConstantVariable(out) for out in outputs]
 
 
-def learns(node: Node) -> bool:
+def needs_grad(node: Node) -> bool:
     """Whether a branch or a loop gives something that requires grad, whatever the mode at its start."""
     results = node.value if node.target in (COND, WHILE_LOOP) and isinstance(node.value, tuple) else ()
     return not node.modes.inference and any(getattr(value, "requires_grad", False) for value in results)
@@ -227,7 +227,7 @@ def _switch_gradients(graph: Graph, first: bool, last: bool) -> None:
     nodes, graph.nodes = [node for node in graph.nodes if node.target is not modes.set_grad], []
     now: bool | None = first
     for node in *nodes, None:
-        wanted = last if node is None else node.modes.grad or learns(node)
+        wanted = last if node is None else node.modes.grad or needs_grad(node)
         if wanted != now and (node is None or node.target is not operator.getitem or not node.pure):
             like = node or next(reversed(nodes), Node(graph))
             graph.nodes.append(

@@ -58,7 +58,7 @@ def _is_plain(node: Node) -> bool:
 
 
 def _prune_branch(node: Node, parts: list[Node]) -> bool:
-    """False if nothing is left of it."""
+    """Drop the unused results of a `cond`. False if nothing is left of it."""
     if _is_plain(node) and not any(body.inputs for body in node.bodies):
         places = sorted({part.args[1] for part in parts})
         _keep_results(node, parts, places)

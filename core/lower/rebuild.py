@@ -1,4 +1,7 @@
-"""Python that rebuilds Variables as real objects after the graph has run, keeping types and identities."""
+"""Python that rebuilds Variables as real objects after the graph has run, keeping types and identities.
+
+Each Variable class writes its own part with a Builder, in `express`, `create`, `fill` and `finish`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import abc
 import contextlib
 import copy
 import types
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, cast
 
@@ -15,33 +18,26 @@ from ...variables import (
     CellVariable,
     ChoiceVariable,
     ClassVariable,
-    ConstantVariable,
     ConstDictVariable,
     ListVariable,
-    MethodVariable,
-    NativeVariable,
     ObjectVariable,
-    OpaqueVariable,
     SetVariable,
-    SliceVariable,
     Source,
     SymNumberVariable,
     TensorVariable,
     TracebackVariable,
-    TupleVariable,
-    UnknownVariable,
     UserFunctionVariable,
     Variable,
-    ViewVariable,
 )
-from ...variables.choices import Cases, Condition, alternatives, is_undecided
-from ...variables.containers import Either, Part, Run
+from ...variables.choices import Cases, Condition, is_undecided
+from ...variables.containers import Either, ListItem, Run
+from ...variables.objects import raw_field
 from ...variables.sources import PINNED
-from ...variables.values import ABSENT, NONE, IdVariable
+from ...variables.values import NONE
 from .. import tracebacks
 from ..bytecode import frames
 from ..errors import Unsupported, UnsupportedValue
-from ..heap import arrays, images, reads
+from ..heap import numpy_memory, reads, snapshots
 from ..heap.writes import changed_slots
 from ..ir.graph import Node
 from ..protocol import attributes, classes, collections, dicts, exceptions, keys
@@ -55,7 +51,7 @@ if TYPE_CHECKING:
 
 
 class Builder(Writer):
-    """Its code reads `out`, the graph's outputs, and `given`, outside values as they were before the call."""
+    """Writes code that reads `out`, the graph's outputs, and `given`, outside values from before the call."""
 
     def __init__(self, t: Tracer, outputs_inputs: bool = False) -> None:
         super().__init__()
@@ -118,21 +114,21 @@ class Builder(Writer):
     def do(self, when: tuple[Condition, ...], statement: str) -> None:
         self.lines.append(self.under(when, statement))
 
-    def _select(self, test: Variable, if_true: str, if_false: str) -> str:
+    def select(self, test: Variable, if_true: str, if_false: str) -> str:
         """Both have been built, one of them from stand-ins."""
         return self._assign(f"{if_true} if {self.ref(test)} else {if_false}")
 
-    def items(self, parts: Iterable[Part]) -> str:
+    def items(self, parts: Iterable[ListItem]) -> str:
         """A list display."""
 
-        def spell(part: Part) -> str:
+        def spell(part: ListItem) -> str:
             if type(part) is Either:
-                return "*" + self._select(part.test, self.items(part.if_true), self.items(part.if_false))
+                return "*" + self.select(part.test, self.items(part.if_true), self.items(part.if_false))
             return "*" + self.ref(part.items) if type(part) is Run else self.ref(cast(Variable, part))
 
         return f"[{', '.join(map(spell, parts))}]"
 
-    def _output(self, node: Node) -> str:
+    def output(self, node: Node) -> str:
         return f"out[{self.outputs.setdefault(self.t.recording.graph.local(node), len(self.outputs))}]"
 
     def _given(self, source: Source, value: Any) -> str:
@@ -150,37 +146,52 @@ class Builder(Writer):
             return self._undecided(variable)
         if self.outputs_inputs and isinstance(variable, TensorVariable):
             inputs.meta_of(self.t, variable)
-            return self._output(variable.node)
+            return self.output(variable.node)
         if source is not None and source.form is PINNED:
             convert = self.t.plugins.kind(variable.cls).convert
             return self.literal(convert(source.key) if convert else source.key)
-        if isinstance(variable, SymNumberVariable):
-            if variable.hint is None or self.t.options.standalone:
-                return self._output(formulas.node_of(self.t, variable))
-            return self._given(formulas.source_of(self.t, variable), variable.hint)
-        if source is not None:
-            return self._given(source, reads.current_value(variable))
-        if isinstance(variable, IdVariable):
-            return f"id({self.ref(variable.target)})"
-        if isinstance(variable, ConstantVariable):
-            if variable.cls is int and variable.value in self.t.heap.made_up_hashes:
-                raise UnsupportedValue("The hash of an object that was made in the trace cannot leave it.")
-            return self.literal(variable.value)
-        if isinstance(variable, OpaqueVariable):
-            return self._output(variable.node)
-        if isinstance(variable, UnknownVariable):
-            raise variable.refusal
-        if isinstance(variable, SliceVariable):
-            return f"slice({self.refs(variable.parts)})"
-        assert isinstance(variable, ObjectVariable)
-        if isinstance(variable, ConstDictVariable) and variable.holder is not None:
-            return f"{self.ref(variable.holder)}.__dict__"
-        expression = self._create(variable)
+        if source is None or type(variable) is SymNumberVariable:
+            return variable.express(self)
+        return self._given(source, reads.current_value(variable))
+
+    def make(self, function: Callable[..., Any], *arguments: Variable) -> str:
+        """An expression that calls `function` with the real, finished values of these Variables."""
+        listed = self.refs(arguments)
+        self.flush()
+        return self.call(function, listed)
+
+    def constant(self, value: Any) -> str:
+        if type(value) is int and value in self.t.heap.made_up_hashes:
+            raise UnsupportedValue("The hash of an object that was made in the trace cannot leave it.")
+        return self.literal(value)
+
+    def number(self, number: SymNumberVariable) -> str:
+        if number.hint is None or self.t.options.standalone:
+            return self.output(formulas.node_of(self.t, number))
+        return self._given(formulas.source_of(self.t, number), number.hint)
+
+    @property
+    def keeps_identities(self) -> bool:
+        """Whether a tuple that a branch chose must be that very tuple.
+
+        A standalone graph makes new ones anyway.
+        """
+        return not self.t.options.standalone
+
+    def choose(self, cases: Cases[Any]) -> str:
+        return self.select(cases.test, self.ref(cases.if_true), self.ref(cases.if_false))
+
+    def build(self, variable: ObjectVariable, expression: str | None = None) -> str:
+        """The name of a new object, which is filled later. A plugin's recipe goes before its `create`."""
+        kind = self.t.plugins.kind(variable.cls)
+        if expression is None and kind.rebuild is not None:
+            maker, arguments = kind.rebuild(self.t, variable)
+            expression = self.make(maker, *arguments)
+        expression = expression or variable.create(self)
         if id(variable) in self._named:  # A class, reached again through its own bases or metaclass.
             return self._named[id(variable)][0]
         name = self._assign(expression)
-        convert = self.t.plugins.kind(variable.cls).convert
-        if convert is None:
+        if kind.convert is None:
             self._unfilled.append(lambda: self._fill(name, variable))
             return name
         self._named[id(variable)] = name, variable
@@ -189,7 +200,7 @@ class Builder(Writer):
         self._fill(name, variable)
         self.flush()
         self._converting -= 1
-        self.lines.append(f"{name} = {self.call(convert, name)}")
+        self.lines.append(f"{name} = {self.call(kind.convert, name)}")
         return name
 
     def _undecided(self, variable: Any) -> str:
@@ -197,109 +208,78 @@ class Builder(Writer):
         if isinstance(cases, Exception):
             raise cases
         if type(variable) is ChoiceVariable:
-            return self._select(cases.test, self.ref(cases.if_true), self.ref(cases.if_false))
+            return self.choose(cases)
         # It is made as it is in one case, and filled later for each.
-        forms = {(type(variable), variable.cls) for _ in images.each_case(self.t, variable)}
+        forms = {(type(variable), variable.cls) for _ in snapshots.each_case(self.t, variable)}
         if variable.source is None and (len(forms) > 1 or forms.pop()[0] not in _FILLED_LATER):
             raise cases.refusal
-        with contextlib.closing(images.each_case(self.t, variable)) as turns:
+        with contextlib.closing(snapshots.each_case(self.t, variable)) as turns:
             next(turns)
             if variable.source is None and self.t.plugins.kind(variable.cls) != VariableKind():
                 raise cases.refusal
             return self._express(variable)
 
-    def _class(self, variable: Variable) -> str:
+    def class_of(self, variable: Variable) -> str:
         return self.ref(attributes.class_of(self.t, variable))
 
-    def _create(self, variable: ObjectVariable) -> str:
-        t, cls = self.t, variable.cls
-        if isinstance(variable, TensorVariable):
-            return self._output(variable.node)
-        if (
-            isinstance(variable, TupleVariable)
-            and isinstance(cases := variable.cases, Cases)
-            and not t.options.standalone
-        ):
-            return self._select(cases.test, self.ref(cases.if_true), self.ref(cases.if_false))
-        if cls is tuple:
-            return f"({self.refs(variable.items)})"  # type: ignore[attr-defined]
-        if cls is list or cls is dict:
-            return "[]" if cls is list else "{}"
-        recipe = t.plugins.kind(cls).rebuild
-        if recipe is not None:
-            maker, arguments = recipe(t, variable)
-            listed = self.refs(arguments)
-            self.flush()
-            return self.call(maker, listed)
-        if type(variable) is BoxedVariable and isinstance(variable.payload, TensorVariable):
-            return f"{self.ref(variable.payload)}.numpy()"  # Any other box around one has a recipe.
-        if isinstance(variable, NativeVariable):
-            if cls.__module__ == "numpy" and (view := arrays.as_outside_view(t, variable.value)):
+    def code_of(self, function: UserFunctionVariable) -> str:
+        if function.model is not None and function.globals is None:
+            raise UnsupportedValue("A function that only works inside the trace leaves it.")
+        return self.literal(frames.code_of(self.t, function).real)
+
+    def items_of(self, sequence: ListVariable) -> str:
+        return self.items(collections.parts_of_list(self.t, sequence))
+
+    def pairs(self, mapping: ConstDictVariable) -> Iterable[tuple[Any, Variable]]:
+        return dicts.pairs(self.t, mapping)
+
+    def members_of(self, container: SetVariable, in_order: bool = False) -> Iterable[Any]:
+        members = collections.members_of(self.t, container)
+        if in_order and self.t.options.may_break and _would_be_reordered(members):
+            refusal = UnsupportedValue("A set would iterate in another order once it is rebuilt.")
+            refusal._born = container.born
+            raise refusal
+        return cast(Iterable[Any], members)
+
+    def copy_of(self, native: Any) -> str:
+        if type(native).__module__ == "numpy":
+            if view := numpy_memory.as_outside_view(self.t, native):
                 return self.call(view[0], self.ref(view[1]))
-            if cls.__module__ == "numpy":
-                self._require_own_memory(variable.value)
-            return self.call(copy.copy, self.literal(variable.value))
-        if isinstance(variable, ClassVariable):
-            return self._create_class(variable)
-        if isinstance(variable, UserFunctionVariable):
-            if variable.model is not None and variable.globals is None:
-                raise UnsupportedValue("A function that only works inside the trace leaves it.")
-            parts = self.literal(frames.code_of(t, variable).real), self.ref(variable.globals), "None, None"
-            return self.call(types.FunctionType, *parts, f"({self.refs(variable.closure)}) or None")
-        if isinstance(variable, MethodVariable):
-            function, receiver = self.ref(variable.function), self.ref(variable.receiver)
-            if cls is types.MethodType:
-                return self.call(cls, function, receiver)
-            if variable.function.cls is types.ClassMethodDescriptorType:
-                return f"{function}.__get__(None, {receiver})"
-            return f"{function}.__get__({receiver}, type({receiver}))"  # Some crash CPython without the type.
-        if isinstance(variable, ViewVariable):
-            if cls is types.MappingProxyType:
-                return self.call(cls, self.ref(variable.mapping))
-            family, _, part = cls.__name__.partition("_")
-            return self.call(
-                getattr(dict if family == "dict" else OrderedDict, part), self.ref(variable.mapping)
-            )
-        return self._allocate(variable, classes.native_base(cls))
+            self._require_own_memory(native)
+        return self.call(copy.copy, self.literal(native))
 
     def _require_own_memory(self, array: Any) -> None:
-        """An array leaves as a copy."""
+        """Refuse an array that shares memory with another, since it leaves the trace as a copy."""
         others = *self._arrays, *[shared.array for shared in self.t.heap.shared_arrays]
         has_gaps = array.size > 1 and array.copy(order="K").strides != array.strides
         if (
             has_gaps
-            or arrays.is_borrowed(self.t, array)
-            or any(arrays.overlap(array, other) for other in others)
+            or numpy_memory.is_borrowed(self.t, array)
+            or any(numpy_memory.overlap(array, other) for other in others)
         ):
-            raise arrays.refusal()
+            raise numpy_memory.refusal()
         self._arrays.append(array)
 
-    def _allocate(self, variable: ObjectVariable, base: Any) -> str:
-        contents = ""
+    def allocate(self, variable: ObjectVariable, contents: str | None = None) -> str:
+        """A call of `__new__` of the nearest built-in class. One that is immutable needs its `contents`."""
+        base: Any = classes.native_base(variable.cls)
         is_converted = self._converting or self.t.plugins.kind(variable.cls).convert
         if reads.is_stand_in(variable.cls) and not is_converted:
             raise UnsupportedValue("An object that the trace only stands in for cannot leave it.")
-        if isinstance(variable, TupleVariable):
-            contents = f"({self.refs(variable.items)})"
-        elif isinstance(variable, BoxedVariable) and base in reads.BOXED:
-            contents = self.ref(variable.payload)
-        elif isinstance(variable, SetVariable) and base is frozenset:
-            contents = f"[{self.refs(map(keys.key_variable, collections.members_of(self.t, variable)))}]"
-            self.flush()
-        elif issubclass(base, BaseExceptionGroup):
-            contents = self.refs(
-                [(variable.slots or {})[base.message], (variable.slots or {})[base.exceptions]]
-            )
-        elif isinstance(variable, BoxedVariable) or not (
-            issubclass(base, _EMPTY_AT_FIRST) or base in (object, types.SimpleNamespace, types.CellType)
-        ):
-            reason = f"A {variable.cls.__name__} that was made in the trace cannot leave it."
-            raise UnsupportedValue(
-                reason, "Turn it into a list, or make it outside." if hasattr(base, "__next__") else None
-            )
-        return self.call(base.__new__, self._class(variable), contents)
+        if issubclass(base, BaseExceptionGroup):
+            contents = self.refs([(variable.slots or {})[field] for field in (base.message, base.exceptions)])
+        elif contents is None and not (issubclass(base, _EMPTY_AT_FIRST) or base in _WITHOUT_CONTENTS):
+            raise _cannot_leave(variable)
+        return self.call(base.__new__, self.class_of(variable), contents or "")
 
-    def _create_class(self, cls: ClassVariable) -> str:
+    def allocate_around(self, box: BoxedVariable) -> str:
+        """An instance of a subclass of int, str or the like."""
+        if classes.native_base(box.cls) not in reads.BOXED:
+            self.allocate(box)  # It may have a more exact refusal.
+            raise _cannot_leave(box)
+        return self.allocate(box, self.ref(box.payload))
+
+    def require_plain_class(self, cls: ClassVariable) -> None:
         for base in (cls.mro or [])[1:-1]:
             if dicts.contains(self.t, base.dict, "__init_subclass__"):  # type: ignore[arg-type]
                 raise UnsupportedValue(
@@ -307,45 +287,22 @@ class Builder(Writer):
                 )
         if issubclass(cls.cls, abc.ABCMeta) or dicts.contains(self.t, cls.dict, "_abc_impl"):  # type: ignore[arg-type]
             raise UnsupportedValue(f"The abstract class `{cls.real.__name__}` cannot leave the trace.")
-        layout = {
-            name: vars(cls.real)[name] for name in ("__slots__", "__module__") if name in vars(cls.real)
-        }
-        layout["__qualname__"] = cls.real.__qualname__
-        parts = (
-            self._class(cls),
-            self.literal(cls.real.__name__),
-            f"({self.refs(cls.bases)})",
-            self.literal(layout),
-        )
-        return self.call(type.__new__, *parts)
 
     def _fill(self, name: str, variable: ObjectVariable) -> None:
-        for when in images.each_case(self.t, variable):
-            if isinstance(variable, ListVariable):
-                items = self.items(collections.parts_of_list(self.t, variable))
-                if isinstance(variable.items, deque):
-                    self.do(when, self.call(deque.__init__, name, items, self.literal(variable.items.maxlen)))
-                elif items != "[]":
-                    self.do(when, f"list.extend({name}, {items})")
-            elif isinstance(variable, CellVariable) and variable.content is not None:
-                self.do(when, f"{name}.cell_contents = {self.ref(variable.content)}")
+        for when in snapshots.each_case(self.t, variable):
+            variable.fill(self, name, when)
             if self.t.plugins.kind(variable.cls).rebuild is None:
                 for field, value in changed_slots(variable).items():
                     self.set_slot(name, variable, field, value, when)
-            cls, namespace = variable.cls, variable.dict
-        if issubclass(type(variable), ConstDictVariable | SetVariable) and not issubclass(cls, frozenset):
-            self._unhashed.append(lambda: self._fill_hashed(name, variable))
-        if type(variable) is ClassVariable:
-            for key, value in dicts.pairs(self.t, cast(ConstDictVariable, namespace)):
-                if key not in vars(variable.real) or value.cls not in _LAYOUT_FIELDS:
-                    self.lines.append(self.call(type.__setattr__, name, self.key(key), self.ref(value)))
-        elif namespace is not None and (
+        type(variable).finish(variable, self, name)
+
+    def fill_namespace(self, name: str, owner: ObjectVariable) -> None:
+        namespace = raw_field(owner, "dict")
+        if namespace is None or not (
             is_undecided(namespace) or namespace.entries or id(namespace) in self._named
         ):
-            self._fill_namespace(name, cls, namespace)
-
-    def _fill_namespace(self, name: str, cls: type, namespace: ConstDictVariable) -> None:
-        if issubclass(cls, types.SimpleNamespace):
+            return
+        if issubclass(raw_field(owner, "cls"), types.SimpleNamespace):
             self._fill_hashed(f"{name}.__dict__", namespace)
         elif namespace.source is None and id(namespace) not in self._named:
             self._named[id(namespace)] = f"{name}_dict", namespace
@@ -354,32 +311,15 @@ class Builder(Writer):
         else:
             self.lines.append(f"object.__setattr__({name}, '__dict__', {self.ref(namespace)})")
 
-    def _fill_hashed(self, name: str, variable: ObjectVariable) -> None:
-        rows, by_name = [], True
-        for when in images.each_case(self.t, variable):
-            if isinstance(variable, SetVariable):
-                members = collections.members_of(self.t, variable)
-                if self.t.options.may_break and _would_be_reordered(members):
-                    refusal = UnsupportedValue("A set would iterate in another order once it is rebuilt.")
-                    refusal._born = variable.born
-                    raise refusal
-                rows += [self.under(when, f"set.add({name}, {self.key(key)})") for key in members]
-            else:
-                assert isinstance(variable, ConstDictVariable)
-                members = images.capture(variable).entries
-                for key, entry in members.items():
-                    for case, value in alternatives(entry) if images.is_open(entry) else [((), entry)]:
-                        if value is not None and value is not ABSENT:
-                            rows.append(self.under(when + case, self.store(name, variable, key, value)))
-            by_name &= all(type(key) is str for key in members)
-        while self._unfilled and not by_name:
-            self._unfilled.popleft()()
-        self.lines += rows
+    def fill_hashed_later(self, name: str, variable: ConstDictVariable | SetVariable) -> None:
+        self._unhashed.append(lambda: self._fill_hashed(name, variable))
 
-    def store(self, name: str, mapping: ConstDictVariable, key: Any, value: Variable) -> str:
-        if mapping.cls is dict:
-            return f"{name}[{self.key(key)}] = {self.ref(value)}"
-        return self.call(dict_base(mapping).__setitem__, name, self.key(key), self.ref(value))
+    def _fill_hashed(self, name: str, variable: ConstDictVariable | SetVariable) -> None:
+        """A key's hash may depend on its contents, so those are filled first."""
+        cases = [variable.insertions(self, name, when) for when in snapshots.each_case(self.t, variable)]
+        while self._unfilled and not all(type(key) is str for case in cases for key in case):
+            self._unfilled.popleft()()
+        self.lines += [row for case in cases for rows in case.values() for row in rows]
 
     def set_slot(
         self, name: str, variable: ObjectVariable, field: Any, value: Variable, when: tuple[Condition, ...]
@@ -406,11 +346,13 @@ class Builder(Writer):
 
 _FILLED_LATER = ObjectVariable, ListVariable, ConstDictVariable, SetVariable, CellVariable, TensorVariable
 _EMPTY_AT_FIRST = list, deque, dict, set, BaseException
-_LAYOUT_FIELDS = types.GetSetDescriptorType, types.MemberDescriptorType
+_WITHOUT_CONTENTS = object, types.SimpleNamespace, types.CellType
 
 
-def dict_base(mapping: ConstDictVariable) -> Any:
-    return OrderedDict if issubclass(mapping.cls, OrderedDict) else dict
+def _cannot_leave(variable: ObjectVariable) -> UnsupportedValue:
+    is_iterator = hasattr(classes.native_base(variable.cls), "__next__")
+    hint = "Turn it into a list, or make it outside." if is_iterator else None
+    return UnsupportedValue(f"A {variable.cls.__name__} that was made in the trace cannot leave it.", hint)
 
 
 def _would_be_reordered(members: Any) -> bool:

@@ -20,7 +20,9 @@ def before_full_collections(release: Callable[[], None]) -> None:
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """For our imports. They make no garbage, but would set off a full collection of a large process."""
+    """Pause the garbage collector for our imports, which would set off a full collection of a
+    large process.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -66,7 +66,7 @@ def isolated() -> Iterator[None]:
 
 
 def _forget_another_threads_capture() -> None:
-    """Only the thread that forked lives on in the child."""
+    """After a fork, free the lock and settings of a capture whose thread does not exist in the child."""
     if not lock._is_owned():
         lock._at_fork_reinit()
         signals.stop_holding()
@@ -90,7 +90,9 @@ if hasattr(os, "register_at_fork"):
 
 @contextlib.contextmanager
 def with_the_callers_collector() -> Iterator[None]:
-    """For an import, which may change the settings for good."""
+    """Run with the program's own collector and recursion limit, for an import that may change
+    them for good.
+    """
     raised = sys.getrecursionlimit()
     if _saved[0].collecting:
         gc.enable()

@@ -86,6 +86,7 @@ def call_special(t: Tracer, method: Variable, obj: Variable, *args: Variable) ->
 
 
 def call_method(t: Tracer, obj: Variable, name: str, *args: Variable) -> Variable:
+    """Trace `obj.name(*args)`."""
     return call(t, attributes.get(t, obj, name), list(args))
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from ...variables import ListVariable, SetVariable, Source, TupleVariable, Variable
 from ...variables.choices import NeedsCase
-from ...variables.containers import Either, Part, Run
+from ...variables.containers import Either, ListItem, Run
 from ...variables.sources import Form, called
 from ..errors import DataDependent, Unsupported
 from ..heap import reads
@@ -40,7 +40,7 @@ def items_of(t: Tracer, sequence: ListVariable | TupleVariable) -> Any:
             sequence.items = deque(_original_items(t, sequence, deque), bound)
         else:
             items = list(_in_this_case(t, parts_of_list(t, sequence)))
-            if has_stretches(sequence):
+            if has_spans(sequence):
                 will_mutate(t, sequence)
             sequence.items, sequence.appended = items, None
     return sequence.items
@@ -52,19 +52,19 @@ def _original_items(t: Tracer, sequence: ListVariable, base: type) -> list[Varia
     return sequence.original
 
 
-def has_stretches(sequence: ListVariable) -> bool:
+def has_spans(sequence: ListVariable) -> bool:
     """Whether the length of a list depends on the data."""
     return sequence.items is None and any(type(part) in (Either, Run) for part in sequence.appended or ())
 
 
-def parts_of_list(t: Tracer, sequence: ListVariable) -> list[Part]:
+def parts_of_list(t: Tracer, sequence: ListVariable) -> list[ListItem]:
     if sequence.items is not None:
         return list(sequence.items)
     kept = _original_items(t, sequence, list) if sequence.keeps_original and sequence.source else []
     return [*kept, *(sequence.appended or ())]
 
 
-def _in_this_case(t: Tracer, parts: Iterable[Part]) -> Iterator[Variable]:
+def _in_this_case(t: Tracer, parts: Iterable[ListItem]) -> Iterator[Variable]:
     for part in parts:
         if type(part) is Run:
             hint = "Stack it, index it, loop over it or return it."

@@ -17,7 +17,7 @@ from ...variables import (
     Variable,
 )
 from ...variables.choices import ask_for_case, is_undecided
-from ...variables.containers import Change
+from ...variables.dicts import Change
 from ...variables.sources import DICT_ITEM, ITEM, Form, called
 from ...variables.values import ABSENT, UNREAD
 from ..errors import DataDependent
@@ -295,7 +295,7 @@ def delete(t: Tracer, mapping: ConstDictVariable, key: Any) -> bool:
 
 
 def move_to_end(t: Tracer, mapping: ConstDictVariable, key: Any, last: bool) -> None:
-    """For an OrderedDict that has `key`."""
+    """Move `key`, which the OrderedDict has, to one of its ends."""
     entries: Any = complete(t, mapping)
     will_mutate(t, mapping)
     entries.move_to_end(key, last)

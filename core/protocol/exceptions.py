@@ -18,7 +18,7 @@ from ...variables.sources import called
 from ...variables.values import FALSE, NONE, TRUE
 from ..heap import reads
 from ..heap.writes import write_slot
-from . import attributes, calls, classes, dicts, folding, operators, texts
+from . import attributes, calls, classes, dicts, folding, operators, symbolic_text
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -30,7 +30,10 @@ ARGS, CAUSE, CONTEXT, SUPPRESS, TRACEBACK = (
 
 
 class Raised(BaseException):
-    """Not an Exception, so that no handler of ours or of a library's takes it for an error of its own."""
+    """Carries the program's exception.
+
+    It is no `Exception`, so that no handler of ours catches it by mistake.
+    """
 
     def __init__(self, exception: ObjectVariable) -> None:
         self.exception = exception
@@ -159,5 +162,5 @@ def matches(t: Tracer, exception: Variable, pattern: Variable) -> bool:
 
 def describe(exception: ObjectVariable) -> str:
     args = getattr((exception.slots or {}).get(ARGS), "items", ())
-    text = ", ".join(map(texts.with_blanks, args))
+    text = ", ".join(map(symbolic_text.with_blanks, args))
     return f"{exception.cls.__name__}: {text}".rstrip(": ")

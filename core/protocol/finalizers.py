@@ -89,7 +89,7 @@ def will_drop(t: Tracer, values: Iterable[Any]) -> None:
 
 
 def will_drop_from(t: Tracer, holder: ObjectVariable, place: Any) -> None:
-    """The same for what an outside object holds in a field, or under a host key. Each call has its own."""
+    """Refuse to overwrite a field or key of an outside object that holds something with a finalizer."""
     located = keys.locate(place) if t.options.may_break else None
     if type(located) is tuple:
         if holds_a_finalizer(holder.real, located[0]):

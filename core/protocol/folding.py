@@ -25,9 +25,9 @@ from ...variables import (
 )
 from ...variables.values import BY_IDENTITY, BY_VALUE, FALSE, NONE, NOT_IMPLEMENTED, TRUE
 from ..errors import DataDependent, TraceError, UnsupportedValue
-from ..heap import arrays, reads, settings
+from ..heap import numpy_memory, reads, settings
 from ..heap.journal import will_mutate
-from . import attributes, calls, classes, collections, dicts, exceptions, growth, keys, numbers
+from . import attributes, calls, classes, collections, dicts, exceptions, keys, numbers, result_sizes
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -63,8 +63,8 @@ def scalar(t: Tracer, variable: Variable) -> Any:
 
 
 def fold_constants(t: Tracer, function: Callable[..., Any], *values: Any) -> Variable:
-    if id(function) in growth.SIZES:
-        t.check_size(growth.size_of_result(function, values))
+    if id(function) in result_sizes.SIZES:
+        t.check_size(result_sizes.size_of_result(function, values))
     try:
         result = function(*values)
     except Exception as error:
@@ -107,8 +107,8 @@ class Bridge:
         self.origins: dict[int, tuple[Any, Any]] = {}
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if id(function) in growth.SIZES:
-            self.t.check_size(growth.size_of_result(function, args))
+        if id(function) in result_sizes.SIZES:
+            self.t.check_size(result_sizes.size_of_result(function, args))
         try:
             return function(*args, **kwargs)
         except _Escape as escape:
@@ -141,7 +141,7 @@ class Bridge:
             if isinstance(variable.value, bytearray) or cls.__module__ in ("_io", "numpy"):
                 will_mutate(t, variable)
             if cls.__module__ == "numpy":
-                arrays.require_current(t, variable.value)
+                numpy_memory.require_current(t, variable.value)
             return variable.value
         if isinstance(variable, ClassVariable) and (cls is type or not self.proxies):
             return variable.real
@@ -199,7 +199,10 @@ class Bridge:
             return calls.call_special(t, method, variable, *map(self.back, args))
 
         def operator(name: str) -> Callable[..., Any]:
-            """It looks only when it is used, since each look is a guard."""
+            """A proxy's special method.
+
+            It looks at the Variable only when it is called, since each look is a guard.
+            """
             return lambda _, *args: self._call_back(lambda: calculate(name, *args))
 
         body: dict[str, Any] = {

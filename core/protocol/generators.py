@@ -10,7 +10,7 @@ from ...variables import GeneratorVariable, ObjectVariable, Variable
 from ...variables.values import NONE
 from ..bytecode import interpreter
 from ..errors import SideEffect, Unsupported
-from ..heap import images, reads
+from ..heap import reads, snapshots
 from ..heap.journal import no_side_effects, will_mutate
 from ..heap.writes import write_slot
 from ..locations import Location
@@ -151,7 +151,7 @@ def close(t: Tracer, generator: GeneratorVariable) -> Variable:
 def close_abandoned(t: Tracer) -> None:
     """CPython closes a generator as it is dropped. We cannot tell when that is, so it must not matter."""
     for generator in list(t.thread.generators):
-        for _ in images.each_case(t, generator):
+        for _ in snapshots.each_case(t, generator):
             if generator.frame is not None and generator.started and generator.source is None:
                 t.journal.checkpoint()  # It may not have been dropped, and then it is still suspended.
                 try:

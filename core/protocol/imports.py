@@ -74,7 +74,7 @@ def finish_lazy_import(t: Tracer, namespace: ConstDictVariable, name: str) -> No
 
 
 def lazy_submodule(t: Tracer, module: ObjectVariable, name: str) -> Variable | None:
-    """After `lazy import a.b`, the package has `b` as soon as it is asked for that."""
+    """Resolve `a.b` after `lazy import a.b`, when the package is first asked for it."""
     if module.source is None or "__path__" not in vars(module.real):
         return None
     if f"{module.real.__name__}.{name}" not in getattr(sys, "lazy_modules", ()):

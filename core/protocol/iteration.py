@@ -19,8 +19,9 @@ from ...variables import (
     Variable,
     ViewVariable,
 )
+from ...variables.iterators import Parked
+from ...variables.snapshots import typed
 from ..errors import Unsupported
-from ..heap import images
 from ..heap.journal import will_mutate
 from . import attributes, calls, collections, dicts, exceptions, generators, operators
 
@@ -84,7 +85,7 @@ def over(
 
 def find_place(t: Tracer, iterator: IteratorVariable) -> None:
     """After a rollback, move the iterator to the same place in the container's present storage."""
-    container, index = iterator.walks, images.position_of(iterator).index
+    container, index = iterator.walks, iterator.position().index
     if index == ():  # It has ended, and stays so.
         return
     if isinstance(container, ListVariable):
@@ -98,10 +99,10 @@ def find_place(t: Tracer, iterator: IteratorVariable) -> None:
     host: Any = reversed(storage) if iterator.backward else iter(storage)
     if index is not None:
         host.__setstate__(*index)
-        host = host if index[0] < len(storage) + (not iterator.backward) else images.Parked(())
+        host = host if index[0] < len(storage) + (not iterator.backward) else Parked(())
     elif iterator.steps > len(iterator.first_contents):
         host = iter(())
-    elif list(map(images.typed, storage)) != list(map(images.typed, iterator.first_contents)):
+    elif list(map(typed, storage)) != list(map(typed, iterator.first_contents)):
         raise Unsupported("A container changes under a branch on a tensor's value, while it is iterated.")
     else:
         next(itertools.islice(host, iterator.steps, iterator.steps), None)

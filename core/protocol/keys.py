@@ -18,11 +18,11 @@ from ...variables import (
     UserFunctionVariable,
     Variable,
 )
+from ...variables.snapshots import HostKey
 from ...variables.sources import PINNED, called
 from ...variables.values import NONE, IdVariable
 from ..heap import reads
 from ..heap.identity import require_known_identity
-from ..heap.images import HostKey
 from . import attributes, calls, collections, exceptions, folding, operators
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from ..ir.graph import Node
 from ..ir.guards import IS, TYPE, equality_for
 from ..protocol import folding
 from ..sizes import formulas, shapes
-from . import growth, operators
+from . import operators, result_sizes
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -285,8 +285,8 @@ def apply(t: Tracer, function: Callable[..., Any], *operands: Variable) -> Varia
     if any(part.hint is None or t.options.branch_on_sizes for part in symbols):
         return _at_run_time(t, function, parts)
     values = [part.hint if isinstance(part, SymNumberVariable) else part.value for part in parts]
-    if id(function) in growth.SIZES:
-        t.check_size(growth.size_of_result(function, values))
+    if id(function) in result_sizes.SIZES:
+        t.check_size(result_sizes.size_of_result(function, values))
     try:
         hint = function(*values)
     except Exception:

@@ -31,7 +31,7 @@ from ..errors import DataDependent, Unsupported
 from ..heap import reads
 from ..heap.identity import is_made_after, require_known_identity
 from ..ir.guards import IS, IS_NOT
-from . import attributes, calls, classes, dicts, exceptions, folding, iteration, keys, numbers, texts
+from . import attributes, calls, classes, dicts, exceptions, folding, iteration, keys, numbers, symbolic_text
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -238,6 +238,7 @@ def decide(t: Tracer, value: Variable) -> bool | SymNumberVariable:
 
 
 def truth(t: Tracer, value: Variable) -> bool:
+    """`bool(value)`. If that depends on data, the instruction is traced again for each case."""
     answer = decide(t, value)
     if isinstance(answer, bool):
         return answer
@@ -369,6 +370,6 @@ def to_text(t: Tracer, obj: Variable, name: str, *args: Variable) -> Variable:
 
 
 def concatenate(t: Tracer, parts: list[Variable]) -> Variable:
-    if any(type(part) is RuntimeTextVariable or texts.is_derived(part) for part in parts):
+    if any(type(part) is RuntimeTextVariable or symbolic_text.is_derived(part) for part in parts):
         return calls.call_real(t, str.join, ConstantVariable(""), TupleVariable(tuple, tuple(parts)))
     return ConstantVariable("".join([folding.scalar(t, part) for part in parts]))

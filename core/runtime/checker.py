@@ -119,7 +119,7 @@ class Checker:
         _watching.add(self)
 
     def _stop_watching(self) -> None:
-        """This also lets go of every object that was watched."""
+        """Go back to checking every guard, and let go of every object that was watched."""
         self.fetch, self._watched, self._watcher, self._writing = self._check_unwatched, {}, None, None
         self._patience = self._calls_until_watching = min(2 * self._patience, _MOST_PATIENCE)
 

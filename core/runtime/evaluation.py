@@ -15,7 +15,7 @@ from ..ir.guards import NONE_OF, TYPE, Row, bits
 
 
 class _Functions(dict[str, Callable[..., Any]]):
-    """For a template of Python with numbered fields."""
+    """Compiled functions, by their template: Python with numbered fields."""
 
     def __missing__(self, code: str) -> Callable[..., Any]:
         if len(self) > 1000:

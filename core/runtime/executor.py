@@ -14,7 +14,7 @@ from typing import Any
 
 from ..ir.graph import COND, WHILE_LOOP, Graph, Node, map_nodes
 from .codegen import Writer
-from .repeats import remembering_calls
+from .scalar_memo import remembering_calls
 
 _RUNS_TO_COMPILE = 12
 Step = tuple[Node, list[Node]]

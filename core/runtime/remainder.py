@@ -63,7 +63,7 @@ class Progress:
 
     def _can_repeat(self, node: Node, later: list[Node]) -> bool:
         """A `later` value that is left from the failed run may share its storage, or hang on its history."""
-        splits_history = _learns(node.value) and any(_learns(other.value) for other in later)
+        splits_history = _needs_grad(node.value) and any(_needs_grad(other.value) for other in later)
         return node.serial > self.last_write and not (_acts(node) or node.storage or splits_history)
 
     def run(self, remainder: Graph, inputs: list[Any]) -> Any:
@@ -86,9 +86,9 @@ def _acts(node: Node) -> bool:
     return any(part.random or part.opaque for part in Graph(nodes=[node]).walk())
 
 
-def _learns(value: Any) -> bool:
+def _needs_grad(value: Any) -> bool:
     return (
-        any(map(_learns, value))
+        any(map(_needs_grad, value))
         if isinstance(value, tuple | list)
         else getattr(value, "requires_grad", False)
     )

@@ -1,4 +1,4 @@
-"""Running a segment whose guards have held."""
+"""Running a capture whose guards have held."""
 
 from __future__ import annotations
 
@@ -13,46 +13,46 @@ import attrs
 import torch
 
 from .. import _torch
+from ..ir.capture_ir import CaptureIR
 from ..ir.graph import Graph, Node
-from ..ir.segment import Segment
 from .executor import Executable
 from .unwinding import restored_on_error
 
 
 class Runner:
-    def __init__(self, segment: Segment) -> None:
-        self.segment = segment
-        self.executable = Executable(_with_early_writes(segment) if segment.rebound else segment.graph, True)
-        self.replay = segment.replay
-        self._given_count = len(segment.given)
-        self._let_go = [self._given_count + place for cell in segment.rebound for place in _each(cell.inputs)]
+    def __init__(self, ir: CaptureIR) -> None:
+        self.ir = ir
+        self.executable = Executable(_with_early_writes(ir) if ir.rebound else ir.graph, True)
+        self.replay = ir.replay
+        self._given_count = len(ir.given)
+        self._let_go = [self._given_count + place for cell in ir.rebound for place in _each(cell.inputs)]
 
     def run_graph(self, values: list[Any], in_pieces: Executable | None = None) -> Any:
-        """`values` are those of the segment's `given` and `inputs`. Some are replaced by `Dropped`.
+        """`values` are those of the capture's `given` and `inputs`. Some are replaced by `Dropped`.
 
-        `in_pieces` is a graph to run in the place of the segment's, which makes no early writes.
+        `in_pieces` is a graph to run in the place of the capture's, which makes no early writes.
         """
         inputs = values[self._given_count :]
         if in_pieces is None and _torch.is_profiling():
             in_pieces = self._labelled
         if self._let_go and in_pieces is None:
-            inputs += [values[cell.container] for cell in self.segment.rebound]
+            inputs += [values[cell.container] for cell in self.ir.rebound]
             for place in self._let_go:
                 values[place] = Dropped.of(inputs[place - self._given_count])
-        if self.segment.switches_modes:
+        if self.ir.switches_modes:
             with restored_on_error():
                 return (in_pieces or self.executable).take(inputs)
         return (in_pieces or self.executable).take(inputs)
 
     @functools.cached_property
     def _labelled(self) -> Executable | None:
-        graph = self.segment.graph
+        graph = self.ir.graph
         return Executable(_with_labels(graph)) if any(node.labels for node in graph.nodes) else None
 
     def undo_early_writes(self, values: list[Any], until: int) -> Undone:
         """After a run has failed at the node with serial `until`, put back what the call began with."""
         undone = Undone()
-        for cell in self.segment.rebound if self._let_go and type(values[self._let_go[0]]) is Dropped else ():
+        for cell in self.ir.rebound if self._let_go and type(values[self._let_go[0]]) is Dropped else ():
             made = [nodes for serial, nodes in cell.values if serial <= until]
             if made:
                 container = values[cell.container]
@@ -71,7 +71,7 @@ class Runner:
 
 
 def _with_labels(graph: Graph) -> Graph:
-    """The same nodes, among calls that open and close the profiler's ranges."""
+    """A graph with the same nodes, among calls that open and close the profiler's ranges."""
     nodes, opened = list[Node](), list[tuple[object, Node]]()
     for node in [*graph.nodes, None]:
         labels = node.labels if node else ()
@@ -123,11 +123,11 @@ class Dropped:
         return tensor
 
 
-def _with_early_writes(segment: Segment) -> Graph:
-    """The same nodes with the writes among them, and each container as one more input."""
-    graph = segment.graph
-    containers, writes, present = [Node(graph) for _ in segment.rebound], [], {*graph.nodes, *graph.inputs}
-    for cell, container in zip(segment.rebound, containers):
+def _with_early_writes(ir: CaptureIR) -> Graph:
+    """A graph with the same nodes and the early writes among them. Each container is one more input."""
+    graph = ir.graph
+    containers, writes, present = [Node(graph) for _ in ir.rebound], [], {*graph.nodes, *graph.inputs}
+    for cell, container in zip(ir.rebound, containers):
         cell.values[:] = [
             (serial, nodes) for serial, nodes in cell.values if present.issuperset(_each(nodes))
         ]

@@ -46,7 +46,7 @@ def restored_on_error() -> Iterator[None]:
 
 
 def _leave_regions(error: BaseException) -> None:
-    """Only the objects that entered them can, and the frames of the failed graph still hold those."""
+    """Exit the mode regions that a failed graph has left open. Its frames still hold the objects that can."""
     held, traceback = list[object](), error.__traceback__
     while traceback is not None:
         frame = traceback.tb_frame

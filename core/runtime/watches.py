@@ -24,7 +24,7 @@ from ..ir import guards
 from ..ir.guards import Row
 from .evaluation import Evaluation
 from .guard_code import GuardWriter, Steps, is_trivial
-from .snapshots import Snapshot
+from .raw_words import Snapshot
 
 dict_version = _torch.dict_version
 CHANGED = "fall_back()(fn, args, kwargs)"  # The owner of the function supplies this name.

@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 
 from .. import _torch
-from .trials import FAR, Range, counterexample
+from .counterexamples import FAR, Range, counterexample
 
 
 @attrs.define(eq=False)
@@ -24,7 +24,7 @@ class Assumptions:
     _found: dict[Any, dict[Any, int] | None] = attrs.Factory(dict)
 
     def change(self, facts: tuple[Any, ...], serial: int) -> None:
-        """These hold from the node with this serial on."""
+        """Assume these facts from the node with this serial on."""
         if facts != self.facts:
             self.facts = facts
             self._history.append((serial, facts))

@@ -12,10 +12,10 @@ import attrs
 from .. import _torch
 from ..errors import ConstraintViolation
 from ..locations import Location
-from . import shapes, specs
+from . import shape_specs, shapes
+from .counterexamples import FAR, Range, counterexample
 from .dims import Dim, Hint
 from .shapes import Shapes
-from .trials import FAR, Range, counterexample
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -40,7 +40,7 @@ class Repair:
         return counterexample(fact, ranges) is None
 
     def satisfy(self, fact: Any) -> bool:
-        """Returns whether anything had to change."""
+        """Narrow the ranges until `fact` holds. Returns whether anything had to change."""
         changed = False
         # It held for the example, even where sympy's arithmetic on floats denies that.
         while (fact := fact.xreplace(self.solved)).free_symbols and not self.holds(fact):
@@ -60,7 +60,7 @@ class Repair:
         del self.ranges[symbol]
 
     def _tie(self, fact: Any, symbol: Any) -> bool:
-        """`j = 2*k + 1`."""
+        """Satisfy a fact by deriving one Dim from another, as in `j = 2*k + 1`."""
         import sympy
 
         if (
@@ -84,7 +84,7 @@ class Repair:
             root.high = min(root.high or derived.high * FAR, (derived.high - offset) // scale)
 
     def _stride(self, fact: Any, symbol: Any) -> bool:
-        """`n = 4*_n`."""
+        """Satisfy a fact by making a Dim a multiple, as in `n = 4*_n`."""
         import sympy
 
         if (fact.lhs - fact.rhs).is_polynomial() if fact.is_Relational else False:
@@ -167,7 +167,7 @@ def enforce(
     """
     if not t.options.policy.declared:
         return
-    walk, state = functools.partial(specs.walk, fn, args, kwargs, spec), shapes.of(t)
+    walk, state = functools.partial(shape_specs.walk, fn, args, kwargs, spec), shapes.of(t)
     examples = _examples(walk)
     symbols = {name: _torch.own_expression(symbolic) for name, symbolic in state.named.items()}
     fixes, culprit = _narrowed(state, _promised(state, symbols, examples, strict))
@@ -189,7 +189,7 @@ def enforce(
         raise _violation(t, walk, fixes, stuck, culprit, symbols)
 
 
-def _examples(walk: Callable[[specs.Visitor], Any]) -> dict[str, tuple[Dim, int]]:
+def _examples(walk: Callable[[shape_specs.Visitor], Any]) -> dict[str, tuple[Dim, int]]:
     """Each declared root Dim by its name, with its value in this call."""
     examples = {}
 

@@ -11,7 +11,7 @@ import torch
 
 from .. import _torch
 from ..ir.metadata import TensorMeta
-from .observation import Observation
+from .aten_effects import Observation
 
 _ROOMY_STORAGE = 2**48
 
@@ -77,7 +77,7 @@ def observing_mode() -> Any:
     Importing torch's takes a second, so that waits for the first tensor operation.
     """
 
-    from . import shortcuts
+    from . import quick_shape_rules
 
     class ObservingMode(_torch.FakeTensorMode):  # type: ignore[misc]
         """Notes what the ATen operators beneath one of the program's operations do besides computing."""
@@ -104,7 +104,7 @@ def observing_mode() -> Any:
                     with self:
                         return parts(*args, **kwargs)
                 self.seen.note(func, args, kwargs, outermost=not self.depth)
-                if self.quick and (result := shortcuts.answer(self, func, args, kwargs)) is not None:
+                if self.quick and (result := quick_shape_rules.answer(self, func, args, kwargs)) is not None:
                     return result
             self.depth += 1
             try:

@@ -94,7 +94,7 @@ def _environment() -> Any:
             """torch would import much of Inductor to find one. We note the program's own place."""
 
         def _log_create_unbacked_symbol(self, *args: Any, **kwargs: Any) -> None:
-            """For the same reason."""
+            """Skip torch's log line, which would import much of Inductor."""
 
         def _only_chooses_strides(self, test: Any) -> bool:
             """Whether the two sides can be equal only where some size is 1 or 0."""
@@ -393,7 +393,9 @@ class Shapes:
                 self.nodes[size.node.expr] = emit(self.t, "size", node, axis, value=size, pure=True)
         if all(type(stride) is int or self.is_bound(stride.node.expr) for stride in meta.strides):
             return changed(self.t, meta, shape=shape)
-        return changed(self.t, meta, shape=shape, strides=metadata.contiguous_strides(shape), vague=True)
+        return changed(
+            self.t, meta, shape=shape, strides=metadata.contiguous_strides(shape), path_dependent=True
+        )
 
     def is_fixed(self, symbol: Any) -> bool:
         return not self.env.replace(symbol).free_symbols or bool(self.env.var_to_range[symbol].is_singleton())

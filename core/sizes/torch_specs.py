@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch, ignored
+from .. import _torch, ignored_controls
 from ..signatures import underlying
 from .dims import Dim, Hint
 
@@ -46,7 +46,7 @@ def _entry(spec: Any, is_axis: bool) -> Any:
         name = re.sub(r"\W", "_", f"_{spec.node.expr}")
         return Dim(name, min=low, max=spec.max) if is_axis else Hint.AUTO(min=low, max=spec.max)  # type: ignore[attr-defined]
     if kind == "ObjectSpec":
-        return ignored.tell(kind)
+        return ignored_controls.tell(kind)
     if not (is_torchs(spec) or type(spec) is list):
         return spec
     parts = spec if type(spec) is list else _torch.controls.parts_of_spec(spec)

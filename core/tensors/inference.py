@@ -15,17 +15,17 @@ from ..errors import DataDependent, UnsupportedOperation
 from ..ir import metadata
 from ..ir.graph import map_nodes
 from ..ir.metadata import TensorMeta
-from ..process.quiet import quietly
+from ..process.silenced_warnings import quietly
 from ..protocol import exceptions
 from ..sizes import shapes
 from ..sizes.fakes import make_fake
-from . import samples
+from . import real_kernels
 from .outcomes import Call, Outcome, Result, Several, form_of
-from .samples import DATA_DEPENDENT
+from .real_kernels import DATA_DEPENDENT
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
-    from .constants import Evaluator
+    from .constant_tensors import Evaluator
 
 
 @attrs.define(eq=False)
@@ -58,7 +58,7 @@ def infer(t: Tracer, call: Call, symbolic: bool) -> Outcome:
             return attrs.evolve(outcome, sampled=refusal)
         if symbolic:
             raise NeedsConstants(refusal)
-        found = samples.from_samples(t, call, answer)
+        found = real_kernels.from_samples(t, call, answer)
     if isinstance(found, Exception):
         raise exceptions.throw(t, exceptions.from_real(t, found))
     if found is None:
@@ -68,7 +68,7 @@ def infer(t: Tracer, call: Call, symbolic: bool) -> Outcome:
 
 def _made_sure(t: Tracer, call: Call, outcome: Outcome) -> Outcome:
     can_be_tried = outcome.repeatable and not outcome.foreign
-    return samples.corrected(t, call, outcome) if outcome.doubtful and can_be_tried else outcome
+    return real_kernels.corrected(t, call, outcome) if outcome.doubtful and can_be_tried else outcome
 
 
 def interval_of(number: float) -> tuple[float, float]:
@@ -118,7 +118,7 @@ def _perhaps_an_operand(t: Tracer, outcomes: list[Outcome]) -> Outcome | None:
     same = [outcome for outcome in outcomes if getattr(outcome.result, "same_as", None) is not None]
     if not same or any(form_of(outcome.result) != form_of(same[0].result) for outcome in outcomes):
         return None
-    result = attrs.evolve(same[0].result, meta=shapes.changed(t, same[0].result.meta, vague=True))
+    result = attrs.evolve(same[0].result, meta=shapes.changed(t, same[0].result.meta, path_dependent=True))
     writes = tuple({index for outcome in outcomes for index in outcome.writes})
     return attrs.evolve(same[0], result=result, writes=writes, random=True)
 
@@ -133,12 +133,12 @@ def _refusal(call: Call, failure: Exception) -> Exception:
 
 
 def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome | Exception:
-    """Only an error of the operation itself is given back. One of ours is raised."""
+    """Run an operation on fake tensors. Its own error is returned, and one of ours is raised."""
     state = shapes.of(t)
     metas = list(call.tensors.values())
     if any(meta.layout in metadata.COMPRESSED for meta in metas):
         return NotImplementedError("they have few kernels for compressed layouts")
-    vague = any(meta.vague for meta in metas) and not call.name.startswith("new_")
+    path_dependent = any(meta.path_dependent for meta in metas) and not call.name.startswith("new_")
     with state.inferring():
         fakes = [make_fake(state.mode, meta, faithful) for meta in metas]
         storages = [_torch.storage_id(fake) for fake in fakes]
@@ -157,7 +157,7 @@ def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome | Exception:
 
         def describe(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
-                return Result.of(value, shapes.intern(t, *metadata.fields_of(value, vague)), fakes)
+                return Result.of(value, shapes.intern(t, *metadata.fields_of(value, path_dependent)), fakes)
             return (
                 Several(type(value), tuple(map(describe, value)))
                 if isinstance(value, tuple | list)
@@ -168,7 +168,9 @@ def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome | Exception:
         updates = []
         for index, (fake, meta) in enumerate(zip(fakes, metas)):
             if index in writes or fake.requires_grad != meta.requires_grad or fake is result:
-                fields = list(metadata.fields_of(fake, meta.vague or (vague and index in writes)))
+                fields = list(
+                    metadata.fields_of(fake, meta.path_dependent or (path_dependent and index in writes))
+                )
                 fields[5] = not fake.requires_grad or (fake.is_leaf and meta.is_leaf)
                 if (after := shapes.intern(t, *fields)) is not meta:
                     updates.append((index, after))

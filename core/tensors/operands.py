@@ -28,12 +28,12 @@ from ...variables import (
     TupleVariable,
     Variable,
 )
-from ...variables.containers import Either, Part, Run
+from ...variables.containers import Either, ListItem, Run
 from ...variables.values import UnreadConstant
 from ..errors import DataDependent, UnsupportedValue
-from ..heap import arrays, reads, settings
+from ..heap import numpy_memory, reads, settings
 from ..ir.graph import Node
-from ..protocol import collections, dicts, folding, keys, numbers, operators, texts
+from ..protocol import collections, dicts, folding, keys, numbers, operators, symbolic_text
 from ..recording import add_node, eager_only, emit, opaque_input
 from ..sizes import formulas
 from . import inputs
@@ -59,7 +59,7 @@ class RunTimeOperand(Exception):
 def is_long_or_unknown(sequence: ListVariable) -> bool:
     """Whether a list's length depends on the data in more ways than are worth tracing one by one."""
 
-    def count(parts: Iterable[Part]) -> float:
+    def count(parts: Iterable[ListItem]) -> float:
         cases: float = 1
         for part in parts:
             if type(part) is Run:
@@ -165,11 +165,11 @@ class Operands:
             self.key += dict, *value.entries
             return {key: self.lower(item) for key, item in dicts.pairs(t, value)}
         if isinstance(value, NativeVariable) and hasattr(value.value, "__array_interface__"):
-            arrays.require_current(t, value.value)
+            numpy_memory.require_current(t, value.value)
             array = value.value.copy(order="K")
             self.arrays.append((value.value, array))
             self.key += array.shape, array.strides, array.dtype.str
-            node = emit(t, arrays.maker_of(array), value=array)
+            node = emit(t, numpy_memory.maker_of(array), value=array)
             node.constant = True
         elif type(value) is OpaqueVariable and value.cls is torch.Generator:
             self.key.append(value.cls)
@@ -237,17 +237,19 @@ class AnyOperands(Operands):
             }
         return folding.to_python(t, value)
 
-    def joined(self, parts: Iterable[Part]) -> Node:
+    def joined(self, parts: Iterable[ListItem]) -> Node:
         """A node that gives a new list with these parts."""
-        stretches: list[Any] = []
+        spans: list[Any] = []
         for part in parts:
             if type(part) is Either:
                 sides = self.joined(part.if_true), self.joined(part.if_false)
-                stretches.append(call_node(self.t, select, part.test, *sides, pure=True, lowering=type(self)))
+                spans.append(call_node(self.t, select, part.test, *sides, pure=True, lowering=type(self)))
             else:
-                stretches.append(part.items if type(part) is Run else [part])
-        node = call_node(self.t, concatenated, *stretches, pure=True, lowering=type(self))
-        node.elsewhere = DataDependent("The length of a list depends on the data.", RUN_TIME_LIST_ADVICE)
+                spans.append(part.items if type(part) is Run else [part])
+        node = call_node(self.t, concatenated, *spans, pure=True, lowering=type(self))
+        node.standalone_form = DataDependent(
+            "The length of a list depends on the data.", RUN_TIME_LIST_ADVICE
+        )
         return node
 
 
@@ -258,8 +260,8 @@ def select(test: bool, if_true: Any, if_false: Any) -> Any:
     return if_true if test else if_false
 
 
-def concatenated(*stretches: list[Any]) -> list[Any]:
-    return list(itertools.chain.from_iterable(stretches))
+def concatenated(*spans: list[Any]) -> list[Any]:
+    return list(itertools.chain.from_iterable(spans))
 
 
 def call_node(
@@ -288,15 +290,19 @@ def runtime_text(t: Tracer, function: Callable[..., str], *args: Variable) -> Ru
     settings.require_current(t, "A value is turned into text")
 
     def unfixed(part: Variable) -> Variable:
-        if type(part) is TupleVariable and part.cls is tuple and any(map(texts.is_derived, part.items)):
+        if (
+            type(part) is TupleVariable
+            and part.cls is tuple
+            and any(map(symbolic_text.is_derived, part.items))
+        ):
             return TupleVariable(tuple, tuple(map(unfixed, part.items)))
-        recipe = texts.is_derived(part) and texts.recipe_of(part)
+        recipe = symbolic_text.is_derived(part) and symbolic_text.recipe_of(part)
         return runtime_text(t, recipe[0], *recipe[1]) if recipe else part
 
     args = tuple(map(unfixed, args))
     node = call_node(t, function, *args, pure=True)
     node.value = str
-    node.elsewhere = DataDependent(
+    node.standalone_form = DataDependent(
         "A string is made from the data in a tensor, which only the eager backend can do."
     )
     return RuntimeTextVariable(str, node, (function, args))

@@ -23,17 +23,18 @@ from ...variables import (
 from ...variables.sources import ATTRIBUTE, Source, called
 from ...variables.values import NONE, NOT_IMPLEMENTED
 from ..errors import DataDependent, LimitExceeded, SideEffect, UnsupportedOperation
-from ..heap import arrays
+from ..heap import numpy_memory
 from ..heap.identity import ask_which, make_twins, twins_of
 from ..heap.journal import will_mutate
 from ..ir.graph import Graph, Node, left_out
 from ..ir.guards import EQUALS, IS
 from ..ir.metadata import Storage, TensorMeta, contiguous_strides
+from ..ir.rules import OpRules
 from ..limits import limits
 from ..protocol import collections, exceptions, folding, numbers
 from ..recording import add_node, adding_to, eager_only, emit
 from ..sizes import formulas, shapes
-from . import filters, inference, inputs, lists
+from . import inference, inputs, runtime_lists, warning_filters
 from .inputs import new_tensor
 from .operands import Operands, RunTimeOperand, call_node
 from .outcomes import Call, Outcome, Result, Several, check_form, essence, form_of, in_order
@@ -42,7 +43,6 @@ if TYPE_CHECKING:
     from ..tracer import Tracer
 
 _MOST_OUTCOMES = 20_000
-COPY_BY_LAYOUT = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "ravel", "to"})
 _ASK_FOR_LAYOUT = frozenset({"stride", "is_contiguous", "dim_order"})
 _memo: dict[tuple[Any, ...], Outcome] = {}
 check_memo = bool(os.environ.get("TREETRACE_CHECK_MEMO"))  # Compare every answer with torch's own.
@@ -57,6 +57,7 @@ def call_operation(
     *,
     query: bool = False,
     reflected: bool = False,
+    rules: OpRules | None = None,
 ) -> Variable:
     """Trace `function(*args, **kwargs)` as a node that calls `target`.
 
@@ -81,7 +82,9 @@ def call_operation(
                 raise needs.refusal from None
             args = [_with_constants(arg, operands.fixed) for arg in args]
             kwargs = {name: _with_constants(arg, operands.fixed) for name, arg in kwargs.items()}
-            return call_operation(t, function, args, kwargs, target, query=query, reflected=reflected)
+            return call_operation(
+                t, function, args, kwargs, target, query=query, reflected=reflected, rules=rules
+            )
     result = outcome.result
     if result is NotImplemented:
         return NOT_IMPLEMENTED
@@ -95,7 +98,7 @@ def call_operation(
     tensors = list(operands.tensors.values())
     node.random, node.has_effect = outcome.random, outcome.has_effect
     node.validates, node.opaque, node.only_eager = outcome.validates, outcome.foreign, outcome.only_eager
-    node.is_unbacked = not outcome.repeatable
+    node.is_unbacked, node.own_rules = not outcome.repeatable, rules
     if node.validates and t.options.may_break and t.thread.frame is not None:
         node.cleanup_at = t.thread.frame.outermost_cleanup()
     node.constant = (
@@ -112,24 +115,20 @@ def call_operation(
     if outcome.by_interval:
         _guard_intervals(t, operands)
     if t.recording.own_filters:
-        filters.apply_to(t, node)
+        warning_filters.apply_to(t, node)
     if outcome.sampled:
         check = emit(t, check_form, node, form_of(result))
         node.constant = check.constant = False
-        node.elsewhere, check.elsewhere = outcome.sampled, left_out
+        node.standalone_form, check.standalone_form = outcome.sampled, left_out
     variable = _wrap(t, node, result, tensors, outcome.repeatable)
-    if (
-        t.paths.forks
-        and getattr(function, "__name__", None) in COPY_BY_LAYOUT
-        and type(variable) is TensorVariable
-    ):
-        variable.storage.has_views |= variable.meta.vague
+    if t.paths.forks and node.rules.may_copy and type(variable) is TensorVariable:
+        variable.storage.has_views |= variable.meta.path_dependent
     if operands.symbolic and tensors and type(variable) is TensorVariable:
         _doubt_copy(t, node, function, kwargs, variable, tensors[0])
     if (kwargs or outcome.updates) and type(variable) is TensorVariable and variable.source is None:
         t.recording.leaves += [variable] * (variable.meta.requires_grad and variable.meta.is_leaf)
     if operands.arrays and isinstance(variable, TensorVariable):
-        arrays.note_tensor(t, function, variable, *operands.arrays[0])
+        numpy_memory.note_tensor(t, function, variable, *operands.arrays[0])
     if operands.symbolic or not outcome.repeatable:
         formulas.check_assumptions(t)
     return variable
@@ -141,7 +140,7 @@ def _doubt_copy(
     """Whether a change of layout takes a copy depends on which sizes turn out to be 0 or 1."""
     name, meta = getattr(function, "__name__", "").partition(".")[0], origin.meta
     is_cast = "memory_format" in kwargs and name != "clone" and not name.endswith("_like")
-    if result is origin or not (name in COPY_BY_LAYOUT or is_cast):
+    if result is origin or not (node.rules.may_copy or is_cast):
         return
     is_shared = result.storage is origin.storage
     if (
@@ -193,7 +192,7 @@ def _call_on_list(
     metas = []
     with adding_to(t, Graph(t.recording.graph)):
         for count in 2, 3:
-            items = [lists.item_like(t, sequence, emit(t, operator.pos)) for _ in range(count)]
+            items = [runtime_lists.item_like(t, sequence, emit(t, operator.pos)) for _ in range(count)]
             given = [
                 ListVariable(list, items) if arg is sequence else arg for arg in (*args, *kwargs.values())
             ]
@@ -211,7 +210,7 @@ def _call_on_list(
                 raise DataDependent("This operation cannot take a list whose length depends on the data.")
             metas.append(trial.meta)
         random = any(node.random for node in t.recording.graph.nodes)
-    node, meta = call_node(t, target or function, *args, kwargs=kwargs), lists.widened(t, metas)
+    node, meta = call_node(t, target or function, *args, kwargs=kwargs), runtime_lists.widened(t, metas)
     node.random, node.only_eager = random, True
     emit(t, check_form, node, form_of(Result(meta)))
     return new_tensor(node, shapes.of(t).bind_sizes(node, meta))
@@ -356,7 +355,7 @@ def _spread_requires_grad(t: Tracer, tensor: TensorVariable) -> None:
         if other is not tensor and by_history and tracked:
             set_meta(t, other, shapes.changed(t, other.meta, requires_grad=True, is_leaf=False))
         elif other is not tensor:
-            set_meta(t, other, shapes.changed(t, other.meta, requires_grad=True, vague=True))
+            set_meta(t, other, shapes.changed(t, other.meta, requires_grad=True, path_dependent=True))
 
 
 def set_meta(t: Tracer, tensor: TensorVariable, meta: TensorMeta) -> None:
@@ -369,17 +368,19 @@ def set_meta(t: Tracer, tensor: TensorVariable, meta: TensorMeta) -> None:
     if seal is not None and tensor.born < seal.floor:
         if reshaped:
             raise SideEffect(f"{seal.what} reshapes, in place, a tensor that was made outside it.")
-        meta = lists.widened(t, [meta, tensor.meta], vague=True)
+        meta = runtime_lists.widened(t, [meta, tensor.meta], path_dependent=True)
     if tensor.source is not None and (reshaped or str(meta.strides) != str(tensor.meta.strides)):
         t.recording.reshapes_inputs = True
     for twin in twins_of(tensor) if tensor.twins else ():
         if twin.meta is not None and (twin.ambiguous or tensor.ambiguous):
-            learns = meta.requires_grad or twin.meta.requires_grad
+            needs_grad = meta.requires_grad or twin.meta.requires_grad
             will_mutate(t, twin)
             # Without metadata, it can only be used case by case.
             twin.meta = cast(
                 TensorMeta,
-                None if reshaped else shapes.changed(t, twin.meta, vague=True, requires_grad=learns),
+                None
+                if reshaped
+                else shapes.changed(t, twin.meta, path_dependent=True, requires_grad=needs_grad),
             )
     will_mutate(t, tensor)
     tensor.meta = meta
@@ -387,10 +388,6 @@ def set_meta(t: Tracer, tensor: TensorVariable, meta: TensorMeta) -> None:
 
 def _as_it_is(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
     return tensor
-
-
-def is_dropout(node: Node) -> bool:
-    return "dropout" in getattr(node.target, "__name__", "")
 
 
 def _wrap(t: Tracer, node: Node, result: Any, tensors: list[TensorVariable], repeatable: bool) -> Variable:
@@ -404,18 +401,23 @@ def _wrap(t: Tracer, node: Node, result: Any, tensors: list[TensorVariable], rep
             return TensorVariable(torch.Tensor, node, meta, Storage(node.constant))
         origin = tensors[(result.shares_with or 0) if result.same_as is None else result.same_as]
         node.storage = node.graph.local(origin.node).storage = origin.storage
-        if t.options.connects_dropout and result.same_as is not None and is_dropout(node) and not node.writes:
+        if (
+            t.options.connects_dropout
+            and result.same_as is not None
+            and node.rules.is_dropout
+            and not node.writes
+        ):
             # A program's dropout can be switched on, so the uses of its result are kept from the operand's.
             twin = new_tensor(node, meta, origin.storage)
             twin.same_as, twin.base = origin.same_as or origin, origin.base
             make_twins(twin, [origin])
             return twin
-        if result.same_as is not None and (node.writes or not meta.vague):
+        if result.same_as is not None and (node.writes or not meta.path_dependent):
             if not repeatable:
                 origin.meta = meta
             node.value, node.is_operand = origin.meta, True
             # Compilers make an inactive dropout a copy, which a later write must not go to.
-            is_same = origin.node.graph is node.graph and (node.writes or not is_dropout(node))
+            is_same = origin.node.graph is node.graph and (node.writes or not node.rules.is_dropout)
             if is_same and origin.node.constant is node.constant:
                 t.recording.renamed.append((origin, origin.node))
                 origin.node = node

@@ -80,7 +80,9 @@ def _with_common_outputs(pieces: dict[range, Piece]) -> Iterable[dict[range, Pie
 
 
 def _can_stand_alone(piece: Piece) -> bool:
-    """Not if it is left in an autocast region, or takes what it writes twice or from an earlier piece."""
+    """Whether a block can be a piece: no autocast region crosses its edge, and what it writes
+    has no alias.
+    """
     written = {target.memory for node in piece.nodes for target in node.writes}
     memories = [node.memory for node in piece.inputs]
     return not any(

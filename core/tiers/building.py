@@ -28,8 +28,8 @@ from ..lower.fx import Lowering
 from ..process import isolation
 from ..runtime.unwinding import restored_on_error
 from ..sizes.fakes import with_history
-from . import kernels, stored
-from .forms import Fakes, Fit, Form
+from . import disk_cache, kernel_batching
+from .input_forms import Fakes, Fit, Form
 
 Backend: TypeAlias = Callable[..., Any]
 _SECONDS_FOR_A_GROUP = 5
@@ -60,7 +60,7 @@ class Environment:
         return cls(configs, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), precision)
 
     def adopt(self, modes: Modes) -> None:
-        """For a process that does nothing but compile."""
+        """Put these settings into force for good. Only the process that compiles does so."""
         torch.set_num_threads(self.threads)
         torch.use_deterministic_algorithms(self.deterministic, warn_only=True)
         torch.set_float32_matmul_precision(self.matmul_precision or "highest")
@@ -259,7 +259,7 @@ def packed(request: Request) -> Packed | None:
     data, is_self_contained = _pickled(request)
     tensors = [node.value for node in request.graph.walk()] + [form.example for form in request.forms]
     lasts = is_self_contained and all(x.device.type == "cpu" for x in tensors if type(x) is TensorMeta)
-    return None if data is None else Packed(data, stored.path_for(data) if lasts else None)
+    return None if data is None else Packed(data, disk_cache.path_for(data) if lasts else None)
 
 
 def _pickled(thing: object) -> tuple[bytes | None, bool]:
@@ -287,7 +287,7 @@ def build_for_another_process(requests: Sequence[bytes]) -> list[Answer]:
     """Answers to the first few. Their kernels are built together, in one run of the C++ compiler."""
     answers, end = list[Answer](), time.monotonic() + _SECONDS_FOR_A_GROUP
     try:
-        with kernels.building():
+        with kernel_batching.building():
             for data in requests:
                 answers.append(_parcel_for(data))
                 if time.monotonic() > end:
@@ -318,7 +318,7 @@ def unpacked(parcel: Parcel) -> Built:
 
 
 def summary(error: BaseException) -> str:
-    """One line. A compiler's error may have thousands, of which the first only say that it failed."""
+    """An error as one line. A compiler's may have thousands, of which the first only say that it failed."""
     while (inner := getattr(error, "inner_exception", None)) is not None:
         error = inner
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]

@@ -37,7 +37,7 @@ class Run:
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    """One with the same strides, also where they leave gaps or overlap."""
+    """A copy with the same strides, also where they leave gaps or overlap."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     memory = tensor.detach().as_strided([span if tensor.numel() else 0], [1]).clone()
     return memory.as_strided(tensor.shape, tensor.stride()).detach()
@@ -54,7 +54,10 @@ def aliased(outputs: Sequence[Any], inputs: Sequence[Any]) -> list[int]:
 
 
 class Check:
-    """It raises what the eager tier raises on these inputs."""
+    """The eager tier's answer on real inputs, to compare code with.
+
+    Making it raises what that tier raises.
+    """
 
     def __init__(self, core: Core, eager: Executable, inputs: Sequence[Any]) -> None:
         self.core, self.eager, self.real = core, eager, inputs
@@ -91,23 +94,23 @@ class Check:
     def _backward(
         self, inputs: list[Any], outputs: list[Any], shaken: Callable[[Any], Any] | None = None
     ) -> list[torch.Tensor | None]:
-        learning = {
+        needing_grad = {
             place: part for place, part in enumerate(outputs) if getattr(part, "requires_grad", False)
         }
         leaves = [part for part in inputs if getattr(part, "requires_grad", False)]
-        if not learning or not leaves:
+        if not needing_grad or not leaves:
             return [None] * len(inputs)
-        for place in learning.keys() - self.seeds.keys():
-            like = learning[place]
+        for place in needing_grad.keys() - self.seeds.keys():
+            like = needing_grad[place]
             drawn = torch.randn(like.shape, generator=self.generator, device="cpu")
             self.seeds[place] = torch.empty_like(like).copy_(drawn)
-        seeds = [shaken(self.seeds[place]) if shaken else self.seeds[place] for place in learning]
+        seeds = [shaken(self.seeds[place]) if shaken else self.seeds[place] for place in needing_grad]
         with _torch.DisableAutocast():
-            found = iter(torch.autograd.grad(list(learning.values()), leaves, seeds, allow_unused=True))
+            found = iter(torch.autograd.grad(list(needing_grad.values()), leaves, seeds, allow_unused=True))
         return [next(found) if getattr(part, "requires_grad", False) else None for part in inputs]
 
     def difference(self, compiled: Callable[..., Any]) -> str | None:
-        """In what `compiled` first differs from the eager tier by more than rounding."""
+        """The first thing in which `compiled` differs from the eager tier by more than rounding, or None."""
         got, want = self.run(compiled, self.inputs()).parts, self.want.parts
         if got.keys() != want.keys():
             return "the number of its results"

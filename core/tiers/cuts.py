@@ -14,7 +14,7 @@ from .. import _torch
 from ..ir.graph import COND, WHILE_LOOP, Graph, Node, map_nodes
 from ..runtime.executor import Executable
 from .building import Environment
-from .code import Exposed
+from .compiled_code import Exposed
 from .lowering import Lowered, lower
 from .partition import Strategy, partition
 from .piece_calls import PieceCall
@@ -30,7 +30,7 @@ def forget_units() -> None:
 
 
 class Cut:
-    """Making it asks for the code of each piece."""
+    """A graph in which each piece is one call. Making it asks for the code of each piece."""
 
     def __init__(
         self, graph: Graph, target: Target, environment: Environment, examples: dict[Node, Any]
@@ -41,14 +41,14 @@ class Cut:
         splits_passes = target.shares_blocks and not target.waits
         strategy = Strategy(target.is_checked, target.is_checked, target.shares_blocks, splits_passes)
         graph = self._built(strategy, examples)
-        variants = [variant for unit in self.calls_of if unit.core.learns for variant in unit.variants]
+        variants = [variant for unit in self.calls_of if unit.core.needs_grad for variant in unit.variants]
         if not target.is_checked and any(variant.built.is_one_node for variant in variants):
             graph = self._built(attrs.evolve(strategy, follows_gradients=True), examples)
         self.executable = Executable(graph)
 
     @property
     def has_code(self) -> bool:
-        """Or else a piece that asks for code when it is called."""
+        """Whether any piece has compiled code, or will ask for some when it is called."""
         return any(unit.variants or not (unit.is_building or unit.why_eager) for unit in self.calls_of)
 
     def _built(self, strategy: Strategy, examples: dict[Node, Any]) -> Graph:
@@ -101,7 +101,9 @@ class Cut:
 
 def _runs_its_bodies_plainly(node: Node) -> bool:
     """Some of torch's operators trace theirs. A piece finds out for itself if it is under a transform."""
-    is_known = node.target in (COND, WHILE_LOOP, _torch.tag_activation_checkpoint) or callable(node.elsewhere)
+    is_known = node.target in (COND, WHILE_LOOP, _torch.tag_activation_checkpoint) or callable(
+        node.standalone_form
+    )
     return is_known or not isinstance(node.target, _torch.HigherOrderOperator)
 
 

@@ -17,7 +17,7 @@ _TANH_LIMIT = 0.625
 
 
 def _tanh(x: torch.Tensor) -> Any:
-    """Within two units in the last place. It reaches 1 where the true value rounds to that."""
+    """A faster `tanh`, within two units in the last place. It is 1 where the true value rounds to 1."""
     if x.dtype is not torch.float32 or x.device.type != "cpu":
         return NotImplemented
     size, square = x.abs(), x * x

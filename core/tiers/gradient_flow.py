@@ -17,9 +17,9 @@ import torch
 from .. import _torch
 from ..ir.graph import Graph, Node
 from ..ir.metadata import TensorMeta, Wrapped, hint_of
-from ..lower.gradients import LIKE_ANOTHER, is_data, name_of, reached_from
+from ..lower.gradient_reachability import differentiable_inputs, is_data, reached_from
 from ..runtime.executor import run_node
-from .rules import is_alias, is_item, is_size
+from .compilable import is_alias, is_item, is_size
 
 
 def _requires_grad(value: object) -> bool:
@@ -48,7 +48,7 @@ class Flow:
 
 
 def detaches(node: Node) -> bool:
-    return name_of(node) == "detach" or is_data(node)
+    return node.op_name == "detach" or is_data(node)
 
 
 def history_of_pass(graph: Graph, node: Node) -> set[Node]:
@@ -103,7 +103,7 @@ def flow_of(graph: Graph, nodes: list[Node], eager: Collection[Node]) -> Flow:
             continue
         for target in () if node.differentiates else node.writes:
             flow.reached_by[node] |= by_memory[target.memory]
-        for part in node.inputs[:1] if name_of(node) in LIKE_ANOTHER else node.inputs:
+        for part in differentiable_inputs(node):
             reach(part, flow.reached_by[node], node.serial)
     return flow
 
@@ -116,7 +116,7 @@ def _shows_operands(node: Node) -> bool:
     """Whether a pass may start at an operand or stop there, or Python may see its history."""
     gives_tensors = type(node.value) in (TensorMeta, Wrapped, tuple, list)
     is_reading = node.target in ("item", "size", "tolist") or node.validates or node.writes
-    return node.differentiates or not (gives_tensors or is_reading) or name_of(node) == "retain_grad"
+    return node.differentiates or not (gives_tensors or is_reading) or node.op_name == "retain_grad"
 
 
 def decides_a_cut(node: Node, flow: Flow) -> bool:
@@ -126,7 +126,7 @@ def decides_a_cut(node: Node, flow: Flow) -> bool:
 
 
 def _tried_without_data(node: Node) -> Any:
-    """Its result on the meta device, whose history shows what autograd saves. None if that cannot be had."""
+    """A node's result on the meta device, whose history shows what autograd saves. None if that fails."""
 
     def example(arg: Any) -> Any:
         if type(arg.value) is not TensorMeta:

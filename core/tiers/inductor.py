@@ -16,7 +16,7 @@ from torch import fx
 
 from .. import _torch
 from ..locations import is_ours
-from . import decompositions, kernels
+from . import decompositions, kernel_batching
 
 _EXACT = {"emulate_precision_casts": True, "fallback_random": True}
 _SAFER = {
@@ -28,7 +28,7 @@ _SAFER = {
 
 
 def _version_of(function: types.FunctionType) -> str | None:
-    """Only one of ours or of torch's that closes over nothing does the same wherever it has its name."""
+    """A stamp for torch's disk cache. None unless the name decides what the function does."""
     file = function.__code__.co_filename
     if is_ours(file):
         return None if function.__closure__ else _digest(file)
@@ -58,7 +58,11 @@ class Inductor:
         config["freezing"] = False  # Weights are inputs. `weights.py` has our own way to build them in.
         if os.environ.get("TORCHINDUCTOR_COMPILE_THREADS") == "1":  # As in the worker.
             config["compile_threads"] = 1
-        with _torch.inductor_config.patch(config), kernels.building(), decompositions.in_force(self.forms):
+        with (
+            _torch.inductor_config.patch(config),
+            kernel_batching.building(),
+            decompositions.in_force(self.forms),
+        ):
             settings = _torch.changed_settings(_torch.inductor_config)
             # Stored code would take the module's own tensors as further inputs.
             return InductorCode(_torch.inductor(module, inputs), settings, not module.state_dict())
@@ -74,7 +78,7 @@ class Inductor:
 
 @attrs.frozen(eq=False, getstate_setstate=False)
 class InductorCode:
-    """It can be pickled for another process that has the same disk cache."""
+    """What Inductor has compiled. It can be pickled for another process that has the same disk cache."""
 
     function: Callable[..., Any]
     config: dict[str, Any]
@@ -91,10 +95,10 @@ class InductorCode:
             return _loaded, (
                 _torch.CompiledArtifact(self.function).serialize(),
                 config,
-                os.path.basename(kernels.folder_of_links()),
+                os.path.basename(kernel_batching.folder_of_links()),
             )
 
 
 def _loaded(code: bytes, config: dict[str, Any], links: str) -> InductorCode:
-    with _torch.inductor_config.patch(config), kernels.building(kernels.folder_named(links)):
+    with _torch.inductor_config.patch(config), kernel_batching.building(kernel_batching.folder_named(links)):
         return InductorCode(_torch.CompiledArtifact.deserialize(code).inner_fn.compiled_fn, config)

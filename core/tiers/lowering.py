@@ -22,7 +22,7 @@ from ..ir.graph import Graph, Node, copy_nodes, left_out, map_nodes
 from ..ir.metadata import TensorMeta
 from ..ir.modes import Modes
 from ..locations import Location
-from . import draws, rules
+from . import compilable, random_draws
 from .gradient_flow import Flow, detaches
 from .partition import is_unwatched, size_readers
 from .pieces import Piece, key_of
@@ -34,17 +34,17 @@ class Core:
     modes: Modes  # It is called in these.
     uncertain: frozenset[int]  # The inputs whose strides and requires_grad only a call shows.
     written: tuple[int, ...]  # The inputs that it writes in place.
-    learns: bool  # A result may have a backward.
+    needs_grad: bool  # A result may have a backward.
     validates: bool
 
     @functools.cached_property
     def key(self) -> Hashable:
         graph = self.graph
-        return key_of(graph.nodes, graph.inputs, graph.outputs), self.modes, self.uncertain, self.learns
+        return key_of(graph.nodes, graph.inputs, graph.outputs), self.modes, self.uncertain, self.needs_grad
 
     @functools.cached_property
     def uses_autograd(self) -> bool:
-        return self.learns or any(node.differentiates or node.bodies for node in self.graph.nodes)
+        return self.needs_grad or any(node.differentiates or node.bodies for node in self.graph.nodes)
 
     @property
     def location(self) -> Location | None:
@@ -86,20 +86,20 @@ class _Lowering:
         self.with_history: set[Node] = set()  # Those that do not only leave detached.
         last = piece.nodes[-1].serial
         for node in piece.outputs:
-            learns = flow.last_reached_from.get(node, -1) > last
-            self._export(node, learns, learns or flow.last_seen_at.get(node, -1) > last)
+            needs_grad = flow.last_reached_from.get(node, -1) > last
+            self._export(node, needs_grad, needs_grad or flow.last_seen_at.get(node, -1) > last)
 
-    def _export(self, node: Node, learns: bool, has_history: bool = True) -> None:
+    def _export(self, node: Node, needs_grad: bool, has_history: bool = True) -> None:
         """The core gives the tensors that own their memory."""
         if node not in self.own:
             return
         if self._is_made_again(node):
             for part in node.inputs:
-                self._export(part, learns and node.target != "size", has_history and not detaches(node))
+                self._export(part, needs_grad and node.target != "size", has_history and not detaches(node))
         elif (operand := self._written_operand(node)) is not None:
-            self._export(operand, learns, has_history)
+            self._export(operand, needs_grad, has_history)
         else:
-            self.exported[node] = self.exported.get(node, False) or learns
+            self.exported[node] = self.exported.get(node, False) or needs_grad
             self.with_history.update([node] * has_history)
 
     def _is_made_again(self, node: Node) -> bool:
@@ -107,13 +107,13 @@ class _Lowering:
             return False
         if type(node.value) in (tuple, list):
             return True  # It is asked only of one that gives views.
-        if rules.is_item(node):
-            return rules.is_alias(node) and not node.inputs[0].writes
-        return rules.is_alias(node) or rules.is_number(node)
+        if compilable.is_item(node):
+            return compilable.is_alias(node) and not node.inputs[0].writes
+        return compilable.is_alias(node) or compilable.is_number(node)
 
     def _written_operand(self, node: Node) -> Node | None:
         """The operand that an in-place operation gives back."""
-        writer = node.inputs[0] if rules.is_item(node) else node
+        writer = node.inputs[0] if compilable.is_item(node) else node
         if not self.is_checked or node.storage is None:
             return None
         found = [target for target in writer.writes if target.storage is node.storage]
@@ -122,25 +122,25 @@ class _Lowering:
 
     def lowered(self, is_nested: bool) -> Lowered:
         nodes, flow = self.piece.nodes, self.flow
-        learns = any(self.exported.values())
+        needs_grad = any(self.exported.values())
         validates = self.is_checked and any(node.validates for node in Graph(nodes=list(nodes)).walk())
         writes = [(node, target) for node in nodes for target in node.writes]
         memories = {target.memory for _, target in writes}
         written = [node for node in self.piece.inputs if node.memory in memories]
         watched = {target.memory for node, target in writes if not is_unwatched(node, target)}
-        staged = written if self.is_checked and (learns or validates) else []
-        needs_grad = learns or any(node.differentiates or node.bodies for node in nodes)
-        grad = needs_grad and any(node.modes.grad for node in nodes) if self.is_checked else self.grad
+        staged = written if self.is_checked and (needs_grad or validates) else []
+        uses_autograd = needs_grad or any(node.differentiates or node.bodies for node in nodes)
+        grad = uses_autograd and any(node.modes.grad for node in nodes) if self.is_checked else self.grad
 
         for node in self.piece.inputs:
             # The backward must find the data as it was.
-            given = self._call("clone", self.outside[node]) if learns and node in staged else None
+            given = self._call("clone", self.outside[node]) if needs_grad and node in staged else None
             self.inside[node] = self._take(given or self.outside[node], node, None if given else node)
         for node in staged:
             self.inside[node] = _append(
                 self.core, "clone", self.inside[node], like=self.first, value=node.value
             )
-        self._copy_nodes(grad, keeps_switches=needs_grad or not self.is_checked)
+        self._copy_nodes(grad, keeps_switches=uses_autograd or not self.is_checked)
         self.core.outputs += [self._result(node, is_reached) for node, is_reached in self.exported.items()]
         self.core.outputs += [self.inside[node] for node in staged]
         self.origins += [*self.exported, *[None] * len(staged)]
@@ -166,10 +166,12 @@ class _Lowering:
             place
             for place, node in enumerate(self.piece.inputs)
             if type(node.value) is TensorMeta
-            and (is_nested or node.value.vague or node.memory in flow.rewritten)
+            and (is_nested or node.value.path_dependent or node.memory in flow.rewritten)
         )
         in_place = tuple(self.piece.inputs.index(node) for node in written if node not in staged)
-        core = Core(self.core, self.first.modes.changed(grad=grad), uncertain, in_place, learns, validates)
+        core = Core(
+            self.core, self.first.modes.changed(grad=grad), uncertain, in_place, needs_grad, validates
+        )
         return Lowered(core, self.around, call, self.origins)
 
     def _call(self, target: Any, *args: Any) -> Node:
@@ -207,7 +209,7 @@ class _Lowering:
             _append(self.core, modes.set_grad, grad, like=self.first)
 
     def _with_draw_outside(self, node: Node) -> Node:
-        draw: Any = rules.rules_of(node).draw(node)  # type: ignore[misc]
+        draw: Any = compilable.draw_of(node)
         readers = size_readers(self.piece.inputs)
 
         def size_outside(size: Any) -> Any:
@@ -225,7 +227,7 @@ class _Lowering:
             )
 
         shape = list(map(size_outside, draw.meta.shape))
-        drawn = self._call(draw.make, draw.meta, shape, draws.order_of(draw.meta))
+        drawn = self._call(draw.make, draw.meta, shape, random_draws.order_of(draw.meta))
         given = self._take(drawn, Node(self.core, value=draw.meta), None)
         target, *args = [given if arg is ... else map_nodes(arg, self.inside.__getitem__) for arg in draw.use]
         return _append(self.core, target, *args, like=node, value=node.value)
@@ -287,10 +289,10 @@ def for_compiler(core: Core) -> Graph:
     like = Node(graph, modes=core.modes)
     mode = _append(graph, validation.begin_validation, like=like) if core.validates else None
     for node in core.graph.nodes:
-        if call := rules.spelled(node):
+        if call := compilable.spelled(node):
             target, *args = map_nodes(call, known.__getitem__)
             known[node] = _append(graph, target, *args, like=node, value=node.value)
-        elif node.elsewhere is not left_out:
+        elif node.standalone_form is not left_out:
             copy_nodes(Graph(nodes=[node], outputs=[node]), graph, known)
     graph.outputs = map_nodes(core.graph.outputs, known.__getitem__)
     if mode is not None:

@@ -16,8 +16,8 @@ from .. import _torch
 from ..ir import assertions, modes
 from ..ir.graph import Graph, Node
 from ..ir.metadata import TensorMeta, general_hint_of, hint_of, strides_in_order
-from ..lower.gradients import data_behind, name_of
-from . import blocks, draws, rules
+from ..lower.gradient_reachability import data_behind
+from . import blocks, compilable, random_draws
 from .gradient_flow import (
     Flow,
     decides_a_cut,
@@ -69,7 +69,7 @@ def partition(graph: Graph, strategy: Strategy) -> Partition:
 
 
 def _work_in(node: Node) -> int:
-    return 2 if node.bodies or node.differentiates else rules.computes(node)
+    return 2 if node.bodies or node.differentiates else compilable.computes(node)
 
 
 def bytes_of(node: Node) -> float:
@@ -81,7 +81,7 @@ def bytes_of(node: Node) -> float:
 
 def is_unwatched(writer: Node, target: Node) -> bool:
     """Whether autograd does not notice this write: it goes through `.data`, or to a norm's statistics."""
-    return data_behind(target) is not None or name_of(writer).endswith(("batch_norm", "instance_norm"))
+    return data_behind(target) is not None or writer.rules.mutates_statistics
 
 
 class _Cutter:
@@ -116,7 +116,7 @@ class _Cutter:
             is_dual = node.target is modes.enter_dual_level or (
                 is_dual and node.target is not modes.exit_dual_level
             )
-            if is_dual or node.modes.ambient.forward_ad or not rules.can_compile(node, is_checked):
+            if is_dual or node.modes.ambient.forward_ad or not compilable.can_compile(node, is_checked):
                 yield node
             elif (
                 node.run is assertions.check and acts and not is_checked
@@ -134,7 +134,7 @@ class _Cutter:
         """The nodes of which a pass may need one result and not another."""
         reached = collections.defaultdict(set)
         for node in self.nodes:
-            if rules.is_item(node) and not rules.is_alias(node) and self.flow.reached_by[node]:
+            if compilable.is_item(node) and not compilable.is_alias(node) and self.flow.reached_by[node]:
                 reached[node.inputs[0]].add(self.flow.reached_by[node])
         yield from (node for node, sets in reached.items() if len(sets) > 1)
 
@@ -156,7 +156,7 @@ class _Cutter:
             unwatched = [target.memory for target in node.writes if is_unwatched(node, target)]
             for memory in unwatched:
                 writers[memory].append(node)
-            if self.flow.is_recorded(node) and not rules.is_alias(node):
+            if self.flow.is_recorded(node) and not compilable.is_alias(node):
                 for memory in {part.memory for part in (node, *node.inputs)}.difference(unwatched):
                     readers[memory].append(node)
         lasting = {node.memory for node in self.graph.parameters}
@@ -200,7 +200,7 @@ class _Cutter:
 
     def runs(self) -> list[range]:
         self.eager.update(
-            [node for node in self.nodes if rules.is_item(node) and node.inputs[0] in self.eager]
+            [node for node in self.nodes if compilable.is_item(node) and node.inputs[0] in self.eager]
         )
         self.flow = flow_of(self.graph, self.nodes, self.eager)
         cuts = set(self._gradient_cuts()) if self.strategy.follows_gradients else set()
@@ -221,7 +221,7 @@ class _Cutter:
                 return runs
 
     def _alike_blocks(self, cuts: set[int]) -> dict[range, Piece]:
-        """Within the runs; or else around the kernels that the program launches itself."""
+        """Find alike blocks within the runs, or else around the Triton kernels that the program launches."""
 
         def within(eager: set[Node]) -> dict[range, Piece]:
             runs = self._between(cuts, eager)
@@ -234,14 +234,14 @@ class _Cutter:
     def _after_reading_back(self) -> Iterator[int]:
         has_read = False
         for place, node in enumerate(self.nodes):
-            if not rules.is_item(node):
+            if not compilable.is_item(node):
                 yield from [place] * has_read
-                has_read = rules.reads_data_back(node)
+                has_read = compilable.reads_data_back(node)
 
     def _between(self, cuts: set[int], eager: set[Node]) -> list[range]:
         runs, start = [], 0
         for place, node in enumerate([*self.nodes, None]):
-            whole = node.inputs[0] if node is not None and rules.is_item(node) else node
+            whole = node.inputs[0] if node is not None and compilable.is_item(node) else node
             is_eager = whole is None or whole in eager
             if is_eager or (place in cuts and whole is node):
                 runs.append(range(start, place))
@@ -277,9 +277,9 @@ class _Cutter:
             elif node.target is modes.enter_autocast and node in piece.outputs:
                 yield node
             elif self.strategy.is_checked and node.random and not node.differentiates:
-                meta = rules.rules_of(node).draw(node).meta  # type: ignore[misc, union-attr]
+                meta = compilable.draw_of(node).meta  # type: ignore[union-attr]
                 symbols = [size.node.expr.free_symbols for size in meta.shape if type(size) is not int]
-                if draws.order_of(meta) is None or not set().union(*symbols) <= sizes.keys():
+                if random_draws.order_of(meta) is None or not set().union(*symbols) <= sizes.keys():
                     yield node
 
     def _isolate_writes(self, run: range, cuts: set[int], apart: set[Node]) -> range:
@@ -321,7 +321,7 @@ class _Cutter:
                 apart.update(x for x in earlier if any(target.memory in saved for target in x.writes))
                 return range(0)
             is_mixed = (is_real and is_careful) or (needs_care and needs_the_real_inputs)
-            can_cut = place not in in_a_pass and place != run.start and not rules.is_item(node)
+            can_cut = place not in in_a_pass and place != run.start and not compilable.is_item(node)
             if can_cut and (is_mixed or saves_a_copy or is_full):
                 cuts.add(place)
                 return range(place, run.stop)
@@ -330,13 +330,13 @@ class _Cutter:
             is_careful |= needs_care
             needs_the_real_inputs |= is_real
             has_passed |= node.differentiates
-            if not (node.writes or rules.is_alias(node) or node.is_operand):
+            if not (node.writes or compilable.is_alias(node) or node.is_operand):
                 made.add(node.memory)
         return range(0)
 
 
 def _is_dense(meta: TensorMeta) -> bool:
-    if (order := draws.order_of(meta)) is None:
+    if (order := random_draws.order_of(meta)) is None:
         return False
     shape, strides = (list(map(general_hint_of, numbers)) for numbers in (meta.shape, meta.strides))
     dense = strides_in_order(shape, order) if None not in shape else ()
@@ -362,6 +362,6 @@ def size_readers(inputs: list[Node]) -> dict[object, tuple[int, int | None]]:
     for place, node in enumerate(inputs):
         sizes = enumerate(node.value.shape) if type(node.value) is TensorMeta else [(None, node.value)]
         for axis, size in sizes:
-            if rules.is_size(size) and type(size) is not int:
+            if compilable.is_size(size) and type(size) is not int:
                 found.setdefault(size.node.expr, (place, axis))  # type: ignore[union-attr]
     return found

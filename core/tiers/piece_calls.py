@@ -14,8 +14,8 @@ from ..ir import modes
 from ..ir.graph import Graph
 from ..ir.metadata import TensorMeta
 from ..runtime.executor import Executable
-from . import scalars
-from .code import Exposed, InvalidData
+from . import varying_floats
+from .compiled_code import Exposed, InvalidData
 from .lowering import Lowered
 from .pieces import Piece
 from .units import Unit
@@ -42,8 +42,8 @@ class PieceCall:
             place for place in self.tensors if piece.inputs[place].memory in memories
         )
         self._picks = picker([*self.written]), picker([x for x in self.tensors if x not in self.written])
-        self.floats = [place for place, node in enumerate(piece.inputs) if scalars.is_float(node)]
-        self._is_unusual = scalars.test_for_unusual(nodes)
+        self.floats = [place for place, node in enumerate(piece.inputs) if varying_floats.is_float(node)]
+        self._is_unusual = varying_floats.test_for_unusual(nodes)
         drawing = [node for node in Graph(nodes=nodes).walk() if node.random and not node.differentiates]
         acts = any(node.opaque for node in Graph(nodes=nodes).walk())
         self.can_repeat = not (unit.core.written or acts or (drawing and not unit.target.is_checked))

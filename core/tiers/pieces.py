@@ -88,7 +88,7 @@ def _described(value: Any) -> Hashable:
     """Compiled code has symbols of its own, so it only matters which sizes are symbolic."""
     if type(value) is TensorMeta:
         sizes = tuple(size if type(size) is int else None for size in (*value.shape, *value.strides))
-        return sizes, value.dtype, value.device, value.requires_grad, value.inference, value.vague
+        return sizes, value.dtype, value.device, value.requires_grad, value.inference, value.path_dependent
     if type(value) is Wrapped:
         return _Same(value)
     return value if type(value) is int else type(value).__name__

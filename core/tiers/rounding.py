@@ -15,7 +15,6 @@ import torch
 from .. import _torch
 from ..ir.graph import Graph, Node, map_nodes
 from ..runtime.executor import Executable, run_node
-from .rules import rules_of
 
 _ULPS_AT_ONCE = 4  # So close a number needs no measuring.
 _TIMES_THE_SCATTER = 8
@@ -100,7 +99,7 @@ class Noisy:
 
         for node in self.graph.nodes:
             result = values[node] = run_node(node, fetch)
-            if not rules_of(node).is_cast:
+            if not node.rules.is_cast:
                 for target in node.writes:
                     self.shake_in_place(values[target])
                 if _is_inexact(result) and _is_new(result, [values[part] for part in node.inputs]):

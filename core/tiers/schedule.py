@@ -55,9 +55,9 @@ class Tiers:
     def __init__(self, runner: Runner, target: Target, first_values: list[Any], state: set[Source]) -> None:
         """`state` has the inputs that modules and optimizers keep."""
         self.runner, self.target, self.calls = runner, target, 0
-        segment = runner.segment
-        self.examples = dict(zip(segment.graph.inputs, first_values[len(segment.given) :]))
-        for (node, value), source in zip(self.examples.items(), segment.inputs):
+        ir = runner.ir
+        self.examples = dict(zip(ir.graph.inputs, first_values[len(ir.given) :]))
+        for (node, value), source in zip(self.examples.items(), ir.inputs):
             node.is_static = isinstance(value, torch.nn.Parameter) or is_buffer(source)
             is_kept = node.is_static or source in state or _torch.controls.has_marked_address(value)
             # Inductor looks at the alignment of a static input only once, and alike blocks share their code.
@@ -74,7 +74,7 @@ class Tiers:
         found = next((schedule for schedule in self.schedules if schedule.settings.check()), None)
         if found is None:
             waits = self.target.waits or torch.are_deterministic_algorithms_enabled()
-            found = Schedule(self.runner.segment.graph, attrs.evolve(self.target, waits=waits))
+            found = Schedule(self.runner.ir.graph, attrs.evolve(self.target, waits=waits))
             self.schedules = [found, *self.schedules[: _MOST_SCHEDULES - 1]]
             if waits:
                 found.begin(self.examples)
@@ -150,7 +150,7 @@ class Schedule:
         return next(iter(counts), "no compiler can take any of it")
 
     def gain(self) -> float | None:
-        """Over the pieces whose code is in force."""
+        """The eager tier's time over the compiled code's, for the pieces whose code is in force."""
         timed = [pair for unit, calls in self.calls_of.items() for _ in calls if (pair := unit.seconds)]
         return sum(pair[0] for pair in timed) / sum(pair[1] for pair in timed) if timed else None
 
@@ -180,17 +180,19 @@ class Schedule:
             self.whole_in_force = self._whole.executable
 
     def _begin_whole(self) -> None:
-        """Once the blocks are tuned, with the backend that has won for the one with the most calls."""
+        """Once the blocks are tuned, compile the graph whole with the backend that won for the
+        busiest block.
+        """
         block = max(self.calls_of, key=lambda unit: len(self.calls_of[unit]), default=None)
         if self._whole is not None or block is None or len(self.calls_of[block]) < 2 or not block.seconds:
             return
-        learns = block.core.learns
+        needs_grad = block.core.needs_grad
         is_worth_it = (
             not _torch.forbids_recompiling()
-            and block.seconds[1] * _LEAST_SHARE_OF_CROSSING < _SECONDS_TO_CROSS[learns]
+            and block.seconds[1] * _LEAST_SHARE_OF_CROSSING < _SECONDS_TO_CROSS[needs_grad]
             and len(self.graph.nodes) <= _MOST_NODES_WHOLE
             # Its gradients would no longer arrive layer by layer.
-            and not (learns and torch.distributed.is_available() and torch.distributed.is_initialized())
+            and not (needs_grad and torch.distributed.is_available() and torch.distributed.is_initialized())
         )
         contest = max(block.contests.values(), key=lambda contest: contest.calls, default=None)
         if is_worth_it and contest and contest.is_decided and not (contest.winner and contest.winner.store):

@@ -16,8 +16,8 @@ from ..process import isolation
 from . import building
 from .building import Answer, Request
 from .checking import Check, aliased
-from .code import Code, Exposed, adapted
-from .forms import Form, forms_of
+from .compiled_code import Code, Exposed, adapted
+from .input_forms import Form, forms_of
 from .variants import Difference, Variant, on_trial
 from .weights import NeedsWeights, Store, Unprepared
 from .worker import worker
@@ -35,7 +35,7 @@ _LEAST_GAIN = 1.02
 
 @attrs.define(eq=False)
 class Entry:
-    """What has been built from a candidate."""
+    """The code that one candidate has built, and how it has fared."""
 
     name: str
     backend: Callable[..., Any]
@@ -54,7 +54,7 @@ class Entry:
 
 
 class Slot:
-    """It serves one set of sizes, with the best code so far."""
+    """The callable for one set of sizes of a piece. It runs the best code so far."""
 
     def __init__(self, contest: Contest, usual: Callable[..., Any]) -> None:
         self.contest, self.usual, self.code = contest, usual, usual
@@ -64,7 +64,7 @@ class Slot:
 
     def __call__(self, exposed: Exposed, *inputs: Any) -> Any:
         contest = self.contest
-        if contest.learns and _torch.has_saved_tensor_hooks():
+        if contest.needs_grad and _torch.has_saved_tensor_hooks():
             return self.usual(exposed, *inputs)  # A checkpoint needs the same code each time.
         self.calls += 1
         contest.calls += 1
@@ -83,11 +83,11 @@ class Slot:
 
 
 class Contest:
-    """For the sizes of one compiled variant. The rival is that, or the eager tier where it is faster."""
+    """The candidates for one compiled variant. They must beat it, or the eager tier where that is faster."""
 
     def __init__(self, unit: Unit, variant: Variant) -> None:
         assert variant.seconds is not None
-        self._unit, self.variant, self.learns = weakref.ref(unit), variant, unit.core.uses_autograd
+        self._unit, self.variant, self.needs_grad = weakref.ref(unit), variant, unit.core.uses_autograd
         self.seconds = variant.seconds[not variant.is_slower]
         self.entries: list[Entry] = []
         self.failures: dict[str, str] = {}

@@ -20,18 +20,18 @@ from ..ir.metadata import TensorMeta
 from ..process import isolation
 from ..runtime.executor import Executable
 from ..runtime.unwinding import restored_on_error
-from ..tensors.samples import sample
-from . import building, derivatives, lowering
+from ..tensors.real_kernels import sample
+from . import building, compiled_backward, lowering
 from .building import Answer, Environment, Request
 from .checking import Check, aliased, is_slower
-from .code import Code, Exposed, is_unusual_pass
-from .derivatives import Pass
-from .forms import Form, forms_of, is_on_the_cpu, varies
+from .compiled_backward import Pass
+from .compiled_code import Code, Exposed, is_unusual_pass
+from .input_forms import Form, forms_of, is_on_the_cpu, varies
 from .lowering import Core
-from .scalars import as_tensor
 from .target import Target
 from .tuning import Contest, Slot
 from .variants import Difference, Variant, on_trial
+from .varying_floats import as_tensor
 from .worker import worker
 
 _MOST_VARIANTS = 8
@@ -248,7 +248,7 @@ class Unit:
         self.is_building = False
 
     def fail(self, cause: str) -> None:
-        """The same cause is likely to meet every piece, and is told once."""
+        """Leave the piece eager. The same cause is likely to meet every piece, so it is reported once."""
         self.why_eager = f"{self.target.name} fails: {cause}"
         kind = worker if self.is_building else cause.partition(":")[0]
         self.warn(kind, f"{self.why_eager}\nThis part runs eagerly. `treetrace.status()` lists all that do.")
@@ -317,7 +317,7 @@ class Unit:
         found: Sequence[Any] | None = None if given and wanted else ()
         if found is None and self.core.modes.are_plain and not (earlier or is_unusual_pass(gradients)):
             if (unit := self._backwards.get((this, creates))) is None:
-                core = derivatives.backward_of(self.core, given, wanted, creates)
+                core = compiled_backward.backward_of(self.core, given, wanted, creates)
                 unit = Unit(core, self.target, self.environment, _MISSES_BEFORE_A_VARIANT)
                 self._backwards[this, creates] = unit
             if self._loses_with(unit):
@@ -331,7 +331,9 @@ class Unit:
                 _MISSES_BEFORE_A_VARIANT, self._calls / 2
             ):  # Each costs two forwards.
                 self._give_up("its backward passes need torch's own kernels")
-            found = derivatives.rerun_eagerly(self.core, self.eager, inputs, gradients, [*earlier, this])
+            found = compiled_backward.rerun_eagerly(
+                self.core, self.eager, inputs, gradients, [*earlier, this]
+            )
         by_place = dict(zip(wanted, found))
         return [by_place.get(place) for place in range(len(inputs))]
 
@@ -356,7 +358,7 @@ def _examples(forms: list[Form], real: Sequence[Any] | None) -> list[Any]:
 
 
 def _key_function(core: Core) -> Callable[[Sequence[Any]], Hashable]:
-    """It gives all that may differ between two calls, but for the data. None if nothing may."""
+    """A function from the inputs to a key of their sizes and strides. The key is None if those never vary."""
     parts = []
     for place, node in enumerate(core.graph.inputs):
         if varies(core, place):

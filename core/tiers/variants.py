@@ -14,14 +14,14 @@ import torch
 from . import building
 from .building import Built
 from .checking import Check
-from .code import Code, Exposed, Rerun, adapted
-from .forms import Form
+from .compiled_code import Code, Exposed, Rerun, adapted
+from .input_forms import Form
 
 _SIZES_CHECKED_AT_FIRST = 3
 
 
 class Difference(Exception):
-    """Its text goes on from "the code"."""
+    """Compiled code is not what plain Python is. The message completes "the code ..."."""
 
 
 @contextlib.contextmanager

@@ -15,9 +15,9 @@ import torch
 
 from .. import _torch
 from ..process import isolation
-from . import watching
+from . import weight_changes
 from .checking import copy_of
-from .watching import Test
+from .weight_changes import Test
 
 _MOST_COPIES = 2  # Of one weight, in all the code of the process.
 _MOST_PATIENCE = 4096
@@ -79,7 +79,10 @@ class Store:
         return self.code_for(self.weights_among(operands))(*self._others_among(operands))
 
     def bound_to(self, operands: Sequence[Any]) -> Callable[..., Any]:
-        """For a check, whose other runs ask for writable pointers and write nothing."""
+        """Code for these weights with no test for changes.
+
+        A check's other runs would take their marks off.
+        """
         code = self._prepare(self.weights_among(operands))
         return lambda *given: code(*self._others_among(given))
 
@@ -119,8 +122,8 @@ class Store:
             return self.needs.prepare(*map(copy_of, weights))
 
     def seconds_to_test(self, weights: Sequence[torch.Tensor]) -> float:
-        unmarked = [weight for weight in weights if not watching.can_be_marked(weight)]
-        tests = [watching.without_a_mark(weight, self.trusts_versions) for weight in unmarked]
+        unmarked = [weight for weight in weights if not weight_changes.can_be_marked(weight)]
+        tests = [weight_changes.without_a_mark(weight, self.trusts_versions) for weight in unmarked]
         began = time.perf_counter()
         all(map(operator.call, tests, unmarked))
         return time.perf_counter() - began
@@ -157,12 +160,12 @@ def _watch(weight: torch.Tensor, user: _Prepared, trusts_versions: bool) -> Test
 
 
 def _test_of(weight: torch.Tensor, users: Iterable[_Prepared], trusts_versions: bool) -> Test:
-    if watching.can_be_marked(weight):
-        test = watching.by_mark(weight)
+    if weight_changes.can_be_marked(weight):
+        test = weight_changes.by_mark(weight)
         if test(weight) and any(other.code is not None for other in users):
             return test
         if _torch.mark_copy_on_write(weight):
             for other in users:  # The new mark would hide a write from them.
                 other.drop()
             return test
-    return watching.without_a_mark(weight, trusts_versions)
+    return weight_changes.without_a_mark(weight, trusts_versions)

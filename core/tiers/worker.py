@@ -19,7 +19,7 @@ from typing import Any
 
 from .. import _torch
 from ..process import isolation
-from . import stored
+from . import disk_cache
 from .building import Answer, Packed, Parcel
 
 _SECONDS_BETWEEN_LOOKS = 0.01
@@ -38,13 +38,13 @@ class Worker:
 
     def submit(self, request: Packed, receive: Callable[..., None], *args: Any) -> None:
         """`receive` is a method, which gets `args` and the answer if its object is still alive."""
-        if request.path and (kept := stored.read(request.path)):
+        if request.path and (kept := disk_cache.read(request.path)):
             return receive(*args, kept)
         method = weakref.WeakMethod(receive)
 
         def deliver(answer: Answer) -> None:
             if request.path and isinstance(answer, Parcel):
-                stored.write(request.path, answer)
+                disk_cache.write(request.path, answer)
             if (alive := method()) is not None:
                 alive(*args, answer)
 
@@ -117,7 +117,7 @@ class Worker:
             self._connection.send((number, *self.pending[number][:2]))
 
     def _bury(self) -> None:
-        """One that has ended for want of work is started again at the next look."""
+        """Deal with the worker's end. If it only ran out of work, it is started again at the next look."""
         if status := self.stop():
             self._deaths, self._last_words = self._deaths + 1, f"its process ended with status {status}"
             self._fail_all()
@@ -136,7 +136,7 @@ class Worker:
         return process.wait()
 
     def leave_to_the_parent(self) -> None:
-        """After a fork. The child starts a worker of its own if it needs one."""
+        """After a fork, forget the parent's worker. The child starts its own if it needs one."""
         if self._process is not None:
             self._connection.close()
             self._process.returncode, self._process = 0, None

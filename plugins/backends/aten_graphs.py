@@ -11,7 +11,10 @@ from ...core import _torch
 
 
 def functional(module: fx.GraphModule, inputs: list[Any]) -> fx.GraphModule:
-    """It takes the same inputs, and has the casts of autocast spelled out. It raises if the piece writes."""
+    """The graph in functional ATen, with the casts of autocast spelled out.
+
+    It raises if the piece mutates.
+    """
     traced: fx.GraphModule = _torch.aot_export_simple(module, tuple(inputs), trace_joint=False)
     traced.graph.eliminate_dead_code()
     return traced
@@ -26,7 +29,10 @@ def weight_places(module: fx.GraphModule) -> list[int]:
 
 
 def views_to_reshapes(graph: fx.Graph) -> None:
-    """For a graph whose tensors are about to get other strides. It writes nothing, so a copy does as well."""
+    """Turn each `view` into a `reshape`, since strides are about to change.
+
+    Nothing is written, so that is safe.
+    """
     for node in graph.nodes:
         if node.target in (torch.ops.aten.view.default, _torch.unsafe_view.default):
             node.target = torch.ops.aten.reshape.default

@@ -120,7 +120,9 @@ def _user_inputs(program: torch.export.ExportedProgram) -> list[Any]:
 
 
 def _read_sizes_from_tensors(module: fx.GraphModule, inputs: list[Any]) -> None:
-    """In place of the inputs that are those sizes, so that export knows them to be equal."""
+    """Replace each input that is a tensor's size by a read of it, so that export knows the two
+    to be equal.
+    """
     given, graph = placeholders(module), module.graph
     axes = {
         size.node.expr: (node, axis)
@@ -138,7 +140,10 @@ _open_sessions: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _keep_forever() -> None:
-    """In a forked child, the end of a session would wait for threads that are not there."""
+    """After a fork, leak the parent's sessions.
+
+    Their destructors would wait for threads that are not there.
+    """
     for session in _open_sessions:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
 
@@ -148,7 +153,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class _Session:
-    """It is opened in the process that calls it."""
+    """A model in ONNX Runtime. The session is opened in the process that calls it."""
 
     def __init__(self, model: bytes, places: list[int], /, *weights: torch.Tensor) -> None:
         self.model, self.places, self.process = model, places, 0

@@ -57,7 +57,7 @@ def _bytes_of(nodes: list[fx.Node]) -> int:
 
 
 def _is_looked_up(weight: fx.Node) -> bool:
-    """Such as a table of embeddings that is tied to the last layer. Each call needs it as it is."""
+    """Whether each call needs the weight as it is, as with embeddings that are tied to the last layer."""
     return any(user.target is aten.embedding.default for user in weight.users)
 
 
@@ -80,7 +80,9 @@ def _shown_by(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _computed_from(graph: fx.Graph, weights: set[fx.Node]) -> set[fx.Node]:
-    """With the weights. A result that is larger than its operands is better computed each time."""
+    """The weights and the nodes that depend only on them, less any result that is larger than
+    its operands.
+    """
     constant = set(weights)
     for node in graph.nodes:
         value, operands = node.meta.get("val"), node.all_input_nodes
@@ -197,7 +199,7 @@ def _take_out(graph: fx.Graph, constant: set[fx.Node]) -> list[fx.Node]:
 
 
 def _without(module: fx.GraphModule, constant: set[fx.Node], prepared: list[fx.Node]) -> fx.GraphModule:
-    """It takes the prepared tensors after the inputs that are left."""
+    """The graph without the work on weights. It takes the prepared tensors after the inputs that are left."""
     graph, known = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in [*[node for node in placeholders(module) if node not in constant], *prepared]:
         known[node] = graph.placeholder(f"input_{len(known)}")

@@ -83,10 +83,10 @@ def _collective(function: Any, t: api.Tracer, /, *args: api.Variable, **kwargs: 
         raise api.Unsupported(f"`{name}` is given a group that this process is not in.")
     leaves = {key: api.flatten(t, value)[0] for key, value in given.items()}
     written = list(filter(api.is_tensor, leaves.get(_WRITES[name], ())))
-    learns = api.grad_enabled(t) and any(api.requires_grad(t, x) for xs in leaves.values() for x in xs)
+    needs_grad = api.grad_enabled(t) and any(api.requires_grad(t, x) for xs in leaves.values() for x in xs)
 
     def for_compiler(t: api.Tracer, **operands: Any) -> list[api.Variable]:
-        if group_name is None or learns or not functional.emit(t, name, operands):
+        if group_name is None or needs_grad or not functional.emit(t, name, operands):
             raise api.Unsupported(f"This call of `{name}` has no functional form for a compiler.", _HINT)
         return [api.from_python(t, None)]
 
@@ -99,8 +99,12 @@ def _collective(function: Any, t: api.Tracer, /, *args: api.Variable, **kwargs: 
         writes=written or [x for x in leaves.get("tensor", ()) if api.is_tensor(x)],  # None is sent twice.
         for_compiler=for_compiler,
     )
-    for tensor in written if learns else ():  # Some collectives give their output a history, and some do not.
+    for tensor in (
+        written if needs_grad else ()
+    ):  # Some collectives give their output a history, and some do not.
         if not api.requires_grad(t, tensor):
-            api.written_in_place(t, tensor, api.tensor_like(t, tensor, requires_grad=True, vague=True))
+            api.written_in_place(
+                t, tensor, api.tensor_like(t, tensor, requires_grad=True, path_dependent=True)
+            )
     result = api.unpack(t, results)[0]
     return api.box(dist.Work, api.make_tuple([result, *written])) if is_async else result

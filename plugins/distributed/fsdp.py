@@ -73,7 +73,8 @@ def _hook(kind: str | None, t: api.Tracer, /, *args: api.Variable, **kwargs: api
         return api.call(t, _after, state, reshards, args[3])
     _require_own_parameters(t, state)
     like = api.make_tuple([_parameter_like(t, *form) for form in forms])
-    gathered = api.call_opaque(t, gather, [state, forms], returns=like, random=True)
+    rules = api.OpRules(before_backward=_refuse_backward)
+    gathered = api.call_opaque(t, gather, [state, forms], returns=like, random=True, rules=rules)
     _GATHERED.set(t, gathered, state)  # type: ignore[arg-type]
     return api.call(t, _before, state, gathered, *args[2:])
 
@@ -98,10 +99,10 @@ def _require_own_parameters(t: api.Tracer, state: api.Variable) -> None:
         raise api.Unsupported("A parameter has been replaced since FSDP sharded it.", _HINT)
 
 
-def _parameter_like(t: api.Tracer, shape: Any, dtype: Any, device: Any, learns: bool) -> api.Variable:
+def _parameter_like(t: api.Tracer, shape: Any, dtype: Any, device: Any, needs_grad: bool) -> api.Variable:
     blank, sizes = api.call(t, torch.empty, ()), [api.from_python(t, size) for size in shape]
     return api.tensor_like(
-        t, blank, sizes, dtype=dtype, device=device, requires_grad=learns, is_parameter=True
+        t, blank, sizes, dtype=dtype, device=device, requires_grad=needs_grad, is_parameter=True
     )
 
 
@@ -119,9 +120,6 @@ def reshard(state: Any, expected: tuple[bool, ...]) -> None:
 
 def _refuse_backward(t: api.Tracer, has_effects: bool) -> None:
     raise api.UnsupportedCall(_NO_BACKWARD, "Return the loss, and differentiate it outside.")
-
-
-gather.before_backward = _refuse_backward  # type: ignore[attr-defined]
 
 
 def _before(state: Any, gathered: Any, args: Any, kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ..torch.bindings import c_functions
+from ..torch.pybind_classes import c_functions
 
 _QUESTIONS = """get_rank get_world_size is_initialized get_backend get_group_rank get_global_rank
     get_process_group_ranks""".split()

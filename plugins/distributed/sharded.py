@@ -10,9 +10,9 @@ from ...core import _torch
 from ...core import plugin_api as api
 from ...core.heap import reads
 from ...core.protocol import folding
-from ..torch.bindings import c_functions
+from ...core.wrapper_subclasses.dispatch import fake_of
+from ..torch.pybind_classes import c_functions
 from ..torch.subclasses import boxed, taking_boxes, wrapper_operation
-from ..torch.wrappers import fake_of
 
 _PLACEMENTS = "Shard", "Replicate", "Partial", "_StridedShard"
 _OF_A_PLACEMENT = "is_shard is_replicate is_partial dim split_factor reduce_op __eq__".split()
@@ -40,7 +40,7 @@ def _mesh(t: api.Tracer, tensor: api.Variable, /) -> api.Variable:
 
 
 def _on_a_named_mesh(function: Any) -> api.Model:
-    """Without one it would take the mesh of a `with` block, which no guard sees."""
+    """A model that needs the mesh as an argument. The mesh of a `with` block is seen by no guard."""
     operation = wrapper_operation(function)
 
     @taking_boxes

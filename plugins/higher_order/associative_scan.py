@@ -6,7 +6,7 @@ from typing import Any
 
 from ...core import _torch
 from ...core import plugin_api as api
-from .carries import return_fresh, row_like
+from .loop_helpers import return_fresh, row_like
 
 
 @api.hookimpl
@@ -20,7 +20,7 @@ def _handler(
     leaves = api.unpack(t, xs)
     if api.unpack(t, additional_inputs):
         raise api.UnsupportedValue("associative_scan is given additional inputs.", "Close over them.")
-    rows = [row_like(t, leaf, vague=True) for leaf in leaves * 2]
+    rows = [row_like(t, leaf, path_dependent=True) for leaf in leaves * 2]
     body = api.speculate_subgraph(t, combine_fn, rows, name="combine_graph")
     forms = [
         [str(api.tensor_info(t, part)) for part in parts] for parts in (body.outputs, rows[: len(leaves)])
@@ -29,8 +29,11 @@ def _handler(
         raise api.BranchMismatch(f"associative_scan's function gives {forms[0]} for {forms[1]}.")
     if body.mutates:
         raise api.SideEffect("associative_scan's function writes into a tensor that it did not make.")
-    learns = api.grad_enabled(t) and any(api.requires_grad(t, part) for part in (*leaves, *body.captured))
-    like = [api.tensor_like(t, leaf, requires_grad=learns, vague=True, may_be=[leaf]) for leaf in leaves]
+    needs_grad = api.grad_enabled(t) and any(api.requires_grad(t, part) for part in (*leaves, *body.captured))
+    like = [
+        api.tensor_like(t, leaf, requires_grad=needs_grad, path_dependent=True, may_be=[leaf])
+        for leaf in leaves
+    ]
     args = [body, leaves, body.captured]
     results = api.call_higher_order(t, _torch.associative_scan_op, args, like, for_compiler=_for_compiler)
     return api.unflatten(t, body, results)

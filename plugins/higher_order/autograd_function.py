@@ -99,22 +99,22 @@ def _handler(
     bound = api.call(t, _bound, cls, *given, **kwargs)
     args = api.unpack(t, bound)
     needs = tuple(api.requires_grad(t, arg) for arg in args)
-    learns = api.grad_enabled(t) and any(needs)
-    is_vague = [need and api.tensor_info(t, arg).vague for need, arg in zip(needs, args)]
-    told = api.call(t, UnknownNeeds) if any(is_vague) else needs
+    needs_grad = api.grad_enabled(t) and any(needs)
+    is_path_dependent = [need and api.tensor_info(t, arg).path_dependent for need, arg in zip(needs, args)]
+    told = api.call(t, UnknownNeeds) if any(is_path_dependent) else needs
     is_dual = api.known_truth(t, api.call(t, _torch.has_dual_level))
     if around := transforms.get():
         api.call(t, _require_transformable, cls, bool(around & {"vmap", "attention"}))
-        if is_dual or (learns and "attention" in around):
+        if is_dual or (needs_grad and "attention" in around):
             raise api.Unsupported(
                 "An autograd.Function is called in a transform inside a dual level, or in attention."
             )
-        if learns or around & {"reverse", "forward"}:
-            return transformed_function.call(t, cls, args, learns)
+        if needs_grad or around & {"reverse", "forward"}:
+            return transformed_function.call(t, cls, args, needs_grad)
     if is_dual:
         reason = "A compiler cannot take an autograd.Function under forward-mode differentiation."
         api.eager_only(t, api.Unsupported(reason, 'Use backend="eager".'))
-    elif not learns:
+    elif not needs_grad:
         return _forward_alone(t, cls, told, bound)
     if api.is_standalone(t):
         api.without_backward(t, api.to_python(t, cls).__name__)
@@ -130,8 +130,11 @@ def _handler(
     if any(issubclass(leaves[i].cls, torch.Tensor) and not api.is_tensor(leaves[i]) for i in returned):
         raise api.Unsupported("An autograd.Function returns a tensor subclass.")
     inert = layout[1].get("mark_non_differentiable", ())
-    vague = (any(is_vague) and is_vague == list(needs)) or None
-    like = [result_like(t, leaves[index], learns and index not in inert, vague=vague) for index in returned]
+    path_dependent = (any(is_path_dependent) and is_path_dependent == list(needs)) or None
+    like = [
+        result_like(t, leaves[index], needs_grad and index not in inert, path_dependent=path_dependent)
+        for index in returned
+    ]
     plan = _Plan(api.to_python(t, cls), layout, len(args), len(forward.captured))
     graphs = [forward, *[arg if api.is_tensor(arg) else None for arg in args], *forward.captured]
     kept = [api.tensor_like(t, leaf) if api.is_tensor(leaf) else leaf for leaf in leaves]
@@ -166,9 +169,10 @@ def _handler(
             api.eager_only(t, api.Unsupported(reason, 'Save it on `ctx`, or use backend="eager".'))
         plan.gives = list(map(api.is_tensor, backward.outputs))
 
-    op: Any = _applier(plan)
-    op.before_backward = before_backward
-    results = api.call_higher_order(t, op, graphs, like, for_compiler=with_backward)
+    op_rules = api.OpRules(before_backward=before_backward)
+    results = api.call_higher_order(
+        t, _applier(plan), graphs, like, for_compiler=with_backward, rules=op_rules
+    )
     dirty = layout[1].get("mark_dirty", ())
     results = [
         api.written_in_place(t, leaves[index], result)

@@ -61,7 +61,9 @@ def _handler(
     op = (
         _with_policy(settings["context_fn"]) if "context_fn" in settings else _torch.tag_activation_checkpoint
     )
-    results = api.call_higher_order(t, op, [body, *tensors, *body.captured], like, run=run)
+    results = api.call_higher_order(
+        t, op, [body, *tensors, *body.captured], like, run=run, rules=api.OpRules(only_runs_its_body=True)
+    )
     outer = dict(zip(computed, results))
     return api.unflatten(t, body, [outer.get(leaf, leaf) for leaf in body.outputs])
 
@@ -76,7 +78,10 @@ def _selective_parts(context_fn: Any) -> Any:
 
 
 def _selective_policy(t: api.Tracer, context_fn: api.Variable) -> Callable[[], Any]:
-    """It only decides what is kept and what is computed again, so torch may call it as the graph runs."""
+    """The `context_fn` of a selective checkpoint.
+
+    It only decides what is saved, so it may run in the graph.
+    """
     args, kwargs = api.to_python(t, api.call(t, _selective_parts, context_fn))
     return functools.partial(create_selective_checkpoint_contexts, *args, **kwargs)
 
@@ -86,7 +91,6 @@ def _with_policy(context_fn: Callable[[], Any]) -> Callable[..., Any]:
         body.meta["_checkpoint_context_fn"] = context_fn  # Where torch's operator looks for it.
         return _torch.tag_activation_checkpoint(body, *inputs, use_reentrant=False)
 
-    selective_checkpoint.only_runs_its_body = True  # type: ignore[attr-defined]
     return selective_checkpoint
 
 
@@ -98,8 +102,13 @@ def _is_nested(t: api.Tracer, body: api.Subgraph) -> bool:
 def _reentrant_result(t: api.Tracer, leaf: api.Variable, tensors: list[api.Variable]) -> api.Variable:
     if not api.is_tensor(leaf):
         return leaf
-    learns, dtype = any(api.requires_grad(t, tensor) for tensor in tensors), api.tensor_info(t, leaf).dtype
-    return api.tensor_like(t, leaf, requires_grad=learns and (dtype.is_floating_point or dtype.is_complex))
+    needs_grad, dtype = (
+        any(api.requires_grad(t, tensor) for tensor in tensors),
+        api.tensor_info(t, leaf).dtype,
+    )
+    return api.tensor_like(
+        t, leaf, requires_grad=needs_grad and (dtype.is_floating_point or dtype.is_complex)
+    )
 
 
 def _run(settings: dict[str, Any], given: list[int], body: Callable[..., Any], *inputs: Any) -> Any:

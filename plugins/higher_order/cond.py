@@ -10,7 +10,7 @@ import torch
 
 from ...core import _torch
 from ...core import plugin_api as api
-from .carries import packed, return_fresh, unpacked
+from .loop_helpers import packed, return_fresh, unpacked
 from .nesting import transforms
 
 COND = torch.ops.higher_order.cond
@@ -111,7 +111,7 @@ def _join(
         api.require_joinable(t, *pairs[index], "The branches of cond", path)
     for side in true, false:
         api.set_outputs(t, side, [side.outputs[index] for index in varying])
-    ties = zero_gradients and _learns(t, true, false)
+    ties = zero_gradients and _needs_grad(t, true, false)
     joined = api.call_higher_order(
         t,
         COND,
@@ -124,7 +124,7 @@ def _join(
     return [results.get(index, pair[0]) for index, pair in enumerate(pairs)]
 
 
-def _learns(t: api.Tracer, *sides: api.Subgraph) -> bool:
+def _needs_grad(t: api.Tracer, *sides: api.Subgraph) -> bool:
     return api.grad_enabled(t) and any(
         api.requires_grad(t, value) for side in sides for value in side.captured
     )
@@ -138,8 +138,8 @@ def _for_compiler(
     false: api.Subgraph,
     captured: Any,
 ) -> list[api.Variable]:
-    learns, originals = _learns(t, true, false), list(true.outputs)
-    compiles_backward = learns and not api.is_standalone(t)
+    needs_grad, originals = _needs_grad(t, true, false), list(true.outputs)
+    compiles_backward = needs_grad and not api.is_standalone(t)
     if (
         compiles_backward
         and not zero_gradients
@@ -187,7 +187,7 @@ def _for_compiler(
     return [
         unpacked(
             t,
-            api.call(t, torch.detach, result) if learns and not api.requires_grad(t, result) else result,
+            api.call(t, torch.detach, result) if needs_grad and not api.requires_grad(t, result) else result,
             original,
         )
         for result, original in zip(joined, originals)
@@ -225,18 +225,23 @@ def _from_front(value: Any, axes: tuple[int, ...], shape: tuple[int, ...]) -> An
     return value.movedim(0, axes[0]).contiguous() if any(axes) else value
 
 
-def _either(t: api.Tracer, first: api.Variable, second: api.Variable, learns: bool) -> api.Variable:
+def _either(t: api.Tracer, first: api.Variable, second: api.Variable, needs_grad: bool) -> api.Variable:
     """Describe a result that is `first` or `second`."""
     if not api.is_tensor(first):
         return first
     one, other = api.tensor_info(t, first), api.tensor_info(t, second)
     shape = [size if one.same_size(other, axis) else None for axis, size in enumerate(one.shape)]
-    learns = learns and (one.dtype.is_floating_point or one.dtype.is_complex)
+    needs_grad = needs_grad and (one.dtype.is_floating_point or one.dtype.is_complex)
     alike = one.same_layout(other) and None not in shape
     resized = shape if None in shape else None
-    requires_grad = learns or one.requires_grad or other.requires_grad
+    requires_grad = needs_grad or one.requires_grad or other.requires_grad
     return api.tensor_like(
-        t, first, resized, requires_grad=requires_grad, vague=not alike or one.vague, may_be=(first, second)
+        t,
+        first,
+        resized,
+        requires_grad=requires_grad,
+        path_dependent=not alike or one.path_dependent,
+        may_be=(first, second),
     )
 
 

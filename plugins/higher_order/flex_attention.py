@@ -49,9 +49,9 @@ def _handler(
             raise api.Unsupported("A function given to flex_attention writes a tensor, or gives no tensor.")
         api.set_outputs(t, body, body.outputs, single=True)
     inputs = query, key, value, *scoring.captured
-    learns = api.grad_enabled(t) and any(api.requires_grad(t, tensor) for tensor in inputs)
+    needs_grad = api.grad_enabled(t) and any(api.requires_grad(t, tensor) for tensor in inputs)
     like = [
-        api.tensor_like(t, result, requires_grad=learns, vague=True)
+        api.tensor_like(t, result, requires_grad=needs_grad, path_dependent=True)
         for result in api.unpack(t, api.call(t, _results, query, value))
     ]
     args = [scoring, masking, (query, key, value), tuple(blocks), scale, api.to_python(t, kernel_options)]

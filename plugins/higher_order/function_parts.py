@@ -42,7 +42,7 @@ class Context:
 
 
 class UnknownNeeds:
-    """For `needs_input_grad`, where it differs between runs or between transforms."""
+    """Stands for `needs_input_grad` where that differs between runs or between transforms."""
 
     def __getitem__(self, place: Any = None) -> Any:
         api.refuse("A Function reads `needs_input_grad`, which is only known when the graph runs.")
@@ -105,12 +105,12 @@ def laid_out(t: api.Tracer, subgraph: api.Subgraph) -> tuple[list[api.Variable],
     return leaves, api.to_python(t, api.unflatten(t, subgraph, places))
 
 
-def result_like(t: api.Tracer, leaf: api.Variable, learns: bool, **more: Any) -> api.Variable:
+def result_like(t: api.Tracer, leaf: api.Variable, needs_grad: bool, **more: Any) -> api.Variable:
     if not api.is_tensor(leaf):
         return leaf
     dtype = api.tensor_info(t, leaf).dtype
     return api.tensor_like(
-        t, leaf, requires_grad=learns and (dtype.is_floating_point or dtype.is_complex), **more
+        t, leaf, requires_grad=needs_grad and (dtype.is_floating_point or dtype.is_complex), **more
     )
 
 
@@ -169,7 +169,7 @@ class Rules:
         kept = [_as_stored(t, self.leaves[api.to_python(t, place)]) for place in places]
         marks, stored = api.unpack(t, api.unflatten(t, structure, kept))
         directions = [
-            api.tensor_like(t, leaf, requires_grad=False, vague=True)
+            api.tensor_like(t, leaf, requires_grad=False, path_dependent=True)
             if api.is_tensor(leaf)
             else api.from_python(t, None)
             for leaf in given

@@ -37,7 +37,7 @@ def _setup(cls: Any, args: tuple[Any, ...], result: Any) -> Any:
     return ctx._marks, vars(ctx)
 
 
-def call(t: api.Tracer, cls: api.Variable, args: list[api.Variable], learns: bool) -> api.Variable:
+def call(t: api.Tracer, cls: api.Variable, args: list[api.Variable], needs_grad: bool) -> api.Variable:
     reason = "A compiler cannot take an autograd.Function under a `torch.func` transform."
     api.eager_only(t, api.Unsupported(reason, 'Use backend="eager".'))
     tensors = list(dict.fromkeys(filter(api.is_tensor, args)))
@@ -47,7 +47,7 @@ def call(t: api.Tracer, cls: api.Variable, args: list[api.Variable], learns: boo
             "An autograd.Function under a transform is given a subclass, or nested tensors."
         )
     # At each level, other wrappers require grad.
-    operands = [result_like(t, tensor, True, vague=True, may_be=[tensor]) for tensor in tensors]
+    operands = [result_like(t, tensor, True, path_dependent=True, may_be=[tensor]) for tensor in tensors]
 
     def with_operands(inner: tuple[api.Variable, ...]) -> api.Variable:
         return api.make_tuple([inner[tensors.index(arg)] if arg in tensors else arg for arg in args])
@@ -64,10 +64,14 @@ def call(t: api.Tracer, cls: api.Variable, args: list[api.Variable], learns: boo
     if not all(map(api.is_tensor, forward.outputs)) or len({*forward.outputs}) < len(forward.outputs):
         raise api.Unsupported("An autograd.Function under a transform gives a subclass, or one tensor twice.")
 
-    def results_like(learns: bool) -> list[api.Variable]:
+    def results_like(needs_grad: bool) -> list[api.Variable]:
         return [
             result_like(
-                t, out, learns, vague=True, may_be=() if api.is_fresh(forward, out) else [*tensors, out]
+                t,
+                out,
+                needs_grad,
+                path_dependent=True,
+                may_be=() if api.is_fresh(forward, out) else [*tensors, out],
             )
             for out in forward.outputs
         ]
@@ -88,9 +92,9 @@ def call(t: api.Tracer, cls: api.Variable, args: list[api.Variable], learns: boo
         api.to_python(t, cls), [args.index(tensor) for tensor in tensors], (marks, stored), is_single
     )
     passed = tuple(arg if arg in tensors else None for arg in args)
-    results = api.call_higher_order(
-        t, op, [forward, setup, passed, forward.captured, setup.captured], results_like(learns)
-    )
+    arguments = [forward, setup, passed, forward.captured, setup.captured]
+    rules = api.OpRules(before_backward=_refuse_backward)
+    results = api.call_higher_order(t, op, arguments, results_like(needs_grad), rules=rules)
     return api.unflatten(t, forward, results)
 
 
@@ -120,8 +124,8 @@ def _applier(cls: Any, places: list[int], layout: Any, is_single: bool) -> Calla
         result = function.apply(*args)
         return (result,) if is_single else result
 
-    def before_backward(t: api.Tracer, has_changes: bool) -> None:
-        raise api.Unsupported("A backward pass goes through an autograd.Function under a transform.")
-
-    transformed_function.before_backward = before_backward  # type: ignore[attr-defined]
     return transformed_function
+
+
+def _refuse_backward(t: api.Tracer, has_changes: bool) -> None:
+    raise api.Unsupported("A backward pass goes through an autograd.Function under a transform.")

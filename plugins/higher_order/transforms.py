@@ -67,9 +67,9 @@ def _scalar_and_aux(func: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bo
 def _speculate(
     t: api.Tracer, body: Callable[..., api.Variable], tree: api.Variable, name: str, way: Transform
 ) -> Any:
-    """The body on the leaves of `tree`. They are torch's wrappers, so their `requires_grad` is vague."""
+    """The body on the leaves of `tree`. They are torch's wrappers, whose `requires_grad` varies."""
     leaves, structure = api.flatten(t, tree)
-    operands = [api.tensor_like(t, leaf, requires_grad=True, vague=True) for leaf in leaves]
+    operands = [api.tensor_like(t, leaf, requires_grad=True, path_dependent=True) for leaf in leaves]
     model = api.as_callable(t, lambda t, *inner: body(api.unflatten(t, structure, inner)))
     with under(way):
         subgraph = api.speculate_subgraph(t, model, operands, name=name)
@@ -83,13 +83,15 @@ def _speculate(
 def _results_like(
     t: api.Tracer, body: api.Subgraph, values: list[api.Variable], given: list[api.Variable]
 ) -> list[api.Variable]:
-    learns = api.grad_enabled(t) and any(api.requires_grad(t, value) for value in (*given, *body.captured))
+    needs_grad = api.grad_enabled(t) and any(
+        api.requires_grad(t, value) for value in (*given, *body.captured)
+    )
     return [
         api.tensor_like(
             t,
             value,
-            requires_grad=learns and api.tensor_info(t, value).dtype.is_floating_point,
-            vague=True,
+            requires_grad=needs_grad and api.tensor_info(t, value).dtype.is_floating_point,
+            path_dependent=True,
             may_be=given if value in body.outputs and not api.is_fresh(body, value) else (),
         )
         for value in values
@@ -154,7 +156,7 @@ def _outputs_and_aux(func: Any, primals: Any, argnums: Any, has_aux: bool, varie
 
 
 def _count_outputs(t: api.Tracer, body: api.Subgraph) -> int:
-    """Those before the auxiliary ones."""
+    """The number of outputs before the auxiliary ones."""
     return len(api.flatten(t, api.unpack(t, api.unflatten(t, body, body.outputs))[0])[0])
 
 
@@ -242,10 +244,10 @@ def _vjp_handler(
             raise api.Unsupported("A Function's backward might read what the call has changed since `vjp`.")
         given = api.unpack(t, api.call(t, _tangents, api.unflatten(t, shape, outputs), cotangents))
         keeps, creates = api.to_python(t, retain_graph), api.to_python(t, create_graph)
-        learns = api.grad_enabled(t) if creates is None else creates
-        learns = learns and any(api.requires_grad(t, value) for value in (*sources, *given))
+        needs_grad = api.grad_enabled(t) if creates is None else creates
+        needs_grad = needs_grad and any(api.requires_grad(t, value) for value in (*sources, *given))
         like = [
-            api.tensor_like(t, form, requires_grad=bool(learns), vague=True, may_be=given)
+            api.tensor_like(t, form, requires_grad=bool(needs_grad), path_dependent=True, may_be=given)
             for form in gradient_forms
         ]
         found = api.call_higher_order(t, pull_back, [pullback, tuple(given), keeps, creates, sources], like)

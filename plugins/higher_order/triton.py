@@ -93,10 +93,12 @@ def _call_op(name: str, t: api.Tracer, /, *args: api.Variable, **kwargs: api.Var
         raise api.SideEffect(
             f"`{name}` writes into a tensor that it did not make.", "Name it in mutates_args."
         )
-    learns = api.grad_enabled(t) and any(api.requires_grad(t, leaf) for key in given for leaf in leaves[key])
+    needs_grad = api.grad_enabled(t) and any(
+        api.requires_grad(t, leaf) for key in given for leaf in leaves[key]
+    )
     # With several results, `setup_context` may mark some of them as having no gradient.
-    unsure = learns and definition.setup_context is not None and len(body.outputs) > 1
-    like = [_result_like(t, leaf, learns, unsure) for leaf in body.outputs]
+    unsure = needs_grad and definition.setup_context is not None and len(body.outputs) > 1
+    like = [_result_like(t, leaf, needs_grad, unsure) for leaf in body.outputs]
     written = [leaf for key in declared for leaf in leaves[key]]
     return api.call_opaque(t, op, args, kwargs, returns=api.unflatten(t, body, like), writes=written)
 
@@ -115,12 +117,12 @@ def _as_received(t: api.Tracer, parameter: Any, value: api.Variable) -> api.Vari
     return value
 
 
-def _result_like(t: api.Tracer, leaf: api.Variable, learns: bool, unsure: bool) -> api.Variable:
+def _result_like(t: api.Tracer, leaf: api.Variable, needs_grad: bool, unsure: bool) -> api.Variable:
     if not api.is_tensor(leaf):
         return leaf
     dtype = api.tensor_info(t, leaf).dtype
-    learns = learns and (dtype.is_floating_point or dtype.is_complex)
-    return api.tensor_like(t, leaf, requires_grad=learns, vague=(learns and unsure) or None)
+    needs_grad = needs_grad and (dtype.is_floating_point or dtype.is_complex)
+    return api.tensor_like(t, leaf, requires_grad=needs_grad, path_dependent=(needs_grad and unsure) or None)
 
 
 def _wrap_triton(t: api.Tracer, kernel: api.Variable, /) -> api.Variable:

@@ -153,7 +153,7 @@ def _descriptor(**fields: Any) -> Any:
 
 
 def check_descriptor(t: api.Tracer, descriptor: api.Variable, /) -> None:
-    """Its checks need the address of the tensor, so they are made as the graph runs."""
+    """Make a TensorDescriptor's checks as the graph runs, since they need the address of the tensor."""
     if not _is_descriptor(descriptor):
         raise api.UnsupportedValue("A subclass of Triton's TensorDescriptor is made.")
     api.call_opaque(t, _descriptor, (), _fields_of(t, descriptor), for_compiler=lambda t, **fields: ())
@@ -179,7 +179,7 @@ class _Launch:
 
     @property
     def options(self) -> list[str]:
-        """Such as `num_warps`: arguments of the launch that are not the kernel's."""
+        """The arguments of the launch that are not the kernel's, such as `num_warps`."""
         return [name for name in self.given if name not in self.layers[-1].arg_names]
 
     def emit(self, t: api.Tracer) -> None:

@@ -11,7 +11,7 @@ import torch
 from ... import pytree
 from ...core import _torch
 from ...core import plugin_api as api
-from .carries import row_like, stack_like
+from .loop_helpers import row_like, stack_like
 from .nesting import under
 
 _PLAIN_LEAVES = torch.Tensor, int, float, str, types.NoneType, types.FunctionType, torch.dtype, torch.device
@@ -94,7 +94,7 @@ def _handler(
         )
 
     # A batched tensor denies that it requires grad, so only the run can tell the body.
-    rows = [row_like(t, leaf, axis, vague=api.requires_grad(t, leaf)) for leaf, axis in mapped]
+    rows = [row_like(t, leaf, axis, path_dependent=api.requires_grad(t, leaf)) for leaf, axis in mapped]
     with under("vmap"):
         body = api.speculate_subgraph(t, api.as_callable(t, one_example), rows, name="vmap_body")
     if not all(map(api.is_tensor, body.outputs)):
@@ -109,7 +109,7 @@ def _handler(
             else stack_like(t, output, length, axis % (len(api.tensor_info(t, output).shape) + 1))
         )
         given = [] if api.is_fresh(body, output) else [leaf for leaf, _ in mapped]
-        like.append(api.tensor_like(t, stacked, vague=True, may_be=given))
+        like.append(api.tensor_like(t, stacked, path_dependent=True, may_be=given))
     settings = (
         tuple(axis for _, axis in mapped),
         tuple(placed),

@@ -10,7 +10,7 @@ import torch
 
 from ...core import _torch
 from ...core import plugin_api as api
-from .carries import fresh, packed, return_fresh, unpacked
+from .loop_helpers import fresh, packed, return_fresh, unpacked
 
 WHILE_LOOP = torch.ops.higher_order.while_loop
 spellings = api.ModelTable()
@@ -111,7 +111,7 @@ def _for_compiler(
 ) -> list[api.Variable]:
     """The loop is traced again from its finished subgraphs, on carries that torch's operator takes."""
     kinds = body.operands
-    learns = api.grad_enabled(t) and any(api.requires_grad(t, value) for value in kinds)
+    needs_grad = api.grad_enabled(t) and any(api.requires_grad(t, value) for value in kinds)
     return_fresh(t, body, "loop")
     return_fresh(t, test, "loop", single=True)
     for before, after in zip(kinds, body.outputs):
@@ -150,14 +150,17 @@ def _for_compiler(
         )
 
     def detached(values: Sequence[api.Variable]) -> list[api.Variable]:
-        """Once one result requires grad, torch's operator says so of all."""
+        """Detach the carries that need no grad.
+
+        If one result requires grad, torch's operator says so of all.
+        """
         return [
             value if api.requires_grad(t, kind) else api.call(t, torch.detach, value)
             for value, kind in zip(values, kinds)
         ]
 
     start = fresh(t, pack(first))
-    if not learns:
+    if not needs_grad:
         return unpack(api.unpack(t, looping(t)))
     # torch's backward is wrong for a carry that starts without requiring grad, and for a loop of no rounds.
     reached = api.gradient_sources(

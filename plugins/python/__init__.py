@@ -9,7 +9,22 @@ from . import (
     classes,
     constants,
     containers,
-    crossing,
+    dicts,
+    errors,
+    functions,
+    iterators,
+    objects,
+    outside_iterators,
+    ranges,
+    sets,
+)
+
+_POLYFILLS = builtins, functools, itertools, mappings, operator, sequences, set_polyfills
+_MODELS = (
+    constants,
+    classes,
+    containers,
+    outside_iterators,
     dicts,
     errors,
     functions,
@@ -18,9 +33,6 @@ from . import (
     ranges,
     sets,
 )
-
-_POLYFILLS = builtins, functools, itertools, mappings, operator, sequences, set_polyfills
-_MODELS = constants, classes, containers, crossing, dicts, errors, functions, iterators, objects, ranges, sets
 
 # A later row replaces an earlier one.
 table = ModelTable()

@@ -173,7 +173,7 @@ table.add(_TYPE["__flags__"], Field(_flags))
 
 
 def _add_stored_field(name: str) -> None:
-    """A class keeps these in its own dict."""
+    """Model an attribute, such as `__doc__`, that a class keeps in its own dict."""
 
     def get(t: Tracer, cls: Any) -> Variable | None:
         if cls.source is not None and reads.is_immutable(cls.real):

@@ -23,7 +23,7 @@ from ...core.protocol import (
     iteration,
     numbers,
     operators,
-    texts,
+    symbolic_text,
 )
 from ...core.tables import ModelTable, VariableKind
 from ...core.tensors.operands import runtime_text
@@ -59,7 +59,7 @@ _GENERIC = "__getattribute__", "__new__", "__setattr__", "__delattr__", "__init_
 
 
 def fold_methods(target: ModelTable, *classes: type) -> None:
-    """Every C method of these types is pure."""
+    """Model every C method of these types as a pure function."""
     for cls in classes:
         for name, member in vars(cls).items():
             member = member.__func__ if type(member) is staticmethod else member
@@ -78,7 +78,7 @@ def _fold_method(member: Any) -> Callable[..., Variable]:
         return folding.pure(member)
 
     def model(t: Tracer, /, *args: Variable) -> Variable:
-        """These look only at the plain value, so no proxy is needed."""
+        """Fold a method that looks only at the plain value, so that a subclass's instance needs no proxy."""
         operands = [
             arg.payload if isinstance(arg, BoxedVariable) and issubclass(arg.cls, reads.BOXED) else arg
             for arg in args
@@ -178,7 +178,7 @@ def _text_of(t: Tracer, function: Callable[..., str], number: SymNumberVariable,
     if number.hint is None:
         return runtime_text(t, function, number, *args)
     method = vars(number.cls).get(f"__{function.__name__}__") or vars(int)[f"__{function.__name__}__"]
-    return texts.lazily(t, method, [number, *args]) or folding.fold(t, function, [number, *args], {})
+    return symbolic_text.lazily(t, method, [number, *args]) or folding.fold(t, function, [number, *args], {})
 
 
 _UNARY: dict[str, Any] = {
@@ -313,7 +313,7 @@ for _base in int, float, str, bytes, complex:
 
 
 def _add_text_operation(name: str, function: Callable[..., str]) -> None:
-    """These also work on strings that the graph computes."""
+    """Model a method of `str` that also works on strings which the graph computes."""
     descriptor = vars(str)[name]
 
     @table.model(descriptor)
@@ -325,7 +325,7 @@ def _add_text_operation(name: str, function: Callable[..., str]) -> None:
         )
         if late and not kwargs and (name != "__add__" or args[1].cls is str):
             return runtime_text(t, function, *args)
-        pending = None if kwargs else texts.lazily(t, descriptor, args)
+        pending = None if kwargs else symbolic_text.lazily(t, descriptor, args)
         return pending or folding.fold(t, descriptor, args, kwargs)
 
 
@@ -341,7 +341,7 @@ def _join(t: Tracer, self: Variable, iterable: Variable, /) -> Variable:
     if any(type(part) is RuntimeTextVariable for part in (self, *parts.items)):
         if all(issubclass(part.cls, str) for part in parts.items):
             return runtime_text(t, str.join, self, TupleVariable(tuple, tuple(map(_plain, parts.items))))
-    return texts.lazily(t, str.join, [self, parts]) or folding.fold(t, str.join, [self, parts], {})
+    return symbolic_text.lazily(t, str.join, [self, parts]) or folding.fold(t, str.join, [self, parts], {})
 
 
 @table.model(slice)

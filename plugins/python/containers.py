@@ -26,7 +26,7 @@ from ...core.protocol import (
 )
 from ...core.protocol.collections import items_of, items_to_change
 from ...core.tables import Field, ModelTable
-from ...core.tensors import inputs, lists
+from ...core.tensors import inputs, runtime_lists
 from ...core.tensors.operands import is_long_or_unknown
 from ...core.tracer import Tracer
 from ...variables import (
@@ -118,7 +118,7 @@ def _add_reading(base: Any) -> None:
         if collections.is_untouched(self):
             return reads.read(t, len(self.real), called(len, self.source))
         return (
-            lists.length(t, self)
+            runtime_lists.length(t, self)
             if _has_run_time_length(t, self)
             else ConstantVariable(len(items_of(t, self)))
         )
@@ -132,7 +132,7 @@ def _add_reading(base: Any) -> None:
     @table.model(base.__getitem__)
     def get(t: Tracer, self: Any, index: Variable, /) -> Variable:
         if index.cls is int and _has_run_time_length(t, self):
-            return lists.item_at(t, self, index)
+            return runtime_lists.item_at(t, self, index)
         if type(index) is TensorVariable and not inputs.meta_of(t, index).dtype.is_floating_point:
             index = operators.index(t, index)
         if (

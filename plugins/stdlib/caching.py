@@ -27,7 +27,7 @@ from ...core.heap.writes import Knowledge
 from ...core.ir.guards import HOLDS
 from ...core.process import isolation, signals
 from ...core.protocol import calls, dicts, folding, keys
-from ...core.protocol.events import defer
+from ...core.protocol.deferred_calls import defer
 from ...core.tables import ModelTable
 from ...core.tracer import Tracer
 from ...variables import (
@@ -118,7 +118,7 @@ def _ask_the_filling(*args: Any, **kwargs: Any) -> Any:
 
 
 def _store(wrapper: Any, args: Any, kwargs: Any, result: Any) -> None:
-    """Only a call can add an entry, so for this thread's next call the wrapped function gives `result`."""
+    """Put `result` in a real cache. Only a call adds an entry, so the wrapped function is made to give it."""
     function, stub = _internals(wrapper)[0], _ask_the_filling.__code__
     with isolation.lock, signals.held_back():  # No capture may read the stub.
         code = function.__code__

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core.errors import Unsupported, UnsupportedValue
-from ...core.heap import images, reads
+from ...core.heap import reads, snapshots
 from ...core.heap.identity import require_known_identity
 from ...core.heap.writes import Knowledge, Note
 from ...core.process import isolation
@@ -239,7 +239,7 @@ def _is_in_use(t: Tracer, target: Variable) -> bool:
     frame = t.thread.frame
     while frame is not None:
         roots, frame = [*roots, *frame.locals, *frame.stack], frame.caller
-    return target in images.reachable(roots, _keeps_its_parts)
+    return target in snapshots.reachable(roots, _keeps_its_parts)
 
 
 def _keeps_its_parts(holder: Variable) -> bool:

@@ -15,9 +15,9 @@ from ...core.heap import reads
 from ...core.heap.writes import Note, effects_on_objects
 from ...core.locations import Location
 from ...core.protocol import attributes, calls, classes, dicts, exceptions, folding, operators
-from ...core.protocol.events import defer, require_as_it_is_now
+from ...core.protocol.deferred_calls import defer, require_as_it_is_now
 from ...core.tables import ModelTable, VariableKind
-from ...core.tensors.filters import changed_settings
+from ...core.tensors.warning_filters import changed_settings
 from ...core.tracebacks import programs_frame
 from ...core.tracer import Tracer
 from ...variables import (

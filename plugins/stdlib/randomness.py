@@ -31,7 +31,7 @@ def _add_draw(name: str, cls: type) -> None:
         if self.source is None or self.cls is not random.Random:
             raise _refusal()
         node = call_node(t, method, opaque_input(t, self), *args)
-        node.random, node.elsewhere = True, _refusal()
+        node.random, node.standalone_form = True, _refusal()
         return numbers.computed(t, node, cls)
 
 

@@ -56,7 +56,7 @@ table.represent(VariableKind(read=_read_getter), operator.itemgetter, operator.a
 
 @table.model(pickle.dumps)
 def _dumps(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
-    """Only of plain data, as in the key of a cache."""
+    """The model of `json.dumps`, for plain data only, as in the key of a cache."""
     given = [folding.to_python(t, arg) for arg in args]
     named = {name: folding.to_python(t, arg) for name, arg in kwargs.items()}
     if not all(type(leaf) in _PLAIN_DATA for leaf in pytree.tree_leaves((given, named))):

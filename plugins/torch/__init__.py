@@ -4,56 +4,56 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...core.plugin_api import ModelTable, hookimpl
+from ...core import plugin_api as api
 from . import (
-    arrays,
     autograd,
-    bindings,
     compiler,
     constructors,
     copying,
+    data_reads,
     devices,
     forward_mode,
-    generators,
     grad_nodes,
     hooks,
     modes,
     module_hooks,
     modules,
+    numpy_interop,
     operators,
+    pybind_classes,
+    random_generators,
     recurrent,
-    scalars,
     subclasses,
     tensors,
 )
 
-table = ModelTable()
+table = api.ModelTable()
 table.include(subclasses.table)
 table.include(
-    arrays.table,
+    numpy_interop.table,
     autograd.table,
     compiler.table,
     constructors.table,
     copying.table,
     devices.table,
     forward_mode.table,
-    generators.table,
+    random_generators.table,
     grad_nodes.table,
     hooks.table,
     modes.table,
     module_hooks.table,
     modules.table,
     recurrent.table,
-    scalars.table,
+    data_reads.table,
     tensors.table,
 )
 
 
-@hookimpl
+@api.hookimpl
 def treetrace_model(target: object) -> Any:
     return (
         table.treetrace_model(target)
-        or bindings.table.treetrace_model(target)
+        or pybind_classes.table.treetrace_model(target)
         or compiler.model_for(target)
         or operators.model_for(target)
         or subclasses.model_for(target)
@@ -61,10 +61,10 @@ def treetrace_model(target: object) -> Any:
     )
 
 
-@hookimpl
+@api.hookimpl
 def treetrace_variable(cls: type) -> Any:
     return (
         subclasses.KIND
         if subclasses.overrides(cls)
-        else table.treetrace_variable(cls) or bindings.kind_for(cls)
+        else table.treetrace_variable(cls) or pybind_classes.kind_for(cls)
     )

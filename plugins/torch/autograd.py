@@ -8,19 +8,15 @@ import torch
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.errors import UnsupportedCall, UnsupportedValue
 from ...core.heap import reads
 from ...core.heap.writes import write_slot
-from ...core.ir import assertions
-from ...core.tables import ModelTable
 from ...core.tensors.inputs import meta_of
-from ...core.tracer import Tracer
 from ...variables import TensorVariable, Variable
 from ...variables.values import NONE
+from .backward_reachability import HINT, is_leaf, reach
 from .hooks import firing, gradient_like
-from .reach import HINT, is_leaf, reach
 
-table = ModelTable()
+table = api.ModelTable()
 _GRAD = _torch.TensorBase.grad
 _UNUSED = (
     "One of the differentiated Tensors"
@@ -103,29 +99,32 @@ def _grad(
 
 
 def _may_learn(tensor: Any) -> Any:
-    """Only its model runs. If that is wrong, torch says so as the graph runs."""
+    """A stand-in that polyfills call, for its model.
+
+    If the model guesses wrong, torch raises in the graph.
+    """
 
 
 @table.model(_may_learn)
-def _may_learn_here(t: Tracer, tensor: Variable) -> Variable:
+def _may_learn_here(t: api.Tracer, tensor: Variable) -> Variable:
     if t.recording.own_backwards:
         name = t.recording.own_backwards[0]
-        raise UnsupportedCall(
+        raise api.UnsupportedCall(
             f"A backward pass follows {name}, of which an export has only the forward.", HINT
         )
     return api.from_python(t, api.requires_grad(t, tensor))
 
 
 def _accumulate(*args: Any) -> Any:
-    """Only its model runs."""
+    """A stand-in that polyfills call, for its model: a backward pass that accumulates into `.grad`."""
 
 
 def _differentiate(*args: Any) -> Any:
-    """Only its model runs."""
+    """A stand-in that polyfills call, for its model: a backward pass that returns the gradients."""
 
 
 def _emit(
-    t: Tracer, op: Any, run: Any, args: list[Any], like: list[Variable], writes: Any, keeps: bool
+    t: api.Tracer, op: Any, run: Any, args: list[Any], like: list[Variable], writes: Any, keeps: bool
 ) -> list[Variable]:
     first = len(t.recording.root.nodes)
     results = api.call_opaque(t, op, args, returns=api.make_tuple(like), writes=writes, run=run)
@@ -136,12 +135,12 @@ def _emit(
 
 
 @table.model(_differentiate)
-def _grad_node(t: Tracer, outputs: Any, seeds: Any, inputs: Any, keep: Any, create: Any) -> Variable:
+def _grad_node(t: api.Tracer, outputs: Any, seeds: Any, inputs: Any, keep: Any, create: Any) -> Variable:
     keeps, creates = keep.value, create.value
     reached, _ = reach(t, outputs.items, inputs.items, keeps, creates)
     used = [tensor for tensor in dict.fromkeys(inputs.items) if tensor in reached]
     # One tensor may be the gradient of several, or a seed.
-    like = [api.tensor_like(t, x, requires_grad=creates, vague=True) for x in used]
+    like = [api.tensor_like(t, x, requires_grad=creates, path_dependent=True) for x in used]
     for described in like:
         cast(TensorVariable, described).ambiguous = True
     args = [outputs, seeds, used, keeps, creates]
@@ -150,7 +149,7 @@ def _grad_node(t: Tracer, outputs: Any, seeds: Any, inputs: Any, keep: Any, crea
 
 
 @table.model(_accumulate)
-def _backward_node(t: Tracer, outputs: Any, seeds: Any, inputs: Any, keep: Any, create: Any) -> None:
+def _backward_node(t: api.Tracer, outputs: Any, seeds: Any, inputs: Any, keep: Any, create: Any) -> None:
     keeps, creates = keep.value, create.value
     reached, hooks = reach(t, outputs.items, getattr(inputs, "items", ()), keeps, creates)
     leaves = [x for x in getattr(inputs, "items", None) or _in_order(t, reached) if x in reached]
@@ -158,14 +157,14 @@ def _backward_node(t: Tracer, outputs: Any, seeds: Any, inputs: Any, keep: Any, 
     before: list[Any] = [reads.read_slot(t, leaf, _GRAD) or NONE for leaf in leaves]
     held = [old for old in before if isinstance(old, TensorVariable)]
     if any(meta_of(t, old).layout is not torch.strided for old in held):
-        raise UnsupportedValue("A backward pass adds to a sparse gradient.", HINT)
+        raise api.UnsupportedValue("A backward pass adds to a sparse gradient.", HINT)
     renewed = [leaf for leaf, old in zip(leaves, before) if creates or old not in held or not is_leaf(leaf)]
     like = [
         api.tensor_like(
             t,
             leaf,
             requires_grad=creates,
-            vague=creates or not (is_leaf(leaf) and api.tensor_info(t, leaf).is_contiguous),
+            path_dependent=creates or not (is_leaf(leaf) and api.tensor_info(t, leaf).is_contiguous),
         )
         for leaf in renewed
     ]
@@ -178,7 +177,7 @@ def _backward_node(t: Tracer, outputs: Any, seeds: Any, inputs: Any, keep: Any, 
     hooks.look_on(t, results[len(renewed) :], has_accumulated=bool(held))
 
 
-def _in_order(t: Tracer, tensors: set[TensorVariable]) -> list[TensorVariable]:
+def _in_order(t: api.Tracer, tensors: set[TensorVariable]) -> list[TensorVariable]:
     outside = [x for x in t.heap.outside.values() if x in tensors and is_leaf(x)]
     return [
         x
@@ -189,12 +188,14 @@ def _in_order(t: Tracer, tensors: set[TensorVariable]) -> list[TensorVariable]:
 
 def _gradients(outputs: Any, seeds: Any, inputs: Any, keeps: bool, creates: bool) -> tuple[Any, ...]:
     found: tuple[Any, ...] = torch.autograd.grad(outputs, inputs, seeds, keeps, creates, allow_unused=True)
-    assertions.holds(all(part is not None for part in found), "A tensor gets no gradient.")
+    api.holds(all(part is not None for part in found), "A tensor gets no gradient.")
     return found
 
 
 def gradients(outputs: Any, seeds: Any, inputs: Any, keeps: bool, creates: bool) -> tuple[Any, ...]:
-    """For a compiler, which goes through the history once more for any result that requires grad."""
+    """The pass with its graph retained, since a compiler goes through it again for results
+    that require grad.
+    """
     return _gradients(outputs, seeds, inputs, True, creates)
 
 
@@ -227,13 +228,13 @@ def _run_backward(
     finally:
         for leaf, old in zip(leaves, real):
             leaf.grad = old
-    assertions.holds(all(part is not None for part in made), "A tensor gets no gradient.")
+    api.holds(all(part is not None for part in made), "A tensor gets no gradient.")
     return *made, *seen
 
 
 @table.polyfill(_torch.group_tensors)
 def _group_tensors(columns: Any, with_indices: bool = False) -> Any:
-    """By the device and dtype of the first of each row."""
+    """Group tensors by the device and dtype of the first in each row, as the foreach optimizers do."""
     groups: dict[Any, Any] = {}
     for index, first in enumerate(columns[0]):
         if any(

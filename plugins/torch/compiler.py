@@ -11,27 +11,24 @@ from typing import Any, cast
 
 import torch
 
-from ...core import _torch, ignored
+from ...core import _torch, ignored_controls
+from ...core import plugin_api as api
 from ...core.bytecode import frames
 from ...core.control.stretches import Interruption
-from ...core.errors import Unsupported, UnsupportedCall, UnsupportedValue, refuse
-from ...core.heap import reads
 from ...core.protocol import attributes, calls, folding, imports
 from ...core.recording import emit
 from ...core.signatures import underlying
-from ...core.tables import ModelTable, VariableKind
-from ...core.tracer import Tracer
 from ...variables import ConstantVariable, ObjectVariable, Source, Variable
 from ...variables.values import FALSE, TRUE
 
-table = ModelTable()
+table = api.ModelTable()
 
 table.add(torch.compiler.is_compiling, lambda t: TRUE)
 table.add(torch.compiler.is_exporting, lambda t: ConstantVariable(t.options.exporting))
 
 
 @table.model(torch.compiler.is_dynamo_compiling)
-def _is_dynamo_compiling(t: Tracer) -> Variable:
+def _is_dynamo_compiling(t: api.Tracer) -> Variable:
     """Told that it is not, an operator's wrapper would hand the program's functions to Dynamo."""
     frame = t.thread.frame
     is_wrapper = (
@@ -43,36 +40,39 @@ def _is_dynamo_compiling(t: Tracer) -> Variable:
 _Label = torch.autograd.profiler.record_function
 
 
-def _require_whole(t: Tracer, label: Variable) -> None:
+def _require_whole(t: api.Tracer, label: Variable) -> None:
     if label.source is not None and t.thread.reveal is not None:
         raise Interruption("A profiler's label spans a break.")
 
 
 @table.model(_Label.__init__)
-def _make_label(t: Tracer, self: Variable, /, name: Variable, *args: Variable, **kwargs: Variable) -> None:
+def _make_label(
+    t: api.Tracer, self: Variable, /, name: Variable, *args: Variable, **kwargs: Variable
+) -> None:
     _require_whole(t, self)
-    attributes.assign(t, self, "name", name)
+    api.set_attribute(t, self, "name", name)
 
 
 @table.model(_Label.__enter__)
-def _enter_label(t: Tracer, self: Variable, /) -> Variable:
-    """It makes no node, which would end a piece. A name that may change, or a branch, gets no label."""
+def _enter_label(t: api.Tracer, self: Variable, /) -> Variable:
+    """Enter a profiler's range without a node, which would end a piece. Inside a branch there is no label."""
     _require_whole(t, self)
     if not t.recording.in_subgraph:
-        name = attributes.get(t, self, "name")
+        name = api.get_attribute(t, self, "name")
         text = name.value if type(name) is ConstantVariable else "label"
         t.recording.labels += ((t.recording.node_count, str(text)),)
     return self
 
 
 @table.model(_Label.__exit__)
-def _leave_label(t: Tracer, self: Variable, /, *args: Variable) -> None:
+def _leave_label(t: api.Tracer, self: Variable, /, *args: Variable) -> None:
     _require_whole(t, self)
     t.recording.labels = t.recording.labels[: None if t.recording.in_subgraph else -1]
 
 
 table.represent(
-    VariableKind(rebuild=lambda t, label: refuse("A profiler's label cannot leave the trace.")), _Label
+    api.VariableKind(rebuild=lambda t, label: api.refuse("A profiler's label cannot leave the trace.")),
+    _Label,
 )
 
 
@@ -82,13 +82,13 @@ def _undecorated(fn: Any = None, *args: Any, **kwargs: Any) -> Any:
 
 
 @table.model(torch.compiler.disable)
-def _disable(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+def _disable(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
     if t.options.directed and t.thread.frame and not _is_torchs(t.thread.frame.code.real.co_filename):
-        raise Unsupported("`torch.compiler.disable` is called.", "Remove the call.")
-    return calls.call(t, reads.read_fixed(t, _undecorated), list(args), kwargs)
+        raise api.Unsupported("`torch.compiler.disable` is called.", "Remove the call.")
+    return calls.call(t, api.pinned(t, _undecorated), list(args), kwargs)
 
 
-def _find_operator(t: Tracer, self: ObjectVariable, name: Variable, /) -> Variable:
+def _find_operator(t: api.Tracer, self: ObjectVariable, name: Variable, /) -> Variable:
     """`torch.ops` looks operators up in C, and keeps them as attributes."""
     found = imports.cached_attribute(t, self, folding.scalar(t, name))
     if found is None:
@@ -113,7 +113,7 @@ def model_for(target: Any) -> Callable[..., Any] | None:
             if target.__name__ in ("graph_break", "skip_frame"):
                 return _graph_break
             if target.__name__ == "override_cudagraphs":
-                ignored.tell(target.__name__)
+                ignored_controls.tell(target.__name__)
             if target.__name__ in _NO_EFFECT:
                 return lambda t, /, *args, **kwargs: None
             if target.__name__ in ("disable", "allow_in_graph"):
@@ -132,7 +132,7 @@ def model_for(target: Any) -> Callable[..., Any] | None:
             inner = own.get("_torchdynamo_orig_callable", own["__wrapped__"])
             return _through_wrapper(inner, is_disabled and bool(own.get("_torchdynamo_disable")))
         if module == "torch.fx.traceback" and "annotate" in target.__qualname__.split("."):
-            ignored.tell("annotate")
+            ignored_controls.tell("annotate")
         is_marked = own.get("_torchdynamo_disable") or own.get("_dynamo_forbidden")
         if is_marked and "__wrapped__" not in own and not _is_torchs(target.__code__.co_filename):
             return functools.partial(_skipped, target)
@@ -148,29 +148,32 @@ def _is_torchs(file: str) -> bool:
     return file.startswith(os.path.join(os.path.dirname(torch.__file__), ""))
 
 
-def _graph_break(t: Tracer, /, *args: Variable, **kwargs: Variable) -> None:
+def _graph_break(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> None:
     if t.options.directed and t.thread.frame and not _is_torchs(t.thread.frame.code.real.co_filename):
-        raise Unsupported("`graph_break` is called.", "Remove the call.")
+        raise api.Unsupported("`graph_break` is called.", "Remove the call.")
 
 
-def _skipped(function: Any, t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+def _skipped(function: Any, t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
     if t.options.directed:
-        raise Unsupported(
+        raise api.Unsupported(
             f"`{function.__name__}` is marked with `skip` or `forbid_in_graph`.", "Remove the mark."
         )
-    return frames.inline(t, cast(Any, reads.read_fixed(t, function)), list(args), kwargs)
+    return frames.inline(t, cast(Any, api.pinned(t, function)), list(args), kwargs)
 
 
 @table.model(torch.compiler.cudagraph_mark_step_begin)
-def _mark_step(t: Tracer, /) -> None:
-    """It must come before the operations that follow it, and so is a node and not an effect."""
+def _mark_step(t: api.Tracer, /) -> None:
+    """Mark a CUDA graph step.
+
+    It must come before the operations that follow, so it is a node and no effect.
+    """
     if not t.options.standalone:
         node = emit(t, torch.compiler.cudagraph_mark_step_begin)
         node.only_eager = True
 
 
 def _through_wrapper(inner: Any, is_disabled: bool) -> Callable[..., Variable]:
-    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+    def model(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         code = getattr(underlying(inner)[0], "__code__", None)
         if (
             is_disabled
@@ -178,8 +181,8 @@ def _through_wrapper(inner: Any, is_disabled: bool) -> Callable[..., Variable]:
             and not (code and _is_torchs(code.co_filename) and type(inner) is types.FunctionType)
         ):
             name = getattr(inner, "__name__", "It")
-            raise Unsupported(f"`{name}` is marked with `torch.compiler.disable`.", "Remove the mark.")
-        return calls.call(t, reads.read_fixed(t, inner), list(args), kwargs)
+            raise api.Unsupported(f"`{name}` is marked with `torch.compiler.disable`.", "Remove the mark.")
+        return calls.call(t, api.pinned(t, inner), list(args), kwargs)
 
     return model
 
@@ -187,30 +190,30 @@ def _through_wrapper(inner: Any, is_disabled: bool) -> Callable[..., Variable]:
 def _constant_result(function: Any) -> Callable[..., Variable]:
     """`assume_constant_result`: the user has promised that it may run once, now."""
 
-    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+    def model(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         bridge = folding.Bridge(t, proxies=False)
         try:
             values, named = (
                 [bridge.over(arg) for arg in args],
                 {name: bridge.over(arg) for name, arg in kwargs.items()},
             )
-        except UnsupportedValue:
-            plain: Any = reads.read_fixed(t, function)
+        except api.UnsupportedValue:
+            plain: Any = api.pinned(t, function)
             if type(function) is types.FunctionType:
                 return frames.inline(t, plain, list(args), kwargs)
-            return calls.call(t, attributes.get(t, plain, "__call__"), list(args), kwargs)
+            return calls.call(t, api.get_attribute(t, plain, "__call__"), list(args), kwargs)
         return bridge.back(bridge.run(function, *values, **named), pin=True)
 
     return model
 
 
-def _read_script(t: Tracer, value: Any, source: Source) -> Variable:
+def _read_script(t: api.Tracer, value: Any, source: Source) -> Variable:
     reason = f"`{source}` is TorchScript, which has no bytecode to trace."
-    raise UnsupportedValue(reason, "Trace the module or function from before it was scripted.")
+    raise api.UnsupportedValue(reason, "Trace the module or function from before it was scripted.")
 
 
 table.represent(
-    VariableKind(read=_read_script), torch.jit.ScriptModule, _torch.ScriptFunction, _torch.ScriptMethod
+    api.VariableKind(read=_read_script), torch.jit.ScriptModule, _torch.ScriptFunction, _torch.ScriptMethod
 )
 
 
@@ -218,8 +221,8 @@ def _refuse(reason: str, hint: str, *targets: Any) -> None:
     """Name the feature, where inlining would stop at some C function deep inside it."""
 
     @table.model(*targets)
-    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
-        raise UnsupportedCall(reason, hint)
+    def model(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+        raise api.UnsupportedCall(reason, hint)
 
 
 _refuse(

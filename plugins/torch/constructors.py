@@ -8,17 +8,12 @@ from typing import Any
 import torch
 
 from ...core import _torch
-from ...core.errors import Unsupported
-from ...core.heap import reads
-from ...core.heap.journal import will_mutate
-from ...core.heap.writes import Knowledge
+from ...core import plugin_api as api
 from ...core.ir import metadata
-from ...core.protocol import attributes, calls, exceptions, folding, iteration, operators
-from ...core.recording import eager_only, emit, opaque_input
+from ...core.protocol import attributes, calls, exceptions, folding, operators
+from ...core.recording import emit, opaque_input
 from ...core.sizes import shapes
-from ...core.tables import ModelTable, VariableKind
 from ...core.tensors.operations import call_operation
-from ...core.tracer import Tracer
 from ...variables import (
     ClassVariable,
     ObjectVariable,
@@ -29,17 +24,21 @@ from ...variables import (
 )
 from ...variables.values import FALSE, NONE
 from ..python.constants import fold_functions, fold_methods
-from . import arrays, subclasses
+from . import numpy_interop, subclasses
 from .operators import operation
 
-table = ModelTable()
+table = api.ModelTable()
 
 table.represent(
-    VariableKind(constant=True, pinned=True), torch.dtype, torch.layout, torch.memory_format, torch.qscheme
+    api.VariableKind(constant=True, pinned=True),
+    torch.dtype,
+    torch.layout,
+    torch.memory_format,
+    torch.qscheme,
 )
-table.represent(VariableKind(constant=True), torch.device, torch.finfo, torch.iinfo)
+table.represent(api.VariableKind(constant=True), torch.device, torch.finfo, torch.iinfo)
 table.represent(
-    VariableKind(pinned=True),
+    api.VariableKind(pinned=True),
     _torch.OperatorBase,
     _torch.OpOverloadPacket,
     _torch.CustomOpDef,
@@ -50,18 +49,18 @@ table.add(_torch.log_api_usage_once, lambda t, event, /: None)
 
 
 @table.model(_torch.parse_to)
-def _parse_to(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+def _parse_to(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
     if args and isinstance(args[0], TensorVariable):
-        args = attributes.get(t, args[0], "device"), attributes.get(t, args[0], "dtype"), *args[1:]
+        args = api.get_attribute(t, args[0], "device"), api.get_attribute(t, args[0], "dtype"), *args[1:]
     return folding.fold(t, _torch.parse_to, args, kwargs)
 
 
 @table.model(torch.Size)
-def _size(t: Tracer, sizes: Variable | None = None, /) -> Variable:
-    items = iteration.unpack(t, sizes) if sizes else []
+def _size(t: api.Tracer, sizes: Variable | None = None, /) -> Variable:
+    items = api.unpack(t, sizes) if sizes else []
     for index, item in enumerate(items):
         if attributes.lookup(t, item.cls, "__index__") is None:
-            raise exceptions.error(
+            raise api.error(
                 t,
                 TypeError,
                 f"torch.Size() takes an iterable of 'int' (item {index} is '{attributes.type_name(item)}')",
@@ -70,7 +69,7 @@ def _size(t: Tracer, sizes: Variable | None = None, /) -> Variable:
 
 
 @table.model(torch.Size.__getitem__)
-def _size_item(t: Tracer, self: TupleVariable, index: Variable, /) -> Variable:
+def _size_item(t: api.Tracer, self: TupleVariable, index: Variable, /) -> Variable:
     found = calls.call_native(t, tuple.__getitem__, [self, index], {})
     return TupleVariable(torch.Size, found.items) if isinstance(found, TupleVariable) else found
 
@@ -88,9 +87,7 @@ table.polyfill(torch.Size.__mul__, torch.Size.__rmul__)(
 table.polyfill(torch.Size.__repr__)(lambda self, /: f"torch.Size({list(self)})")
 table.polyfill(torch.Size.__reduce__)(lambda self, /: (torch.Size, (tuple(self),)))
 for _name in {"__hash__", *[op.method for op in operators.COMPARISONS.values()]} & vars(torch.Size).keys():
-    table.add(
-        vars(torch.Size)[_name], lambda t, /, *args, name=_name: calls.call_real(t, vars(tuple)[name], *args)
-    )
+    table.add(vars(torch.Size)[_name], lambda t, /, *args, name=_name: api.call(t, vars(tuple)[name], *args))
 
 
 def _leaves(data: Variable) -> list[Variable]:
@@ -107,7 +104,7 @@ def _add_tensor_maker(function: Any) -> None:
     plain = operation(function, function.__name__)
 
     @table.model(function)
-    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+    def model(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         leaves = _leaves(args[0]) if len(args) == 1 and not t.recording.function_modes else []
         is_symbolic = any(type(leaf) is SymNumberVariable and leaf.cls is int for leaf in leaves)
         if (
@@ -118,7 +115,7 @@ def _add_tensor_maker(function: Any) -> None:
             return plain(t, *args, **kwargs)
         try:
             made: Any = call_operation(t, from_numbers, args, kwargs)
-        except (Unsupported, exceptions.Raised):
+        except (api.Unsupported, exceptions.Raised):
             return plain(t, *args, **kwargs)
         made.node.run = function
         return made  # type: ignore[no-any-return]
@@ -133,12 +130,12 @@ for _cls in torch.Tensor, *_LEGACY_TYPES:
 
 
 @table.model(type(torch.FloatTensor).__instancecheck__)
-def _is_of_legacy_type(t: Tracer, cls: ClassVariable, obj: Variable, /) -> Variable:
+def _is_of_legacy_type(t: api.Tracer, cls: ClassVariable, obj: Variable, /) -> Variable:
     if not isinstance(obj, TensorVariable):
         return FALSE
-    return folding.from_python(
+    return api.from_python(
         t,
-        folding.scalar(t, calls.call_method(t, obj, "type")) == f"{cls.real.__module__}.{cls.real.__name__}",
+        folding.scalar(t, api.call_method(t, obj, "type")) == f"{cls.real.__module__}.{cls.real.__name__}",
     )
 
 
@@ -151,54 +148,56 @@ def _variable(data: Any = None, requires_grad: bool = False, volatile: bool = Fa
 
 
 if _torch.has("is_fake_tensor"):
-    table.add(_torch.is_fake_tensor, lambda t, tensor: folding.from_python(t, False))
+    table.add(_torch.is_fake_tensor, lambda t, tensor: api.from_python(t, False))
 
 
 @table.model(_torch.make_subclass)
 def _make_subclass(
-    t: Tracer, cls: ClassVariable, data: Variable, require_grad: Variable = FALSE, /
+    t: api.Tracer, cls: ClassVariable, data: Variable, require_grad: Variable = FALSE, /
 ) -> Variable:
     if cls.real is not torch.nn.Parameter:
         return _leaf_of_class(t, cls, data, require_grad)
-    made = calls.call_method(t, data, "detach")
+    made = api.call_method(t, data, "detach")
     assert isinstance(made, TensorVariable)
     made.node.run = _parameter
-    if operators.truth(t, require_grad):
+    if api.truth(t, require_grad):
         reason = "A Parameter is made inside the function, which only the eager backend can do."
-        eager_only(t, Unsupported(reason, "Make it in __init__."))
-        calls.call_method(t, made, "requires_grad_")
+        api.eager_only(t, api.Unsupported(reason, "Make it in __init__."))
+        api.call_method(t, made, "requires_grad_")
     made.cls = torch.nn.Parameter
     return made
 
 
-def _leaf_of_class(t: Tracer, cls: ClassVariable, data: Variable, learns: Variable) -> Variable:
-    if operators.truth(t, learns):
-        raise Unsupported(f"A {cls.real.__name__} that requires grad is made.", "Make it outside.")
-    return subclasses.as_subclass(t, calls.call_method(t, data, "detach"), cls)
+def _leaf_of_class(t: api.Tracer, cls: ClassVariable, data: Variable, needs_grad: Variable) -> Variable:
+    if api.truth(t, needs_grad):
+        raise api.Unsupported(f"A {cls.real.__name__} that requires grad is made.", "Make it outside.")
+    return subclasses.as_subclass(t, api.call_method(t, data, "detach"), cls)
 
 
 def _parameter(data: torch.Tensor) -> torch.Tensor:
     return torch.nn.Parameter(data.detach(), requires_grad=False)
 
 
-TENSORS_ON: Knowledge[list[Variable]] = Knowledge(lambda t: [])  # Those made on the data of an outside array.
+TENSORS_ON: api.Knowledge[list[Variable]] = api.Knowledge(
+    lambda t: []
+)  # Those made on the data of an outside array.
 _from_inside_array = operation(torch.from_numpy, "from_numpy")
 
 
 @table.model(torch.from_numpy)
-def _from_numpy(t: Tracer, array: Variable, /) -> Variable:
-    if arrays.is_made_by_graph(array) and array.cls.__name__ == "ndarray":
-        return calls.call_real(t, arrays.tensor_on, array)
+def _from_numpy(t: api.Tracer, array: Variable, /) -> Variable:
+    if numpy_interop.is_made_by_graph(array) and array.cls.__name__ == "ndarray":
+        return api.call(t, numpy_interop.tensor_on, array)
     if not isinstance(array, ObjectVariable) or array.source is None:
         return (
-            calls.call_real(t, torch.as_tensor, array)
+            api.call(t, torch.as_tensor, array)
             if array.cls.__name__ == "ndarray"
             else _from_inside_array(t, array)
         )
     if array.cls.__name__ != "ndarray":
-        raise exceptions.error(t, TypeError, f"expected np.ndarray (got {attributes.type_name(array)})")
-    TENSORS_ON.of(t, array).append(tensor := reads.query(t, torch.from_numpy, array))
-    return calls.call_method(t, tensor, "detach")
+        raise api.error(t, TypeError, f"expected np.ndarray (got {attributes.type_name(array)})")
+    TENSORS_ON.of(t, array).append(tensor := api.query(t, torch.from_numpy, array))
+    return api.call_method(t, tensor, "detach")
 
 
 def _settings(lazy: torch.Tensor) -> tuple[Any, ...]:
@@ -212,21 +211,21 @@ def _materialized(lazy: Any, like: torch.Tensor) -> torch.Tensor:
 
 @table.model(torch.nn.UninitializedParameter.materialize)
 def _materialize(
-    t: Tracer, self: TensorVariable, /, shape: Variable, device: Variable = NONE, dtype: Variable = NONE
+    t: api.Tracer, self: TensorVariable, /, shape: Variable, device: Variable = NONE, dtype: Variable = NONE
 ) -> None:
     """A lazy module's parameter gets its shape when the graph runs, like any other write to a tensor."""
-    refusal = Unsupported("A lazy parameter is materialised.", "Run the module once before tracing it.")
+    refusal = api.Unsupported("A lazy parameter is materialised.", "Run the module once before tracing it.")
     if self.source is None or t.recording.in_subgraph:
         raise refusal
-    eager_only(t, refusal)
-    own_dtype, own_device, requires_grad = iteration.unpack(t, reads.query(t, _settings, self))
+    api.eager_only(t, refusal)
+    own_dtype, own_device, requires_grad = api.unpack(t, api.query(t, _settings, self))
     options = {
         "dtype": own_dtype if operators.is_none(dtype) else dtype,
         "device": own_device if operators.is_none(device) else device,
     }
-    like: Any = calls.call(t, reads.read_fixed(t, torch.empty), [shape], options)
-    will_mutate(t, self)
-    self.meta = shapes.changed(t, like.meta, requires_grad=operators.truth(t, requires_grad))
+    like: Any = calls.call(t, api.pinned(t, torch.empty), [shape], options)
+    api.will_mutate(t, self)
+    self.meta = shapes.changed(t, like.meta, requires_grad=api.truth(t, requires_grad))
     self.node = emit(t, _materialized, opaque_input(t, self), like.node, value=self.meta)
     self.node.writes, self.storage = (self.node,), metadata.Storage()
     self.cls = self.cls.cls_to_become  # type: ignore[attr-defined]
@@ -234,8 +233,8 @@ def _materialize(
 
 def _add_result_type(cls: Any) -> None:
     @table.model(cls)
-    def model(t: Tracer, sequence: Variable, /) -> Variable:
-        items = iteration.unpack(t, sequence)
+    def model(t: api.Tracer, sequence: Variable, /) -> Variable:
+        items = api.unpack(t, sequence)
         folding.Bridge(t).run(cls, [None] * len(items))
         return TupleVariable(cls, tuple(items))
 

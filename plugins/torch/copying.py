@@ -8,16 +8,13 @@ from typing import Any, NoReturn
 import torch
 
 from ...core import _torch
-from ...core.errors import Unsupported, refuse
+from ...core import plugin_api as api
 from ...core.heap.identity import is_doubtful, storage_of
-from ...core.heap.writes import Knowledge
-from ...core.tables import ModelTable, VariableKind
 from ...core.tensors import inputs
-from ...core.tracer import Tracer
 from ...variables import ObjectVariable, TensorVariable
 
-table = ModelTable()
-_COPIED: Knowledge[dict[object, TensorVariable]] = Knowledge(lambda t: {})  # Of a memo, by memory.
+table = api.ModelTable()
+_COPIED: api.Knowledge[dict[object, TensorVariable]] = api.Knowledge(lambda t: {})  # Of a memo, by memory.
 _UNKNOWN = object()
 
 
@@ -25,30 +22,30 @@ class _Storages:
     """Stands for torch's table of copied storages in a memo. Plain Python could not go on from it."""
 
 
-def _keep_inside(t: Tracer, storages: ObjectVariable) -> NoReturn:
-    raise Unsupported("The memo of a deep copy of tensors leaves the trace.", "Copy them in one call.")
+def _keep_inside(t: api.Tracer, storages: ObjectVariable) -> NoReturn:
+    raise api.Unsupported("The memo of a deep copy of tensors leaves the trace.", "Copy them in one call.")
 
 
-table.represent(VariableKind(rebuild=_keep_inside), _Storages)
+table.represent(api.VariableKind(rebuild=_keep_inside), _Storages)
 
 
 def _require_own_memory(tensor: torch.Tensor, memo: dict[Any, Any]) -> None: ...
 
 
 @table.model(_require_own_memory)
-def _own_memory(t: Tracer, tensor: TensorVariable, memo: ObjectVariable, /) -> None:
+def _own_memory(t: api.Tracer, tensor: TensorVariable, memo: ObjectVariable, /) -> None:
     if memo.source is not None:
-        raise Unsupported("A tensor is deep-copied with a memo from outside.", "Copy them in one call.")
+        raise api.Unsupported("A tensor is deep-copied with a memo from outside.", "Copy them in one call.")
     copied, memory = _COPIED.of(t, memo), _memory_of(t, tensor)
     others = {key for key, other in copied.items() if other is not tensor}
     if others and (memory is _UNKNOWN or others & {memory, _UNKNOWN}):
-        raise Unsupported("Tensors that may share memory are deep-copied together.", "Clone each one.")
+        raise api.Unsupported("Tensors that may share memory are deep-copied together.", "Clone each one.")
     if len(copied) == 1:
         t.heap.final_checks.append(lambda: inputs.guard_sharing(t))
     copied[memory] = tensor
 
 
-def _memory_of(t: Tracer, tensor: TensorVariable) -> object:
+def _memory_of(t: api.Tracer, tensor: TensorVariable) -> object:
     if is_doubtful(tensor):
         return _UNKNOWN
     if tensor.storage.born:
@@ -57,7 +54,7 @@ def _memory_of(t: Tracer, tensor: TensorVariable) -> object:
     return _torch.storage_id(given[0]) if len(given) == 1 else _UNKNOWN  # `.data` may have been assigned.
 
 
-def _is_on(t: Tracer, real: torch.Tensor, tensor: TensorVariable) -> bool:
+def _is_on(t: api.Tracer, real: torch.Tensor, tensor: TensorVariable) -> bool:
     outside = t.heap.outside.get(id(real))
     return outside is not None and storage_of(outside) is tensor.storage
 
@@ -70,7 +67,7 @@ def _deep_copy(self: Any, memo: dict[Any, Any], /) -> Any:
             "support the deepcopy protocol at the moment."
         )
     if self._base is not None or not self.is_contiguous():
-        refuse("A view is deep-copied, which would copy all that it is a view of.")
+        api.refuse("A view is deep-copied, which would copy all that it is a view of.")
     _require_own_memory(self, memo)
     memo["torch"] = _Storages()
     made = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)

@@ -9,24 +9,20 @@ from torch.autograd import forward_ad
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.errors import Unsupported
-from ...core.ir import assertions
 from ...core.ir.graph import COND, WHILE_LOOP, Node
 from ...core.ir.metadata import TensorMeta
 from ...core.ir.modes import enter_dual_level, exit_dual_level
 from ...core.recording import emit
-from ...core.tables import ModelTable
+from ...core.tensors.fake_run import rehearsing
 from ...core.tensors.inputs import meta_of, note_view
-from ...core.tensors.rehearsal import rehearsing
-from ...core.tracer import Tracer
 from ...variables import ConstantVariable, TensorVariable, TupleVariable, Variable
 from ...variables.values import NONE
 
-table = ModelTable()
+table = api.ModelTable()
 _HINT = "Use torch.func.jvp."
 
 
-def _level(t: Tracer) -> Node | None:
+def _level(t: api.Tracer) -> Node | None:
     return next((node for node in t.recording.regions if node.target is enter_dual_level), None)
 
 
@@ -36,9 +32,9 @@ table.add(
 
 
 @table.model(forward_ad.dual_level.__enter__)
-def _enter(t: Tracer, self: Variable, /) -> Variable:
+def _enter(t: api.Tracer, self: Variable, /) -> Variable:
     if t.recording.modes.ambient.forward_ad or _level(t) or t.recording.in_subgraph:
-        raise Unsupported("A dual level is entered inside another, a branch or the body of an op.", _HINT)
+        raise api.Unsupported("A dual level is entered inside another, a branch or the body of an op.", _HINT)
     node = emit(t, enter_dual_level)
     node.differentiates = node.random = t.recording.switched_modes = True  # Its tangents end with it.
     t.recording.regions += (node,)
@@ -46,41 +42,43 @@ def _enter(t: Tracer, self: Variable, /) -> Variable:
 
 
 @table.model(forward_ad.dual_level.__exit__)
-def _exit(t: Tracer, self: Variable, /, *exception: Variable) -> None:
+def _exit(t: api.Tracer, self: Variable, /, *exception: Variable) -> None:
     if t.recording.regions[-1:] != (_level(t),) or t.recording.in_subgraph:
-        raise Unsupported("A dual level is left in another place than it was entered.", _HINT)
+        raise api.Unsupported("A dual level is left in another place than it was entered.", _HINT)
     emit(t, exit_dual_level, 0)
     t.recording.regions = t.recording.regions[:-1]
 
 
-def _require_level(t: Tracer, level: Variable | None, *tensors: Variable) -> list[TensorMeta]:
+def _require_level(t: api.Tracer, level: Variable | None, *tensors: Variable) -> list[TensorMeta]:
     is_usual = level in (None, NONE) and all(type(tensor) is TensorVariable for tensor in tensors)
     if not is_usual or _level(t) is None or t.recording.in_subgraph:
-        raise Unsupported("A dual tensor is used apart from the `dual_level` block of this call.", _HINT)
+        raise api.Unsupported("A dual tensor is used apart from the `dual_level` block of this call.", _HINT)
     return [meta_of(t, cast(TensorVariable, tensor)) for tensor in tensors]
 
 
-def _view(t: Tracer, op: Any, args: list[Any], of: Any, learns: bool) -> Variable:
-    described = api.tensor_like(t, of, requires_grad=learns, vague=True)
+def _view(t: api.Tracer, op: Any, args: list[Any], of: Any, needs_grad: bool) -> Variable:
+    described = api.tensor_like(t, of, requires_grad=needs_grad, path_dependent=True)
     view = cast(TensorVariable, api.call_opaque(t, op, args, returns=described))
     note_view(view, of)
     return view
 
 
 @table.model(forward_ad.make_dual)
-def _make_dual(t: Tracer, tensor: Variable, tangent: Variable, *, level: Variable | None = None) -> Variable:
+def _make_dual(
+    t: api.Tracer, tensor: Variable, tangent: Variable, *, level: Variable | None = None
+) -> Variable:
     primal, slope = _require_level(t, level, tensor, tangent)
     if not primal.dtype.is_floating_point or (str(primal.shape), primal.dtype) != (
         str(slope.shape),
         slope.dtype,
     ):
-        raise Unsupported("`make_dual` is given a tangent that is not like its real tensor.", _HINT)
+        raise api.Unsupported("`make_dual` is given a tangent that is not like its real tensor.", _HINT)
     cast(TensorVariable, tangent).storage.constant = False
     _keep_unwritten(t, tensor, tangent)
     return _view(t, make_dual, [tensor, tangent], tensor, primal.requires_grad)
 
 
-def _keep_unwritten(t: Tracer, *tensors: Any) -> None:
+def _keep_unwritten(t: api.Tracer, *tensors: Any) -> None:
     """A write to a dual tensor changes its tangent too, which the trace does not follow."""
     first = len(t.recording.writes)
 
@@ -89,29 +87,29 @@ def _keep_unwritten(t: Tracer, *tensors: Any) -> None:
         ends = [node.serial for node in t.recording.root.nodes if node.target is exit_dual_level]
         end = min([serial for serial in ends if serial > made], default=t.recording.node_count)
         if any(at <= end and written.storage in memories for at, written, _ in t.recording.writes[first:]):
-            raise Unsupported("A dual tensor or its tangent is written in place.", _HINT)
+            raise api.Unsupported("A dual tensor or its tangent is written in place.", _HINT)
 
     made = t.recording.node_count
     t.heap.final_checks.append(check)
 
 
 @table.model(forward_ad.unpack_dual)
-def _unpack_dual(t: Tracer, tensor: Variable, *, level: Variable | None = None) -> Variable:
+def _unpack_dual(t: api.Tracer, tensor: Variable, *, level: Variable | None = None) -> Variable:
     if _level(t) is None and not t.recording.modes.ambient.forward_ad and level in (None, NONE):
         return TupleVariable(forward_ad.UnpackedDualTensor, (tensor, NONE))
     (meta,) = _require_level(t, level, tensor)
     if any(node.target in (COND, WHILE_LOOP) for node in t.recording.root.nodes):
-        raise Unsupported("Whether a tensor has a tangent may depend on a branch on data.", _HINT)
+        raise api.Unsupported("Whether a tensor has a tangent may depend on a branch on data.", _HINT)
     try:
         with rehearsing(t, [cast(TensorVariable, tensor).node]) as (fake,):
             found = forward_ad.unpack_dual(fake).tangent
     except Exception as error:
-        raise Unsupported(f"A tangent cannot be followed on fake tensors: {error}", _HINT) from None
+        raise api.Unsupported(f"A tangent cannot be followed on fake tensors: {error}", _HINT) from None
     primal, tangent = _view(t, primal_of, [tensor], tensor, meta.requires_grad), NONE
     if found is None:
         api.call_opaque(t, _require_no_tangent, [tensor])
     else:
-        like = api.tensor_like(t, tensor, requires_grad=found.requires_grad, vague=True)
+        like = api.tensor_like(t, tensor, requires_grad=found.requires_grad, path_dependent=True)
         tangent = cast(Any, api.call_opaque(t, tangent_of, [tensor], returns=like))
         cast(TensorVariable, tangent).ambiguous = True  # It may be the one that `make_dual` was given.
         _keep_unwritten(t, tensor, tangent)
@@ -128,9 +126,9 @@ def primal_of(dual: torch.Tensor) -> Any:
 
 def tangent_of(dual: torch.Tensor) -> Any:
     tangent = forward_ad.unpack_dual(dual).tangent
-    assertions.holds(tangent is not None, "A tensor has no tangent.")
+    api.holds(tangent is not None, "A tensor has no tangent.")
     return tangent
 
 
 def _require_no_tangent(tensor: torch.Tensor) -> None:
-    assertions.holds(forward_ad.unpack_dual(tensor).tangent is None, "A tensor has a tangent.")
+    api.holds(forward_ad.unpack_dual(tensor).tangent is None, "A tensor has a tangent.")

@@ -10,11 +10,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ...core import _torch
-from ...core.errors import Unsupported
-from ...core.heap import reads
-from ...core.protocol import attributes, calls, collections, folding
+from ...core import plugin_api as api
+from ...core.protocol import collections, folding
 from ...core.tensors import inputs
-from ...core.tracer import Tracer
 from ...variables import TensorVariable, Variable
 
 
@@ -28,7 +26,7 @@ class _Probe(TorchFunctionMode):
 
 
 def as_torch_passes_it(
-    t: Tracer, function: Any, args: Sequence[Variable], kwargs: dict[str, Variable]
+    t: api.Tracer, function: Any, args: Sequence[Variable], kwargs: dict[str, Variable]
 ) -> tuple[Any, Any, Any, Any] | None:
     """Ask torch what a mode would be given: `x + y` arrives as `Tensor.add`, and defaults may be filled
     in.
@@ -57,15 +55,15 @@ def as_torch_passes_it(
     except _Intercepted as seen:
         func, types, *rest = seen.args
         if type(func).__name__ == "method-wrapper":
-            callee: Variable = attributes.get(t, reads.read_fixed(t, func.__self__), func.__name__)
+            callee: Variable = api.get_attribute(t, api.pinned(t, func.__self__), func.__name__)
         else:
-            callee = reads.read_fixed(t, func)
+            callee = api.pinned(t, func)
         return callee, *[bridge.back(part, pin=True) for part in (tuple(types), tuple(rest[0]), rest[1])]  # type: ignore[return-value]
     return None
 
 
 def dispatch(
-    t: Tracer,
+    t: api.Tracer,
     function: Any,
     beneath: Callable[..., Variable],
     args: Sequence[Variable],
@@ -76,19 +74,19 @@ def dispatch(
     t.recording.function_modes = modes[:-1] if passed else ()
     try:
         result = (
-            calls.call_method(t, modes[-1], "__torch_function__", *passed)
+            api.call_method(t, modes[-1], "__torch_function__", *passed)
             if passed
             else beneath(t, *args, **kwargs)
         )
     finally:
         t.recording.function_modes = modes
     if passed and result.cls is type(NotImplemented):
-        raise Unsupported("A TorchFunctionMode returns NotImplemented.")
+        raise api.Unsupported("A TorchFunctionMode returns NotImplemented.")
     return result
 
 
 def through_modes(function: Any, model: Callable[..., Any]) -> Callable[..., Any]:
-    def guarded(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Any:
+    def guarded(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Any:
         if t.thread.intercept and (result := t.thread.intercept(t, function, model, args, kwargs)):
             return result
         return (
@@ -115,12 +113,12 @@ class DefaultDevice(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def are_active(t: Tracer) -> bool:
+def are_active(t: api.Tracer) -> bool:
     return bool(t.recording.function_modes)
 
 
 @contextlib.contextmanager
-def unseen(t: Tracer) -> Iterator[None]:
+def unseen(t: api.Tracer) -> Iterator[None]:
     """Around a call that torch does not show to its modes."""
     active, t.recording.function_modes = t.recording.function_modes, ()
     try:

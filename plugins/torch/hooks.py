@@ -16,38 +16,36 @@ from torch.utils.hooks import RemovableHandle
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.errors import SideEffect, Unsupported, UnsupportedCall, UnsupportedValue
-from ...core.ir import assertions
-from ...core.protocol import events, exceptions, operators
-from ...core.tables import ModelTable, VariableKind
-from ...core.tracer import Tracer
+from ...core.protocol import exceptions
 from ...variables import TensorVariable, UnknownVariable, Variable
 from ...variables.values import NONE, tick
 
-table = ModelTable()
+table = api.ModelTable()
 _HANDLE = "The handle of a tensor's hook is used, which only exists once the graph has run."
 _HINT = "Run the backward pass outside."
 
 
 @table.model(torch.Tensor.register_hook)
-def _register_hook(t: Tracer, self: TensorVariable, /, hook: Variable) -> Variable:
-    if not operators.truth(t, api.get_attribute(t, self, "requires_grad")):
+def _register_hook(t: api.Tracer, self: TensorVariable, /, hook: Variable) -> Variable:
+    if not api.truth(t, api.get_attribute(t, self, "requires_grad")):
         text = "cannot register a hook on a tensor that doesn't require gradient"
-        raise exceptions.error(t, RuntimeError, text)
+        raise api.error(t, RuntimeError, text)
     if t.recording.in_backward:
-        raise UnsupportedCall("A hook registers another in the middle of a backward pass.", _HINT)
-    api.eager_only(t, UnsupportedCall("A compiled graph runs no hook of a tensor.", 'Use backend="eager".'))
+        raise api.UnsupportedCall("A hook registers another in the middle of a backward pass.", _HINT)
+    api.eager_only(
+        t, api.UnsupportedCall("A compiled graph runs no hook of a tensor.", 'Use backend="eager".')
+    )
     t.recording.has_own_gradients |= t.recording.in_subgraph
     t.recording.hooks.append((self, hook))
-    events.defer(t, "register a hook on a tensor", torch.Tensor.register_hook, self, hook)
+    api.defer(t, "register a hook on a tensor", torch.Tensor.register_hook, self, hook)
     keep_history(t, self, len(t.recording.writes))
     return api.call(t, _Handle, self, hook)
 
 
-def keep_history(t: Tracer, tensor: TensorVariable, since: int) -> None:
+def keep_history(t: api.Tracer, tensor: TensorVariable, since: int) -> None:
     def check() -> None:
         if any(written.storage is tensor.storage for _, written, _ in t.recording.writes[since:]):
-            raise Unsupported("A tensor is written in place after it has been given a hook.")
+            raise api.Unsupported("A tensor is written in place after it has been given a hook.")
 
     t.heap.final_checks.append(check)
 
@@ -76,29 +74,33 @@ class _Handle(RemovableHandle):
 
 
 def _remove(tensor: Any, hook: Any) -> None:
-    """Only its model runs."""
+    """A stand-in that polyfills call, for its model: removing a hook."""
 
 
-table.represent(VariableKind(rebuild=lambda t, handle: api.refuse(_HANDLE)), _Handle)
+table.represent(api.VariableKind(rebuild=lambda t, handle: api.refuse(_HANDLE)), _Handle)
 
 
 @table.model(_remove)
-def _remove_hook(t: Tracer, tensor: TensorVariable, hook: Variable) -> None:
+def _remove_hook(t: api.Tracer, tensor: TensorVariable, hook: Variable) -> None:
     if t.recording.in_subgraph or t.recording.in_backward or t.recording.hooks.count((tensor, hook)) != 1:
-        raise UnsupportedCall("A hook is removed in a branch or a backward pass, or was registered twice.")
+        raise api.UnsupportedCall(
+            "A hook is removed in a branch or a backward pass, or was registered twice."
+        )
     t.recording.hooks.remove((tensor, hook))
-    events.defer(t, "remove a hook from a tensor", _torch.remove_last_hook, tensor, hook)
+    api.defer(t, "remove a hook from a tensor", _torch.remove_last_hook, tensor, hook)
 
 
-def register_on_node(t: Tracer, tensor: TensorVariable, since: int, method: str, hook: Variable) -> Variable:
-    """For a backward pass after the call. The `grad_fn` was taken after `since` writes."""
+def register_on_node(
+    t: api.Tracer, tensor: TensorVariable, since: int, method: str, hook: Variable
+) -> Variable:
+    """Hook a `grad_fn` for a backward pass after the call. The node was taken after `since` writes."""
     keep_history(t, tensor, since)
     api.eager_only(
-        t, UnsupportedCall("A compiled graph runs no hook of a `grad_fn`.", 'Use backend="eager".')
+        t, api.UnsupportedCall("A compiled graph runs no hook of a `grad_fn`.", 'Use backend="eager".')
     )
     t.recording.has_own_gradients = True
-    events.defer(t, "register a hook on a grad_fn", _hook_node, tensor, api.from_python(t, method), hook)
-    return UnknownVariable(_Handle, UnsupportedValue(_HANDLE))
+    api.defer(t, "register a hook on a grad_fn", _hook_node, tensor, api.from_python(t, method), hook)
+    return UnknownVariable(_Handle, api.UnsupportedValue(_HANDLE))
 
 
 def _hook_node(tensor: torch.Tensor, method: str, hook: Any) -> None:
@@ -107,20 +109,20 @@ def _hook_node(tensor: torch.Tensor, method: str, hook: Any) -> None:
 
 @attrs.frozen
 class Hooks:
-    """Those that one pass fires."""
+    """The tensor hooks that one backward pass fires."""
 
     bodies: list[tuple[TensorVariable, api.Subgraph]]
     onlookers: list[tuple[TensorVariable, Variable]]  # In the order in which they fire.
 
     @classmethod
-    def among(cls, t: Tracer, fired: list[int]) -> Hooks:
+    def among(cls, t: api.Tracer, fired: list[int]) -> Hooks:
         bodies, onlookers = [], []
         for tensor, hook in [t.recording.hooks[place] for place in fired]:
             body = _without_side_effects(t, tensor, hook)
             onlookers.append((tensor, hook)) if body is None else bodies.append((tensor, body))
         watched = {tensor for tensor, _ in onlookers}
         if (bodies and onlookers) or (len(watched) > 1 and any(tensor.meta.is_leaf for tensor in watched)):
-            raise UnsupportedCall(
+            raise api.UnsupportedCall(
                 "Hooks with side effects fire in an order that only the engine knows.", _HINT
             )
         return cls(bodies, onlookers)
@@ -130,32 +132,35 @@ class Hooks:
         return list(dict.fromkeys(tensor for tensor, _ in self.onlookers))
 
     def arguments(self) -> list[Any]:
-        """For `firing`."""
+        """The arguments that `firing` needs for these hooks."""
         operands = [(tensor, body.captured) for tensor, body in self.bodies]
         return [self.watched, operands, *[body for _, body in self.bodies]]
 
-    def look_on(self, t: Tracer, gradients: Sequence[Any], has_accumulated: bool) -> None:
-        """They run later than they would, so they may not touch what the pass reads or adds to."""
+    def look_on(self, t: api.Tracer, gradients: Sequence[Any], has_accumulated: bool) -> None:
+        """Trace hooks that only observe.
+
+        They run late, so they may not touch what the pass reads or adds to.
+        """
         seen, born, root = dict(zip(self.watched, gradients)), tick(), t.recording.root
         written, first = len(t.recording.writes), len(root.nodes)
         try:
             results = [_call(t, hook, seen[tensor]) for tensor, hook in self.onlookers]
         except exceptions.Raised:
-            raise UnsupportedCall("A hook raises in the middle of a backward pass.", _HINT) from None
+            raise api.UnsupportedCall("A hook raises in the middle of a backward pass.", _HINT) from None
         if any(result is not NONE for result in results):
-            raise UnsupportedCall("A hook has side effects, and also changes its gradient.", _HINT)
+            raise api.UnsupportedCall("A hook has side effects, and also changes its gradient.", _HINT)
         own = {*root.nodes[first:], *[gradient.node for gradient in gradients]}
         read = [part for node in root.nodes[first:] for part in node.inputs if part not in own]
         if any(tensor.storage.born < born for _, tensor, _ in t.recording.writes[written:]) or (
             has_accumulated and not all(getattr(part.value, "requires_grad", True) for part in read)
         ):
-            raise UnsupportedCall(
+            raise api.UnsupportedCall(
                 "A hook has side effects, and uses a tensor that the pass may use too.", _HINT
             )
 
 
-def gradient_like(t: Tracer, tensor: Variable) -> Variable:
-    like = cast(TensorVariable, api.tensor_like(t, tensor, requires_grad=False, vague=True))
+def gradient_like(t: api.Tracer, tensor: Variable) -> Variable:
+    like = cast(TensorVariable, api.tensor_like(t, tensor, requires_grad=False, path_dependent=True))
     like.ambiguous = True  # One tensor may be the gradient of several, or a seed.
     return like
 
@@ -165,7 +170,7 @@ def _without_gradients(hook: Any, gradient: Any) -> Any:
         return hook(gradient)
 
 
-def _call(t: Tracer, hook: Variable, gradient: Variable) -> Variable:
+def _call(t: api.Tracer, hook: Variable, gradient: Variable) -> Variable:
     t.recording.in_backward = True
     try:
         return api.call(t, _without_gradients, hook, gradient)
@@ -173,27 +178,27 @@ def _call(t: Tracer, hook: Variable, gradient: Variable) -> Variable:
         t.recording.in_backward = False
 
 
-def _without_side_effects(t: Tracer, tensor: TensorVariable, hook: Variable) -> api.Subgraph | None:
+def _without_side_effects(t: api.Tracer, tensor: TensorVariable, hook: Variable) -> api.Subgraph | None:
     model = api.as_callable(t, lambda t, gradient: _call(t, hook, gradient))
     t.journal.checkpoint()
     try:
         body = api.speculate_subgraph(t, model, [gradient_like(t, tensor)], name="hook")
-    except SideEffect:
+    except api.SideEffect:
         return None
     finally:
         t.journal.rollback(t)
     result = api.unflatten(t, body, body.outputs)
     if body.mutates or not (result is NONE or api.is_tensor(result)):
-        raise UnsupportedCall("A hook writes a tensor in place, or gives something else than one.", _HINT)
+        raise api.UnsupportedCall("A hook writes a tensor in place, or gives something else than one.", _HINT)
     return body
 
 
-def is_quiet(t: Tracer, tensor: TensorVariable, hook: Variable) -> bool:
+def is_quiet(t: api.Tracer, tensor: TensorVariable, hook: Variable) -> bool:
     """Whether a hook has no side effects, and can read nothing that the call has changed."""
     return _without_side_effects(t, tensor, hook) is not None and not has_changes_beside_gradients(t)
 
 
-def has_changes_beside_gradients(t: Tracer) -> bool:
+def has_changes_beside_gradients(t: api.Tracer) -> bool:
     """Code that runs in a backward pass may not use `.grad`, and sees all else of a tensor as it is."""
     changed = t.heap.mutated.values()
     return bool(t.recording.hooks) or any(type(holder) is not TensorVariable for holder in changed)
@@ -223,4 +228,4 @@ def firing(watched: Any = (), operands: Any = (), *bodies: Callable[..., Any]) -
         yield gradients
     gradients += [gradient for gradient in seen.values() if gradient is not None]
     is_expected = [*seen] == [*range(len(watched))] and len(gradients) == len(watched)
-    assertions.holds(is_expected, "Hooks fire in another order, or with no gradient.")
+    api.holds(is_expected, "Hooks fire in another order, or with no gradient.")

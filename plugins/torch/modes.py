@@ -11,23 +11,18 @@ import torch
 from torch.nn import attention
 
 from ...core import _torch
-from ...core.errors import SideEffect, Unsupported
-from ...core.heap import reads
-from ...core.heap.writes import Note
+from ...core import plugin_api as api
 from ...core.ir import modes
 from ...core.ir.graph import Node
 from ...core.ir.modes import Modes
-from ...core.protocol import attributes, calls, exceptions, folding, iteration, operators
-from ...core.recording import eager_only
-from ...core.tables import ModelTable, VariableKind
-from ...core.tensors import regions
-from ...core.tracer import Tracer
+from ...core.protocol import attributes, calls, folding
+from ...core.tensors import mode_switches
 from ...variables import ConstantVariable, ConstDictVariable, ObjectVariable, Variable
 from ...variables.values import FALSE, NONE, TRUE
 from . import subclasses
 from .function_modes import DefaultDevice
 
-table = ModelTable()
+table = api.ModelTable()
 _READERS = (
     "_get_",
     "get_",
@@ -44,16 +39,16 @@ _READERS = (
 
 
 def _querying(function: Callable[..., Any]) -> Callable[..., Variable]:
-    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+    def model(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         if t.recording.modes.attention and "sdp" in function.__name__:
-            raise Unsupported("The attention kernels are asked about inside an `sdpa_kernel` region.")
+            raise api.Unsupported("The attention kernels are asked about inside an `sdpa_kernel` region.")
         if "_function_" in function.__name__ and (
             t.recording.function_modes or subclasses.is_switched_off(t)
         ):
-            raise Unsupported(f"`{function.__name__}` is asked inside a region that changes its answer.")
-        values = [folding.to_python(t, arg) for arg in (*args, *kwargs.values())]
+            raise api.Unsupported(f"`{function.__name__}` is asked inside a region that changes its answer.")
+        values = [api.to_python(t, arg) for arg in (*args, *kwargs.values())]
         folding.Bridge(t).run(function, *values)
-        return reads.query(t, function, *values)
+        return api.query(t, function, *values)
 
     return model
 
@@ -107,39 +102,39 @@ table.model(_torch.is_tracing, _torch.are_functorch_transforms_active)(
 
 
 @table.model(_torch.set_grad_enabled)
-def _set_grad_enabled(t: Tracer, /, enabled: Variable) -> None:
+def _set_grad_enabled(t: api.Tracer, /, enabled: Variable) -> None:
     if enabled.cls is not bool:
-        raise exceptions.error(
+        raise api.error(
             t,
             TypeError,
             "set_grad_enabled(): argument 'enabled' (position 1) must be "
             f"bool, not {attributes.type_name(enabled)}",
         )
-    regions.switch_grad(t, operators.truth(t, enabled))
+    mode_switches.switch_grad(t, api.truth(t, enabled))
 
 
-_ENTERED: Note[tuple[tuple[Node, Modes], ...]] = Note(())  # Of a context manager.
+_ENTERED: api.Note[tuple[tuple[Node, Modes], ...]] = api.Note(())  # Of a context manager.
 
 
 def _add_region(
     cls: Any, enter: Any, arguments: tuple[str, ...], result: Callable[[Variable], Variable]
 ) -> None:
     @table.model(cls.__enter__)
-    def enter_region(t: Tracer, self: ObjectVariable, /) -> Variable:
-        values = [folding.to_python(t, attributes.get(t, self, name)) for name in arguments]
-        _ENTERED.set(t, (*_ENTERED.get(t, self), regions.enter_region(t, enter, *values)), self)
+    def enter_region(t: api.Tracer, self: ObjectVariable, /) -> Variable:
+        values = [api.to_python(t, api.get_attribute(t, self, name)) for name in arguments]
+        _ENTERED.set(t, (*_ENTERED.get(t, self), mode_switches.enter_region(t, enter, *values)), self)
         return result(self)
 
     @table.model(cls.__exit__)
-    def exit_region(t: Tracer, self: ObjectVariable, /, *exception: Variable) -> None:
+    def exit_region(t: api.Tracer, self: ObjectVariable, /, *exception: Variable) -> None:
         entered = _ENTERED.get(t, self)
         if not entered:
-            raise SideEffect(
+            raise api.SideEffect(
                 f"A `{cls.__name__}` region is left that was entered outside the trace.",
                 "Use a `with` block.",
             )
         _ENTERED.set(t, entered[:-1], self)
-        regions.exit_region(t, *entered[-1])
+        mode_switches.exit_region(t, *entered[-1])
 
 
 _add_region(
@@ -162,14 +157,14 @@ class _SdpaKernel:
 
 
 @table.model(attention.sdpa_kernel)
-def _sdpa_kernel(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+def _sdpa_kernel(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
     if not t.options.exporting:  # There, each attention becomes the operators of its kernel.
         reason = "`sdpa_kernel` is entered inside a graph for a compiler."
-        eager_only(t, Unsupported(reason, "Enter it around the call."))
-    return calls.call(t, reads.read_fixed(t, _SdpaKernel), list(args), kwargs)
+        api.eager_only(t, api.Unsupported(reason, "Enter it around the call."))
+    return calls.call(t, api.pinned(t, _SdpaKernel), list(args), kwargs)
 
 
-table.represent(VariableKind(constant=True, pinned=True), attention.SDPBackend, _torch.DispatchModeKey)
+table.represent(api.VariableKind(constant=True, pinned=True), attention.SDPBackend, _torch.DispatchModeKey)
 _add_region(
     _SdpaKernel,
     modes.AttentionKernels,
@@ -180,7 +175,7 @@ _add_region(
 
 def _add_autocast_query(function: Any, position: int, fixed_device: str | None) -> None:
     @table.model(function)
-    def model(t: Tracer, /, device_type: Variable | None = None) -> Variable:
+    def model(t: api.Tracer, /, device_type: Variable | None = None) -> Variable:
         device = folding.scalar(t, device_type) if device_type else fixed_device
         for region in reversed(t.recording.modes.autocast):
             if device is None or region[0] == device:
@@ -200,23 +195,21 @@ table.polyfill(_torch.is_any_autocast_enabled)(
 
 
 @table.model(_torch.push_on_torch_function_stack)
-def _push_mode(t: Tracer, mode: Variable, /) -> None:
-    if folding.scalar(t, reads.query(t, _torch.is_torch_function_all_disabled)):
-        raise Unsupported("A TorchFunctionMode is entered while `__torch_function__` is switched off.")
+def _push_mode(t: api.Tracer, mode: Variable, /) -> None:
+    if folding.scalar(t, api.query(t, _torch.is_torch_function_all_disabled)):
+        raise api.Unsupported("A TorchFunctionMode is entered while `__torch_function__` is switched off.")
     t.recording.function_modes = (*t.recording.function_modes, mode)
 
 
 @table.model(_torch.pop_torch_function_stack)
-def _pop_mode(t: Tracer) -> Variable:
+def _pop_mode(t: api.Tracer) -> Variable:
     if not t.recording.function_modes:
-        raise Unsupported("A TorchFunctionMode is left that was entered outside the trace.")
+        raise api.Unsupported("A TorchFunctionMode is left that was entered outside the trace.")
     mode, t.recording.function_modes = t.recording.function_modes[-1], t.recording.function_modes[:-1]
     return mode
 
 
-table.add(
-    torch.device.__enter__, lambda t, self, /: _push_mode(t, calls.call_real(t, DefaultDevice, self)) or self
-)
+table.add(torch.device.__enter__, lambda t, self, /: _push_mode(t, api.call(t, DefaultDevice, self)) or self)
 table.add(torch.device.__exit__, lambda t, self, /, *exception: _pop_mode(t) and None)
 table.add(
     _torch.len_torch_function_stack,
@@ -231,20 +224,22 @@ table.add(
 
 
 @table.model(torch.get_default_device)
-def _default_device(t: Tracer) -> Variable:
+def _default_device(t: api.Tracer) -> Variable:
     devices = [mode for mode in t.recording.function_modes if mode.cls is DefaultDevice]
-    return attributes.get(t, devices[-1], "device") if devices else reads.query(t, torch.get_default_device)
+    return api.get_attribute(t, devices[-1], "device") if devices else api.query(t, torch.get_default_device)
 
 
-def _overrides_torch(t: Tracer, /, *args: Variable) -> Variable:
+def _overrides_torch(t: api.Tracer, /, *args: Variable) -> Variable:
     """Asked by library code that is being inlined, which then needs nothing special for plain tensors."""
     if subclasses.takes_over(t, args):
         return TRUE
     for arg in args:
         if not issubclass(arg.cls, torch.Tensor) and attributes.lookup(t, arg.cls, "__torch_function__"):
-            raise Unsupported(f"A {arg.cls.__name__} takes over torch's functions with `__torch_function__`.")
+            raise api.Unsupported(
+                f"A {arg.cls.__name__} takes over torch's functions with `__torch_function__`."
+            )
     if any(mode.cls is not DefaultDevice for mode in t.recording.function_modes):
-        raise Unsupported(
+        raise api.Unsupported(
             "Under a TorchFunctionMode, a function that is not one of "
             "torch's operations asks to be overridden."
         )
@@ -252,4 +247,4 @@ def _overrides_torch(t: Tracer, /, *args: Variable) -> Variable:
 
 
 table.model(_torch.has_torch_function_unary, _torch.has_torch_function_variadic)(_overrides_torch)
-table.add(_torch.has_torch_function, lambda t, items, /: _overrides_torch(t, *iteration.unpack(t, items)))
+table.add(_torch.has_torch_function, lambda t, items, /: _overrides_torch(t, *api.unpack(t, items)))

@@ -8,15 +8,12 @@ import torch
 from torch.utils.hooks import BackwardHook
 
 from ...core import plugin_api as api
-from ...core.errors import UnsupportedCall
 from ...core.recording import opaque_input
-from ...core.tables import ModelTable
 from ...core.tensors.inputs import note_view
-from ...core.tracer import Tracer
 from ...variables import ObjectVariable, TensorVariable, Variable
 from ...variables.values import NONE
 
-table = ModelTable()
+table = api.ModelTable()
 
 
 class _Hooked:
@@ -33,8 +30,8 @@ class _Hooked:
 
     def _through(self, method: str, args: Any) -> Any:
         tensors = tuple(arg if isinstance(arg, torch.Tensor) else None for arg in args)
-        learning = tuple(tensor is not None and tensor.requires_grad for tensor in tensors)
-        views = _set_up(self.real, method, tensors, learning if torch.is_grad_enabled() else ())
+        needing_grad = tuple(tensor is not None and tensor.requires_grad for tensor in tensors)
+        views = _set_up(self.real, method, tensors, needing_grad if torch.is_grad_enabled() else ())
         if not views:
             return args
         merged = [arg if view is None else view for arg, view in zip(args, views)]
@@ -45,30 +42,30 @@ table.add(BackwardHook, lambda t, /, *args: api.call(t, _Hooked, *args))
 
 
 @table.model(BackwardHook.setup_input_hook, BackwardHook.setup_output_hook)
-def _after_a_break(t: Tracer, /, *args: Variable) -> Variable:
-    raise UnsupportedCall("A module's backward hook is set up across a break.")
+def _after_a_break(t: api.Tracer, /, *args: Variable) -> Variable:
+    raise api.UnsupportedCall("A module's backward hook is set up across a break.")
 
 
 def _make(module: Any, hooks: Any, pre_hooks: Any) -> BackwardHook:
     return BackwardHook(module, hooks, pre_hooks)
 
 
-def _set_up(real: BackwardHook, method: str, tensors: Any, learning: tuple[bool, ...]) -> Any:
+def _set_up(real: BackwardHook, method: str, tensors: Any, needing_grad: tuple[bool, ...]) -> Any:
     views = getattr(real, method)(tensors)
-    return views if any(learning) else ()
+    return views if any(needing_grad) else ()
 
 
-def _by_reference(t: Tracer, value: Variable) -> Any:
+def _by_reference(t: api.Tracer, value: Variable) -> Any:
     if not isinstance(value, ObjectVariable):
         return value
     if value.source is None:
-        raise UnsupportedCall("A module or its backward hook is made in the call.", "Make it outside.")
+        raise api.UnsupportedCall("A module or its backward hook is made in the call.", "Make it outside.")
     return opaque_input(t, value)
 
 
 @table.model(_make)
-def _make_node(t: Tracer, module: Variable, *lists: Variable) -> Variable:
-    api.eager_only(t, UnsupportedCall("A compiled graph runs no backward hook.", 'Use backend="eager".'))
+def _make_node(t: api.Tracer, module: Variable, *lists: Variable) -> Variable:
+    api.eager_only(t, api.UnsupportedCall("A compiled graph runs no backward hook.", 'Use backend="eager".'))
     hooks = [[_by_reference(t, hook) for hook in api.unpack(t, given)] for given in lists]
     return api.call_opaque(
         t, _make, [_by_reference(t, module), *hooks], returns=api.opaque_like(BackwardHook)
@@ -76,14 +73,16 @@ def _make_node(t: Tracer, module: Variable, *lists: Variable) -> Variable:
 
 
 @table.model(_set_up)
-def _set_up_node(t: Tracer, real: Variable, method: Variable, tensors: Any, learning: Variable) -> Variable:
-    flags = api.to_python(t, learning)
+def _set_up_node(
+    t: api.Tracer, real: Variable, method: Variable, tensors: Any, needing_grad: Variable
+) -> Variable:
+    flags = api.to_python(t, needing_grad)
     like = [
         tensor if tensor is NONE else api.tensor_like(t, tensor, requires_grad=flag)
         for tensor, flag in zip(tensors.items, flags if any(flags) else ())
     ]
     t.recording.has_own_gradients |= any(flags)
-    views = api.call_opaque(t, _set_up, [real, method, tensors, learning], returns=api.make_tuple(like))
+    views = api.call_opaque(t, _set_up, [real, method, tensors, needing_grad], returns=api.make_tuple(like))
     for view, tensor in zip(api.unpack(t, views), tensors.items):
         if tensor is not NONE:
             note_view(cast(TensorVariable, view), tensor)

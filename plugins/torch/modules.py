@@ -14,14 +14,11 @@ import torch
 from ...core import _torch
 from ...core import plugin_api as api
 from ...core.bytecode import frames, interpreter
-from ...core.heap import reads
 from ...core.protocol import attributes, calls, dicts
-from ...core.tables import ModelTable
-from ...core.tracer import Tracer
 from ...variables import ConstantVariable, MethodVariable, UserFunctionVariable, Variable
 from ...variables.values import NONE
 
-table = ModelTable()
+table = api.ModelTable()
 Module: Any = torch.nn.Module
 
 _TABLES = "_parameters", "_buffers", "_modules"
@@ -36,13 +33,13 @@ _FORWARD_CALL = next(
 )
 
 
-def _original(t: Tracer, function: Any) -> tuple[UserFunctionVariable, bool]:
+def _original(t: api.Tracer, function: Any) -> tuple[UserFunctionVariable, bool]:
     """The function's Variable, and whether its code is still what torch gave it."""
-    variable: Any = t.heap.outside.get(id(function)) or reads.read_fixed(t, function)
+    variable: Any = t.heap.outside.get(id(function)) or api.pinned(t, function)
     return variable, (variable.code or frames.prepare(t, variable)).real is _CODES[function]
 
 
-def _get_attribute(t: Tracer, self: Any, name: Variable, /) -> Variable:
+def _get_attribute(t: api.Tracer, self: Any, name: Variable, /) -> Variable:
     function, untouched = _original(t, _GET)
     if (
         untouched
@@ -59,14 +56,14 @@ def _get_attribute(t: Tracer, self: Any, name: Variable, /) -> Variable:
     return frames.inline(t, function, [self, name], calls.NO_KEYWORDS)
 
 
-def _all_empty(t: Tracer, tables: Any) -> bool:
+def _all_empty(t: api.Tracer, tables: Any) -> bool:
     for hooks in tables:
         if hooks is None or hooks.cls not in (OrderedDict, dict) or not dicts.is_empty(t, hooks):
             return False
     return True
 
 
-def _call(t: Tracer, self: Variable, /, *args: Variable, **kwargs: Variable) -> Variable:
+def _call(t: api.Tracer, self: Variable, /, *args: Variable, **kwargs: Variable) -> Variable:
     outer, untouched = _original(t, _OUTER)
     kind = attributes.class_of(t, self)
     if untouched and attributes.getter_of(t, kind) is attributes.generic_get:
@@ -83,7 +80,7 @@ def _call(t: Tracer, self: Variable, /, *args: Variable, **kwargs: Variable) -> 
             inner: Any = method.function
             frame = frames.Frame(inner, inner.code, [self], [], inner.code.at(_FORWARD_CALL))
             return interpreter.beneath(
-                t, frame, lambda: calls.call(t, attributes.get(t, self, "forward"), list(args), kwargs)
+                t, frame, lambda: calls.call(t, api.get_attribute(t, self, "forward"), list(args), kwargs)
             )
     return frames.inline(t, outer, [self, *args], kwargs)
 
@@ -96,7 +93,7 @@ def _replaces_a_scratch_buffer(self: Any, name: Any, tensor: Any, persistent: An
 
 
 @table.model(_REGISTER)
-def _register_buffer(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+def _register_buffer(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
     """torch asks `hasattr` of the buffer that it replaces, which an export would take for a use of it."""
     function, untouched = _original(t, _REGISTER)
     if untouched and t.options.exporting:

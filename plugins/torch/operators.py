@@ -11,21 +11,20 @@ from typing import Any, cast
 import torch
 
 from ...core import _torch
+from ...core import plugin_api as api
 from ...core.bytecode import frames
 from ...core.control import checks
-from ...core.errors import DataDependent, UnsupportedCall, UnsupportedOperation
-from ...core.heap import reads, settings
+from ...core.custom_op_state import require_current_state
+from ...core.heap import settings
 from ...core.heap.identity import ask_which
-from ...core.ir import assertions
 from ...core.ir.graph import left_out
 from ...core.protocol import attributes, numbers
 from ...core.protocol.operators import BINARY, COMPARISONS
-from ...core.recording import eager_only, emit
+from ...core.recording import emit
 from ...core.sizes import shapes
 from ...core.tensors import inputs
 from ...core.tensors.operands import NotAnOperand, call_node
 from ...core.tensors.operations import call_operation
-from ...core.tracer import Tracer
 from ...variables import (
     ConstantVariable,
     SymNumberVariable,
@@ -35,8 +34,7 @@ from ...variables import (
 )
 from ...variables.values import NOT_IMPLEMENTED
 from ..higher_order.nesting import transforms
-from . import arrays, function_modes, scalar_lists
-from .kernel_state import require_current_state
+from . import function_modes, numpy_interop, scalar_lists
 
 _NAMESPACES = (
     _torch.nn_functions,
@@ -110,7 +108,7 @@ def model_for(target: Any) -> Callable[..., Variable] | None:
 def _registered(op: Any, name: str) -> Callable[..., Variable]:
     plain = operation(op, name)
 
-    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+    def model(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         require_current_state(t, op)
         return plain(t, *args, **kwargs)
 
@@ -126,19 +124,19 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
     )
     takes_scalars = name in scalar_lists.NAMES
 
-    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+    def model(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         if t.recording.function_modes:
             return function_modes.dispatch(t, function, model, args, kwargs)
         if patched := t.recording.modes.ambient.patched:
             in_the_way = _torch.patches.used_by_torch if t.options.standalone else _torch.patches.of_tensors
             for used in in_the_way(patched)[:1]:
                 reason = f"`{used}` has been replaced, and a compiler would call that in its own code."
-                eager_only(t, UnsupportedOperation(reason, 'Undo the patch, or use backend="eager".'))
+                api.eager_only(t, api.UnsupportedOperation(reason, 'Undo the patch, or use backend="eager".'))
         if takes_scalars and (rewritten := scalar_lists.with_tensor_scalars(t, name, args)) is not None:
             return rewritten
         if not ordinary:
             if name in _BEYOND_A_GRAPH:
-                raise UnsupportedCall(
+                raise api.UnsupportedCall(
                     f"`{name}` reaches beneath a tensor, where a graph cannot follow.",
                     "Do this outside the traced function.",
                 )
@@ -156,9 +154,9 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
             elif name == "retain_grad":
                 t.recording.has_own_gradients |= t.recording.in_subgraph or args[0].source is not None
                 t.recording.retained.append(cast(TensorVariable, args[0]))
-                eager_only(
+                api.eager_only(
                     t,
-                    UnsupportedOperation(
+                    api.UnsupportedOperation(
                         "A compiled graph keeps no gradient of an inner tensor.", 'Use backend="eager".'
                     ),
                 )
@@ -166,27 +164,27 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
                 _decide_ones(t, args, kwargs)
             # As one node, it could call a patch that the trace does not see.
             if is_python and (t.thread.frame is None or settings.has_patches(t)):
-                return frames.inline(t, reads.read_fixed(t, function), list(args), kwargs)  # type: ignore[arg-type]
+                return frames.inline(t, api.pinned(t, function), list(args), kwargs)  # type: ignore[arg-type]
         try:
             if method and args and (_may_override(args[0], name) or is_patched(t, name)):
                 return call_operation(t, function, args, kwargs, _unbound(function), query=query)
             if symbol is not None and not kwargs and (not reflected or type(args[-1]) is not TensorVariable):
                 return call_operation(t, function, args, kwargs, symbol, reflected=reflected)
             return call_operation(t, function, args, kwargs, by_name, query=query)
-        except (NotAnOperand, DataDependent, UnsupportedOperation) as refusal:
+        except (NotAnOperand, api.DataDependent, api.UnsupportedOperation) as refusal:
             if isinstance(refusal, NotAnOperand):
                 if symbol is not None and "item" not in name and _is_unrelated(t, args[-1]):
                     return NOT_IMPLEMENTED
-                if (result := arrays.with_tensors(t, function, name, model, args, kwargs)) is not None:
+                if (result := numpy_interop.with_tensors(t, function, name, model, args, kwargs)) is not None:
                     return result
             if not is_python:
                 raise
-        return frames.inline(t, reads.read_fixed(t, function), list(args), kwargs)  # type: ignore[arg-type]
+        return frames.inline(t, api.pinned(t, function), list(args), kwargs)  # type: ignore[arg-type]
 
     return model
 
 
-def is_patched(t: Tracer, member: str) -> bool:
+def is_patched(t: api.Tracer, member: str) -> bool:
     """Whether a node that names this member of a tensor would reach a patch, and not torch's own."""
     patched = t.recording.modes.ambient.patched
     return bool(patched) and (f"Tensor.{member}" in patched or f"Parameter.{member}" in patched)
@@ -213,21 +211,21 @@ def _unbound(method: Any) -> Callable[..., Any]:
 
 
 def _checked_answer(
-    t: Tracer, function: Any, name: str, args: tuple[Variable, ...], kwargs: dict[str, Variable]
+    t: api.Tracer, function: Any, name: str, args: tuple[Variable, ...], kwargs: dict[str, Variable]
 ) -> Variable:
     """The layout of a computed tensor is inferred, so the eager backend checks what Python learns of it."""
     answer = call_operation(t, function, args, kwargs, name, query=True)
     if args[0].source is None:
         check = call_node(t, _check_answer, name, answer, *args, kwargs=kwargs)
-        check.elsewhere = left_out  # A compiler makes the layout that it infers.
+        check.standalone_form = left_out  # A compiler makes the layout that it infers.
     return answer
 
 
 def _check_answer(name: str, answer: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> None:
-    assertions.holds(getattr(tensor, name)(*args, **kwargs) == answer, f"`{name}` was inferred wrongly.")
+    api.holds(getattr(tensor, name)(*args, **kwargs) == answer, f"`{name}` was inferred wrongly.")
 
 
-def _select_at_run_time(t: Tracer, tensor: Variable, index: Variable) -> list[Variable] | None:
+def _select_at_run_time(t: api.Tracer, tensor: Variable, index: Variable) -> list[Variable] | None:
     """Fake tensors take a symbolic int only in `select`. Gives its result, and any index that is left."""
     parts = list(index.items) if type(index) is TupleVariable else [index]
     for place, part in enumerate(parts):
@@ -246,7 +244,7 @@ def _select_at_run_time(t: Tracer, tensor: Variable, index: Variable) -> list[Va
     return None
 
 
-def _stands_for_an_int(t: Tracer, index: TensorVariable) -> bool:
+def _stands_for_an_int(t: api.Tracer, index: TensorVariable) -> bool:
     """Indexing reads the value of an integer tensor with no axes, and gives a view. Under vmap it gathers."""
     meta = inputs.meta_of(t, index)
     if transforms.get() or index.storage.constant:
@@ -255,7 +253,7 @@ def _stands_for_an_int(t: Tracer, index: TensorVariable) -> bool:
     return is_integer and not meta.shape and meta.device.type != "meta"
 
 
-def _are_positions(t: Tracer, indices: tuple[Variable, ...]) -> bool:
+def _are_positions(t: api.Tracer, indices: tuple[Variable, ...]) -> bool:
     parts = [part for index in indices for part in (index.items if type(index) is TupleVariable else [index])]
     return bool(parts) and all(
         type(part) is TensorVariable and inputs.meta_of(t, part).dtype in (torch.int32, torch.int64)
@@ -274,15 +272,15 @@ def _select_as_indexing(tensor: torch.Tensor, axis: int, index: int) -> torch.Te
     return tensor[before + (index,)]
 
 
-def _axes_taken(t: Tracer, index: Variable) -> int:
+def _axes_taken(t: api.Tracer, index: Variable) -> int:
     if isinstance(index, TensorVariable) and inputs.meta_of(t, index).dtype in (torch.bool, torch.uint8):
         return len(index.meta.shape)
     if not (isinstance(index, TensorVariable) or index.cls in (int, slice, bool, types.NoneType)):
-        raise DataDependent("An index has a run-time int beside a list.", "Make the list a tensor.")
+        raise api.DataDependent("An index has a run-time int beside a list.", "Make the list a tensor.")
     return int(index.cls not in (bool, types.NoneType))
 
 
-def _is_unrelated(t: Tracer, other: Variable) -> bool:
+def _is_unrelated(t: api.Tracer, other: Variable) -> bool:
     """Whether torch's argument parser would turn this operand down."""
     claims = "__torch_function__", "__array__", "__index__", "__float__"
     return not issubclass(other.cls, list | tuple) and not any(
@@ -291,26 +289,26 @@ def _is_unrelated(t: Tracer, other: Variable) -> bool:
 
 
 def _has_run_time_layout(
-    t: Tracer, function: Any, name: str, args: tuple[Variable, ...], kwargs: dict[str, Variable]
+    t: api.Tracer, function: Any, name: str, args: tuple[Variable, ...], kwargs: dict[str, Variable]
 ) -> bool:
     tensor = args[0]
     if not isinstance(tensor, TensorVariable):
         return False
     meta = inputs.meta_of(t, tensor)
-    if meta.vague or not (meta.symbolic and shapes.of(t).may_be_thin(meta, by_data=True)):
-        return meta.vague
+    if meta.path_dependent or not (meta.symbolic and shapes.of(t).may_be_thin(meta, by_data=True)):
+        return meta.path_dependent
     if name == "stride":
         return tensor.ambiguous  # It may be a tensor that was found to need no copy.
     return getattr(call_operation(t, function, args, kwargs, name, query=True), "value", None) is not True
 
 
 def _ask_at_run_time(
-    t: Tracer, function: Any, name: str, args: tuple[Variable, ...], kwargs: dict[str, Variable]
+    t: api.Tracer, function: Any, name: str, args: tuple[Variable, ...], kwargs: dict[str, Variable]
 ) -> Variable:
     """The strides of a tensor that differ between the sides of a branch, or whether it is contiguous."""
     like = call_operation(t, function, args, kwargs, name, query=True)
     node = call_node(t, name, *args, kwargs=kwargs, pure=True)
-    node.elsewhere = DataDependent(
+    node.standalone_form = api.DataDependent(
         "The strides of this tensor depend on the data.", "Call .contiguous() without asking first."
     )
     if like.cls is bool:
@@ -325,10 +323,10 @@ def _ask_at_run_time(
     return TupleVariable(tuple, tuple(strides)) if like.cls is tuple else strides[0]
 
 
-def require_known_layout(t: Tracer, tensor: Variable) -> None:
+def require_known_layout(t: api.Tracer, tensor: Variable) -> None:
     if isinstance(tensor, TensorVariable):
         meta = inputs.meta_of(t, tensor)
-        if meta.vague:
+        if meta.path_dependent:
             ask_which(
                 tensor,
                 "The strides of this tensor depend on the data.",
@@ -338,7 +336,7 @@ def require_known_layout(t: Tracer, tensor: Variable) -> None:
             shapes.of(t).require_honest_strides(meta)
 
 
-def _decide_ones(t: Tracer, args: tuple[Variable, ...], kwargs: dict[str, Variable]) -> None:
+def _decide_ones(t: api.Tracer, args: tuple[Variable, ...], kwargs: dict[str, Variable]) -> None:
     """`squeeze` is the one operation whose rank depends on a size being 1, so that must be guarded."""
     tensor = args[0] if args else kwargs.get("input")
     if not isinstance(tensor, TensorVariable) or not inputs.meta_of(t, tensor).symbolic:
@@ -351,11 +349,11 @@ def _decide_ones(t: Tracer, args: tuple[Variable, ...], kwargs: dict[str, Variab
         if type(size) is not int and (axis in wanted or len(wanted) != len(axes) or not axes):
             if not size.node.has_hint():
                 if _torch.static_value(size.node.shape_env, (size == 1).node.expr) is None:
-                    raise DataDependent(
+                    raise api.DataDependent(
                         "`squeeze` meets a size that depends on the data, and may be 1.",
                         "Name the axes to drop.",
                     )
             elif size == 1 and size.node.expr.free_symbols and shapes.of(t).assumptions.facts:
-                raise DataDependent(
+                raise api.DataDependent(
                     "`squeeze` meets a size that is 1 in this branch alone.", "Index it with 0."
                 )

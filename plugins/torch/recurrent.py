@@ -48,8 +48,8 @@ def _padded_together(
 
 @table.model(_torch.pad_sequence)
 def _pad_sequence(t: api.Tracer, sequences: api.Variable, /, *args: api.Variable) -> api.Variable:
-    """torch's kernel would fix the lengths."""
-    items = api.unpack(t, sequences) if sequences.cls in (list, tuple) and not api.is_eager(t) else []
+    """Pad with plain operations where the lengths are symbolic, since torch's kernel would fix them."""
+    items = api.unpack(t, sequences) if sequences.cls in (list, tuple) and api.is_standalone(t) else []
     shapes = [api.tensor_info(t, item).shape if api.is_tensor(item) else () for item in items]
     is_usual = all(shapes) and all(api.to_python(t, side) in ("left", "right") for side in args[2:])
     if is_usual and any(api.is_symbolic(shape[0]) for shape in shapes):
@@ -65,7 +65,7 @@ def _sliced_at(input: torch.Tensor, indices: torch.Tensor, dim: int = 0) -> tupl
 def _tensor_split(plain: Any, t: api.Tracer, /, *args: api.Variable, **kwargs: api.Variable) -> Any:
     """A fake tensor has no data, which torch's kernel reads from a tensor of indices."""
     info = api.tensor_info(t, args[1]) if len(args) > 1 and api.is_tensor(args[1]) else None
-    if info and len(info.shape) == 1 and info.dtype is torch.int64 and not api.is_eager(t):
+    if info and len(info.shape) == 1 and info.dtype is torch.int64 and api.is_standalone(t):
         return api.call(t, _sliced_at, *args, **kwargs)
     return plain(t, *args, **kwargs)
 
@@ -222,10 +222,12 @@ def _add_layer(layer: Any) -> None:
         output, *finals = sample.outputs
         states = api.unpack(t, api.call(t, _each, args[1 + is_packed]))
         like = [
-            api.tensor_like(t, output, [*shape[:-1], api.tensor_info(t, output).shape[-1]], vague=True),
+            api.tensor_like(
+                t, output, [*shape[:-1], api.tensor_info(t, output).shape[-1]], path_dependent=True
+            ),
             *[api.tensor_like(t, new, api.tensor_info(t, old).shape) for new, old in zip(finals, states)],
         ]
-        is_contiguous = api.tensor_info(t, api.tensor_like(t, output, vague=False)).is_contiguous
+        is_contiguous = api.tensor_info(t, api.tensor_like(t, output, path_dependent=False)).is_contiguous
         return api.call_opaque(
             t,
             layer,

@@ -1,7 +1,7 @@
 """Tensor subclasses with a `__torch_function__`, which is inlined for each operation.
 
 Such a tensor is a box around a plain one, so no other model can take it for that. The graph sees only the
-plain tensors. One that also has a `__torch_dispatch__` has none inside: see `wrappers.py`.
+plain tensors. One that also has a `__torch_dispatch__` has none inside: see `dispatch.py`.
 """
 
 from __future__ import annotations
@@ -14,14 +14,14 @@ from typing import Any, cast
 import torch
 
 from ...core import _torch
+from ...core import plugin_api as api
 from ...core.bytecode import frames
-from ...core.errors import SideEffect, Unsupported
 from ...core.heap import reads
-from ...core.heap.writes import Note, changed_slots, write_slot
-from ...core.protocol import attributes, calls, collections, exceptions, folding
-from ...core.tables import ModelTable, VariableKind
+from ...core.heap.writes import changed_slots, write_slot
+from ...core.protocol import attributes, calls, collections, folding
 from ...core.tensors.operations import call_operation
-from ...core.tracer import Tracer
+from ...core.wrapper_subclasses import dispatch
+from ...core.wrapper_subclasses.flattening import is_wrapper
 from ...variables import (
     BoxedVariable,
     ClassVariable,
@@ -35,12 +35,11 @@ from ...variables import (
 from ...variables.choices import is_undecided
 from ...variables.values import NONE
 from ..higher_order.autograd_function import APPLY
-from . import function_modes, operators, wrappers
-from .pending import is_pending, turned
-from .wrapper_forms import is_wrapper
+from . import function_modes, operators
+from .async_collectives import is_pending, turned
 
-table = ModelTable()
-_DISABLED = Note(0)  # How many regions are open in which subclasses count as plain tensors.
+table = api.ModelTable()
+_DISABLED = api.Note(0)  # How many regions are open in which subclasses count as plain tensors.
 _METADATA = frozenset(
     "shape size dim ndim numel dtype device layout requires_grad is_floating_point is_cuda is_cpu".split()
 )
@@ -68,19 +67,19 @@ def is_subclass_tensor(value: Variable) -> bool:
     return type(value) is BoxedVariable and issubclass(value.cls, torch.Tensor)
 
 
-def takes_over(t: Tracer, values: Sequence[Variable]) -> bool:
+def takes_over(t: api.Tracer, values: Sequence[Variable]) -> bool:
     return any(
         is_subclass_tensor(value) and _has_torch_function(value.cls) for value in values
     ) and is_enabled(t)
 
 
-def is_switched_off(t: Tracer) -> bool:
-    """By the trace itself, which torch's own state does not show."""
+def is_switched_off(t: api.Tracer) -> bool:
+    """Whether the trace has disabled `__torch_function__`, which torch's own state does not show."""
     return bool(_DISABLED.get(t))
 
 
-def is_enabled(t: Tracer) -> bool:
-    return not is_switched_off(t) and folding.scalar(t, reads.query(t, _torch.is_torch_function_enabled))
+def is_enabled(t: api.Tracer) -> bool:
+    return not is_switched_off(t) and folding.scalar(t, api.query(t, _torch.is_torch_function_enabled))
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -97,7 +96,7 @@ def _metadata(tensor: torch.Tensor, name: str, *args: Any) -> Any:
         return member(tensor, *args) if callable(member) else member.__get__(tensor)
 
 
-def _read(t: Tracer, value: Any, source: Source) -> Variable:
+def _read(t: api.Tracer, value: Any, source: Source) -> Variable:
     t.thread.intercept = _intercept
     return BoxedVariable(type(value), NONE)
 
@@ -107,9 +106,9 @@ def _with_class(tensor: torch.Tensor, cls: type[torch.Tensor]) -> torch.Tensor:
     return tensor
 
 
-def _recipe(t: Tracer, box: BoxedVariable) -> tuple[Callable[..., Any], list[Variable]]:
+def _recipe(t: api.Tracer, box: BoxedVariable) -> tuple[Callable[..., Any], list[Variable]]:
     if is_wrapper(box.cls) and changed_slots(box):
-        raise Unsupported(f"The call changes a part of a {box.cls.__name__} that it has made.")
+        raise api.Unsupported(f"The call changes a part of a {box.cls.__name__} that it has made.")
     if is_pending(box.cls):
         return turned, [box.payload]
     if is_wrapper(box.cls):
@@ -117,25 +116,27 @@ def _recipe(t: Tracer, box: BoxedVariable) -> tuple[Callable[..., Any], list[Var
     return _with_class, [box.payload, attributes.class_of(t, box)]
 
 
-KIND = VariableKind(read=_read, rebuild=_recipe)
+KIND = api.VariableKind(read=_read, rebuild=_recipe)
 
 
-def _inside(t: Tracer, box: BoxedVariable) -> Variable:
+def _inside(t: api.Tracer, box: BoxedVariable) -> Variable:
     if is_wrapper(box.cls) and not is_pending(box.cls):
         return box
     if box.source is None:
         return box.payload
-    plain = reads.query(t, _plain, box)
+    plain = api.query(t, _plain, box)
 
     def require_unchanged() -> None:
         if id(plain) in t.heap.mutated:
-            raise SideEffect(f"The call reshapes `{box.source}`, a tensor subclass, or gives it a history.")
+            raise api.SideEffect(
+                f"The call reshapes `{box.source}`, a tensor subclass, or gives it a history."
+            )
 
     t.heap.final_checks.append(require_unchanged)
     return plain
 
 
-def _boxes(t: Tracer, values: Sequence[Variable]) -> Iterator[BoxedVariable]:
+def _boxes(t: api.Tracer, values: Sequence[Variable]) -> Iterator[BoxedVariable]:
     for value in values:
         if is_subclass_tensor(value):
             yield cast(BoxedVariable, value)
@@ -155,26 +156,30 @@ def _is_operation(target: Any) -> bool:
     return is_member or type(target) is types.MethodWrapperType or operators.model_for(target) is not None
 
 
-def _intercept(t: Tracer, target: Any, model: Callable[..., Any], args: Any, kwargs: Any) -> Variable | None:
+def _intercept(
+    t: api.Tracer, target: Any, model: Callable[..., Any], args: Any, kwargs: Any
+) -> Variable | None:
     """Called for every model once the trace has met a subclass. None if it is not concerned."""
     if not _is_torchs(target) or id(target) in _TAKE_BOXES or not any(_boxes(t, [*args, *kwargs.values()])):
         return None
-    if hasattr(calls.model_of(t, target), "takes_boxes") or (target is APPLY and _is_inert(t, args)):
+    if id(calls.model_of(t, target)) in _MODELS_OF_BOXES or (target is APPLY and _is_inert(t, args)):
         return None
     if t.recording.function_modes or not _is_operation(target):
-        raise Unsupported(f"A tensor subclass is given to `{calls.name_of(target)}`, or used under a mode.")
+        raise api.Unsupported(
+            f"A tensor subclass is given to `{calls.name_of(target)}`, or used under a mode."
+        )
     if type(target) is types.FunctionType and "handle_torch_function" not in target.__code__.co_names:
-        return frames.inline(t, cast(Any, reads.read_fixed(t, target)), list(args), kwargs)
+        return frames.inline(t, cast(Any, api.pinned(t, target)), list(args), kwargs)
     if not takes_over(t, list(_boxes(t, [*args, *kwargs.values()]))):
         return _beneath(t, target, model, args, kwargs)
     if (
         all(map(_is_torchs_wrapper, _boxes(t, [*args, *kwargs.values()])))
         and _name_of(target) not in _OF_THE_OBJECT
     ):
-        return wrappers.operate(t, target, _name_of(target), args, kwargs, beneath=False)
+        return dispatch.operate(t, target, _name_of(target), args, kwargs, beneath=False)
     passed = None if target in _COPYING else function_modes.as_torch_passes_it(t, target, args, kwargs)
     if passed is None:
-        raise Unsupported(f"It is not known whether a subclass takes over `{calls.name_of(target)}`.")
+        raise api.Unsupported(f"It is not known whether a subclass takes over `{calls.name_of(target)}`.")
     return _offer(t, *passed)
 
 
@@ -183,24 +188,26 @@ def _name_of(target: Any) -> str:
 
 
 def _is_torchs_wrapper(box: Any) -> bool:
-    """Its `__torch_function__` only computes, so it is a part of the operation."""
+    """Whether it is one of torch's wrappers, whose `__torch_function__` is traced as part of
+    the operation.
+    """
     return is_wrapper(box.cls) and box.cls.__module__.startswith("torch.nested.")
 
 
-def _is_inert(t: Tracer, args: Sequence[Variable]) -> bool:
+def _is_inert(t: api.Tracer, args: Sequence[Variable]) -> bool:
     """Whether no gradient is due to a subclass among these."""
     return not t.recording.modes.grad or not any(_requires_grad(t, box) for box in _boxes(t, args))
 
 
-def _requires_grad(t: Tracer, box: Any) -> Any:
+def _requires_grad(t: api.Tracer, box: Any) -> Any:
     if box.source is not None:
-        return folding.scalar(t, reads.query(t, _metadata, box, "requires_grad"))
+        return folding.scalar(t, api.query(t, _metadata, box, "requires_grad"))
     return (
-        wrappers.fake_of(t, box) if type(box.payload) is OpaqueVariable else box.payload.meta
+        dispatch.fake_of(t, box) if type(box.payload) is OpaqueVariable else box.payload.meta
     ).requires_grad
 
 
-def _offer(t: Tracer, function: Variable, _: Variable, args: Any, kwargs: Any) -> Variable:
+def _offer(t: api.Tracer, function: Variable, _: Variable, args: Any, kwargs: Any) -> Variable:
     """Each class gets its turn, from left to right, but a subclass before its base."""
     owners: list[BoxedVariable] = []
     for box in _boxes(t, [*args.items, *kwargs.entries.values()]):
@@ -209,26 +216,26 @@ def _offer(t: Tracer, function: Variable, _: Variable, args: Any, kwargs: Any) -
             owners.insert(bases[0] if bases else len(owners), box)
     classes = TupleVariable(tuple, tuple(attributes.class_of(t, owner) for owner in owners))
     for owner in owners:
-        result = calls.call_method(
+        result = api.call_method(
             t, owner, "__torch_function__", function, classes, args, *[kwargs] * bool(kwargs.entries)
         )
         if result.cls is not type(NotImplemented):
             return result
-    raise Unsupported("Each `__torch_function__` returns NotImplemented.")
+    raise api.Unsupported("Each `__torch_function__` returns NotImplemented.")
 
 
-def _beneath(t: Tracer, target: Any, model: Callable[..., Any], args: Any, kwargs: Any) -> Variable:
+def _beneath(t: api.Tracer, target: Any, model: Callable[..., Any], args: Any, kwargs: Any) -> Variable:
     """The operation on the plain tensors. If it gives one of those, that is its box."""
     name = _name_of(target)
     if args and is_subclass_tensor(args[0]) and args[0].source is not None and not kwargs:
         is_jagged = name in ("shape", "size") and _metadata(args[0].real, "is_nested")
         if name in _METADATA and hasattr(_torch.TensorBase, name) and not is_jagged:
-            return reads.query(t, _metadata, args[0], name, *[folding.scalar(t, arg) for arg in args[1:]])
+            return api.query(t, _metadata, args[0], name, *[folding.scalar(t, arg) for arg in args[1:]])
         if name in ("grad", "is_leaf"):
             t.heap.final_checks.append(functools.partial(_require_no_backward, t))
-            return grad_of(t, args[0]) if name == "grad" else reads.query(t, _metadata, args[0], name)
+            return grad_of(t, args[0]) if name == "grad" else api.query(t, _metadata, args[0], name)
     if name in _OF_THE_OBJECT:
-        raise Unsupported(f"`{name}` is used on a tensor subclass.")
+        raise api.Unsupported(f"`{name}` is used on a tensor subclass.")
     boxes: dict[Variable, Variable] = {}
 
     def plain(value: Any) -> Any:
@@ -246,7 +253,7 @@ def _beneath(t: Tracer, target: Any, model: Callable[..., Any], args: Any, kwarg
 
     args, kwargs = list(map(plain, args)), {key: plain(value) for key, value in kwargs.items()}
     if any(map(is_subclass_tensor, boxes)):
-        result = wrappers.operate(t, target, name, args, kwargs, beneath=True)
+        result = dispatch.operate(t, target, name, args, kwargs, beneath=True)
     else:
         result = model(t, *args, **kwargs) or NONE
     if type(result) is TupleVariable and result.cls is tuple:
@@ -254,25 +261,28 @@ def _beneath(t: Tracer, target: Any, model: Callable[..., Any], args: Any, kwarg
     return boxes.get(result, result)
 
 
-def grad_of(t: Tracer, box: BoxedVariable) -> Variable:
+def grad_of(t: api.Tracer, box: BoxedVariable) -> Variable:
     return reads.read_slot(t, box, _torch.TensorBase.grad) or NONE
 
 
-def _require_no_backward(t: Tracer) -> None:
+def _require_no_backward(t: api.Tracer) -> None:
     if any(node.differentiates for node in t.recording.root.nodes):
-        raise Unsupported("The call has a backward pass, and uses `.grad` of a tensor subclass.")
+        raise api.Unsupported("The call has a backward pass, and uses `.grad` of a tensor subclass.")
 
 
-def clear_grad(t: Tracer, box: Any) -> None:
+def clear_grad(t: api.Tracer, box: Any) -> None:
     if takes_over(t, [box]) or box.source is None:
-        raise Unsupported("`grad` of a tensor subclass is assigned to.")
+        raise api.Unsupported("`grad` of a tensor subclass is assigned to.")
     t.heap.final_checks.append(functools.partial(_require_no_backward, t))
     write_slot(t, box, _torch.TensorBase.grad, NONE)
 
 
+_MODELS_OF_BOXES: dict[int, object] = {}
+
+
 def taking_boxes(model: Callable[..., Variable]) -> Callable[..., Variable]:
     """Mark a model of one of torch's callables as one that is given subclasses as they are."""
-    model.takes_boxes = True  # type: ignore[attr-defined]
+    _MODELS_OF_BOXES[id(model)] = model
     return model
 
 
@@ -280,15 +290,15 @@ def wrapper_operation(function: Any) -> Callable[..., Variable]:
     """The model of a function that takes or gives wrappers, and works on fake ones."""
 
     @taking_boxes
-    def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+    def model(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         t.thread.intercept = _intercept
-        return wrappers.operate(t, function, function.__name__, args, kwargs, beneath=False)
+        return dispatch.operate(t, function, function.__name__, args, kwargs, beneath=False)
 
     return model
 
 
 def model_for(target: Any) -> Callable[..., Variable] | None:
-    """Making a wrapper is an operation too."""
+    """The model for making a wrapper subclass, which is an operation too."""
     is_class = isinstance(target, type) and issubclass(target, torch.Tensor) and is_wrapper(target)
     is_known = is_class and hasattr(target, "__tensor_flatten__") and not is_pending(target)
     return wrapper_operation(target) if is_known else None
@@ -296,7 +306,7 @@ def model_for(target: Any) -> Callable[..., Variable] | None:
 
 @table.model(_torch.TensorBase.__new__)
 @taking_boxes
-def _new(t: Tracer, cls: Any, /, *args: Variable, **kwargs: Variable) -> Variable:
+def _new(t: api.Tracer, cls: Any, /, *args: Variable, **kwargs: Variable) -> Variable:
     if (
         len(args) == 1
         and not kwargs
@@ -304,40 +314,40 @@ def _new(t: Tracer, cls: Any, /, *args: Variable, **kwargs: Variable) -> Variabl
         and not is_subclass_tensor(args[0])
     ):
         return as_subclass(t, args[0], cls)
-    made = calls.call(t, reads.read_fixed(t, torch.Tensor), list(args), kwargs)
+    made = calls.call(t, api.pinned(t, torch.Tensor), list(args), kwargs)
     return as_subclass(t, made, cls)
 
 
 @table.model(_torch.TensorBase.as_subclass)
 @taking_boxes
-def as_subclass(t: Tracer, self: Variable, /, cls: Variable) -> Variable:
+def as_subclass(t: api.Tracer, self: Variable, /, cls: Variable) -> Variable:
     if not isinstance(cls, ClassVariable) or not issubclass(cls.real, torch.Tensor):
-        raise exceptions.error(t, TypeError, "cls must be a subclass of Tensor")
+        raise api.error(t, TypeError, "cls must be a subclass of Tensor")
     is_plain = cls.real is torch.Tensor
     if not is_plain and not (overrides(cls.real) and not is_wrapper(cls.real)):
-        raise Unsupported(f"A tensor of the subclass {cls.real.__name__} is made.", "Use a plain tensor.")
+        raise api.Unsupported(f"A tensor of the subclass {cls.real.__name__} is made.", "Use a plain tensor.")
     inner = _inside(t, cast(BoxedVariable, self)) if is_subclass_tensor(self) else self
     if is_subclass_tensor(inner):
-        raise Unsupported("A wrapper subclass is given another class.")
+        raise api.Unsupported("A wrapper subclass is given another class.")
     alias = call_operation(t, torch.ops.aten.alias.default, [inner], {})
     return alias if is_plain else boxed(t, cls.real, alias)
 
 
-def boxed(t: Tracer, cls: type, tensor: Variable) -> Variable:
+def boxed(t: api.Tracer, cls: type, tensor: Variable) -> Variable:
     t.thread.intercept = _intercept
     return BoxedVariable(cls, tensor)
 
 
-def _switch(step: int, t: Tracer, self: ObjectVariable, /, *exception: Variable) -> None:
+def _switch(step: int, t: api.Tracer, self: ObjectVariable, /, *exception: Variable) -> None:
     if self.source is not None or t.recording.function_modes:
-        raise Unsupported("`__torch_function__` is switched off by an outside object, or under a mode.")
+        raise api.Unsupported("`__torch_function__` is switched off by an outside object, or under a mode.")
     _DISABLED.set(t, _DISABLED.get(t) + step)
     t.heap.final_checks.append(functools.partial(_require_closed, t))
 
 
-def _require_closed(t: Tracer) -> None:
+def _require_closed(t: api.Tracer) -> None:
     if _DISABLED.get(t):
-        raise SideEffect("`__torch_function__` is still switched off at the end.", "Use a `with` block.")
+        raise api.SideEffect("`__torch_function__` is still switched off at the end.", "Use a `with` block.")
 
 
 _Disabling: Any = _torch.DisableTorchFunctionSubclass

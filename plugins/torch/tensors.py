@@ -9,21 +9,19 @@ from typing import Any, cast
 import torch
 
 from ...core import _torch
+from ...core import plugin_api as api
 from ...core.bytecode import frames
-from ...core.errors import DataDependent, Unsupported, UnsupportedValue
 from ...core.heap import reads
 from ...core.heap.identity import ask_which, make_twins, require_known_identity
 from ...core.heap.writes import write_slot
 from ...core.ir import metadata
-from ...core.protocol import calls, exceptions, keys, numbers, operators
-from ...core.recording import eager_only, emit
+from ...core.protocol import keys, numbers, operators
+from ...core.recording import emit
 from ...core.sizes import shapes
-from ...core.tables import Field, ModelTable
 from ...core.tensors import operations
 from ...core.tensors.inputs import meta_of
 from ...core.tensors.operands import call_node, runtime_text
 from ...core.tensors.operations import call_operation
-from ...core.tracer import Tracer
 from ...variables import (
     ConstantVariable,
     TensorVariable,
@@ -37,7 +35,7 @@ from . import grad_nodes, subclasses
 from .function_modes import through_modes
 from .operators import is_patched, operation, require_known_layout
 
-table = ModelTable()
+table = api.ModelTable()
 Base: Any = _torch.TensorBase
 Tensor: Any = torch.Tensor
 
@@ -45,21 +43,21 @@ Tensor: Any = torch.Tensor
 def _add_field(name: str, get: Callable[..., Any] | None, set_: Callable[..., None] | None = None) -> None:
     field = vars(Base)[name]
 
-    def set_plain(t: Tracer, tensor: Variable, value: Variable | None) -> None:
+    def set_plain(t: api.Tracer, tensor: Variable, value: Variable | None) -> None:
         if name == "grad" and value is NONE and not isinstance(tensor, TensorVariable):
             return subclasses.clear_grad(t, tensor)
         if not isinstance(tensor, TensorVariable):
-            raise Unsupported(f"`{name}` of a tensor subclass is assigned to.")
+            raise api.Unsupported(f"`{name}` of a tensor subclass is assigned to.")
         cast(Any, set_)(t, tensor, value)
 
-    table.add(field, Field(get and through_modes(field.__get__, get), set_ and set_plain))
+    table.add(field, api.Field(get and through_modes(field.__get__, get), set_ and set_plain))
 
 
 def _add_method(method: Any, model: Callable[..., Any]) -> None:
     table.add(method, through_modes(method, model))
 
 
-def shape_of(t: Tracer, tensor: TensorVariable) -> TupleVariable:
+def shape_of(t: api.Tracer, tensor: TensorVariable) -> TupleVariable:
     meta = tensor.meta or meta_of(t, tensor)
     if meta.symbolic:
         return TupleVariable(torch.Size, tuple([numbers.from_symbolic(t, size) for size in meta.shape]))
@@ -83,10 +81,10 @@ _FROM_META: dict[str, Callable[[Any], Any]] = {
 for _name, _read in _FROM_META.items():
     _add_field(_name, lambda t, tensor, read=_read: ConstantVariable(read(tensor.meta or meta_of(t, tensor))))
 _add_field("shape", shape_of)
-_add_field("nbytes", lambda t, tensor: calls.call_real(t, _byte_count, tensor))
+_add_field("nbytes", lambda t, tensor: api.call(t, _byte_count, tensor))
 
 
-def _view_by_name(name: str, t: Tracer, tensor: TensorVariable) -> Variable:
+def _view_by_name(name: str, t: api.Tracer, tensor: TensorVariable) -> Variable:
     if is_patched(t, name):
         return call_operation(t, vars(Base)[name].__get__, [tensor], {})
     return call_operation(t, getattr, [tensor, ConstantVariable(name)], {})
@@ -104,7 +102,7 @@ _any_size = operation(Base.size, "size", method=True)
 
 
 @table.model(Base.size)
-def _size(t: Tracer, self: TensorVariable, /, *args: Variable, **kwargs: Variable) -> Variable:
+def _size(t: api.Tracer, self: TensorVariable, /, *args: Variable, **kwargs: Variable) -> Variable:
     if not (kwargs or t.recording.function_modes):
         shape = meta_of(t, self).shape
         if not args:
@@ -122,20 +120,20 @@ def _size(t: Tracer, self: TensorVariable, /, *args: Variable, **kwargs: Variabl
 _add_method(Base.dim, lambda t, self, /: ConstantVariable(len(meta_of(t, self).shape)))
 
 
-def _autograd_flag(t: Tracer, tensor: TensorVariable, name: str) -> Variable:
+def _autograd_flag(t: api.Tracer, tensor: TensorVariable, name: str) -> Variable:
     """`requires_grad` or `is_leaf`. Where that differs between runs, the graph asks."""
     meta = meta_of(t, tensor)
-    if not (meta.vague and meta.requires_grad):
+    if not (meta.path_dependent and meta.requires_grad):
         return ConstantVariable(getattr(meta, name))
     reason = "Whether this tensor requires grad is only known when the graph runs."
     if tensor.cases is not None:
         ask_which(tensor, reason)
     node = call_node(t, getattr, tensor, name, pure=True)
-    node.elsewhere = DataDependent(reason, 'Use backend="eager".')
+    node.standalone_form = api.DataDependent(reason, 'Use backend="eager".')
     return numbers.computed(t, node, bool)
 
 
-def _from_outside(t: Tracer, tensor: TensorVariable) -> bool:
+def _from_outside(t: api.Tracer, tensor: TensorVariable) -> bool:
     """Whether the real tensor's place in autograd is still what the program sees."""
     return (
         tensor.source is not None
@@ -144,53 +142,53 @@ def _from_outside(t: Tracer, tensor: TensorVariable) -> bool:
     )
 
 
-def _is_leaf(t: Tracer, tensor: TensorVariable) -> Variable:
+def _is_leaf(t: api.Tracer, tensor: TensorVariable) -> Variable:
     if _from_outside(t, tensor):
-        return reads.query(t, Base.is_leaf.__get__, tensor)
+        return api.query(t, Base.is_leaf.__get__, tensor)
     if tensor.ambiguous and meta_of(t, tensor).requires_grad:
         require_known_identity(tensor)
     return _autograd_flag(t, tensor, "is_leaf")
 
 
-def _grad_fn(t: Tracer, tensor: TensorVariable) -> Variable:
-    return calls.call_real(t, _unless_leaf, _is_leaf(t, tensor), grad_nodes.node_of(t, tensor))
+def _grad_fn(t: api.Tracer, tensor: TensorVariable) -> Variable:
+    return api.call(t, _unless_leaf, _is_leaf(t, tensor), grad_nodes.node_of(t, tensor))
 
 
 def _unless_leaf(is_leaf: bool, node: Any) -> Any:
     return None if is_leaf else node
 
 
-def _base(t: Tracer, tensor: TensorVariable) -> Variable:
+def _base(t: api.Tracer, tensor: TensorVariable) -> Variable:
     if tensor.source is not None:
-        return reads.query(t, Base._base.__get__, tensor)
+        return api.query(t, Base._base.__get__, tensor)
     require_known_identity(tensor)
     require_known_layout(t, tensor)
     outer = tensor.base and tensor.base.source and _base(t, tensor.base)
     return outer if isinstance(outer, TensorVariable) else tensor.base or NONE
 
 
-def _set_requires_grad(t: Tracer, tensor: TensorVariable, value: Variable | None) -> None:
-    calls.call_method(t, tensor, "requires_grad_", value or NONE)
+def _set_requires_grad(t: api.Tracer, tensor: TensorVariable, value: Variable | None) -> None:
+    api.call_method(t, tensor, "requires_grad_", value or NONE)
 
 
-def _require_between_passes(t: Tracer) -> None:
+def _require_between_passes(t: api.Tracer) -> None:
     if t.recording.in_backward:
-        raise Unsupported("A hook uses `.grad` in the middle of a backward pass.")
+        raise api.Unsupported("A hook uses `.grad` in the middle of a backward pass.")
 
 
-def _grad(t: Tracer, tensor: TensorVariable) -> Variable:
+def _grad(t: api.Tracer, tensor: TensorVariable) -> Variable:
     _require_between_passes(t)
     return reads.read_slot(t, tensor, Base.grad) or NONE
 
 
-def _set_grad(t: Tracer, tensor: TensorVariable, value: Variable | None) -> None:
+def _set_grad(t: api.Tracer, tensor: TensorVariable, value: Variable | None) -> None:
     _require_between_passes(t)
     if isinstance(value, TensorVariable):
         mine, theirs = meta_of(t, tensor), meta_of(t, value)
         if (str(mine), mine.device) != (str(theirs), theirs.device) or value is tensor:
-            raise Unsupported(f"A tensor {mine} is given the gradient {theirs}.")
+            raise api.Unsupported(f"A tensor {mine} is given the gradient {theirs}.")
     elif value is not None and not operators.is_none(value):
-        raise exceptions.error(
+        raise api.error(
             t,
             TypeError,
             f"assigned grad expected to be a Tensor or None but got grad of type {value.cls.__name__}",
@@ -198,18 +196,18 @@ def _set_grad(t: Tracer, tensor: TensorVariable, value: Variable | None) -> None
     write_slot(t, tensor, Base.grad, value or NONE)
 
 
-def _set_data(t: Tracer, tensor: TensorVariable, value: Variable | None) -> None:
+def _set_data(t: api.Tracer, tensor: TensorVariable, value: Variable | None) -> None:
     if value is tensor:
         return
-    refusal = Unsupported(
+    refusal = api.Unsupported(
         "`.data` is assigned to.", "Write in place instead: `with torch.no_grad(): x.copy_(y)`."
     )
     if not isinstance(value, TensorVariable) or t.recording.in_subgraph:
         raise refusal
-    eager_only(t, refusal)
+    api.eager_only(t, refusal)
     old, new = meta_of(t, tensor), meta_of(t, value)
     if old.device.type != new.device.type or old.layout is not new.layout:
-        raise Unsupported("`.data` is given a tensor of another kind.")
+        raise api.Unsupported("`.data` is given a tensor of another kind.")
     node = emit(t, setattr, tensor.node, "data", value.node)
     node.writes, tensor.storage.constant, value.storage.constant = (tensor.node,), False, False
     operations.set_meta(
@@ -235,13 +233,13 @@ _any_type = operation(Base.type, "type", method=True)
 
 
 @table.model(Base.type)
-def _type(t: Tracer, self: TensorVariable, /, *args: Variable, **kwargs: Variable) -> Variable:
-    """Without an argument it names the legacy type of the tensor."""
+def _type(t: api.Tracer, self: TensorVariable, /, *args: Variable, **kwargs: Variable) -> Variable:
+    """The model of `Tensor.type`. Without an argument it names the legacy type of the tensor."""
     if args or kwargs:
         return _any_type(t, self, *args, **kwargs)
     meta = meta_of(t, self)
     if meta.layout in metadata.COMPRESSED:
-        raise UnsupportedValue("The legacy type of a compressed tensor is asked for.")
+        raise api.UnsupportedValue("The legacy type of a compressed tensor is asked for.")
     name = torch.empty(0, dtype=meta.dtype).type().rpartition(".")[2]
     parts: Any = (
         "torch",
@@ -256,18 +254,18 @@ _any_contiguous = operation(Base.contiguous, "contiguous", method=True)
 
 
 @table.model(Base.contiguous)
-def _contiguous(t: Tracer, self: TensorVariable, /, *args: Variable, **kwargs: Variable) -> Variable:
+def _contiguous(t: api.Tracer, self: TensorVariable, /, *args: Variable, **kwargs: Variable) -> Variable:
     result = _any_contiguous(t, self, *args, **kwargs)
-    if isinstance(result, TensorVariable) and result is not self and meta_of(t, self).vague:
+    if isinstance(result, TensorVariable) and result is not self and meta_of(t, self).path_dependent:
         make_twins(result, [self])  # Whether it is a copy depends on the data.
     return result
 
 
 @table.model(Tensor.__len__)
-def _length(t: Tracer, self: TensorVariable, /) -> Variable:
+def _length(t: api.Tracer, self: TensorVariable, /) -> Variable:
     shape = meta_of(t, self).shape
     if not shape:
-        raise exceptions.error(t, TypeError, "len() of a 0-d tensor")
+        raise api.error(t, TypeError, "len() of a 0-d tensor")
     return numbers.from_symbolic(t, shape[0])
 
 
@@ -276,15 +274,15 @@ def _rows(tensor: torch.Tensor) -> Any:
 
 
 @table.model(Tensor.__iter__)
-def _iterate(t: Tracer, self: TensorVariable, /) -> Variable:
+def _iterate(t: api.Tracer, self: TensorVariable, /) -> Variable:
     length: Any = next(iter(meta_of(t, self).shape), 0)
     if numbers.is_unknown(t, numbers.from_symbolic(t, length)):
-        return calls.call_real(t, _rows, self)
-    return frames.inline(t, cast(UserFunctionVariable, reads.read_fixed(t, Tensor.__iter__)), [self], {})
+        return api.call(t, _rows, self)
+    return frames.inline(t, cast(UserFunctionVariable, api.pinned(t, Tensor.__iter__)), [self], {})
 
 
 def _add_text(method: Any, function: Callable[..., str]) -> None:
-    def model(t: Tracer, self: TensorVariable, /, *args: Variable) -> Variable:
+    def model(t: api.Tracer, self: TensorVariable, /, *args: Variable) -> Variable:
         return runtime_text(t, method if is_patched(t, method.__name__) else function, self, *args)
 
     table.add(method, model)

@@ -1,0 +1,123 @@
+"""How large what a loop carries can become. An exported loop keeps it in a buffer of that size."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ...variables import BoxedVariable, ConstantVariable, SymNumberVariable, TensorVariable, Variable
+from ...variables.choices import Condition
+from .. import _torch
+from ..ir.graph import Graph
+from ..protocol import calls, folding
+from ..recording import emit
+from ..sizes import formulas, shapes
+
+if TYPE_CHECKING:
+    from ..tracer import Tracer
+
+_STAND_IN = 2  # Its size, where that is unknown.
+
+
+def rounds_left(t: Tracer, iterator: Variable) -> Any:
+    """An expression for the most rounds of a `for` loop, with the one that finds no item. None if unknown."""
+    if type(iterator) is not BoxedVariable or not hasattr(iterator.payload.cls, "__length_hint__"):
+        return None
+    count = calls.call_method(t, iterator.payload, "__length_hint__")
+    return (
+        _expression(count.symbolic if isinstance(count, SymNumberVariable) else folding.scalar(t, count)) + 1
+    )
+
+
+def rounds_under(
+    t: Tracer, passed: Sequence[Condition], likes: Sequence[Any], starts: Sequence[Any], ends: Sequence[Any]
+) -> Any:
+    """The most rounds of a loop that goes on only while a rising size or int is under a limit, or None."""
+    state = shapes.of(t)
+    rising = {
+        size: first
+        for size, first, last in _carried_numbers(likes, starts, ends)
+        if not state.is_bound(size) and all((case - size).is_positive for case in _cases(state, last))
+    }
+    for test, truth in ((condition.test, condition.truth) for condition in passed):
+        fact = None if test.symbolic is None else test.expression if truth else ~test.expression
+        for size, first in rising.items() if hasattr(fact, "gts") else ():
+            rooms = [case + size - first for case in _cases(state, fact.gts - fact.lts)]  # type: ignore[union-attr]
+            if all(map(state.is_bound, rooms)):
+                return _torch.SymbolicMax(0, *rooms) + 2
+    return None
+
+
+def _carried_numbers(likes: Sequence[Any], starts: Sequence[Any], ends: Sequence[Any]) -> Iterator[Any]:
+    """Each size and int: in a round, at the start, and at the end of that round."""
+    for three in zip(likes, starts, ends):
+        if _is_tensor(three[0]):
+            yield from zip(*[map(_expression, value.meta.shape) for value in three])
+        elif three[0].cls is int:
+            numbers = [x.value if isinstance(x, ConstantVariable) else x.symbolic for x in three]
+            yield from [map(_expression, numbers)] * all(number is not None for number in numbers)
+
+
+def note_capacities(
+    t: Tracer, body: Graph, rounds: Any, likes: Sequence[Any], starts: Sequence[Any], ends: Sequence[Any]
+) -> None:
+    """`likes` describe the inputs of `body`. The first of those have `ends`, and a round reads only them."""
+    state, largest = shapes.of(t), dict[Any, Any]()
+    body.most_rounds = emit(t, operator.pos, formulas.node_for(t, rounds))
+    for size, first, last in _carried_numbers(likes, starts, ends):
+        if not state.is_bound(size):
+            largest[size] = _after(state, rounds, size, first, last)
+    largest = {size: bound for size, bound in largest.items() if bound is not None}
+    for node, like in zip(body.inputs, likes):
+        for axis, size in enumerate(map(_expression, like.meta.shape) if _is_tensor(like) else ()):
+            bounds = [case.xreplace(largest) for case in _cases(state, size) if _never_falls(case, largest)]
+            if (
+                not state.is_bound(size)
+                and len(bounds) == len(_cases(state, size))
+                and all(map(state.is_bound, bounds))
+            ):
+                capacity = formulas.node_for(t, _torch.SymbolicMax(_STAND_IN, *bounds))
+                body.capacities[node, axis] = emit(t, operator.pos, capacity)
+
+
+def _is_tensor(value: Variable) -> bool:
+    return isinstance(value, TensorVariable)
+
+
+def _expression(size: Any) -> Any:
+    import sympy
+
+    return sympy.Integer(size) if type(size) is int else size.node.expr
+
+
+def _cases(state: shapes.Shapes, size: Any) -> list[Any]:
+    """What it may be, in terms that do not depend on the branches within a round."""
+    for symbol in size.free_symbols:
+        if symbol in state.joined and not state.is_bound(symbol):
+            sides = [size.xreplace({symbol: _expression(side)}) for side in state.joined[symbol]]
+            return list(dict.fromkeys(itertools.chain(*[_cases(state, side) for side in sides])))
+    return [size]
+
+
+def _after(state: shapes.Shapes, rounds: Any, size: Any, first: Any, last: Any) -> Any:
+    """A bound for a size to which each round adds a fixed amount, or which it sets to one."""
+    levels, steps = [first], [0]
+    for case in _cases(state, last):
+        if state.is_bound(case):
+            levels.append(case)
+        elif state.is_bound(case - size):
+            steps.append(case - size)
+        else:
+            return None
+    return _torch.SymbolicMax(*levels) + rounds * _torch.SymbolicMax(*steps)
+
+
+def _never_falls(size: Any, symbols: dict[Any, Any]) -> bool:
+    """Whether `size` never falls as these symbols grow."""
+    polynomial = size.as_poly(*moving) if (moving := size.free_symbols & symbols.keys()) else None
+    return not moving or (
+        polynomial is not None
+        and all(part.is_nonnegative for powers, part in polynomial.terms() if any(powers))
+    )

@@ -1,0 +1,35 @@
+"""An op with its own backward, which a program cannot hold. A pass that would go through it raises."""
+
+from __future__ import annotations
+
+import torch
+
+from ..ir.assertions import lacking_backward
+from ..ir.graph import Graph
+from .input_strides import graphs_in
+
+
+def bar(root: Graph) -> None:
+    for graph in graphs_in(root):
+        written: set[object] = set()
+        for node in reversed(graph.nodes):
+            if node.target is lacking_backward:
+                # The result may be a view, which a later write must go through.
+                node.target = _barred_in_place if node.storage in written else _barred
+            written.update(*[part.storage.memories() for part in node.writes if part.storage])
+
+
+def _barred(result: torch.Tensor, *operands: torch.Tensor) -> torch.Tensor:
+    """`aten.copy` has no derivative, and no decomposition. It takes only the form of its first argument, so
+    that can lead autograd to the operands, and a compiler drops it all.
+    """
+    result = result.detach()
+    form = torch.empty_like(result)
+    for operand in operands:
+        nothing = (operand.real if operand.is_complex() else operand)[None][:0]
+        form = torch.ops.aten.copy.default(form, nothing.to(form.device, torch.float32).sum())
+    return torch.ops.aten.copy.default(form, result)  # type: ignore[no-any-return]
+
+
+def _barred_in_place(result: torch.Tensor, *operands: torch.Tensor) -> torch.Tensor:
+    return result.detach().copy_(_barred(result, *operands))

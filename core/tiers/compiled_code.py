@@ -1,0 +1,274 @@
+"""Calling what a compiler has built, as one node of autograd if it has a backward.
+
+That node is our own, around the compiler's two halves. It keeps what plain autograd keeps, and hands a pass
+that the compiled backward cannot serve to the eager graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+import torch
+
+from .. import _torch
+from ..ir import modes
+from ..ir.graph import Node
+from ..ir.metadata import strides_in_order
+from .checking import Check, aliased, copy_of, have_one_layout
+from .compiled_backward import Pass
+from .lowering import Core
+from .varying_floats import as_tensor
+
+# From the inputs, the gradient of each result, this pass, and those before it: the gradient of each input.
+Rerun: TypeAlias = Callable[[Sequence[Any], Sequence[Any], Pass, Sequence[Pass]], Sequence[Any]]
+_SMALL_BUFFER = 2**12  # In bytes.
+_OVERWRITTEN = (
+    "one of the variables needed for gradient computation has been modified by an inplace operation: "
+    "an input of compiled code, which this kind of pass needs as it was."
+)
+
+
+class InvalidData(Exception):
+    """An operation in compiled code has been given data that it rejects. The eager tier finds out which."""
+
+
+@attrs.frozen(cache_hash=True)
+class Exposed:
+    """What may be written between a core's forward and its backward, by place. Results count after inputs."""
+
+    shown: frozenset[int] = frozenset()  # Anything may write to these.
+    overwritten: tuple[int, ...] = ()  # The graph itself goes on to write to these inputs.
+
+
+class Code:
+    """Called with the values of the symbols, what is exposed, and the inputs of the core."""
+
+    def __init__(self, compiled: Callable[..., Any], core: Core) -> None:
+        self.compiled, self.core = compiled, core
+        self.floats = [place for place, node in enumerate(core.graph.inputs) if node.value is float]
+        self.count = len(core.graph.outputs)
+        self.copied: list[int] = []  # Results that the compiler has made aliases of something else.
+        self.orders: dict[int, list[int]] = {}  # Of the axes in memory, where it has chosen another.
+
+    def _operands(self, symbols: list[int], inputs: Sequence[Any]) -> list[Any]:
+        operands = [*symbols, *inputs]
+        for place in self.floats:
+            operands[len(symbols) + place] = as_tensor(inputs[place])
+        return operands
+
+    def _results(self, outputs: Sequence[Any]) -> Sequence[Any]:
+        if self.core.validates:
+            is_valid = outputs[self.count]
+            if not is_valid.is_cpu:
+                _torch.assert_function(is_valid)  # As its own kernels do, so as not to wait for the device.
+            elif not is_valid:
+                raise InvalidData
+        results = list(outputs[: self.count])
+        for place in self.copied:
+            results[place] = copy_of(results[place])
+        for place, order in self.orders.items():
+            made = results[place]
+            results[place] = made.new_empty_strided(made.shape, strides_in_order(made.shape, order)).copy_(
+                made
+            )
+        return results
+
+    def __call__(self, symbols: list[int], exposed: Exposed, *inputs: Any) -> Sequence[Any]:
+        return self._results(self.compiled(*self._operands(symbols, inputs)))
+
+
+def adapted(compiled: Callable[..., Any], check: Check, symbols: list[int], rerun: Rerun) -> Code:
+    """Code that is to be checked. One call of it shows how it gives its results."""
+    code, inputs = Code(compiled, check.core), check.inputs()
+    with check.apart_from_the_caller():
+        outputs, bare = _torch.call_and_unwrap(compiled, code._operands(symbols, inputs))
+    node = next(filter(None, [getattr(output, "grad_fn", None) for output in outputs]), None)
+    if halves := _torch.Halves.behind(node):
+        code = _Differentiable(halves, check, rerun)
+        inputs = [value.detach() if isinstance(value, torch.Tensor) else value for value in inputs]
+        with torch.no_grad():
+            outputs, saved, _ = halves.forward(code._operands(symbols, inputs))
+        code.note_saved(inputs, outputs[: code.count], saved, check)
+    elif bare and node is None:
+        code = _Bare(bare, check.core)
+    code.copied = aliased(outputs[: code.count], inputs)
+    for place, (want, got) in enumerate(zip(check.want.outputs, outputs)):
+        if torch.is_tensor(want) and torch.is_tensor(got) and not have_one_layout(want, got):
+            code.orders[place] = sorted(range(want.dim()), key=want.stride, reverse=True)
+    return code
+
+
+class _Bare(Code):
+    """Code that is called without AOTAutograd's wrappers, which cost as much as a small piece does."""
+
+    def __call__(self, symbols: list[int], exposed: Exposed, *inputs: Any) -> Sequence[Any]:
+        if self.core.written:
+            torch.autograd.graph.increment_version([inputs[place] for place in self.core.written])
+        return self._results(self.compiled(self._operands(symbols, inputs)))
+
+
+class _Differentiable(Code):
+    def __init__(self, halves: Any, check: Check, rerun: Rerun) -> None:
+        super().__init__(halves.forward, check.core)
+        self.halves, self.rerun, want = halves, rerun, check.want
+        tensors = [place for place, value in enumerate(want.inputs) if isinstance(value, torch.Tensor)]
+        # An edge would lead a pass into history that plain autograd does not enter.
+        self.unreached = [x for x in tensors if want.inputs[x].requires_grad and want.gradients[x] is None]
+        self.constant = [place for place in range(self.count) if place not in halves.needing_grad]
+        self.kept = [place for place in tensors if _torch.storage_id(want.inputs[place]) in want.saved]
+        self.others = [place for place in tensors if place not in self.kept]
+        nodes = self.core.graph.inputs
+        self.data = {place for place in self.others if _is_worth_copying(want.inputs[place], nodes[place])}
+        self.weights = [place for place in self.others if place not in self.data]
+        self._plans: dict[Exposed, tuple[list[int], frozenset[int]]] = {}
+        self.saves_nothing = not want.saved
+        # Kept though the compiled backward may not need them, so that a write is refused as it would be.
+        self.kept_results = [x for x, out in enumerate(want.outputs) if _torch.storage_id(out) in want.saved]
+        self.borrowed: list[tuple[int, int]] = []
+        self.is_deterministic = torch.are_deterministic_algorithms_enabled()
+
+    def note_saved(self, inputs: list[Any], outputs: Sequence[Any], saved: list[Any], check: Check) -> None:
+        """A saved tensor is `borrowed` if it is an input or a result that plain autograd does not keep."""
+        places = {
+            _torch.storage_id(x): place for place, x in enumerate([*inputs, *outputs]) if torch.is_tensor(x)
+        }
+        plain = [*check.want.inputs, *check.want.outputs]
+        for index, tensor in enumerate(saved):
+            if (place := places.get(_torch.storage_id(tensor))) is None:
+                continue
+            if _torch.storage_id(plain[place]) not in check.want.saved:
+                self.borrowed.append((index, place))
+
+    def __call__(self, symbols: list[int], exposed: Exposed, *inputs: Any) -> Sequence[Any]:
+        if (plan := self._plans.get(exposed)) is None:
+            copied = [x for x in self.others if x in exposed.overwritten or x in self.data & exposed.shown]
+            plan = self._plans[exposed] = copied, exposed.shown.difference(copied)
+        given = list(inputs)
+        for place in self.unreached:
+            given[place] = given[place].detach()
+        for place in plan[0]:  # Plain autograd does not need these, so the program may write to them.
+            given[place] = _with_history_copied(given[place])
+        return _apply((self, symbols, plan[1]), *given)  # type: ignore[no-any-return]
+
+    def forward(self, ctx: Any, symbols: list[int], exposed: frozenset[int], inputs: Sequence[Any]) -> Any:
+        outputs, saved, ctx.sizes = self.halves.forward(self._operands(symbols, inputs))
+        results = self._results(outputs)
+        for index, place in self.borrowed:
+            if place in exposed:
+                saved[index] = copy_of(saved[index])
+        ctx.code, ctx.skipped, ctx.count, ctx.passes = self, len(symbols), len(saved), ()
+        # Hooks, such as a checkpoint's, decide what becomes of a saved tensor, so none may be held past them.
+        kept = ctx.kept = [*self.kept, *self.others] if _torch.has_saved_tensor_hooks() else self.kept
+        held = ctx.held = list(inputs)
+        for place in kept:
+            saved.append(inputs[place])
+            held[place] = None
+        ctx.versions = [(inputs[x], _torch.version_of(inputs[x])) for x in self.weights if x in exposed]
+        ctx.save_for_backward(*saved, *[results[place] for place in self.kept_results])
+        ctx.set_materialize_grads(False)
+        if self.constant:
+            ctx.mark_non_differentiable(*[results[place] for place in self.constant])
+        return tuple(results)
+
+    def backward(self, ctx: Any, gradients: list[Any]) -> Sequence[Any]:
+        """Run the compiled backward. A partial pass keeps the saved inputs, as plain autograd would."""
+        inputs, versions, earlier = ctx.held, ctx.versions, ctx.passes
+        if inputs is None:
+            raise RuntimeError("Trying to backward through the graph a second time.")
+        saved = [] if earlier else list(ctx.saved_tensors)
+        given = [gradients[place] for place in self.halves.needing_grad]
+        can_serve, frees = not earlier and self._can_serve(given), not _torch.keeps_graph()
+        needed = _torch.inputs_needing_gradients(ctx) if frees or not can_serve else ctx.needs_input_grad
+        is_whole = needed == ctx.needs_input_grad and all(x is not None for x in given)
+        if frees and is_whole and not self.saves_nothing:
+            ctx.held = ctx.versions = None
+        keeps_inputs = frees and ctx.held is not None
+        if keeps_inputs or not can_serve:
+            inputs, this = list(inputs), Pass.of(gradients, needed[1:])
+            for place, tensor in zip(ctx.kept, saved[ctx.count :]):
+                inputs[place] = tensor
+                if keeps_inputs:
+                    ctx.versions = [*ctx.versions, (tensor, _torch.version_of(tensor))]
+            if keeps_inputs:
+                ctx.held, ctx.passes = inputs, (*earlier, this)
+        if can_serve:
+            del saved[ctx.count :], inputs, versions
+            gradients.clear()
+            ctx.maybe_clear_saved_tensors()
+            return self.halves.backward(ctx.sizes, saved, given)[ctx.skipped :]  # type: ignore[no-any-return]
+        if any(_torch.version_of(tensor) != version for tensor, version in versions):
+            raise RuntimeError(_OVERWRITTEN)
+        inputs = list(map(_as_it_was, inputs, ctx.needs_input_grad[1:]))
+        for place in self.unreached:  # A pass within the core may end at it.
+            inputs[place] = inputs[place].detach().requires_grad_()
+        return self.rerun(inputs, gradients, this, earlier)
+
+    def _can_serve(self, gradients: list[Any]) -> bool:
+        return (
+            not (torch.is_grad_enabled() or is_unusual_pass(gradients))
+            and all(gradient is not None for gradient in gradients)
+            and torch.are_deterministic_algorithms_enabled() == self.is_deterministic
+        )
+
+
+def _is_worth_copying(tensor: torch.Tensor, node: Node) -> bool:
+    """A batch, an activation or a small buffer. A write to a weight is only noticed."""
+    return not node.is_static or (not tensor.requires_grad and tensor.nbytes <= _SMALL_BUFFER)
+
+
+def _with_history_copied(tensor: torch.Tensor) -> torch.Tensor:
+    if (copy := tensor.clone()).stride() == tensor.stride():
+        return copy
+    if not tensor.requires_grad:
+        return copy_of(tensor)
+    return _Restrided.apply(tensor)  # type: ignore[no-any-return]
+
+
+class _Restrided(torch.autograd.Function):
+    """A copy that keeps strides which leave gaps or overlap."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return copy_of(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return gradients
+
+
+def _as_it_was(value: Any, required_grad: bool) -> Any:
+    """A weight may have been frozen or thawed since the forward."""
+    if not isinstance(value, torch.Tensor) or value.requires_grad == required_grad:
+        return value
+    if not required_grad:
+        return value.detach()
+    try:
+        with torch.enable_grad():
+            return value.requires_grad_().view_as(value)
+    finally:
+        value.requires_grad_(False)
+
+
+def is_unusual_pass(gradients: Sequence[Any]) -> bool:
+    """Whether only torch's own kernels can take these gradients, in the present modes."""
+    if _torch.is_any_autocast_enabled() or _torch.has_dual_level() or modes.is_intercepted():
+        return True
+    return not all(gradient is None or _torch.is_plain_gradient(gradient) for gradient in gradients)
+
+
+class CompiledFunction(torch.autograd.Function):
+    boxed_grads_call = _torch.TAKES_BOXED_GRADIENTS  # So that a kernel can free each one after its last use.
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *inputs: Any) -> Any:
+        return call[0].forward(ctx, call[1], call[2], inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Any) -> Any:
+        return None, *ctx.code.backward(ctx, given[0] if _torch.TAKES_BOXED_GRADIENTS else list(given))
+
+
+_torch.hide_from_dynamo(CompiledFunction.forward, CompiledFunction.backward)
+_apply = super(torch.autograd.Function, CompiledFunction).apply

@@ -1,0 +1,84 @@
+"""What the looping ops share: describing rows and stacks, and results that torch's operators accept."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ...core import plugin_api as api
+
+
+def row_like(
+    t: api.Tracer, tensor: api.Variable, axis: int = 0, path_dependent: bool = False
+) -> api.Variable:
+    """Describe one slice of `tensor`."""
+    info = api.tensor_info(t, tensor)
+    return api.tensor_like(
+        t,
+        tensor,
+        info.shape[:axis] + info.shape[axis + 1 :],
+        path_dependent=path_dependent or axis > 0 or not info.is_contiguous,
+        may_be=(tensor,),
+    )
+
+
+def stack_like(t: api.Tracer, row: api.Variable, length: api.Variable, axis: int = 0) -> api.Variable:
+    """Describe `length` tensors like `row`, stacked."""
+    info = api.tensor_info(t, row)
+    return api.tensor_like(
+        t,
+        row,
+        [*info.shape[:axis], length, *info.shape[axis:]],
+        path_dependent=info.path_dependent or not info.is_contiguous,
+    )
+
+
+def fresh(t: api.Tracer, values: list[api.Variable]) -> list[api.Variable]:
+    """torch's operators want values that alias nothing, and that always have the same strides."""
+    return [
+        api.call(t, torch.clone, value, memory_format=torch.contiguous_format)
+        if api.is_tensor(value)
+        else value
+        for value in values
+    ]
+
+
+def return_fresh(t: api.Tracer, body: api.Subgraph, op: str, single: bool = False) -> None:
+    """Make the outputs of `body` what torch's operator wants, and refuse what that gets wrong."""
+    if body.mutates:
+        raise api.SideEffect(
+            f"The body of a {op} writes into a tensor that it did not make.",
+            'Use backend="eager", or return a new tensor.',
+        )
+    if body.is_random and any(api.requires_grad(t, value) for value in body.outputs):
+        hint = 'Use backend="eager", or run under torch.no_grad().'
+        raise api.Unsupported(f"A {op} draws random numbers, and torch's backward would draw others.", hint)
+    with api.extending(t, body):
+        body.outputs = fresh(t, body.outputs)
+    api.set_outputs(t, body, body.outputs, single=single)
+
+
+def packed(value: Any, as_floats: bool) -> Any:
+    """torch's operators take no float or bool, and their backward takes only tensors of floats."""
+    if not isinstance(value, torch.Tensor):
+        value = torch.scalar_tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64)
+    if as_floats and not (value.is_floating_point() or value.is_complex()):
+        return value.long().view(torch.float64)  # The bits are only copied, so none is lost.
+    return value
+
+
+def _unpacked(value: torch.Tensor, kind: Any) -> Any:
+    if value.is_floating_point() and kind is not float:
+        value = value.detach().view(torch.int64)
+    if isinstance(kind, torch.dtype):
+        return value.to(kind)
+    return value.detach().item() == 1 if kind is bool else value.detach().item()
+
+
+def unpacked(t: api.Tracer, value: api.Variable, original: api.Variable) -> api.Variable:
+    """Undo `packed` for a value like `original`."""
+    if not api.is_tensor(original):
+        return api.call(t, _unpacked, value, original.cls)
+    dtype = api.tensor_info(t, original).dtype
+    return value if dtype is api.tensor_info(t, value).dtype else api.call(t, _unpacked, value, dtype)

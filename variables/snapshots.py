@@ -1,0 +1,113 @@
+"""The contents of a mutable object at one moment, as plain data.
+
+The tracer takes a snapshot before a side of a branch changes an object, restores it afterwards, and joins
+the snapshots of the two sides. That of an outside object holds only what the trace has written: what the
+trace has read stays true, so restoring keeps it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+
+from .choices import Cases
+from .values import UNREAD, ConstantVariable, Variable
+
+
+class Private:
+    """The key of a slot that only the tracer uses, and that no real object has."""
+
+    __slots__ = ()
+
+
+class HostKey:
+    """Stands for a Variable in a real dict or set."""
+
+    __slots__ = ("variable",)
+    variable: Variable
+
+
+class Span:
+    """Any number of a list's items, which only the running graph can count."""
+
+    __slots__ = ()
+
+    def held(self) -> list[Any]:
+        raise NotImplementedError
+
+
+class CannotRestore(Exception):
+    """An object has changed in a way that cannot be undone."""
+
+
+@attrs.frozen(eq=False)
+class Snapshot:
+    """Two snapshots with equal `form`, keys and length differ only in their Variables, and can be joined."""
+
+    form: tuple[Any, ...] = ()  # The class, and then any state that is not a Variable.
+    slots: dict[Any, Variable] = attrs.Factory(dict)
+    entries: dict[Any, Variable] = attrs.Factory(dict)
+    items: tuple[Any, ...] = ()  # Variables, None for an empty place, or the spans of a list.
+    moved: frozenset[Any] = frozenset()  # The keys of an outside dict that have lost their place.
+    divided: Cases[Snapshot] | Exception | None = None  # One for each side of a branch, and nothing else.
+
+    @property
+    def parts(self) -> list[Any]:
+        return [*self.slots.values(), *self.entries.values(), *self.items]
+
+    @property
+    def keys(self) -> list[Any]:
+        return list(map(typed, self.entries))
+
+    def with_parts(self, parts: Iterable[Any]) -> Snapshot:
+        rest = iter(parts)
+        slots, entries = dict(zip(self.slots, rest)), dict(zip(self.entries, rest))
+        return attrs.evolve(self, slots=slots, entries=entries, items=tuple(rest))
+
+    def is_like(self, other: Snapshot) -> bool:
+        return (
+            self.divided is None is other.divided
+            and (self.form, self.moved, len(self.items)) == (other.form, other.moved, len(other.items))
+            and (list(self.slots), self.keys) == (list(other.slots), other.keys)
+            and not has_spans((*self.items, *other.items))
+        )
+
+    def held(self) -> list[Any]:
+        members = [key for part in self.form if type(part) is Members for key in part.keys]
+        return [self.divided, *self.parts, *self.entries, *members]
+
+
+class Members:
+    """The members of a set, in order. Those of two sets are equal only if their types agree too."""
+
+    def __init__(self, members: Iterable[Any]) -> None:
+        self.keys = list(members)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Members) and set(map(typed, self.keys)) == set(map(typed, other.keys))
+
+
+def has_spans(items: Iterable[Any]) -> bool:
+    return any(issubclass(type(item), Span) for item in items)
+
+
+def typed(key: Any) -> Any:
+    """A form of a key that is equal only for keys which a program cannot tell apart, unlike 1 and True."""
+    kind = type(key)
+    if kind is tuple or kind is frozenset:
+        return kind(map(typed, key))
+    if issubclass(kind, HostKey | Variable):
+        return key if issubclass(kind, Variable) else key.variable
+    return key if kind is str else (kind, key, repr(key))
+
+
+def unchanged(before: Any, after: Any) -> bool:
+    """Whether writing `after` over `before` is known to make no difference."""
+    if before is after:
+        return before is not UNREAD
+    if type(before) is ConstantVariable is type(after):
+        before, after = before.value, after.value
+        return before is after or (type(before) is type(after) in (int, str) and before == after)
+    return False
