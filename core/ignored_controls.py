@@ -14,9 +14,8 @@ from . import _torch
 class Ignored:
     names: str
     instead: str
-    is_in_use: Callable[[], bool] | None = (
-        None  # Without it, a name is a setting, or is told where it is met.
-    )
+    # Without this, a name is a setting, or is reported where it is met.
+    is_in_use: Callable[[], bool] | None = None
 
 
 _SHAPES = "Use `dynamic_shapes` or `mark_dynamic`."
@@ -26,6 +25,10 @@ IGNORED = (
     Ignored("compiled_autograd", "Compile a function that calls `backward`."),
     Ignored("optimize_ddp", "Gradients arrive piece by piece."),
     Ignored("ignore_logging_functions ignore_logger_methods", "Logging is replayed, with no break."),
+    Ignored("accumulated_recompile_limit", "Use `recompile_limit`."),
+    Ignored("capture_profiler_record_function", "Labels show in the eager tier."),
+    Ignored("substitute_in_graph", "Give a plugin a `Polyfill`.", _torch.controls.has_substitutions),
+    Ignored("assumptions", "What the program needs of sizes is found from it, and guarded."),
     Ignored("use_aoti", "Use `treetrace.aot_compile`."),
     Ignored("ObjectSpec", _SHAPES),
     Ignored("override_cudagraphs", "Compile that part apart, with its own `mode`."),

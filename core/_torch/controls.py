@@ -29,6 +29,25 @@ def changed_setting(name: str) -> Any:
     return None if value is None or value == sys.modules[_DYNAMO]._config[name].default else value
 
 
+def recompile_limit() -> int | None:
+    """torch's, if the program has changed it or wants an error at it."""
+    is_wanted = setting("fail_on_recompile_limit_hit") or changed_setting("recompile_limit")
+    return int(setting("recompile_limit")) if is_wanted else None
+
+
+def count_graph() -> None:
+    """Scripts read this counter to learn whether a call was compiled again."""
+    if (counters := getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)) is not None:
+        counters["stats"]["unique_graphs"] += 1
+
+
+def has_substitutions() -> bool:
+    variable = getattr(sys.modules.get("torch._dynamo.variables"), "PolyfilledFunctionVariable", None)
+    handlers = variable._get_polyfill_handlers().values() if variable else ()
+    spaces = [getattr(handler.__torch_dynamo_polyfill__, "__globals__", None) for handler in handlers]
+    return any(space and not space.get("__name__", "").startswith("torch.") for space in spaces)
+
+
 def default_backend() -> Any:
     ask = getattr(sys.modules.get("torch._dynamo.backends.registry"), "get_default_backend", None)
     return ask() if ask else "inductor"
@@ -109,6 +128,10 @@ def parts_of_spec(spec: Any) -> Any:
             spec._named_args | (spec._varkw or {}) | ({} if spec._varargs is None else {"*": spec._varargs})
         )
     return next(vars(spec)[name] for name in ("_specs", "_entries", "_fields") if name in vars(spec))
+
+
+def has_assumptions(spec: Any) -> bool:
+    return bool(getattr(spec, "_assumptions", None))
 
 
 def has_disallowed_functions() -> bool:

@@ -138,6 +138,11 @@ def _special_method(cls: type, name: str) -> Any:
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
 
 
+def _are_breaks_forbidden() -> bool:
+    names, flag = _torch.controls.flag_for_breaks()
+    return bool(names.get(flag))
+
+
 def _reset_all() -> None:
     forget_units()
     for program in list(_programs):
@@ -153,6 +158,7 @@ class CallCache(BreakingCache):
     def __init__(self, program: Program, fn: Callable[..., Any]) -> None:
         super().__init__(program, fn, program.settings.arguments["name"] or title_of(fn))
         self.was_called = False  # Under a stance.
+        self._broke_where_forbidden = False  # Then the break is in a region that allows it again.
         self.forced: dict[object, CallCache] = {}  # By the backend that a stance forces.
         program.entries.add(self)
 
@@ -162,7 +168,7 @@ class CallCache(BreakingCache):
             return self._attempt(self.fn, args, kwargs, options, why)
         except Unsupported as refusal:
             self._require_leave_to_break(refusal)
-            self.is_closed = True
+            self.is_closed, self._broke_where_forbidden = True, _are_breaks_forbidden()
             self.is_full = type(refusal) is TooManyCaptures and bool(
                 self.program.settings.limit_that_is_set()
             )
@@ -177,6 +183,9 @@ class CallCache(BreakingCache):
     def _uncaptured(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not (self.is_closed or self.has_declined) or self.is_full or modes.is_intercepted():
             return self._plainly(args, kwargs)
+        if self.is_closed and _are_breaks_forbidden() and not self._broke_where_forbidden:
+            self.program.reset()  # A new trace finds out whether the break is one that is forbidden.
+            return self.call(args, kwargs)
         declared = (
             self._declared(args, kwargs)
             if self.settings.dynamic_shapes or _torch.controls.specs_module()

@@ -31,7 +31,7 @@ class CompileSettings(Settings):
 
     def limit_that_is_set(self) -> int | None:
         """On the captures of each stretch, by an argument or in torch's settings."""
-        return self.arguments["max_captures"] or _torch.controls.changed_setting("recompile_limit")  # type: ignore[no-any-return]
+        return self.arguments["max_captures"] or _torch.controls.recompile_limit()
 
     def target(self, graph: Graph) -> Target:
         target = Target.of(
@@ -67,6 +67,8 @@ class ProgramState:
 
     def note_capture(self, capture: Capture, title: str, is_whole_call: bool) -> None:
         totals.graphs += capture._computes
+        if capture._computes:
+            _torch.controls.count_graph()
         capture._title = title
         if capture._computes or is_whole_call:
             self.captures.append(capture)

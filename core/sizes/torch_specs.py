@@ -30,6 +30,8 @@ def translated(fn: Any, spec: Any) -> Any:
     spec = _torch.controls.attached_spec(function) if spec is None else spec
     if not is_torchs(spec):
         return spec
+    if _torch.controls.has_assumptions(spec):
+        ignored_controls.tell("assumptions")
     parts = _torch.controls.parts_of_spec(
         _torch.controls.specs_module().ShapesSpec(spec) if type(spec) is dict else spec
     )

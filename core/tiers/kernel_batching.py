@@ -14,6 +14,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -105,15 +106,29 @@ class _Group:
                 scope[name].function = scope[name] = self._loaded(scope[name])
 
     def _loaded(self, kernel: _Kernel) -> Any:
-        if not os.path.exists(link := self.link_of(kernel)):
+        if not _is_whole(link := self.link_of(kernel)):
             return _torch.KernelCache.load_pybinding(kernel.argtypes, kernel.source)
         return _torch.load_extension(kernel.loader, link, os.path.basename(self.folder)).kernel
 
 
 def _link(link: str, library: str) -> None:
     os.makedirs(folder := os.path.dirname(link), exist_ok=True)
-    os.symlink(os.path.relpath(library, folder), draft := f"{link}.{os.getpid()}")
-    os.replace(draft, link)
+    draft = Path(f"{link}.{os.getpid()}")
+    draft.write_text(str(os.path.getsize(library)))
+    draft.replace(f"{link}.size")
+    draft.symlink_to(os.path.relpath(library, folder))
+    draft.replace(link)
+
+
+def _is_whole(link: str) -> bool:
+    """Loading a library that a copy has cut short would end the process. It is removed, and so built anew."""
+    if not os.path.exists(link):
+        return False
+    with contextlib.suppress(OSError):
+        if Path(f"{link}.size").read_text() == str(os.path.getsize(link)):
+            return True
+    Path(link).resolve().unlink(missing_ok=True)
+    return False
 
 
 def _joined(kernels: list[_Kernel]) -> str:
@@ -138,7 +153,7 @@ class _Build:
             group = self.groups[folder] = _Group(folder, _torch.changed_settings(_torch.inductor_config))
         for name in names:
             group.places.append((scope, name))
-            if not os.path.exists(group.link_of(scope[name])):
+            if not _is_whole(group.link_of(scope[name])):
                 group.missing[scope[name].name] = scope[name]
         if (threads := _torch.compile_threads()) > 1:
             group.start(threads, submit)
@@ -192,7 +207,7 @@ def _intercept() -> None:
             return load_alone(*args, **kwargs)
         name = _digest(f"{args}{kwargs}")
         link = os.path.join(_open.build.folder or folder_of_links(), f"wrapper_{name}.so")
-        if os.path.exists(link):
+        if _is_whole(link):
             return getattr(_torch.load_extension(cls, os.path.realpath(link), name), cls.entry_function)
         function = load_alone(*args, **kwargs)
         _link(link, function.__self__.__file__)

@@ -112,8 +112,8 @@ def model_for(target: Any) -> Callable[..., Any] | None:
         if module == "torch._dynamo.decorators":
             if target.__name__ in ("graph_break", "skip_frame"):
                 return _graph_break
-            if target.__name__ == "override_cudagraphs":
-                ignored_controls.tell(target.__name__)
+            if target.__qualname__ in ("override_cudagraphs", "CudagraphOverrideContextManager.__enter__"):
+                ignored_controls.tell("override_cudagraphs")
             if target.__name__ in _NO_EFFECT:
                 return lambda t, /, *args, **kwargs: None
             if target.__name__ in ("disable", "allow_in_graph"):

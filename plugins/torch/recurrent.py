@@ -38,7 +38,7 @@ def _padded_together(
     first, count = sequences[0], len(sequences)
     batch = first.new_full(
         [count, longest, *first.shape[1:]] if batch_first else [longest, count, *first.shape[1:]],
-        padding_value,
+        float(padding_value),
     )
     for place, rows in enumerate(sequences):
         start = longest - rows.shape[0] if padding_side == "left" else 0
@@ -64,9 +64,11 @@ def _sliced_at(input: torch.Tensor, indices: torch.Tensor, dim: int = 0) -> tupl
 
 def _tensor_split(plain: Any, t: api.Tracer, /, *args: api.Variable, **kwargs: api.Variable) -> Any:
     """A fake tensor has no data, which torch's kernel reads from a tensor of indices."""
-    info = api.tensor_info(t, args[1]) if len(args) > 1 and api.is_tensor(args[1]) else None
+    others = dict(kwargs)
+    given = [*args, *filter(None, [others.pop("tensor_indices_or_sections", None)])]
+    info = api.tensor_info(t, given[1]) if len(given) > 1 and api.is_tensor(given[1]) else None
     if info and len(info.shape) == 1 and info.dtype is torch.int64 and api.is_standalone(t):
-        return api.call(t, _sliced_at, *args, **kwargs)
+        return api.call(t, _sliced_at, *given, **others)
     return plain(t, *args, **kwargs)
 
 

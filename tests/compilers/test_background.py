@@ -169,6 +169,9 @@ def test_a_warm_cache_serves_elsewhere_without_a_compiler_or_a_worker(tmp_path):
     )
     copy = str((tmp_path / "built").rename(tmp_path / "shipped"))
     assert script(tmp_path, text, TORCHINDUCTOR_CACHE_DIR=copy, PATH="", CXX="").stdout == "compiled True\n"
+    for library in (tmp_path / "shipped").rglob("*.so"):
+        os.truncate(library, 6000)
+    assert script(tmp_path, text, TORCHINDUCTOR_CACHE_DIR=copy, PATH="", CXX="").stdout == "eager True\n"
 
 
 @pytest.mark.slow

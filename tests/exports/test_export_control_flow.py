@@ -475,3 +475,8 @@ def test_a_size_in_the_words_of_an_error_stays_dynamic(words):
     with pytest.raises(RuntimeError, match="ValueError") as caught:
         module(torch.full((7, 3), 99.0))
     assert "3 rows" not in str(caught.value)
+
+
+def test_a_prompt_may_be_past_the_limit_of_its_loop():
+    calls = [(T(ids),) for ids in ([4, 2], [5] * 11, [1] * 12, [1] * 20, [3, 0], [1])]
+    on_sizes(up_to_a_length, calls)

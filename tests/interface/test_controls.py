@@ -3,6 +3,7 @@
 import functools
 import importlib
 import logging
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -268,3 +269,27 @@ def test_state_has_a_static_address_unless_it_is_unaligned():
 
     treetrace.compile(total, backend=seen)(X, marked)
     assert seen.static_sizes() == {3, 4, 5, 8}
+
+
+def test_an_error_at_the_limit_comes_at_torchs_default_too():
+    compiled = treetrace.compile(lambda x: x + 1, backend="eager", dynamic=False)
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        for size in range(8):
+            compiled(torch.ones(size))
+        with pytest.raises(treetrace.TooManyCaptures):
+            compiled(torch.ones(9))
+
+
+def test_a_known_break_raises_once_breaks_are_forbidden():
+    compiled, x = treetrace.compile(lambda x: (x + 1) * os.getpid(), backend="eager"), torch.ones(2)
+    want = compiled(x)
+    with torch._dynamo.error_on_graph_break(True), pytest.raises(treetrace.Unsupported, match="getpid"):
+        compiled(x)
+    assert torch.equal(compiled(x), want)
+
+
+def test_dynamos_counter_of_graphs_is_kept_up():
+    counts = torch._dynamo.utils.counters["stats"]
+    before = counts["unique_graphs"]
+    treetrace.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+    assert counts["unique_graphs"] == before + 1
