@@ -45,7 +45,7 @@ def has_substitutions() -> bool:
     variable = getattr(sys.modules.get("torch._dynamo.variables"), "PolyfilledFunctionVariable", None)
     handlers = variable._get_polyfill_handlers().values() if variable else ()
     spaces = [getattr(handler.__torch_dynamo_polyfill__, "__globals__", None) for handler in handlers]
-    return any(space and not space.get("__name__", "").startswith("torch.") for space in spaces)
+    return any(space and not space.get("__name__", "").startswith(("torch.", "optree.")) for space in spaces)
 
 
 def default_backend() -> Any:
