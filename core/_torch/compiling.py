@@ -272,6 +272,15 @@ def build_under_another_name() -> None:
     CppBuilder.build = build_and_rename  # type: ignore[method-assign]
 
 
+def renew_compile_pool() -> None:
+    """A forked child inherits Inductor's pool without its threads, and would wait on it for ever."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    pool: Any = AsyncCompile.pool
+    if pool.cache_info().currsize and not all(thread.is_alive() for thread in pool()._threads):
+        pool.cache_clear()
+
+
 def kernel_build_command() -> str:
     """All that decides what becomes of a CPU kernel's text."""
     from torch._inductor import cpp_builder, cpu_vec_isa

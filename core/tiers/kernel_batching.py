@@ -177,6 +177,7 @@ def building(folder: str | None = None) -> Iterator[None]:
         yield
         return
     _intercept()
+    _torch.renew_compile_pool()
     build = _open.build = _Build(folder)
     try:
         yield

@@ -226,3 +226,17 @@ def test_forked_children_may_make_the_first_backward_pass(tmp_path):
             assert not os.wait()[1]
     """
     script(tmp_path, text)
+
+
+def test_a_forked_child_compiles_after_its_parent_has(tmp_path):
+    text = """
+        import signal
+
+        treetrace.compile(lambda x: x.cos() * 5 + 1, background=False)(x)
+        if not os.fork():
+            signal.alarm(100)
+            (other := treetrace.compile(lambda x: x.tan() * 7 + 1, background=False))(x)
+            os._exit(other.captures[0].tier != "compiled")
+        assert os.wait()[1] == 0
+    """
+    script(tmp_path, text, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"), TORCHINDUCTOR_COMPILE_THREADS="2")

@@ -436,6 +436,9 @@ def test_a_buffer_whose_old_value_shows_is_no_scratch(option):
 
 @pytest.mark.parametrize("options", [{"batch_first": True}, {"padding_value": -1.0, "padding_side": "left"}])
 def test_rows_are_split_by_lengths_and_padded(options):
+    if "padding_side" in options:
+        oracle.skip_on_old_torch("a copy into a slice with a run-time start cannot be decomposed")
+
     def fn(x, lengths):
         return rnn.pad_sequence(x.tensor_split(lengths.cumsum(0)[:-1]), **options)
 
