@@ -6,6 +6,8 @@ from treetrace.core.breaks.break_records import totals
 from treetrace.core.cache import Cache
 from treetrace.core.runtime.checker import Checker
 from treetrace.core.runtime.executor import Executable
+from treetrace.core.tiers import cuts, schedule, units
+from treetrace.core.tiers.worker import worker
 
 pytest.register_assert_rewrite("oracle")
 torch.set_num_threads(1)
@@ -60,3 +62,14 @@ def no_break_hides_a_fault_of_ours():
     totals.breaks.clear()
     yield
     assert [found for found in totals.breaks.values() if "treetrace failed" in found.reason] == []
+
+
+@pytest.fixture
+def only_this_tests_captures(monkeypatch):
+    """`wait` is for the whole process. Slower code is kept, since a test must not depend on timing."""
+    schedule._schedules.clear()
+    cuts.forget_units()
+    units.all_units.clear()
+    units._reported.clear()
+    worker.pending.clear()
+    monkeypatch.setattr(units, "is_slower", lambda eager, compiled: False)

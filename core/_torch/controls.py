@@ -23,16 +23,12 @@ def setting(name: str) -> Any:
     return getattr(sys.modules.get(_DYNAMO), name, None)
 
 
-def changed_setting(name: str) -> Any:
-    """The value of one of those settings. None while it has its default."""
-    value = setting(name)
-    return None if value is None or value == sys.modules[_DYNAMO]._config[name].default else value
-
-
 def recompile_limit() -> int | None:
     """torch's, if the program has changed it or wants an error at it."""
-    is_wanted = setting("fail_on_recompile_limit_hit") or changed_setting("recompile_limit")
-    return int(setting("recompile_limit")) if is_wanted else None
+    if (limit := setting("recompile_limit")) is None:
+        return None
+    is_changed = limit != sys.modules[_DYNAMO]._config["recompile_limit"].default
+    return int(limit) if (is_changed and limit) or setting("fail_on_recompile_limit_hit") else None
 
 
 def count_graph() -> None:

@@ -40,7 +40,7 @@ def control_flow(t: Tracer, construct: str) -> ControlFlow:
 class Side:
     """One traced side of a branch: its nodes, its ways to end, and its events.
 
-    If it `raised`, it has no way.
+    If it `raised`, it has no path.
     """
 
     subgraph: Subgraph

@@ -36,9 +36,8 @@ class Path:
     at: Instruction
     values: tuple[Any, ...]  # The locals, the exception being handled, and the stack.
     modes: tuple[Modes, tuple[Node, ...], tuple[Variable, ...]]
-    snapshots: dict[ObjectVariable, Snapshot] = attrs.Factory(
-        dict
-    )  # Of the objects that differ on this path.
+    # Of the objects that differ on this path.
+    snapshots: dict[ObjectVariable, Snapshot] = attrs.Factory(dict)
     when: Condition | None = None
     passed: tuple[Condition, ...] = ()  # Tests that every call on this path has passed.
 

@@ -384,8 +384,8 @@ def call_higher_order(
     passed as a callable. If `run` is given, the eager backend calls it in place of `op`.
 
     With a `for_compiler` no backend gets the node. For a standalone graph, `for_compiler(tracer, *args)` is
-    called once tracing has ended. It
-    may refuse, add to the Subgraphs, or add other nodes and return their results.
+    called once tracing has ended. It may refuse, add to the Subgraphs, or add other nodes and return
+    their results.
     """
     bodies = [arg for arg in args if isinstance(arg, Subgraph)]
     node = call_node(t, op, *args)

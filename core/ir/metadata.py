@@ -141,3 +141,9 @@ def strides_in_order(shape: Any, order: list[int]) -> tuple[Any, ...]:
 def order_of(meta: TensorMeta) -> list[int]:
     """The axes in the order in which they lie in memory. The strides must be static."""
     return sorted(range(len(meta.shape)), key=lambda axis: (-meta.strides[axis], meta.shape[axis] == 1))
+
+
+def span_of(tensor: torch.Tensor) -> int:
+    """How many places of its storage lie from its first element to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return last + 1 if tensor.numel() else 0

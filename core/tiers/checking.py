@@ -11,6 +11,7 @@ import attrs
 import torch
 
 from .. import _torch
+from ..ir.metadata import span_of
 from ..runtime.executor import Executable
 from ..runtime.unwinding import restored_on_error
 from . import rounding
@@ -38,8 +39,7 @@ class Run:
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides, also where they leave gaps or overlap."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    memory = tensor.detach().as_strided([span if tensor.numel() else 0], [1]).clone()
+    memory = tensor.detach().as_strided([span_of(tensor)], [1]).clone()
     return memory.as_strided(tensor.shape, tensor.stride()).detach()
 
 

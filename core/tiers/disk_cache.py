@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from .. import _torch
+from .kernel_batching import folder_named
 
 _SETTINGS = "TORCHINDUCTOR_", "TORCH_COMPILE_", "ATEN_"
 _OF_NO_EFFECT = "TORCHINDUCTOR_CACHE_DIR", "TORCHINDUCTOR_COMPILE_THREADS"
@@ -28,7 +29,7 @@ def path_for(request: bytes) -> Path:
         x for x in sorted(os.environ.items()) if x[0].startswith(_SETTINGS) and x[0] not in _OF_NO_EFFECT
     ]
     digest = hashlib.sha256(request + _installation() + repr(settings).encode()).hexdigest()
-    return Path(_torch.cache_folder(), "treetrace", "answers", digest)
+    return Path(folder_named("answers"), digest)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from .. import _torch
 from ..errors import TraceError
 from ..ir import modes
 from ..ir.graph import Graph
-from ..ir.metadata import TensorMeta
+from ..ir.metadata import TensorMeta, span_of
 from ..runtime.executor import Executable
 from . import varying_floats
 from .compiled_code import Exposed, InvalidData
@@ -104,5 +104,4 @@ class PieceCall:
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * bool(tensor.numel())
+    return tensor.data_ptr(), tensor.data_ptr() + span_of(tensor) * tensor.element_size()

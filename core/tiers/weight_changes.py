@@ -20,6 +20,7 @@ import attrs
 import torch
 
 from .. import _torch
+from ..ir.metadata import span_of
 
 _PRESENT, _SWAPPED, _OF_A_FILE = 0x80, 0x40, 0x20  # In the last byte of a page's entry.
 _CLEAN = bytes(x for x in range(256) if x & _OF_A_FILE or not x & (_PRESENT | _SWAPPED))
@@ -54,8 +55,7 @@ def _memory_of(weight: torch.Tensor) -> Any:
     """From its first element to its last, as far as the storage still has those."""
     storage, width = _storage_of(weight), weight.element_size()
     start = int(weight.storage_offset()) * width
-    span = width * (1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride())))
-    count = max(0, min(span * bool(weight.numel()), storage.nbytes() - start))
+    count = max(0, min(span_of(weight) * width, storage.nbytes() - start))
     return (ctypes.c_char * count).from_address(storage.data_ptr() + start)
 
 

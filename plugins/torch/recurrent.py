@@ -46,6 +46,9 @@ def _padded_together(
     return batch
 
 
+_plain_pad_sequence = operation(_torch.pad_sequence, "pad_sequence")
+
+
 @table.model(_torch.pad_sequence)
 def _pad_sequence(t: api.Tracer, sequences: api.Variable, /, *args: api.Variable) -> api.Variable:
     """Pad with plain operations where the lengths are symbolic, since torch's kernel would fix them."""
@@ -54,7 +57,7 @@ def _pad_sequence(t: api.Tracer, sequences: api.Variable, /, *args: api.Variable
     is_usual = all(shapes) and all(api.to_python(t, side) in ("left", "right") for side in args[2:])
     if is_usual and any(api.is_symbolic(shape[0]) for shape in shapes):
         return api.call(t, _padded_together, sequences, *args)
-    return operation(_torch.pad_sequence, "pad_sequence")(t, sequences, *args)
+    return _plain_pad_sequence(t, sequences, *args)
 
 
 def _sliced_at(input: torch.Tensor, indices: torch.Tensor, dim: int = 0) -> tuple[torch.Tensor, ...]:

@@ -12,7 +12,7 @@ import pytest
 import torch
 import treetrace
 from torch.testing import assert_close
-from treetrace.core.tiers import cuts, disk_cache, schedule, units
+from treetrace.core.tiers import disk_cache, schedule, units
 from treetrace.core.tiers.worker import worker
 
 pytestmark = pytest.mark.compiles
@@ -30,16 +30,9 @@ compiled(x)
 
 
 @pytest.fixture(autouse=True)
-def only_this_tests_captures(monkeypatch):
-    """`wait` is for the whole process. Slower code is kept, since a test must not depend on timing."""
-    schedule._schedules.clear()
-    cuts.forget_units()
-    units.all_units.clear()
-    units._reported.clear()
-    worker.pending.clear()
+def every_request_reaches_the_worker(only_this_tests_captures, monkeypatch):
     monkeypatch.setattr(worker, "_deaths", 0)
     monkeypatch.setattr(disk_cache, "read", lambda path: None)
-    monkeypatch.setattr(units, "is_slower", lambda eager, compiled: False)
 
 
 def chain(x):

@@ -16,9 +16,8 @@ import torch.nn.functional as F
 import treetrace
 from torch import nn
 from torch.testing import assert_close
-from treetrace.core.tiers import cuts, schedule, tuning, units
+from treetrace.core.tiers import tuning
 from treetrace.core.tiers.target import Target
-from treetrace.core.tiers.worker import worker
 from treetrace.plugin_api import NeedsWeights
 from treetrace.plugins.backends.prepared_weights import _Bound
 
@@ -27,14 +26,8 @@ TOLERANCE = {"rtol": 1e-4, "atol": 1e-4}
 
 
 @pytest.fixture(autouse=True)
-def only_this_tests_captures(monkeypatch):
+def any_gain_counts(only_this_tests_captures, monkeypatch):
     """Every candidate counts as faster, since a test must not depend on timing."""
-    schedule._schedules.clear()
-    cuts.forget_units()
-    units.all_units.clear()
-    units._reported.clear()
-    worker.pending.clear()
-    monkeypatch.setattr(units, "is_slower", lambda eager, compiled: False)
     monkeypatch.setattr(tuning, "_LEAST_GAIN", 0)
 
 
