@@ -87,6 +87,7 @@ BY_MODULE = {
         "push_on_torch_function_stack": "_push_on_torch_function_stack",
         "set_conj": "_set_conj",
         "set_grad_enabled": "_set_grad_enabled",
+        "set_versions": "_autograd._unsafe_set_version_counter",
         "set_neg": "_set_neg",
         "sparse_functions": "_sparse",
         "special_functions": "_special",

@@ -28,7 +28,7 @@ from ..lower.fx import Lowering
 from ..process import isolation
 from ..runtime.unwinding import restored_on_error
 from ..sizes.fakes import with_history
-from . import disk_cache, kernel_batching
+from . import disk_cache, kernel_batching, recomputation
 from .input_forms import Fakes, Fit, Form
 
 Backend: TypeAlias = Callable[..., Any]
@@ -98,7 +98,8 @@ def build(request: Request, examples: Sequence[Any] | None = None) -> Built:
     for place, node in enumerate(module.graph.find_nodes(op="placeholder"), -len(fakes.sizes)):
         node.meta["is_weight"] = place in request.weights
     context = _torch.static_context(fakes.mode, [] if is_symbolic else inputs)
-    with _compiling(request), _torch.tracing_context(context):
+    weights = [place for place, node in enumerate(request.graph.inputs, len(fakes.sizes)) if node.is_static]
+    with _compiling(request, weights), _torch.tracing_context(context):
         if examples is not None and is_symbolic:
             _propagate(module, fakes.mode, inputs)
         try:
@@ -154,7 +155,7 @@ def _propagate(module: fx.GraphModule, mode: Any, inputs: Sequence[Any]) -> None
 
 
 @contextlib.contextmanager
-def _compiling(request: Request) -> Iterator[None]:
+def _compiling(request: Request, weights: list[int]) -> Iterator[None]:
     configs = request.environment.configs
     with contextlib.ExitStack() as stack:
         stack.enter_context(isolation.lock)
@@ -173,7 +174,8 @@ def _compiling(request: Request) -> Iterator[None]:
             stack.enter_context(_torch.symbolic_config.patch(backed_size_oblivious=True))
         if configs[0]:
             stack.enter_context(_torch.inductor_config.patch(configs[0]))
-        stack.enter_context(_torch.functorch_config.patch(configs[1] | _FOR_AUTOGRAD))
+        joint = {"joint_custom_pass": functools.partial(recomputation.without_weights, weights)}
+        stack.enter_context(_torch.functorch_config.patch(joint | configs[1] | _FOR_AUTOGRAD))
         yield
 
 
@@ -219,7 +221,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(thing, type | types.FunctionType):
             self.is_self_contained &= str(thing.__module__).partition(".")[0] in _OWN_PACKAGES
         if type(thing) is Node:
-            state = {name: getattr(thing, name) for name in ("target", "args", "kwargs", "inputs", "pure")}
+            names = "target", "args", "kwargs", "inputs", "pure", "is_static"
+            state = {name: getattr(thing, name) for name in names}
             return _node, (state,)
         if type(thing) is Graph:
             return _graph, (thing.name, thing.parameters, thing.nodes, thing.outputs, thing.single_output)

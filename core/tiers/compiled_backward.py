@@ -6,7 +6,7 @@ It runs the forward again from the inputs. It can be compiled and differentiated
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -65,6 +65,34 @@ def backward_of(core: Core, given: Sequence[int], wanted: Sequence[int], creates
     return Core(graph, core.modes, frozenset(tensors), (), creates, validates=False)
 
 
+@attrs.frozen
+class History:
+    """A run of a core's eager graph, for passes that stop at its inputs."""
+
+    outputs: Sequence[Any]
+    edges: dict[int, torch.Tensor]
+
+    @classmethod
+    def of(cls, core: Core, eager: Any, inputs: Sequence[Any], wanted: Iterable[int]) -> History:
+        with core.modes.reproduced():
+            edges = {place: own_edge(inputs[place], True) for place in wanted}
+            return cls(eager(*[edges.get(place, value) for place, value in enumerate(inputs)]), edges)
+
+    def gradients(self, one: Pass, gradients: Sequence[Any] | None) -> Sequence[Any]:
+        """Without `gradients`, the pass only frees what it goes through."""
+        outputs = self.outputs
+        given = [place for place in one.given if outputs[place].requires_grad]
+        if not (given and one.wanted):
+            return [None] * len(one.wanted)
+        return torch.autograd.grad(
+            [outputs[place] for place in given],
+            [self.edges[place] for place in one.wanted],
+            [gradients[place] if gradients else torch.zeros_like(outputs[place]) for place in given],
+            create_graph=bool(gradients) and torch.is_grad_enabled(),
+            allow_unused=True,
+        )
+
+
 def rerun_eagerly(
     core: Core, eager: Any, inputs: Sequence[Any], gradients: Sequence[Any], passes: Sequence[Pass]
 ) -> Any:
@@ -72,19 +100,7 @@ def rerun_eagerly(
 
     The passes before that have freed parts of the history. They are made again, so that autograd knows which.
     """
-    with core.modes.reproduced():
-        edges = {place: own_edge(inputs[place], True) for one in passes for place in one.wanted}
-        outputs = eager(*[edges.get(place, value) for place, value in enumerate(inputs)])
-    for one in passes:
-        given = [place for place in one.given if outputs[place].requires_grad]
-        found: Sequence[Any] = [None] * len(one.wanted)
-        if given and one.wanted:
-            is_last = one is passes[-1]
-            found = torch.autograd.grad(
-                [outputs[place] for place in given],
-                [edges[place] for place in one.wanted],
-                [gradients[place] if is_last else torch.zeros_like(outputs[place]) for place in given],
-                create_graph=is_last and torch.is_grad_enabled(),
-                allow_unused=True,
-            )
-    return found
+    history = History.of(core, eager, inputs, {place for one in passes for place in one.wanted})
+    for one in passes[:-1]:
+        history.gradients(one, None)
+    return history.gradients(passes[-1], gradients)

@@ -17,7 +17,7 @@ from ..ir import modes
 from ..ir.graph import Node
 from ..ir.metadata import strides_in_order
 from .checking import Check, aliased, copy_of, have_one_layout
-from .compiled_backward import Pass
+from .compiled_backward import History, Pass
 from .lowering import Core
 from .varying_floats import as_tensor
 
@@ -88,6 +88,9 @@ def adapted(compiled: Callable[..., Any], check: Check, symbols: list[int], reru
     if halves := _torch.Halves.behind(node):
         code = _Differentiable(halves, check, rerun)
         inputs = [value.detach() if isinstance(value, torch.Tensor) else value for value in inputs]
+        for place in code.filters:  # So that a copy of one can be told from that of another.
+            drawn = torch.randn(inputs[place].shape, generator=check.generator, device="cpu")
+            inputs[place] = copy_of(inputs[place]).copy_(drawn)
         with torch.no_grad():
             outputs, saved, _ = halves.forward(code._operands(symbols, inputs))
         code.note_saved(inputs, outputs[: code.count], saved, check)
@@ -112,7 +115,7 @@ class _Bare(Code):
 class _Differentiable(Code):
     def __init__(self, halves: Any, check: Check, rerun: Rerun) -> None:
         super().__init__(halves.forward, check.core)
-        self.halves, self.rerun, want = halves, rerun, check.want
+        self.halves, self.rerun, self.eager, want = halves, rerun, check.eager, check.want
         tensors = [place for place, value in enumerate(want.inputs) if isinstance(value, torch.Tensor)]
         # An edge would lead a pass into history that plain autograd does not enter.
         self.unreached = [x for x in tensors if want.inputs[x].requires_grad and want.gradients[x] is None]
@@ -122,23 +125,30 @@ class _Differentiable(Code):
         nodes = self.core.graph.inputs
         self.data = {place for place in self.others if _is_worth_copying(want.inputs[place], nodes[place])}
         self.weights = [place for place in self.others if place not in self.data]
+        self.all_weights = [*self.weights, *[place for place in self.kept if nodes[place].is_static]]
+        self.filters = [x for x in self.kept if nodes[x].is_static and _is_a_filter(want.inputs[x])]
         self._plans: dict[Exposed, tuple[list[int], frozenset[int]]] = {}
         self.saves_nothing = not want.saved
         # Kept though the compiled backward may not need them, so that a write is refused as it would be.
         self.kept_results = [x for x, out in enumerate(want.outputs) if _torch.storage_id(out) in want.saved]
         self.borrowed: list[tuple[int, int]] = []
+        self.relaid: list[tuple[int, int, tuple[int, ...]]] = []
         self.is_deterministic = torch.are_deterministic_algorithms_enabled()
 
     def note_saved(self, inputs: list[Any], outputs: Sequence[Any], saved: list[Any], check: Check) -> None:
-        """A saved tensor is `borrowed` if it is an input or a result that plain autograd does not keep."""
+        """A saved tensor is `borrowed` if it is an input or a result that plain autograd does not keep.
+
+        It is `relaid` if it is a weight's copy with other strides, which would miss a write to the weight.
+        """
         places = {
             _torch.storage_id(x): place for place, x in enumerate([*inputs, *outputs]) if torch.is_tensor(x)
         }
         plain = [*check.want.inputs, *check.want.outputs]
         for index, tensor in enumerate(saved):
             if (place := places.get(_torch.storage_id(tensor))) is None:
-                continue
-            if _torch.storage_id(plain[place]) not in check.want.saved:
+                alike = [x for x in self.filters if inputs[x].dtype is tensor.dtype]
+                self.relaid += [(index, x, tensor.stride()) for x in alike if torch.equal(inputs[x], tensor)]
+            elif _torch.storage_id(plain[place]) not in check.want.saved:
                 self.borrowed.append((index, place))
 
     def __call__(self, symbols: list[int], exposed: Exposed, *inputs: Any) -> Sequence[Any]:
@@ -158,14 +168,18 @@ class _Differentiable(Code):
         for index, place in self.borrowed:
             if place in exposed:
                 saved[index] = copy_of(saved[index])
+        for index, place, _ in self.relaid:
+            saved[index] = inputs[place]
         ctx.code, ctx.skipped, ctx.count, ctx.passes = self, len(symbols), len(saved), ()
         # Hooks, such as a checkpoint's, decide what becomes of a saved tensor, so none may be held past them.
-        kept = ctx.kept = [*self.kept, *self.others] if _torch.has_saved_tensor_hooks() else self.kept
+        has_hooks = _torch.has_saved_tensor_hooks()
+        kept = ctx.kept = [*self.kept, *self.others] if has_hooks else self.kept
+        weights = self.weights if has_hooks else self.all_weights
         held = ctx.held = list(inputs)
         for place in kept:
             saved.append(inputs[place])
             held[place] = None
-        ctx.versions = [(inputs[x], _torch.version_of(inputs[x])) for x in self.weights if x in exposed]
+        ctx.versions = [(inputs[x], _torch.version_of(inputs[x])) for x in weights if x in exposed]
         ctx.save_for_backward(*saved, *[results[place] for place in self.kept_results])
         ctx.set_materialize_grads(False)
         if self.constant:
@@ -177,9 +191,14 @@ class _Differentiable(Code):
         inputs, versions, earlier = ctx.held, ctx.versions, ctx.passes
         if inputs is None:
             raise RuntimeError("Trying to backward through the graph a second time.")
-        saved = [] if earlier else list(ctx.saved_tensors)
         given = [gradients[place] for place in self.halves.needing_grad]
         can_serve, frees = not earlier and self._can_serve(given), not _torch.keeps_graph()
+        try:
+            saved = [] if earlier else list(ctx.saved_tensors)
+        except RuntimeError:
+            if not (can_serve and any(_torch.version_of(tensor) != version for tensor, version in versions)):
+                raise
+            saved = self._saved_despite_writes(ctx, gradients)
         needed = _torch.inputs_needing_gradients(ctx) if frees or not can_serve else ctx.needs_input_grad
         is_whole = needed == ctx.needs_input_grad and all(x is not None for x in given)
         if frees and is_whole and not self.saves_nothing:
@@ -195,6 +214,8 @@ class _Differentiable(Code):
                 ctx.held, ctx.passes = inputs, (*earlier, this)
         if can_serve:
             del saved[ctx.count :], inputs, versions
+            for index, _, strides in self.relaid:
+                saved[index] = saved[index].new_empty_strided(saved[index].shape, strides).copy_(saved[index])
             gradients.clear()
             ctx.maybe_clear_saved_tensors()
             return self.halves.backward(ctx.sizes, saved, given)[ctx.skipped :]  # type: ignore[no-any-return]
@@ -204,6 +225,22 @@ class _Differentiable(Code):
         for place in self.unreached:  # A pass within the core may end at it.
             inputs[place] = inputs[place].detach().requires_grad_()
         return self.rerun(inputs, gradients, this, earlier)
+
+    def _saved_despite_writes(self, ctx: Any, gradients: list[Any]) -> list[Any]:
+        """Weights have been written. Plain autograd minds that only if this very pass needs one of them.
+
+        So the eager graph is given the same history and the same pass, and may raise.
+        """
+        this, inputs = Pass.of(gradients, _torch.inputs_needing_gradients(ctx)[1:]), list(ctx.held)
+        with _torch.preserved_versions(tuple(tensor for tensor, _ in ctx.versions)):
+            _torch.set_versions(*zip(*ctx.versions))
+            saved = list(ctx.saved_tensors)
+            for place, tensor in zip(ctx.kept, saved[ctx.count :]):
+                inputs[place] = tensor
+            inputs = list(map(_as_it_was, inputs, ctx.needs_input_grad[1:]))
+            history = History.of(self.core, self.eager, inputs, this.wanted)
+        history.gradients(this, gradients)
+        return saved
 
     def _can_serve(self, gradients: list[Any]) -> bool:
         return (
@@ -216,6 +253,10 @@ class _Differentiable(Code):
 def _is_worth_copying(tensor: torch.Tensor, node: Node) -> bool:
     """A batch, an activation or a small buffer. A write to a weight is only noticed."""
     return not node.is_static or (not tensor.requires_grad and tensor.nbytes <= _SMALL_BUFFER)
+
+
+def _is_a_filter(weight: torch.Tensor) -> bool:
+    return weight.dim() >= 4 and weight.is_floating_point()
 
 
 def _with_history_copied(tensor: torch.Tensor) -> torch.Tensor:

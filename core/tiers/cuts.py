@@ -79,7 +79,7 @@ class Cut:
                 known[part] = attrs.evolve(part, args=args, kwargs=kwargs, inputs=inputs)
                 made.nodes.append(known[part])
                 continue
-            lowered = lower(part, cut.flow, strategy.is_checked, graph is not self.graph)
+            lowered = lower(part, cut, strategy.is_checked, graph is not self.graph)
             unit = self._unit_for(lowered, part)
             call = PieceCall(part, lowered, unit, exposure.of(lowered, part), graph is not self.graph)
             self.calls_of.setdefault(unit, []).append(call)

@@ -64,7 +64,11 @@ def flow_of(graph: Graph, nodes: list[Node], eager: Collection[Node]) -> Flow:
     flow = Flow(collections.defaultdict(int), set(), set(), {}, {}, {})
     for node in nodes:
         flow.last_seen_at.update(dict.fromkeys(() if detaches(node) else node.inputs, node.serial))
-        if node.writes and not node.differentiates and flow.is_recorded(node):
+        if (
+            node.writes
+            and not (node.differentiates or node.rules.mutates_statistics)
+            and flow.is_recorded(node)
+        ):
             flow.rewritten.update(target.memory for target in node.writes)
         if node.frees and node not in eager:
             history = history_of_pass(graph, node)

@@ -16,7 +16,7 @@ from torch import fx
 
 from .. import _torch
 from ..locations import is_ours
-from . import decompositions, kernel_batching
+from . import decompositions, kernel_batching, recomputation
 
 _EXACT = {"emulate_precision_casts": True, "fallback_random": True}
 _SAFER = {
@@ -68,9 +68,10 @@ class Inductor:
             return InductorCode(_torch.inductor(module, inputs), settings, not module.state_dict())
 
     def _stamps(self, module: fx.GraphModule) -> dict[str, str]:
-        """The functions that torch's disk cache may take by name. Its key would also lack our forms."""
+        """The functions that torch's disk cache may take by name. Its key would lack our passes."""
         graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
-        targets = [*self.forms.values(), *[node.target for graph in graphs for node in graph.nodes]]
+        targets = [node.target for graph in graphs for node in graph.nodes]
+        targets += [*self.forms.values(), recomputation.without_weights]
         functions = [target for target in targets if type(target) is types.FunctionType]
         stamps = {f"{found.__module__}.{found.__name__}": _version_of(found) for found in functions}
         return {name: stamp for name, stamp in stamps.items() if stamp}

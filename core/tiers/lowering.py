@@ -23,8 +23,9 @@ from ..ir.metadata import TensorMeta
 from ..ir.modes import Modes
 from ..locations import Location
 from . import compilable, random_draws
-from .gradient_flow import Flow, detaches
-from .partition import is_unwatched, size_readers
+from .cached_casts import Cast
+from .gradient_flow import detaches
+from .partition import Partition, is_unwatched, size_readers
 from .pieces import Piece, key_of
 
 
@@ -54,14 +55,16 @@ class Core:
 @attrs.frozen
 class Lowered:
     core: Core
-    around: Graph  # It takes and gives what the piece does.
+    around: Graph  # It takes and gives what the piece does, and also takes the `casts`.
     call: Node  # In that graph, of the core. It has no target yet.
     # What each input and then each result of the core is in the piece. None for a draw or a copy.
     origins: list[Node | None]
+    casts: list[Cast]
+    casts_anew: bool  # It is right only if the call is in no autocast block of the caller's.
 
 
-def lower(piece: Piece, flow: Flow, is_checked: bool, is_nested: bool) -> Lowered:
-    return _Lowering(piece, flow, is_checked).lowered(is_nested)
+def lower(piece: Piece, cut: Partition, is_checked: bool, is_nested: bool) -> Lowered:
+    return _Lowering(piece, cut, is_checked).lowered(is_nested)
 
 
 def _append(graph: Graph, target: Any, *args: Any, like: Node, value: Any = None) -> Node:
@@ -73,8 +76,10 @@ def _append(graph: Graph, target: Any, *args: Any, like: Node, value: Any = None
 
 
 class _Lowering:
-    def __init__(self, piece: Piece, flow: Flow, is_checked: bool) -> None:
-        self.piece, self.flow, self.is_checked = piece, flow, is_checked
+    def __init__(self, piece: Piece, cut: Partition, is_checked: bool) -> None:
+        flow = cut.flow
+        self.piece, self.flow, self.casts, self.is_checked = piece, flow, cut.casts, is_checked
+        self.taken_casts: dict[Cast, Node] = {}
         self.first, self.own = piece.nodes[0], set(piece.nodes)
         self.core, self.around = Graph(), Graph()
         self.inside: dict[Node, Any] = {}
@@ -136,6 +141,10 @@ class _Lowering:
             # The backward must find the data as it was.
             given = self._call("clone", self.outside[node]) if needs_grad and node in staged else None
             self.inside[node] = self._take(given or self.outside[node], node, None if given else node)
+        casts = list(dict.fromkeys(cast for node in nodes for cast in self.casts.taken.get(node, ())))
+        for cast in casts:
+            given = self.around.add_input(cast.meta)
+            self.taken_casts[cast] = self._take(given, given, None)
         for node in staged:
             self.inside[node] = _append(
                 self.core, "clone", self.inside[node], like=self.first, value=node.value
@@ -164,7 +173,7 @@ class _Lowering:
 
         uncertain = frozenset(
             place
-            for place, node in enumerate(self.piece.inputs)
+            for place, node in enumerate([*self.piece.inputs, *[cast.weight for cast in casts]])
             if type(node.value) is TensorMeta
             and (is_nested or node.value.path_dependent or node.memory in flow.rewritten)
         )
@@ -172,7 +181,8 @@ class _Lowering:
         core = Core(
             self.core, self.first.modes.changed(grad=grad), uncertain, in_place, needs_grad, validates
         )
-        return Lowered(core, self.around, call, self.origins)
+        casts_anew = not self.casts.short_lived.isdisjoint(nodes)
+        return Lowered(core, self.around, call, self.origins, casts, casts_anew)
 
     def _call(self, target: Any, *args: Any) -> Node:
         return _append(self.around, target, *args, like=self.first)
@@ -201,10 +211,14 @@ class _Lowering:
         for node in self.piece.nodes:
             if node.target is modes.set_grad and not keeps_switches:
                 continue
+            casts = {cast.weight: self.taken_casts[cast] for cast in self.casts.taken.get(node, ())}
+            weights = {weight: self.inside[weight] for weight in casts}
+            self.inside |= casts
             if self.is_checked and node.random and not node.differentiates:
                 self.inside[node] = self._with_draw_outside(node)
             else:
                 copy_nodes(Graph(nodes=[node], outputs=[node]), self.core, self.inside)
+            self.inside |= weights
         if keeps_switches and self.is_checked and grad != self._final_grad():
             _append(self.core, modes.set_grad, grad, like=self.first)
 

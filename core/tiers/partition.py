@@ -18,6 +18,7 @@ from ..ir.graph import Graph, Node
 from ..ir.metadata import TensorMeta, general_hint_of, hint_of, strides_in_order
 from ..lower.gradient_reachability import data_behind
 from . import blocks, compilable, random_draws
+from .cached_casts import Casts, casts_in
 from .gradient_flow import (
     Flow,
     decides_a_cut,
@@ -46,6 +47,7 @@ class Partition:
     parts: list[Piece | Node]
     flow: Flow
     whole: set[Node]  # Their bodies stay eager too.
+    casts: Casts
 
 
 def partition(graph: Graph, strategy: Strategy) -> Partition:
@@ -65,7 +67,7 @@ def partition(graph: Graph, strategy: Strategy) -> Partition:
         is_piece = counts.get(place, 0) >= least
         parts.append(pieces[place] if is_piece else cutter.nodes[place])
         place += len(pieces[place].nodes) if is_piece else 1
-    return Partition(parts, cutter.flow, cutter.whole)
+    return Partition(parts, cutter.flow, cutter.whole, cutter.casts)
 
 
 def _work_in(node: Node) -> int:
@@ -92,6 +94,10 @@ class _Cutter:
         self.histories = {node: history_of_pass(graph, node) for node in self.nodes if node.differentiates}
         self.blocks: dict[range, Piece] = {}
         self.eager = {*self._unfit(), *(self.histories if strategy.splits_passes else ())}
+        self.casts = casts_in(graph, self.nodes) if strategy.is_checked else Casts()
+        self.eager.update(self.casts.eager)
+        # The history of such a pass begins at casts that are made outside its piece.
+        self.eager.update(x for x, history in self.histories.items() if history & self.casts.taken.keys())
         self.flow = flow_of(graph, self.nodes, self.eager)
         self.with_history = {
             x.memory for x in (*graph.parameters, *self.nodes) if self.flow.may_require_grad(x)

@@ -14,7 +14,7 @@ from ..ir import modes
 from ..ir.graph import Graph
 from ..ir.metadata import TensorMeta, span_of
 from ..runtime.executor import Executable
-from . import varying_floats
+from . import cached_casts, varying_floats
 from .compiled_code import Exposed, InvalidData
 from .lowering import Lowered
 from .pieces import Piece
@@ -42,6 +42,9 @@ class PieceCall:
             place for place in self.tensors if piece.inputs[place].memory in memories
         )
         self._picks = picker([*self.written]), picker([x for x in self.tensors if x not in self.written])
+        self.casts = lowered.casts
+        self._pick_weights = picker([piece.inputs.index(cast.weight) for cast in self.casts])
+        self.own_blocks = len(nodes[0].modes.autocast) if lowered.casts_anew else None
         self.floats = [place for place, node in enumerate(piece.inputs) if varying_floats.is_float(node)]
         self._is_unusual = varying_floats.test_for_unusual(nodes)
         drawing = [node for node in Graph(nodes=nodes).walk() if node.random and not node.differentiates]
@@ -60,10 +63,13 @@ class PieceCall:
             or (self.written and self._overlap(inputs))
             or (self.floats and any(self._is_unusual(inputs[place]) for place in self.floats))
             or (self.is_nested and self._is_watched())
+            or (self.own_blocks is not None and cached_casts.open_blocks() > self.own_blocks)
+            or (casts := self.casts and cached_casts.from_the_cache(self.casts, self._pick_weights(inputs)))
+            is None
         ):
             state = torch.get_rng_state() if self.rewinds else None
             try:
-                return self.around.take(list(inputs))
+                return self.around.take([*inputs, *casts])
             except Exception as error:
                 # A hook on saved tensors may raise on purpose, as a checkpoint's does to stop early.
                 is_hooks = _torch.has_saved_tensor_hooks() and not isinstance(error, InvalidData)

@@ -1,0 +1,72 @@
+"""Keeping a compiled backward from computing activations again out of the weights.
+
+A compiler saves memory that way. But a weight may be written between the forward and the backward, and plain
+autograd then still has the activations as they were.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+_NEGATE = torch.ops.aten.neg.default
+
+
+def without_weights(places: Collection[int], joint: fx.GraphModule, inputs: Any) -> fx.GraphModule:
+    """Mark AOTAutograd's joint graph, in which the inputs at these places are weights."""
+    graph = joint.graph
+    weights = {node for place, node in enumerate(graph.find_nodes(op="placeholder")) if place in places}
+    for node in list(graph.nodes):
+        read = [part for part in node.all_input_nodes if part in weights]
+        if not read or node.op != "call_function" or node.meta.get("partitioner_tag") != "is_forward":
+            continue
+        if getattr(node.target, "is_view", False) or isinstance(read[0].meta.get("val"), list | tuple):
+            weights.add(node)
+        elif "recompute" in node.meta:  # A checkpoint reads the weights again in plain Python too.
+            continue
+        elif all(_is_broadcast(weight, node) for weight in read):
+            for weight in read:
+                with graph.inserting_before(node):
+                    node.replace_input_with(weight, _saved_copy(graph, weight))
+        else:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    _leave_masks_to_the_backward(graph)
+    joint.recompile()
+    return joint
+
+
+def _is_broadcast(weight: fx.Node, user: fx.Node) -> bool:
+    """Whether a copy of the weight, such as a norm's, is cheaper to save than what is computed from it."""
+    value, result = weight.meta["val"], user.meta["val"]
+    is_pointwise = torch.Tag.pointwise in getattr(user.target, "tags", ()) and torch.is_tensor(result)
+    if not (is_pointwise and torch.is_tensor(value) and value.is_floating_point()):
+        return False
+    return type(value.numel()) is int and (type(result.numel()) is not int or value.numel() < result.numel())
+
+
+def _saved_copy(graph: fx.Graph, weight: fx.Node) -> fx.Node:
+    """A compiler would drop a `clone`. Two negations are as exact, and are fused into their neighbours."""
+    made = weight
+    for is_saved in True, False:
+        value = made.meta["val"]
+        made = graph.call_function(_NEGATE, (made,))
+        with value.fake_mode:
+            made.meta = {"val": _NEGATE(value), "partitioner_tag": "is_forward"}
+        if is_saved:
+            made.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return made
+
+
+def _leave_masks_to_the_backward(graph: fx.Graph) -> None:
+    """Plain autograd keeps the result of a final `relu`, as we do. A mask would only be slow to store."""
+    results = set(graph.output_node().all_input_nodes)
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.le.Scalar):
+        source = node.all_input_nodes[0]
+        while source not in results and getattr(source.target, "is_view", False):
+            source = source.all_input_nodes[0]
+        if source in results and node.meta.get("partitioner_tag") == "is_backward":
+            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE

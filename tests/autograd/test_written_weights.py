@@ -1,0 +1,147 @@
+"""Weights that are written between a compiled call and its pass, or while autocast keeps their casts."""
+
+import pytest
+import torch
+import treetrace
+from torch import nn
+
+
+def dense():
+    layers = nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 8), nn.RMSNorm(8), nn.Tanh()
+    return nn.Sequential(*layers, nn.Linear(8, 1)), torch.randn(3, 4)
+
+
+def convolutional():
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.SiLU(), nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(32, 1)), torch.randn(2, 3, 6, 6)
+
+
+def compare(make, program, backend="aot_eager", is_compiled=True, **tolerances):
+    def outcome(wrap):
+        torch.manual_seed(0)
+        model, x = make()
+        return program(model, wrapped := wrap(model), x), wrapped
+
+    want, _ = outcome(lambda model: model)
+    got, compiled = outcome(lambda model: treetrace.compile(model, backend=backend, background=False))
+    torch.testing.assert_close(got, want, **{"rtol": 1e-4, "atol": 1e-4} | tolerances)
+    assert not is_compiled or {capture.tier for capture in compiled.captures} == {"compiled"}
+    return compiled
+
+
+def gradients(model):
+    return [weight.grad for weight in model.parameters()]
+
+
+def steps_through_data(model, run, x):
+    loss = run(x.requires_grad_()).sum()
+    for weight in model.parameters():
+        weight.data.mul_(1.5).add_(0.1)
+    loss.backward()
+    return x.grad, gradients(model)
+
+
+def steps_the_body_first(model, run, x):
+    loss, weights = run(x).sum(), list(model.parameters())
+    loss.backward(inputs=weights[:-2], retain_graph=True)
+    torch.optim.SGD(weights[:-2], lr=0.5).step()
+    loss.backward(inputs=weights[-2:])
+    return gradients(model)
+
+
+def steps_the_head_first(model, run, x):
+    loss, weights = run(x).sum(), list(model.parameters())
+    loss.backward(inputs=weights[-2:], retain_graph=True)
+    torch.optim.SGD(weights[-2:], lr=0.5).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward(inputs=weights[:-2])
+    return gradients(model)
+
+
+@pytest.mark.parametrize("program", [steps_through_data, steps_the_body_first, steps_the_head_first])
+@pytest.mark.parametrize("make", [dense, convolutional])
+def test_a_weight_is_written_before_the_pass(make, program):
+    compare(make, program)
+
+
+@pytest.mark.parametrize("make", [dense, convolutional])
+def test_inductor_neither_recomputes_from_a_weight_nor_keeps_a_copy_of_it(make):
+    compare(make, steps_through_data, "inductor")
+
+
+def test_a_batch_norm_that_learns_is_compiled_with_its_neighbours():
+    (capture,) = compare(convolutional, lambda model, run, x: run(x)).captures
+    (unit,) = capture._tiers.schedule.calls_of
+    assert {"conv2d", "batch_norm", "linear"} <= {node.op_name for node in unit.core.graph.nodes}
+
+
+def train(model, run, x):
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.5), []
+    for _ in range(3):
+        losses.append(run(x).float().square().mean())
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return losses
+
+
+def tied():
+    model = nn.Sequential(nn.Embedding(6, 4), nn.Tanh(), nn.Linear(4, 6, bias=False), nn.Softsign())
+    model[2].weight = model[0].weight
+    return model, torch.tensor([1, 2, 3])
+
+
+class Casting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.x = dense()
+
+    def forward(self, x):
+        with torch.autocast("cpu"):
+            return self.inner(x)
+
+
+def casting():
+    return (model := Casting()), model.x
+
+
+BFLOAT16 = {"rtol": 0.03, "atol": 0.01}
+
+
+@pytest.mark.parametrize("make", [dense, tied, casting])
+def test_a_loop_in_one_autocast_block_keeps_its_first_casts(make):
+    compare(make, torch.autocast("cpu")(train), **BFLOAT16)
+
+
+def test_a_block_that_switches_autocast_off_keeps_the_casts_of_those_inside():
+    compare(casting, torch.autocast("cpu", enabled=False)(train), is_compiled=False, **BFLOAT16)
+
+
+def test_each_autocast_block_has_its_own_casts():
+    compare(dense, lambda model, run, x: train(model, torch.autocast("cpu")(run), x), **BFLOAT16)
+
+
+def test_a_cast_that_was_made_without_gradients_serves_a_later_call():
+    @torch.autocast("cpu")
+    def program(model, run, x):
+        with torch.no_grad():
+            before = run(x)
+            model[0].weight.zero_()
+        return before, run(x).detach(), model(x).detach()
+
+    compare(dense, program, is_compiled=False, **BFLOAT16)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_whole_steps_in_one_autocast_block(is_inside):
+    def scenario(wrap):
+        model, x = dense()
+        steps = torch.autocast("cpu")(wrap(train)) if not is_inside else wrap(torch.autocast("cpu")(train))
+        return [loss.detach() for loss in steps(model, model, x)]
+
+    def seeded(wrap):
+        torch.manual_seed(0)
+        return scenario(wrap)
+
+    got = seeded(lambda fn: treetrace.compile(fn, backend="aot_eager"))
+    torch.testing.assert_close(got, seeded(lambda fn: fn), **BFLOAT16)
