@@ -61,7 +61,7 @@ class Recapture:
 
     def __str__(self) -> str:
         change = f"`{self.guard.subject}` changed from {self.old} to {self.new}"
-        if len(self.old) <= 30 or self.old not in str(self.guard):
+        if str(self.guard) != self.guard.subject and (len(self.old) <= 30 or self.old not in str(self.guard)):
             change += f" (the guard: {self.guard})"
         return f"{change}, which {self.location.in_user_code()} needs" if self.location else change
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from ...variables import Source
+from ...variables.sources import FORMULA
 from ...variables.sources import show
 from .. import _torch
 from ..ir import guards, metadata
@@ -210,9 +211,8 @@ def _sides(test: guards.Test, expected: Any, source: Source, values: Evaluation)
     if test in (guards.EMPTY, guards.NOT_EMPTY):
         return ("empty", "not empty") if test is guards.EMPTY else ("not empty", "empty")
     if test is guards.HOLDS:
-        return "True", "False, with " + ", ".join(
-            f"{part} = {show(values[part])}" for part in source.operands()
-        )
+        parts = [part for part in source.operands() if part.form is not FORMULA or part.operands()]
+        return "True", "False, with " + ", ".join(f"{part} = {show(values[part])}" for part in parts)
     if test in (guards.IS_NOT, guards.NONE_OF):
         return "an object of its own", "the same object as another"
     return show(expected), show(value)
