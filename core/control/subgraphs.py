@@ -311,7 +311,7 @@ def gradient_sources(t: Tracer, subgraph: Subgraph) -> frozenset[object]:
 def tensor_like(
     t: Tracer,
     tensor: Variable,
-    shape: Sequence[Variable | None] | None = None,
+    shape: Sequence[Variable | int | None] | None = None,
     *,
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
@@ -364,7 +364,9 @@ def _is_visible(t: Tracer, tensor: TensorVariable | None) -> bool:
     return tensor is not None and tensor.node is not None and t.recording.graph.sees(tensor.node)
 
 
-def _size(t: Tracer, size: Variable) -> Any:
+def _size(t: Tracer, size: Variable | int) -> Any:
+    if isinstance(size, int):
+        return size
     return size.symbolic if isinstance(size, SymNumberVariable) else folding.scalar(t, size)
 
 

@@ -15,8 +15,7 @@ from typing import Any
 import torch
 
 from ...variables import Source
-from ...variables.sources import FORMULA
-from ...variables.sources import show
+from ...variables.sources import FORMULA, show
 from .. import _torch
 from ..ir import guards, metadata
 from ..ir.guards import Guard, Row, TensorRow

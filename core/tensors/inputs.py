@@ -13,7 +13,8 @@ from ...variables.sources import called
 from .. import _torch
 from ..errors import UnsupportedValue
 from ..heap import reads
-from ..heap.identity import ask_which
+from ..heap.identity import ask_which, is_doubtful, storage_of
+from ..heap.writes import Knowledge
 from ..ir import metadata
 from ..ir.graph import Node
 from ..ir.guards import EQUALS, TensorRow
@@ -23,8 +24,6 @@ from ..sizes import shapes
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
-
-_NO_FORM = TensorMeta((), (), torch.uint8, torch.device("cpu"), False, True)
 
 
 def _require_plain(tensor: TensorVariable) -> None:
@@ -127,6 +126,25 @@ def guard_sharing(t: Tracer) -> None:
     )
 
 
+_ASKED_FOR_MEMORY: Knowledge[set[TensorVariable]] = Knowledge(lambda t: set())
+
+
+def memory_key(t: Tracer, tensor: Any) -> object | None:
+    """A key that two tensors share exactly if they are on one storage. None if that depends on the data."""
+    meta_of(t, tensor)
+    asked = _ASKED_FOR_MEMORY.of(t, t.heap.notes)
+    if len(asked) == 1 and tensor not in asked:
+        t.heap.final_checks.append(lambda: guard_sharing(t))
+    asked.add(tensor)
+    if is_doubtful(tensor):
+        return None
+    if tensor.storage.born:
+        return tensor.storage  # type: ignore[no-any-return]
+    outside = [(real, t.heap.outside.get(id(real))) for _, real in t.guards.tensors]
+    given = [real for real, other in outside if other is not None and storage_of(other) is tensor.storage]
+    return _torch.storage_id(given[0]) if len(given) == 1 else None  # `.data` may have been assigned.
+
+
 def require_unshared(t: Tracer, tensor: TensorVariable, why: str) -> None:
     """Refuse if an input shares memory with another. `why` says what is done to it."""
     for row, other in t.guards.tensors:
@@ -161,20 +179,6 @@ def tensor_of_float(t: Tracer, number: float, source: Source) -> TensorVariable:
     tensor = cast(TensorVariable, t.heap.queries[key])
     meta_of(t, tensor)
     return tensor
-
-
-def hidden_memory(node: Any, is_outside: bool) -> TensorVariable:
-    """A tensor that stands, in the record of writes, for the data of something that is no plain tensor."""
-    storage = Storage(born=0) if is_outside else Storage()
-    memory = TensorVariable(torch.Tensor, node, _NO_FORM, storage, ambiguous=is_outside)
-    memory.born = storage.born
-    return memory
-
-
-def share_memory(tensor: TensorVariable, other: TensorVariable) -> None:
-    """Declare that a new tensor is on the memory of another, without being a view for autograd."""
-    tensor.node.storage = tensor.storage = other.storage
-    other.storage.has_views, other.storage.constant = True, False
 
 
 def note_view(view: TensorVariable, tensor: TensorVariable) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import attrs
 import torch
 
 from ..errors import SideEffect, Unsupported
@@ -13,7 +14,9 @@ from ..ir.modes import (
     AttentionKernels,
     Modes,
     enter_autocast,
+    enter_dual_level,
     exit_autocast,
+    exit_dual_level,
     exit_inference,
     intern_modes,
     set_grad,
@@ -48,7 +51,15 @@ def switch_grad(t: Tracer, enabled: bool) -> None:
         t.recording.modes = t.recording.modes.changed(grad=enabled)
 
 
-def enter_region(t: Tracer, enter: Any, *args: Any) -> tuple[Node, Modes]:
+@attrs.frozen(eq=False)
+class Region:
+    """An autocast, inference or attention region that the trace has entered."""
+
+    node: Node
+    before: Modes
+
+
+def enter_region(t: Tracer, enter: Any, *args: Any) -> Region:
     before, t.recording.switched_modes = t.recording.modes, True
     node = emit(t, enter, *args)
     if enter is enter_autocast:
@@ -58,10 +69,11 @@ def enter_region(t: Tracer, enter: Any, *args: Any) -> tuple[Node, Modes]:
     else:
         t.recording.modes = before.changed(inference=args[0], grad=not args[0])
     t.recording.regions += (node,)
-    return node, before
+    return Region(node, before)
 
 
-def exit_region(t: Tracer, node: Node, before: Modes) -> None:
+def exit_region(t: Tracer, region: Region) -> None:
+    node, before = region.node, region.before
     if t.recording.regions[-1:] != (node,):
         raise Unsupported("Autocast or inference regions are left in another order than they were entered.")
     if node.graph is not t.recording.graph:
@@ -79,3 +91,29 @@ def exit_region(t: Tracer, node: Node, before: Modes) -> None:
     else:
         emit(t, exit_inference, node)
         t.recording.modes = t.recording.modes.changed(inference=before.inference, grad=before.grad)
+
+
+def is_in_dual_level(t: Tracer) -> bool:
+    """Whether the trace itself has entered a level of forward-mode AD."""
+    return any(node.target is enter_dual_level for node in t.recording.regions)
+
+
+def begin_dual_level(t: Tracer, hint: str) -> None:
+    if t.recording.modes.ambient.forward_ad or is_in_dual_level(t) or t.recording.in_subgraph:
+        raise Unsupported("A dual level is entered inside another, a branch or the body of an op.", hint)
+    node = emit(t, enter_dual_level)
+    node.differentiates = node.random = t.recording.switched_modes = True  # Its tangents end with it.
+    t.recording.regions += (node,)
+
+
+def end_dual_level(t: Tracer, hint: str) -> None:
+    if [node.target for node in t.recording.regions[-1:]] != [enter_dual_level] or t.recording.in_subgraph:
+        raise Unsupported("A dual level is left in another place than it was entered.", hint)
+    emit(t, exit_dual_level, 0)
+    t.recording.regions = t.recording.regions[:-1]
+
+
+def end_of_dual_level(t: Tracer, serial: int) -> int:
+    """The serial at which the level ends that was open at this one."""
+    ends = [node.serial for node in t.recording.root.nodes if node.target is exit_dual_level]
+    return min([end for end in ends if end > serial], default=t.recording.node_count)

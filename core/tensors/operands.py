@@ -215,8 +215,8 @@ class AnyOperands(Operands):
             return type(value)(map(self.lower, value))
         if type(value) is dict:
             return {key: self.lower(part) for key, part in value.items()}
-        if type(value) is Node:
-            return self._node(value)
+        if type(node := getattr(value, "_node", value)) is Node:  # Also that of a GraphValue.
+            return self._node(node)
         if not isinstance(value, Variable):
             return getattr(value, "_graph", value)  # A Subgraph, or a constant.
         if isinstance(value, OpaqueVariable):

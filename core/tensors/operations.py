@@ -32,7 +32,7 @@ from ..ir.metadata import Storage, TensorMeta, contiguous_strides
 from ..ir.rules import OpRules
 from ..limits import limits
 from ..protocol import collections, exceptions, folding, numbers
-from ..recording import add_node, adding_to, eager_only, emit
+from ..recording import add_node, adding_to, eager_only, emit, opaque_input
 from ..sizes import formulas, shapes
 from . import inference, inputs, runtime_lists, warning_filters
 from .inputs import new_tensor
@@ -452,3 +452,25 @@ def _wrap(t: Tracer, node: Node, result: Any, tensors: list[TensorVariable], rep
     raise UnsupportedOperation(
         f"A tensor operation gives a {type(result).__name__}, which a graph cannot hold."
     )
+
+
+def replace_data(t: Tracer, tensor: TensorVariable, value: TensorVariable) -> None:
+    """`tensor.data = value`."""
+    node = emit(t, setattr, tensor.node, "data", value.node)
+    node.writes, tensor.storage.constant, value.storage.constant = (tensor.node,), False, False
+    old = tensor.meta
+    set_meta(t, tensor, shapes.changed(t, value.meta, requires_grad=old.requires_grad, is_leaf=old.is_leaf))
+    tensor.storage = value.storage
+
+
+def materialize(t: Tracer, lazy: TensorVariable, like: TensorVariable, requires_grad: bool) -> None:
+    """Give a lazy module's parameter its shape, when the graph runs."""
+    will_mutate(t, lazy)
+    lazy.meta = shapes.changed(t, like.meta, requires_grad=requires_grad)
+    lazy.node = emit(t, _materialized, opaque_input(t, lazy), like.node, value=lazy.meta)
+    lazy.node.writes, lazy.storage = (lazy.node,), Storage()
+
+
+def _materialized(lazy: Any, like: torch.Tensor) -> torch.Tensor:
+    lazy.materialize(like.shape, like.device, like.dtype)
+    return lazy  # type: ignore[no-any-return]

@@ -24,14 +24,14 @@ from ..ir.metadata import span_of
 
 _PRESENT, _SWAPPED, _OF_A_FILE = 0x80, 0x40, 0x20  # In the last byte of a page's entry.
 _CLEAN = bytes(x for x in range(256) if x & _OF_A_FILE or not x & (_PRESENT | _SWAPPED))
-_storage_of = torch.Tensor.untyped_storage
+storage_of = torch.Tensor.untyped_storage
 
 Test: TypeAlias = Callable[[torch.Tensor], bool]
 
 
 def can_be_marked(weight: torch.Tensor) -> bool:
     """What has lent its memory to NumPy cannot be resized. To DLPack, it has another owner."""
-    is_own = _storage_of(weight).resizable() and _torch.is_sole_owner(weight) and not weight.is_inference()
+    is_own = storage_of(weight).resizable() and _torch.is_sole_owner(weight) and not weight.is_inference()
     return is_own and (weight.requires_grad or _torch.mark_allows_resizing())  # One that learns cannot grow.
 
 
@@ -42,7 +42,7 @@ def by_mark(weight: torch.Tensor) -> Test:
 
 
 def without_a_mark(weight: torch.Tensor, trusts_versions: bool) -> Test:
-    if (pages := _FilePages.of(_storage_of(weight))) is not None:
+    if (pages := _FilePages.of(storage_of(weight))) is not None:
         return pages.are_clean
     if trusts_versions and not weight.is_inference():
         version = _torch.version_of(weight)
@@ -53,7 +53,7 @@ def without_a_mark(weight: torch.Tensor, trusts_versions: bool) -> Test:
 
 def _memory_of(weight: torch.Tensor) -> Any:
     """From its first element to its last, as far as the storage still has those."""
-    storage, width = _storage_of(weight), weight.element_size()
+    storage, width = storage_of(weight), weight.element_size()
     start = int(weight.storage_offset()) * width
     count = max(0, min(span_of(weight) * width, storage.nbytes() - start))
     return (ctypes.c_char * count).from_address(storage.data_ptr() + start)
@@ -100,7 +100,7 @@ class _FilePages:
     def are_clean(self, weight: torch.Tensor) -> bool:
         try:
             return (
-                _storage_of(weight).data_ptr() == self.address
+                storage_of(weight).data_ptr() == self.address
                 and not self._flags().translate(None, _CLEAN)
                 and _stamp_of(self.path) == self.stamp
             )

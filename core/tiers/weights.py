@@ -87,10 +87,10 @@ class Store:
         return lambda *given: code(*self._others_among(given))
 
     def code_for(self, weights: Sequence[torch.Tensor]) -> Callable[..., Any]:
-        key = *map(id, map(_storage_of, weights)), *map(_offset_of, weights)
+        key = *map(id, map(weight_changes.storage_of, weights)), *map(_offset_of, weights)
         if (prepared := self._prepared.get(key)) is None:
             forget = functools.partial(_forget, weakref.ref(self), key)
-            storages = [weakref.ref(_storage_of(weight), forget) for weight in weights]
+            storages = [weakref.ref(weight_changes.storage_of(weight), forget) for weight in weights]
             prepared = self._prepared[key] = _Prepared(calls=-self._patience, storages=storages)
         if (code := prepared.code) is not None and not all(map(operator.call, prepared.tests, weights)):
             prepared.drop()
@@ -140,7 +140,7 @@ def picker(places: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     return operator.itemgetter(*places) if len(places) > 1 else lambda items: [items[x] for x in places]
 
 
-_storage_of, _offset_of = torch.Tensor.untyped_storage, torch.Tensor.storage_offset
+_offset_of = torch.Tensor.storage_offset
 
 
 def _forget(store: weakref.ref[Store], key: Hashable, dead: object) -> None:
@@ -150,7 +150,7 @@ def _forget(store: weakref.ref[Store], key: Hashable, dead: object) -> None:
 
 def _watch(weight: torch.Tensor, user: _Prepared, trusts_versions: bool) -> Test | None:
     """A test that the weight is from now on unchanged. None if it has been copied often enough."""
-    storage = _storage_of(weight)
+    storage = weight_changes.storage_of(weight)
     if (users := _users.get(id(storage))) is None:
         users = _users[id(storage)] = weakref.WeakSet()
         weakref.finalize(storage, _users.pop, id(storage), None).atexit = False

@@ -41,10 +41,8 @@ from ..process.silenced_warnings import quietly
 from ..protocol import attributes, collections, folding, numbers
 from ..recording import add_input, eager_only, emit
 from ..sizes.fakes import make_fake
-from ..tensors import warning_filters
-from ..tensors.inputs import hidden_memory, meta_of, new_tensor, share_memory
-from ..tensors.operands import call_node
-from ..tensors.operations import note_write
+from ..tensors.graph_values import GraphValue
+from ..tensors.inputs import meta_of
 from ..tracer import Tracer
 from .flattening import (
     fake_wrapper,
@@ -70,7 +68,7 @@ class _Wrappers:
     jagged: list[BoxedVariable] = attrs.Factory(list)
     operands: dict[int, Variable] = attrs.Factory(dict)  # By the id of the fake that each was tried as.
     # By the storage of a fake part, which the first item keeps alive: a tensor that stands for that memory.
-    memories: dict[int, tuple[torch.Tensor, TensorVariable]] = attrs.Factory(dict)
+    memories: dict[int, tuple[torch.Tensor, Variable]] = attrs.Factory(dict)
 
 
 _KNOWN = Knowledge(lambda t: _Wrappers(fake_mode(None)))
@@ -131,7 +129,8 @@ def _admit(t: Tracer, box: BoxedVariable) -> None:
 def _note_memories(t: Tracer, node: Node, fake: torch.Tensor, is_outside: bool = False) -> None:
     memories = _known(t).memories
     for part in plain_parts(t.plugins, fake):
-        memories.setdefault(_torch.storage_id(part), (part, hidden_memory(node, is_outside)))
+        memory = GraphValue.outside_memory() if is_outside else GraphValue(t, node).new_memory()
+        memories.setdefault(_torch.storage_id(part), (part, memory))
 
 
 def _require_unchanged(t: Tracer, box: BoxedVariable, parts: list[Variable]) -> None:
@@ -231,16 +230,11 @@ def operate(
         same = [variable for variable, fake in operands.fakes.items() if fake is result]
         if same and not written:
             return same[0]
-        node = call_node(t, target, *given, kwargs={key: pair[0] for key, pair in named.items()})
+        keywords = {key: pair[0] for key, pair in named.items()}
+        node = GraphValue.of_call(t, target, *given, kwargs=keywords, writes=written)._node
         node.random = t.recording.has_own_gradients = True  # What happens beneath it is not known.
         node.pure = isinstance(function, type) and not written
         _known(t).operands |= {id(fake): variable for variable, fake in operands.fakes.items()}
-        node.writes = tuple(node.inputs) if written else ()
-        if t.recording.own_filters:
-            warning_filters.apply_to(t, node)
-        for memory in written:
-            memory.storage.constant = False
-            note_write(t, memory)
         return _described(t, name, node, result, operands.fakes)
 
 
@@ -252,7 +246,7 @@ def _state(t: Tracer, fake: torch.Tensor) -> tuple[Any, Any, bool]:
 
 def _written(
     t: Tracer, name: str, fakes: dict[Variable, torch.Tensor], before: dict[Variable, Any], aims: list[Any]
-) -> list[TensorVariable]:
+) -> list[Variable]:
     """What stands for the memory that the trial has changed."""
     known, found = _known(t), []
     for variable, fake in fakes.items():
@@ -265,10 +259,10 @@ def _written(
             found += [_memory_of(t, part) for part in plain_parts(t.plugins, fake)]
     if None in found:
         raise UnsupportedOperation(f"`{name}` replaces a part of a wrapper subclass in place.")
-    return cast(list[TensorVariable], found)
+    return cast(list[Variable], found)
 
 
-def _memory_of(t: Tracer, part: torch.Tensor) -> TensorVariable | None:
+def _memory_of(t: Tracer, part: torch.Tensor) -> Variable | None:
     return _known(t).memories.get(_torch.storage_id(part), (None, None))[1]
 
 
@@ -307,10 +301,7 @@ def _described(
     if isinstance(result, _torch.FakeTensor):
         if _torch.has_symbolic_sizes(result):
             raise DataDependent(f"The shape of what `{name}` gives depends on the data in a subclass.")
-        tensor = new_tensor(node, metadata.intern_static(metadata.fields_of(result)))
-        if memory := _memory_of(t, result):
-            share_memory(tensor, memory)
-        return tensor
+        return GraphValue(t, node).as_tensor(result, _memory_of(t, result))
     if not isinstance(result, torch.Tensor) or not is_wrapper(type(result)):
         raise UnsupportedOperation(f"`{name}` of a wrapper subclass gives what a graph cannot hold.")
     if kind_of(t.plugins, type(result)) is None:

@@ -8,7 +8,6 @@ from typing import Any
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.heap import reads
 from ...core.protocol import folding
 from ...core.wrapper_subclasses.dispatch import fake_of
 from ..torch.pybind_classes import c_functions
@@ -94,6 +93,6 @@ def model_for(target: Any) -> Any:
         if target is pending.completed:
             return api.Field(_refuse_part)
         if target is pending.elem:
-            return api.Field(lambda t, self: reads.read_slot(t, self, target) or self.payload)
+            return api.Field(lambda t, self: api.get_slot(t, self, target) or self.payload)
     is_loaded = hasattr(sys.modules.get("torch.distributed.tensor"), "DTensor")
     return _dtensor_table().treetrace_model(target) if is_loaded else None

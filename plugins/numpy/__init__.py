@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core import plugin_api as api
-from ...core.heap import reads
-from ...core.heap.numpy_memory import is_borrowed
+from ...core.heap import numpy_memory
 from ...variables import NativeVariable, Variable
 from ..torch import numpy_interop
 from . import in_graph, on_constants
+from .array_metadata import Form
 from .purity import DESCRIPTORS, is_numpy, is_pure
 
 
@@ -32,8 +32,9 @@ def _model(function: Any, name: str) -> Callable[..., Variable]:
 def _base(t: api.Tracer, array: Any) -> Variable | None:
     field = sys.modules["numpy"].ndarray.base
     if array.source is not None:
-        return reads.read_slot(t, array, field)
-    if not isinstance(array, NativeVariable) or is_borrowed(t, array.value) or array.value.base is not None:
+        return api.get_slot(t, array, field)
+    is_own = isinstance(array, NativeVariable) and array.value.base is None
+    if not is_own or numpy_memory.is_borrowed(t, array.value):
         raise api.UnsupportedValue("`base` is read from a view or a result that the call has made.")
     return api.from_python(t, None)
 
@@ -62,7 +63,7 @@ def treetrace_model(target: Any) -> Any:
 @api.hookimpl
 def treetrace_variable(cls: type) -> api.VariableKind | None:
     if not is_numpy(cls):
-        return None
+        return api.VariableKind(constant=True) if cls is Form else None
     numpy = sys.modules["numpy"]
     if issubclass(cls, numpy.generic | numpy.dtype) and cls is not numpy.void:
         return api.VariableKind(constant=True)

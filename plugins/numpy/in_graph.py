@@ -16,28 +16,18 @@ import torch
 
 from ...core import plugin_api as api
 from ...core.heap import numpy_memory
-from ...core.ir import metadata
-from ...core.ir.graph import Node
-from ...core.ir.guards import EQUALS
 from ...core.process.silenced_warnings import quietly
-from ...core.protocol import collections, folding, numbers
-from ...core.recording import emit, opaque_input
+from ...core.protocol import folding, numbers
 from ...core.sizes import shapes
-from ...core.tensors import warning_filters
-from ...core.tensors.inputs import hidden_memory, new_tensor, share_memory
-from ...core.tensors.operands import call_node, runtime_text
-from ...core.tensors.operations import note_write
 from ...variables import (
     BoxedVariable,
     ListVariable,
     NativeVariable,
-    OpaqueVariable,
     SymNumberVariable,
     TensorVariable,
     TupleVariable,
     Variable,
 )
-from ...variables.sources import called
 from ...variables.values import NONE, NOT_IMPLEMENTED
 from ..torch.numpy_interop import is_made_by_graph, is_outside_array
 from . import on_constants
@@ -56,7 +46,7 @@ _HINT = 'Use tensors, or backend="eager".'
 @attrs.frozen
 class _Array:
     form: Form
-    memory: TensorVariable  # It stands for the data in the record of writes.
+    memory: Variable
 
 
 _ARRAYS: api.Knowledge[dict[Variable, _Array]] = api.Knowledge(lambda t: {})
@@ -65,7 +55,7 @@ _ARRAYS: api.Knowledge[dict[Variable, _Array]] = api.Knowledge(lambda t: {})
 def _parts(t: api.Tracer, values: Sequence[Variable]) -> Iterator[Variable]:
     for value in values:
         if value.cls in (tuple, list):
-            yield from _parts(t, list(collections.items_of(t, value)))  # type: ignore[arg-type]
+            yield from _parts(t, api.unpack(t, value))
         else:
             yield value
 
@@ -87,8 +77,8 @@ def _array(t: api.Tracer, value: Any) -> _Array:
     if value in known:
         return known[value]
     if value.source is not None:
-        t.guards.add(called(form_of, value.source), EQUALS, form := form_of(value.real))
-        known[value] = _Array(form, hidden_memory(None, is_outside=True))
+        form = api.to_python(t, api.query(t, form_of, value))
+        known[value] = _Array(form, api.GraphValue.outside_memory())
     elif type(value) is BoxedVariable:
         meta: Any = value.payload.meta  # type: ignore[attr-defined]
         shape, strides = (tuple(map(shapes.fixed_if_backed, sizes)) for sizes in (meta.shape, meta.strides))
@@ -97,25 +87,21 @@ def _array(t: api.Tracer, value: Any) -> _Array:
                 "NumPy is given an array whose shape depends on the data.", "Use tensors."
             )
         like = torch.empty_strided(shape, strides, dtype=meta.dtype, device="cpu").numpy()
-        return _Array(form_of(like), value.payload)  # type: ignore[arg-type]
+        return _Array(form_of(like), value.payload)
     else:
         raise api.DataDependent("NumPy is given an array that a branch or a loop has chosen.", "Use tensors.")
     return known[value]
 
 
-def _only_eager(node: Node) -> Node:
-    node.standalone_form = api.UnsupportedOperation(
-        "NumPy computes with data that varies, as no compiler can.", _HINT
-    )
-    return node
+def _call(t: api.Tracer, function: Any, *args: Any, **options: Any) -> api.GraphValue:
+    refusal = api.UnsupportedOperation("NumPy computes with data that varies, as no compiler can.", _HINT)
+    return api.GraphValue.of_call(t, function, *args, refusal=refusal, **options)
 
 
-def _node_of(t: api.Tracer, value: Any) -> Node:
-    if value.source is not None:
-        return opaque_input(t, value)
-    if type(value) is BoxedVariable:
-        return _only_eager(call_node(t, "numpy", value.payload, pure=True))
-    return value.node  # type: ignore[no-any-return]
+def _in_graph(t: api.Tracer, value: Any) -> api.GraphValue:
+    if type(value) is BoxedVariable and value.source is None:
+        return _call(t, "numpy", value.payload, pure=True)
+    return api.GraphValue.of(t, value)
 
 
 @attrs.define
@@ -130,7 +116,7 @@ class _Trial:
 
     def operand(self, value: Any) -> Any:
         if value.cls in (tuple, list):
-            return value.cls(map(self.operand, collections.items_of(self.t, value)))
+            return value.cls(map(self.operand, api.unpack(self.t, value)))
         if value not in self.samples:
             if is_made_by_graph(value) or is_outside_array(value):
                 made = _array(self.t, value).form.sample(self.number, len(self.samples))
@@ -180,11 +166,11 @@ def _is_empty(result: Any) -> bool:
 
 def _lowered(t: api.Tracer, value: Any) -> Any:
     if value.cls in (tuple, list):
-        return value.cls(_lowered(t, item) for item in collections.items_of(t, value))
+        return value.cls(_lowered(t, item) for item in api.unpack(t, value))
     if is_made_by_graph(value) or is_outside_array(value):
-        return _node_of(t, value)
+        return _in_graph(t, value)
     if isinstance(value, NativeVariable) and hasattr(value.value, "flags"):
-        return emit(t, numpy_memory.maker_of(value.value.copy(order="K")), pure=True)
+        return api.GraphValue.of_call(t, numpy_memory.maker_of(value.value.copy(order="K")), pure=True)
     return value if type(value) is SymNumberVariable else api.to_python(t, value)
 
 
@@ -221,7 +207,7 @@ def call(
     if name == "__iter__" and _array(t, args[0]).form.shape:
         return BoxedVariable(type(iter(sys.modules["numpy"].empty(0))), api.call(t, _Rows, args[0]))
     if name in TEXTS:
-        return runtime_text(t, function, OpaqueVariable(object, _node_of(t, args[0])), *args[1:])
+        return api.runtime_text(t, function, _in_graph(t, args[0]).as_object(args[0].cls), *args[1:])
     trial = _try(t, function, name, args, kwargs)
     if name in _OF_THE_FORM or trial.result is NotImplemented:
         return api.from_python(t, trial.result) if name in _OF_THE_FORM else NOT_IMPLEMENTED
@@ -229,29 +215,23 @@ def call(
     if same and not trial.may_write and type(trial.result).__name__ == "ndarray":
         return same[0]
     given, named = [_lowered(t, arg) for arg in args], {key: _lowered(t, arg) for key, arg in kwargs.items()}
-    node = _only_eager(call_node(t, _as_target(function, name), *given, kwargs=named))
-    if t.recording.own_filters:
-        warning_filters.apply_to(t, node)
-    if trial.may_write:
-        if name == "at" and isinstance(args[1], NativeVariable):
-            raise numpy_memory.refusal()
-        node.writes = tuple(node.inputs)
-        for value in trial.samples:
-            if is_made_by_graph(value) or is_outside_array(value):
-                note_write(t, _array(t, value).memory)
-    _only_eager(emit(t, check_array_form, node, form_of(trial.result)))
-    return _described(t, name, node, trial.result, trial)
+    if trial.may_write and name == "at" and isinstance(args[1], NativeVariable):
+        raise numpy_memory.refusal()
+    arrays = [value for value in trial.samples if is_made_by_graph(value) or is_outside_array(value)]
+    written = [_array(t, value).memory for value in arrays if trial.may_write]
+    made = _call(t, _as_target(function, name), *given, kwargs=named, writes=written)
+    _call(t, check_array_form, made, form_of(trial.result))
+    return _described(t, name, made, trial.result, trial)
 
 
-def _described(t: api.Tracer, name: str, node: Node, result: Any, trial: _Trial) -> Variable:
+def _described(t: api.Tracer, name: str, value: api.GraphValue, result: Any, trial: _Trial) -> Variable:
     numpy = sys.modules["numpy"]
     if result is None:
         return NONE
     if type(result) in (int, float, bool):
-        return numbers.computed(t, node, type(result))
+        return value.as_number(type(result))
     if isinstance(result, tuple | list) and len(result) <= _MOST_ITEMS and not type(result).__dictoffset__:
-        parts = [emit(t, operator.getitem, node, place, pure=True) for place in range(len(result))]
-        items = [_described(t, name, part, item, trial) for part, item in zip(parts, result)]
+        items = [_described(t, name, value.item(place), item, trial) for place, item in enumerate(result)]
         return (
             ListVariable(list, items) if type(result) is list else TupleVariable(type(result), tuple(items))
         )
@@ -259,16 +239,14 @@ def _described(t: api.Tracer, name: str, node: Node, result: Any, trial: _Trial)
         raise api.UnsupportedValue(
             f"NumPy's `{name}` gives a {type(result).__name__} that depends on the data."
         )
-    arrays_ = {value: sample for value, sample in trial.samples.items() if type(sample) is numpy.ndarray}
-    bases = [
-        value for value, sample in arrays_.items() if sample is result or numpy_memory.overlap(sample, result)
-    ]
-    if bases and arrays_[bases[0]] is result:
+    arrays = {given: sample for given, sample in trial.samples.items() if type(sample) is numpy.ndarray}
+    bases = [x for x, sample in arrays.items() if sample is result or numpy_memory.overlap(sample, result)]
+    if bases and arrays[bases[0]] is result:
         return bases[0]
     if any(isinstance(base, NativeVariable) for base in bases):
         raise numpy_memory.refusal()
-    node.value, made = type(result), OpaqueVariable(type(result), node)
-    memory = _array(t, bases[0]).memory if bases else hidden_memory(node, is_outside=False)
+    made = value.as_object(type(result))
+    memory = _array(t, bases[0]).memory if bases else value.new_memory()
     _ARRAYS.of(t, t.heap.notes)[made] = _Array(form_of(result), memory)
     return made
 
@@ -279,7 +257,4 @@ def tensor_on(t: api.Tracer, array: Any, /) -> Variable:
     known = _array(t, array)
     with quietly():
         like = folding.Bridge(t).run(torch.from_numpy, known.form.sample(0, 0))
-    node = _only_eager(call_node(t, torch.from_numpy, array))
-    tensor = new_tensor(node, metadata.intern_static(metadata.fields_of(like)))
-    share_memory(tensor, known.memory)
-    return tensor
+    return _call(t, torch.from_numpy, array).as_tensor(like, known.memory)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core import plugin_api as api
-from ...core.heap import numpy_memory, reads, settings
+from ...core.heap import numpy_memory, settings
 from ...core.process.silenced_warnings import quietly
 from ...core.protocol import exceptions, folding, numbers, operators
 from ...core.sizes import formulas
@@ -106,7 +106,7 @@ def folded(function: Any) -> Callable[..., Variable]:
         try:
             with quietly() as warned, sys.modules["numpy"].errstate(all="log", call=log):
                 result = bridge.run(function, *values, **named)
-        except exceptions.Raised as raised:
+        except api.Raised as raised:
             if re.search("read-only|output array|own its data|resize", exceptions.describe(raised.exception)):
                 raise NotConstant("NumPy writes into an array that is from outside.") from None
             raise
@@ -143,7 +143,7 @@ def _varying_result(t: api.Tracer, name: Any, own: Variable, other: Variable) ->
     function, is_reflected = _ARITHMETIC[name]
     try:
         result = numbers.apply(t, function, *(operands[::-1] if is_reflected else operands))
-    except exceptions.Raised:
+    except api.Raised:
         return None
     if not isinstance(result, SymNumberVariable) or not api.truth(t, numbers.apply(t, _is_ordinary, result)):
         return None
@@ -175,6 +175,6 @@ def _report(t: api.Tracer, text: str) -> None:
     if mode == "raise":
         raise api.error(t, FloatingPointError, text)
     if mode == "warn":
-        api.call(t, warnings.warn, ConstantVariable(text), reads.class_variable(t, RuntimeWarning))
+        api.call(t, warnings.warn, ConstantVariable(text), api.pinned(t, RuntimeWarning))
     elif mode != "ignore":
         raise api.Unsupported(f"NumPy's errstate is {mode!r} for this error: {text}.")

@@ -8,12 +8,11 @@ import torch
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.heap import reads
-from ...core.heap.writes import write_slot
+from ...core.history import HINT
 from ...core.tensors.inputs import meta_of
 from ...variables import TensorVariable, Variable
 from ...variables.values import NONE
-from .backward_reachability import HINT, is_leaf, reach
+from .backward_reachability import is_leaf, reach
 from .hooks import firing, gradient_like
 
 table = api.ModelTable()
@@ -154,7 +153,7 @@ def _backward_node(t: api.Tracer, outputs: Any, seeds: Any, inputs: Any, keep: A
     reached, hooks = reach(t, outputs.items, getattr(inputs, "items", ()), keeps, creates)
     leaves = [x for x in getattr(inputs, "items", None) or _in_order(t, reached) if x in reached]
     leaves = list(dict.fromkeys(leaves))
-    before: list[Any] = [reads.read_slot(t, leaf, _GRAD) or NONE for leaf in leaves]
+    before: list[Any] = [api.get_slot(t, leaf, _GRAD) or NONE for leaf in leaves]
     held = [old for old in before if isinstance(old, TensorVariable)]
     if any(meta_of(t, old).layout is not torch.strided for old in held):
         raise api.UnsupportedValue("A backward pass adds to a sparse gradient.", HINT)
@@ -173,7 +172,7 @@ def _backward_node(t: api.Tracer, outputs: Any, seeds: Any, inputs: Any, keep: A
     args += hooks.arguments() if hooks.bodies or hooks.onlookers else ()
     results = _emit(t, backward, _run_backward, args, like, () if creates else held, keeps)
     for leaf, new in zip(renewed, results):
-        write_slot(t, leaf, _GRAD, new)
+        api.set_slot(t, leaf, _GRAD, new)
     hooks.look_on(t, results[len(renewed) :], has_accumulated=bool(held))
 
 

@@ -7,16 +7,14 @@ import inspect
 import os
 import types
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from ...core import _torch, ignored_controls
 from ...core import plugin_api as api
-from ...core.bytecode import frames
 from ...core.control.stretches import Interruption
-from ...core.protocol import attributes, calls, folding, imports
-from ...core.recording import emit
+from ...core.protocol import attributes, folding, imports
 from ...core.signatures import underlying
 from ...variables import ConstantVariable, ObjectVariable, Source, Variable
 from ...variables.values import FALSE, TRUE
@@ -85,7 +83,7 @@ def _undecorated(fn: Any = None, *args: Any, **kwargs: Any) -> Any:
 def _disable(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
     if t.options.directed and t.thread.frame and not _is_torchs(t.thread.frame.code.real.co_filename):
         raise api.Unsupported("`torch.compiler.disable` is called.", "Remove the call.")
-    return calls.call(t, api.pinned(t, _undecorated), list(args), kwargs)
+    return api.call(t, _undecorated, *args, **kwargs)
 
 
 def _find_operator(t: api.Tracer, self: ObjectVariable, name: Variable, /) -> Variable:
@@ -158,7 +156,7 @@ def _skipped(function: Any, t: api.Tracer, /, *args: Variable, **kwargs: Variabl
         raise api.Unsupported(
             f"`{function.__name__}` is marked with `skip` or `forbid_in_graph`.", "Remove the mark."
         )
-    return frames.inline(t, cast(Any, api.pinned(t, function)), list(args), kwargs)
+    return api.call_original(t, function, *args, **kwargs)
 
 
 @table.model(torch.compiler.cudagraph_mark_step_begin)
@@ -168,8 +166,7 @@ def _mark_step(t: api.Tracer, /) -> None:
     It must come before the operations that follow, so it is a node and no effect.
     """
     if not t.options.standalone:
-        node = emit(t, torch.compiler.cudagraph_mark_step_begin)
-        node.only_eager = True
+        api.call_opaque(t, torch.compiler.cudagraph_mark_step_begin, rules=api.OpRules(stays_eager=True))
 
 
 def _through_wrapper(inner: Any, is_disabled: bool) -> Callable[..., Variable]:
@@ -182,7 +179,7 @@ def _through_wrapper(inner: Any, is_disabled: bool) -> Callable[..., Variable]:
         ):
             name = getattr(inner, "__name__", "It")
             raise api.Unsupported(f"`{name}` is marked with `torch.compiler.disable`.", "Remove the mark.")
-        return calls.call(t, api.pinned(t, inner), list(args), kwargs)
+        return api.call(t, inner, *args, **kwargs)
 
     return model
 
@@ -198,10 +195,9 @@ def _constant_result(function: Any) -> Callable[..., Variable]:
                 {name: bridge.over(arg) for name, arg in kwargs.items()},
             )
         except api.UnsupportedValue:
-            plain: Any = api.pinned(t, function)
             if type(function) is types.FunctionType:
-                return frames.inline(t, plain, list(args), kwargs)
-            return calls.call(t, api.get_attribute(t, plain, "__call__"), list(args), kwargs)
+                return api.call_original(t, function, *args, **kwargs)
+            return api.call(t, api.get_attribute(t, api.pinned(t, function), "__call__"), *args, **kwargs)
         return bridge.back(bridge.run(function, *values, **named), pin=True)
 
     return model

@@ -9,10 +9,8 @@ import torch
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.ir import metadata
-from ...core.protocol import attributes, calls, exceptions, folding, operators
-from ...core.recording import emit, opaque_input
-from ...core.sizes import shapes
+from ...core.protocol import attributes, calls, folding, operators
+from ...core.tensors import operations
 from ...core.tensors.operations import call_operation
 from ...variables import (
     ClassVariable,
@@ -115,7 +113,7 @@ def _add_tensor_maker(function: Any) -> None:
             return plain(t, *args, **kwargs)
         try:
             made: Any = call_operation(t, from_numbers, args, kwargs)
-        except (api.Unsupported, exceptions.Raised):
+        except (api.Unsupported, api.Raised):
             return plain(t, *args, **kwargs)
         made.node.run = function
         return made  # type: ignore[no-any-return]
@@ -204,11 +202,6 @@ def _settings(lazy: torch.Tensor) -> tuple[Any, ...]:
     return lazy.dtype, lazy.device, lazy.requires_grad
 
 
-def _materialized(lazy: Any, like: torch.Tensor) -> torch.Tensor:
-    lazy.materialize(like.shape, like.device, like.dtype)
-    return lazy  # type: ignore[no-any-return]
-
-
 @table.model(torch.nn.UninitializedParameter.materialize)
 def _materialize(
     t: api.Tracer, self: TensorVariable, /, shape: Variable, device: Variable = NONE, dtype: Variable = NONE
@@ -223,11 +216,8 @@ def _materialize(
         "dtype": own_dtype if operators.is_none(dtype) else dtype,
         "device": own_device if operators.is_none(device) else device,
     }
-    like: Any = calls.call(t, api.pinned(t, torch.empty), [shape], options)
-    api.will_mutate(t, self)
-    self.meta = shapes.changed(t, like.meta, requires_grad=api.truth(t, requires_grad))
-    self.node = emit(t, _materialized, opaque_input(t, self), like.node, value=self.meta)
-    self.node.writes, self.storage = (self.node,), metadata.Storage()
+    like: Any = api.call(t, torch.empty, shape, **options)
+    operations.materialize(t, self, like, api.truth(t, requires_grad))
     self.cls = self.cls.cls_to_become  # type: ignore[attr-defined]
 
 

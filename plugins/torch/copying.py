@@ -7,15 +7,11 @@ from typing import Any, NoReturn
 
 import torch
 
-from ...core import _torch
 from ...core import plugin_api as api
-from ...core.heap.identity import is_doubtful, storage_of
-from ...core.tensors import inputs
 from ...variables import ObjectVariable, TensorVariable
 
 table = api.ModelTable()
 _COPIED: api.Knowledge[dict[object, TensorVariable]] = api.Knowledge(lambda t: {})  # Of a memo, by memory.
-_UNKNOWN = object()
 
 
 class _Storages:
@@ -36,27 +32,11 @@ def _require_own_memory(tensor: torch.Tensor, memo: dict[Any, Any]) -> None: ...
 def _own_memory(t: api.Tracer, tensor: TensorVariable, memo: ObjectVariable, /) -> None:
     if memo.source is not None:
         raise api.Unsupported("A tensor is deep-copied with a memo from outside.", "Copy them in one call.")
-    copied, memory = _COPIED.of(t, memo), _memory_of(t, tensor)
+    copied, memory = _COPIED.of(t, memo), api.memory_key(t, tensor)
     others = {key for key, other in copied.items() if other is not tensor}
-    if others and (memory is _UNKNOWN or others & {memory, _UNKNOWN}):
+    if others and (memory is None or others & {memory, None}):
         raise api.Unsupported("Tensors that may share memory are deep-copied together.", "Clone each one.")
-    if len(copied) == 1:
-        t.heap.final_checks.append(lambda: inputs.guard_sharing(t))
     copied[memory] = tensor
-
-
-def _memory_of(t: api.Tracer, tensor: TensorVariable) -> object:
-    if is_doubtful(tensor):
-        return _UNKNOWN
-    if tensor.storage.born:
-        return tensor.storage
-    given = [real for _, real in t.guards.tensors if _is_on(t, real, tensor)]
-    return _torch.storage_id(given[0]) if len(given) == 1 else _UNKNOWN  # `.data` may have been assigned.
-
-
-def _is_on(t: api.Tracer, real: torch.Tensor, tensor: TensorVariable) -> bool:
-    outside = t.heap.outside.get(id(real))
-    return outside is not None and storage_of(outside) is tensor.storage
 
 
 @table.polyfill(torch.Tensor.__deepcopy__)

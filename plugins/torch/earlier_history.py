@@ -43,7 +43,13 @@ def hooks_ever_registered() -> int:
 
 def _has_loose_hooks() -> bool:
     """Whether a hook on a tensor or a node may be alive. Only its table shows that, and only C++ holds it."""
-    gc.collect()
+    if not _has_loose_table():
+        return False
+    gc.collect()  # It may be garbage.
+    return _has_loose_table()
+
+
+def _has_loose_table() -> bool:
     tables = [
         found
         for found in gc.get_objects()

@@ -9,12 +9,9 @@ from torch.autograd import forward_ad
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.ir.graph import COND, WHILE_LOOP, Node
-from ...core.ir.metadata import TensorMeta
-from ...core.ir.modes import enter_dual_level, exit_dual_level
-from ...core.recording import emit
-from ...core.tensors.fake_run import rehearsing
-from ...core.tensors.inputs import meta_of, note_view
+from ...core.history import fake_tangent
+from ...core.tensors import mode_switches
+from ...core.tensors.inputs import meta_of
 from ...variables import ConstantVariable, TensorVariable, TupleVariable, Variable
 from ...variables.values import NONE
 
@@ -22,45 +19,34 @@ table = api.ModelTable()
 _HINT = "Use torch.func.jvp."
 
 
-def _level(t: api.Tracer) -> Node | None:
-    return next((node for node in t.recording.regions if node.target is enter_dual_level), None)
+def _has_level(t: api.Tracer) -> bool:
+    return t.recording.modes.ambient.forward_ad or mode_switches.is_in_dual_level(t)
 
 
-table.add(
-    _torch.has_dual_level, lambda t: ConstantVariable(t.recording.modes.ambient.forward_ad or bool(_level(t)))
-)
+table.add(_torch.has_dual_level, lambda t: ConstantVariable(_has_level(t)))
 
 
 @table.model(forward_ad.dual_level.__enter__)
 def _enter(t: api.Tracer, self: Variable, /) -> Variable:
-    if t.recording.modes.ambient.forward_ad or _level(t) or t.recording.in_subgraph:
-        raise api.Unsupported("A dual level is entered inside another, a branch or the body of an op.", _HINT)
-    node = emit(t, enter_dual_level)
-    node.differentiates = node.random = t.recording.switched_modes = True  # Its tangents end with it.
-    t.recording.regions += (node,)
+    mode_switches.begin_dual_level(t, _HINT)
     return ConstantVariable(0)
 
 
 @table.model(forward_ad.dual_level.__exit__)
 def _exit(t: api.Tracer, self: Variable, /, *exception: Variable) -> None:
-    if t.recording.regions[-1:] != (_level(t),) or t.recording.in_subgraph:
-        raise api.Unsupported("A dual level is left in another place than it was entered.", _HINT)
-    emit(t, exit_dual_level, 0)
-    t.recording.regions = t.recording.regions[:-1]
+    mode_switches.end_dual_level(t, _HINT)
 
 
-def _require_level(t: api.Tracer, level: Variable | None, *tensors: Variable) -> list[TensorMeta]:
+def _require_level(t: api.Tracer, level: Variable | None, *tensors: Variable) -> list[Any]:
     is_usual = level in (None, NONE) and all(type(tensor) is TensorVariable for tensor in tensors)
-    if not is_usual or _level(t) is None or t.recording.in_subgraph:
+    if not is_usual or not mode_switches.is_in_dual_level(t) or t.recording.in_subgraph:
         raise api.Unsupported("A dual tensor is used apart from the `dual_level` block of this call.", _HINT)
     return [meta_of(t, cast(TensorVariable, tensor)) for tensor in tensors]
 
 
 def _view(t: api.Tracer, op: Any, args: list[Any], of: Any, needs_grad: bool) -> Variable:
     described = api.tensor_like(t, of, requires_grad=needs_grad, path_dependent=True)
-    view = cast(TensorVariable, api.call_opaque(t, op, args, returns=described))
-    note_view(view, of)
-    return view
+    return api.call_opaque(t, op, args, returns=described, views=[of])
 
 
 @table.model(forward_ad.make_dual)
@@ -84,8 +70,7 @@ def _keep_unwritten(t: api.Tracer, *tensors: Any) -> None:
 
     def check() -> None:
         memories = {tensor.storage for tensor in tensors}
-        ends = [node.serial for node in t.recording.root.nodes if node.target is exit_dual_level]
-        end = min([serial for serial in ends if serial > made], default=t.recording.node_count)
+        end = mode_switches.end_of_dual_level(t, made)
         if any(at <= end and written.storage in memories for at, written, _ in t.recording.writes[first:]):
             raise api.Unsupported("A dual tensor or its tangent is written in place.", _HINT)
 
@@ -95,16 +80,10 @@ def _keep_unwritten(t: api.Tracer, *tensors: Any) -> None:
 
 @table.model(forward_ad.unpack_dual)
 def _unpack_dual(t: api.Tracer, tensor: Variable, *, level: Variable | None = None) -> Variable:
-    if _level(t) is None and not t.recording.modes.ambient.forward_ad and level in (None, NONE):
+    if not _has_level(t) and level in (None, NONE):
         return TupleVariable(forward_ad.UnpackedDualTensor, (tensor, NONE))
     (meta,) = _require_level(t, level, tensor)
-    if any(node.target in (COND, WHILE_LOOP) for node in t.recording.root.nodes):
-        raise api.Unsupported("Whether a tensor has a tangent may depend on a branch on data.", _HINT)
-    try:
-        with rehearsing(t, [cast(TensorVariable, tensor).node]) as (fake,):
-            found = forward_ad.unpack_dual(fake).tangent
-    except Exception as error:
-        raise api.Unsupported(f"A tangent cannot be followed on fake tensors: {error}", _HINT) from None
+    found = fake_tangent(t, cast(TensorVariable, tensor), _HINT)
     primal, tangent = _view(t, primal_of, [tensor], tensor, meta.requires_grad), NONE
     if found is None:
         api.call_opaque(t, _require_no_tangent, [tensor])

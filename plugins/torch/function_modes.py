@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.protocol import collections, folding
+from ...core.protocol import folding
 from ...core.tensors import inputs
 from ...variables import TensorVariable, Variable
 
@@ -42,7 +42,7 @@ def as_torch_passes_it(
                 bridge.origins[id(made[id(value)])] = made[id(value)], value
             return made[id(value)]
         if value.cls in (tuple, list):
-            return value.cls(map(stand_in, collections.items_of(t, value)))  # type: ignore[arg-type]
+            return value.cls(map(stand_in, api.unpack(t, value)))
         return bridge.over(value)
 
     real_args, real_kwargs = (

@@ -8,7 +8,6 @@ import torch
 
 from ...core import plugin_api as api
 from ...core.tensors.inputs import meta_of
-from ...core.tensors.operands import runtime_text
 from ...variables import ConstantVariable, TensorVariable, TupleVariable, UnknownVariable, Variable
 from . import hooks
 
@@ -84,7 +83,7 @@ def _text_of_node(t: api.Tracer, node: Any, form: Variable) -> Variable:
         raise api.UnsupportedValue(
             "A `grad_fn` is named after its tensor may have got another.", "Name it at once."
         )
-    text = runtime_text(t, name_of_grad_fn, tensor, form)
+    text = api.runtime_text(t, name_of_grad_fn, tensor, form)
     text.node.standalone_form = api.UnsupportedValue(
         "A compiled graph has other `grad_fn`s.", 'Use backend="eager".'
     )

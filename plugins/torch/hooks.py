@@ -16,7 +16,6 @@ from torch.utils.hooks import RemovableHandle
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.protocol import exceptions
 from ...variables import TensorVariable, UnknownVariable, Variable
 from ...variables.values import NONE, tick
 
@@ -145,7 +144,7 @@ class Hooks:
         written, first = len(t.recording.writes), len(root.nodes)
         try:
             results = [_call(t, hook, seen[tensor]) for tensor, hook in self.onlookers]
-        except exceptions.Raised:
+        except api.Raised:
             raise api.UnsupportedCall("A hook raises in the middle of a backward pass.", _HINT) from None
         if any(result is not NONE for result in results):
             raise api.UnsupportedCall("A hook has side effects, and also changes its gradient.", _HINT)

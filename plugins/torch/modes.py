@@ -13,9 +13,7 @@ from torch.nn import attention
 from ...core import _torch
 from ...core import plugin_api as api
 from ...core.ir import modes
-from ...core.ir.graph import Node
-from ...core.ir.modes import Modes
-from ...core.protocol import attributes, calls, folding
+from ...core.protocol import attributes, folding
 from ...core.tensors import mode_switches
 from ...variables import ConstantVariable, ConstDictVariable, ObjectVariable, Variable
 from ...variables.values import FALSE, NONE, TRUE
@@ -113,7 +111,7 @@ def _set_grad_enabled(t: api.Tracer, /, enabled: Variable) -> None:
     mode_switches.switch_grad(t, api.truth(t, enabled))
 
 
-_ENTERED: api.Note[tuple[tuple[Node, Modes], ...]] = api.Note(())  # Of a context manager.
+_ENTERED: api.Note[tuple[mode_switches.Region, ...]] = api.Note(())  # Of a context manager.
 
 
 def _add_region(
@@ -134,7 +132,7 @@ def _add_region(
                 "Use a `with` block.",
             )
         _ENTERED.set(t, entered[:-1], self)
-        mode_switches.exit_region(t, *entered[-1])
+        mode_switches.exit_region(t, entered[-1])
 
 
 _add_region(
@@ -161,7 +159,7 @@ def _sdpa_kernel(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Varia
     if not t.options.exporting:  # There, each attention becomes the operators of its kernel.
         reason = "`sdpa_kernel` is entered inside a graph for a compiler."
         api.eager_only(t, api.Unsupported(reason, "Enter it around the call."))
-    return calls.call(t, api.pinned(t, _SdpaKernel), list(args), kwargs)
+    return api.call(t, _SdpaKernel, *args, **kwargs)
 
 
 table.represent(api.VariableKind(constant=True, pinned=True), attention.SDPBackend, _torch.DispatchModeKey)

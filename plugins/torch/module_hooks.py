@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.utils.hooks import BackwardHook
 
 from ...core import plugin_api as api
-from ...core.recording import opaque_input
-from ...core.tensors.inputs import note_view
-from ...variables import ObjectVariable, TensorVariable, Variable
+from ...variables import ObjectVariable, Variable
 from ...variables.values import NONE
 
 table = api.ModelTable()
@@ -60,7 +58,7 @@ def _by_reference(t: api.Tracer, value: Variable) -> Any:
         return value
     if value.source is None:
         raise api.UnsupportedCall("A module or its backward hook is made in the call.", "Make it outside.")
-    return opaque_input(t, value)
+    return api.GraphValue.of(t, value)
 
 
 @table.model(_make)
@@ -82,8 +80,5 @@ def _set_up_node(
         for tensor, flag in zip(tensors.items, flags if any(flags) else ())
     ]
     t.recording.has_own_gradients |= any(flags)
-    views = api.call_opaque(t, _set_up, [real, method, tensors, needing_grad], returns=api.make_tuple(like))
-    for view, tensor in zip(api.unpack(t, views), tensors.items):
-        if tensor is not NONE:
-            note_view(cast(TensorVariable, view), tensor)
-    return views
+    args = [real, method, tensors, needing_grad]
+    return api.call_opaque(t, _set_up, args, returns=api.make_tuple(like), views=tensors.items)

@@ -9,7 +9,7 @@ import torch
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.protocol import attributes, calls, exceptions, folding
+from ...core.protocol import attributes, folding
 from ...core.tensors.inputs import meta_of
 from ...variables import BoxedVariable, ObjectVariable, OpaqueVariable, TensorVariable, Variable
 from ...variables.values import FALSE, NOT_IMPLEMENTED
@@ -49,10 +49,7 @@ def _as_array(t: api.Tracer, self: Variable, /, *, force: Variable = FALSE) -> V
         like = torch.empty(0, dtype=meta.dtype, device="cpu" if meta.device.type == "cpu" else "meta")
         if meta.conj or meta.neg or like.is_meta:
             raise api.UnsupportedValue("`numpy` is called on a lazy conjugate, or on another device.")
-        try:
-            like.requires_grad_(meta.requires_grad).numpy()
-        except (RuntimeError, TypeError) as error:
-            raise exceptions.throw(t, exceptions.from_real(t, error)) from None
+        folding.Bridge(t).run(like.requires_grad_(meta.requires_grad).numpy)
     return BoxedVariable(numpy.ndarray, api.call_method(t, self, "detach"))
 
 
@@ -98,14 +95,14 @@ def with_tensors(
     array = value if value.cls.__name__ == "ndarray" else api.call_method(t, value, "__array__")
     try:
         tensor: Any = api.call(t, torch.from_numpy, array)
-    except exceptions.Raised:
+    except api.Raised:
         if name in _COPYING | _SHARING:
             raise
         return None
     given[places[0]] = tensor
     if name in _COPYING and places == [len(args) - 1]:
         helper = _copied if name == "tensor" else _copied_like
-        return calls.call(t, folding.Bridge(t).back(helper, pin=True), given, kwargs)
+        return api.call(t, helper, *given, **kwargs)
     if isinstance(function, type) and len(args) == 1 and not kwargs and tensor.meta.shape:
         cls = attributes.class_of(t, Variable(function))
         return api.call(t, _of_type, cls, tensor)

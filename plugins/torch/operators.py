@@ -12,18 +12,15 @@ import torch
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.bytecode import frames
 from ...core.control import checks
 from ...core.custom_op_state import require_current_state
 from ...core.heap import settings
 from ...core.heap.identity import ask_which
-from ...core.ir.graph import left_out
 from ...core.protocol import attributes, numbers
 from ...core.protocol.operators import BINARY, COMPARISONS
-from ...core.recording import emit
 from ...core.sizes import shapes
 from ...core.tensors import inputs
-from ...core.tensors.operands import NotAnOperand, call_node
+from ...core.tensors.operands import NotAnOperand
 from ...core.tensors.operations import call_operation
 from ...variables import (
     ConstantVariable,
@@ -164,7 +161,7 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
                 _decide_ones(t, args, kwargs)
             # As one node, it could call a patch that the trace does not see.
             if is_python and (t.thread.frame is None or settings.has_patches(t)):
-                return frames.inline(t, api.pinned(t, function), list(args), kwargs)  # type: ignore[arg-type]
+                return api.call_original(t, function, *args, **kwargs)
         try:
             if method and args and (_may_override(args[0], name) or is_patched(t, name)):
                 return call_operation(t, function, args, kwargs, _unbound(function), query=query)
@@ -179,7 +176,7 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
                     return result
             if not is_python:
                 raise
-        return frames.inline(t, api.pinned(t, function), list(args), kwargs)  # type: ignore[arg-type]
+        return api.call_original(t, function, *args, **kwargs)
 
     return model
 
@@ -213,11 +210,13 @@ def _unbound(method: Any) -> Callable[..., Any]:
 def _checked_answer(
     t: api.Tracer, function: Any, name: str, args: tuple[Variable, ...], kwargs: dict[str, Variable]
 ) -> Variable:
-    """The layout of a computed tensor is inferred, so the eager backend checks what Python learns of it."""
+    """The layout of a computed tensor is inferred, so what Python learns of it is checked.
+
+    A compiler makes the layout that it infers.
+    """
     answer = call_operation(t, function, args, kwargs, name, query=True)
     if args[0].source is None:
-        check = call_node(t, _check_answer, name, answer, *args, kwargs=kwargs)
-        check.standalone_form = left_out  # A compiler makes the layout that it infers.
+        api.check_in_graph(t, _check_answer, name, answer, *args, **kwargs)
     return answer
 
 
@@ -307,17 +306,14 @@ def _ask_at_run_time(
 ) -> Variable:
     """The strides of a tensor that differ between the sides of a branch, or whether it is contiguous."""
     like = call_operation(t, function, args, kwargs, name, query=True)
-    node = call_node(t, name, *args, kwargs=kwargs, pure=True)
-    node.standalone_form = api.DataDependent(
+    refusal = api.DataDependent(
         "The strides of this tensor depend on the data.", "Call .contiguous() without asking first."
     )
+    answer = api.GraphValue.of_call(t, name, *args, kwargs=kwargs, pure=True, refusal=refusal)
     if like.cls is bool:
-        return numbers.computed(t, node, bool)
-    axes = range(len(like.items)) if isinstance(like, TupleVariable) else ()
-    parts = (
-        [emit(t, operator.getitem, node, axis, pure=True) for axis in axes] if like.cls is tuple else [node]
-    )
-    strides = [numbers.computed(t, part, int) for part in parts]
+        return answer.as_number(bool)
+    parts = list(map(answer.item, range(len(like.items)))) if isinstance(like, TupleVariable) else [answer]
+    strides: list[Any] = [part.as_number(int) for part in parts]
     for stride in strides:
         shapes.of(t).restrict(stride.symbolic, 0)
     return TupleVariable(tuple, tuple(strides)) if like.cls is tuple else strides[0]

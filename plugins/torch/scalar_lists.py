@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...core import plugin_api as api
-from ...core.protocol import collections
 from ...core.tiers import varying_floats
 from ...variables import ConstantVariable, ListVariable, TensorVariable, Variable
 
@@ -17,7 +16,7 @@ NAMES = frozenset(f"_foreach_{stem}{end}" for stem in ("addcmul", "addcdiv") for
 
 def with_tensor_scalars(t: api.Tracer, name: str, args: Sequence[Variable]) -> Variable | None:
     """Trace a foreach call whose scalars are a list of tensors. None if the call is an ordinary one."""
-    given = collections.items_of(t, args[3]) if len(args) == 4 and type(args[3]) is ListVariable else ()
+    given = api.unpack(t, args[3]) if len(args) == 4 and type(args[3]) is ListVariable else ()
     if not given or not all(type(item) is TensorVariable for item in given):
         return None
     flags = map(ConstantVariable, ("div" in name, name.endswith("_")))

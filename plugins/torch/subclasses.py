@@ -15,10 +15,8 @@ import torch
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.bytecode import frames
-from ...core.heap import reads
-from ...core.heap.writes import changed_slots, write_slot
-from ...core.protocol import attributes, calls, collections, folding
+from ...core.heap.writes import changed_slots
+from ...core.protocol import attributes, calls, folding
 from ...core.tensors.operations import call_operation
 from ...core.wrapper_subclasses import dispatch
 from ...core.wrapper_subclasses.flattening import is_wrapper
@@ -141,7 +139,7 @@ def _boxes(t: api.Tracer, values: Sequence[Variable]) -> Iterator[BoxedVariable]
         if is_subclass_tensor(value):
             yield cast(BoxedVariable, value)
         elif type(value) in (TupleVariable, ListVariable) and not is_undecided(value):
-            yield from _boxes(t, list(collections.items_of(t, value)))  # type: ignore[arg-type]
+            yield from _boxes(t, api.unpack(t, value))
 
 
 def _is_torchs(target: Any) -> bool:
@@ -169,7 +167,7 @@ def _intercept(
             f"A tensor subclass is given to `{calls.name_of(target)}`, or used under a mode."
         )
     if type(target) is types.FunctionType and "handle_torch_function" not in target.__code__.co_names:
-        return frames.inline(t, cast(Any, api.pinned(t, target)), list(args), kwargs)
+        return api.call_original(t, target, *args, **kwargs)
     if not takes_over(t, list(_boxes(t, [*args, *kwargs.values()]))):
         return _beneath(t, target, model, args, kwargs)
     if (
@@ -243,7 +241,7 @@ def _beneath(t: api.Tracer, target: Any, model: Callable[..., Any], args: Any, k
             boxes[inner := _inside(t, value)] = value
             return inner
         if type(value) in (TupleVariable, ListVariable) and any(_boxes(t, [value])):
-            items = list(map(plain, collections.items_of(t, value)))
+            items = list(map(plain, api.unpack(t, value)))
             return (
                 ListVariable(list, items)
                 if type(value) is ListVariable
@@ -262,7 +260,7 @@ def _beneath(t: api.Tracer, target: Any, model: Callable[..., Any], args: Any, k
 
 
 def grad_of(t: api.Tracer, box: BoxedVariable) -> Variable:
-    return reads.read_slot(t, box, _torch.TensorBase.grad) or NONE
+    return api.get_slot(t, box, _torch.TensorBase.grad) or NONE
 
 
 def _require_no_backward(t: api.Tracer) -> None:
@@ -274,7 +272,7 @@ def clear_grad(t: api.Tracer, box: Any) -> None:
     if takes_over(t, [box]) or box.source is None:
         raise api.Unsupported("`grad` of a tensor subclass is assigned to.")
     t.heap.final_checks.append(functools.partial(_require_no_backward, t))
-    write_slot(t, box, _torch.TensorBase.grad, NONE)
+    api.set_slot(t, box, _torch.TensorBase.grad, NONE)
 
 
 _MODELS_OF_BOXES: dict[int, object] = {}
@@ -314,7 +312,7 @@ def _new(t: api.Tracer, cls: Any, /, *args: Variable, **kwargs: Variable) -> Var
         and not is_subclass_tensor(args[0])
     ):
         return as_subclass(t, args[0], cls)
-    made = calls.call(t, api.pinned(t, torch.Tensor), list(args), kwargs)
+    made = api.call(t, torch.Tensor, *args, **kwargs)
     return as_subclass(t, made, cls)
 
 

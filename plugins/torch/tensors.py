@@ -10,23 +10,16 @@ import torch
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.bytecode import frames
-from ...core.heap import reads
 from ...core.heap.identity import ask_which, make_twins, require_known_identity
-from ...core.heap.writes import write_slot
 from ...core.ir import metadata
 from ...core.protocol import keys, numbers, operators
-from ...core.recording import emit
-from ...core.sizes import shapes
 from ...core.tensors import operations
 from ...core.tensors.inputs import meta_of
-from ...core.tensors.operands import call_node, runtime_text
 from ...core.tensors.operations import call_operation
 from ...variables import (
     ConstantVariable,
     TensorVariable,
     TupleVariable,
-    UserFunctionVariable,
     Variable,
 )
 from ...variables.values import NONE
@@ -128,9 +121,8 @@ def _autograd_flag(t: api.Tracer, tensor: TensorVariable, name: str) -> Variable
     reason = "Whether this tensor requires grad is only known when the graph runs."
     if tensor.cases is not None:
         ask_which(tensor, reason)
-    node = call_node(t, getattr, tensor, name, pure=True)
-    node.standalone_form = api.DataDependent(reason, 'Use backend="eager".')
-    return numbers.computed(t, node, bool)
+    refusal = api.DataDependent(reason, 'Use backend="eager".')
+    return api.GraphValue.of_call(t, getattr, tensor, name, pure=True, refusal=refusal).as_number(bool)
 
 
 def _from_outside(t: api.Tracer, tensor: TensorVariable) -> bool:
@@ -178,7 +170,7 @@ def _require_between_passes(t: api.Tracer) -> None:
 
 def _grad(t: api.Tracer, tensor: TensorVariable) -> Variable:
     _require_between_passes(t)
-    return reads.read_slot(t, tensor, Base.grad) or NONE
+    return api.get_slot(t, tensor, Base.grad) or NONE
 
 
 def _set_grad(t: api.Tracer, tensor: TensorVariable, value: Variable | None) -> None:
@@ -193,7 +185,7 @@ def _set_grad(t: api.Tracer, tensor: TensorVariable, value: Variable | None) -> 
             TypeError,
             f"assigned grad expected to be a Tensor or None but got grad of type {value.cls.__name__}",
         )
-    write_slot(t, tensor, Base.grad, value or NONE)
+    api.set_slot(t, tensor, Base.grad, value or NONE)
 
 
 def _set_data(t: api.Tracer, tensor: TensorVariable, value: Variable | None) -> None:
@@ -208,12 +200,7 @@ def _set_data(t: api.Tracer, tensor: TensorVariable, value: Variable | None) -> 
     old, new = meta_of(t, tensor), meta_of(t, value)
     if old.device.type != new.device.type or old.layout is not new.layout:
         raise api.Unsupported("`.data` is given a tensor of another kind.")
-    node = emit(t, setattr, tensor.node, "data", value.node)
-    node.writes, tensor.storage.constant, value.storage.constant = (tensor.node,), False, False
-    operations.set_meta(
-        t, tensor, shapes.changed(t, new, requires_grad=old.requires_grad, is_leaf=old.is_leaf)
-    )
-    tensor.storage = value.storage
+    operations.replace_data(t, tensor, value)
 
 
 _add_field(
@@ -278,12 +265,12 @@ def _iterate(t: api.Tracer, self: TensorVariable, /) -> Variable:
     length: Any = next(iter(meta_of(t, self).shape), 0)
     if numbers.is_unknown(t, numbers.from_symbolic(t, length)):
         return api.call(t, _rows, self)
-    return frames.inline(t, cast(UserFunctionVariable, api.pinned(t, Tensor.__iter__)), [self], {})
+    return api.call_original(t, Tensor.__iter__, self)
 
 
 def _add_text(method: Any, function: Callable[..., str]) -> None:
     def model(t: api.Tracer, self: TensorVariable, /, *args: Variable) -> Variable:
-        return runtime_text(t, method if is_patched(t, method.__name__) else function, self, *args)
+        return api.runtime_text(t, method if is_patched(t, method.__name__) else function, self, *args)
 
     table.add(method, model)
 

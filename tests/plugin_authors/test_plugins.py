@@ -398,3 +398,45 @@ def test_a_plugins_rules_keep_an_op_from_the_backend():
     x = torch.ones(2)
     compiled = treetrace.compile(lambda x: wave(x * 2) + 1, backend=backend, plugins=[table])
     assert torch.equal(compiled(x), (x * 2).sin() + 1) and seen and wave not in seen
+
+
+def test_a_model_may_fall_back_on_the_original_and_catch_its_error():
+    def root(x, kind):
+        if kind != "cube":
+            raise ValueError(kind)
+        return x ** (1 / 3)
+
+    def model(t, x, kind):
+        try:
+            return api.call_original(t, root, x, kind)
+        except api.Raised:
+            return api.call_method(t, x, "sqrt")
+
+    (table := api.ModelTable()).add(root, model)
+    traced = treetrace.trace(lambda x: (root(x, "cube"), root(x, "square")), plugins=[table])
+    torch.testing.assert_close(traced(torch.tensor(64.0)), (torch.tensor(4.0), torch.tensor(8.0)))
+
+
+def test_memory_keys_are_guarded():
+    def share(a, b):
+        return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+
+    table, x = api.ModelTable(), torch.ones(4)
+    table.add(share, lambda t, a, b: api.from_python(t, api.memory_key(t, a) == api.memory_key(t, b)))
+    traced = treetrace.trace(lambda a, b: (share(a, b), share(a, a[1:]), share(a, a + 1)), plugins=[table])
+    assert traced(x[:2], torch.ones(2)) == (False, True, False)
+    assert traced(x[:2], x[2:]) == (True, True, False)
+
+
+def test_a_write_to_a_declared_view_reaches_its_base():
+    def tail(x):
+        return x.as_strided([2], [1], 1)
+
+    def fn(x):
+        base = x + 1
+        tail(base).mul_(2)
+        return base * 3
+
+    table = api.ModelTable()
+    table.add(tail, lambda t, x: api.call_opaque(t, tail, [x], returns=api.tensor_like(t, x, [2]), views=[x]))
+    api.check_model(fn, (torch.arange(3.0),), plugins=[table], backend="aot_eager")

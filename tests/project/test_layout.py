@@ -49,7 +49,7 @@ def test_each_private_name_exists_and_is_used():
 def test_tracing_does_not_ask_for_the_backend():
     asking = users_of(lambda name: name.endswith(("options.eager", ".is_eager")))
     after_tracing = "core/lower/", "core/breaks/", "core/cache.py", "core/failures.py"
-    assert {path for path in asking if not path.startswith(after_tracing)} == {"core/plugin_api.py"}
+    assert [path for path in asking if not path.startswith((*after_tracing, "core/plugin_api/"))] == []
 
 
 def test_the_exemplary_plugins_use_only_the_stable_surface():

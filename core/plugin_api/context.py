@@ -1,0 +1,41 @@
+"""What a model may ask about the trace that it runs in."""
+
+from __future__ import annotations
+
+from ..tracer import Tracer
+
+
+def grad_enabled(t: Tracer) -> bool:
+    """The grad mode at this point of the program."""
+    return t.recording.modes.grad
+
+
+def is_eager(t: Tracer) -> bool:
+    """Whether the eager backend will run this graph. If not, nodes must be what torch's compilers expect.
+
+    A model can do without asking, by `eager_only` and by `for_compiler`.
+    """
+    return t.options.eager
+
+
+def is_standalone(t: Tracer) -> bool:
+    """Whether the graph is for `export`, or for `capture` with the function's own signature."""
+    return t.options.standalone
+
+
+def may_break(t: Tracer) -> bool:
+    """Whether this is under `compile`, which runs what is refused as plain Python."""
+    return t.options.may_break
+
+
+def in_subgraph(t: Tracer) -> bool:
+    """Whether this point of the program is in a branch or a loop on data, or in the body of an op."""
+    return t.recording.in_subgraph
+
+
+def has_changes(t: Tracer) -> bool:
+    """Whether the call has changed an outside object so far.
+
+    Effects come after the graph, so the program's own code would not see that if an op really ran it.
+    """
+    return bool(t.heap.mutated or t.recording.hooks)
