@@ -62,8 +62,10 @@ bench-compare: $(READY)
 	$(BIN)/python -m bench.run --compare
 
 # torch 2.13 has no build for Python 3.15, which gets the newest torch as a dependency.
+# pip writes the bytecode of a package that it installs, but not of an editable one.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q 'torch==2.13.0; python_version < "3.15"'
 	$(BIN)/python -m pip install -q -e ".[dev]"
+	$(BIN)/python -m compileall -q api core plugins pytree variables
 	touch $@

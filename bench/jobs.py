@@ -12,6 +12,7 @@ For the last, the sides take turns in one process.
 """
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -152,6 +153,9 @@ def main() -> None:
         return print(json.dumps(action(*args.inside[1:])))
 
     os.environ.update(BENCH_DEVICE=args.device, BENCH_MODE=args.mode)
+    # As pip does for torch. Otherwise, under PYTHONDONTWRITEBYTECODE, each job would parse our source anew.
+    for folder in "api", "core", "plugins", "pytree", "variables":
+        compileall.compile_dir(ROOT / folder, quiet=1)
     ratios = {figure: [] for figure in FIGURES}
     print(
         "| seconds: plain Python / torch.compile / treetrace / ONNX Runtime |",

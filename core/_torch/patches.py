@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import inspect
 import sys
 import threading
 import types
@@ -56,7 +55,8 @@ def _home(value: Any) -> str:
 
 def _originals(owner: Any) -> dict[str, Any]:
     """The operations of a namespace as torch defines them. One replaced before our import is unknown."""
-    members = {name: inspect.getattr_static(owner, name, None) for name in dir(owner)}
+    spaces = reversed(owner.__mro__) if isinstance(owner, type) else [owner]
+    members = {name: value for space in spaces for name, value in vars(space).items()}
     return {
         name: value if _home(value).partition(".")[0] in ("torch", "builtins") else None
         for name, value in members.items()
