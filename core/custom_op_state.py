@@ -120,8 +120,12 @@ class _Reach:
                 pending += gc.get_referents(found)
 
     def _add_module(self, space: dict[str, Any]) -> bool:
-        is_followed = not (_is_torchs(space) or is_standard(str(space.get("__file__", "<frozen"))))
-        if is_followed or space.get("__name__") == "__main__":
+        file = space.get("__file__")
+        is_built_in = file is None and str(space.get("__name__")).partition(".")[0] in sys.stdlib_module_names
+        if (
+            not (_is_torchs(space) or is_built_in or is_standard(str(file)))
+            or space.get("__name__") == "__main__"
+        ):
             self.modules[id(space)] = space
         return id(space) in self.modules
 

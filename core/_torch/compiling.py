@@ -156,8 +156,11 @@ def is_plain_gradient(gradient: Any) -> bool:
     )
 
 
-def inputs_needing_gradients(ctx: Any) -> tuple[bool, ...]:
-    """`ctx.needs_input_grad`, less the inputs that the running backward pass does not ask for."""
+def inputs_needing_gradients(ctx: Any, tensors: Sequence[int]) -> tuple[bool, ...]:
+    """`ctx.needs_input_grad`, less the inputs that the running backward pass does not ask for.
+
+    `tensors` are the places of the inputs that are tensors.
+    """
 
     def is_asked(node: Any) -> bool:
         try:
@@ -165,8 +168,11 @@ def inputs_needing_gradients(ctx: Any) -> tuple[bool, ...]:
         except RuntimeError:  # It will not say so of a leaf that `autograd.grad` has been asked for.
             return True
 
-    nodes = (node for node, _ in ctx.next_functions if node is not None)
-    return tuple(needs and is_asked(next(nodes)) for needs in ctx.needs_input_grad)
+    needed = list(ctx.needs_input_grad)
+    for place, (node, _) in zip(tensors, ctx.next_functions, strict=True):
+        if node is not None:  # A view that was made without gradients has none, though it may require grad.
+            needed[place] = is_asked(node)
+    return tuple(needed)
 
 
 def is_in_backward() -> bool:

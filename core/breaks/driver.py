@@ -40,6 +40,7 @@ def call(
         rest = _rest_of(frame)
     finally:
         frame.locals.clear()
+        frame.shown_locals = None
         driven.driving.note_call(
             account.gained - frame.gained_before, frame.steps, account.operations - operations
         )

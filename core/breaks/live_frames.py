@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import threading
 import types
 from collections.abc import Callable
@@ -62,6 +63,7 @@ class LiveFrame:
     gained_before: int = 0  # By the program, when the call began.
     is_losing: bool = False  # It goes by steps to the end of its round, where CPython takes over.
     may_hand_over: bool = True
+    shown_locals: dict[str, Any] | None = None
 
     def location(self) -> Location:
         return Location(self.owner.code.real, self.inst.offset, self.caller.location)
@@ -82,6 +84,17 @@ class LiveFrame:
             if value is not EMPTY:
                 found[name] = value
         return found
+
+    def builtin_locals(self) -> dict[str, Any]:
+        """What `locals()` gives. Before CPython 3.13 that is one dict, which each call refreshes."""
+        named = self.named_locals()
+        if self.shown_locals is None or sys.version_info >= (3, 13):
+            self.shown_locals = named
+            self.may_hand_over &= sys.version_info >= (3, 13)
+        for name in self.shown_locals.keys() & {*self.owner.code.names} - named.keys():
+            del self.shown_locals[name]
+        self.shown_locals.update(named)
+        return self.shown_locals
 
     def catch(self, error: BaseException) -> bool:
         """Go to the handler for the present instruction, if there is one."""

@@ -267,7 +267,7 @@ def _call(f: LiveFrame, stack: Stack, callee: Any, args: Any, kwargs: dict[str, 
     if callee is super and not args and "__class__" in (named := f.named_locals()):
         args = named["__class__"], named[f.owner.code.names[0]]
     elif (callee is locals or callee is vars or callee is dir) and not args:
-        return stack.append(sorted(f.named_locals()) if callee is dir else f.named_locals())
+        return stack.append(sorted(f.named_locals()) if callee is dir else f.builtin_locals())
     elif callee is eval and len(args) == 1 and not kwargs:
         args = *args, f.function.__globals__, f.named_locals()
     driven = f.owner.program.driven(callee, f)

@@ -19,6 +19,13 @@ SAVED = {
     *[getattr(torch, f"sym_{name}") for name in "int float max min not sqrt".split()],
     math.trunc,
 }
+_ON_INTS = "neg mul add sub floordiv mod pow truediv lshift rshift".split()
+
+
+def operand_of(function: Any, value: Any) -> Any:
+    """A bool as the int that arithmetic takes it for. torch's own conversion asks for its value."""
+    is_converted = type(value) in (bool, torch.SymBool) and function.__name__ in _ON_INTS
+    return torch.sym_ite(value, 1, 0) if is_converted else value
 
 
 def _on_tensors(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:

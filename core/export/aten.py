@@ -174,7 +174,9 @@ class AtenLowering(Lowering):
         if target is operator.pos:
             return args[0]
         if target in arithmetic.SAVED or target is aten.sym_size.int:
-            return self._add(result, target, args, {}, target(*map_arg(args, lambda arg: arg.meta["val"])))
+            values = map_arg(args, lambda arg: arg.meta["val"])
+            value = target(*[arithmetic.operand_of(target, value) for value in values])
+            return self._add(result, target, args, {}, value)
         name = getattr(target, "__name__", str(target))
         if name not in arithmetic.SPELLED or (name == "round" and len(args) > 1):
             refusal = UnsupportedOperation(

@@ -82,7 +82,7 @@ def items_to_change(t: Tracer, sequence: ListVariable, only_assigns: bool = Fals
     items = items_of(t, sequence)
     if sequence.source is not None:
         if id(sequence) not in t.heap.mutated:
-            finalizers.will_drop(t, map(reads.current_value, sequence.original or ()))
+            finalizers.will_drop_items(t, sequence)
         if not only_assigns:
             t.heap.restructured.add(sequence)
     will_mutate(t, sequence)
@@ -127,7 +127,7 @@ def members_of(t: Tracer, container: SetVariable) -> Any:
 def members_to_change(t: Tracer, container: SetVariable, may_drop: bool) -> Any:
     members = members_of(t, container)
     if may_drop and container.source is not None:
-        finalizers.will_drop(t, set.__iter__(container.real))
+        finalizers.will_drop_items(t, container)
     will_mutate(t, container)
     return members
 

@@ -117,6 +117,7 @@ class _Differentiable(Code):
         super().__init__(halves.forward, check.core)
         self.halves, self.rerun, self.eager, want = halves, rerun, check.eager, check.want
         tensors = [place for place, value in enumerate(want.inputs) if isinstance(value, torch.Tensor)]
+        self.edges = [place + 1 for place in tensors]  # Among the Function's arguments.
         # An edge would lead a pass into history that plain autograd does not enter.
         self.unreached = [x for x in tensors if want.inputs[x].requires_grad and want.gradients[x] is None]
         self.constant = [place for place in range(self.count) if place not in halves.needing_grad]
@@ -199,7 +200,7 @@ class _Differentiable(Code):
             if not (can_serve and any(_torch.version_of(tensor) != version for tensor, version in versions)):
                 raise
             saved = self._saved_despite_writes(ctx, gradients)
-        needed = _torch.inputs_needing_gradients(ctx) if frees or not can_serve else ctx.needs_input_grad
+        needed = self._needed(ctx) if frees or not can_serve else ctx.needs_input_grad
         is_whole = needed == ctx.needs_input_grad and all(x is not None for x in given)
         if frees and is_whole and not self.saves_nothing:
             ctx.held = ctx.versions = None
@@ -231,7 +232,7 @@ class _Differentiable(Code):
 
         So the eager graph is given the same history and the same pass, and may raise.
         """
-        this, inputs = Pass.of(gradients, _torch.inputs_needing_gradients(ctx)[1:]), list(ctx.held)
+        this, inputs = Pass.of(gradients, self._needed(ctx)[1:]), list(ctx.held)
         with _torch.preserved_versions(tuple(tensor for tensor, _ in ctx.versions)):
             _torch.set_versions(*zip(*ctx.versions))
             saved = list(ctx.saved_tensors)
@@ -241,6 +242,9 @@ class _Differentiable(Code):
             history = History.of(self.core, self.eager, inputs, this.wanted)
         history.gradients(this, gradients)
         return saved
+
+    def _needed(self, ctx: Any) -> tuple[bool, ...]:
+        return _torch.inputs_needing_gradients(ctx, self.edges)
 
     def _can_serve(self, gradients: list[Any]) -> bool:
         return (

@@ -234,7 +234,8 @@ def _part_of(group: Any, members: list[Any]) -> Any:
 
 
 def _as_test(condition: Any) -> Any:
-    if isinstance(condition, types.FunctionType):
+    takes_any_callable = sys.version_info >= (3, 13) and not isinstance(condition, type)
+    if isinstance(condition, types.FunctionType) or (takes_any_callable and callable(condition)):
         return condition
     if not all(
         isinstance(kind, type) and issubclass(kind, BaseException)

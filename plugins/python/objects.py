@@ -10,6 +10,7 @@ from typing import Any
 
 from ...core.bytecode import frames
 from ...core.bytecode.decoder import decoded
+from ...core.control.stretches import Interruption
 from ...core.errors import Unsupported, UnsupportedCall, refuse
 from ...core.heap import reads
 from ...core.heap.journal import will_mutate
@@ -251,6 +252,8 @@ table.add(globals, lambda t: t.thread.frame.function.globals)
 @table.model(locals)
 def _locals(t: Tracer) -> Variable:
     assert t.thread.frame is not None
+    if t.thread.reveal is not None and t.thread.frame.caller is None and sys.version_info < (3, 13):
+        raise Interruption("`locals()` gives one dict for the whole call, which the real frame keeps.")
     return locals_of(t, t.thread.frame)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.metadata
 import importlib.util
@@ -17,17 +18,16 @@ from ...core.errors import Unsupported, UnsupportedValue
 from ...core.heap import reads, snapshots
 from ...core.heap.identity import require_known_identity
 from ...core.heap.writes import Knowledge, Note
+from ...core.plugin_api import call_original
 from ...core.process import isolation
-from ...core.protocol import attributes, exceptions, folding, imports, operators
+from ...core.protocol import attributes, exceptions, finalizers, folding, imports, operators
 from ...core.tables import Field, ModelTable, VariableKind
 from ...core.tracer import Tracer
 from ...variables import (
     BoxedVariable,
     ConstantVariable,
-    ConstDictVariable,
     FrameVariable,
     ObjectVariable,
-    Source,
     Variable,
 )
 from ...variables.choices import is_undecided
@@ -195,23 +195,23 @@ def _new_reference(t: Tracer, target: Variable, callback: Variable = NONE, /) ->
 def _dereference(t: Tracer, self: ObjectVariable, /) -> Variable:
     if not isinstance(self, BoxedVariable):
         target = reads.query(t, vars(weakref.ref)["__call__"], self)
-        if target.source is not None and _was_let_go(t, target.source) and not _is_in_use(t, target):
-            raise Unsupported(
-                f"A weak reference is followed to `{target.source}`, which may have died by then."
-            )
-        return target
-    if self.payload.source is None and not _is_in_use(t, self.payload):
+    else:
+        target = self.payload
+    if target.source is not None and isinstance(target, ObjectVariable):
+        if not any(root is target for root in _held_by_frames(t)):
+            finalizers.require_live_weak_targets(t, target if isinstance(self, BoxedVariable) else None)
+    elif target.source is None and isinstance(self, BoxedVariable) and not _is_in_use(t, target):
         raise Unsupported("A weak reference is followed to an object made in the trace, which may have died.")
-    return self.payload
+    return target
 
 
-def _was_let_go(t: Tracer, source: Source) -> bool:
-    """Whether the trace has changed something on the path to an outside object."""
-    changed = {variable.source: variable for variable in t.heap.mutated.values()}
-    steps = [(changed[step.base], step.key) for step in source.inward() if step.base in changed]
-    return any(
-        not isinstance(holder, ConstDictVariable) or key in (holder.changes or ()) for holder, key in steps
-    )
+def _weak_length(method: Any, t: Tracer, self: Variable, /) -> Variable:
+    finalizers.require_live_weak_targets(t)
+    return call_original(t, method, self)
+
+
+for _table in weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary:
+    table.add(_table.__len__, functools.partial(_weak_length, _table.__len__))
 
 
 @table.model(id)
@@ -235,11 +235,15 @@ def _id(t: Tracer, obj: Variable, /) -> Variable:
 
 def _is_in_use(t: Tracer, target: Variable) -> bool:
     """Whether a running frame still reaches `target` in every case, so that it is certainly alive."""
+    return target in snapshots.reachable(_held_by_frames(t), _keeps_its_parts)
+
+
+def _held_by_frames(t: Tracer) -> list[Variable | None]:
     roots: list[Variable | None] = []
     frame = t.thread.frame
     while frame is not None:
         roots, frame = [*roots, *frame.locals, *frame.stack], frame.caller
-    return target in snapshots.reachable(roots, _keeps_its_parts)
+    return roots
 
 
 def _keeps_its_parts(holder: Variable) -> bool:

@@ -8,6 +8,7 @@ import logging
 import sys
 import sysconfig
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from ...core.errors import Unsupported, refuse
@@ -17,6 +18,7 @@ from ...core.locations import Location
 from ...core.protocol import attributes, calls, classes, dicts, exceptions, folding, operators
 from ...core.protocol.deferred_calls import defer, require_as_it_is_now
 from ...core.tables import ModelTable, VariableKind
+from ...core.tensors.graph_values import GraphValue
 from ...core.tensors.warning_filters import changed_settings
 from ...core.tracebacks import programs_frame
 from ...core.tracer import Tracer
@@ -68,7 +70,9 @@ def _add_stream_method(method: Any) -> None:
         if [arg.cls for arg in args] != [str] * (method.__name__ == "write"):
             raise Unsupported("Something other than one str is written to a text stream.")
         defer(t, f"{method.__name__} to {self.source}", method, self, *args)
-        return NONE if not args or isinstance(args[0], RuntimeTextVariable) else operators.length(t, args[0])
+        if args and isinstance(args[0], RuntimeTextVariable):
+            return GraphValue.of_call(t, len, args[0], pure=True).as_number(int)
+        return operators.length(t, args[0]) if args else NONE
 
 
 for _method in io.StringIO.write, io.TextIOWrapper.write, io.TextIOWrapper.flush, io.StringIO.flush:
@@ -81,6 +85,11 @@ def _caller(t: Tracer, level: int) -> tuple[Any, int]:
     while frame is not None and (frame.function.globals.fixed or (level := level - 1) > 0):
         frame = frame.caller
     return (frame, 0) if frame else (t.thread.outermost, level)
+
+
+def _text_decides_errors() -> bool:
+    filters = warnings.filters
+    return any(row[0] == "error" for row in filters) and any(row[1] is not None for row in filters)
 
 
 def _action(filters: list[Any], category: type, text: str, module: str, line: int) -> Any:
@@ -164,6 +173,8 @@ def _warn(
         return
     t.heap.final_checks.append(functools.partial(_require_unread_record, t, place))
     text = operators.to_text(t, message, "__str__")
+    if isinstance(text, RuntimeTextVariable) and operators.truth(t, reads.query(t, _text_decides_errors)):
+        raise Unsupported("A warning's text depends on the data, and decides whether it is an error.")
     pattern_text = "" if isinstance(text, RuntimeTextVariable) else folding.scalar(t, text)
     if operators.truth(
         t,
@@ -301,7 +312,7 @@ def _log(
 
 
 def _formatted(message: Any, args: Any) -> Any:
-    if len(args) == 1 and isinstance(args[0], dict) and args[0]:
+    if len(args) == 1 and isinstance(args[0], Mapping) and args[0]:
         args = args[0]
     return str(message) % args if args else str(message)
 

@@ -724,3 +724,17 @@ def test_a_transforms_missing_gradient_is_not_guessed(detach):
 def test_every_spelling_of_an_assertion_is_kept(check):
     with pytest.raises(RuntimeError, match="single nonzero value"):
         aot(lambda x: (check(x[0] > 0), x + 1))(-torch.ones(2))
+
+
+def test_a_partial_pass_beside_an_input_that_requires_grad_but_has_no_edge():
+    def run(fn):
+        x, y, w = (torch.full((2,), n, requires_grad=True) for n in (1.0, 2.0, 3.0))
+        with torch.no_grad():
+            view = w[:]
+        result = fn(view, x * 1, y * 1).sum()
+        return torch.autograd.grad(result, y, create_graph=True), torch.autograd.grad(result, x)
+
+    def fn(view, x, y):
+        return view * x.sin() * y.cos()
+
+    assert_close(run(aot(fn)), run(fn))

@@ -332,3 +332,14 @@ def test_the_flat_graph_module_is_an_ordinary_one():
 def test_a_draw_from_random_is_refused_by_name():
     with pytest.raises(treetrace.Unsupported, match="drawn with `random`"):
         treetrace.export(lambda x: x * random.random(), (torch.ones(2),))
+
+
+def test_arithmetic_on_bools_from_the_data():
+    class Counts(torch.nn.Module):
+        def forward(self, x):
+            p, q = (x.sum() > 0).item(), (x[0] > 1).item()
+            return x * (p + q), x * (p + True), x * (p * 3 - q)
+
+    program = treetrace.export(Counts(), (torch.ones(3),)).module()
+    for x in torch.ones(3), -torch.ones(3), torch.full((3,), 2.0):
+        torch.testing.assert_close(program(x), Counts()(x))

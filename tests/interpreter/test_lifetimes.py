@@ -1,0 +1,114 @@
+"""A capture frees objects after its graph. Nothing that the call reads may show that."""
+
+import os
+import sys
+import types
+import weakref
+
+import pytest
+import torch
+import treetrace
+
+
+class Thing:
+    pass
+
+
+def follows_a_reference():
+    held = {"a": Thing()}
+    reference = weakref.ref(held["a"])
+    return lambda: [held.pop("a") and None, reference() is None]
+
+
+def makes_a_reference():
+    held = [[Thing()]]
+    return lambda: [reference := weakref.ref(held[0][0]), held.clear(), reference() is None][1:]
+
+
+def counts_a_weak_set():
+    owner = types.SimpleNamespace(child=Thing())
+    children = weakref.WeakSet([owner.child])
+    return lambda: [setattr(owner, "child", None), len(children)]
+
+
+def looks_in_a_weak_dict():
+    held = {torch.ones(1)}
+    table = weakref.WeakValueDictionary(a=next(iter(held)))
+    return lambda: [held.clear(), "a" in table]
+
+
+def reads_what_a_finalizer_writes():
+    deaths = []
+
+    class Mortal:
+        def __del__(self):
+            deaths.append(1)
+
+    held = {"a": Mortal()}
+    return lambda: [held.clear(), len(deaths)]
+
+
+PROGRAMS = [
+    follows_a_reference,
+    makes_a_reference,
+    counts_a_weak_set,
+    looks_in_a_weak_dict,
+    reads_what_a_finalizer_writes,
+]
+
+
+@pytest.mark.parametrize("make", PROGRAMS)
+def test_compile_breaks_where_a_death_would_show(make):
+    assert treetrace.compile(make(), backend="eager")() == make()()
+
+
+@pytest.mark.parametrize("make", PROGRAMS)
+def test_trace_refuses_where_a_death_would_show(make):
+    with pytest.raises(treetrace.Unsupported, match="weak reference|finalizer"):
+        treetrace.trace(make())()
+
+
+def test_a_capture_is_guarded_against_a_later_weak_target():
+    held, other = {"a": Thing()}, Thing()
+    table = weakref.WeakSet([other])
+
+    def fn(x):
+        held["a"] = None
+        return x + len(table)
+
+    compiled = treetrace.compile(fn, backend="eager")
+    assert compiled(torch.zeros(())) == 1 and not compiled.breaks
+    held["a"] = other
+    del other
+    assert compiled(torch.zeros(())) == 0
+
+
+def test_the_dict_of_locals_lasts_through_a_break():
+    def fn(x):
+        a = b = 1
+        names = locals()
+        os.getpid()
+        a = 2
+        del b
+        return x * names["a"], locals() is names, x * names["a"], "b" in names, a
+
+    assert treetrace.compile(fn, backend="eager")(torch.ones(())) == fn(torch.ones(()))
+
+
+def test_a_custom_op_reads_a_module_that_has_no_file(monkeypatch):
+    monkeypatch.setitem(sys.modules, "settings_in_memory", settings := types.ModuleType("settings_in_memory"))
+
+    @torch.library.custom_op("lifetimes::scaled", mutates_args=())
+    def scaled(x: torch.Tensor) -> torch.Tensor:
+        import settings_in_memory
+
+        return x * settings_in_memory.scale
+
+    scaled.register_fake(torch.empty_like)
+
+    def fn(x):
+        settings.scale = 5
+        return scaled(x)
+
+    settings.scale = 1
+    assert treetrace.compile(fn, backend="eager")(torch.ones(())) == 5
