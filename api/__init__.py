@@ -34,7 +34,7 @@ def _load() -> _Any:
 
 
 def _plugin_node(cls: type) -> _Any:
-    """`pytree` asks this about the types that no registry knows."""
+    """The NodeDef that a plugin gives for `cls`, or None. `pytree` asks this if no registry knows a type."""
     from ._plugins import current
 
     return current().pytree_node(cls)

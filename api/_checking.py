@@ -1,4 +1,4 @@
-"""For the tests of a plugin's author: is a traced call what the real call is?"""
+"""`check_model`, with which a plugin's author tests that a traced call behaves as the real call does."""
 
 from __future__ import annotations
 

@@ -49,7 +49,7 @@ exit codes:
 
 
 class _Misuse(Exception):
-    """The command asks for something that is not there."""
+    """A usage error: the command names a missing file or object, or its options do not fit the program."""
 
 
 @attrs.frozen
@@ -64,7 +64,7 @@ class _Axis:
 
 @attrs.frozen
 class _Input:
-    """A tensor argument."""
+    """A tensor argument, as one `--input` describes it."""
 
     keyword: str | None
     dtype: str
@@ -190,7 +190,7 @@ def _progress(label: str) -> contextlib.AbstractContextManager[None]:
 
 
 def _save(path: Path, write: Callable[[Any], object]) -> None:
-    """Write beside `path` and rename, so that it is whole or as it was."""
+    """Save a file atomically: `write` fills a temporary file beside `path`, which is then renamed."""
     if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
         with path.open("wb") as file:
             write(file)
@@ -276,13 +276,13 @@ def _load_weights(fn: Any, path: Path) -> None:
         inner = [state[key] for key in _KEYS_OF_WEIGHTS if isinstance(state.get(key), Mapping)]
         from . import trace
 
-        trace(module).load_state_dict([*inner, state][0])  # It takes the keys of torch.compile's wrapper too.
+        trace(module).load_state_dict([*inner, state][0])  # The wrapper also accepts `_orig_mod.` in keys.
     except Exception as error:
         raise _Misuse(f"{path} does not hold the weights of this module: {error}") from None
 
 
 def _named_axes(inputs: list[_Input]) -> dict[str | None, _Axis]:
-    """All that is said of each name, with a size within its bounds."""
+    """Merge the sizes and bounds given for each named axis, and choose an example size within the bounds."""
     said: dict[str | None, dict[str, Any]] = {}
     for axis in (axis for tensor in inputs for axis in tensor.axes if axis.name):
         known = said.setdefault(axis.name, {})
@@ -299,7 +299,7 @@ def _named_axes(inputs: list[_Input]) -> dict[str | None, _Axis]:
 
 
 def _call(options: argparse.Namespace, for_inference: bool = False) -> tuple[Any, Any, Any, Any]:
-    """The callable, its example arguments and keywords, and their `dynamic_shapes`."""
+    """Load the target. Gives the callable, its example args and kwargs, and their `dynamic_shapes`."""
     inputs: list[_Input] = options.input
     named, keywords = _named_axes(inputs), [given.keyword for given in inputs if given.keyword]
     if len(set(keywords)) < len(keywords):
@@ -359,7 +359,7 @@ def _export(options: argparse.Namespace) -> int:
 
 
 def _write_onnx(model: Any, path: Path, file: Any) -> None:
-    """Weights of over 2 GB go in a second file, which the model knows by its name."""
+    """Write an ONNX model to `file`. Weights of over 2 GB go in a second file beside `path`."""
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         model.save(main := Path(folder, f"{path.stem}.onnx"))
         with main.open("rb") as written:
@@ -393,7 +393,7 @@ def _list_plugins(options: argparse.Namespace) -> int:
 
 
 def _show(error: Exception) -> None:
-    """A refusal as its message. Any other error with the frames of the user's code, if it has some."""
+    """Print an error: a refusal as its message, any other with its traceback from the user's code on."""
     from .core.errors import TraceError, debugging
     from .core.locations import is_library
 

@@ -1,4 +1,4 @@
-"""`compile`, and what it returns."""
+"""`treetrace.compile`, and the function and module wrappers that it returns."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def _call_by_stance(entry: CallCache, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 class CompiledFunction(TracedFunction[P, R]):
-    """Calls the function through its captures, and as plain Python between them."""
+    """What `compile` returns for a function. It runs captured graphs, and plain Python at graph breaks."""
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_dynamo_compiling():
@@ -71,7 +71,7 @@ class CompiledFunction(TracedFunction[P, R]):
 
     @property
     def breaks(self) -> list[Break]:
-        """Where graphs have ended so far: one for each line of your code."""
+        """The graph breaks met so far, at most one for each line of your code."""
         return list(self._treetrace.program.breaks.values())
 
     def reset(self) -> None:
@@ -83,8 +83,9 @@ class CompiledFunction(TracedFunction[P, R]):
 
 
 class CompiledModule(TracedModule):
-    """A module's counterpart of `CompiledFunction`, with the names by which libraries know
-    torch's wrapper.
+    """What `compile` returns for a module: the counterpart of `CompiledFunction`.
+
+    It has the attributes by which libraries recognise torch's wrapper, such as `_orig_mod`.
     """
 
     def __new__(cls, module: Any = None, settings: Any = None) -> Any:
@@ -131,7 +132,7 @@ class CompiledModule(TracedModule):
         return bool(self.__wrapped__)
 
     def dynamo_ctx(self, fn: Callable[P, R]) -> CompiledFunction[P, R]:
-        """Compile `fn` as a part of the same program."""
+        """Compile `fn` with this module's settings, sharing its list of captures and breaks."""
         compiled = CompiledFunction(fn, self._treetrace.settings)
         compiled._treetrace = CallCache(self._treetrace.program, fn)
         return compiled

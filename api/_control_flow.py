@@ -1,6 +1,6 @@
-"""`cond`, `while_loop`, `scan` and `map`.
+"""The control-flow operators `cond`, `while_loop`, `scan` and `map`.
 
-In a trace each is one node; outside, its functions are inspected first.
+In a trace each is one node. Called eagerly, each first traces its functions, to raise what a capture would.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ collector.before_full_collections(_inspected.clear)  # Their guards hold the pro
 
 @presenting
 def _inspect(op: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> None:
-    """Raise what a trace would raise, so that code which works eagerly also works captured."""
+    """Trace an eager call of `op` to raise any refusal, so that code which works eagerly also captures."""
     function, plugins = underlying(body)[0], _plugins.current()
     key = op, function and function.__code__, plugins
     if not any(
@@ -37,7 +37,7 @@ def _inspect(op: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> No
 
 
 def _rebuilt(tree: Any) -> Any:
-    """A graph passes leaves along, so in a trace the containers around them are new ones."""
+    """The leaves of `tree` in new containers, as a trace gives them, since a graph passes only leaves."""
     return pytree.tree_map(lambda leaf: leaf, tree)
 
 

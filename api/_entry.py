@@ -82,8 +82,9 @@ def trace(  # type: ignore[misc]
     fallback: bool = False,
     share_blocks: bool | None = None,
 ) -> Any:
-    """Wrap a function or module so that each call runs a captured graph. Also a decorator, bare or with
-    options.
+    """Wrap a function or module so that each call runs a captured graph.
+
+    Also a decorator, bare or with options.
 
     A call does what plain Python would, or raises `Unsupported` having changed nothing.
 

@@ -12,7 +12,7 @@ from .core.locations import Location
 
 @attrs.frozen
 class Step:
-    """A node of the graph. One without a name gives its graph's result."""
+    """One node of the graph, as a report shows it. One without a name is the graph's `return` or `raise`."""
 
     name: str
     call: str
@@ -25,7 +25,7 @@ class Step:
 
 @attrs.frozen
 class Fold:
-    """The steps of one call of a module, or of a subgraph."""
+    """A collapsible group in a report's graph: the steps of one module call, or of one subgraph."""
 
     label: str
     detail: str  # The module's class, or the subgraph's parameters.
@@ -35,7 +35,7 @@ class Fold:
 
 @attrs.frozen
 class Watched:
-    """The guards on one object. Those on values come first: they are the likeliest to fail."""
+    """The guards on one object, as text. Those on values come first: they are the likeliest to fail."""
 
     name: str
     kind: str
@@ -48,7 +48,7 @@ class Watched:
 
 @attrs.frozen
 class Findings:
-    """All that a report shows, as text and places."""
+    """All that a report shows, as text and source locations."""
 
     title: str
     graph: list[Step | Fold] = attrs.Factory(list)

@@ -1,4 +1,4 @@
-"""The stored form of a wrapper, and all that is needed to load the earlier forms.
+"""The pickle format of traced and compiled wrappers, and the code that loads its earlier versions.
 
 Version 1 calls `treetrace.trace` or `compile` on the original, and gives the result its options and hooks.
 A pickle without a version calls `_traced.TracedModule(module, core.cache.Settings)` and names
@@ -47,9 +47,10 @@ def settings_in(state: dict[str, Any], like: Settings) -> Settings:
 
 
 def is_loading_a_wrapper_of(cls: type) -> bool:
-    """A class was once wrapped as a function is, and its pickle needs such a wrapper back.
+    """Whether `trace(cls)` or `compile(cls)` is being called by an unpickler, and not by the user.
 
-    That pickle calls `trace(cls)` just as a user does. Only the unpickler, which holds both, shows it.
+    Older pickles hold a class wrapped as a function is, and need such a wrapper back. They make the same call
+    as a user, so this looks for an unpickler that refers to both the class and `trace` or `compile`.
     """
     makers = {id(_public(name)) for name in ("trace", "compile")}
     loaders = [holder for holder in gc.get_referrers(cls) if issubclass(type(holder), pickle.Unpickler)]

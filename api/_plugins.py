@@ -72,7 +72,10 @@ def current() -> PluginSet:
 
 
 class _WithOwn:
-    """Gives the global plugins and a traced function's `own`: the same set until the global ones change."""
+    """A callable that gives the PluginSet of the global plugins plus a traced function's `own`.
+
+    The set is reused until it is outdated or the global plugins change.
+    """
 
     def __init__(self, own: list[object]) -> None:
         self.own = own
@@ -90,7 +93,7 @@ class _WithOwn:
 
 
 def provider(extra: Iterable[object]) -> Callable[[], PluginSet]:
-    """A function that gives the plugins for one traced function."""
+    """A function that gives the current PluginSet of one traced function: the global plugins and `extra`."""
     if isinstance(extra, str) or not isinstance(extra, Iterable):
         raise TypeError(f"`plugins` must be a list of plugins, not {extra!r}.")
     own = list(extra)
@@ -98,7 +101,7 @@ def provider(extra: Iterable[object]) -> Callable[[], PluginSet]:
 
 
 def register_plugin(plugin: Any, name: str | None = None) -> Any:
-    """Add a plugin for all traced functions, which capture anew. Returns it.
+    """Add a plugin for all traced functions, and return it. They capture again on their next call.
 
     A plugin is a module or an object whose hooks are marked with `hookimpl`.
     """

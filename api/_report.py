@@ -55,11 +55,11 @@ class Report:
 
     @property
     def breaks(self) -> list[Break]:
-        """The refusal, and those that are found after it: where `compile` would end a graph."""
+        """Where `compile` would break the graph: at the refusal, and at those that are found after it."""
         return self._findings.breaks
 
     def to_html(self) -> str:
-        """One page that needs no other file and no network."""
+        """The report as one HTML page, which needs no other file and no network."""
         return page(self._findings, self.refusal, str(self))
 
     def _repr_html_(self) -> str:
@@ -77,9 +77,9 @@ class Report:
 def report(
     fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings, met: list[Break] | None
 ) -> Report:
-    """Capture as the first call of a traced function would, short of compiling and running.
+    """Build a Report by capturing as a traced function's first call would, without compiling or running.
 
-    A compiled function has `met` some breaks.
+    `met` lists the breaks that a compiled function has already met. It is None for any other callable.
     """
     policy = ShapePolicy(settings.dynamic, shape_specs.declare(fn, args, kwargs, settings.dynamic_shapes))
     options = Options(settings.plugins(), policy, directed=met is not None)
@@ -104,7 +104,7 @@ def report(
 
 
 def _without_frames(refusal: TraceError) -> TraceError:
-    """Tracebacks hold frames, and those hold the call's tensors."""
+    """Strip the tracebacks from `refusal` and its causes, whose frames keep the call's tensors alive."""
     link: BaseException | None = refusal
     while link is not None:
         link.__traceback__ = link.__context__ = None
@@ -154,7 +154,7 @@ def _origin(source: Source, real: Any) -> str:
 
 
 class _GraphWriter:
-    """Names nodes and symbols, and spells each call."""
+    """Turns a graph into the text of a report: names for nodes and symbols, and Python for each call."""
 
     def __init__(self, shapes: Any) -> None:
         self.shapes = shapes
@@ -175,7 +175,10 @@ class _GraphWriter:
         return self.names.setdefault(thing, name)
 
     def items(self, graph: Graph, depth: int) -> list[Step | Fold]:
-        """`depth` module calls enclose the whole graph, and have their folds already."""
+        """The nodes of `graph` as Steps, grouped in one Fold for each module call and each subgraph.
+
+        The outermost `depth` module calls enclose the whole graph, and have their folds already.
+        """
         top: list[Step | Fold] = []
         opened: list[tuple[Location | None, list[Step | Fold]]] = [(None, top)]
         for node in graph.live_nodes():
@@ -260,7 +263,7 @@ class _GraphWriter:
 
 
 def _module_calls(location: Location | None) -> list[Location]:
-    """Outermost first. The traced module itself holds everything, so it needs no fold."""
+    """The module calls around `location`, outermost first, without that of the traced module itself."""
     calls = [place for place in (location.outward() if location else ()) if place.owner is not None]
     return [place for place in reversed(calls) if getattr(place.owner[0], "form", None) is not sources.ROOT]
 
@@ -310,7 +313,7 @@ def _watched(source: Source, objects: set[str]) -> tuple[str, str]:
 
 
 def _is_own(names: dict[str, Any]) -> bool:
-    """Whether these are the globals of a module of the user's. A notebook's have no file, nor a spec."""
+    """Whether `names` are the globals of one of the user's modules. A notebook's have no file or spec."""
     file = names.get("__file__")
     if isinstance(file, str):
         return not is_library(file)

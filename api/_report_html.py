@@ -1,4 +1,4 @@
-"""A report as one page. The program's text travels as JSON, and `_report.js` only ever shows it as text."""
+"""Renders a report as one HTML page. The program's text is embedded as JSON, and only ever shown as text."""
 
 from __future__ import annotations
 
@@ -51,7 +51,10 @@ class _Listing:
     _known: dict[Location, int] = attrs.Factory(dict)
 
     def stack(self, location: Location | None) -> int:
-        """A stack is its lines, the one to show first and then the innermost outward."""
+        """The number of `location`'s call stack, which is added to `stacks` if it is new.
+
+        A stack is a tuple of numbers from `lines`: the line to show first, then the rest from the innermost.
+        """
         places = location.in_program() if location else []
         places = [place for place in places if place.file != _MODULE_MACHINERY] or places
         for place in reversed(places):
@@ -73,7 +76,7 @@ class _Listing:
         return attrs.asdict(item, recurse=False) | {"items": [self.item(inner) for inner in item.items]}
 
     def blocks(self) -> list[dict[str, Any]]:
-        """The source of each function, the user's first. One inside another is shown with it."""
+        """The source of each function, the user's first. A nested function is shown within its parent."""
         spans = {(file, *_span(code)): (code, leads) for (file, code), leads in self.functions.items()}
         outer = [
             (file, start, end)
@@ -147,7 +150,7 @@ def page(found: Findings, refusal: TraceError | None, text: str) -> str:
 
 
 def framed(markup: str) -> str:
-    """A page for a notebook's cell, where its styles and script must stay apart from the notebook's."""
+    """Wrap a page in an iframe for a notebook's cell, to keep its styles and script from the notebook's."""
     style = "width:100%;height:640px;border:1px solid #8884;border-radius:8px;resize:vertical"
     attributes = f'title="treetrace report" sandbox="allow-scripts" style="{style}"'
     return f'<iframe {attributes} srcdoc="{html.escape(markup)}"></iframe>'

@@ -68,7 +68,10 @@ def _columns(rows: list[tuple[str, str, str]]) -> list[str]:
 def _graph_lines(
     items: list[Step | Fold], indent: str = "", quoted: list[str] | None = None
 ) -> Iterator[str]:
-    """A source line stands above the nodes that it makes. `quoted` holds the latest."""
+    """The graph as lines of text, with each source line as a comment above the nodes that it makes.
+
+    `quoted` is a one-item list with the latest such comment, so that it is not repeated.
+    """
     quoted = quoted or [""]
     for item, *alike in _runs(items):
         if isinstance(item, Step):
@@ -89,7 +92,7 @@ def _graph_lines(
 
 
 def _runs(items: list[Step | Fold]) -> Iterator[list[Any]]:
-    """The items, with neighbouring module calls together if they have the same operations and shapes."""
+    """Split `items` into runs. Neighbouring module calls with the same operations and shapes share a run."""
 
     def likeness(item: Step | Fold) -> object:
         if isinstance(item, Step) or not item.is_module or count_nodes(item.items) == 1:
@@ -100,7 +103,10 @@ def _runs(items: list[Step | Fold]) -> Iterator[list[Any]]:
 
 
 def _guard_lines(groups: list[Watched]) -> Iterator[str]:
-    """Numbered siblings, such as layers, share an entry. What libraries are assumed to be gets one line."""
+    """The guards as lines of text, grouped by object.
+
+    Numbered siblings, such as layers, share an entry. All guards on library objects are counted in one line.
+    """
     families: dict[str, list[Watched]] = {}
     for group in groups:
         if group.kind != "library":

@@ -1,4 +1,4 @@
-"""Our `compile` in the place of torch's, and `treetrace run`, which runs a script so.
+"""Replaces `torch.compile` with `treetrace.compile`, in a `with` block or for a script under `treetrace run`.
 
 torch is imported late: it reads settings from the environment, which a script may change first.
 """
@@ -25,9 +25,10 @@ _FOR_WORKERS = "TREETRACE_RUN"
 
 @contextlib.contextmanager
 def replacing_torch_compile(*, backend: str | None = None, background: bool = True) -> Iterator[None]:
-    """Make `torch.compile` and `Module.compile` give ours. What they return keeps working afterwards.
+    """Within the block, make `torch.compile` and `Module.compile` use `treetrace.compile`.
 
-    A `backend` takes the place of the one that the program asks for. Saving the cache waits for the compiler.
+    What they return keeps working afterwards. A `backend` overrides the one that the program asks for.
+    `torch.compiler.save_cache_artifacts` first waits for compiling to finish.
     """
     import torch
 
@@ -59,7 +60,7 @@ def replacing_torch_compile(*, backend: str | None = None, background: bool = Tr
 
 @attrs.frozen(eq=False)
 class _AfterTorch:
-    """A finder that leaves the search to the others, and calls `action` once torch has been imported."""
+    """An import finder that calls `action` once torch has been imported. The other finders do the search."""
 
     action: Callable[[], object]
 
@@ -79,14 +80,17 @@ class _AfterTorch:
 
 
 def replace_in_a_worker() -> None:
-    """Put our `compile` in torch's place, as Python starts in any descendant of `treetrace run`."""
+    """In a subprocess of `treetrace run`, have `torch.compile` replaced as soon as torch is imported."""
     replacing = replacing_torch_compile(**json.loads(os.environ[_FOR_WORKERS]))
     sys.meta_path.insert(0, _AfterTorch(replacing.__enter__))
     globals()["_never_left"] = replacing
 
 
 def run_script(script: str, is_module: bool, arguments: list[str], **options: Any) -> int:
-    """Gives the exit code, unless the script raises SystemExit with its own."""
+    """Run a script or module with `torch.compile` replaced, and print a summary of its graphs and breaks.
+
+    Gives the exit code, unless the script raises SystemExit with its own.
+    """
     folders = os.path.join(os.path.dirname(__file__), "_site"), os.environ.get("PYTHONPATH")
     os.environ.update(
         {_FOR_WORKERS: json.dumps(options), "PYTHONPATH": os.pathsep.join(filter(None, folders))}

@@ -1,4 +1,4 @@
-"""What treetrace's own functions mean inside a trace."""
+"""Polyfills for traced code's calls of treetrace's own functions and wrappers, such as `cond` and `trace`."""
 
 from __future__ import annotations
 

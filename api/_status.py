@@ -1,4 +1,4 @@
-"""`wait` and `status`."""
+"""`wait`, which waits for compiling, and `status`, which reports each capture's tier."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .core.tiers import schedule
 
 
 def wait(timeout: float | None = None) -> bool:
-    """Compile all that has been captured, hot or not. True once nothing is left to build.
+    """Compile all that has been captured, hot or not, and wait. True if that finishes within `timeout`.
 
     Each piece is checked, and put in force, by its next call. `timeout` is in seconds.
     """
@@ -71,7 +71,7 @@ class Status:
 
 
 def status(compiled: Any = None) -> Status:
-    """What has become of each capture: of a compiled function or module, or else of the whole process."""
+    """Report the breaks and each capture's tier, calls and speedup, for one wrapper or the whole process."""
     if compiled is None:
         return _status(sorted(all_captures, key=lambda capture: capture._born), totals.breaks.values())
     wrappers = compiled, getattr(compiled, "_compiled_call_impl", None), getattr(compiled, "__func__", None)

@@ -1,4 +1,4 @@
-"""What `trace` returns."""
+"""The function and module wrappers that `trace` returns."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def cache_for(fn: Any, settings: Settings) -> Any:
 
 
 class TracedFunction(Generic[P, R]):
-    """Calls the function through its captures. It binds as a method, as a function does."""
+    """What `trace` returns for a function: each call runs a cached capture. It can bind as a method."""
 
     def __init__(self, fn: Callable[P, R], settings: Settings) -> None:
         if isinstance(fn, types.FunctionType | types.MethodType):
@@ -49,7 +49,7 @@ class TracedFunction(Generic[P, R]):
         self._treetrace = cache_for(fn, settings)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if is_dynamo_compiling():  # It is to trace the program, and not us.
+        if is_dynamo_compiling():  # Let Dynamo trace the program, and not treetrace.
             return self.__wrapped__(*args, **kwargs)
         try:
             return self._treetrace.call(args, kwargs)  # type: ignore[no-any-return]
@@ -88,7 +88,7 @@ class TracedFunction(Generic[P, R]):
         return type(self)(copy.deepcopy(self.__wrapped__, memo), self._treetrace.settings)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """A decorated function goes by its name, as it would without us."""
+        """Pickle a decorated function by its name, as Python would, and any other with its options."""
         module, name = sys.modules.get(self.__module__), getattr(self, "__qualname__", "")
         with contextlib.suppress(AttributeError):
             if operator.attrgetter(name)(module) is self:
@@ -103,9 +103,10 @@ class TracedFunction(Generic[P, R]):
 
 
 class TracedModule(torch.nn.Module):
-    """Calls a module through its captures, and is otherwise that module: its state, methods and class.
+    """What `trace` returns for a module: each call runs a cached capture.
 
-    Only the hooks on its calls are its own. They run as plain Python, around the captures.
+    Its state, methods and `__class__` are the module's. Only the forward and backward hooks registered on the
+    wrapper are its own. They run as plain Python, around the captures.
     """
 
     def __new__(cls, module: Any = None, settings: Any = None) -> TracedModule:
@@ -119,11 +120,11 @@ class TracedModule(torch.nn.Module):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`isinstance` asks this too, and parametrising or sharding a module assigns to it."""
+        """The wrapped module's class, which `isinstance` sees. Parametrising or sharding assigns to it."""
         return type(vars(self).get("__wrapped__", self))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Global hooks are left to the original's call, so that they run once."""
+        """Run `forward` with the wrapper's own hooks. Global hooks run only once, in the original's call."""
         if self._forward_hooks or self._forward_pre_hooks or self._backward_hooks or self._backward_pre_hooks:
             return _call_with_own_hooks(self, *args, **kwargs)
         return self.forward(*args, **kwargs)
@@ -141,10 +142,7 @@ class TracedModule(torch.nn.Module):
             raise
 
     def load_state_dict(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Load as the module does.
-
-        A checkpoint that was saved through `torch.compile`'s wrapper loads too.
-        """
+        """Load into the wrapped module, also from a checkpoint saved through `torch.compile`'s wrapper."""
         module = self.__wrapped__
         if args:
             args = _for_module(module, args[0]), *args[1:]
@@ -153,7 +151,10 @@ class TracedModule(torch.nn.Module):
         return module.load_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> Any:
-        """A parent's load comes here, and takes the children's entries from `state_dict` afterwards."""
+        """Load the wrapped module's entries when a parent module is loaded, dropping `_orig_mod` from keys.
+
+        `state_dict` is changed in place, since the parent takes the children's entries from it afterwards.
+        """
         for old, new in _renamed(self.__wrapped__, state_dict, prefix).items():
             state_dict[new] = state_dict.pop(old)
         return self.__wrapped__._load_from_state_dict(state_dict, prefix, *args, **kwargs)
@@ -162,7 +163,7 @@ class TracedModule(torch.nn.Module):
 
     @property
     def reset(self) -> Callable[..., Any]:
-        """Forgets every capture, unless the module has a `reset` of its own."""
+        """The method that forgets every capture, or the module's own `reset` if it has one."""
         return getattr(self.__wrapped__, "reset", None) or types.MethodType(TracedFunction.reset, self)
 
     def __getattr__(self, name: str) -> Any:
@@ -209,14 +210,17 @@ class TracedModule(torch.nn.Module):
 
 
 def stand_for(traced: TracedModule, module: torch.nn.Module, cache: Any) -> None:
-    """A library that saves a module notes its `__module__`, which `__getattr__` is never asked for."""
+    """Make `traced` the wrapper of `module`, with its captures in `cache`.
+
+    `__module__` is copied: libraries note it when saving, and `__getattr__` is never asked for it.
+    """
     vars(traced).update(
         __wrapped__=module, __module__=module.__module__, __doc__=module.__doc__, _treetrace=cache
     )
 
 
 def traced_class(cls: type, wrap: Callable[[Any], Any]) -> type:
-    """A class stays itself, as under `torch.compile`, and the calls of its instances are wrapped."""
+    """Apply `wrap` to the calls of `cls`'s instances, and return `cls` itself, as `torch.compile` does."""
     if issubclass(cls, torch.nn.Module):
         cls._compiled_call_impl = wrap(cls._call_impl)
     elif "__call__" in vars(cls):
@@ -240,7 +244,10 @@ def _own_key(module: Any, key: str) -> str:
 
 
 def _renamed(module: torch.nn.Module, state: Mapping[Any, Any], prefix: str = "") -> dict[str, str]:
-    """The keys that the module knows by another name. One whose name is taken stays, and is unexpected."""
+    """Maps each key of `state` that has a stray `_orig_mod` to the module's own name for it.
+
+    A key whose new name is already in `state` is left out, so that loading reports it as unexpected.
+    """
     keys = [key for key in state if isinstance(key, str) and _INNER in key and key.startswith(prefix)]
     names = {key: prefix + _own_key(module, key.removeprefix(prefix)) for key in keys}
     return {old: new for old, new in names.items() if new not in state}
@@ -250,7 +257,7 @@ def _for_module(module: torch.nn.Module, state: Any) -> Any:
     if not isinstance(state, Mapping) or not (names := _renamed(module, state)):
         return state
     made: Any = OrderedDict((names.get(key, key), value) for key, value in state.items())
-    # It has each module's version. That of a wrapper comes first, and is replaced by the inner one.
+    # `_metadata` has each module's version. A wrapper's comes first, and is replaced by the inner module's.
     made._metadata = {_own_key(module, key): value for key, value in getattr(state, "_metadata", {}).items()}
     return made
 
@@ -264,7 +271,10 @@ def _stored(traced: Any) -> tuple[Any, ...]:
 
 
 def _telling_if_untraced(traced: TracedModule, name: str, method: Any) -> Callable[..., Any]:
-    """A method such as `generate` calls the original, and not the wrapper. Its first call finds that out."""
+    """Wrap a module's method so that its first call warns if it calls the module, bypassing the trace.
+
+    A method such as `generate` calls the original, and not the wrapper.
+    """
     module = method.__self__
 
     def tell(*args: Any, **kwargs: Any) -> Any:
@@ -310,7 +320,10 @@ combined: Callable[[type, type], Any] = _combined
 
 
 class _Container:
-    """Python looks for these methods on the real class, and most modules must not seem to have them."""
+    """A mixin that forwards `len`, iteration and indexing to a wrapped container module.
+
+    Python looks for these methods on the real class, and other wrappers must not seem to have them.
+    """
 
     def __bool__(self) -> bool:
         return bool(vars(self)["__wrapped__"])
@@ -344,7 +357,7 @@ _OWN_METHODS = re.compile(
 
 for _name, _function in _CONTAINER_METHODS.items():
     _delegate(_Container, _name, _function)
-# A module may override these, or have hooks on them.
+# Forward Module's public methods, since the wrapped module may override them or have hooks on them.
 for _name, _function in vars(torch.nn.Module).items():
     _is_public = not _name.startswith("_") or _name == "_apply"
     if _is_public and isinstance(_function, types.FunctionType) and not _OWN_METHODS.fullmatch(_name):

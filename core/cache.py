@@ -1,4 +1,4 @@
-"""The captures of one callable, and the path of a call through them."""
+"""The cache of one callable's captures. A call runs one whose guards hold, or makes a new one."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def trace_as_dynamically_as_possible(
     finish: Callable[[tracing.Traced], Capture],
     on_refusal: Callable[[Tracer], None] | None = None,
 ) -> Capture:
-    """What nobody declared dynamic need not be, so a refusal is followed by a try without it."""
+    """Trace a call. If it is refused, try again with only the sizes that the user declared left symbolic."""
     policy = options.policy
     try:
         return tracing.trace_call(fn, args, kwargs, options, finish, on_refusal)
@@ -103,7 +103,10 @@ class Cache:
     def _call_holding(
         self, wanted: list[Any], certain: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """Call a capture that takes locks. Guards say which locks, but hold for sure only under those."""
+        """Run the call while holding the locks that its capture takes, starting with the guess `wanted`.
+
+        Guards say which locks are needed, but are only reliable under those, so it repeats until they agree.
+        """
         while True:
             with locks.holding(wanted, certain) as held:
                 capture, values = self._find(args, kwargs)
@@ -245,7 +248,7 @@ class Cache:
         return capture, values
 
     def _why_recapture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recapture | None:
-        """Against the capture whose guards hold the furthest."""
+        """Why no capture fits this call: the failed guard of the nearest one. None if no guard fails."""
         failures = [(capture, capture._checker.fetch(self.fn, args, kwargs)) for capture in self.by_recency]
         ranked = [
             (capture._checker.distance(failed, self.fn, args, kwargs), place, capture, failed)

@@ -32,14 +32,14 @@ from .tracing import Traced
 if TYPE_CHECKING:
     from .tiers.schedule import Tiers
 
-_SHARE_FOR_WRITING = 0.025  # Of the time of a capture, in each later call until its check is written.
+_SHARE_FOR_WRITING = 0.025  # Of a capture's time: what each later call spends on writing guard code.
 
 all_captures: weakref.WeakSet[Capture] = weakref.WeakSet()  # Those in a cache that compute a tensor.
 
 
 @attrs.frozen
 class Stats:
-    """Counts, which do not depend on the machine, and the seconds that each phase took."""
+    """The figures of one capture: counts, which do not depend on the machine, and each phase's seconds."""
 
     instructions: int
     nodes: int
@@ -50,9 +50,7 @@ class Stats:
 
 @attrs.frozen
 class Recapture:
-    """Why the capture before this one did not fit the call: the guard that failed, and the value then
-    and now.
-    """
+    """Why an earlier capture did not fit a call: the guard that failed, and the old and new values."""
 
     guard: Guard
     old: str
@@ -85,7 +83,7 @@ def _kept_by_modules_and_optimizers(t: Tracer, inputs: Sequence[Source]) -> set[
 
 
 class Capture:
-    """What one call was captured as. It serves every call for which its guards hold."""
+    """One traced call: its graph, guards and effects. It serves every call for which its guards hold."""
 
     recapture: Recapture | None = None
     """Why an earlier capture of the same traced function did not serve; None for the first."""
@@ -142,7 +140,7 @@ class Capture:
 
     @property
     def graph_module(self) -> torch.fx.GraphModule:
-        """The graph. It is built when first asked for."""
+        """The graph as an fx GraphModule, which is built when first asked for."""
         if self._module is None:
             self._module = self._flat_module()
         return self._module

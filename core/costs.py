@@ -1,4 +1,4 @@
-"""When `compile` ends a graph, captures again, or leaves code to CPython: whatever does not pay is given up.
+"""The cost model by which `compile` ends a graph, captures again, or leaves code to CPython.
 
 Work is counted and not timed, so that each run of a program, and each of its ranks, decides alike. The unit
 is CPython's time for one instruction, about 20 ns. The prices are rough, and are those of a CPU.
@@ -8,26 +8,29 @@ from __future__ import annotations
 
 import attrs
 
-STEP = 15  # An instruction of a frame that has breaks.
+STEP = 15  # The cost of one instruction in a frame that has breaks.
 _CALL_OF_A_CAPTURE, _GUARDS_FOR_A_UNIT = 300, 4
 _TRACING_AN_INSTRUCTION, _TRACING_A_NODE, _INFERRING_AN_OPERATION = 100, 2_500, 50_000
 _OPERATION, _BYTES_FOR_A_UNIT = 200, 16  # What a compiler may save on a tensor operation, hopefully reckoned.
 
 _SHARE_FOR_TRYING = 0.1  # Of the work that is left to CPython: how much may be spent on trying again.
-_FREE_CAPTURES = 3  # Of each part: one with its sizes, one with symbols, and one more.
+_FREE_CAPTURES = 3  # Of each stretch: one with its sizes, one with symbols, and one more.
 _FREE_RECAPTURES = 8  # Beyond those, for the whole program.
 _MOST_LOSS = 500_000  # That the breaks of one function may cost.
 _MOST_CALLS_WITHOUT_A_GRAPH = 3
 _CHEAP_TRACE = 1_000  # In instructions.
 
-MOST_VALUES = 4  # Of one thing, after the first, before it stops being specialised on.
+MOST_VALUES = 4  # How many further values of one guarded thing get captures specialised on them.
 MOST_BRANCHES = 64  # On data, in one graph.
 _MOST_ALIKE_ROUNDS, _MOST_REPEATED_NODES = 3, 500
 _LONGEST_PYTHON_LOOP = 50_000  # In instructions.
 
 
 def why_to_end_a_loop(alike_rounds: int, repeated_nodes: int, idle_instructions: int) -> str | None:
-    """Rounds are alike if they use the same weights, as in decoding. Idle ones compute no tensor."""
+    """The reason to stop unrolling a Python loop and break the graph, or None to go on.
+
+    Rounds are alike if they use the same weights, as in decoding. Idle instructions compute no tensor.
+    """
     if alike_rounds >= _MOST_ALIKE_ROUNDS and repeated_nodes > _MOST_REPEATED_NODES:
         return "The rounds of this loop are long and alike, so they share their graphs."
     if idle_instructions > _LONGEST_PYTHON_LOOP:
@@ -56,7 +59,7 @@ class Worth:
 
 @attrs.define
 class Account:
-    """Of one compiled program. What its captures gain pays for further ones."""
+    """The budget for recaptures of one compiled program. What its captures gain pays for further ones."""
 
     gained: int = 0
     operations: int = 0  # That have run in graphs.
@@ -64,10 +67,7 @@ class Account:
     _free: int = _FREE_RECAPTURES
 
     def why_not_to_capture(self, count: int, latest: Worth, has_operations: bool) -> str | None:
-        """The reason not to add to the `count` captures of a stretch.
-
-        If there is none, the cost is booked.
-        """
+        """The reason not to add to the `count` captures of a stretch, or None, which books the cost."""
         if not has_operations:
             is_cheap = count < _FREE_CAPTURES and latest.instructions < _CHEAP_TRACE
             return None if is_cheap else "computes no tensor"
@@ -85,16 +85,19 @@ class Account:
 
 @attrs.define
 class Driving:
-    """Whether it pays to run one function with breaks, and not as plain Python."""
+    """Tracks whether running one function with graph breaks pays, and when to run it as plain Python."""
 
     balance: int = _MOST_LOSS
     calls_to_skip: int = 0
-    is_for_loss: bool = False  # They are skipped although graphs would run in them.
+    is_for_loss: bool = False  # Calls are skipped for their cost, although graphs would run in them.
     _idle_calls: int = 0
     _patience: int = 1
 
     def note_call(self, gain: int, steps: int, operations: int) -> None:
-        """`gain` is that of the captures which ran in it, and `steps` are the instructions between those."""
+        """Book one call, and set `calls_to_skip` if breaks have stopped paying or no graph runs.
+
+        `gain` is that of the captures which ran in the call, and `steps` are the instructions between them.
+        """
         self.balance = min(self.balance + gain - steps * STEP, _MOST_LOSS)
         self._idle_calls = 0 if operations else self._idle_calls + 1
         if self.balance < 0 or self._idle_calls >= _MOST_CALLS_WITHOUT_A_GRAPH:

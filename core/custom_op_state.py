@@ -1,4 +1,7 @@
-"""The Python of a custom op runs in the graph, before the call's changes to objects have been made."""
+"""Refuses a custom op whose Python may read state that the traced call has changed.
+
+The op runs in the graph, before the call's effects are replayed, so it would see stale values.
+"""
 
 from __future__ import annotations
 
@@ -68,7 +71,10 @@ def _memory(tensor: torch.Tensor) -> int:
 
 
 class _Reach:
-    """The objects that an op's functions lead to. Of a module, only the names in their code are followed."""
+    """The objects that a custom op's Python functions can reach.
+
+    Of a module's globals, only those that the functions' code names are followed.
+    """
 
     def __init__(self, op: str) -> None:
         self.objects: dict[int, Any] = {}
@@ -80,7 +86,7 @@ class _Reach:
             self._follow(pending)
 
     def _named(self) -> list[Any]:
-        """What the names so far may stand for: globals, imports, and ops under `torch.ops`."""
+        """The unvisited globals, modules and custom ops that the names collected so far may refer to."""
         named = [space[name] for space in self.modules.values() for name in self.names & space.keys()]
         named += [sys.modules[name] for name in self.names & sys.modules.keys()]
         for key in list(_torch.python_kernels):
@@ -142,7 +148,7 @@ class _Reach:
 
 
 def _is_given(source: Source) -> bool:
-    """Whether it is part of an argument, or of the traced module."""
+    """Whether `source` leads into an argument of the call, or into the traced module."""
     is_shared = any(step.form in (sources.GLOBALS, sources.CELL) for step in source.inward())
     return is_in_arguments(source) or (source.root.form is sources.ROOT and not is_shared)
 

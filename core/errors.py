@@ -1,4 +1,4 @@
-"""The errors that treetrace raises. Each class of refusal owns its advice."""
+"""The errors that treetrace raises. Each class has `advice`, the default hint in its message."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class TraceError(Exception):
     """
 
     advice: ClassVar[str] = ""
-    _is_targets = False  # The trace is whole, but its target cannot hold it.
+    _is_targets = False  # Tracing succeeded, and the finished capture is what is refused.
     _born = 0  # When the value was made that cannot leave the trace, if that is the cause.
 
     def __init__(self, reason: str, hint: str | None = None) -> None:
@@ -155,7 +155,7 @@ class BadShapeSpec(ConstraintViolation, ValueError):
 
 
 def name_the_users_call(refusal: TraceError) -> None:
-    """A C function deep inside a library means nothing to the user."""
+    """Reword a refusal of a C function deep inside a library, to name the call in the user's own code."""
     if refusal.location is not None and refusal.reason.endswith(NO_MODEL):
         user = refusal.location.in_user_code()
         if user is not refusal.location.in_program()[0] and (callee := user.callee):
@@ -176,7 +176,10 @@ def refuse(reason: str) -> NoReturn:
 
 @contextlib.contextmanager
 def our_faults() -> Iterator[None]:
-    """The program's exceptions travel as Variables, so a real one must not be mistaken for the program's."""
+    """Turn an unexpected exception in the block into an InternalError.
+
+    The program's exceptions travel as Variables, so a real one must not be mistaken for the program's.
+    """
     try:
         yield
     except (TraceError, RecursionError):

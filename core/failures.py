@@ -1,4 +1,4 @@
-"""When the graph fails at run time: doing what plain Python would have done from there."""
+"""Handles an error in a running graph, by tracing again to do what plain Python would do from there."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _ASSUMPTION = "The data is not as the trace had to assume."
 
 
 def _matters(node: Node) -> bool:
-    """Whether the program does more about an error at `node` than pass it on."""
+    """Whether an error at `node` cannot simply propagate: effects are due, or a handler or mode is open."""
     if node.after_effects or (node.modes is not None and not node.modes.are_ambient):
         return True
     places = node.location.outward() if node.location else ()
@@ -33,18 +33,18 @@ def _matters(node: Node) -> bool:
 
 
 def failed_at(capture: Capture, error: Exception) -> Node | None:
-    """The node that raised `error`. A piece that could not be run again names the likeliest of its own."""
+    """The node that raised `error`. For a compiled piece that could not be rerun, its likeliest node."""
     node = None if isinstance(error, PluginError) else failed_node(error, capture._ir.graph)
     return getattr(node and node.target, "suspect", node)
 
 
 def acts(node: Node, ir: CaptureIR) -> bool:
-    """Whether it would show if the node ran twice."""
+    """Whether running `node` twice would be observable: it is random or opaque, or may mutate an input."""
     return node.random or node.opaque or bool(node.writes and ir.changes_inputs)
 
 
 def has_acted(capture: Capture, failed: Node) -> bool:
-    """Whether a run that has come to `failed` has done something that shows."""
+    """Whether a run up to the node `failed` has done something observable, such as a mutation or a draw."""
     ir, horizon = capture._ir, horizon_of(capture._ir.graph, failed)
     early_writes = [serial for cell in ir.rebound for serial, _ in cell.values if serial <= horizon]
     nodes = [node for node in ir.graph.walk() if node.serial <= horizon or holds(node, failed)]
@@ -55,7 +55,7 @@ def has_acted(capture: Capture, failed: Node) -> bool:
 
 
 def needs_following(error: Exception, node: Node | None) -> bool:
-    """False if it is known that plain Python would only pass the error on."""
+    """Whether the call must be traced again past `error`. False if plain Python would only propagate it."""
     return node is not None and (
         isinstance(error, TraceError | CheckFailed | AssumptionFailed) or _matters(node)
     )
@@ -64,7 +64,7 @@ def needs_following(error: Exception, node: Node | None) -> bool:
 def handle(
     capture: Capture, error: Exception, values: list[Any], call: tuple[Any, Any], declared: Declared
 ) -> Any:
-    """Go on from `error` as plain Python would, or refuse if that cannot be followed."""
+    """Finish a call whose graph raised `error` as plain Python would, or raise GraphFailed."""
     node = None if isinstance(error, TraceError) else failed_at(capture, error)
     if isinstance(error, AssumptionFailed) and node is None:
         _refuse(f"{_ASSUMPTION} {error}", None, None)
@@ -84,9 +84,7 @@ def handle(
 
 
 def _options_for(capture: Capture, values: list[Any], declared: Declared) -> Options:
-    """Options for a new trace whose nodes are numbered as the capture's, though this call's
-    sizes may differ.
-    """
+    """Options for tracing a failed call again with the capture's node serials, even if sizes differ."""
     ir = capture._ir
     before = capture._options.policy
     policy = attrs.evolve(capture._next_policy(before), declared=declared, varying_items=before.varying_items)
@@ -98,7 +96,10 @@ def _options_for(capture: Capture, values: list[Any], declared: Declared) -> Opt
 def _follow(
     capture: Capture, node: Node, error: Exception, call: tuple[Any, Any], options: Options, undone: Undone
 ) -> tuple[Capture, Any]:
-    """The call as it goes with each error in its turn, and the outputs of its graph."""
+    """Trace the call with `error` raised at `node`, and run the rest of the new graph.
+
+    This repeats for each further error. Gives the last capture and the outputs of its graph.
+    """
     progress, held = (
         Progress(dict(undone.values)),
         {str(capture._ir.given[i]) for i in capture._ir.locks},
@@ -154,7 +155,7 @@ def _needs_a_stand_in(aftermath: Capture, remainder: Graph, undone: Undone) -> b
 
 
 def _show_where(error: Exception, node: Node | None) -> None:
-    """Put the program's own calls in the place of the executor's frames."""
+    """Rewrite `error`'s traceback to show the program's calls that lead to `node`, not the executor's."""
     if node is not None and node.location is not None:
         tracebacks.hide_our_frames(error)
         error.__traceback__ = tracebacks.traceback_to(node.location, error.__traceback__)

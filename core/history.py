@@ -1,4 +1,4 @@
-"""What autograd has recorded behind some tensors, learnt by running the graph so far on fake tensors."""
+"""Finds where a traced backward pass goes, and which tensors have tangents, by running on fake tensors."""
 
 from __future__ import annotations
 
@@ -50,7 +50,10 @@ class History:
             require_current_state(t, target)
 
     def trace_own_backwards(self, has_changes: bool) -> bool:
-        """Whether an op has its own backward, as an `autograd.Function` has. Each may refuse the pass."""
+        """Call `before_backward` for each op with its own backward, such as an `autograd.Function`.
+
+        Each may refuse the pass. Gives whether there was any.
+        """
         checks = [check for call in self._calls if (check := call.rules.before_backward)]
         self._t.recording.in_backward = True
         try:
@@ -63,7 +66,7 @@ class History:
     def reached(
         self, tensors: Sequence[TensorVariable], runs_python: bool
     ) -> tuple[set[TensorVariable], list[int]]:
-        """Which of `tensors` get a gradient, and the places of the call's hooks in the order that they fire.
+        """Which of `tensors` get a gradient, and the indices in `recording.hooks` of hooks in firing order.
 
         It refuses if that depends on a branch on data, or if a pass that `runs_python` meets one.
         """
@@ -79,11 +82,14 @@ class History:
         return reached, fired
 
     def free(self, ends: Collection[TensorVariable]) -> None:
-        """Note that the pass has freed all of the history but for `ends`, where it stops."""
+        """Record that the pass has freed its autograd graph, except at the tensors `ends`, where it stops."""
         self._t.recording.spent |= {node for node in self._path if self._names.get(node) not in ends}
 
     def _tried(self, candidates: list[TensorVariable]) -> tuple[set[TensorVariable], list[int]]:
-        """Not all that is computed from a tensor gives it a gradient, so the pass is really made."""
+        """Run the backward pass on fake tensors. Gives the candidates with a gradient, and the hooks fired.
+
+        The graph alone cannot tell, since not all that is computed from a tensor gives it a gradient.
+        """
         if not candidates:
             return set(), []
         fired: dict[int, Any] = {}
@@ -103,7 +109,7 @@ class History:
 
 
 def fake_tangent(t: Tracer, tensor: TensorVariable, hint: str) -> torch.Tensor | None:
-    """A fake tensor like the one that forward-mode AD carries beside `tensor`, if it carries one."""
+    """The forward-mode tangent of `tensor`, as a fake tensor. None if it has no tangent."""
     if _has_branches(t.recording.root.nodes):
         raise UnsupportedCall("Whether a tensor has a tangent may depend on a branch on data.", hint)
     try:
@@ -118,7 +124,7 @@ def _has_branches(nodes: Sequence[Node]) -> bool:
 
 
 def _is_gradient(tensor: TensorVariable) -> bool:
-    """Whether a pass made this tensor, which may thus be a seed or another gradient."""
+    """Whether a traced backward pass made this tensor, which may thus alias a seed or another gradient."""
     return not tensor.twins and tensor.cases is None and any(x.differentiates for x in tensor.node.inputs)
 
 

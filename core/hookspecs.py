@@ -1,4 +1,4 @@
-"""Every hook. Outside plugins are asked before built-in ones, and the first answer that is not None wins."""
+"""The plugin hooks. Outside plugins are asked before built-in ones, and the first non-None answer wins."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def treetrace_backend(name: str) -> Callable[..., Any] | None:
 def treetrace_candidates(
     backend: str, mode: str | None, options: dict[str, Any]
 ) -> Mapping[str, Callable[..., Any]] | None:
-    """Enter backends, by name, for the pieces that stay hot under `compile` with these arguments.
+    """Give more backends, by name, to compete for the hot pieces of a `compile` with these arguments.
 
     Each gets a piece's graph and fake inputs. It gives a callable, a `NeedsWeights`, or None to pass.
     Its code is checked and timed, and serves if it is the fastest. Every plugin is asked.

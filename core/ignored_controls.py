@@ -1,4 +1,4 @@
-"""The controls of `torch.compile` that have no effect here. Each has a warning, and a row in the manual."""
+"""The `torch.compile` controls that treetrace ignores. Each has a warning, and a row in the manual."""
 
 from __future__ import annotations
 

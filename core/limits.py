@@ -11,7 +11,7 @@ import attrs
 
 @attrs.define
 class Limits:
-    """Set an attribute of `treetrace.limits` to change it for later captures."""
+    """The bounds on one capture. Set an attribute of `treetrace.limits` to change it for later captures."""
 
     instructions: int = 10_000_000
     nodes: int = 200_000
@@ -29,7 +29,7 @@ limits = Limits()
 
 @attrs.define
 class Budget:
-    """The processor time of one pass. It ends what the counts miss: work that slows down as it goes."""
+    """Measures one trace's CPU time against `limits.seconds`, to end slow work that the counts miss."""
 
     _began: float = attrs.Factory(time.thread_time)
     _next_look: float = 0.0

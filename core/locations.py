@@ -1,4 +1,4 @@
-"""Places in the traced program. They are cheap to record and only formatted when shown."""
+"""Source locations in the traced program. They are cheap to record and only formatted when shown."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def is_standard(file: str) -> bool:
 
 
 def short_path(file: str) -> str:
-    """A library's file from its package down, and the user's from the current folder if it is inside."""
+    """A path to show: a library's file from its package down, the user's relative to the current folder."""
     if packages := _PACKAGES.match(file):
         return file[packages.end() :]
     with contextlib.suppress(OSError):  # The current folder may be gone.
@@ -79,25 +79,25 @@ class Location:
 
     @property
     def callee(self) -> str | None:
-        """What the source calls here, such as `os.path.abspath`."""
+        """The name that the source text calls at this instruction, such as `os.path.abspath`, or None."""
         positions = next(itertools.islice(self.code.co_positions(), max(self.offset, 0) // 2, None))
         text = linecache.getline(self.file, positions[0] or 0).encode()[positions[2] or 0 :].decode()
         found = re.match(r"([\w.]+)\(", text)
         return found[1] if found else None
 
     def outward(self) -> Iterator[Location]:
-        """This place, then each caller."""
+        """This location, then that of each caller."""
         place: Location | None = self
         while place is not None:
             yield place
             place = place.caller
 
     def in_program(self) -> list[Location]:
-        """The chain, innermost first, without the frames of our own polyfills."""
+        """The call stack, innermost first, without treetrace's own frames, such as those of polyfills."""
         return [place for place in self.outward() if not place.file.startswith(_OUR_FOLDERS)] or [self]
 
     def in_user_code(self) -> Location:
-        """The innermost place outside libraries, and outside generated code such as a dataclass's."""
+        """The innermost location on the stack outside libraries and generated code, such as a dataclass's."""
         places = self.in_program()
         own = [place for place in places if not is_library(place.file)]
         return next((place for place in own if place.text), (own or places)[0])
@@ -119,7 +119,7 @@ class Location:
 
 @functools.lru_cache(maxsize=1024)
 def operand_names(code: CodeType, offset: int, count: int) -> list[str]:
-    """The source text of what lies on the stack before this instruction, from the bottom."""
+    """The source text of each of the `count` values on the stack before an instruction, bottom first."""
     names, depth = ["<a value>"] * count, count
     unnamed = count
     for inst in reversed([inst for inst in dis.get_instructions(code) if inst.offset < offset]):

@@ -1,4 +1,4 @@
-"""What a capture is asked for."""
+"""`Options`: the settings of one trace."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ class Options:
     exporting: bool = False
     connects_dropout: bool = False  # An inactive dropout gives a Variable of its own.
     branch_on_sizes: bool = False  # A test of a symbolic size is left to the running graph.
-    excuses_torchs_dims: bool = True  # They need not hold at size 1, as in torch.
+    excuses_torchs_dims: bool = True  # torch's own Dims need not hold at size 1, as in torch.
     directed: bool = False  # `torch.compiler.disable` and `graph_break` are obeyed.
     may_break: bool = False  # A refusal only ends a graph, so no great effort is made to avoid one.
-    sought: Guard | None = None  # A guard of an earlier capture. The trace notes where it needs the like.
+    sought: Guard | None = None  # A failed guard of an earlier capture. The trace notes where it recurs.
     stepper: Callable[..., Instruction] | None = None  # With `by_cases`, it runs each instruction.
     by_cases: bool = False  # Every instruction can be undone from the start, and not only after a join.
     failures: tuple[tuple[Node, Exception], ...] = ()  # Pretend that these nodes of earlier traces raise.

@@ -59,7 +59,10 @@ def checked_hook(title: str, hook: str, function: Callable[..., Any]) -> Callabl
 
 
 def checked_callback(model: Callable[..., Any]) -> Callable[..., Any]:
-    """A model that a plugin hands over as it runs, and that may be called after it has returned."""
+    """Wrap a callback model from an outside plugin, so that its mistakes are blamed on that plugin.
+
+    The plugin is noted now, since the callback may be called after the plugin's own code has returned.
+    """
     return _checked_model(running.get(), model, may_describe=True) if _is_outside(model) else model
 
 
@@ -128,7 +131,7 @@ def _blaming(title: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _where_raised(error: Exception, function: object) -> str:
-    """The innermost line of the plugin's own, which may be in an installed package too."""
+    """The innermost line of the plugin's own code in `error`'s traceback, even in an installed package."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_ours(frame.filename)]
     if not frames:
         return _where_defined(function)

@@ -59,7 +59,7 @@ class Recording:
         return len(self.graph.nodes), len(self.renamed)
 
     def drop_since(self, mark: tuple[int, int]) -> list[Node]:
-        """Take back the nodes that the current graph has gained."""
+        """Remove and return the nodes that the current graph has gained since `mark`."""
         graph, (nodes, renamed) = self.graph, mark
         dropped, graph.nodes[nodes:] = graph.nodes[nodes:], []
         while len(self.renamed) > renamed:
@@ -77,7 +77,7 @@ def add_node(
     inputs: Sequence[Node],
     value: Value,
 ) -> Node:
-    """Append a call whose arguments are already local to the current graph."""
+    """Append a call node to the current graph. Its argument nodes must already belong to that graph."""
     recording = t.recording
     serial = recording.node_count
     recording.node_count += 1
@@ -96,7 +96,7 @@ def add_node(
 def emit(
     t: Tracer, target: Callable[..., Any] | str, *args: Any, value: Value = None, pure: bool = False
 ) -> Node:
-    """Append a call on nodes of any enclosing graph."""
+    """Append a call node to the current graph. Argument nodes of enclosing graphs are lifted to inputs."""
     inputs = []
 
     def localise(part: Any) -> Any:
@@ -126,7 +126,7 @@ def add_input(t: Tracer, source: Source, real: Any, value: Value) -> Node:
 
 
 def opaque_input(t: Tracer, variable: ObjectVariable) -> Node:
-    """An outside object that operations take as it is, such as a random generator."""
+    """The graph input for an outside object that operations take as it is, such as a random generator."""
     known = t.recording.opaque_inputs
     if variable not in known:
         assert variable.source is not None
@@ -135,9 +135,9 @@ def opaque_input(t: Tracer, variable: ObjectVariable) -> Node:
 
 
 def eager_only(t: Tracer, refusal: Unsupported) -> None:
-    """Note that only torch's own kernels can do what the program does in this instruction.
+    """Mark the current instruction as one that only the eager backend can run correctly.
 
-    Compilers are not given its operations. A standalone graph gets `refusal`.
+    Compilers are not given its operations. For a standalone graph, `refusal` is raised.
     """
     place = refusal.location or t.location()
     t.recording.eager_places.append(place and place.in_program()[0])
@@ -146,7 +146,7 @@ def eager_only(t: Tracer, refusal: Unsupported) -> None:
 
 
 def mark_eager_nodes(recording: Recording) -> None:
-    """Set `only_eager` beneath each of the `eager_places`, and everywhere if one is unknown."""
+    """Set `only_eager` on the nodes made under any of `eager_places`, or on all if a place is unknown."""
     places = {place and (id(place.code), place.offset, place.caller) for place in recording.eager_places}
     for node in recording.root.walk() if places else ():
         steps = node.location.outward() if node.location else ()

@@ -1,4 +1,4 @@
-"""A set of plugins, and the remembered answers of its hooks."""
+"""A set of plugins, with a cache of the answers of their hooks."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Answer:
 
 
 class PluginSet:
-    """Never changes once made: other plugins mean another set, with nothing remembered."""
+    """A fixed set of plugins, which caches their answers. A change of plugins makes a new set and cache."""
 
     def __init__(self, built_in: Iterable[tuple[str, object]], outside: Iterable[tuple[str, object]]) -> None:
         self.manager = pluggy.PluginManager("treetrace")
@@ -100,7 +100,10 @@ class PluginSet:
         return ask
 
     def _ask(self, hook: str, **argument: object) -> Any:
-        """A capture asks of every function that it meets, so plain hooks are called without pluggy's loop."""
+        """The first non-None answer that a plugin gives to `hook`.
+
+        A capture asks about every function that it meets, so plain hooks are called without pluggy's loop.
+        """
         if hook not in self._plain_hooks:
             impls = getattr(self.manager.hook, hook).get_hookimpls()[::-1]
             are_plain = all(impl.argnames and not (impl.wrapper or impl.hookwrapper) for impl in impls)

@@ -11,9 +11,7 @@ import torch
 
 
 def underlying(fn: Any) -> tuple[types.FunctionType | None, int]:
-    """The Python function that a call to `fn` is meant for, and how many of its parameters are already
-    bound.
-    """
+    """The Python function beneath a wrapper, method, partial or module, and how many parameters are bound."""
     bound = 0
     for _ in range(100):
         if isinstance(fn, types.FunctionType):

@@ -1,4 +1,4 @@
-"""Stateless captures, and graphs that take a function's own arguments and give its own result."""
+"""Captures outside any cache, and standalone graphs with a function's own arguments and result."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def capture(
 
 @attrs.frozen
 class Whole:
-    """A trace seen as a function of its arguments' leaves. Every other tensor that it reads is state."""
+    """A trace as a function of its arguments' pytree leaves. Every other tensor that it reads is `state`."""
 
     traced: Traced
     names: list[str]
@@ -148,7 +148,7 @@ class Whole:
         )
 
     def _is_built_in(self, value: Any) -> bool:
-        """Whether the graph depends on this constant argument."""
+        """Whether the graph is specialised on the value of this constant argument."""
         if type(value) not in (int, float, bool, str, type(None)):
             return False
         rows = (row for row in self.traced.tracer.guards.rows if row[2] is value and row[1] is not LENGTH)
@@ -232,7 +232,7 @@ def _leaves_with_paths(value: Any) -> list[tuple[Any, Any]]:
 
 
 def flattened(t: Tracer, tree: Variable) -> tuple[list[Variable], Variable]:
-    """The leaves and the structure, by torch's registry."""
+    """Trace torch's `tree_flatten` on `tree`. Gives the Variables of the leaves and of the spec."""
     leaves, structure = iteration.unpack(t, calls.call_real(t, _torch.torch_pytree.tree_flatten, tree))
     return iteration.unpack(t, leaves), structure
 
@@ -251,7 +251,7 @@ def graph_value(t: Any, leaf: Variable) -> Any:
 
 
 def rebuilt(t: Any, variable: Variable) -> Any:
-    """The real object for a Variable that holds no tensor."""
+    """Build the real object for a Variable that holds no tensor or other result of the graph."""
     builder = Builder(t)
     name = builder.ref(variable)
     builder.flush()
@@ -262,7 +262,7 @@ def rebuilt(t: Any, variable: Variable) -> Any:
 
 
 def require_result(traced: Traced) -> None:
-    """If the call ends in an exception, raise that."""
+    """If the traced call ended in an exception, raise that exception for real."""
     if traced.raised:
         try:
             error = rebuilt(traced.tracer, traced.result)

@@ -1,4 +1,4 @@
-"""What plugins answer with, and a table of such answers: the simplest way to write a plugin."""
+"""The types that plugin hooks return, and `ModelTable`, the simplest way to write a plugin."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ class ModelTable:
         return register
 
     def represent(self, kind: VariableKind, *classes: type) -> None:
-        """Use `kind` for these classes and their subclasses. A constant kind is not inherited."""
+        """Use `kind` for these classes and their subclasses. A constant or native kind is not inherited."""
         for cls in classes:
             is_new = self.kinds.get(id(cls)) != (cls, kind)
             self.kinds[id(cls)] = cls, kind
@@ -133,13 +133,13 @@ class ModelTable:
 
     @hookimpl
     def treetrace_model(self, target: object) -> Any:
-        """The entry for `target`."""
+        """The model that this table has for `target`, or None."""
         self._was_asked, row = True, self.rows.get(id(target))
         return row and row[1]
 
     @hookimpl
     def treetrace_variable(self, cls: type) -> VariableKind | None:
-        """The entry for `cls`, or the one that it inherits."""
+        """The VariableKind that this table has for `cls`, or that `cls` inherits, or None."""
         self._was_asked = True
         for base in type.__getattribute__(cls, "__mro__"):
             row = self.kinds.get(id(base))

@@ -17,7 +17,7 @@ from .locations import Location, is_ours
 
 
 def without_columns(source: str) -> types.CodeType:
-    """The code of an expression. With columns, a traceback would underline those in the user's line."""
+    """Compile an expression without column numbers, which a traceback would underline in the user's line."""
     tree: Any = ast.parse(source, mode="eval")
     for node in ast.walk(tree):
         if hasattr(node, "col_offset"):
@@ -34,12 +34,12 @@ def disguised(code: types.CodeType, place: Location) -> types.CodeType:
 
 
 def stub_for(place: Location, names: dict[str, Any]) -> Callable[..., Any]:
-    """`operator.call`, in a frame that seems to be at `place`. `names` are its globals."""
+    """A function like `operator.call`, whose frame seems to be at `place` and has the globals `names`."""
     return types.FunctionType(disguised(_STUB, place), names)
 
 
 def traceback_to(place: Location, rest: types.TracebackType | None = None) -> types.TracebackType | None:
-    """The calls that lead to `place`, followed by `rest`."""
+    """A traceback of the program's calls that lead to `place`, followed by `rest`."""
     for step in place.in_program():
         # While a generator lives, its frame has no link to a caller, whose locals that would keep alive.
         names: dict[str, Any] = {"getframe": sys._getframe}
@@ -69,7 +69,7 @@ def hide_our_frames(error: BaseException) -> None:
 
 
 def programs_frame(level: int) -> types.FrameType | None:
-    """The real frame that is `level` calls up, counting from 1, and not counting ours."""
+    """The real frame that is `level` calls up the stack, counting from 1 and skipping treetrace's frames."""
     frame: Any = sys._getframe()
     while frame is not None and (is_ours_or_generated(frame.f_code) or (level := level - 1) > 0):
         frame = frame.f_back

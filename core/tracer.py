@@ -20,9 +20,10 @@ from .tensors.inference import Inference
 
 
 class Tracer:
-    """Handed to every model. Plugins pass it on to `plugin_api` functions and leave its contents alone.
+    """The state of one trace in progress, which every model gets as its first argument.
 
-    Each part belongs to the module that defines its class.
+    Plugins pass it on to `plugin_api` functions, and leave its contents alone. Each part belongs to the
+    module that defines its class.
     """
 
     def __init__(self, options: Options, modes: Modes, recursion_limit: int) -> None:
@@ -54,10 +55,7 @@ class Tracer:
         return numbers.symbolic_input(self, value, source)
 
     def release(self) -> None:
-        """Let go of the program's objects now.
-
-        Variables form cycles, which would keep them until a collection.
-        """
+        """Drop the references to the program's objects, which cycles of Variables would keep until a GC."""
         for variable in self.heap.outside.values():
             variable.real = None
         self.guards.tensors.clear()
@@ -66,7 +64,7 @@ class Tracer:
         vars(self).clear()
 
     def check_progress(self) -> None:
-        """A point at which the capture may be ended."""
+        """Deliver pending signals, and raise LimitExceeded if the trace is past its instructions or time."""
         signals.deliver()
         if self.thread.instructions > limits.instructions:
             raise LimitExceeded(f"The program ran past limits.instructions ({limits.instructions:,}).")

@@ -56,9 +56,7 @@ def trace_call(
     finish: Callable[[Traced], T],
     on_refusal: Callable[[Tracer], None] | None = None,
 ) -> T:
-    """Interpret `fn(*args, **kwargs)`, and let `finish` take what it needs before the Variables are
-    dropped.
-    """
+    """Interpret `fn(*args, **kwargs)`, and return what `finish` makes of the trace before it is released."""
     with isolation.isolated():
         while True:
             t = Tracer(options, mode_switches.current_modes(), isolation.real_recursion_limit())

@@ -1,4 +1,4 @@
-"""Tree specs, ours and torch's: one guard for a whole outside spec, and the models of their methods."""
+"""Models of treetrace's and torch's `TreeSpec`: `==`, `hash`, `unflatten`, and one guard for a whole spec."""
 
 from __future__ import annotations
 
@@ -74,9 +74,9 @@ _DEEPEST = 100  # Beyond this, whether Python runs out of stack is for the real 
 
 
 def _write_check(spec: Any) -> Writer:
-    """Python that returns False unless `v0` holds what `spec` holds now, and shares the parts that it shares.
+    """Generate guard code that returns whether its argument `v0` has the contents and aliasing of `spec` now.
 
-    Each part's exact type is tested before anything else, so neither this nor that code runs the user's.
+    Each part's exact type is tested first, so neither this function nor the generated code runs user code.
     """
     writer, parts = Writer(bits=bits), [spec]
     first_names: dict[int, str] = {}
@@ -113,13 +113,16 @@ def _write_check(spec: Any) -> Writer:
 
 @attrs.define(eq=False)
 class SpecCheck:
-    """What a spec held when it was read, as flat code. It keeps only constants and classes of the spec's."""
+    """The guard of an outside TreeSpec: generated code that compares a spec with the one that was traced.
+
+    It keeps alive only the constants and classes in the traced spec.
+    """
 
     _writer: Writer
     _check: Callable[[Any], bool] | None = None
 
     def fits(self, spec: Any) -> bool:
-        """Whether a spec holds what the first one did. An unset slot raises, which fails the guard."""
+        """Whether `spec` has the contents of the traced spec. An unset slot raises, which fails the guard."""
         if self._check is None:  # Compiling is slow, so it waits for a second call.
             # With a namespace of its own, since two threads may get here at once.
             writer = Writer(**self._writer.namespace)
@@ -142,9 +145,9 @@ def _read_spec(t: Tracer, spec: Any, source: Source) -> Variable:
 
 @attrs.define
 class _Reader:
-    """Makes the Variables that `reads.read` would make for a spec's parts, without what the check guards.
+    """Makes Variables for a spec's parts like `reads.read`, without the guards that `SpecCheck` covers.
 
-    They are ordinary outside Variables, so identity, writes and aliases need nothing special.
+    They are ordinary outside Variables, so identity, mutation and aliasing need nothing special.
     """
 
     t: Tracer
@@ -204,9 +207,9 @@ class _Reader:
 
 @attrs.define
 class Walk:
-    """What one `==`, `hash` or `unflatten` of a spec needs of the tracer.
+    """Carries out one `==`, `hash` or `unflatten` of a TreeSpec on Variables, without inlining the method.
 
-    It remembers its answers about classes, so that no guard is added for each node.
+    It caches what it has checked about each class, so that no guard is added for each node.
     """
 
     t: Tracer
@@ -225,9 +228,9 @@ class Walk:
             self.checked.add((id(cls), name))
 
     def require_plain(self, value: Variable) -> None:
-        """Raise NotPlain unless the value is a constant, a built-in container or a class.
+        """Raise NotPlain unless `value` is a constant, a list, tuple or dict, or a class.
 
-        Its items are not read.
+        NaN and classes whose metaclass customizes them raise too. A container's items are not read.
         """
         cls = value.cls
         if isinstance(value, ClassVariable):
@@ -257,7 +260,7 @@ class Walk:
         return calls.call(self.t, unflatten_fn, [ListVariable(list, children), context], {})
 
     def node_type(self, value: Variable) -> Any:
-        """The real type of a node: None, a class or `namedtuple`."""
+        """The real value of a spec node's `type` field: None, a class or the function `namedtuple`."""
         if value not in self.node_types:
             if isinstance(value, ClassVariable):
                 self.require_plain(value)
@@ -316,7 +319,7 @@ class Walk:
         return hash(value.value) if isinstance(value, ConstantVariable) else keys.hash_of(self.t, value)
 
     def hash_items(self, sequence: Variable, depth: int) -> int:
-        """`hash(tuple(sequence))`."""
+        """Compute `hash(tuple(sequence))` for a list or tuple Variable."""
         return hash_of_tuple(*[self.hash(item, depth + 1) for item in self.items(sequence, depth)])
 
     def hash_of_type(self, kind: Variable, by_name: bool) -> int:

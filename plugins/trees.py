@@ -1,6 +1,7 @@
-"""Pytrees.
+"""The plugin for pytrees.
 
-Their functions are simply inlined; this only adds the models of specs, and reaches plugins' nodes and optree.
+Pytree functions are inlined like any other Python. This adds only the models of tree specs, the lookup of
+node types that plugins define, and the polyfills of optree.
 """
 
 from __future__ import annotations
@@ -25,7 +26,10 @@ table.include(specs.table)
 
 @table.model(_registry.plugin_node)
 def _plugin_node(t: Tracer, cls: ClassVariable, /) -> Variable:
-    """Ask the plugins for a pytree node. It needs no guard: with other plugins, all is captured anew."""
+    """Ask the plugins how to flatten instances of `cls`, and return their pytree node definition or None.
+
+    No guard is needed: when the plugins change, everything is captured again.
+    """
     return NONE if cls.source is None else reads.read_fixed(t, t.plugins.pytree_node(cls.real))
 
 

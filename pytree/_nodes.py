@@ -123,7 +123,7 @@ BUILTIN_NODES = (
 
 
 def dataclass_node(cls: type, names: tuple[str, ...], serialized_type_name: str | None) -> NodeDef:
-    """A node whose children are the named attributes. Those that are None go in the context, as in torch."""
+    """A NodeDef whose children are the named attributes. None values go in the context, as in torch."""
 
     def flatten(node: Any) -> tuple[list[Any], list[list[str]]]:
         children, present, absent = [], [], []

@@ -1,4 +1,4 @@
-"""Which types are nodes: ours first, then torch's, then those of plugins."""
+"""The registry of container types. It looks in treetrace's own table, then torch's, then asks plugins."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def find_node(cls: Any) -> NodeDef | None:
 
 
 def require_node(cls: Any) -> NodeDef:
-    """Find the node for the type of a spec, which may have outlived its registration."""
+    """The NodeDef for a spec's type. Raises ValueError if the type is no longer registered."""
     node = find_node(cls)
     if node is None:
         raise ValueError(f"{cls.__name__} is not registered as a pytree node.")
@@ -73,7 +73,7 @@ def register_pytree_node(
     from_dumpable_context: Callable[[Any], Any] | None = None,
     flatten_with_keys_fn: FlattenWithKeysFn | None = None,
 ) -> None:
-    """Make instances of exactly `cls` nodes. `NodeDef` describes the arguments."""
+    """Register `cls`, but not its subclasses, as a pytree container. `NodeDef` describes the arguments."""
     _add(
         NodeDef(
             cls,

@@ -1,4 +1,4 @@
-"""Specs as versioned JSON. A name in the text only selects among classes that the program already has."""
+"""Saves and loads TreeSpecs as versioned JSON. Loading imports nothing: a name only selects a known class."""
 
 from __future__ import annotations
 
@@ -145,7 +145,7 @@ def _make_spec(cls: Any, context: Any, children: list[TreeSpec]) -> TreeSpec:
 
 
 def _is_consistent(spec: TreeSpec) -> bool:
-    """Would a node of this spec hold all its children? Only the author of a node knows for any other."""
+    """Whether a loaded spec's context fits its number of children. Custom nodes are assumed to."""
     cls, context, count = spec.type, spec.context, spec.num_children
     if cls is dict or cls is OrderedDict or cls is defaultdict or cls is immutable_dict:
         keys = context if cls is immutable_dict else mapping_keys(spec)
@@ -168,7 +168,7 @@ def _is_consistent(spec: TreeSpec) -> bool:
 
 
 def _test_of_names(cls: Any) -> Callable[[list[str]], bool] | None:
-    """For a node that `register_dataclass` has made, ours or torch's: a test of the names in a context."""
+    """A check of the field names in a context. None unless a `register_dataclass` has registered `cls`."""
     unflatten = require_node(cls).unflatten_fn
     if (names := getattr(unflatten, "field_names", None)) is not None:
         return lambda found: sorted(found) == sorted(names)
@@ -184,7 +184,7 @@ def _test_of_names(cls: Any) -> Callable[[list[str]], bool] | None:
 
 
 def _encode(value: Any, owner: str) -> Any:
-    """Tag what JSON lacks or would change, so that a loaded context equals the original."""
+    """Convert a context to JSON data, tagging what JSON lacks or would change, such as tuples and bytes."""
     cls = type(value)
     if cls is float and not math.isfinite(value):
         return {"float": repr(value)}

@@ -1,4 +1,4 @@
-"""Where a walk stands, kept cheaply and turned into words only for an error."""
+"""Trails: the position of a walk in a tree, kept cheaply and turned into a path only for an error."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ Trail = tuple[Any, Any, int] | None
 
 
 def describe(trail: Trail) -> str:
-    """Spell the place as an expression, like `tree['a'][0]`."""
+    """Spell the position that `trail` leads to as an expression, like `tree['a'][0]`."""
     steps = []
     while trail is not None:
         trail, parent, index = trail

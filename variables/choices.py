@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 @attrs.frozen
 class Condition:
-    """The condition that a run-time bool has this truth."""
+    """The condition that the run-time bool `test` equals `truth`."""
 
     test: SymNumberVariable
     truth: bool = True
@@ -30,7 +30,10 @@ class Condition:
 
 @attrs.frozen(eq=False)
 class Cases(Generic[T]):
-    """One of two things, by a run-time bool. `refusal` is raised where that cannot be left open."""
+    """Two alternatives, between which the run-time bool `test` chooses.
+
+    `refusal` is raised where the choice cannot be left to run time.
+    """
 
     test: SymNumberVariable
     if_true: T
@@ -46,7 +49,7 @@ class Cases(Generic[T]):
 
 @attrs.define(eq=False)
 class NeedsCase(BaseException):
-    """The current instruction cannot go on until it knows whether `test` holds."""
+    """Raised when an instruction must know whether `test` holds. The interpreter reruns it for each case."""
 
     test: Any  # A SymNumberVariable, unless there is a `comparison`.
     refusal: Exception
@@ -65,7 +68,7 @@ def ask_for_case(value: Any) -> NoReturn:
 
 
 class Undecided:
-    """Makes every question about a Variable, `isinstance` included, ask for its case."""
+    """A mixin that makes attribute access on a Variable, and so `isinstance` too, raise `NeedsCase`."""
 
     __slots__ = ()
 
@@ -79,7 +82,10 @@ class Undecided:
 
 
 class ChoiceVariable(Undecided, Variable):
-    """One of two Variables, where None stands for an unbound name. With only a refusal, the value is lost."""
+    """A value that is one of two Variables, depending on a branch on data. None stands for an unbound name.
+
+    If `undecided` is a refusal and not `Cases`, the value is lost, and any use of it raises that.
+    """
 
     __slots__ = ("possible", "undecided")
     links = ("undecided",)
@@ -95,18 +101,18 @@ class ChoiceVariable(Undecided, Variable):
 
 
 def is_open(value: Variable | None) -> TypeGuard[ChoiceVariable]:
-    """Whether a dict's entry with this value may be absent or unread, so that only its case can tell."""
+    """Whether a dict's value is a choice that is absent or unread in some case: an "open" entry."""
     return type(value) is ChoiceVariable and bool(value.possible)
 
 
 def is_undecided(value: object) -> bool:
-    """Whether looking into `value` would ask for its case."""
+    """Whether `value` is a choice or a divided object, so that reading its fields would raise `NeedsCase`."""
     return issubclass(type(value), Undecided)
 
 
 @functools.cache
 def divided_class(cls: type) -> type:
-    """The class that an object's Variable has while its contents depend on the case."""
+    """The `Undecided` subclass of `cls` that a Variable takes on while its contents differ by case."""
     return type(f"Divided{cls.__name__}", (Undecided, cls), {"__slots__": ()})
 
 

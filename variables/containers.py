@@ -1,4 +1,4 @@
-"""Variables for tuples, lists and sets. Each keeps its contents in a real one, and so has its rules."""
+"""Variables for tuples, lists and sets. Each keeps its contents in a real container, and so acts as one."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class TupleVariable(ObjectVariable):
 
 @attrs.frozen
 class Either(Span):
-    """The items of a list that depend on a branch."""
+    """A span of a list whose items are `if_true` or `if_false`, depending on a branch on data."""
 
     test: SymNumberVariable
     if_true: tuple[ListItem, ...]
@@ -60,7 +60,7 @@ class Either(Span):
 
 @attrs.define(eq=False)
 class Run(Span):
-    """The items of a list that a loop on data appends: a real list when the graph runs."""
+    """A span of a list whose items a loop on data appends. They are a real list when the graph runs."""
 
     items: OpaqueVariable
     samples: list[Variable] = attrs.Factory(list)  # One for each append in the loop's round.
@@ -77,9 +77,9 @@ ListItem: TypeAlias = Variable | Either | Run
 class ListVariable(ObjectVariable):
     """A list or a deque.
 
-    An outside one has no `items` until they are needed, and nor has one whose length depends on the data.
-    Appending does not need them: the list is then its `original` items, if it `keeps_original`, and the
-    `appended` parts.
+    `items` is None for an outside one until they are needed, and for one whose length depends on the data.
+    Appending works without them: the contents are then the `original` items, if it `keeps_original`, followed
+    by the `appended` parts.
     """
 
     items: list[Variable] | deque[Variable] | None
@@ -160,6 +160,6 @@ class SetVariable(ObjectVariable):
         builder.fill_namespace(name, self)
 
     def insertions(self, builder: Builder, name: str, when: tuple[Condition, ...]) -> dict[Any, list[str]]:
-        """The statements that add each member."""
+        """For each member, the generated statements that add it to the rebuilt set called `name`."""
         members = builder.members_of(self, in_order=True)
         return {key: [builder.under(when, f"set.add({name}, {builder.key(key)})")] for key in members}

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @attrs.define(eq=False, weakref_slot=False)
 class Change:
-    """What an outside dict held under a key that has been written."""
+    """A write to one key of an outside dict: the original value, and whether the key lost its position."""
 
     original: Variable
     moved: bool = False
@@ -47,7 +47,7 @@ class ConstDictVariable(ObjectVariable):
 
     @property
     def base(self) -> Any:
-        """The built-in class whose methods store into it."""
+        """`OrderedDict` or `dict`: the built-in class whose methods store into this dict."""
         return OrderedDict if issubclass(self.cls, OrderedDict) else dict
 
     def original_entries(self) -> dict[Any, Variable]:
@@ -99,7 +99,10 @@ class ConstDictVariable(ObjectVariable):
         return attrs.evolve(snapshot, entries=entries, moved=snapshot.moved & entries.keys())
 
     def align(self, aligner: Aligner, first: Snapshot, second: Snapshot) -> tuple[Snapshot, Snapshot]:
-        """A key that only one side has written gets, in the other, what it holds anyway."""
+        """Give the snapshots of a branch's two sides the same keys, where their orders allow that.
+
+        A key that only one side has written gets, in the other, the value that it holds there anyway.
+        """
         both = first, second = aligner.with_same_slots(self, first, second)
         if first.form != second.form or not (self.source is None or aligner.is_outside(self)):
             return both
@@ -141,7 +144,7 @@ class ConstDictVariable(ObjectVariable):
         builder.fill_namespace(name, self)
 
     def insertions(self, builder: Builder, name: str, when: tuple[Condition, ...]) -> dict[Any, list[str]]:
-        """The statements that store each key."""
+        """For each key, the generated statements that store it in the rebuilt dict called `name`."""
         return {
             key: [
                 builder.under(when + case, self.store(builder, name, key, value))
@@ -158,7 +161,7 @@ class ConstDictVariable(ObjectVariable):
 
 
 def _interleaved(first: list[Any], second: list[Any]) -> list[Any] | None:
-    """The keys of both, in an order that agrees with each. None if there is none."""
+    """Merge two lists of keys in an order that agrees with both. None if there is no such order."""
     if first == second:
         return first if list(map(typed, first)) == list(map(typed, second)) else None
     shared = set(first) & set(second)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @attrs.frozen
 class Position:
-    """How far an iterator has come."""
+    """How far an iterator has advanced, as its snapshot stores that."""
 
     steps: int
     # Over a list: the next index, or nothing once it has ended.
@@ -30,7 +30,7 @@ class Position:
 
 @attrs.frozen
 class Parked:
-    """Stands for the host of an iterator over a list, until it has found its place in the new storage."""
+    """A placeholder for a list iterator's `host` after a rollback. It keeps the index for the next step."""
 
     index: tuple[int, ...]
 
@@ -43,7 +43,7 @@ class Parked:
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
 class IteratorVariable(ObjectVariable):
-    """A built-in iterator: the real one, over the storage of a container's Variable."""
+    """A built-in iterator. `host` is a real iterator over the contents of a container's Variable."""
 
     host: Iterator[Any]
     convert: Callable[[Any], Variable] | None = None
@@ -67,7 +67,10 @@ class IteratorVariable(ObjectVariable):
         return self.snapshot_with(self.position())
 
     def restore(self, snapshot: Snapshot) -> None:
-        """Its container has new storage too, in which the next step finds its place."""
+        """Go back to the snapshot's position.
+
+        A rollback gives the container new storage too, so the next step attaches the iterator to that.
+        """
         super().restore(snapshot)
         position = snapshot.form[1]
         self.steps, self.storage = position.steps, None

@@ -53,7 +53,7 @@ class ObjectVariable(Variable):
         return self.snapshot_with()
 
     def snapshot_with(self, *form: Any, items: Iterable[Any] = (), **more: Any) -> Snapshot:
-        """A snapshot of the class and the slots, with the Variables in `items` and the plain `form`."""
+        """A snapshot of the class and slots, plus a subclass's Variables (`items`) and data (`form`)."""
         written = self.original_slots or ()
         slots = {
             field: value
@@ -63,7 +63,7 @@ class ObjectVariable(Variable):
         return Snapshot((self.cls, *form), slots, items=tuple(items), **more)
 
     def restore(self, snapshot: Snapshot) -> None:
-        """Take on these contents. They are an earlier snapshot's, or a join of two."""
+        """Set the object's contents from `snapshot`: an earlier one of its own, or the join of two."""
         self.cls, read = snapshot.form[0], {}
         if self.source is not None:
             known = {**(self.slots or {}), **(self.original_slots or {})}
@@ -76,9 +76,7 @@ class ObjectVariable(Variable):
         self.slots = read | snapshot.slots
 
     def net(self, snapshot: Snapshot) -> Snapshot:
-        """An outside object's snapshot, with what has been read since, and without writes that change
-        nothing.
-        """
+        """Normalise an outside object's snapshot: fill in what was read since, and drop no-op writes."""
         known = {**(raw_field(self, "slots") or {}), **(raw_field(self, "original_slots") or {})}
         slots = {
             field: value
@@ -88,11 +86,14 @@ class ObjectVariable(Variable):
         return attrs.evolve(snapshot, slots=slots)
 
     def align(self, aligner: Aligner, first: Snapshot, second: Snapshot) -> tuple[Snapshot, Snapshot]:
-        """Give the snapshots of two sides the same places, as far as possible, so that they can be joined."""
+        """Give the snapshots of a branch's two sides the same slots and keys where possible, for a join."""
         return aligner.with_same_slots(self, first, second)
 
     def blank(self) -> ObjectVariable | None:
-        """An empty object to restore a join into, if one can stand for two that the sides have made."""
+        """An empty Variable of this kind, to hold the join of two objects that a branch's sides have made.
+
+        None if such objects cannot be merged into one.
+        """
         return ObjectVariable(self.cls) if type(self) is ObjectVariable else None
 
     def express(self, builder: Builder) -> str:
@@ -103,10 +104,13 @@ class ObjectVariable(Variable):
         return builder.allocate(self)
 
     def fill(self, builder: Builder, name: str, when: tuple[Condition, ...]) -> None:
-        """Add the statements that give the object called `name` its items, which may lead back to it."""
+        """Emit the statements that put items into the rebuilt object `name`. Items may refer back to it."""
 
     def finish(self, builder: Builder, name: str) -> None:
-        """The last step, which is made once for all the cases of a divided object."""
+        """Emit the last statements that rebuild the object `name`, such as those that fill its `__dict__`.
+
+        This is done once for all the cases of a divided object.
+        """
         builder.fill_namespace(name, self)
 
 
@@ -299,9 +303,9 @@ class TracebackVariable(ObjectVariable):
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
 class UnknownVariable(ObjectVariable):
-    """An object of which only that it exists is known, such as a `grad_fn`.
+    """An object of which the trace knows only that it exists, such as a `grad_fn`.
 
-    Its `cls` is a placeholder, whose `__class__` also answers for `type`.
+    Its `cls` is a placeholder, whose `__class__` is also what `type` gives. It cannot leave the trace.
     """
 
     refusal: Exception

@@ -23,14 +23,14 @@ class Private:
 
 
 class HostKey:
-    """Stands for a Variable in a real dict or set."""
+    """The base of the hashable objects that stand for a Variable as a key of a real dict or set."""
 
     __slots__ = ("variable",)
     variable: Variable
 
 
 class Span:
-    """Any number of a list's items, which only the running graph can count."""
+    """The base of the placeholders for a run of list items whose number only the running graph knows."""
 
     __slots__ = ()
 
@@ -44,7 +44,10 @@ class CannotRestore(Exception):
 
 @attrs.frozen(eq=False)
 class Snapshot:
-    """Two snapshots with equal `form`, keys and length differ only in their Variables, and can be joined."""
+    """The contents of a mutable Variable at one moment.
+
+    Two snapshots with equal `form`, keys and length differ only in their Variables, and can be joined.
+    """
 
     form: tuple[Any, ...] = ()  # The class, and then any state that is not a Variable.
     slots: dict[Any, Variable] = attrs.Factory(dict)
@@ -80,7 +83,7 @@ class Snapshot:
 
 
 class Members:
-    """The members of a set, in order. Those of two sets are equal only if their types agree too."""
+    """A set's members in iteration order. Equality ignores the order, but compares types: 1 is not True."""
 
     def __init__(self, members: Iterable[Any]) -> None:
         self.keys = list(members)
@@ -94,7 +97,7 @@ def has_spans(items: Iterable[Any]) -> bool:
 
 
 def typed(key: Any) -> Any:
-    """A form of a key that is equal only for keys which a program cannot tell apart, unlike 1 and True."""
+    """A dict or set key with its type and repr added, so that equal keys such as 1 and True differ."""
     kind = type(key)
     if kind is tuple or kind is frozenset:
         return kind(map(typed, key))

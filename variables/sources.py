@@ -12,7 +12,10 @@ import attrs
 
 @attrs.frozen(eq=False)
 class Form:
-    """One step of a path: the Python that takes it, and how it reads. `{0}` is the base, `{1}` the key."""
+    """A kind of step in a Source's path, such as an attribute or an item.
+
+    `code` is the Python that takes the step, and `text` is how it is shown. `{0}` is the base, `{1}` the key.
+    """
 
     code: str
     text: str = "{0}[{1}]"
@@ -53,7 +56,7 @@ class Source:
         return [part for part in (self.base, self.key) if type(part) is Source]
 
     def inward(self) -> Iterator[Source]:
-        """This Source, then each that it hangs from."""
+        """This Source, then its base, and so on to the root."""
         step: Source | None = self
         while step is not None:
             yield step
@@ -91,12 +94,12 @@ class Source:
 
 
 def called(function: Callable[..., Any], *args: Any) -> Source:
-    """The result of a call that has no side effect. Arguments are Sources or constants."""
+    """The Source for the result of a call that has no side effect. Arguments are Sources or constants."""
     return Source(CALL, None, (function, *args))
 
 
 def pinned(value: object) -> Source:
-    """One particular object, which the capture keeps alive."""
+    """The Source for one particular object, which the capture keeps alive."""
     return Source(PINNED, None, value)
 
 

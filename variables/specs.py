@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 
 
 class NotPlain(Exception):
-    """Something in a spec has to be left to the interpreter."""
+    """Raised when the fast path cannot handle a TreeSpec, so that its real method must be interpreted."""
 
 
 @attrs.frozen
 class Layout:
-    """A class of specs, as its library defines it."""
+    """The fields and methods of a TreeSpec class, torch's or ours, as its library defines them."""
 
     fields: tuple[Any, ...]  # The descriptors of the type, context, children, and three counts.
     methods: dict[str, Any]
@@ -39,7 +39,7 @@ LAYOUTS: dict[int, Layout] = {}
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
 class TreeSpecVariable(ObjectVariable):
-    """A node's type, its context and the specs of its children. They are in its slots, so writes show.
+    """A pytree's TreeSpec. Its type, context and children are kept in its slots, so mutations are seen.
 
     An outside spec that holds only plain data has all its slots filled when it is read, under one guard.
     """
@@ -54,7 +54,10 @@ class TreeSpecVariable(ObjectVariable):
         return TreeSpecVariable(self.cls)
 
     def structure(self, walk: Walk, *methods: str, count: int = 3) -> list[Any]:
-        """The type, the context and the children, if nobody has changed these methods of the class."""
+        """The spec's first `count` fields: type, context, children, and then its three counts.
+
+        Raises NotPlain for a subclass, or if any of `methods` has been replaced on the class.
+        """
         if self.layout is None or self.layout is not LAYOUTS.get(id(self.cls)):
             raise NotPlain
         for name in *methods, "__getattribute__":

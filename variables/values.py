@@ -80,7 +80,7 @@ class UnreadConstant(ConstantVariable):
 
 
 class IdVariable(ConstantVariable):
-    """`id(target)`. Comparing ids or using one as a key does not need the number itself."""
+    """The int `id(target)`, guarded only when its value is read. Comparing or keying by ids reads none."""
 
     __slots__ = ("target",)
     links = ("target",)

@@ -1,7 +1,7 @@
-"""The private names of torch that treetrace imports or calls: the first place to look for a new release.
+"""The private names of torch that treetrace imports or calls. Look here first when a new torch breaks it.
 
-`names.py` lists those that have a path. Each is looked up on first use, since some are slow to import.
-`members.py` has the private members of torch's objects, and `patches.py` finds what has been replaced.
+`names.py` lists those with an import path. Each is looked up on first use, since some are slow to import.
+`members.py` has the private members of torch's objects, and `patches.py` finds monkeypatched operations.
 """
 
 from __future__ import annotations

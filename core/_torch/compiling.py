@@ -56,7 +56,7 @@ class Halves:
         return cls(_bare(full.compiled_fw), _bare(full.compiled_bw), facts, needing_grad)
 
     def forward(self, operands: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-        """The results, the tensors that are saved for the backward, and the sizes that are."""
+        """Run the compiled forward. Gives its results, and the tensors and the sizes saved for backward."""
         results, count = list(_without_autocast(self._forward, operands)), len(self._facts.output_info)
         end = len(results) - (self._facts.num_symints_saved_for_bw or 0)
         tensors = [part.detach() if part._is_view() else part for part in results[:end]]
@@ -84,9 +84,10 @@ class Halves:
 
 
 def call_and_unwrap(compiled: Callable[..., Any], operands: list[Any]) -> tuple[Any, Any]:
-    """The results of one call, and Inductor's own function if the wrappers around it have only passed it on.
+    """Call `compiled` once. Gives its results, and a way to call Inductor's function without the wrappers.
 
-    That takes a list. It runs without autograd and autocast, and leaves versions as they are.
+    That is None unless the wrappers passed the operands and results through unchanged. It takes a list,
+    runs without autograd and autocast, and does not bump version counters.
     """
     graph_class = getattr(sys.modules.get("torch._inductor.output_code"), "CompiledFxGraph", None)
     if graph_class is None:
@@ -129,7 +130,10 @@ def _without_autocast(function: Callable[[list[Any]], Any], operands: list[Any])
 
 
 def _bare(compiled: Any) -> Callable[[list[Any]], Any]:
-    """Inductor's own wrappers only matter in a first call, and to hide it from Dynamo."""
+    """Strip the wrappers from a compiled function, and give a callable that takes a list of operands.
+
+    Inductor's own wrappers only matter in a first call, and to hide the function from Dynamo.
+    """
     hiding = torch.compiler.disable(_bare).__code__
     while getattr(compiled, "__code__", None) is hiding:
         compiled = compiled.__wrapped__
@@ -147,7 +151,10 @@ def hide_from_dynamo(*functions: Any) -> None:
 
 
 def is_plain_gradient(gradient: Any) -> bool:
-    """Kernels read memory, which a lazy zero, a lazy sign or a batch of gradients is not in."""
+    """Whether a kernel can read a gradient's memory: it is a plain strided tensor.
+
+    A lazy zero, a lazy negation or conjugate, and a batch of gradients are not.
+    """
     return (
         type(gradient) is torch.Tensor
         and gradient.layout is torch.strided
@@ -180,7 +187,7 @@ def is_in_backward() -> bool:
 
 
 def checkpoints_hook() -> Any:
-    """The hook by which a checkpoint takes the saved tensors, if the call is in one."""
+    """The pack hook for saved tensors of the enclosing `torch.utils.checkpoint`, or None."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks[0] if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
 
@@ -211,7 +218,7 @@ def dropping_open_dispatch_modes() -> Iterator[None]:
 
 
 def changed_settings(config: Any) -> dict[str, Any]:
-    """What has been set in one of torch's config modules, which may not have been imported."""
+    """The non-default settings of one of torch's config modules. `config` is None if it is not imported."""
     if config is None:
         return {}
     from torch.utils._config_module import _UNSET_SENTINEL
@@ -225,7 +232,10 @@ def changed_settings(config: Any) -> dict[str, Any]:
 
 
 def static_context(mode: Any, inputs: list[Any]) -> Any:
-    """Given a real tensor, AOTAutograd makes each size a symbol of its own unless it is told otherwise."""
+    """A TracingContext that declares every size of `inputs` static.
+
+    Without it, AOTAutograd makes each size of a real tensor a symbol of its own.
+    """
     from torch._dynamo.source import ConstantSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic, StatefulSymbolicContext
 
@@ -244,7 +254,7 @@ def static_context(mode: Any, inputs: list[Any]) -> Any:
 
 
 def record_cache_artifacts(data: bytes) -> None:
-    """Make `torch.compiler.save_cache_artifacts` give what another process has built."""
+    """Add another process's serialized artifacts to what `torch.compiler.save_cache_artifacts` saves."""
     from torch.compiler._cache import CacheArtifactManager
 
     for kind, artifacts in (CacheArtifactManager.deserialize(data) or {}).items():
@@ -254,7 +264,7 @@ def record_cache_artifacts(data: bytes) -> None:
 
 
 def public_name(function: types.FunctionType) -> tuple[str, str] | None:
-    """The module and name of one that `boolean_dispatch` has made, which pickle cannot find by itself."""
+    """The module and name of a function made by `boolean_dispatch`, which pickle cannot find. Else None."""
     is_dispatcher = function in torch._jit_internal.boolean_dispatched
     return (function.__module__, function.__name__) if is_dispatcher else None
 
@@ -264,7 +274,10 @@ def by_public_name(module: str, name: str) -> Any:
 
 
 def build_under_another_name() -> None:
-    """Inductor takes any file of the right name for a finished library, though its linker was killed."""
+    """Patch Inductor's C++ builder to write each library under a temporary name, and rename it when done.
+
+    Inductor takes any file of the right name for a finished library, even if its linker was killed.
+    """
     from torch._inductor.cpp_builder import CppBuilder
 
     build = CppBuilder.build
@@ -279,7 +292,7 @@ def build_under_another_name() -> None:
 
 
 def renew_compile_pool() -> None:
-    """A forked child inherits Inductor's pool without its threads, and would wait on it for ever."""
+    """Drop Inductor's thread pool if its threads are dead, as after a fork, where using it would hang."""
     from torch._inductor.async_compile import AsyncCompile
 
     pool: Any = AsyncCompile.pool
@@ -288,7 +301,7 @@ def renew_compile_pool() -> None:
 
 
 def kernel_build_command() -> str:
-    """All that decides what becomes of a CPU kernel's text."""
+    """torch's version and the C++ compiler's command line: all that decides how a CPU kernel is built."""
     from torch._inductor import cpp_builder, cpu_vec_isa
 
     options = cpp_builder.CppTorchDeviceOptions(
@@ -302,7 +315,7 @@ def load_extension(cache: Any, path: str, key: str) -> Any:
 
 
 def onednn_linear_on_any_weight() -> Any:
-    """Inductor's own lowerings of it take only weights that are constants of the graph."""
+    """A context in which Inductor lowers oneDNN's linear for any weight, not only for graph constants."""
     from unittest import mock
 
     from torch._inductor import ir, lowering, mkldnn_ir
@@ -316,7 +329,10 @@ def onednn_linear_on_any_weight() -> Any:
 
 
 def scalars_outside_loops() -> Any:
-    """Inductor would compute a costly scalar, such as Adam's bias correction, again for each element."""
+    """A context in which Inductor computes a costly scalar once, and not again for each element.
+
+    Adam's bias correction is an example.
+    """
     from unittest import mock
 
     from torch._inductor import graph, ir

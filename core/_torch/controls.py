@@ -1,4 +1,7 @@
-"""What a program has told `torch.compile`. Nothing here imports Dynamo: until it is, all has its default."""
+"""Reads the settings, marks and specs with which a program controls `torch.compile`.
+
+Nothing here imports Dynamo. Until something else does, every setting has its default.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ def setting(name: str) -> Any:
 
 
 def recompile_limit() -> int | None:
-    """torch's, if the program has changed it or wants an error at it."""
+    """Dynamo's `recompile_limit`, if the program has changed it or wants an error at it. Else None."""
     if (limit := setting("recompile_limit")) is None:
         return None
     is_changed = limit != sys.modules[_DYNAMO]._config["recompile_limit"].default
@@ -32,7 +35,7 @@ def recompile_limit() -> int | None:
 
 
 def count_graph() -> None:
-    """Scripts read this counter to learn whether a call was compiled again."""
+    """Bump Dynamo's `unique_graphs` counter, which scripts read to detect a recompilation."""
     if (counters := getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)) is not None:
         counters["stats"]["unique_graphs"] += 1
 
@@ -58,7 +61,7 @@ def forbids_capturing(caller: types.FrameType | None) -> bool:
 
 
 def flag_for_breaks() -> tuple[dict[str, Any], str]:
-    """The namespace and the name of what `error_on_graph_break` sets."""
+    """The namespace and the name of the global flag that `error_on_graph_break` sets."""
     return getattr(sys.modules.get("torch._dynamo.utils"), "__dict__", {}), "_error_on_graph_break"
 
 
@@ -71,7 +74,10 @@ def log(artifact: str, describe: Any) -> None:
 
 
 def begin_step() -> None:
-    """Until then, CUDA graphs take the outputs of the call before to be in use, and so record nothing."""
+    """Tell Inductor's CUDA graphs that a new step begins.
+
+    Otherwise they take the outputs of the previous call to be in use, and so record nothing.
+    """
     if "torch._inductor.cudagraph_trees" in sys.modules:
         sys.modules["torch._dynamo.mutation_guard"].GenerationTracker.generation += 1
 
@@ -82,7 +88,7 @@ def has_marked_address(tensor: Any) -> bool:
 
 @attrs.frozen
 class Marks:
-    """The axes of a tensor, by the function that has marked them."""
+    """The axes of a tensor that `mark_static`, `mark_dynamic` and `mark_unbacked` have marked."""
 
     static: set[int]
     dynamic: set[int]
@@ -116,7 +122,7 @@ def attached_spec(function: Any) -> Any:
 
 
 def parts_of_spec(spec: Any) -> Any:
-    """What one of torch's specs holds: a dict of parameters or entries, or a list of items or axes."""
+    """The contents of a `ShapesSpec` or of a part of one: a dict by name, or a list of items or axes."""
     if hasattr(spec, "_params"):
         return parts_of_spec(spec._params) if spec._params is not None else {}
     if hasattr(spec, "_named_args"):

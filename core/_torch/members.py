@@ -27,7 +27,7 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """How often its data has been written. An inference tensor does not count."""
+    """The tensor's version counter, which counts mutations. 0 for an inference tensor, which has none."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -54,7 +54,7 @@ def qualified_name(op: Any) -> str | None:
 
 
 class CustomOp:
-    """What a `torch.library` definition holds."""
+    """The name, operator and Python functions of a `torch.library.custom_op`, from its private fields."""
 
     def __init__(self, definition: Any) -> None:
         self.name: str = definition._qualname
@@ -69,13 +69,13 @@ class CustomOp:
 
 
 def dim_classes() -> tuple[Any, Any, Any] | None:
-    """torch's classes of Dims, hints and static Dims. None if it has not been asked for any."""
+    """torch.export's classes of Dims, hints and static Dims. None if their module has not been imported."""
     module = sys.modules.get("torch.export.dynamic_shapes")
     return (module.Dim, module._DimHint, module._StaticDim) if module else None
 
 
 def own_expression(number: Any) -> Any:
-    """The expression of a symbolic number, before what has been learnt about its symbols is put in."""
+    """The sympy expression of a symbolic number, before the ShapeEnv's replacements are applied."""
     return number.node._expr
 
 
@@ -89,13 +89,13 @@ def mark_as_size(env: Any, symbol: Any) -> None:
 
 
 _LEARNT = "axioms", "var_to_range", "replacements", "divisible", "size_like"
-# These methods would take a fact that comes again for one that is still known.
+# The caches of these methods would skip a forgotten fact when it is asserted again.
 _CACHED = "guard_or_defer_runtime_assert", "_maybe_guard_rel", "_inner_evaluate_expr"
 
 
 @contextlib.contextmanager
 def forgetting(env: Any) -> Iterator[None]:
-    """What a ShapeEnv learns meanwhile about its older symbols is forgotten afterwards."""
+    """On leaving, undo what run-time asserts within the block have taught a ShapeEnv about older symbols."""
     saved = {name: getattr(env, name).copy() for name in _LEARNT if name in vars(env)}
     asserts = {symbol: list(facts) for symbol, facts in env.deferred_runtime_asserts.items()}
     count = env.num_deferred_runtime_asserts
@@ -130,7 +130,7 @@ def current_cuda_device() -> int:
 
 
 def module_call_without_global_hooks() -> Callable[..., Any]:
-    """torch's own code for calling a module, in a namespace whose tables of global hooks are empty."""
+    """A copy of `Module._call_impl` that runs a module's own hooks, but no global ones."""
     call = torch.nn.Module._call_impl
     names: dict[str, Any] = {
         name: {} if name.startswith("_global_") and isinstance(value, dict) else value
@@ -140,7 +140,7 @@ def module_call_without_global_hooks() -> Callable[..., Any]:
 
 
 def example_for(env: Any, symbol: Any) -> Any:
-    """A symbol's value in this call, or a small one that it may have."""
+    """A symbol's value in this call or, for an unbacked symbol, a small value within its range."""
     import sympy
 
     bounds = env.var_to_range[symbol]
@@ -163,12 +163,12 @@ def forbids_recompiling() -> bool:
 
 
 def stance() -> Any:
-    """What `set_stance` has set. None if it cannot have been called."""
+    """The stance from `torch.compiler.set_stance`. None if Dynamo has not been imported."""
     return getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether a call of it runs more than `forward`."""
+    """Whether calling `module` runs any forward or backward hook, its own or global."""
     own = module._backward_hooks, module._backward_pre_hooks, module._forward_hooks, module._forward_pre_hooks
     return any(own) or bool(torch.nn.modules.module._has_any_global_hook())
 
@@ -178,7 +178,7 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def uses_cuda_graphs(options: dict[str, Any]) -> bool:
-    """Whether Inductor does with these options. It then builds in the addresses of parameters."""
+    """Whether Inductor uses CUDA graphs with these options. It then bakes in the addresses of parameters."""
     config = sys.modules.get("torch._inductor.config")
     return bool(options.get("triton.cudagraphs", config and config.triton.cudagraphs))
 
@@ -190,14 +190,14 @@ def is_freezing(options: dict[str, Any]) -> bool:
 
 
 def is_sole_owner(tensor: Any) -> bool:
-    """Whether nothing but this Python object holds its memory. The storage's own object counts too."""
+    """Whether nothing but this Python tensor, and its storage's Python object, holds the tensor's memory."""
     owners = tensor._use_count(), torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
     return owners == (1, 2)
 
 
 @functools.cache
 def mark_allows_resizing() -> bool:
-    """Whether a copy-on-write storage can be resized. In torch 2.13 it can never be written again."""
+    """Whether a storage that is marked copy-on-write can be resized and then written. Not in torch 2.13."""
     tensor = torch.zeros(1, device="cpu")
     tensor._lazy_clone()
     with contextlib.suppress(RuntimeError):
@@ -212,7 +212,10 @@ def _resize_unmarked(storage: weakref.ref[Any], size: int) -> Any:
 
 
 def mark_copy_on_write(tensor: torch.Tensor) -> bool:
-    """A lazy clone that is dropped at once leaves the mark, and the memory where it is."""
+    """Mark a tensor's storage copy-on-write, which the next write clears. Gives whether it is marked.
+
+    A lazy clone that is dropped at once leaves the mark, and does not move the memory.
+    """
     with contextlib.suppress(RuntimeError):
         tensor.detach()._lazy_clone()
         if not mark_allows_resizing():
@@ -226,7 +229,7 @@ def is_plain_leaf(tensor: torch.Tensor) -> bool:
 
 
 def has_node_hooks(leaf: torch.Tensor) -> bool:
-    """Whether Python has hooked the node that accumulates its gradient. Only a handle shows those."""
+    """Whether a leaf's AccumulateGrad node has Python hooks. Only the handle of a new hook can list them."""
     if not leaf.requires_grad:
         return False
     node = torch.autograd.graph.get_gradient_edge(leaf).node
@@ -235,7 +238,7 @@ def has_node_hooks(leaf: torch.Tensor) -> bool:
 
 
 def add_guard(env: Any, fact: Any) -> None:
-    """A guard from which a ShapeEnv learns nothing."""
+    """Append `fact` to a ShapeEnv's guards, without letting it refine ranges or replace symbols."""
     if not env._suppress_guards_tls() and all(guard.expr != fact for guard in env.guards):
         env.guards.append(torch._guards.ShapeGuard(fact, env._get_sloc(), False))
 
@@ -246,7 +249,10 @@ def keep_scalar_inputs_unread(fake_mode: Any) -> None:
 
 
 def forget_real_tensors(context: Any) -> None:
-    """Compiled code keeps its TracingContext, whose weak references would make `swap_tensors` refuse."""
+    """Clear a TracingContext's weak references to real tensors.
+
+    Compiled code keeps its context, and those references would make `swap_tensors` refuse.
+    """
     context.tensor_to_context.clear()
     context.fake_mode.fake_tensor_converter.meta_converter.describer.lookup_tensor.clear()
 
@@ -273,14 +279,14 @@ def _saved_by(node: Any) -> list[Any]:
 
 
 def runs_python(node: Any) -> bool:
-    """Whether a node of autograd is a Function's, or unpacks what it has saved with a hook."""
+    """Whether an autograd node may run Python: an `autograd.Function`'s backward, or an unpack hook."""
     if isinstance(node, torch.autograd.function.BackwardCFunction) or node.name().endswith("CopySlices"):
         return True
     return any(part.unpack_hook for part in _saved_by(node))
 
 
 def own_hooks(leaf: torch.Tensor) -> list[Any] | None:
-    """The hooks on a leaf's gradient. None if one runs after that has been accumulated."""
+    """The hooks from `leaf.register_hook`. None if the leaf also has a post-accumulate-grad hook."""
     before, after = hook_tables(leaf)
     return None if after else list(before.values())
 
@@ -300,7 +306,7 @@ def wraps_collective_results(function: object) -> bool:
 
 
 def only_runs_its_subgraph(op: Any) -> bool:
-    """Whether a BaseHOP keeps the meaning that its base gives it."""
+    """Whether a BaseHOP just calls its subgraph: its class overrides no dispatch or fake implementation."""
     own = [
         cls for cls in type(op).__mro__ if not cls.__module__.startswith("torch._higher_order_ops.base_hop")
     ]
@@ -314,12 +320,15 @@ def is_checkpointing_selectively() -> bool:
 
 
 def hook_tables(leaf: torch.Tensor) -> tuple[Any, Any]:
-    """The hooks that get its gradient, and those that run once that has been accumulated."""
+    """A leaf's two dicts of hooks: those from `register_hook`, and the post-accumulate-grad ones."""
     return leaf._backward_hooks or {}, leaf._post_accumulate_grad_hooks or {}
 
 
 def composite_kernel(op: Any) -> Any:
-    """The parts of a composite operator, which in inference mode reaches a dispatch mode undecomposed."""
+    """The CompositeImplicitAutograd kernel that decomposes an ATen operator in inference mode. Else None.
+
+    In inference mode such an operator reaches a dispatch mode undecomposed.
+    """
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     if not (
         torch.is_inference_mode_enabled() and isinstance(op, torch._ops.OpOverload) and op.namespace == "aten"

@@ -1,4 +1,4 @@
-"""Where each private name of torch is, by the module to import for it."""
+"""The table of torch's private names: for each module to import, our alias and the path within the module."""
 
 from __future__ import annotations
 

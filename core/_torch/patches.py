@@ -1,4 +1,4 @@
-"""Which of torch's operations the program has replaced, and where torch keeps settings in Python."""
+"""Finds the torch operations that the program has monkeypatched, and the objects that hold print options."""
 
 from __future__ import annotations
 
@@ -45,7 +45,10 @@ _NATIVE = {
 
 
 def _home(value: Any) -> str:
-    """The module that defines it. `functools.wraps` copies `__module__`, but not the globals."""
+    """The name of the module that defines `value`.
+
+    A function's is read from its globals, since `functools.wraps` copies `__module__`.
+    """
     if type(value) is property:
         value = value.fget
     if type(value) is types.FunctionType:
@@ -54,7 +57,7 @@ def _home(value: Any) -> str:
 
 
 def _originals(owner: Any) -> dict[str, Any]:
-    """The operations of a namespace as torch defines them. One replaced before our import is unknown."""
+    """torch's own operations in a module or class, by name. One patched before our import maps to None."""
     spaces = reversed(owner.__mro__) if isinstance(owner, type) else [owner]
     members = {name: value for space in spaces for name, value in vars(space).items()}
     return {
@@ -70,7 +73,10 @@ _latest: tuple[list[Any], tuple[str, ...]] = [], ()
 
 
 def patched_operations() -> tuple[str, ...]:
-    """Names such as `Tensor.softmax`. It runs before every call, so it searches only after a change."""
+    """The names of the monkeypatched operations, such as `Tensor.softmax`.
+
+    This runs before every call, so it searches only after one of torch's namespaces has changed.
+    """
     global _latest
     versions, latest = [*map(_version, NAMESPACES)], _latest
     if versions != latest[0]:
@@ -94,13 +100,13 @@ def used_by_torch(patched: tuple[str, ...]) -> list[str]:
 
 
 def of_tensors(patched: tuple[str, ...]) -> list[str]:
-    """The patched methods of Tensor. They cannot be lifted, since every tensor leads to them."""
+    """The patched methods of Tensor and Parameter. `lifted` cannot undo these: every tensor leads to them."""
     return [name for name in used_by_torch(patched) if name.startswith(("Tensor.", "Parameter."))]
 
 
 @contextlib.contextmanager
 def lifted() -> Iterator[None]:
-    """Meanwhile this thread gets torch's own functions, so that fake kernels and compilers meet no patch."""
+    """Undo patches of torch's functions for this thread, within the block, for fake kernels and compilers."""
     thread, patched = threading.get_ident(), patched_operations()
 
     def choosing(original: Any, patch: Any) -> Any:
@@ -130,7 +136,7 @@ def is_vmap_extended() -> bool:
 
 
 def print_settings() -> list[object]:
-    """The objects in which torch and NumPy keep how they print: the globals of the modules that do it."""
+    """The objects that hold the print options of torch and NumPy: the globals of their printing modules."""
     modules = map(sys.modules.get, ("torch._tensor_str", "numpy._core.arrayprint", "numpy.core.arrayprint"))
     spaces = [vars(module) for module in modules if module is not None]
     values = [

@@ -20,7 +20,7 @@ def sharding_state_of(module: Any) -> Any:
 
 
 class ShardedUnit:
-    """What one call of `fully_shard` manages. The methods that do not run a hook can be traced."""
+    """The FSDP2 state that one call of `fully_shard` manages. The methods that run no hook can be traced."""
 
     def __init__(self, state: Any) -> None:
         self.state, self.groups, self.device = state, state._fsdp_param_groups, state._device
@@ -33,9 +33,10 @@ class ShardedUnit:
         return kind if steps <= set(inner.__code__.co_names) else None
 
     def layout(self, roots: Sequence[Any]) -> Any:
-        """Whether it is a root, the form of each parameter once gathered, and whether each is freed again.
+        """Describe the unit's next forward, or give a string that says why its state is not supported.
 
-        Or else what is unusual. `roots` are those that will have run by then.
+        The description: whether it is a root, each gathered parameter's shape, dtype, device and
+        requires_grad, and whether each is resharded afterwards. `roots` are the roots that run before it.
         """
         state = self.state
         others = state._state_ctx.all_states if state._is_root else ()
@@ -68,7 +69,7 @@ class ShardedUnit:
         return tuple(part.unsharded_param for _, part in self.parameters)
 
     def reshard(self) -> tuple[bool, ...]:
-        """Says of each parameter whether it has been freed."""
+        """Run FSDP's post-forward hook. Gives, for each parameter, whether it is sharded again."""
         self.state._post_forward(self.state._modules[0], (), ())
         return tuple(group.is_sharded for group, _ in self.parameters)
 
@@ -79,7 +80,7 @@ class ShardedUnit:
         return [getattr(part, "_unsharded_param", None) for _, part in self.parameters]
 
     def held(self) -> list[torch.Tensor]:
-        """What the modules have as their parameters."""
+        """The tensors that the unit's modules hold as their parameters now, whether sharded or gathered."""
         return [
             getattr(module, name)
             for place in [part._module_info for _, part in self.parameters]

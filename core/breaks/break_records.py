@@ -1,4 +1,4 @@
-"""What `compile` tells of itself."""
+"""The records that `compile` reports: each graph break, and totals for the process."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Break:
 
 @attrs.define
 class Totals:
-    """The counts of graphs, seconds and breaks in the whole process."""
+    """What `compile` has done in this process: graphs captured, seconds spent capturing, and breaks."""
 
     graphs: int = 0
     seconds: float = 0.0

@@ -28,7 +28,7 @@ _NOT_OF_A_VALUE = guards.TYPE, guards.HOLDS
 
 
 class BreakingCache(Cache):
-    """A subclass says how it is traced, and what becomes of a refusal."""
+    """The base of `compile`'s caches of captures. Subclasses say what to trace and how to treat a refusal."""
 
     is_whole_call = False
 
@@ -39,8 +39,8 @@ class BreakingCache(Cache):
     def reset(self) -> None:
         super().reset()
         self.is_closed = False  # It makes no more captures.
-        self.is_full = False  # By a limit of the user's, so its calls are not to be captured in parts either.
-        self.has_declined = False  # A call has been left without one, since it would not pay.
+        self.is_full = False  # It has hit the user's limit, so its calls are not captured in parts either.
+        self.has_declined = False  # A call was not captured, since that would not pay.
         self.has_branched = False  # The trace that was last refused had met a branch on data.
         self._forbids_breaks = False  # It was refused under `error_on_graph_break`.
         self._values: dict[str, set[object]] = collections.defaultdict(set)
@@ -66,7 +66,10 @@ class BreakingCache(Cache):
         return super()._miss(args, kwargs)
 
     def _would_pay(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """A checkpoint needs the same graphs when it runs its block again, so there it is always yes."""
+        """Whether another capture is worth its cost. A decision against it is listed among the breaks.
+
+        Always true under saved-tensor hooks: activation checkpointing needs the same graphs to recompute.
+        """
         captures = self.captures
         if not (captures and self.program.may_break) or _torch.has_saved_tensor_hooks():
             return True
@@ -158,7 +161,7 @@ class BreakingCache(Cache):
             raise TooManyCaptures(f"`{self.name}` needs more than {most} captures: {why}.")
 
     def _attempt(self, fn: Any, args: Any, kwargs: Any, options: Options, why: Recapture | None) -> Capture:
-        """Trace once. Refuse a capture that would be right, but is better cut by a break."""
+        """Trace once and give the capture. Refuse one that is correct, but better split by a graph break."""
         self.has_branched = self._forbids_breaks = False
         capture = self._trace(fn, args, kwargs, options, self._note_refusal)
         if self.program.may_break:
@@ -190,7 +193,10 @@ class BreakingCache(Cache):
     def _failed(
         self, capture: Capture, error: Exception, values: list[Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        """Effects come last, so a graph that has not yet acted is as good as not run."""
+        """Handle an error from the running graph, if need be by running the call again as plain Python.
+
+        That is safe if the graph has not yet mutated or drawn anything, since Python effects come after it.
+        """
         node = failures.failed_at(capture, error)
         can_repeat = self.program.may_break and node is not None and not failures.has_acted(capture, node)
         if can_repeat and failures.needs_following(error, node):

@@ -32,7 +32,7 @@ PLAINLY = Exit()  # What a cache gives if its stretch is to be run as plain Pyth
 
 
 class DrivenFunction(FrameOwner):
-    """A function with breaks. We run its frames ourselves, stretch by stretch."""
+    """A function with graph breaks, whose frames treetrace runs itself: its marks and stretch caches."""
 
     def __init__(self, program: ProgramState, function: types.FunctionType) -> None:
         super().__init__(program, function)
@@ -63,7 +63,7 @@ class DrivenFunction(FrameOwner):
         self.has_told_of_loss = True
 
     def cache_at(self, inst: Instruction) -> StretchCache | None:
-        """None if the instruction is run as plain Python."""
+        """The cache for the stretch that starts at `inst`, or None if `inst` is run as plain Python."""
         if self.marks_known != len(self.marks):
             self.starts, self.marks_known = {}, len(self.marks)
         starts = self.starts  # Another thread may replace it.
@@ -88,7 +88,7 @@ class DrivenFunction(FrameOwner):
         return Stretch(self.code, self._namespace, start, frozenset(self.marks), most_steps)
 
     def mark_line(self, offset: int) -> None:
-        """Run the rest of a line as plain Python."""
+        """Mark the instructions of a source line, from `offset` on, to be run as plain Python."""
         line = Location(self.code.real, offset, None).line
         for start, end, found in self.code.real.co_lines():
             self.marks.update(range(max(start, offset), end, 2) if found == line else ())
@@ -96,9 +96,9 @@ class DrivenFunction(FrameOwner):
 
 
 class StretchCache(BreakingCache):
-    """The captures that start at one instruction. Its one argument is the frame.
+    """The captures of the stretch that starts at one instruction. They take the real frame as argument.
 
-    A refusal marks an instruction, at which the next try ends. So the tries come to an end.
+    Each refusal marks an instruction, at which the next attempt stops. So the attempts come to an end.
     """
 
     def __init__(self, driven: DrivenFunction, start: Instruction) -> None:
@@ -156,7 +156,7 @@ class StretchCache(BreakingCache):
         place = Location(driven.code.real, culprit.offset, None)
         if stretch.ending is not None and (outermost is None or outermost.offset != culprit.offset):
             refusal.location = place
-        # What only cannot be taken across a break is no news.
+        # A value that only cannot cross another break is not reported as a break of its own.
         is_consequence = stretch.ending not in (None, RETURNED, RAISED) and not refusal._is_targets
         self.program.note_refusal(refusal, frame.caller.location, not self.has_branched, is_consequence)
         driven.marks.add(culprit.offset)
@@ -164,7 +164,10 @@ class StretchCache(BreakingCache):
     def _culprit(
         self, stretch: Stretch, refusal: Unsupported, outermost: Location | None
     ) -> Instruction | None:
-        """The step that made what cannot leave the trace, or that a later pass has refused."""
+        """The instruction to mark when a stretch is refused after it was traced to its end, or None.
+
+        That is the one that made a value which cannot leave the trace, or whose node a later pass refused.
+        """
         steps = stretch.steps
         if steps and refusal._born > steps[0].began:
             return steps[bisect.bisect(steps, refusal._born, key=lambda step: step.began) - 1].inst
@@ -174,7 +177,7 @@ class StretchCache(BreakingCache):
         return None if found is steps[-1].inst and found.name == "RETURN_VALUE" else found
 
     def _bisect(self, stretch: Stretch, args: Any, options: Options) -> Instruction:
-        """A step before which the stretch can end, and after which it cannot."""
+        """Find the instruction to mark by bisection: the stretch can end before it, but not after it."""
         good, bad = 0, len(stretch.steps)
         while bad - good > 1:
             middle = (good + bad) // 2

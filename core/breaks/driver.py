@@ -1,4 +1,4 @@
-"""Running a frame that has breaks: a capture, some plain instructions, the next capture."""
+"""Running a frame that has graph breaks, by alternating between captures and single native instructions."""
 
 from __future__ import annotations
 
@@ -74,9 +74,10 @@ def _generate(frame: LiveFrame) -> Generator[Any, Any, Any]:
 
 
 def _resume(frame: LiveFrame, thrown: list[BaseException] | None = None) -> object:
-    """Run on to the end, which leaves the result on the stack; or to a yield, which gives None.
+    """Run `frame` until it returns (RETURNED), yields (None) or is to be left to CPython.
 
-    An exception is kept in a list, so that no frame of its own traceback holds it once it is on its way.
+    A result is left on the stack. `thrown` holds an exception to raise in the frame first. It is a list so
+    that no frame in the exception's traceback still refers to it once it propagates.
     """
     thrown = [] if thrown is None else thrown
     while not thrown or frame.catch(thrown[0]):
@@ -150,7 +151,10 @@ def _has_lost(frame: LiveFrame) -> bool:
 
 
 def _hands_over(frame: LiveFrame) -> bool:
-    """At the end of a loop's round: whether CPython is to take over. That is tried once in a call."""
+    """Whether CPython should finish this call because its breaks cost more than its graphs gain.
+
+    It is asked at the end of a loop's round, and a handover is tried only once in a call.
+    """
     if not (frame.may_hand_over and _has_lost(frame)):
         return False
     frame.may_hand_over = frame.is_losing = False

@@ -1,4 +1,4 @@
-"""Operations that may fail under a handler of the program's, in a graph that can no longer be run again."""
+"""Breaking the graph at an operation that may raise inside a `try`, once the graph has had side effects."""
 
 from __future__ import annotations
 
@@ -24,13 +24,14 @@ _IN_A_PATTERN = "LOAD_", "BUILD_TUPLE"
 
 
 class MayBeCaught(Interruption):
-    """Unlike other interruptions, it is a cause of its own, and is reported."""
+    """The break at an operation whose error the program may catch. Unlike its base class, it is reported."""
 
 
 def require_failures_can_be_followed(capture: Capture) -> None:
-    """A graph that has acted cannot be run again plainly, and a trace often cannot follow a handler.
+    """Refuse an operation in a `try` that may raise after the graph has mutated an input or used the RNG.
 
-    So from there on, a call in the body of a `try` is made from the real frame.
+    Such a call cannot be rerun as plain Python, and a second trace often cannot follow the handler. After
+    the break, the call in the `try` is made from the real frame.
     """
     has_acted = False
     for node in capture._ir.graph.walk():
@@ -43,7 +44,10 @@ def require_failures_can_be_followed(capture: Capture) -> None:
 
 
 def _may_catch(place: Location, node: Node) -> bool:
-    """Whether an `except` around here may take the node's error, or a `finally` one that depends on data."""
+    """Whether a handler around `place` may get an error from `node`.
+
+    An `except` counts if its classes may match, and a `finally` only if the node validates its data.
+    """
     code, offset = decoded(place.code), place.offset
     is_check = node.run is assertions.check  # It raises what the program says.
     while (handler := code.handler_at(offset)) is not None:

@@ -1,4 +1,4 @@
-"""Letting CPython finish a call that we have begun, from the head of a loop.
+"""Letting CPython finish a driven call natively, from the head of a loop.
 
 A copy of the function's code starts with a jump to a few added instructions. They fill in the locals and the
 stack, and jump to the loop. No other instruction moves, so lines and handlers stay right.
@@ -28,7 +28,10 @@ def _encoded(name: str, argument: int, prefixes: int = 2) -> bytes:
 
 
 def _first_jump(code: types.CodeType) -> tuple[int, bytes]:
-    """The offset and bytes of the jump into the body. It follows RESUME, which marks a frame as begun."""
+    """The offset and bytes of the jump from the start of `code` to the instructions added at its end.
+
+    It follows RESUME, which marks a frame as begun.
+    """
     instructions = list(dis.get_instructions(code))
     made = next((inst.offset for inst in instructions if inst.opname == "RETURN_GENERATOR"), 0)
     start = 2 + next(inst.offset for inst in instructions if inst.opname == "RESUME" and inst.offset >= made)
@@ -43,7 +46,10 @@ def _iterators(frame: LiveFrame) -> list[int]:
 
 
 def is_possible(frame: LiveFrame) -> bool:
-    """Whether CPython can take over at this backward jump. It trusts the stack, so any doubt is a no."""
+    """Whether CPython can take over `frame` at its backward jump.
+
+    CPython does not check the stack that it is given, so any doubt means no.
+    """
     code, stack, head = frame.owner.code, frame.stack, frame.inst.next
     start, jump = _first_jump(code.real)
     instructions = list(dis.get_instructions(code.real))
@@ -61,7 +67,7 @@ def is_possible(frame: LiveFrame) -> bool:
 
 
 def rest_of(frame: LiveFrame) -> Callable[[], Any]:
-    """A function that finishes the call natively. It takes over the frame's values, so they die on time."""
+    """A function that finishes the call in CPython. It empties `frame`, so that values are freed on time."""
     code, function = frame.owner.code.real, frame.function
     body, constants, stack = bytearray(code.co_code), list(code.co_consts), frame.stack
 

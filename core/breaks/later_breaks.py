@@ -1,7 +1,7 @@
-"""Finding the refusals after the first, with nothing run.
+"""Finding the graph breaks after the first one, for `explain`, by tracing on without running anything.
 
-What a refused instruction of the user's would give is unknown. So is all that is computed from it, and a
-test of it falls through. A break that only the real value would lead to is missed.
+A refused instruction in the user's code is skipped, and its result is unknown. So is all that is computed
+from it, and a jump on it falls through. A break that only the real value would lead to is missed.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The real frame of a function that has breaks, and what makes its native steps look like its own."""
+"""The frame of real values for a driven function, and stand-in frames that make its calls look native."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _CALL_NEXT = tracebacks.without_columns("(...).pending.pop()()").replace(co_cons
 
 
 class FrameOwner:
-    """What the frames of one function share."""
+    """What all LiveFrames of one function share: its decoded code, and stand-ins for its instructions."""
 
     def __init__(self, program: ProgramState, function: types.FunctionType) -> None:
         self.program, self.code, self._globals = program, decoded(function.__code__), function.__globals__
@@ -60,8 +60,8 @@ class LiveFrame:
     handled: BaseException | None = None
     is_plain: bool = False  # Until the next break, what it calls runs as plain Python too.
     steps: int = 0  # The instructions that it has run between its captures.
-    gained_before: int = 0  # By the program, when the call began.
-    is_losing: bool = False  # It goes by steps to the end of its round, where CPython takes over.
+    gained_before: int = 0  # The program's `account.gained` when the call began.
+    is_losing: bool = False  # It runs natively to the end of the loop's round, where CPython takes over.
     may_hand_over: bool = True
     shown_locals: dict[str, Any] | None = None
 
@@ -72,7 +72,7 @@ class LiveFrame:
         return Caller(self.location(), self.caller.depth + 1, self.caller.declared, self)
 
     def do(self) -> Callable[..., Any]:
-        """`operator.call`, in a Python frame with the name, line and globals of this one."""
+        """A function like `operator.call`, whose Python frame has this frame's name, line and globals."""
         return self.owner.stubs.get(self.inst) or self.owner.new_stub(self.inst)
 
     def named_locals(self) -> dict[str, Any]:
@@ -97,7 +97,7 @@ class LiveFrame:
         return self.shown_locals
 
     def catch(self, error: BaseException) -> bool:
-        """Go to the handler for the present instruction, if there is one."""
+        """Unwind the stack and jump to the current instruction's exception handler. False if it has none."""
         handler = self.owner.code.handler_at(self.inst.offset)
         if handler is not None:
             self.stack[handler.depth :] = [None, error] if handler.pushes_offset else [error]
@@ -107,7 +107,10 @@ class LiveFrame:
 
 @attrs.frozen
 class Caller:
-    """What a frame knows of those above it. `declared` has the Dims of the first call's tensors, by id."""
+    """The context of a driven call: the caller's location and frame, and the depth of nesting.
+
+    `declared` has the Dims of the outermost call's tensors, by id.
+    """
 
     location: Location | None
     depth: int
@@ -118,9 +121,10 @@ class Caller:
 def call_beneath(
     frame: LiveFrame | types.FrameType | None, call: Callable[[], Any], shows_first: bool
 ) -> Any:
-    """Call from stand-ins for `frame` and its callers, with their locals and nothing between.
+    """Run `call` under Python frames that imitate `frame` and its callers, with none of ours between.
 
-    Loggers, warnings and `DataFrame.query` look up the stack for those. A traceback keeps the first, or none.
+    Loggers, warnings and `DataFrame.query` look up the stack for their lines and locals. A traceback keeps
+    only the innermost of these frames, and only with `shows_first`.
     """
     calls, pending = [call], _native.pending
     while type(frame) is LiveFrame and len(calls) <= _MOST_STAND_INS:
@@ -146,7 +150,10 @@ def call_beneath(
 
 @functools.lru_cache(maxsize=256)
 def _stand_in_for(code: types.CodeType, file: str, offset: int) -> types.CodeType:
-    """Code objects of different files can be equal, so the file is a part of the key."""
+    """Code that makes the next pending call, while it appears to be `code` at `offset`.
+
+    `file` is only part of the cache key, since code objects of different files can be equal.
+    """
     return tracebacks.disguised(_CALL_NEXT, Location(code, offset, None))
 
 
@@ -158,7 +165,7 @@ def contents_of(cell: types.CellType) -> Any:
 
 
 def binder_for(code: types.CodeType) -> types.CodeType:
-    """Code with the parameters of `code` that gives them as a dict, so that CPython binds the arguments."""
+    """A code object with the parameters of `code`, which returns them as a dict, to bind arguments."""
     shell, flags = (lambda: locals()).__code__, code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
     count = code.co_argcount + code.co_kwonlyargcount + flags.bit_count()
     return shell.replace(

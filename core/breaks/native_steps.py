@@ -1,6 +1,7 @@
-"""The instructions, on real values. Each takes the frame, its stack and the argument, and may give a jump.
+"""The bytecode instructions implemented on real values, for the steps that run between captures.
 
-Whatever may run the program's own code goes through `f.do()`.
+Each takes the frame, its stack and the argument, and may give an instruction to jump to. Whatever may run the
+program's own code goes through `f.do()`.
 """
 
 from __future__ import annotations
@@ -40,7 +41,10 @@ def _take(stack: Stack, count: int) -> list[Any]:
 
 
 def _applies(name: str, function: Callable[..., Any], operands: int | None, gives: bool = True) -> None:
-    """An instruction that calls `function(argument, *operands)`. With None, the argument counts those."""
+    """Register the instruction `name` as `function(argument, *popped)`, pushing the result if `gives`.
+
+    `operands` is how many values it pops. With None, the instruction's argument is that number.
+    """
 
     @step(name)
     def run(f: LiveFrame, stack: Stack, arg: Any) -> None:
@@ -51,7 +55,10 @@ def _applies(name: str, function: Callable[..., Any], operands: int | None, give
 def _operates(
     name: str, operands: int, choose: Callable[[Any], Callable[..., Any]], gives: bool = True
 ) -> None:
-    """Like `_applies`, but with no frame of ours between the program's and what it calls."""
+    """Register the instruction `name` as `choose(argument)(*popped)`, pushing the result if `gives`.
+
+    Unlike `_applies`, it puts no frame of ours between the program's frame and what that calls.
+    """
 
     @step(name)
     def run(f: LiveFrame, stack: Stack, arg: Any) -> None:
@@ -76,7 +83,7 @@ _operates("DELETE_SUBSCR", 2, lambda _: operator.delitem, gives=False)
 _operates("CONVERT_VALUE", 1, lambda name: getattr(builtins, name))
 _operates("LIST_TO_TUPLE", 1, lambda _: tuple)
 _operates("GET_ITER", 1, lambda _: iter)
-_operates("GET_YIELD_FROM_ITER", 1, lambda _: lambda iterable: iterable)  # The generator's own does the rest.
+_operates("GET_YIELD_FROM_ITER", 1, lambda _: lambda iterable: iterable)  # Our `yield from` calls `iter`.
 _operates("LOAD_ATTR", 1, operator.attrgetter)
 _applies("CONTAINS_OP", lambda negated, item, container: (item in container) != negated, 2)
 _applies("STORE_SUBSCR", lambda _, value, obj, key: operator.setitem(obj, key, value), 3, gives=False)
@@ -204,7 +211,7 @@ def _import_name(f: LiveFrame, stack: Stack, name: str) -> None:
 
 @step("IMPORT_FROM")
 def _import_from(f: LiveFrame, stack: Stack, name: str) -> None:
-    """CPython does it, on a module that is already there, and words the error."""
+    """Push attribute `name` of the module on the stack, by a real `from` import so that errors match."""
     names = {"__builtins__": {"__import__": lambda *_: stack[-1]}}
     f.do()(exec, f"from _ import {name}", names)
     stack.append(names[name])
@@ -229,7 +236,7 @@ def _adds(name: str, method: Callable[..., Any], operands: int = 1) -> None:
 
 
 def _merge(keywords: dict[str, Any], more: Any) -> None:
-    """CPython finds a repeated keyword, and words the error."""
+    """Add `more` to a call's `keywords`, through a real call so that CPython reports a repeated keyword."""
     keywords |= (lambda **merged: merged)(**keywords, **more)
 
 
@@ -244,7 +251,7 @@ _adds("DICT_MERGE", _merge)
 
 @functools.cache
 def _unpacker(targets: str) -> Any:
-    """CPython does the unpacking, and words the errors."""
+    """A function that unpacks an iterable into `targets`, such as `a, *b`, with CPython's own errors."""
     names: dict[str, Any] = {}
     exec(f"def unpack(values):\n [{targets}] = values\n return [{targets.replace('*', '')}]", names)
     return names["unpack"]
@@ -306,7 +313,10 @@ def _call_super(f: LiveFrame, stack: Stack, explicit: bool) -> None:
 
 @step("MAKE_FUNCTION")
 def _make_function(f: LiveFrame, stack: Stack, _: None) -> None:
-    """A closure can only be given at once, so cells stand in until it comes."""
+    """Turn the code on the stack into a function, with empty cells until its real closure is set.
+
+    A closure can only be given when a function is made, so a later instruction makes the function again.
+    """
     cells = tuple(types.CellType() for _ in stack[-1].co_freevars)
     stack[-1] = types.FunctionType(stack[-1], f.function.__globals__, None, None, cells)
 

@@ -1,4 +1,4 @@
-"""A compiled program: the calls that enter it, and which of the functions beneath those are driven."""
+"""A program under `compile`: its entry points, and the choice of which functions under them to drive."""
 
 from __future__ import annotations
 
@@ -150,14 +150,17 @@ def _reset_all() -> None:
 
 
 class CallCache(BreakingCache):
-    """A callable that is captured whole until a call is refused. Such calls are driven from then on."""
+    """The cache of a callable given to `compile`, which captures each call whole until one is refused.
+
+    From then on, a call that matches no capture is driven, with graph breaks.
+    """
 
     is_whole_call = True
     program: Program
 
     def __init__(self, program: Program, fn: Callable[..., Any]) -> None:
         super().__init__(program, fn, program.settings.arguments["name"] or title_of(fn))
-        self.was_called = False  # Under a stance.
+        self.was_called = False  # Tracked for `torch.compiler.set_stance`.
         self._broke_where_forbidden = False  # Then the break is in a region that allows it again.
         self.forced: dict[object, CallCache] = {}  # By the backend that a stance forces.
         program.entries.add(self)

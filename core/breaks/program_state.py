@@ -19,7 +19,7 @@ from .break_records import Break, totals
 
 
 class KeepsChanging(TooManyCaptures):
-    """The instruction at its location is better run as plain Python than captured for each value."""
+    """The refusal for a guarded value that keeps changing, so that its instruction runs as plain Python."""
 
     _is_targets = True
 
@@ -30,7 +30,7 @@ class CompileSettings(Settings):
     arguments: dict[str, Any]  # Those of `compile` that give these settings.
 
     def limit_that_is_set(self) -> int | None:
-        """On the captures of each stretch, by an argument or in torch's settings."""
+        """The user's limit on captures per stretch, from `max_captures` or torch's config, or None."""
         return self.arguments["max_captures"] or _torch.controls.recompile_limit()
 
     def target(self, graph: Graph) -> Target:
@@ -41,7 +41,7 @@ class CompileSettings(Settings):
 
 
 class ProgramState:
-    """`program.Program` adds how its functions are called."""
+    """The settings, captures, breaks and marks of one compiled program. `Program` adds how calls are made."""
 
     def __init__(self, settings: CompileSettings) -> None:
         self.settings, self.may_break = settings, not settings.fullgraph
@@ -62,7 +62,7 @@ class ProgramState:
         raise NotImplementedError
 
     def marks_of(self, code: types.CodeType) -> set[int]:
-        """The offsets of the instructions that are run as plain Python."""
+        """The mutable set of offsets in `code` whose instructions are marked to run as plain Python."""
         return self._marks.setdefault(id(code), (code, set()))[1]
 
     def note_capture(self, capture: Capture, title: str, is_whole_call: bool) -> None:
@@ -76,9 +76,9 @@ class ProgramState:
     def note_refusal(
         self, refusal: Unsupported, above: Location | None, is_certain: bool, is_consequence: bool = False
     ) -> None:
-        """Make a refusal a break.
+        """Record a refusal as a graph break. One that `is_consequence` of another is not reported.
 
-        If it `is_certain`, every callee on its stack is marked to break there too.
+        If it `is_certain`, the instruction in each frame of its stack is marked to run as plain Python.
         """
         places = list(refusal.location.outward()) if refusal.location else []
         for place in places:

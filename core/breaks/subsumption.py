@@ -1,4 +1,4 @@
-"""Whether a new capture serves the calls of an older one. A wrong yes only costs a recapture."""
+"""Whether a new capture makes an older one redundant. A wrong yes only costs a recapture."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from ..runtime.evaluation import Evaluation
 
 
 def covers(newer: Capture, older: Capture, fn: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """The call that `newer` was made for must fit both, once it has the sizes and numbers of `older`."""
+    """Whether `newer` is more general than `older` and serves its calls too, so that `older` can go.
+
+    The test: the present call, given the sizes and numbers of `older`, must pass the guards of both.
+    """
     rows = {str(row.source): row for row in older._checker.tensors}
     pairs = [(row, rows.get(str(row.source))) for row in newer._checker.tensors]
     if _generality(newer) <= _generality(older) or not all(old and _takes_in(new, old) for new, old in pairs):

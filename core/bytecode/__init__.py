@@ -1,3 +1,6 @@
-"""Decoding and running CPython bytecode. Handlers move values; `protocol` gives them meaning."""
+"""Decoding and running CPython bytecode.
+
+The handlers here move values on the stack. `protocol` implements the operations on those values.
+"""
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Static facts about a code object: its loops, where two paths meet, and which locals are needed there."""
+"""Control-flow analysis of a code object: its loops, where branches rejoin, and which locals are live."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ class Flow:
         self.meeting_point = functools.cache(self._meeting_point)
 
     def _find_post_dominators(self) -> dict[Instruction, int]:
-        """For each instruction, a bit for each that every path to a return goes through.
+        """For each instruction, the bit set of those that every path from it to a return goes through.
 
-        Raising paths do not count.
+        Bits are numbered by `self.order`. Paths that raise do not count.
         """
         found = dict.fromkeys(self.order, -1)
         changed = True
@@ -67,7 +67,7 @@ class Flow:
         return live
 
     def _find_loops(self) -> dict[Instruction, set[Instruction]]:
-        """The instructions of each loop by its head, the smallest first."""
+        """Map the head of each loop to the loop's instructions, with the smallest loop first."""
         comes_from = defaultdict(list)
         for inst, successors in self.successors.items():
             for successor in filter(None, [*successors, self.handler.get(inst)]):
@@ -90,7 +90,7 @@ class Flow:
         return [head for head, body in self.loops.items() if inst in body]
 
     def exits_of(self, head: Instruction) -> list[Instruction]:
-        """The tests that can end a loop without an exception."""
+        """The branch instructions that can leave the loop at `head` without an exception."""
         body = self.loops[head]
         return [
             inst

@@ -16,7 +16,7 @@ from . import versions
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# The interpreter's loop runs these itself. All others go to a handler.
+# The interpreter's loop runs these instructions inline. All others are HANDLED, and go to a handler.
 HANDLED, LOAD_FAST, LOAD_CONST, STORE_FAST, PUSH_NULL, POP_TOP, RETURN_VALUE, LOOP = range(8)
 INLINE = {"LOAD_FAST": LOAD_FAST, "LOAD_CONST": LOAD_CONST, "STORE_FAST": STORE_FAST, "PUSH_NULL": PUSH_NULL}
 INLINE |= {"POP_TOP": POP_TOP, "RETURN_VALUE": RETURN_VALUE, "LOOP": LOOP}
@@ -27,7 +27,10 @@ _codes: dict[int, Code] = {}
 
 
 def handles(*names: str) -> Callable[[F], F]:
-    """Register `handler(tracer, frame, stack, argument)`. It returns an instruction to jump there."""
+    """Register the decorated function as `handler(tracer, frame, stack, argument)` for these instructions.
+
+    A handler returns the instruction to jump to, or None to go on to the next.
+    """
 
     def register(handler: F) -> F:
         HANDLERS.update(dict.fromkeys(names, handler))
@@ -51,7 +54,7 @@ class Instruction:
 
 @attrs.frozen(eq=False)
 class Handler:
-    """A row of the exception table."""
+    """A row of a code object's exception table: a range of offsets, and where an exception in it jumps."""
 
     start: int
     end: int
@@ -107,7 +110,7 @@ class Code:
         self.entry = self.at(0)
 
     def _read(self, offset: int) -> tuple[str, int, int]:
-        """The opcode at `offset`, its argument, and the offset of the next."""
+        """The name of the opcode at `offset`, its argument, and the offset of the next opcode."""
         data, argument = self.bytes, 0
         while True:
             name, argument = opname[data[offset]], argument << 8 | data[offset + 1]
@@ -119,7 +122,10 @@ class Code:
         return name, argument, offset
 
     def at(self, offset: int) -> Instruction:
-        """The first instruction from `offset` that does something. Two ways to one place give one object."""
+        """The Instruction at `offset`, past any no-ops and forward jumps. It may not be decoded yet.
+
+        Offsets that lead to the same place give the same object.
+        """
         inst = self.instructions.get(offset)
         if inst is None:
             name = opname[self.bytes[offset]] if offset < len(self.bytes) else ""

@@ -1,4 +1,4 @@
-"""What `except*` does with exception groups. This is traced like the program itself."""
+"""Python versions of what `except*` does with exception groups. They are traced like the program itself."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ from typing import Any
 
 
 def split_for_clause(exception: Any, pattern: Any, whole: bool) -> tuple[Any, Any]:
-    """The part of `exception` that a clause handles, and the rest."""
+    """Split `exception` into the part that an `except* pattern` clause handles, and the rest.
+
+    `whole` says that the exception itself matches `pattern`.
+    """
     grouped = isinstance(exception, BaseExceptionGroup)
     if whole:
         return exception if grouped else BaseExceptionGroup("", (exception,)), None
@@ -25,7 +28,10 @@ def _is_part_of(exception: Any, original: Any) -> bool:
 
 
 def left_to_raise(original: Any, leftovers: list[Any]) -> Any:
-    """Join what the clauses raised with what they left of the original."""
+    """The exception to raise after the last `except*` clause, or None.
+
+    It joins what the clauses raised with the parts of `original` that they left or raised again.
+    """
     if not isinstance(original, BaseExceptionGroup):
         return leftovers[0] if leftovers else None
     raised, kept = [], []

@@ -1,4 +1,4 @@
-"""Instructions that compute: operators, displays, unpacking, formatting and calls."""
+"""Handlers for instructions that compute: operators, container literals, unpacking, formatting and calls."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def binary_op(t: Tracer, f: Frame, stack: Stack, symbol: str) -> None:
     right = stack.pop()
     result: Any = operators.binary(t, operators.BINARY[symbol], stack[-1], right)
     stack[-1] = result
-    if type(result) is ConstantVariable:  # Doubling would use up memory long before it used up instructions.
+    if type(result) is ConstantVariable:  # Repeated doubling would exhaust memory within the step limits.
         if result.cls is int:
             t.check_size(result.value.bit_length())
         elif result.cls is str or result.cls is bytes:
@@ -271,7 +271,10 @@ def unpack_sequence(t: Tracer, f: Frame, stack: Stack, count: int) -> None:
 
 
 def _like(t: Tracer, iterable: Any, count: int) -> Any:
-    """Something as long, for CPython to complain about: some versions tell the length of a list."""
+    """A real iterable with too many items, to unpack in place of `iterable` so that CPython words the error.
+
+    For a list, tuple or dict it has the same length, which some versions put in the message.
+    """
     return (
         [None] * len(iteration.unpack(t, iterable))
         if iterable.cls in (list, tuple, dict)

@@ -1,4 +1,4 @@
-"""Frames, and binding a call's arguments to make one."""
+"""The interpreter's frames, and the binding of a call's arguments to the locals of a new one."""
 
 from __future__ import annotations
 
@@ -63,7 +63,10 @@ class Frame:
         return Location(real, self.inst.offset, self.called_from)
 
     def outermost_cleanup(self) -> Location | None:
-        """The place in the program's own code at which a `with` would run more than torch's on an error."""
+        """The location, in the outermost frame that has one, of a `with` that must clean up on an error.
+
+        Frames of libraries do not count, nor do `nullcontext` and torch's managers, which only switch modes.
+        """
         found = self.caller.outermost_cleanup() if self.caller else None
         if found or (self.caller and is_library(self.code.real.co_filename)):
             return found
@@ -81,7 +84,7 @@ def _only_switches_modes(manager: type) -> bool:
 
 
 def prepare(t: Tracer, function: UserFunctionVariable) -> Code:
-    """Read what it takes to run an outside function."""
+    """Read and guard the code, globals and closure of an outside function, and return its decoded code."""
     real, source = function.real, function.source
     assert source is not None
     function.globals, function.builtins = reads.read_globals(t, real)
@@ -156,9 +159,7 @@ def _default(t: Tracer, function: UserFunctionVariable, index: int) -> Variable 
 
 
 def signature_only(code: types.CodeType, defaults: Any, kwdefaults: Any, name: str) -> Callable[..., None]:
-    """A real function with the parameters of `code` and no body, so that CPython words the error of a
-    bad call.
-    """
+    """A real function with the parameters of `code` and no body, so that CPython words a bad call's error."""
     flags = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
     empty = (lambda: None).__code__
     shell = empty.replace(

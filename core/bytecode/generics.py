@@ -1,4 +1,4 @@
-"""Type parameters, as in `def first[T](items: list[T])`."""
+"""Handlers for the instructions that declare type parameters, as in `def first[T](items: list[T])`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _CLAUSES = {"bound": ": {}", "constraints": ": (*{},)", "default": " = {}"}
 
 
 def _declared(kind: str, name: str, parts: dict[str, Any]) -> Any:
-    """Make a type parameter through the syntax. The classes' constructors would convert what they get."""
+    """Make a real TypeVar, ParamSpec or TypeVarTuple by running a `def` that declares it.
+
+    The classes' constructors would convert the bound, constraints and default in `parts`.
+    """
     clauses = "".join(_CLAUSES[part].format(f"{name}_{part}") for part in parts)
     names = {f"{name}_{part}": value for part, value in parts.items()}
     exec(f"def generic[{_STARS.get(kind, '')}{name}{clauses}](): pass", names)
@@ -32,7 +35,11 @@ def _declared(kind: str, name: str, parts: dict[str, Any]) -> Any:
 
 
 def _evaluated(t: Tracer, evaluate: UserFunctionVariable, what: str) -> Any:
-    """CPython waits until it is read, so it may not fail, have an effect, or read a name that changes."""
+    """Evaluate the bound, constraints or default of a type parameter now, and return the real value.
+
+    CPython evaluates it lazily, so it is refused if it raises, has a side effect, or reads a name that is
+    assigned later.
+    """
     subject, hint = f"The {what} of a type parameter", "Define it outside the traced function."
     try:
         with no_side_effects(t, subject):
@@ -49,7 +56,7 @@ def _evaluated(t: Tracer, evaluate: UserFunctionVariable, what: str) -> Any:
 
 
 def _named_by(function: Any) -> list[Any]:
-    """What its free variables hold now, and those of its globals that the call has assigned."""
+    """The present values of a function's free variables, and of its globals that the call has assigned."""
     code, names = function.code.real, function.globals
     cells = [cell for name, cell in zip(code.co_freevars, function.closure) if name != "__classdict__"]
     if any(map(is_undecided, [names, *cells])):

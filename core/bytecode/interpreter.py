@@ -1,4 +1,4 @@
-"""The dispatch loop."""
+"""The interpreter's main loop, which runs a frame's instructions and sends exceptions to their handlers."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ LEAVE = Instruction(-1, "RETURN_VALUE", RETURN_VALUE)
 
 @attrs.define(eq=False)
 class Thread:
-    """The calls in progress."""
+    """The interpreter's state for one trace: its stack of frames, handled exceptions and generators."""
 
     most_depth: int
     frame: Frame | None = None
@@ -38,10 +38,10 @@ class Thread:
     handled: list[Variable] = attrs.Factory(lambda: [NONE])
     callers_exception: BaseException | None = attrs.Factory(sys.exception)
     generators: list[GeneratorVariable] = attrs.Factory(list)
-    unfinished: set[GeneratorVariable] = attrs.Factory(set)  # Those that may be suspended under a handler.
+    unfinished: set[GeneratorVariable] = attrs.Factory(set)  # Those perhaps suspended in `try` or `with`.
     models: dict[int, tuple[Model | None, object]] = attrs.Factory(dict)  # By the id of the callable.
     reveal: Callable[[Frame], None] | None = None  # Reads the locals that a frame had at a break.
-    # It is offered each call of a model first, as `intercept(tracer, target, model, args, kwargs)`.
+    # A hook that is offered each call of a model first, as `intercept(tracer, target, model, args, kwargs)`.
     intercept: Callable[..., Variable | None] | None = None
     plugins_used: set[str | None] = attrs.Factory(set)
 
@@ -73,7 +73,10 @@ def run(t: Tracer, frame: Frame, inst: Instruction, thrown: exceptions.Raised | 
 
 
 def beneath(t: Tracer, frame: Frame, action: Callable[[], Variable]) -> Variable:
-    """Do `action` as if `frame` were running it, for a model that stands for part of a function."""
+    """Call `action` with `frame` pushed on the interpreter's stack, without running the frame's code.
+
+    This is for a model that stands for part of a function, such as `Module.__call__`.
+    """
     frame.caller, t.thread.frame = t.thread.frame, frame
     t.thread.depth += 1
     try:
@@ -90,9 +93,10 @@ def execute(
     stops: Collection[Instruction] = (),
     barrier: int | None = None,
 ) -> Instruction:
-    """Run `inst`, and go on to the next of `stops`, which is returned. LEAVE has its value on the stack.
+    """Run `frame` from `inst` up to the next instruction in `stops`, and return that instruction.
 
-    An exception that is bound for the handler at `barrier` is not handled.
+    If the frame returns or yields first, the result is LEAVE, with the value on top of the stack. An
+    exception whose handler is at offset `barrier` propagates instead of being handled.
     """
     stack, values, count, thread = frame.stack, frame.locals, 0, t.thread
     by_cases = t.paths.by_cases

@@ -42,7 +42,7 @@ def load_real(t: Tracer, f: Frame, stack: Stack, value: object) -> None:
 
 @handles("LOAD_FAST")
 def load_fast(t: Tracer, f: Frame, stack: Stack, index: int) -> None:
-    """The interpreter's loop does this itself, unless the name may be unbound."""
+    """Push a local variable. The main loop does this inline, and comes here only if it may be unbound."""
     value = f.locals[index]
     if value is None:
         raise unbound(t, f, index)

@@ -99,7 +99,10 @@ def match_class(t: Tracer, f: Frame, stack: Stack, count: int) -> None:
 
 
 def _positional_names(t: Tracer, cls: ClassVariable, count: int) -> list[Variable | None]:
-    """The attribute that each positional sub-pattern matches. None is the subject itself."""
+    """The attribute name that each positional sub-pattern of `case cls(...)` matches.
+
+    None stands for the subject itself, as in `case int(x)`.
+    """
     declared: Any = attributes.find(t, cls, "__match_args__") if count else None
     name = cls.real.__name__
     if declared is not None and declared.cls is not tuple:

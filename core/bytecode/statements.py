@@ -1,4 +1,4 @@
-"""Instructions that steer: jumps, loops, generators, exceptions and `with`."""
+"""Handlers for control-flow instructions: jumps, loops, generators, exceptions and `with`."""
 
 from __future__ import annotations
 

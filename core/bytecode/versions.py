@@ -1,4 +1,7 @@
-"""All that differs between CPython 3.11 and 3.15: each opcode, as steps of one common instruction set."""
+"""Translates each opcode of CPython 3.11 to 3.15 into steps of one common instruction set.
+
+All the differences between those versions' bytecode are here.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ VERSION = sys.version_info[:2]
 Steps = list[tuple[str, Any]]
 Rule = Callable[[Any, int], Steps]
 
-# From 3.15 an iterator has a second slot above it, for an index. We keep that empty, and beneath it.
+# From 3.15 an iterator has a second stack slot above it, for an index. Ours is empty, and beneath it.
 HAS_INDEX_SLOT = VERSION >= (3, 15)
 NULL_BENEATH: Steps = [("PUSH_NULL", None), ("SWAP", 2)]
 
@@ -68,7 +71,10 @@ def _compare(code: Any, n: int) -> Steps:
 
 
 def _load_global(code: Any, n: int) -> Steps:
-    """The NULL is not always that of a callable: in `f(*ARGS)` it may stand for the keywords."""
+    """The steps for LOAD_GLOBAL: the load, and any NULL that it pushes, in this version's order.
+
+    The order matters, since the NULL is not always a callable's: in `f(*ARGS)` it may stand for the keywords.
+    """
     steps: Steps = [("LOAD_GLOBAL", _name(code, n >> 1)), *[("PUSH_NULL", None)] * (n & 1)]
     return steps if VERSION >= (3, 13) else steps[::-1]
 
@@ -217,6 +223,6 @@ def translate(code: Any, name: str, argument: int) -> Steps:
 
 
 def cache_words(name: str) -> int:
-    """How many empty words follow the opcode."""
+    """How many two-byte inline cache entries follow the opcode `name` in bytecode."""
     counts = vars(opcode)["_inline_cache_entries"]
     return int(counts[opcode.opmap[name]] if isinstance(counts, list) else counts.get(name, 0))

@@ -1,4 +1,4 @@
-"""Bringing two snapshots of one object to the same places, so that they can be joined place by place."""
+"""Giving two snapshots of one object the same slots and keys, so that they can be joined part by part."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 
 def align(t: Tracer, obj: ObjectVariable, first: Snapshot, second: Snapshot) -> tuple[Snapshot, Snapshot]:
-    """The snapshots with the same slots and keys, where that is possible. `is_like` tells whether it was."""
+    """Both snapshots of `obj`, given the same slots and keys if possible. `Snapshot.is_like` tells if so."""
     if first.divided is not None or second.divided is not None:
         return first, second
     return type(obj).align(obj, Aligner(t), first, second)
@@ -42,18 +42,18 @@ def align(t: Tracer, obj: ObjectVariable, first: Snapshot, second: Snapshot) -> 
 
 @attrs.frozen
 class Aligner:
-    """What a Variable's `align` needs of the tracer. Each read is guarded."""
+    """The tracer's services to a Variable's `align` method: guarded reads, and common tensor metadata."""
 
     t: Tracer
 
     def is_outside(self, obj: ObjectVariable) -> bool:
-        """Whether the real object can be read for what neither side has written."""
+        """Whether `obj` is an outside object, whose real state can be read for parts that no side wrote."""
         return obj.source is not None and not is_undecided(obj)
 
     def with_same_slots(
         self, obj: ObjectVariable, first: Snapshot, second: Snapshot
     ) -> tuple[Snapshot, Snapshot]:
-        """A slot that only one side has written gets, in the other, what it holds anyway."""
+        """Both snapshots with the same slots. One that a side has not written gets its original value."""
         first, second = snapshots.net(obj, first), snapshots.net(obj, second)
         if list(first.slots) == list(second.slots) or not (obj.source is None or self.is_outside(obj)):
             return first, second
@@ -86,7 +86,7 @@ class Aligner:
 
 
 def can_be_merged(first: Any, second: Any) -> bool:
-    """Whether one new object can stand for these two, if their contents are alike."""
+    """Whether one new object can replace these two after a branch or a loop, if their contents match."""
     if is_undecided(first) or is_undecided(second) or type(first) is not type(second):
         return False
     return (
@@ -101,7 +101,10 @@ def blank_like(obj: ObjectVariable) -> ObjectVariable:
 
 
 def is_same_constant(first: Any, second: Any) -> bool:
-    """Comparing an outside constant that nothing has read would cost a guard on its value."""
+    """Whether two Variables are equal constants, or the same expression of input sizes.
+
+    An unread outside constant is compared only if it is an int or a float, since that costs a guard.
+    """
     if type(first) is SymNumberVariable is type(second) and first.hint is not None is not second.hint:
         return first.symbolic is not None and str(first.symbolic) == str(second.symbolic)
     if type(first) is UnreadConstant or type(second) is UnreadConstant:  # A number would be read anyway.
@@ -117,7 +120,7 @@ def is_same_constant(first: Any, second: Any) -> bool:
 
 
 def differ_in_length(first: Snapshot, second: Snapshot) -> bool:
-    """Whether these are snapshots of a list, and agree in all but their items."""
+    """Whether these are snapshots of a list that agree in everything except, perhaps, their items."""
     return (
         first.divided is None is second.divided
         and first.form == second.form
@@ -137,13 +140,13 @@ def is_same_snapshot(first: Snapshot, second: Snapshot) -> bool:
 
 
 def name_in(f: Frame, obj: ObjectVariable) -> str:
-    """What an error calls an object."""
+    """The name of `obj` for an error message: its Source, its local name in `f`, or a description."""
     local = next((name for name, value in zip(f.code.names, f.locals) if value is obj), None)
     return str(obj.source or local or label_of(obj)).removesuffix(".__dict__")
 
 
 def labels_of(snapshot: Snapshot, name: str) -> list[str]:
-    """What an error calls each part of a snapshot."""
+    """A name for each part of a snapshot, such as `name.slot` or `name[0]`, for error messages."""
     return [
         *[f"{name}.{getattr(field, '__name__', 'state')}" for field in snapshot.slots],
         *[f"{name}[{show(key)}]" for key in snapshot.entries],

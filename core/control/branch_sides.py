@@ -38,9 +38,9 @@ def control_flow(t: Tracer, construct: str) -> ControlFlow:
 
 @attrs.frozen(eq=False)
 class Side:
-    """One traced side of a branch: its nodes, its ways to end, and its events.
+    """One traced side of a branch: its subgraph, the Paths on which it ends, and events such as a `print`.
 
-    If it `raised`, it has no path.
+    If it raised an exception, that is in `raised`, and it has no paths.
     """
 
     subgraph: Subgraph
@@ -48,13 +48,13 @@ class Side:
     events: list[Event]
     raised: ObjectVariable | None = None
     idle: bool = False  # It ran no instruction, so it has made nothing.
-    ran: bool = False  # The graph failed in it.
+    ran: bool = False  # The running graph failed in this side.
 
 
 def trace_side(t: Tracer, f: Frame, subgraph: Subgraph, action: Callable[[], list[Path]]) -> Side:
-    """Trace `action` into `subgraph`, and leave all else as it was.
+    """Trace `action` into `subgraph`, then roll the frame and the heap back to their state before it.
 
-    If the failure that is being replayed turns out to be in it, this is the side that ran, and it is kept.
+    When a call is traced again after a graph failure, the side that holds the failed node is kept instead.
     """
     before, facts, journal = Path.here(t, f, f.inst), len(t.paths.facts), t.journal
     instructions, failed = t.thread.instructions, t.paths.failure_watch()

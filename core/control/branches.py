@@ -1,9 +1,9 @@
-"""A jump that only the running graph can decide.
+"""Tracing a conditional jump whose test is known only when the graph runs.
 
-Each side is traced under a checkpoint and rolled back, and `joins` makes one state of the two. A side stops
-where the two meet, or at the head of a loop around it. So a `break` leaves two paths: one at the loop's exit,
-and one at its head. The one at the head is taken round under its condition, and joined again, until only one
-is left. The rounds thus follow each other in the graph, and do not nest.
+Each side is traced under a checkpoint and rolled back, and `joins` merges their states. A side stops where
+the two meet, or at the head of a loop around it. So a `break` leaves two paths: one at the loop's exit, and
+one at its head. The one at the head runs another round under its condition, and is joined again, until only
+one path is left. The rounds thus follow each other in the graph, and do not nest.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ _LONGEST_UNROLLED_RANGE = 2048
 
 
 def jump(t: Tracer, f: Frame, test: SymNumberVariable, value: Variable) -> Instruction:
-    """Deal with the conditional jump that `f` is at, and return the instruction to go on from."""
+    """Trace the jump on data that frame `f` is at, as a branch or a check. Gives the next instruction."""
     inst, flow = f.inst, flow_of(f.code)
     jumps_if = "TRUE" in inst.name
     pushed = {jumps_if: [value] * inst.name.endswith("OR_POP"), not jumps_if: []}
@@ -67,7 +67,7 @@ def jump(t: Tracer, f: Frame, test: SymNumberVariable, value: Variable) -> Instr
     for truth in True, False:
         if flow.only_raises(starts[not truth]):
             exception = None
-            if t.options.standalone:  # Its check has no way back to Python, so it needs the words now.
+            if t.options.standalone:  # Its assertion cannot return to Python, so get the message now.
                 with contextlib.suppress(Unsupported):
                     exception = fork.trace(
                         Condition(test, not truth), functools.partial(side, not truth)
@@ -84,7 +84,7 @@ def jump(t: Tracer, f: Frame, test: SymNumberVariable, value: Variable) -> Instr
 def by_cases(
     t: Tracer, f: Frame, test: SymNumberVariable, on_raise: Callable[[ObjectVariable], None]
 ) -> Instruction:
-    """Run the instruction that `f` is at, once where `test` holds and once where it does not."""
+    """Trace the current instruction of `f` as a branch: once with `test` true, and once with it false."""
     fork = Fork(t, f, None, on_raise)
     again = functools.partial(fork.run, f.inst)
     return fork.finish(fork.split(Condition(test), again, again))
@@ -105,7 +105,7 @@ def _is_long_range(iterator: Variable) -> bool:
 
 
 def _frames_values(f: Frame) -> list[Any]:
-    """What the running frames hold, but for the top of this one's stack."""
+    """The locals and stack values of `f` and all its callers, except the top of `f`'s own stack."""
     values, frame = [*f.locals, *f.stack[:-1]], f.caller
     while frame is not None:
         values, frame = [*values, *frame.locals, *frame.stack], frame.caller
@@ -113,7 +113,10 @@ def _frames_values(f: Frame) -> list[Any]:
 
 
 class Fork:
-    """An exception that is bound for the handler at `barrier` ends a side, and makes the branch a check."""
+    """Traces the sides of one branch on data in frame `f`, and joins them.
+
+    An exception bound for the handler at offset `barrier` ends its side, and makes the branch an assertion.
+    """
 
     def __init__(
         self,
@@ -146,7 +149,7 @@ class Fork:
         return trace_side(t, self.f, subgraph, assuming)
 
     def split(self, condition: Condition, action: Action, otherwise: Action) -> list[Path]:
-        """Trace `action` where `condition` holds and `otherwise` where it does not, as one node."""
+        """Trace `action` where `condition` holds and `otherwise` where it does not, as one branch node."""
         t, test = self.t, condition.test
         t.paths.forks += 1
         if t.paths.forks > limits.branches:
@@ -174,7 +177,10 @@ class Fork:
         return join.finish(functools.partial(make_node, t, predicate))
 
     def finish(self, paths: list[Path]) -> Instruction:
-        """Take the paths on until they are one, or until each is where an enclosing branch stops."""
+        """Trace the paths further until they merge into one, and give the instruction to continue from.
+
+        Gives `PARTED` if several remain, each stopped where an enclosing branch will join it.
+        """
         t, f = self.t, self.f
         places = [place for place in (*self.heads, self.meeting) if place not in self.outer]
         unrolled: dict[Instruction, tuple[Unsupported, int]] = {}

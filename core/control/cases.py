@@ -1,6 +1,6 @@
-"""Running an instruction that may meet a value which depends on an earlier branch.
+"""Tracing an instruction that may meet a value which differs between the sides of an earlier branch.
 
-The instruction runs under a checkpoint. If it asks for a case, it is undone, and the frame forks on the
+The instruction runs under a checkpoint. If it raises `NeedsCase`, it is undone, and the frame forks on the
 test of that earlier branch. In each side the test is a known fact, so the value is replaced by its case.
 """
 
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 
 def step(t: Tracer, f: Frame, inst: Instruction) -> Instruction:
-    """Run `inst`, and give the instruction to go on from."""
+    """Run `inst` and give the next instruction. If it raises `NeedsCase`, undo it and run it per case."""
     journal, paths = t.journal, t.paths
     while True:
         t.check_progress()
@@ -67,7 +67,7 @@ def step(t: Tracer, f: Frame, inst: Instruction) -> Instruction:
         lost = not _outlives(t, need.test, began, dropped)
         if lost and tensor is not None and tensor.born < began and not dropped[:-1]:
             return _read_ahead(t, f, inst, tensor, need.test.cls)
-        # What a dropped check has taught the algebra cannot be taken back.
+        # The facts about sizes that a dropped assertion has added cannot be taken back.
         if lost or any(node.run in (assertions.holds, assertions.check) for node in dropped):
             raise need.refusal
         if need.comparison is not None or need.test not in paths.facts:
@@ -77,7 +77,7 @@ def step(t: Tracer, f: Frame, inst: Instruction) -> Instruction:
 
 
 def _outlives(t: Tracer, number: Any, began: int, dropped: list[Node]) -> bool:
-    """Whether the graph can still compute a number, now that the instruction has been undone."""
+    """Whether the graph can still compute `number` after an instruction's nodes have been `dropped`."""
     if number.born < began or getattr(number, "symbolic", None) is None or number.node is not None:
         return bool(number.born < began)
     state, expression = shapes.of(t), number.symbolic.node.expr
@@ -87,7 +87,7 @@ def _outlives(t: Tracer, number: Any, began: int, dropped: list[Node]) -> bool:
 
 
 def _read_ahead(t: Tracer, f: Frame, inst: Instruction, tensor: TensorVariable, cls: type) -> Instruction:
-    """The instruction needs the case of a number that it reads from a tensor, so that is read first."""
+    """Read `tensor.item()` first and then run `inst` again, so that `inst` can fork on that number."""
     key = tensor, inst, len(t.recording.written)
     if key in t.paths.read_ahead:
         raise DataDependent(f"Python needs this {cls.__name__} now, but it depends on the data in a tensor.")
@@ -99,7 +99,10 @@ def _read_ahead(t: Tracer, f: Frame, inst: Instruction, tensor: TensorVariable, 
 
 
 def _fork(t: Tracer, f: Frame, need: NeedsCase) -> Instruction:
-    """An instruction further out gets the question instead, if this one cannot finish in every case."""
+    """Trace the current instruction once for each outcome of the test that `need` asks about.
+
+    If a side raises or yields, `need` is passed on to an enclosing instruction, where one can fork instead.
+    """
     test, can_pass_on = need.test, bool(t.paths.steps) and t.paths.steps[-1] > need.test.born
     if need.ends_loop:
         if f.inst.name != "FOR_ITER":
@@ -131,7 +134,7 @@ def _compared(
 
 
 def _resolve(t: Tracer, f: Frame, subject: Any, truth: bool) -> bool:
-    """Put the case of `subject` wherever this frame can find it. False if it is nowhere."""
+    """Replace `subject` by its case for `truth` in all that frame `f` reaches. False if it is not found."""
     t.paths.resolved.append(subject)
     if issubclass(type(subject), ObjectVariable) and is_undecided(subject):
         rewrite(t, subject, subject.undecided.given(truth))

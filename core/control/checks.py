@@ -1,4 +1,4 @@
-"""Conditions on run-time values: as predicates for the graph, as facts for the tracer, and as checks."""
+"""Conditions on run-time values: as branch predicates, as facts that the tracer assumes, as assertions."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def _tensor_behind(t: Tracer, answer: SymNumberVariable) -> TensorVariable | None:
-    """The bool tensor that `answer` was just read from. Any later, it might have been written since."""
+    """The tensor that the latest node read `answer` from, or None. After more nodes it may be mutated."""
     node, nodes = answer.node, t.recording.graph.nodes
     return answer.read_from if node is not None and nodes and nodes[-1] is node else None
 
@@ -34,7 +34,7 @@ def predicate_of(t: Tracer, answer: SymNumberVariable) -> Variable:
 
 
 def as_flag(t: Tracer, answer: SymNumberVariable, wanted: bool) -> TensorVariable:
-    """A 0-d bool tensor: whether `answer` is `wanted`."""
+    """A 0-d bool tensor that holds `answer == wanted`."""
     flag: Any = _tensor_behind(t, answer)
     if flag is None:
         options = {"dtype": ConstantVariable(torch.bool), "device": ConstantVariable(torch.device("cpu"))}
@@ -45,7 +45,10 @@ def as_flag(t: Tracer, answer: SymNumberVariable, wanted: bool) -> TensorVariabl
 
 
 def assume(t: Tracer, answer: SymNumberVariable, truth: bool) -> None:
-    """Let the algebra use a fact that the graph has made sure of."""
+    """Record that `answer` is `truth` on the path being traced, and tell the algebra of symbolic sizes.
+
+    The graph must make sure of the fact, by a branch or an assertion.
+    """
     t.paths.facts[answer] = truth
     if answer.cases is not None:  # If only one of its cases can have this truth, that is the case.
         for side in True, False:
@@ -60,7 +63,7 @@ def assume(t: Tracer, answer: SymNumberVariable, truth: bool) -> None:
     elif answer.symbolic is not None:
         state = shapes.of(t)
         formulas.check_assumptions(t)
-        # It raises if the fact cannot hold. No call then comes this way, so there is nothing to learn.
+        # `check` raises if the fact cannot hold. No call then takes this path, so nothing is lost.
         with contextlib.suppress(RuntimeError, AssertionError):
             _torch.check(answer.symbolic if truth else torch.sym_not(answer.symbolic))
         state.checked.update(
@@ -84,9 +87,9 @@ def as_bool(t: Tracer, condition: Condition) -> Variable:
 
 
 def require(t: Tracer, answer: SymNumberVariable, truth: bool, exception: Variable | None = None) -> bool:
-    """Make the graph check that `answer` is `truth`.
+    """Add a node that asserts that `answer` is `truth`, and give True.
 
-    False when tracing again because this very check failed.
+    Gives False, and assumes the opposite, when the call is traced again because this very assertion failed.
     """
     message = (
         exceptions.describe(exception)
@@ -109,7 +112,7 @@ def require(t: Tracer, answer: SymNumberVariable, truth: bool, exception: Variab
 
 
 def read_scalar(t: Tracer, tensor: TensorVariable, cls: type) -> SymNumberVariable:
-    """`tensor.item()`, which is of type `cls`."""
+    """The Variable for `tensor.item()`, a run-time number of type `cls`."""
     frame = t.thread.frame
     number = t.paths.read_ahead.get((tensor, frame.inst if frame else None, len(t.recording.written)))
     if number is None:

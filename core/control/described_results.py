@@ -1,4 +1,4 @@
-"""Holding an outside plugin's op to the description that the plugin gave of its result."""
+"""Checking at run time that an outside plugin's op returns what the plugin said it would."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _NUMBERS: dict[type, Any] = {int: numbers.Integral, float: numbers.Real, bool: n
 
 
 def hold_to_description(node: Node, args: Sequence[Any], caller: FrameType) -> None:
-    """The rest of the trace trusts `node.value`. The eager backend compares each real result with it."""
+    """Make an outside plugin's node compare each real result with `node.value`, on the eager backend.
+
+    `node.value` is the plugin's description of the result, which the rest of the trace trusts.
+    """
     if is_ours(caller.f_code.co_filename):
         return
     node.only_eager = not isinstance(node.target, _torch.OperatorBase)  # A compiler would not know it.
@@ -35,7 +38,7 @@ def hold_to_description(node: Node, args: Sequence[Any], caller: FrameType) -> N
 
 
 def _operand_sizes(args: Sequence[Any]) -> dict[str, tuple[int, int]]:
-    """For each symbolic size that an argument has, the place of that argument and the axis."""
+    """Maps each size of the tensor arguments, as text, to the index of an argument and axis that have it."""
     return {
         str(size): (place, axis)
         for place, arg in enumerate(args)
@@ -45,7 +48,10 @@ def _operand_sizes(args: Sequence[Any]) -> dict[str, tuple[int, int]]:
 
 
 def _expectation(value: Any, sizes: dict[str, tuple[int, int]]) -> Any:
-    """A list for several results, a tuple for a tensor, a class for a number, and None for anything."""
+    """What to check a result against, given its description `value`.
+
+    A list for several results, (dtype, device, sizes) for a tensor, a type for a number, None for no check.
+    """
     if type(value) in (tuple, list):
         return [_expectation(part, sizes) for part in value]
     if type(value) is TensorMeta:

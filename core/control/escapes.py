@@ -1,7 +1,7 @@
-"""Getting values out of a subgraph, although only some of its runs make them.
+"""Making values that are computed in only one side of a branch, or inside a loop, usable after it.
 
-The Variables stay as they are, but for their nodes, which become results of the subgraph's op. A run that
-does not make a value gives a stand-in, at which nothing looks.
+Each Variable is kept, and its node is replaced by a new result of the branch or loop node. A run that does
+not compute the value returns a dummy, the stand-in, which is never read.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 
 @attrs.define(eq=False)
 class EscapeSet:
-    """`leaves` are the outputs of a subgraph, which grow as more is taken out."""
+    """Adds the values that are needed after a subgraph to its outputs, `leaves`, and rebinds their nodes."""
 
     t: Tracer
     subgraph: Subgraph
@@ -66,7 +66,7 @@ class EscapeSet:
                 self._places[node] = index
 
     def is_young(self, variable: Any) -> bool:
-        """Whether it may hold something that the subgraph made."""
+        """Whether `variable` may be, or hold, a value that was made in the subgraph."""
         return (
             not issubclass(type(variable), ObjectVariable | SymNumberVariable) or variable.born >= self.began
         )
@@ -142,7 +142,7 @@ class EscapeSet:
                     self._symbols[symbol] = self._place(SymNumberVariable(int, node=nodes[symbol]))
 
     def rebind(self, results: Sequence[Variable]) -> None:
-        """`results` are what the op gives for the leaves."""
+        """Point the escaping Variables and size symbols at `results`, the op's results for `leaves`."""
         t, symbols = self.t, shapes.of(self.t).nodes
         for variable, place in self._moved.items():
             node = variable.node = lowered(t, results[place])
@@ -167,7 +167,7 @@ def _sizes_of(leaf: Variable) -> str:
 
 
 def stand_in(t: Tracer, leaf: Variable) -> Variable:
-    """Something of the kind of `leaf` in the current graph. The eager backend spends nothing on it."""
+    """A dummy value of the same kind as `leaf`, in the current graph. It is free on the eager backend."""
     if isinstance(leaf, OpaqueVariable):
         is_empty_at_first = issubclass(leaf.cls, str | list)
         return type(leaf)(leaf.cls, emit(t, leaf.cls if is_empty_at_first else type(None), pure=True))

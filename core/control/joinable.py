@@ -1,4 +1,4 @@
-"""Whether two values can be one value of the graph, and the words for when they cannot."""
+"""Whether two values can be joined into one value of the graph, and the error messages if they cannot."""
 
 from __future__ import annotations
 

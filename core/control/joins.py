@@ -1,6 +1,6 @@
-"""Making one state of the two sides of a branch.
+"""Merging the states that the two sides of a branch end in.
 
-Paths that end at the same instruction become one, place by place:
+Paths that end at the same instruction become one, value by value:
 
 - two tensors or numbers of one kind become a result of the branch's node;
 - two objects that the sides made become one new object, if they are alike and each is used only there;
@@ -71,18 +71,22 @@ _WHAT = "The two sides of this branch"
 
 @attrs.define(eq=False)
 class Pair:
-    """Two leaves, and the Variable that stands for both. It is filled in once the node exists."""
+    """A tensor or number from each side of a branch, and the Variable `joined` that replaces both.
+
+    `joined` gets its node and metadata once the branch's node exists.
+    """
 
     first: Variable
     second: Variable
     joined: Variable
     name: str
-    shared: bool = False  # The program may hold one of the two by another way.
+    shared: bool = False  # The program may hold another reference to one of the two.
 
 
 class Join:
-    """Objects born since `began` belong to the sides, and those since `forked` to the paths of this branch.
+    """Merges the two traced sides of a branch into one state, and adds the branch's node.
 
+    Objects born since the time `began` belong to the sides, and those since `forked` to this branch's paths.
     `resolved` are the values that the sides have replaced by their cases.
     """
 
@@ -185,7 +189,7 @@ class Join:
         )
 
     def _condition(self, first: Path | None, second: Path | None) -> Condition:
-        """The condition under which the joined path is taken."""
+        """The run-time condition for taking the path that joins `first` and `second`, one from each side."""
         answers: list[Variable] = []
         for path, side in zip((first, second), self.sides):
             if path is None or path.when is None:
@@ -263,7 +267,7 @@ class Join:
 
 
 class _Merge:
-    """One attempt at joining two paths. It notes how each tensor of the sides is used."""
+    """One attempt at joining two paths that end at one instruction. It notes where each tensor is used."""
 
     def __init__(self, join: Join, paths: tuple[Path, Path]) -> None:
         self.join, self.t, self.paths = join, join.t, paths
@@ -295,7 +299,7 @@ class _Merge:
         return Path(first.at, values, first.modes, changed)
 
     def clashes(self, joined: Path) -> set[Variable]:
-        """The merged objects that the program could also reach as themselves."""
+        """The objects that were merged wrongly: merged twice, or still reachable unmerged from `joined`."""
         if not self.merged:
             return set()
 
@@ -312,7 +316,7 @@ class _Merge:
         return {obj for obj, count in Counter(self.merged).items() if count > 1 or obj in reached}
 
     def keep(self, first: Any, second: Any) -> None:
-        """Both stay what they are, each for its own case."""
+        """Leave two values unmerged, each valid in its own case, and have each side output what they hold."""
         self.t.paths.expect_cases()
         for index, (root, path, side) in enumerate(zip((first, second), self.paths, self.join.sides)):
             if not side.idle:
@@ -344,7 +348,10 @@ class _Merge:
         return ChoiceVariable(Cases(self.join.test, *key, mismatch(t, _WHAT, name, *key)))
 
     def _is_own(self, value: Any) -> bool:
-        """Whether only this branch's paths can hold the object. An older tuple is remembered as a case."""
+        """Whether `value` may be merged: an object that only this branch's paths can hold, or a tuple.
+
+        An older tuple qualifies because the merged tuple remembers it as one of its cases.
+        """
         if (
             not issubclass(type(value), ObjectVariable)
             or value in self.join.apart
@@ -376,7 +383,7 @@ class _Merge:
         return pair.joined
 
     def _for_both(self, first: Any, second: Any) -> Variable | None:
-        """One side's number, if it is right for both.
+        """One of the two sides' numbers, if the branch's test makes it correct for both sides. Else None.
 
         After `if n == 0`, `n` serves for the side that has 0.
         """
@@ -454,7 +461,10 @@ class _Merge:
 
 
 def _can_be_zipped(first: Snapshot, second: Snapshot) -> bool:
-    """A slot that is filled on one side only cannot hold a choice."""
+    """Whether two snapshots can be joined part by part: they are alike, with the same slots filled.
+
+    A slot that is filled on one side only cannot hold a choice.
+    """
     return first.is_like(second) and all(
         (a is ABSENT) is (b is ABSENT) and a is not UNREAD is not b
         for a, b in zip(first.slots.values(), second.slots.values())

@@ -1,4 +1,4 @@
-"""How large what a loop carries can become. An exported loop keeps it in a buffer of that size."""
+"""Upper bounds on a loop's rounds and on its growing tensors, for which export allocates buffers."""
 
 from __future__ import annotations
 
@@ -18,11 +18,14 @@ from ..sizes import formulas, shapes
 if TYPE_CHECKING:
     from ..tracer import Tracer
 
-_STAND_IN = 2  # Its size, where that is unknown.
+_STAND_IN = 2  # The size that a stand-in has on an axis of unknown size.
 
 
 def rounds_left(t: Tracer, iterator: Variable) -> Any:
-    """An expression for the most rounds of a `for` loop, with the one that finds no item. None if unknown."""
+    """An expression for the most rounds left in a `for` loop over `iterator`, or None if unknown.
+
+    It counts the last round, which finds no item.
+    """
     if type(iterator) is not BoxedVariable or not hasattr(iterator.payload.cls, "__length_hint__"):
         return None
     count = calls.call_method(t, iterator.payload, "__length_hint__")
@@ -34,7 +37,7 @@ def rounds_left(t: Tracer, iterator: Variable) -> Any:
 def rounds_under(
     t: Tracer, passed: Sequence[Condition], likes: Sequence[Any], starts: Sequence[Any], ends: Sequence[Any]
 ) -> Any:
-    """The most rounds of a loop that goes on only while a rising size or int is under a limit, or None."""
+    """A bound on the rounds of a loop that runs only while a rising size or int is under a limit, or None."""
     state = shapes.of(t)
     rising = {
         size: first
@@ -51,7 +54,7 @@ def rounds_under(
 
 
 def _carried_numbers(likes: Sequence[Any], starts: Sequence[Any], ends: Sequence[Any]) -> Iterator[Any]:
-    """Each size and int: in a round, at the start, and at the end of that round."""
+    """Yields three expressions for each carried size or int: entering a round, initial, and leaving it."""
     for three in zip(likes, starts, ends):
         if _is_tensor(three[0]):
             yield from zip(*[map(_expression, value.meta.shape) for value in three])
@@ -63,7 +66,11 @@ def _carried_numbers(likes: Sequence[Any], starts: Sequence[Any], ends: Sequence
 def note_capacities(
     t: Tracer, body: Graph, rounds: Any, likes: Sequence[Any], starts: Sequence[Any], ends: Sequence[Any]
 ) -> None:
-    """`likes` describe the inputs of `body`. The first of those have `ends`, and a round reads only them."""
+    """Record on a loop's `body` its most rounds, and an upper bound for each carried size that varies.
+
+    `likes` describe the inputs of `body`, and `starts` are their initial values. `ends` are the next values
+    of the first inputs, which are the only ones that a round reads.
+    """
     state, largest = shapes.of(t), dict[Any, Any]()
     body.most_rounds = emit(t, operator.pos, formulas.node_for(t, rounds))
     for size, first, last in _carried_numbers(likes, starts, ends):
@@ -93,7 +100,7 @@ def _expression(size: Any) -> Any:
 
 
 def _cases(state: shapes.Shapes, size: Any) -> list[Any]:
-    """What it may be, in terms that do not depend on the branches within a round."""
+    """The expressions that `size` may equal, one for each way through the branches within a round."""
     for symbol in size.free_symbols:
         if symbol in state.joined and not state.is_bound(symbol):
             sides = [size.xreplace({symbol: _expression(side)}) for side in state.joined[symbol]]
@@ -102,7 +109,10 @@ def _cases(state: shapes.Shapes, size: Any) -> list[Any]:
 
 
 def _after(state: shapes.Shapes, rounds: Any, size: Any, first: Any, last: Any) -> Any:
-    """A bound for a size to which each round adds a fixed amount, or which it sets to one."""
+    """An upper bound on a carried `size` after `rounds` rounds, or None.
+
+    There is one if each round adds a fixed amount to the size, or sets it to a fixed value.
+    """
     levels, steps = [first], [0]
     for case in _cases(state, last):
         if state.is_bound(case):

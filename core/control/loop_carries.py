@@ -1,4 +1,4 @@
-"""What a loop on data carries from round to round: every place that a round changes.
+"""Finding what a loop on data carries between rounds: each local, item or attribute that a round changes.
 
 A `Template` is the state at the loop's head, with a `Carry` wherever rounds differ. It starts as the state
 before the loop, and is widened by what each trial round ends with, until a round ends with an instance of it.
@@ -55,14 +55,14 @@ _MOST_ALTERNATIVES = 8
 
 @attrs.define(eq=False)
 class Size:
-    """A size that changes. The axes that share one are equal in every round."""
+    """A tensor size that changes between a loop's rounds. Axes that share a `Size` are always equal."""
 
     low: float
 
 
 @attrs.define(eq=False)
 class Leaf:
-    """A tensor, number or text that is an input of each round."""
+    """Describes a tensor, number or string that a loop carries as an input of its body."""
 
     kind: object
     sample: Variable
@@ -73,7 +73,10 @@ class Leaf:
 
 @attrs.define(eq=False)
 class Carry:
-    """A place that holds one of `alternatives`. If there are several, which one is carried too."""
+    """A local, item or attribute whose value changes between a loop's rounds.
+
+    It holds one of `alternatives`. If there are several, the loop also carries the index of the present one.
+    """
 
     start: Variable | None
     alternatives: list[Leaf | Variable | None]
@@ -83,7 +86,7 @@ class Carry:
 
 @attrs.define(eq=False)
 class Remade:
-    """A place that each round gives a new object like `first`."""
+    """A local, item or attribute to which each round of a loop assigns a new object like `first`."""
 
     first: ObjectVariable
     snapshot: Snapshot  # Its parts are templates.
@@ -97,7 +100,7 @@ class Template:
         self.snapshots: dict[ObjectVariable, Snapshot] = {}
         self.runs: list[Run] = []
         self.widened = False
-        self.began = 0  # When the latest round did.
+        self.began = 0  # When the latest round began.
         self._end = start
         self._seen: dict[Any, Any] = {}
         self._ends: dict[Size, str] = {}
@@ -116,7 +119,7 @@ class Template:
         return [part for part in found if type(part) is Carry]
 
     def enter(self, values: dict[Carry, Variable | None]) -> list[ObjectVariable]:
-        """Make the frame and the heap an instance of this template. Gives the objects that it has remade."""
+        """Set the frame and heap to this template, with `values` for its carries. Gives the new objects."""
         made: dict[Any, Any] = dict(values)
 
         def instance(part: Any) -> Any:
@@ -138,7 +141,7 @@ class Template:
         return [obj for part, obj in made.items() if type(part) is Remade]
 
     def widen(self, end: Path) -> bool:
-        """Take in the state with which a round comes back to the head. False if it fitted already."""
+        """Generalise the template to cover `end`, the state after a round. False if it already did."""
         if end.modes != self.start.modes:
             raise SideEffect("A loop on a tensor's value leaves grad mode or autocast changed.")
         self.widened, self._end, self._seen, self._ends = False, end, {}, {}
@@ -306,7 +309,7 @@ class Template:
 
 
 def _is_same_size(first: Any, second: Any) -> bool:
-    """Sizes that are known when the call starts need only agree in this call, under a guard."""
+    """Whether two sizes are equal. Backed sizes need only agree in this call, which adds a guard."""
     backed = all(type(size) is int or size.node.has_hint() for size in (first, second))
     return str(first) == str(second) or (backed and bool(first == second))
 

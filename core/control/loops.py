@@ -1,8 +1,8 @@
-"""A loop whose number of rounds depends on the data, as one node.
+"""Tracing a loop whose number of rounds depends on the data into one `while_loop` node.
 
-The caller has made sure of at least one round. The node carries whether another follows, the template's
-carries, and whatever the round's ways out of the loop hold. So the state after the loop is that of the last
-round's exits, with their nodes replaced by the loop's results.
+The caller has made sure of at least one round. The node carries a flag for whether to continue, the
+template's carries, and the values that are needed at the loop's exits. So the state after the loop is that of
+the last round's exits, with their nodes replaced by the loop's results.
 """
 
 from __future__ import annotations
@@ -61,17 +61,20 @@ _MOST_TRIALS = 16
 
 @attrs.define(eq=False)
 class Round:
-    """One trial of a loop's round."""
+    """One trial trace of a loop's body, with the subgraph inputs that stand for the carries."""
 
     side: Side
-    operands: dict[tuple[Carry, int | None], Variable]  # By the alternative, or None for which one it is.
+    operands: dict[tuple[Carry, int | None], Variable]  # By alternative. None is for the index input.
 
     def back_at(self, head: Instruction) -> Path | None:
         return next((path for path in self.side.paths if path.at is head), None)
 
 
 def roll(t: Tracer, f: Frame, head: Instruction, run: Callable[[Instruction], list[Path]]) -> list[Path]:
-    """The ways out of the loop at `head`, where the frame now is. `run(head)` traces one round."""
+    """Trace the loop at `head`, where the frame now is, into one node. Gives the paths that leave it.
+
+    `run(head)` traces one round.
+    """
     is_counted = t.options.exporting and head.name == "FOR_ITER"
     rounds = loop_bounds.rounds_left(t, f.stack[-1]) if is_counted else None
     make_node, template = control_flow(t, "while"), Template(t, f, Path.here(t, f, head))
@@ -105,12 +108,18 @@ def roll(t: Tracer, f: Frame, head: Instruction, run: Callable[[Instruction], li
 
 
 def _changes_state(template: Template) -> bool:
-    """Whether rounds change more than what they carry. A carried value is refused if it is needed later."""
+    """Whether the loop appends to a list or mutates an outside object.
+
+    Other carried values do not count: after a failure they are refused only if they are needed later.
+    """
     return bool(template.runs) or any(obj.source is not None for obj in template.snapshots)
 
 
 def _forms(t: Tracer, runs: list[Run]) -> list[set[str]]:
-    """What a round may assume of the items of growing lists, without the names of its own symbols."""
+    """For each growing list, the types and metadata of its items as text, to compare between trials.
+
+    Unbacked symbols lose their numbers, since each trial makes its own.
+    """
 
     def form(item: Variable) -> str:
         leaves = [
@@ -193,7 +202,10 @@ def _operand(t: Tracer, subgraph: Subgraph, leaf: Leaf, sizes: dict[Size, Any]) 
 def _as_carried(
     t: Tracer, carry: Carry, index: int | None, value: Variable | None, like: Variable
 ) -> Variable:
-    """What one input of a round takes of `value`: an alternative, or the number of the present one."""
+    """The value to pass to one input of the loop's body when `carry` holds `value`.
+
+    Input `index` gets `value` if it is that alternative, else a dummy. With None, it gets which one it is.
+    """
     if type(value) is ChoiceVariable and isinstance(cases := value.undecided, Cases):
         sides = [_as_carried(t, carry, index, cases.given(truth), like) for truth in (True, False)]
         node = call_node(t, select, cases.test, *sides, pure=True)
@@ -210,7 +222,7 @@ def _as_carried(
 
 
 def _described(t: Tracer, value: Variable, like: Variable) -> Variable:
-    """`value` with the metadata of `like`, which fits it too. So a plugin finds the carries settled."""
+    """`value` with the more general metadata of `like`, so that the loop's plugin sees matching carries."""
     if not isinstance(like, TensorVariable):
         return value
     return TensorVariable(torch.Tensor, lowered(t, value), like.meta, storage_of(value) or Storage())
@@ -259,7 +271,7 @@ def _emit(
 
 
 def _note_copies(t: Tracer, body: Subgraph, operands: list[Any], starts: list[Any], ends: list[Any]) -> None:
-    """A round begins with the memory of the start, or with what the round before has made or passed on."""
+    """Record what each carried tensor may alias: its initial value, or the previous round's result."""
     earlier: dict[Storage, Storage] = defaultdict(Storage)
     for operand, start, end in zip(operands, starts, ends):
         if type(operand) is TensorVariable:
@@ -275,7 +287,10 @@ def _flag_options(flag: TensorVariable) -> dict[str, Variable]:
 
 
 def _replay_each_round(t: Tracer, side: Side, began: int) -> None:
-    """The graph lists the events of each round with their arguments, and one event makes those calls."""
+    """Arrange for the events of every round, such as a `print`, to be replayed after the graph.
+
+    The loop's body appends each event and its arguments to a list, and one journal event makes those calls.
+    """
     if not side.events:
         return
     due = runtime_lists.new_run(t, f"has the side effect: {side.events[0].text or 'use a cache'}")

@@ -1,4 +1,4 @@
-"""The state of one way through a frame, kept while another is traced."""
+"""The saved state of one control-flow path through a frame, kept while another path is traced."""
 
 from __future__ import annotations
 
@@ -25,13 +25,16 @@ if TYPE_CHECKING:
     from ..tracer import Tracer
 
 
-# A frame stops here when its part has ended on several paths, which its Region then holds.
+# The pseudo-instruction at which a Region stops when it has ended on several paths, which it then holds.
 PARTED = Instruction(-1, "PARTED")
 
 
 @attrs.frozen(eq=False)
 class Path:
-    """Where a frame has got to, and with what. It holds for the calls in which `when` does."""
+    """A frame's state on one control-flow path: its instruction, values, modes and changed objects.
+
+    It applies to the calls in which the condition `when` holds.
+    """
 
     at: Instruction
     values: tuple[Any, ...]  # The locals, the exception being handled, and the stack.
@@ -71,7 +74,7 @@ class Region:
 
 
 def is_live(f: Frame, at: Instruction, index: int) -> bool:
-    """Whether the value at `index` of a Path may be read again. Other frames may read a cell."""
+    """Whether `Path.values[index]` may be read from `at` on. A cell always may be, by other frames."""
     if index >= len(f.locals) or type(f.locals[index]) is CellVariable:
         return True
     return at is not LEAVE and bool(flow_of(f.code).live_at(at) >> index & 1)
@@ -86,7 +89,7 @@ def name_at(f: Frame, at: Instruction, index: int) -> str:
 def run_to(
     t: Tracer, f: Frame, start: Instruction, stops: frozenset[Instruction], barrier: int | None
 ) -> list[Path]:
-    """Run the frame from `start` to the next of `stops`, or to its end."""
+    """Trace frame `f` from `start` until one of `stops` or its return. Gives the Paths that it ends on."""
     thread, regions, inst = t.thread, t.paths.regions, f.inst
     if thread.depth >= thread.most_depth:
         raise LimitExceeded(f"Branches nest deeper than {thread.most_depth:,}.")
@@ -117,4 +120,4 @@ def run_to(
 
 
 class Yields(DataDependent):
-    """A generator yields under a branch of its own frame."""
+    """The refusal for a generator that yields inside a branch on data in its own frame."""

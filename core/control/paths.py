@@ -1,4 +1,4 @@
-"""The tracer's part for control flow on data, and the door through which the interpreter reaches it."""
+"""`Paths`: the tracer's state for control flow on data, and the interpreter's entry to `control/`."""
 
 from __future__ import annotations
 
@@ -29,9 +29,12 @@ if TYPE_CHECKING:
 
 @attrs.define(eq=False)
 class _Rounds:
-    """The rounds of one loop so far. A round is alike if it uses only inputs that earlier ones have used."""
+    """Statistics of one unrolled loop, from which `compile` decides whether to stop unrolling it.
 
-    end: int  # In the nodes of the root graph.
+    A round counts as `alike` if it uses only graph inputs that earlier rounds have used.
+    """
+
+    end: int  # The number of nodes in the root graph after the latest round.
     idle_since: int  # In instructions: the end of the latest round that computed a tensor.
     inputs: set[object] = attrs.Factory(set)
     first_node: int | None = None  # Of the latest alike rounds.
@@ -55,7 +58,7 @@ class Paths:
     read_ahead: dict[tuple[TensorVariable, Instruction | None, int], SymNumberVariable] = attrs.Factory(dict)
     round_began: int = 0
     rounds: dict[tuple[Frame, Instruction], _Rounds] = attrs.Factory(dict)
-    failures_met: int = 0  # Of those being replayed.
+    failures_met: int = 0  # How many of the failures being replayed have been reached.
 
     def expect_cases(self) -> None:
         self.by_cases[:] = [True]
@@ -87,12 +90,15 @@ class Paths:
         runtime_lists.append(self.t, run, item)
 
     def failure_watch(self) -> Callable[[], bool]:
-        """A function that says whether a failure being replayed has been reached since now."""
+        """A function that tells whether tracing has since reached a node that failed in the running graph."""
         before = self.failures_met
         return lambda: self.failures_met != before
 
     def failure_at(self, serial: int, target: object) -> Exception | None:
-        """The error of the node that is about to be added, if the call is traced again to follow it."""
+        """The error that the next node raised when the graph ran, or None.
+
+        There is one only when the call is traced again to follow that failure.
+        """
         for node, error in self.t.options.failures[self.failures_met :][:1]:
             if node.serial == serial:
                 if _identify(node.target, node.location) != _identify(target, self.t.location()):
@@ -106,7 +112,10 @@ class Paths:
             raise exceptions.throw(self.t, cast(ObjectVariable, reads.read_fixed(self.t, error)))
 
     def require_no_work_after_failure(self, body: Graph) -> None:
-        """A body that an error has left is not run again, so its handlers may not change tensors."""
+        """Raise `GraphFailed` if `body` mutates, draws random numbers or asserts after the failed node.
+
+        A body that an error has left is not run again, so the work of its handlers would be lost.
+        """
         failed = self.t.options.failures[self.failures_met - 1][0].serial
         for node in body.walk():
             if node.serial > failed and (node.writes or node.random or node.run is assertions.check):

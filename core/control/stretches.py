@@ -1,4 +1,4 @@
-"""Tracing one frame from a break to the next.
+"""Tracing a stretch: the code of one frame from a graph break to the next.
 
 The one argument of such a trace is the real frame, whose locals are read only when an instruction needs
 them. The result is an `Exit` and the values that the frame has there.
@@ -58,7 +58,10 @@ _SEE_ALL_LOCALS = frozenset({"locals", "vars", "dir", "eval", "exec"})
 
 @attrs.frozen(eq=False)
 class Exit:
-    """Where a stretch ends. After it come the exception being handled, the `changed` locals and the stack."""
+    """The first item of a stretch's result: the instruction where it ended, and the locals it changed.
+
+    The other items are the exception being handled, the values of the `changed` locals, and the stack.
+    """
 
     at: Instruction | None = None
     changed: tuple[int, ...] = ()
@@ -69,7 +72,7 @@ RETURNED, RAISED = Exit(), Exit()  # After these comes only the value or the exc
 
 
 class Interruption(Unsupported):
-    """A break that is the consequence of another, and so is not reported."""
+    """A graph break that only follows from another break, and so is not reported."""
 
 
 @attrs.frozen
@@ -85,7 +88,7 @@ class _Everywhere:
 
 @attrs.define(eq=False)
 class Stretch:
-    """From `start` to the first instruction at one of the offsets `ends`, or for `most_steps` steps."""
+    """The part of a function to trace: from `start` until an offset in `ends`, or for `most_steps` steps."""
 
     code: Code
     function: types.FunctionType  # Only its globals matter.
@@ -144,7 +147,7 @@ def _as_value(value: Variable | None) -> Variable:
 
 
 class _Locals:
-    """The traced frame, as it is filled from the real one."""
+    """Builds a stretch's traced frame from the real frame, reading and guarding each local on first use."""
 
     def __init__(self, t: Tracer, stretch: Stretch, real: Any) -> None:
         self.t, self.real, self.code = t, real, stretch.code
@@ -201,7 +204,7 @@ class _Locals:
             self.frame.locals[index] = self.first[index]
 
     def reveal_all(self, frame: Frame) -> None:
-        """Read those that other code than `Stretch` may come to."""
+        """Read all live locals and cells now, for code that uses the frame directly, such as a branch."""
         for index in range(len(frame.locals)) if frame is self.frame else ():
             if self._is_needed(frame.inst, index) or type(self.real.locals[index]) is types.CellType:
                 self.reveal(index)
@@ -213,7 +216,10 @@ class _Locals:
         )
 
     def changed(self, at: Instruction) -> dict[int, Variable | None]:
-        """A name that is not read again is dropped, unless it may keep an object alive that matters."""
+        """The locals to write back to the real frame when the stretch ends at `at`, by index.
+
+        One that is never read again is unbound (None), unless it may keep alive an object that matters.
+        """
         changed = {
             index: value
             for index, value in enumerate(self.frame.locals)
@@ -237,7 +243,7 @@ class _Locals:
         return changed
 
     def has_dropped_a_finalizer(self) -> bool:
-        """Whether the frame has let go of something from before the break whose death may run code."""
+        """Whether the frame has released an object from before the break that may have a finalizer."""
         frame = self.frame
         held = [*frame.locals, *frame.stack] if self.finalizing or self.finalizing_locals else []
         return any(value not in held for value in self.finalizing) or any(
@@ -246,9 +252,7 @@ class _Locals:
         )
 
     def guard_dropped(self) -> None:
-        """Guard that a local which is overwritten unread holds nothing with a finalizer, in
-        later calls too.
-        """
+        """Guard that each local which was overwritten without being read holds nothing with a finalizer."""
         for index, value in enumerate(self.frame.locals):
             if value is not self.unread and index not in self.first and index not in self.finalizing_locals:
                 local = Source(sources.ITEM, self.parts["locals"], index, self.code.names[index])
@@ -256,7 +260,7 @@ class _Locals:
 
 
 def _words_in_strings(code: types.CodeType) -> set[str]:
-    """A library may look a local up by such a word, as `query("price > @limit")` does."""
+    """The words in the string constants of `code`. One may name a local, as in `query("x > @limit")`."""
     return {word for text in code.co_consts if type(text) is str for word in re.findall(r"\w+", text)}
 
 

@@ -49,7 +49,7 @@ NUMBER_TYPES = int, float, bool
 
 @attrs.define(eq=False)
 class Subgraph:
-    """A traced body. Its graph takes `operands` and then `captured`, and gives a tuple."""
+    """The traced body of a higher-order op. Its graph maps `operands`, then `captured`, to a tuple."""
 
     _graph: Graph
     operands: list[Variable] = attrs.Factory(list)
@@ -64,11 +64,11 @@ class Subgraph:
 
     @property
     def captured(self) -> tuple[Variable, ...]:
-        """The tensors and numbers that it reads from closures, globals and modules, to pass on to its op."""
+        """The tensors and numbers that the body reads from closures, globals and modules, for its op."""
         return tuple(map(handle_of, self._graph.captured))
 
     def places_of(self, values: Sequence[Variable]) -> list[int]:
-        """Where those of these tensors that it reads are in `captured`."""
+        """The indices in `captured` of those tensors among `values` that the body reads."""
         parent = cast(Graph, self._graph.parent)
         nodes = {parent.local(value.node) for value in values if isinstance(value, TensorVariable)}
         return [place for place, node in enumerate(self._graph.captured) if node in nodes]
@@ -94,7 +94,7 @@ def handle_of(node: Node) -> Variable:
 
 @contextlib.contextmanager
 def tracing_into(t: Tracer, subgraph: Subgraph) -> Iterator[None]:
-    """Nodes go to `subgraph`, and what is learnt about sizes holds only there."""
+    """A context in which new nodes go to `subgraph`, and facts learnt about sizes hold only inside it."""
     written, first = t.recording.written, len(t.recording.written)
     subgraph._first_born = subgraph._first_born or tick()
     with adding_to(t, subgraph._graph), shapes.of(t).local_knowledge():
@@ -105,7 +105,10 @@ def tracing_into(t: Tracer, subgraph: Subgraph) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _as_body(t: Tracer, subgraph: Subgraph, what: str) -> Iterator[None]:
-    """The body of an op must leave older objects, and the modes, as they are. `what` names it in errors."""
+    """A context for tracing an op's body into `subgraph`. `what` names the body in errors.
+
+    It refuses a body that leaves older objects, grad mode or autocast changed.
+    """
     recording, facts = t.recording, len(t.paths.facts)
     modes, regions, failed = recording.modes, recording.regions, t.paths.failure_watch()
     try:
@@ -126,7 +129,7 @@ def _as_body(t: Tracer, subgraph: Subgraph, what: str) -> Iterator[None]:
 
 
 def is_made_in(subgraph: Subgraph, tensor: TensorVariable) -> bool:
-    """Whether the memory of `tensor` is the subgraph's own."""
+    """Whether the storage of `tensor` was allocated in `subgraph`, and aliases nothing from outside it."""
     root = None if is_undecided(tensor) else tensor.base or tensor
     return (
         root is not None
@@ -152,7 +155,7 @@ def is_dynamic(value: Variable) -> bool:
 
 
 def add_operand(t: Tracer, subgraph: Subgraph, like: Variable, loops: bool = False) -> Variable:
-    """A new input of `subgraph`, like a tensor or a number."""
+    """Add an input to `subgraph`, modelled on the tensor or number `like`, and give its Variable."""
     subgraph.operands.append(like)
     node = subgraph._graph.add_input(None)
     if not isinstance(like, TensorVariable):
@@ -242,7 +245,10 @@ def output_path(t: Tracer, subgraph: Subgraph, index: int) -> str:
 def require_same_structure(
     t: Tracer, first: Variable | Subgraph, second: Variable | Subgraph, what: str
 ) -> None:
-    """Refuse, naming the path, unless two results or structures are alike. `what` names the pair."""
+    """Refuse unless two results, or two pytree structures, have the same structure.
+
+    The error gives the path at which they differ, and `what` names the two.
+    """
     specs = [side._structure if isinstance(side, Subgraph) else side for side in (first, second)]
     if specs[0] is not None:
         difference = folding.to_python(t, calls.call_real(t, _difference, *specs))
@@ -262,7 +268,7 @@ def _difference(first: pytree.TreeSpec, second: pytree.TreeSpec) -> str:
 
 
 def extending(t: Tracer, subgraph: Subgraph) -> contextlib.AbstractContextManager[None]:
-    """Add more operations to the end of a subgraph."""
+    """A context in which new operations are added to the end of an already traced subgraph."""
     return adding_to(t, subgraph._graph)
 
 
@@ -282,9 +288,9 @@ def share_captured(*subgraphs: Subgraph) -> tuple[Variable, ...]:
 
 
 def gradient_sources(t: Tracer, subgraph: Subgraph) -> frozenset[object]:
-    """Tokens for the outermost inputs that a gradient could reach through `subgraph`.
+    """Tokens for the outer graph's inputs that a gradient could reach through `subgraph`.
 
-    They are only for comparing. Once tracing has ended, those that every path reaches anyway are left out.
+    They are only for comparing. Once tracing has ended, inputs that every path reaches anyway are left out.
     """
     found, seen, pending = set(), set(), list(subgraph._graph.outputs)
     while pending:
@@ -360,7 +366,7 @@ def _as_tensors_have_it(device: torch.device) -> torch.device:
 
 
 def _is_visible(t: Tracer, tensor: TensorVariable | None) -> bool:
-    """Whether the program can still hold `tensor` itself, now that the subgraphs have ended."""
+    """Whether the program may still hold `tensor` itself: its node is in scope in the current graph."""
     return tensor is not None and tensor.node is not None and t.recording.graph.sees(tensor.node)
 
 
@@ -412,7 +418,7 @@ def call_higher_order(
 
 
 def result_like(t: Tracer, node: Node, like: Variable) -> Variable:
-    """The Variable for what `node` gives, which is described by `like`."""
+    """A Variable for the result of `node`, with the type and metadata of `like`."""
     if isinstance(like, TensorVariable):
         meta = inputs.meta_of(t, like)
         result = new_tensor(node, shapes.of(t).bind_sizes(node, meta, renew=True) if meta.symbolic else meta)
@@ -427,7 +433,7 @@ def result_like(t: Tracer, node: Node, like: Variable) -> Variable:
 
 
 def view_of(graph: Graph) -> Subgraph:
-    """A finished subgraph, as a plugin sees one."""
+    """Wrap a finished `Graph` as a `Subgraph`, the form in which plugins get it."""
     outputs = [
         handle_of(output) if type(output) is Node else ConstantVariable(output) for output in graph.outputs
     ]
@@ -446,7 +452,7 @@ def inline(t: Tracer, subgraph: Subgraph, operands: Sequence[Variable]) -> list[
 
 
 def note_copy(t: Tracer, storage: Storage, original: TensorVariable) -> None:
-    """Where plain Python may pass on the memory of `original`, a compiler gives a copy with `storage`."""
+    """Record that `storage` may alias `original` in plain Python, where a compiler would make a copy."""
     if (memory := storage_of(original)) is not None:
         storage.may_be, storage.since = (*storage.may_be, memory), t.recording.node_count
         if node := object.__getattribute__(original, "node"):

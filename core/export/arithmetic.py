@@ -1,4 +1,4 @@
-"""Python's functions of numbers, in terms of the few that `torch.export.save` can write."""
+"""Python's math functions on symbolic numbers, rewritten in operations that `torch.export.save` can write."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _on_tensors(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
 
 
 def _checked(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """Where a tensor would get NaN or infinity, `math` raises."""
+    """Wrap a tensor function to assert that finite inputs give a finite result, since `math` would raise."""
 
     def checked(*numbers: torch.Tensor) -> torch.Tensor:
         result = function(*numbers)
@@ -49,21 +49,26 @@ def log(number: torch.Tensor, base: torch.Tensor | None = None) -> torch.Tensor:
 
 
 def _to_int(name: str, from_positive: Callable[[Any], Any], least: float = 0) -> Callable[[Any], Any]:
-    """The algebra can follow `from_positive`, and so keeps what it knows of a size."""
+    """A function that rounds a symbolic number to an int as `torch.<name>` does.
+
+    For a number known to be at least `least` it uses `from_positive`, which stays symbolic and so keeps what
+    is known of a size. Any other number goes through a tensor.
+    """
     general = _on_tensors(lambda number: getattr(torch, name)(number).long())
     return lambda number: (from_positive if statically_known_true(number >= least) else general)(number)
 
 
 def _ceil(number: Any) -> Any:
-    """`ceil` from truncation: 1 - fraction truncates to 1 only if the fraction is 0, or too
-    small to matter.
+    """`ceil` of a positive number, using only `trunc`.
+
+    1 - fraction truncates to 1 only if the fraction is 0, or too small to matter.
     """
     whole = math.trunc(number)
     return whole + 1 - math.trunc(1 - (number - whole))
 
 
 def _round(number: Any) -> Any:
-    """`round`, with a half going to the even neighbour."""
+    """`round` of a non-negative number, using only `trunc`. A half goes to the even neighbour."""
     whole = math.trunc(number)
     twice = 2 * (number - whole)
     from_half, up_to_half = math.trunc(twice), math.trunc(2 - twice)

@@ -1,6 +1,6 @@
 """Lowering each node to ATen operators.
 
-An operation is worked out once for each signature, and then copied.
+An operation is traced once for each set of operand metadata and constants, and the result is then copied.
 """
 
 from __future__ import annotations
@@ -70,8 +70,9 @@ def _description(value: Any) -> Any:
 
 
 class AtenLowering(Lowering):
-    """Values flow from node to node afresh, since torch's passes want each run-time size bound where it
-    arises.
+    """Converts a `Graph` to an fx graph of ATen operators, for an `ExportedProgram`.
+
+    Fake values are propagated anew, since torch's passes want each unbacked size bound where it arises.
     """
 
     value_key = "val"
@@ -92,7 +93,7 @@ class AtenLowering(Lowering):
         return f"{cls.__module__}.{cls.__qualname__}"
 
     def source_label(self, target: Any) -> Any:
-        """What `torch.export.save` can write down."""
+        """`target` for `source_fn_stack`: itself if `torch.export.save` can write it, else its name."""
         if isinstance(target, str | _torch.OperatorBase):
             return target
         importable = (
@@ -197,7 +198,7 @@ class AtenLowering(Lowering):
         return made
 
     def call(self, result: fx.Graph, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
-        """Add an operator on the whole program's behalf, which no node stands for."""
+        """Add an fx node that comes from no traced node, such as an assertion about an input."""
         with self.mode, self.shapes.env.suppress_guards(), torch.no_grad():
             value = target(*map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
         made = self._add(result, target, args, kwargs, value)
@@ -253,7 +254,10 @@ class AtenLowering(Lowering):
         return map_arg(step.args[0], copies.__getitem__)
 
     def _not_read_before(self, result: fx.Graph, operand: fx.Node) -> fx.Node:
-        """When torch traces a program again, two reads of one tensor's data would clash over one symbol."""
+        """`operand`, or a new alias of it if an earlier node may have read an unbacked value from it.
+
+        When torch traces the program again, two reads of one tensor's data would clash over one symbol.
+        """
         value = operand.meta["val"]
         if not isinstance(value, torch.Tensor):
             return operand
@@ -316,7 +320,10 @@ class AtenLowering(Lowering):
         return graph
 
     def _beneath_transform(self, node: Node, operation: Any, values: list[Any]) -> fx.Graph:
-        """What `vmap` or `grad` makes of its body. That is below autograd too, so grad mode is not seen."""
+        """Trace a transform such as `vmap` or `grad`, with its body, into a graph of ATen operators.
+
+        That trace is below autograd and cannot see grad mode, so a body that turns it off may be refused.
+        """
         inner = [part for body in node.bodies for part in body.walk()]
         if any(value.requires_grad for value in node.value) and not all(part.modes.grad for part in inner):  # type: ignore[union-attr]
             raise NotImplementedError("its function switches gradients off")
@@ -334,8 +341,9 @@ class AtenLowering(Lowering):
         return module.graph
 
     def _constant(self, result: fx.Graph, tensor: Any) -> fx.Node:
-        """A tensor that an operation made from Python data: an input of the program, or spelled out in
-        a subgraph.
+        """The fx node for a constant tensor that an operation made from Python data.
+
+        It is a lifted input of the program or, in a subgraph, is built from its elements.
         """
         tensor = getattr(tensor, "constant", tensor)
         if not isinstance(tensor, torch.Tensor) or (
@@ -395,7 +403,10 @@ class AtenLowering(Lowering):
         return self._add(result, node.target, args, kwargs, value)
 
     def _known_results(self, body: fx.GraphModule) -> Callable[..., Any]:
-        """Stands for a body. To run that again would be slow, and without what its side knows of sizes."""
+        """A function that returns fake outputs like those of `body`, to infer the results of its op.
+
+        Running the body again would be slow, and would lack what its side of the branch knows of sizes.
+        """
         results = map_arg(body.graph.output_node().args[0], lambda output: self.fresh(output.meta["val"]))
         return lambda *operands: results
 
@@ -412,7 +423,7 @@ class AtenLowering(Lowering):
         for index, parameter in enumerate(graph.inputs):
             made = inner[parameter] = self.placeholder(result, parameter, f"arg{index}")
             if parameter in values and type(parameter.value) is TensorMeta and parameter.value.symbolic:
-                made.meta["val"] = self.fresh(values[parameter].meta["val"])  # As the loop starts with.
+                made.meta["val"] = self.fresh(values[parameter].meta["val"])  # The carry's initial value.
         for outer, parameter in graph.captured.items():
             made = inner[parameter] = result.placeholder(values[outer].name)
             made.target, made.meta["val"] = made.name, self.fresh(values[outer].meta["val"])
@@ -435,7 +446,7 @@ def _refusing(node: Node) -> Iterator[None]:
 
 
 def _walk(arg: Any, convert: Any, key: list[Any]) -> Any:
-    """Convert the leaves of an argument, and add its structure to `key`."""
+    """Map `convert` over the leaves of a nested argument, and append its structure to the cache `key`."""
     if type(arg) is fx.Node or type(arg) is int:
         return convert(arg)
     if isinstance(arg, tuple | list) and not isinstance(arg, torch.Size):

@@ -1,4 +1,4 @@
-"""Noting which ATen operators one operation comes to, at a fifth of the cost of `make_fx`.
+"""Recording the ATen operators that one operation dispatches to, at a fifth of the cost of `make_fx`.
 
 It covers the ordinary case, in which the operators use only the operands and each other's results.
 """
@@ -29,7 +29,10 @@ class _NotOrdinary(BaseException):
 
 @attrs.frozen
 class Expected:
-    """Most operations are just the operator of their own name, whose result need not be inferred again."""
+    """A guess that an operation dispatches to just the ATen operator `name`, and gives the fake `result`.
+
+    It holds for most operations, and saves inferring the result again.
+    """
 
     name: str
     result: torch.Tensor
@@ -40,7 +43,10 @@ class Expected:
 
 
 class _Recorder(ProxyTorchDispatchMode):
-    """Above autograd and decompositions only torch's own kinds of mode may sit, so this poses as one."""
+    """A dispatch mode that records ATen calls into an fx graph, above autograd and decompositions.
+
+    Only torch's own kinds of mode may sit there, so it subclasses the proxy mode.
+    """
 
     def __init__(self, is_symbolic: bool, expected: Expected | None) -> None:
         super().__init__(_IDLE_TRACER, "real", pre_dispatch=True)
@@ -55,7 +61,10 @@ class _Recorder(ProxyTorchDispatchMode):
         self.known[str(value) if isinstance(value, _SYMBOLS) else id(value)] = node, value
 
     def note_if_made(self, result: Any) -> None:
-        """A factory, such as `arange`, gives another object than its operator does."""
+        """Map `result` to the latest node, if that is the factory operator which made its storage.
+
+        A factory such as `arange` returns another tensor object than its ATen operator does.
+        """
         last: Any = next(iter(reversed(self.graph.nodes)), None)
         made: Any = last and last.meta.get("val")
         if id(result) not in self.known and torch.is_tensor(result) and torch.is_tensor(made):
@@ -113,9 +122,9 @@ class _Recorder(ProxyTorchDispatchMode):
 def record(
     operation: Callable[..., Any], examples: list[Any], is_symbolic: bool, expected: Expected | None = None
 ) -> fx.Graph | None:
-    """The operators of `operation(*examples)`, or None if the case is not ordinary.
+    """An fx graph of the ATen calls in `operation(*examples)`, or None if that takes `make_fx`.
 
-    With `expected`, no operator runs, and any other than that one gives None.
+    With `expected`, no operator really runs, and any other than the expected one gives None.
     """
     recorder = _Recorder(is_symbolic, expected)
     for index, example in enumerate(examples):

@@ -1,7 +1,7 @@
-"""A derivative in an exported program.
+"""Exporting a derivative that the program computes itself, as with `torch.autograd.grad`.
 
-Each node is lowered to ATen on its own, but a derivative needs the history of those before it. So they are
-gathered into one node.
+Each node is lowered to ATen on its own, but a derivative needs the autograd history of the nodes before it.
+So they are gathered into one node.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def gather(graph: Graph) -> None:
 
 
 def _first_needed(graph: Graph, node: Node, place: int) -> int | None:
-    """The place of the first node whose history `node` works on."""
+    """The index of the first node whose autograd history `node` needs, or None if it needs none."""
     before = graph.nodes[:place] if node.differentiates or node.target is exit_dual_level else ()
     if node.target is exit_dual_level:
         return max(index for index, other in enumerate(before) if other.target is enter_dual_level)
@@ -104,7 +104,10 @@ def differentiating(body: Callable[..., Any], needing_grad: tuple[int, ...], *op
 
 
 def mark_detaches(nodes: list[Node]) -> None:
-    """Beneath autograd, only a detach says that a result has no history. An alias marks the program's."""
+    """Make the nodes that cut off autograd history run as `detach` followed by `alias`.
+
+    Below autograd only a detach shows such a cut. The alias tells the program's detaches from autograd's own.
+    """
     for node in nodes:
         name = getattr(node.target, "__name__", node.target)
         if name == "detach" or (node.target is getattr and node.args[1] == "data"):
@@ -129,7 +132,10 @@ def _creates_no_graph(node: Any) -> bool:
 
 
 def with_saved_results_attached(graph: fx.Graph) -> fx.Graph:
-    """Autograd detaches a result to save it, and again to use it. That would cut off a second derivative."""
+    """Remove from `graph` the pairs of `detach` nodes with which autograd saves and unpacks a result.
+
+    They would cut off a second derivative.
+    """
     detach = torch.ops.aten.detach.default
     for saved in graph.find_nodes(op="call_function", target=detach):
         if saved.users and all(user.target is detach for user in saved.users):

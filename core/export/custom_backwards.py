@@ -1,4 +1,4 @@
-"""An op with its own backward, which a program cannot hold. A pass that would go through it raises."""
+"""Making a backward pass raise at an op with a custom backward, which an exported program cannot hold."""
 
 from __future__ import annotations
 
@@ -20,8 +20,10 @@ def bar(root: Graph) -> None:
 
 
 def _barred(result: torch.Tensor, *operands: torch.Tensor) -> torch.Tensor:
-    """`aten.copy` has no derivative, and no decomposition. It takes only the form of its first argument, so
-    that can lead autograd to the operands, and a compiler drops it all.
+    """A copy of `result` that depends on `operands` for autograd, and raises if it is differentiated.
+
+    `aten.copy` has no derivative and no decomposition. It uses only the metadata of its first argument, so
+    that argument can lead autograd to the operands, and a compiler drops it all.
     """
     result = result.detach()
     form = torch.empty_like(result)

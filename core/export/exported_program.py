@@ -135,7 +135,10 @@ def export(
 
 
 def _from_size_one(attempt: Callable[[Options], T], options: Options) -> T:
-    """torch lets its own Dims begin at 2 without a word. We cover 1 too, or else say so."""
+    """Call `attempt` so that the program also takes a size of 1 for torch's Dims, or else warn.
+
+    torch itself silently lets those Dims begin at 2.
+    """
     strict = attrs.evolve(options, excuses_torchs_dims=False)
     try:
         return attempt(strict)
@@ -155,7 +158,10 @@ def _require_fit(examples: Any, program: ExportedProgram) -> None:
 
 
 def _assert_conditions(t: Tracer) -> None:
-    """A program has no guards, so what its ranges do not say about sizes is asserted in its graph."""
+    """Add assertions for the conditions on input sizes that the exported ranges do not express.
+
+    An exported program has no guards to check them.
+    """
     sizes = t.shapes
     if sizes is None:
         return
@@ -198,7 +204,7 @@ class _Builder:
         self.constants: dict[str, Any] = {}
 
     def _placeholder(self, name: str, value: Any) -> fx.Node:
-        name = identifier(name)  # fx is slow to find that one has no capitals to change.
+        name = identifier(name)  # Passing a lowercase name below skips fx's slow case conversion.
         made = self.graph.create_node("placeholder", name, name=name if name.islower() else None)
         made.target = made.name
         made.meta["val"] = self.lowering.example(value) if isinstance(value, TensorMeta) else value

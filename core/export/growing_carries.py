@@ -1,4 +1,7 @@
-"""torch's `while_loop` carries tensors of fixed shapes. One that grows becomes a buffer and its lengths."""
+"""Carrying a tensor that grows in a loop as a padded buffer and its lengths.
+
+torch's `while_loop` carries only tensors of fixed shapes.
+"""
 
 from __future__ import annotations
 
@@ -75,7 +78,10 @@ class _Loop:
         return self._call(nodes, "size", tensor, axis, value=self.state.unbacked_size())
 
     def _require_bound(self, nodes: list[Node], length: Node, size: Any) -> None:
-        """Lowering works sizes out afresh, and learns only what the graph checks."""
+        """Add an assertion that `length` is at least the known lower bound of `size`.
+
+        Lowering to ATen infers sizes anew, and learns only the facts that the graph asserts.
+        """
         test = self._call(nodes, operator.ge, length, max(self.state.bounds(size)[0], 0), value=bool)
         self._call(
             nodes, _torch.assert_scalar.default, test, "A length is too small", value=None

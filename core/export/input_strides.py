@@ -1,7 +1,7 @@
-"""What a program assumes of its inputs' metadata, and where a copy could be told from the tensor itself.
+"""Asserting the metadata of an exported program's inputs, and finding where strides or copies matter.
 
 A program has no guards, so it asserts the dtype, device and rank of each input. Most operations give the same
-values for any strides, so those are asserted only for the inputs where they would show.
+values for any strides, so those are asserted only for the inputs where they could change a result.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def _memories(node: Node) -> Iterable[object]:
 
 
 def _told_from_copies(graph: Graph, may_copy: Callable[[Node], bool]) -> Iterator[Node]:
-    """The nodes that `may_copy` their operand, where a later write shows whether they did."""
+    """The nodes that `may_copy` or alias their operand, where a later mutation shows which they did."""
     doubtful = [(place, node) for place, node in enumerate(graph.nodes) if node.inputs and may_copy(node)]
     if not doubtful or not any(node.writes for node in graph.nodes):
         return
@@ -70,7 +70,10 @@ def _told_from_copies(graph: Graph, may_copy: Callable[[Node], bool]) -> Iterato
 
 
 def bypass_written_dropouts(root: Graph) -> None:
-    """`run_decompositions` makes an inactive dropout a copy. Where that would show, it is left out."""
+    """Replace an inactive dropout by an alias where a later mutation would tell a copy from its input.
+
+    `run_decompositions` would turn the dropout into a copy.
+    """
     for graph in graphs_in(root):
         for node in list(_told_from_copies(graph, _gives_its_operand)):
             if node.rules.is_dropout:
@@ -86,7 +89,7 @@ def _gives_its_operand(node: Node) -> bool:
 
 
 def with_telling_strides(t: Tracer) -> set[Node]:
-    """The nodes, inputs among them, with other strides for which the program might give another value."""
+    """The nodes, including inputs, whose strides could affect the values that the program computes."""
     root, pending = t.recording.root, list(t.recording.layouts_seen)
     callers = {body: node for node in root.walk() for body in node.bodies}
     for graph in (root, *callers):
@@ -106,10 +109,11 @@ def with_telling_strides(t: Tracer) -> set[Node]:
 
 
 def assert_input(add: Callable[..., fx.Node], tensor: fx.Node, with_strides: bool) -> None:
-    """`add(target, *args, **kwargs)` appends a node.
+    """Add nodes that assert an input's dtype, device, layout, rank and, if `with_strides`, strides.
 
-    In torch 2.13 the fake form of the assertion rejects any sizes and strides, and `run_decompositions` drops
-    a test that the example decides. So the assertion is of a view, which fails on other axes.
+    `add(target, *args, **kwargs)` appends a node. In torch 2.13 the fake kernel of the assertion rejects any
+    sizes and strides, and `run_decompositions` drops a test that the example decides. So the assertion is
+    made on a permuted view, which fails for another rank.
     """
     value, view = tensor.meta["val"], tensor
     if value.layout is torch.strided and not hasattr(value, "__tensor_flatten__"):
@@ -129,7 +133,7 @@ def _example(number: Any) -> int:
 
 
 def _assert_strides(add: Callable[..., fx.Node], tensor: fx.Node, order: list[int]) -> bool:
-    """Gives whether the tensor is dense, with its axes in this order."""
+    """Assert that `tensor` has the example's strides. Gives whether it is dense, with its axes in `order`."""
     value, is_dense = tensor.meta["val"], True
     step: Any = 1  # The stride of the next axis, if it follows on from the last.
     for axis in reversed(order):

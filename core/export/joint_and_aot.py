@@ -1,4 +1,4 @@
-"""What torch makes of an exported program: a joint graph, and an AOTInductor package."""
+"""Having torch turn an exported program into a joint forward-backward graph or an AOTInductor package."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def check_package_path(path: str) -> None:
 
 
 def package(program: ExportedProgram, path: str) -> str:
-    # Built beside its place and then moved there, so that a failure leaves no half-written file.
+    # Built next to `path` and then moved there, so that a failure leaves no half-written file.
     with tempfile.TemporaryDirectory(dir=os.path.dirname(path) or ".") as folder:
         os.replace(
             _torch.aoti_compile_and_package(

@@ -1,7 +1,8 @@
-"""A list whose length only the running graph knows becomes tensors.
+"""Replacing a list whose length only the running graph knows by tensors, for export.
 
-For each use of it, a `Layout` says which rows an item adds. Nodes for the rows are put beside those for the
-list. A use that has no such form keeps the list alive, and so is refused.
+The items are stored as the rows of a tensor, and for each use of the list a `Layout` says which rows an item
+adds. Nodes for the rows are put beside those for the list. A use that cannot be rewritten keeps the list
+alive, and so is refused.
 """
 
 from __future__ import annotations
@@ -112,7 +113,10 @@ class _Lists:
         use.become(list_operations.item, data, sizes, index, axis, like=use)
 
     def _require_unwritten(self, tensor: Node, reader: Node) -> None:
-        """The rows are a copy, which would miss a later write, or one in the next round."""
+        """Give up the rewrite if `tensor` is mutated after `reader`, or in a loop's next round.
+
+        The list's rows are a copy, which would miss that mutation.
+        """
         memories = _memories(tensor)
         is_outer = any(memories & _memories(parameter) for parameter in reader.graph.parameters)
         serials = [self.written[memory] for memory in memories & self.written.keys()]
@@ -193,7 +197,7 @@ class _Lists:
         return _call(before, list_operations.blank, [count, *sizes], layout.dtype, layout.device, value=meta)
 
     def _lifted(self, node: Node, graph: Graph) -> Node:
-        """`node` as `graph` sees it, with each op on the way there passing it on."""
+        """The input of subgraph `graph` for the outer `node`, passed in through each enclosing op."""
         if node.graph is graph:
             return node
         owner = self.owners[graph]
@@ -207,7 +211,7 @@ class _Lists:
         return graph.captured[outer]
 
     def _filled(self, run: Node, layout: Layout) -> Node:
-        """The rows of a list that one loop appends to."""
+        """The node for the tensor of rows that replaces `run`, a list that one loop appends to."""
         loop = next(
             (node for node in run.graph.nodes if node.target is WHILE_LOOP and _appends(node, run)), None
         )
@@ -222,7 +226,10 @@ class _Lists:
         return result
 
     def _count(self, loop: Node, run: Node, layout: Layout, buffer: Node | None) -> Node:
-        """A tensor in which the appends count their rows. They put them in `buffer`, if there is one."""
+        """Make the appends to `run` count their rows in a new 0-d tensor, and give its node.
+
+        They also write the rows into `buffer`, if there is one.
+        """
         kind = torch.int64, layout.device
         length = _call(
             loop, list_operations.blank, [], *kind, value=metadata.intern_static(((), (), *kind, False, True))
@@ -258,7 +265,7 @@ class _Lists:
         return _call(loop, "item", length, value=size)
 
     def _rehearsal(self, loop: Node) -> Node:
-        """A copy of the loop, which runs first and only to count."""
+        """Insert a copy of `loop` before it, which runs only to count the rows that the buffer needs."""
         if loop.random or loop.writes:
             raise _Unfit
         graph = loop.graph

@@ -11,7 +11,7 @@ from .growing_carries import taken
 
 
 def data(item: torch.Tensor, axis: int | None, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """The rows of an item: its slices along `axis`, or else itself as one."""
+    """The rows that a list's item is stored as: its slices along `axis`, or with None the item as one row."""
     return item[None] if axis is None else item.movedim(axis, 0)
 
 

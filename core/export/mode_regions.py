@@ -1,6 +1,7 @@
-"""The switches of modes, in the one form that torch's passes turn into regions correctly.
+"""Turning switches of grad mode and autocast into the regions of an exported program, with torch's passes.
 
-They cut the graph at each change of grad mode first. So no autocast region may span one, and none may nest.
+Those passes first cut the graph at each change of grad mode. So no autocast region may span such a change,
+and none may nest.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from ..lower.legalise import needs_grad
 
 
 def nest_regions(graph: Graph, outer: Modes) -> None:
-    """Make the switches anew, from the modes that each node was traced in."""
+    """Regenerate the nodes that switch grad mode and autocast, from the modes each node was traced in."""
     if not any(node.target in modes.SWITCHES for node in graph.walk()):
         return
     nodes, graph.nodes = [node for node in graph.nodes if node.target not in modes.SWITCHES], []
@@ -52,9 +53,10 @@ def nest_regions(graph: Graph, outer: Modes) -> None:
 
 
 def wrap_regions(torch_pass: Callable[..., Any], module: fx.GraphModule, signature: Any = None) -> Any:
-    """One of torch's passes, on each graph alone and with its bodies hidden.
+    """Apply `torch_pass` to `module` and each subgraph separately. Gives the new module and signature.
 
-    It would delete the bodies inside a body, and overlook the switch of a region that holds one.
+    Subgraphs are hidden from the pass, which would delete those nested in another, and overlook the mode
+    switch of a region that holds one.
     """
     bodies = {}
     for node in module.graph.find_nodes(op="get_attr"):
@@ -76,14 +78,17 @@ def wrap_regions(torch_pass: Callable[..., Any], module: fx.GraphModule, signatu
 
 
 def _restore_users(graph: fx.Graph) -> None:
-    """Where the nodes between two switches have one result, the pass forgets its users among them."""
+    """Rebuild `Node.users` in `graph` after one of torch's region passes.
+
+    Where the nodes between two mode switches have one result, the pass forgets its users among them.
+    """
     for node in graph.nodes:
         for operand in node.all_input_nodes:
             operand.users.setdefault(node)
 
 
 def _body(name: str) -> None:
-    """Stands for the subgraph that is the module's attribute of that name."""
+    """A placeholder target that hides the subgraph in the module's attribute `name` from torch's pass."""
 
 
 def _replace(node: fx.Node, op: str, target: Any, *args: Any) -> None:

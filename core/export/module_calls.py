@@ -24,7 +24,7 @@ from ..tracer import Tracer
 
 
 def mark(path: str, in_spec: Any, leaves: list[Any], out_spec: Any, results: list[Any]) -> None:
-    """The target of a node that only names values."""
+    """The target of a marker node, which only lists the inputs and outputs of one submodule call."""
 
 
 class _Marker:
@@ -59,7 +59,7 @@ def _described(t: Tracer, path: str, tree: Variable) -> tuple[Any, list[Any]]:
 
 
 def marking(root: torch.nn.Module, paths: Sequence[str], plugins: PluginSet) -> PluginSet:
-    """`plugins`, and one that marks the calls of these submodules."""
+    """`plugins` plus a plugin that adds a `mark` node for each call of the submodules at `paths`."""
     if not paths:
         return plugins
     known = dict(root.named_modules(remove_duplicate=False))

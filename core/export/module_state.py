@@ -1,4 +1,4 @@
-"""Changes to Python objects that an exported program can do without, or make in another way."""
+"""Dropping or rewriting the Python side effects that an exported program can do without."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ from ..tracer import Tracer
 
 
 def settle(t: Tracer, result: Variable) -> None:
-    """Take those changes off the list of effects. Any that is left is refused."""
+    """Drop the side effects that export can ignore, and turn rebound buffers into in-place writes.
+
+    Any effect that is left is refused later.
+    """
     if t.heap.mutated:
         _write_rebound_buffers(t, result)
         _drop_scratch(t)
@@ -48,7 +51,7 @@ def settle(t: Tracer, result: Variable) -> None:
 
 
 def take_notices(t: Tracer) -> list[Callable[[], object]]:
-    """Take warnings and log lines off the list of effects. Gives those that the example is sure to reach."""
+    """Remove warnings and log lines from the effects. Gives functions that emit the unconditional ones."""
 
     def in_the_example(value: Variable) -> Any:
         if type(value) is TupleVariable:
@@ -75,7 +78,7 @@ def take_notices(t: Tracer) -> list[Callable[[], object]]:
 
 
 def _drop_returned(t: Tracer, result: Variable) -> None:
-    """An argument that comes out again, such as a cache, has its new state in the result."""
+    """Drop the changes to an argument that is also returned, such as a cache: the result has its state."""
     reached = snapshots.reachable([result], lambda holder: True)
     returned = {part.source for part in reached if part.source and is_in_arguments(part.source)}
     for holder in list(t.heap.mutated.values()):
@@ -84,7 +87,7 @@ def _drop_returned(t: Tracer, result: Variable) -> None:
 
 
 def _drop_lazy_imports(t: Tracer) -> None:
-    """A package's `__getattr__` keeps the class, function or module that it has found."""
+    """Drop the writes by which a package's `__getattr__` caches a class, function or module it imported."""
     code = type, types.FunctionType, types.ModuleType
     for names in t.heap.mutated.values():
         if type(names) is ConstDictVariable and names.changes and "__spec__" in names.real:
@@ -94,7 +97,10 @@ def _drop_lazy_imports(t: Tracer) -> None:
 
 
 def _drop_scratch(t: Tracer) -> None:
-    """What a module keeps on itself makes no difference to the next call, if that cannot tell."""
+    """Drop the writes to a module's attributes that the next call could not notice.
+
+    Such a write replaces an unread value that is not in the `state_dict`, or stores one like the old value.
+    """
     modules = {
         value.source: value
         for value in t.heap.outside.values()
@@ -121,7 +127,7 @@ def _hangs_from(source: Source | None, owners: Collection[Source | None]) -> boo
 
 
 def _is_saved(mapping: ConstDictVariable, name: Any, modules: Iterable[Any]) -> bool:
-    """Whether the entry is one of a `state_dict`."""
+    """Whether `mapping[name]` is a parameter or a persistent buffer, and so part of a `state_dict`."""
     if mapping.source is None or mapping.source.key not in ("_buffers", "_parameters"):
         return False
     owners = [module.real for module in modules if vars(module.real).get("_buffers") is mapping.real]
@@ -148,7 +154,7 @@ def _has_another_name(t: Tracer, value: Variable) -> bool:
 
 
 def _write_rebound_buffers(t: Tracer, result: Variable) -> None:
-    """`self.total = self.total + x` is a Python effect, but for a buffer a write in place does as well."""
+    """Turn the rebinding of a buffer, as in `self.total = self.total + x`, into a `copy_` in the graph."""
     rebound = list(_rebound_buffers(t))
     if not rebound or not _stay_apart(t, {old: new for *_, old, new in rebound}, result):
         return
@@ -174,7 +180,7 @@ def _rebound_buffers(t: Tracer) -> Iterator[tuple[Any, str, TensorVariable, Tens
 
 
 def _stay_apart(t: Tracer, rebound: dict[TensorVariable, TensorVariable], result: Variable) -> bool:
-    """Whether no later call could tell that each buffer has kept its own memory."""
+    """Whether no later call could tell, by aliasing, that the rebound buffers were overwritten in place."""
     outside: list[Any] = [value for value in t.heap.outside.values() if type(value) is TensorVariable]
     returned = [
         part for part in snapshots.reachable([result], lambda _: True) if type(part) is TensorVariable
@@ -192,7 +198,10 @@ def _stay_apart(t: Tracer, rebound: dict[TensorVariable, TensorVariable], result
 
 
 def _set_aside(t: Tracer, buffer: TensorVariable) -> TensorVariable:
-    """Give the program a copy, which it may return or save for the backward. Gives the buffer itself."""
+    """Make the traced code use a clone of `buffer`, and give a new Variable for the buffer itself.
+
+    The buffer can then be overwritten, although its old value is returned or saved for the backward.
+    """
     root, known = t.recording.root, t.recording.inputs
     place = next(place for place, (*_, real) in enumerate(known) if real is buffer.real)
     copy, source, real = known[place]

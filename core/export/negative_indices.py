@@ -1,4 +1,4 @@
-"""An index counts from the end if it is negative. Where its sign is open, a program must compute its place.
+"""Rewriting a slice or select whose symbolic index has an unknown sign, so that the graph wraps it itself.
 
 Otherwise torch's passes settle the sign by the example, or invent sizes that a saved program cannot load.
 """

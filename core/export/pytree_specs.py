@@ -1,6 +1,6 @@
-"""A program takes its arguments apart, and puts its result together, by torch's registry of pytree nodes.
+"""Registering dataclasses, and pytree nodes that only treetrace knows, in torch's pytree registry.
 
-So dataclasses, and nodes that only treetrace knows, are entered there.
+An exported program uses that registry to flatten its arguments and to rebuild its result.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def register_result(t: Tracer, result: Variable) -> None:
 
 
 def _node_for(cls: type, plugins: PluginSet) -> pytree.NodeDef | None:
-    """None if torch knows the class already, or it is a leaf."""
+    """The pytree node definition to register for `cls`. None if torch knows it already, or it is a leaf."""
     if cls in _torch.torch_pytree.SUPPORTED_NODES:
         return None
     node: pytree.NodeDef | None = find_node(cls) or plugins.pytree_node(cls)
@@ -59,7 +59,10 @@ def _register(node: pytree.NodeDef) -> None:
 
 
 def _fields(obj: Any) -> tuple[list[Any], list[list[str]]]:
-    """The context is that of `torch.export.register_dataclass`, so that either can load the program."""
+    """Flatten a dataclass instance into its values that are not None, and a context of field names.
+
+    The context is that of `torch.export.register_dataclass`, so that either can load the program.
+    """
     slots = {name for base in type(obj).__mro__ for name in vars(base).get("__slots__", ())}
     names = [name for name in obj.__dataclass_fields__ if name in slots]
     values = {name: getattr(obj, name) for name in names} | getattr(obj, "__dict__", {})
@@ -73,7 +76,7 @@ def _keyed_fields(obj: Any) -> tuple[list[Any], list[list[str]]]:
 
 
 def _with_fields(cls: Any, children: list[Any], context: list[list[str]]) -> Any:
-    """`__init__` is not called, since the graph has done what `__post_init__` does."""
+    """Rebuild a dataclass instance without `__init__`, since the graph has done what `__post_init__` does."""
     obj = object.__new__(cls)
     for name, value in (dict(zip(context[0], children)) | dict.fromkeys(context[1])).items():
         object.__setattr__(obj, name, value)

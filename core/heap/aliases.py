@@ -1,4 +1,4 @@
-"""Guards that two outside objects stay two, where the trace relied on it."""
+"""Guards that distinct outside objects do not alias in later calls, where the trace relied on that."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ def count_distinct(*objects: object) -> int:
 
 
 def _could_notice(written: ObjectVariable, other: ObjectVariable) -> bool:
+    """Whether the trace could have gone differently if `other` were the same object as `written`."""
     if type(written) is ConstDictVariable and type(other) is ConstDictVariable and not written.slots:
         return (
             other.complete
@@ -31,7 +32,10 @@ def _could_notice(written: ObjectVariable, other: ObjectVariable) -> bool:
 
 
 def guard_distinctness(t: Tracer) -> None:
-    """A write through one path would be seen through another, and equal keys would fall together."""
+    """Guard that the outside objects which the trace mutated or used as keys do not alias others.
+
+    If they did, a write through one path would be seen through another, or two keys would become one.
+    """
     if t.heap.mutated:
         by_type: dict[int, list[Any]] = defaultdict(list)
         for variable in t.heap.outside.values():

@@ -1,4 +1,4 @@
-"""Tensors and tuples that a branch or a loop has chosen, and that may therefore be one of several objects."""
+"""Object identity of tensors and tuples that a branch or loop on data has chosen among several objects."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ def require_known_identity(value: Variable) -> None:
 
 
 def is_made_after(tensor: Variable, operand: Variable) -> bool:
-    """Whatever an operand of a body turns out to be, it is no tensor that the body has made since."""
+    """Whether `tensor` was made inside a subgraph after its input `operand`, and so cannot be that object.
+
+    This holds whichever tensor the operand turns out to be at run time.
+    """
     return (
         isinstance(tensor, TensorVariable)
         and isinstance(operand, TensorVariable)
@@ -41,13 +44,16 @@ def is_made_after(tensor: Variable, operand: Variable) -> bool:
 
 
 def ask_which(tensor: TensorVariable, reason: str, hint: str | None = None) -> NoReturn:
-    """Go on separately for each tensor that this one may be, or refuse if those are not known."""
+    """Raise `NeedsCase`, to trace on separately for each tensor that `tensor` may be at run time.
+
+    If those are not known, refuse with `reason`.
+    """
     refusal = DataDependent(reason, hint)
     raise refusal if tensor.cases is None else NeedsCase(tensor.cases.test, refusal, tensor)
 
 
 def make_twins(chosen: TensorVariable, candidates: Iterable[TensorVariable]) -> None:
-    """Note that `chosen` may be one of `candidates`, or a view of the same tensor."""
+    """Note that at run time `chosen` may be one of `candidates`, or a view of the same base tensor."""
     chosen.ambiguous = True
     for candidate in candidates:
         for twin in filter(None, (candidate, candidate.base)):
@@ -56,19 +62,22 @@ def make_twins(chosen: TensorVariable, candidates: Iterable[TensorVariable]) -> 
 
 
 def twins_of(tensor: TensorVariable) -> list[TensorVariable]:
-    """Every other tensor that may be the same object."""
+    """Every other tensor Variable that may be the same object as `tensor` at run time."""
     found, pending = {tensor: None}, [tensor]
     while pending:
         for twin in object.__getattribute__(pending.pop(), "twins"):
             if twin not in found:
                 found[twin] = None
-                if object.__getattribute__(twin, "ambiguous"):  # Two that are certain are distinct.
+                if object.__getattribute__(twin, "ambiguous"):  # Two unambiguous tensors are distinct.
                     pending.append(twin)
     return list(found)[1:]
 
 
 def require_known_class(value: Variable) -> None:
-    """A tensor that may be a Parameter or a plain one is otherwise traced as the plain one."""
+    """Split into cases, or refuse, if the class of `value` depends on which branch runs.
+
+    Without this, a tensor that may be either a Parameter or a plain tensor is traced as the plain one.
+    """
     if isinstance(value, UnknownVariable):
         raise value.refusal
     if isinstance(value, TensorVariable) and any(
@@ -83,6 +92,6 @@ def storage_of(tensor: Variable) -> Storage | None:
 
 
 def is_doubtful(tensor: TensorVariable) -> bool:
-    """Whether another tensor may have its memory, on some data."""
+    """Whether `tensor` may alias another tensor, depending on how a branch or loop on data goes."""
     own = functools.partial(object.__getattribute__, tensor)
     return bool(own("twins") or own("ambiguous") or own("storage").may_be)

@@ -1,4 +1,4 @@
-"""The journal: every change to an older object can be undone, and told apart from the rest.
+"""The journal: a record of mutations to Variables, so that those since a checkpoint can be listed or undone.
 
 Whoever is about to change a Variable calls `will_mutate`. Under a checkpoint, that saves a snapshot of the
 object, once. Objects made since the checkpoint need no saving, since nothing older can reach them after a
@@ -35,24 +35,24 @@ class Event:
     text: str
     early: bool = False  # It must see outside state as it was before the call.
     when: tuple[Condition, ...] = ()  # Outermost first.
-    is_notice: bool = False  # A warning or a log line. An export gives it once, and holds none.
+    is_notice: bool = False  # A warning or log line. Export emits it once, and leaves it out of the graph.
 
 
 @attrs.frozen
 class Rebinding:
-    """An item of an outside dict or list is given tensors in place of others, which may thereby be freed."""
+    """Records that an item of an outside dict or list was set to new tensors, which may free the old ones."""
 
     container: ObjectVariable
     key: str | int
     before: Variable
     after: Variable
     nodes: Node | tuple[Node, ...]
-    serial: int  # Of the next node.
+    serial: int  # That of the first node after the write.
 
 
 @attrs.frozen
 class Diff:
-    """What has happened since a checkpoint."""
+    """The changes since a checkpoint: the present snapshots of the mutated objects, and the new events."""
 
     snapshots: dict[ObjectVariable, Snapshot]
     events: list[Event]
@@ -68,7 +68,10 @@ class Checkpoint:
 
 @attrs.frozen
 class Seal:
-    """A body that may have no effect on what was born before `floor`."""
+    """Marks a region being traced, such as the body of `cond`, in which side effects are refused.
+
+    `what` names the region in errors. Objects whose creation time, `born`, is before `floor` may not change.
+    """
 
     what: str
     floor: int
@@ -84,7 +87,10 @@ class Journal:
     rolled_back: bool = False
 
     def checkpoint(self) -> Checkpoint:
-        """Each is ended by one `commit` or `rollback`, the latest first."""
+        """Start recording mutations so that they can be undone.
+
+        Checkpoints nest. Each is ended by one `commit` or `rollback`, the latest first.
+        """
         self.floor = tick()
         self.checkpoints.append(Checkpoint(self.floor, len(self.events), len(self.rebindings)))
         return self.checkpoints[-1]
@@ -103,7 +109,7 @@ class Journal:
         return Diff({obj: snapshots.take(obj) for obj in latest.saved}, self.events[latest.event_count :])
 
     def commit(self) -> None:
-        """Keep the changes. The checkpoint before can still undo them."""
+        """End the latest checkpoint and keep its changes. An enclosing checkpoint can still undo them."""
         closed = self._close()
         for obj, saved in closed.saved.items() if self.checkpoints else ():
             if obj.born < self.floor:
@@ -126,7 +132,7 @@ def will_mutate(t: Tracer, variable: ObjectVariable) -> None:
 
 
 def rewrite(t: Tracer, variable: ObjectVariable, snapshot: Snapshot) -> None:
-    """Give an object these contents, as a write like any other."""
+    """Set the contents of `variable` to `snapshot`, and record that in the journal like any other write."""
     will_mutate(t, variable)
     t.journal.rolled_back = True
     snapshots.restore(t, variable, snapshot)

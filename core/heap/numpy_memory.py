@@ -1,7 +1,7 @@
-"""NumPy arrays that the trace has made, and the tensors that share their memory.
+"""Tracks the memory that NumPy arrays made in the trace share with tensors and with outside arrays.
 
-An array really exists while tracing, and the graph gets a copy. So neither may be written while the other is
-still looked at.
+Such an array really exists while tracing, and the graph gets a copy. So a write to either is refused if the
+other is still read.
 """
 
 from __future__ import annotations
@@ -44,12 +44,15 @@ def overlap(first: Any, second: Any) -> bool:
 
 
 def is_borrowed(t: Tracer, array: Any) -> bool:
-    """Whether it stands for a view of an outside array."""
+    """Whether `array` shares memory with the trace's copy of an outside array, and so stands for a view."""
     return any(overlap(array, copy) for copy, _ in t.heap.borrowed_arrays)
 
 
 def as_outside_view(t: Tracer, array: Any) -> tuple[Callable[[Any], Any], Any] | None:
-    """For an array that stands for a view of an outside one: the function that makes it, and the base."""
+    """How to rebuild `array` as a view of an outside array: a function of the base, and the base's Variable.
+
+    None if it stands for no such view, or for one that cannot be rebuilt.
+    """
     for copy, outside in t.heap.borrowed_arrays:
         is_plain = outside.real.flags.c_contiguous and 0 not in array.strides and array.base is not None
         if is_plain and overlap(array, copy):
@@ -97,5 +100,5 @@ def require_current(t: Tracer, array: Any) -> None:
 
 
 def may_be_written(t: Tracer) -> bool:
-    """Whether the call has so far written to memory from outside, which any outside array may be on."""
+    """Whether the call has so far mutated an outside tensor, whose memory any outside array may share."""
     return any(getattr(storage_of(tensor), "born", 0) == 0 for _, tensor, _ in t.recording.writes)

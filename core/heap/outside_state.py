@@ -1,4 +1,4 @@
-"""What a trace knows of the world outside it."""
+"""A trace's records of outside state: the Variables of the objects that it has read, and its guards."""
 
 from __future__ import annotations
 
@@ -19,14 +19,17 @@ if TYPE_CHECKING:
 
 @attrs.define(eq=False)
 class Heap:
-    """Tables are keyed by the id of a real object, except `hashed` and `mutated`, by that of its Variable."""
+    """The Variables of the outside objects that a trace has read, and its other tables about objects.
+
+    Tables are keyed by the id of the real object, except `hashed` and `mutated`, by that of its Variable.
+    """
 
     outside: dict[int, ObjectVariable] = attrs.Factory(dict)
     classes: dict[int, ClassVariable] = attrs.Factory(dict)
     fixed_namespaces: dict[int, ConstDictVariable] = attrs.Factory(dict)
     hashed: dict[int, ObjectVariable] = attrs.Factory(dict)
     mutated: dict[int, ObjectVariable] = attrs.Factory(dict)  # On any path, so perhaps with no net change.
-    restructured: set[ObjectVariable] = attrs.Factory(set)  # Lists and deques with more than assignments.
+    restructured: set[ObjectVariable] = attrs.Factory(set)  # Lists and deques changed beyond `x[i] = y`.
     queries: dict[tuple[Any, ...], Variable] = attrs.Factory(dict)
     floats: dict[tuple[Any, ...], Source] = attrs.Factory(dict)  # By the function and its operands.
     ids_as_keys: list[IdVariable] = attrs.Factory(list)
@@ -46,7 +49,10 @@ class Heap:
 
 @attrs.define(eq=False)
 class Guards:
-    """The conditions under which the trace is right. A rollback keeps them: they decided what was traced."""
+    """The guards that a trace has recorded: the conditions under which it is valid for a later call.
+
+    A rollback keeps them, since they decided what was traced.
+    """
 
     _rows: list[Row] = attrs.Factory(list)
     tensors: list[tuple[TensorRow, torch.Tensor]] = attrs.Factory(list)
@@ -66,13 +72,16 @@ class Guards:
         self.add(variable.source, equality_for(value), value)
 
     def withdraw(self, source: Source | None, key: str) -> None:
-        """Forget that a namespace lacked `key`, which an import has added since."""
+        """Remove the guard that the namespace at `source` lacks `key`, which an import has since added."""
         self._rows = [row for row in self._rows if not (row[0] is source and row[2] == key)]
 
 
 @attrs.define(eq=False)
 class SeekingGuards(Guards):
-    """Guards that also note where the trace adds one like a guard that has failed, to explain a recapture."""
+    """Guards that also find the line of the program behind a failed guard, to explain a recapture.
+
+    `found` is the location at which the new trace adds a guard like `sought`, the one that failed.
+    """
 
     sought: Guard = attrs.field(kw_only=True)
     locate: Callable[[], Location | None] = attrs.field(kw_only=True)

@@ -1,4 +1,4 @@
-"""The one door for reads: outside state becomes a Variable here, and is guarded in the same step."""
+"""All reads of outside state: each turns a real value into a Variable, and guards it in the same step."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def is_immutable(cls: type) -> bool:
 
 
 def read(t: Tracer, value: Any, source: Source) -> Variable:
-    """The Variable for the outside `value` found at `source`."""
+    """The Variable for the outside `value` found at `source`, with the guards that it needs."""
     if value is None or value is True or value is False:
         t.guards.add(source, IS, value)
         return NONE if value is None else TRUE if value else FALSE
@@ -93,7 +93,7 @@ def read(t: Tracer, value: Any, source: Source) -> Variable:
 
 
 def read_items(t: Tracer, values: Sequence[Any], source: Source) -> list[Variable]:
-    """The items of an outside sequence. A long one takes a while, so the limits are looked at on the way."""
+    """Read the items of an outside sequence as Variables, checking the trace's limits during a long one."""
     t.check_size(len(values))
     items = []
     for index, value in enumerate(values):
@@ -104,7 +104,7 @@ def read_items(t: Tracer, values: Sequence[Any], source: Source) -> list[Variabl
 
 
 def read_fixed(t: Tracer, value: Any) -> Variable:
-    """The Variable for an object that needs no path: it is the same in every call."""
+    """The Variable for an object that is the same in every call, so that no Source is needed to find it."""
     cls = type(value)
     if type(cls) is type and (cls in BY_IDENTITY or cls in BY_VALUE):
         return NONE if value is None else ConstantVariable(value)
@@ -112,9 +112,10 @@ def read_fixed(t: Tracer, value: Any) -> Variable:
 
 
 def query(t: Tracer, function: Callable[..., Any], *args: Any) -> Variable:
-    """Call `function` now and before every cached call.
+    """Call `function(*args)` now, and return the result as an outside Variable.
 
-    It must only read. Arguments are outside Variables or constants.
+    Guards call it again before every cached call, so it must only read. Arguments are outside Variables or
+    constants.
     """
     args = tuple(map(_as_operand, args))
     key = function, *[(type(arg), arg) for arg in args]
@@ -148,7 +149,7 @@ def current_value(variable: Any) -> Any:
 
 
 def pin(t: Tracer, variable: ObjectVariable) -> Any:
-    """Make the capture one for this very object, and return it."""
+    """Guard that an outside Variable is this very object in every call, and return the real object."""
     assert variable.source is not None
     if variable.source.form is not PINNED:
         t.guards.add(variable.source, IS, variable.real)
@@ -201,7 +202,7 @@ def is_stand_in(cls: type) -> bool:
 
 
 def behind(view: Any) -> Any:
-    """The mapping that a view or a mappingproxy shows."""
+    """The mapping that a dict view or a mappingproxy wraps."""
     return gc.get_referents(view)[0]
 
 
@@ -217,7 +218,7 @@ _CERTAIN = PINNED, sources.GLOBALS, sources.CLASS_DICT
 
 
 def read_globals(t: Tracer, function: Any) -> tuple[ConstDictVariable, ConstDictVariable]:
-    """The globals and builtins of a real function."""
+    """The Variables for the globals and the builtins of a real function."""
     namespaces = function.__globals__, function.__builtins__
     if not _is_ours(namespaces[0].get("__name__")):
         first, second = (
@@ -315,7 +316,7 @@ def _read_identity(t: Tracer, value: Any, source: Source) -> Variable:
 
 
 def _read_builtin(t: Tracer, value: Any, source: Source) -> Variable:
-    """A C function. One that is bound to an object is taken apart, so that the object is seen."""
+    """Read an outside C function. A bound one is split into descriptor and receiver, which is read too."""
     receiver = value.__self__
     if receiver is not None and type(receiver) is not types.ModuleType:
         classes = type(receiver).__mro__ + (receiver.__mro__ if isinstance(receiver, type) else ())

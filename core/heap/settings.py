@@ -1,4 +1,7 @@
-"""Settings that the Python of torch and NumPy reads. It really runs, before the call's changes are made."""
+"""Checks on global settings that torch's and NumPy's own Python reads: print options and patched operations.
+
+That code really runs, before the call's side effects are replayed, so it would miss the call's changes.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ def _has_written(t: Tracer, objects: Iterable[object]) -> bool:
 
 
 def has_patches(t: Tracer) -> bool:
-    """Whether one of torch's operations has been replaced, before the call or by it."""
+    """Whether one of torch's operations has been monkey-patched, before the traced call or during it."""
     return bool(t.recording.modes.ambient.patched) or _has_written(t, patches.NAMESPACES)
 
 

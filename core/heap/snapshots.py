@@ -1,7 +1,7 @@
-"""Taking and restoring the snapshot of any object, also one that is divided, and the walk over Variables.
+"""Taking, restoring and comparing snapshots of mutable Variables, and finding the Variables that one reaches.
 
-An object is *divided* while it has other contents on each side of a branch. Any question to it asks for the
-case, so these functions are the way to it.
+An object is *divided* while its contents differ between the sides of a branch. Using it directly raises
+`NeedsCase`, but these functions work on it too.
 """
 
 from __future__ import annotations
@@ -55,7 +55,10 @@ def net(obj: ObjectVariable, snapshot: Snapshot) -> Snapshot:
 
 
 def has_changed(obj: ObjectVariable, before: Snapshot) -> bool:
-    """Whether the program could tell `obj` from what it was. A tensor's metadata is not Python state."""
+    """Whether `obj` differs from its snapshot `before` in a way that the program could see.
+
+    A tensor's metadata does not count, since it is not Python state.
+    """
     old, new = (
         attrs.evolve(
             snapshot,
@@ -78,7 +81,10 @@ def has_changed(obj: ObjectVariable, before: Snapshot) -> bool:
 
 
 def each_case(t: Tracer, obj: ObjectVariable) -> Generator[tuple[Condition, ...], None, None]:
-    """Give a divided object each of its contents in turn, with their conditions. Any other has one turn."""
+    """Set a divided object to its contents in each case in turn, and yield that case's conditions.
+
+    The object is divided again afterwards. For any other object, yield once, with no conditions.
+    """
     if not is_undecided(obj):
         yield ()
         return
@@ -107,7 +113,10 @@ def _links_of(kind: type) -> list[str]:
 
 
 def _held_by(thing: Any, snapshot: Snapshot | None = None) -> list[Any]:
-    """Variables, and records that hold more. `snapshot` stands for an object's present contents."""
+    """The Variables, snapshots and other records that `thing` refers to directly.
+
+    `snapshot`, if given, is used in place of an object's present contents.
+    """
     kind: Any = type(thing)
     if issubclass(kind, Variable):
         linked = [raw_field(thing, name) for name in _links_of(kind)]
@@ -124,7 +133,10 @@ def reachable(
     enter: Callable[[Variable], bool],
     overlay: Mapping[ObjectVariable, Snapshot] = types.MappingProxyType({}),
 ) -> Iterator[Variable]:
-    """Each Variable that `roots` lead to, through those that `enter` accepts. It asks for no case."""
+    """Yield each Variable reachable from `roots`, looking inside only those that `enter` accepts.
+
+    `overlay` has snapshots to use in place of objects' present contents. This never raises `NeedsCase`.
+    """
     pending, seen = list(roots), {}
     while pending:
         thing = pending.pop()

@@ -40,7 +40,7 @@ T = TypeVar("T")
 
 @attrs.frozen(eq=False)
 class Slot:
-    """State that is not an attribute, but is read and replayed like one.
+    """A descriptor for object state that is not an attribute, so that it is read and replayed like one.
 
     `get` and `set` take the real object.
     """
@@ -69,7 +69,7 @@ def write_slot(t: Tracer, obj: ObjectVariable, field: Any, value: Variable | Non
 
 @attrs.frozen(eq=False)
 class Note(Private, Generic[T]):
-    """What a model remembers for one trace: about the whole of it, or `about` one object.
+    """A key under which a model keeps a value during one trace, for the whole trace or `about` one object.
 
     Each side of a branch on data has its own value. Every trace, and the rest after a break, starts anew.
     """
@@ -77,14 +77,14 @@ class Note(Private, Generic[T]):
     default: T
 
     def get(self, t: Tracer, about: ObjectVariable | None = None) -> T:
-        """The value at this point of the program."""
+        """The note's value at this point of the traced program, or its default if it has not been set."""
         found = ((about or t.heap.notes).slots or {}).get(self, ABSENT)
         if found is ABSENT:
             return self.default
         return cast(T, found.value if isinstance(found, Noted) else found)
 
     def set(self, t: Tracer, value: T, about: ObjectVariable | None = None) -> None:
-        """A value that is not a Variable must be immutable, and hold none."""
+        """Set the note's value on this path. Unless it is a Variable, it must be immutable and hold none."""
         obj = about or t.heap.notes
         if obj.born < t.journal.floor:
             t.journal.save(t, obj)
@@ -93,7 +93,7 @@ class Note(Private, Generic[T]):
 
 @attrs.frozen(eq=False)
 class Knowledge(Generic[T]):
-    """What a model learns about an object that holds on every path, so that a rollback keeps it."""
+    """A key under which a model stores facts about an object that hold on all paths and survive rollback."""
 
     initial: Callable[[Tracer], T]
 
@@ -127,7 +127,7 @@ def changed_entries(mapping: ConstDictVariable) -> Iterator[tuple[Any, Variable,
 
 
 def changed_items(sequence: ListVariable) -> tuple[int | None, list[ListItem]]:
-    """How many items of an outside list stay (None for all), and what comes after them."""
+    """The net change to an outside list: how many leading items stay (None for all), and the items after."""
     if sequence.items is None:
         return None if sequence.keeps_original else 0, sequence.appended or []
     assert sequence.original is not None
@@ -140,7 +140,7 @@ def changed_items(sequence: ListVariable) -> tuple[int | None, list[ListItem]]:
 
 
 def effects_on_objects(t: Tracer) -> bool:
-    """Whether any outside object is left other than it was."""
+    """Whether the trace leaves a net change in any outside object."""
     for obj in t.heap.mutated.values():
         if (
             is_undecided(obj)
@@ -162,7 +162,7 @@ def effects_on_objects(t: Tracer) -> bool:
 
 
 def tensors_in(value: Variable | None) -> tuple[TensorVariable, ...]:
-    """`value` if it is a tensor in the graph, or its items if it is a plain tuple of such. Otherwise none."""
+    """The graph tensors in `value`, if it is one or a plain tuple of only such. Otherwise an empty tuple."""
     parts = value.items if type(value) is TupleVariable and value.cls is tuple else (value,)
     plain = all(type(part) is TensorVariable and part.meta is not None for part in parts)
     return cast(tuple[TensorVariable, ...], parts) if plain else ()

@@ -1,4 +1,4 @@
-"""What the checks in a graph call under the eager backend, and what they raise."""
+"""The assertion functions that a graph calls under the eager backend, and the errors that they raise."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class CheckFailed(Exception):
-    """The data takes the path on which the program raises. `failures` finds out with what."""
+    """A check in the graph found data on which the program raises. `failures.py` finds the real exception."""
 
 
 class AssumptionFailed(Exception):
@@ -19,11 +19,11 @@ def check(condition: Any, message: str) -> None:
 
 
 def holds(condition: Any, message: str = "") -> None:
-    """For an op to call as the graph runs: fail the call unless what the trace assumed is true."""
+    """Raise AssumptionFailed unless `condition` is true. An op calls this at run time to check the trace."""
     if not condition:
         raise AssumptionFailed(message)
 
 
 def lacking_backward(result: Any, *operands: Any) -> Any:
-    """Marks a result whose derivative by `operands` the graph does not hold. Export makes that an error."""
+    """Detach a result whose derivative by `operands` the graph lacks. In an export, its backward raises."""
     return result.detach()

@@ -1,4 +1,4 @@
-"""A stretch of a program, traced and lowered: all that is needed to run it, and nothing of the tracer."""
+"""`CaptureIR`: a traced and lowered call as plain data, with all that running it needs, and no tracer."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .guards import Row, TensorRow
 
 @attrs.frozen(repr=False)
 class Effect:
-    """Something that each call does besides computing its result. It prints in the program's own names."""
+    """One side effect that each call replays. It prints with the program's own variable names."""
 
     _action: str
     _target: Source | None = None
@@ -27,18 +27,21 @@ class Effect:
 
 @attrs.frozen(eq=False)
 class Rebound:
-    """An item of an outside dict or list whose large tensors the eager backend lets go of as it runs."""
+    """An item of an outside dict or list that the executor rebinds mid-graph, to free its large tensors."""
 
     container: int  # Its place in `given`.
     key: str | int
     store: Callable[[Any, Any, Any], None]
     inputs: int | tuple[int, ...]  # Where the tensor or tuple that it holds at first is in `inputs`.
-    values: list[tuple[int, Node | tuple[Node, ...]]]  # Each that it gets, with the serial of the next node.
+    values: list[tuple[int, Node | tuple[Node, ...]]]  # Each new value, after the next node's serial.
 
 
 @attrs.frozen(eq=False)
 class CaptureIR:
-    """If the guards hold, `replay(graph(*inputs), given)` does what the program does."""
+    """A capture as plain data.
+
+    If the guards hold, `replay(graph(*inputs), given)` does what the program does.
+    """
 
     guards: list[Row]
     tensor_guards: list[TensorRow]

@@ -1,4 +1,4 @@
-"""The graph while tracing. Its nodes cost a tenth of fx's, which `lower/fx.py` makes from them on demand."""
+"""The light graph that tracing builds. A node costs a tenth of fx's, which `lower/fx.py` makes on demand."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ Value: TypeAlias = "TensorMeta | Wrapped | Symbolic | type | Sequence[Value] | f
 
 @attrs.define(eq=False, weakref_slot=False, repr=False)
 class Node:
-    """A call, or an input if it has no target. A string target is a method of the first argument."""
+    """A call in a graph, or an input if it has no target. A string target names a method of `args[0]`."""
 
     graph: Graph
     target: Callable[..., Any] | str | None = None
@@ -47,15 +47,15 @@ class Node:
     random: bool = False
     has_effect: bool = False  # An operator beneath it gives nothing, and may raise.
     differentiates: bool = False  # It runs a backward pass through the nodes before it.
-    frees: bool = False  # That pass is the last through them.
+    frees: bool = False  # That backward pass frees their autograd graph.
     validates: bool = False  # It raises on some data, such as an index out of range.
-    cleanup_at: Location | None = None  # If it does: a `with` around it whose manager is not torch's.
+    cleanup_at: Location | None = None  # If it validates: an enclosing `with` that is not torch's.
     opaque: bool = False  # It runs code that may act on the world, such as a custom op or a collective.
     only_eager: bool = False  # No compiler can be given it.
     is_unbacked: bool = False  # Its result, or the shape of that, is a number that only the data decides.
     may_copy: bool = False  # Whether it gives a copy or a view depends on which sizes are 0 or 1.
     storage: Storage | None = None  # Set if another node may give the same memory.
-    is_operand: bool | None = None  # Whether it is the operand that has its memory, or a view; if known.
+    is_operand: bool | None = None  # If it aliases an operand: True for that tensor, False for a view.
     after_effects: bool = False  # Python effects were due when it was reached.
     # For a standalone graph: the refusal that it gets, or what emits its form of the node. Compilers skip it.
     standalone_form: Exception | Callable[..., Sequence[Variable] | None] | None = None
@@ -79,7 +79,7 @@ class Node:
         return target
 
     def become(self, target: Callable[..., Any] | str, *args: Any, like: Node) -> None:
-        """Turn this into a pure call, at the place and in the modes of `like`. Its users stay."""
+        """Turn this node into a pure call of `target` with `like`'s location and modes. Its users stay."""
         self.target, self.args, self.pure, self.own_rules = target, args, True, None
         self.inputs = found = list[Node]()
         map_nodes(args, found.append)
@@ -118,7 +118,7 @@ class Graph:
         return node
 
     def local(self, node: Node) -> Node:
-        """`node` as this graph sees it. One from an enclosing graph is lifted to an input at each level."""
+        """This graph's node for `node`. One from an enclosing graph is lifted to an input at each level."""
         if node.graph is self:
             return node
         if self.parent is None:
@@ -162,7 +162,7 @@ class Graph:
 
 
 def call_like(like: Node, graph: Graph, target: Callable[..., Any] | str, *args: Any, value: Value) -> Node:
-    """A pure call for a pass to put in `graph`, on behalf of `like`."""
+    """A new pure call node for `graph`, with the location, modes and serial of `like`. It is not appended."""
     node = Node(graph, value=value)
     node.become(target, *args, like=like)
     return node
@@ -183,7 +183,10 @@ def map_nodes(arg: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def copy_nodes(source: Graph, target: Graph, known: dict[Node, Any]) -> list[Any]:
-    """Append a copy of each node to `target`, given what stands for the parameters. Gives the outputs."""
+    """Append a copy of each live node of `source` to `target`, and give the copied outputs.
+
+    `known` maps the parameters of `source` to their values in `target`, and gains each copied node.
+    """
 
     def convert(arg: Any) -> Any:
         if type(arg) is Node:
@@ -217,5 +220,5 @@ def rewire(node: Node, replaced: dict[Node, Any]) -> None:
 
 
 def left_out(*args: Any, **kwargs: Any) -> tuple[()]:
-    """The `standalone_form` of a node that only checks our own executor, and that other targets drop."""
+    """The `standalone_form` of a check that only our executor runs. Other graphs drop the node."""
     return ()

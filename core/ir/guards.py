@@ -16,10 +16,10 @@ from ...variables.sources import show
 
 @attrs.frozen(eq=False)
 class Test:
-    """Python that is true when the guard fails, and how the guard reads.
+    """A kind of guard. `fails` is Python that is true when it fails, and `text` is how it is shown.
 
-    `{0}` is the value, `{1}` the expected. For a value that sums up several things, `facets(source, value)`
-    names each and says how it is.
+    In both, `{0}` is the value and `{1}` the expected one. For a value that sums up several settings,
+    `facets(source, value)` gives the name and state of each.
     """
 
     fails: str
@@ -71,10 +71,10 @@ class TensorRow:
 
 @attrs.frozen(eq=False, repr=False)
 class Guard:
-    """One condition under which a capture is right. It prints in the program's own names."""
+    """One condition under which a capture is valid. It prints with the program's own variable names."""
 
     _row: Row | TensorRow
-    _facet: str | None = None  # The one that has changed.
+    _facet: str | None = None  # Of a test with `facets`: the name of the one that has changed.
 
     @property
     def subject(self) -> str:
@@ -98,7 +98,10 @@ class Guard:
 
 
 def bits(value: Any) -> Any:
-    """Tells 0.0 from -0.0 and Decimal("1.0") from Decimal("1.00"), and finds NaN equal to NaN."""
+    """A key for comparing constants exactly.
+
+    It tells 0.0 from -0.0 and Decimal("1.0") from Decimal("1.00"), and finds NaN equal to NaN.
+    """
     if type(value) is range:
         return value.start, value.stop, value.step
     if hasattr(value, "tobytes"):

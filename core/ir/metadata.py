@@ -21,7 +21,10 @@ def hint_of(size: Any) -> int | None:
 
 
 def general_hint_of(size: Any) -> int | None:
-    """`hint_of`, with 2 for each symbol that is 0 or 1 now but may be more, since strides show only then."""
+    """Like `hint_of`, but with 2 for each symbol that is 0 or 1 now and may be more in other calls.
+
+    Sizes of 0 and 1 would hide the differences between strides.
+    """
     if (hint := hint_of(size)) is None or type(size) is int:
         return hint
     env, expression = size.node.shape_env, size.node.expr
@@ -32,7 +35,10 @@ def general_hint_of(size: Any) -> int | None:
 
 @attrs.frozen(eq=False)
 class TensorMeta:
-    """Interned, so that the memo's keys hash by identity. Sizes and strides are ints or SymInts."""
+    """A tensor's shape, strides, dtype, device and flags. Sizes and strides are ints or SymInts.
+
+    Instances are interned, so that the keys of the inference memo hash by identity.
+    """
 
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
@@ -60,7 +66,7 @@ class TensorMeta:
 
 @attrs.frozen(eq=False)
 class Wrapped:
-    """All that the graph knows of a wrapper subclass."""
+    """A node's value for a `__torch_dispatch__` wrapper subclass: only its class and autograd flags."""
 
     cls: type
     requires_grad: bool
@@ -69,7 +75,7 @@ class Wrapped:
 
 @attrs.define(eq=False, weakref_slot=False)
 class Storage:
-    """What the tensors that may share memory have in common."""
+    """The alias set of traced tensors: those that may share memory have the same Storage."""
 
     constant: bool = False
     views: list[tuple[Any, bool]] | None = (
@@ -77,7 +83,7 @@ class Storage:
     )
     written: bool = False
     has_views: bool = False
-    born: int = attrs.field(factory=tick)  # Zero if a subgraph may be given it.
+    born: int = attrs.field(factory=tick)  # When it was made. Zero if a subgraph may be given it.
     # A compiler's branch or loop gives copies. This is one, made before the node with serial `since`.
     may_be: tuple[Storage, ...] = ()
     since: int = -1
@@ -86,7 +92,7 @@ class Storage:
     also: frozenset[Storage] = frozenset()
 
     def memories(self) -> set[Storage]:
-        """The storages that this one may be in plain Python, depending on the path."""
+        """This storage and all that it may alias in plain Python, as the result of a branch or loop."""
         found, pending = {self}, [self]
         while pending:
             for other in set(pending.pop().may_be) - found:
@@ -144,6 +150,6 @@ def order_of(meta: TensorMeta) -> list[int]:
 
 
 def span_of(tensor: torch.Tensor) -> int:
-    """How many places of its storage lie from its first element to its last."""
+    """How many elements of storage a tensor spans, from its first element to its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return last + 1 if tensor.numel() else 0

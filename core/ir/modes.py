@@ -66,7 +66,7 @@ def _function_modes() -> tuple[Any, ...]:
 
 
 class Ambient(NamedTuple):
-    """All of the caller's settings that can change what a tensor operation gives."""
+    """The caller's torch settings that can change what a tensor operation gives, such as grad mode."""
 
     grad: bool
     inference: bool
@@ -76,18 +76,18 @@ class Ambient(NamedTuple):
     intercepted: Any  # By a dispatch mode, a transform or a JIT trace.
     forward_ad: bool
     cuda_device: int
-    kernels: tuple[bool, ...]  # Which may be chosen, on which strides and errors depend.
+    kernels: tuple[bool, ...]  # Which kernels are enabled. Strides and errors depend on that.
     patched: tuple[str, ...]  # The operations that the program has replaced.
 
     def adopt(self) -> None:
-        """Put into force those of these modes that hold for the whole process."""
+        """Apply the process-wide settings among these: the default dtype, and which kernels are enabled."""
         torch.set_default_dtype(self.default_dtype)
         for name, is_on in zip(_KERNEL_SWITCHES, self.kernels):
             getattr(_torch.C, name)(is_on)
 
 
 def torch_modes() -> tuple[Any, ...]:
-    """The fields of Ambient. It runs before every call, so the usual case is quick."""
+    """torch's current settings, as the fields of Ambient. It runs before every call, so it must be quick."""
     return (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
@@ -139,7 +139,7 @@ SAME_MODES = attrs.evolve(EQUALS, facets=_in_words)
 
 
 def is_intercepted() -> bool:
-    """Whether something else than torch's kernels would see the operations, so that no graph may run."""
+    """Whether a mode, transform, JIT trace or Tensor patch would see operations, so that no graph may run."""
     if _torch.len_torch_dispatch_stack() or _torch.are_functorch_transforms_active() or _torch.is_tracing():
         return True
     if (patched := _patched_operations()) and _torch.patches.of_tensors(patched):
@@ -165,7 +165,7 @@ class Modes:
 
     @property
     def are_plain(self) -> bool:
-        """Whether any thread's defaults would do, but for the grad mode."""
+        """Whether no autocast, `sdpa_kernel` or torch function mode is active, as in a new thread."""
         return not (self.autocast or self.attention or self.ambient.autocast or self.ambient.function_modes)
 
     def changed(self, **changes: Any) -> Modes:
@@ -185,7 +185,10 @@ class Modes:
 
     @contextlib.contextmanager
     def reproduced(self) -> Iterator[None]:
-        """Like `applied`, for a time when the thread's own modes may differ from those of the call."""
+        """Enter these modes, and the captured call's own autocast and default device too.
+
+        Use it in place of `applied` when the thread's modes may differ from those of that call.
+        """
         with contextlib.ExitStack() as stack:
             wanted = {device: (is_on, dtype) for device, is_on, dtype in self.ambient.autocast or ()}
             for device, was_on, before in (

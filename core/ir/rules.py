@@ -1,4 +1,4 @@
-"""What the passes must know of an operation beyond what running it on fake tensors shows."""
+"""`OpRules`: what the graph passes must know of an operation, beyond what fake tensors show."""
 
 from __future__ import annotations
 

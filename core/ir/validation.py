@@ -15,7 +15,7 @@ import torch
 from .. import _torch
 
 aten = torch.ops.aten
-# It notes its conditions in the list, and replaces the operands that could do harm. They are by name.
+# A check gets the operands by name. It appends its conditions to the list, and replaces unsafe operands.
 Check = Callable[[dict[str, Any], list[torch.Tensor]], None]
 _POSITIONS = frozenset({"index", "indices", "target", "targets", "offsets", "sorter", "repeats"})
 _DIVISIONS = frozenset({"floor_divide", "remainder", "fmod", "div"})
@@ -86,7 +86,10 @@ _CHECKS: dict[str, Check] = {
 
 
 def _unknown(operands: dict[str, Any], conditions: list[torch.Tensor]) -> None:
-    """The check of an operator that takes indices but has no row above. A backward has its forward's."""
+    """The placeholder check of an operator that takes indices but is not in `_CHECKS`. It tests nothing.
+
+    Such a forward operator is kept from compilers. A backward one is covered by its forward's check.
+    """
 
 
 UNKNOWN: Check = _unknown
@@ -100,7 +103,7 @@ def _signature(op: Any) -> tuple[str, list[str]]:
 
 
 def check_of(op: Any, args: Any, kwargs: dict[str, Any]) -> Check | None:
-    """The test of the data that this ATen call accepts. None if no data can make it fail."""
+    """The function that checks this ATen call's data, such as its indices. None if all data is valid."""
     name, names = _signature(op)
     if name in _CHECKS:
         return _CHECKS[name]
@@ -140,7 +143,10 @@ class _Validating(_torch.TorchDispatchMode):  # type: ignore[misc]
 
 
 def begin_validation() -> Any:
-    """The first node of a graph that a compiler traces. It sees each operator until `end_validation`."""
+    """Enter a dispatch mode that makes each operator's operands valid, and notes whether they were.
+
+    This is the first node of a graph that a compiler traces. `end_validation` leaves the mode.
+    """
     return _Validating().__enter__()
 
 

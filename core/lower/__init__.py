@@ -1,3 +1,3 @@
-"""Making a finished trace fit for what will run it."""
+"""Turning a finished trace into what the executor or a compiler runs: a graph, and code for its effects."""
 
 from __future__ import annotations

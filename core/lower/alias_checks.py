@@ -1,4 +1,7 @@
-"""A compiler's branch or loop copies a tensor that Python passes on. This refuses where that would show."""
+"""Refusing mutations that would go wrong because torch's `cond` and `while_loop` copy what Python aliases.
+
+A mutation of one of two such tensors would miss the other.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ _HINT = 'Clone it first, or use backend="eager".'
 
 
 def require_unseen_writes(t: Tracer) -> None:
-    """A write to one of two tensors that may share memory would miss the other."""
+    """Refuse a mutation of a tensor that may have a live alias in Python, but a copy once compiled."""
     root = t.recording.root
     if not t.recording.writes or not (
         t.recording.has_doubtful_copies or any(node.bodies for node in root.nodes)

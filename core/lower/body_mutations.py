@@ -1,6 +1,6 @@
-"""torch's `cond` and `while_loop` may not write into outer tensors.
+"""Removing mutations of outer tensors from the bodies of `cond` and `while_loop`, where torch forbids them.
 
-So a body writes into a copy and gives that back, and the tensor is overwritten with it afterwards.
+The body mutates a clone and returns it, and that is copied into the outer tensor afterwards.
 """
 
 from __future__ import annotations
@@ -22,7 +22,10 @@ from .prune import set_arguments
 
 
 def hand_back(t: Tracer, graph: Graph) -> None:
-    """A body that this cannot mend still `mutates`, and is refused."""
+    """Rewrite each branch and loop in `graph` to return the outer tensors' new values, not mutate them.
+
+    A body that cannot be rewritten keeps its `mutates` flag, and is refused later.
+    """
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
         graph.nodes.append(node)
@@ -40,7 +43,10 @@ def hand_back(t: Tracer, graph: Graph) -> None:
 
 
 def _is_update(node: Node, written: dict[Node, list[Node]]) -> bool:
-    """Whether autograd could not tell: no write has a history, and each version goes up either way."""
+    """Whether `node` is a `cond` whose sides both mutate each `written` tensor, with grad mode off.
+
+    Then autograd cannot tell the rewrite: no write has a history, and each version counter rises either way.
+    """
     return node.target is COND and all(
         {write.graph for write in writes} == {*node.bodies} and not any(write.modes.grad for write in writes)
         for writes in written.values()
@@ -52,7 +58,10 @@ def _memory(node: Node) -> object:
 
 
 def _written(node: Node) -> dict[Node, list[Node]] | None:
-    """The outer tensors that the bodies write, each with those writes. None if a copy could be told."""
+    """Maps each outer tensor that the bodies of `node` mutate to the nodes that mutate it.
+
+    None if mutating a clone instead could change the result, as when the tensor has an alias.
+    """
     written: dict[Node, list[Node]] = {}
     for body in node.bodies:
         outers = {_memory(inner): outer for outer, inner in body.captured.items()}
@@ -70,7 +79,7 @@ def _written(node: Node) -> dict[Node, list[Node]] | None:
 
 
 def _is_dense(node: Node) -> bool:
-    """Then a copy has its strides, so that what is a view of one is a view of the other."""
+    """Whether a node's tensor has no gaps or overlap. Then a clone has its strides, and so the same views."""
     meta = cast(TensorMeta, node.value)
     last = sum((size - 1) * stride for size, stride in zip(meta.shape, meta.strides))
     count = metadata.numel(meta)

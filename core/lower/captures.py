@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def fit_graph(t: Tracer, outputs: list[Any]) -> list[Any]:
-    """Make the graph one that its target can run. Gives what has become of `outputs`."""
+    """Run the passes that fit the graph to the executor or a compiler. Gives the rewritten `outputs`."""
     root = t.recording.root
     root.outputs = outputs
     if t.paths.forks or not t.options.eager:
@@ -43,9 +43,9 @@ def fit_graph(t: Tracer, outputs: list[Any]) -> list[Any]:
 def ir_of(
     traced: Traced, flat_result: bool = False, also: list[Any] | None = None
 ) -> tuple[CaptureIR, list[Any]]:
-    """The capture, and this call's values for its `given` and its `inputs`.
+    """The `CaptureIR` of a finished trace, and this call's values for the IR's `given` and `inputs`.
 
-    The nodes in `also` are kept as outputs would be, and the list is updated with what becomes of them.
+    The nodes in `also` are kept alive like outputs, and the list is updated in place with their replacements.
     """
     t, recording = traced.tracer, traced.tracer.recording
     builder = Builder(t, flat_result)

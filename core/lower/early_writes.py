@@ -1,7 +1,7 @@
-"""Choosing the writes that the eager backend makes while the graph runs, and not after it.
+"""Choosing the attribute and item assignments that the eager backend makes during the graph, not after it.
 
-Effects come last, so a rebound cache would hold its old tensors and its new ones at once. Where those are
-large, the graph makes the write itself, at its place in the program. The replay then repeats the last one.
+Effects come last, so a rebound KV cache would hold its old and new tensors at once. Where those are large,
+the graph makes the assignment itself, at its place in the program. The replay then repeats the last one.
 """
 
 from __future__ import annotations
@@ -48,7 +48,10 @@ def early_writes(t: Tracer, builder: Builder) -> list[Rebound]:
 
 
 def _is_worth_it(value: Variable) -> bool:
-    """Whether to free a tensor early. It must be plain, so that a second trace can get a stand-in for it."""
+    """Whether `value` holds a large or dynamically sized input tensor, which is worth freeing early.
+
+    All its tensors must be plain, so that a second trace after a failure can use stand-ins for them.
+    """
     tensors = tensors_in(value)
     plain = all(
         tensor.source is not None
@@ -61,7 +64,7 @@ def _is_worth_it(value: Variable) -> bool:
 
 
 def _is_replaced(container: ObjectVariable, key: Any, original: Variable) -> bool:
-    """Whether the item held `original` before the call, and every path leaves it with another value."""
+    """Whether `container[key]` held `original` before the call, and holds another value on every path."""
     if type(container) is ConstDictVariable:
         change, now = (container.changes or {}).get(key), container.entries.get(key, ABSENT)
         return (

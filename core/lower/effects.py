@@ -1,4 +1,4 @@
-"""The net changes to outside objects, as Python that replays them."""
+"""Generating the Python code that replays a trace's net changes to outside objects."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def _clear_slot(field: Any, obj: object) -> None:
 
 
 class Replay:
-    """Writes the effects of a trace into a Builder, and lists them."""
+    """Writes the code that replays a trace's side effects into a Builder, and lists them as `Effect`s."""
 
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
@@ -192,5 +192,5 @@ class Replay:
 
 
 def effects_of(t: Tracer) -> list[Effect]:
-    """What the trace would replay."""
+    """The side effects that a capture of this trace would replay after its graph."""
     return Replay(Builder(t)).write()

@@ -1,4 +1,4 @@
-"""Our graph as a `torch.fx.GraphModule`."""
+"""Converting treetrace's `Graph` to a `torch.fx.GraphModule`."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def identifier(text: str) -> str:
 
 
 def module_path(source: Any) -> str:
-    """`self.layers[0].mlp` as `layers.0.mlp`."""
+    """The dotted submodule path for a Source: `self.layers[0].mlp` gives `layers.0.mlp`."""
     text = re.sub(r"\['?([^\]']*)'?\]", lambda found: f".{found[1]}", str(source))
     return text.partition(".")[2] if text.partition(".")[0] == "self" else text
 
@@ -59,9 +59,10 @@ def _unnamed(function: Any) -> Callable[..., Any]:
 
 
 def _by_public_name(target: Any) -> Any:
-    """fx writes a function of torch's by its name, which may be that of a wrapper with other arguments.
+    """The callable to use as an fx node's target, such that the name which fx prints for it is right.
 
-    torch's disk caches know only public names.
+    A torch builtin is wrapped if its public name belongs to a function with other arguments. A private half
+    of a `boolean_dispatch` function becomes that function, since torch's disk caches know only public names.
     """
     name = getattr(target, "__name__", "")
     if type(target) is types.BuiltinFunctionType and getattr(_torch.VariableFunctions, name, None) is target:
@@ -75,7 +76,7 @@ def _by_public_name(target: Any) -> Any:
 
 
 def fake_mode(shapes: Any) -> Any:
-    """A mode for the example values of one graph. It shares the capture's symbols."""
+    """A `FakeTensorMode` for the example values of one fx graph. It shares the capture's `ShapeEnv`."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     env = ShapeEnv() if shapes is None else shapes.env
@@ -83,7 +84,7 @@ def fake_mode(shapes: Any) -> Any:
 
 
 class Lowering:
-    """Makes fx nodes with their metadata. Subclasses change what a call becomes."""
+    """Converts a `Graph` to fx nodes with their metadata. Subclasses change what a call becomes."""
 
     value_key = "example_value"
 
@@ -198,9 +199,9 @@ class Lowering:
         return result.create_node("get_attr", name)
 
     def literals(self, root: torch.nn.Module, result: fx.Graph, arg: Any, as_it_is: bool = False) -> Any:
-        """fx writes constants with repr, so those that would not read back become attributes.
+        """`arg` with each constant that fx cannot print as source replaced by an attribute of `root`.
 
-        One of NumPy's real scalars becomes a Python number, unless it is wanted `as_it_is`, for its dtype.
+        A real NumPy scalar becomes a Python number, unless it is wanted `as_it_is`, for its dtype.
         """
         if type(arg) in (tuple, list):
             return type(arg)([self.literals(root, result, part, as_it_is) for part in arg])
@@ -216,7 +217,7 @@ class Lowering:
         return target
 
     def stack_trace(self, location: Location | None) -> str:
-        """Formatted once for each chain of calls, and each place in it."""
+        """The text for a node's `stack_trace` metadata. It is cached for each frame and chain of calls."""
         if location is None:
             return ""
         if location not in self._traces:

@@ -1,7 +1,7 @@
-"""Which inputs get a gradient whatever the data.
+"""Finding which inputs a gradient reaches, on every path through branches and loops or only on some.
 
-torch's operators give zeros to an input that only the path not taken uses, where Python leaves None. That
-makes no difference to an input that every path uses.
+torch's `cond` and `while_loop` give a zero gradient to an input that only the path not taken uses, where
+Python leaves None. That makes no difference to an input that every path uses.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def always_reached(t: Tracer, root: Graph) -> frozenset[Node]:
 def _require_same_on_every_path(root: Graph) -> None:
     """Refuse if a result's gradient reaches an input on some paths only.
 
-    A loop of no rounds is tested apart.
+    The path on which a loop runs zero rounds is checked elsewhere.
     """
     always, ever = (_History(set(root.inputs), is_sure, may_skip=False) for is_sure in (True, False))
     always.follow(root)
@@ -64,9 +64,7 @@ def _may_stand_in(output: Node) -> bool:
 
 
 def reached_on_every_path(root: Graph, outputs: list[Node], marked: set[Node]) -> tuple[set[Node], set[Node]]:
-    """The nodes of `marked` that a backward pass from `outputs` always reaches, and those that
-    it may reach.
-    """
+    """The nodes of `marked` that a backward from `outputs` always reaches, and those that it may reach."""
     graph = Graph(inputs=root.inputs, nodes=root.nodes, outputs=outputs)
     always, ever = (_union(_History(marked, is_sure).follow(graph)) for is_sure in (True, False))
     return set(always), set(ever)
@@ -84,7 +82,7 @@ def _union(histories: Iterable[Reached]) -> frozenset[Node]:
 
 
 def _aliases(node: Node) -> Iterator[Node]:
-    """`node`, the one that it is a view of, and so on to the owner of the memory."""
+    """Yields `node`, then the node that it is a view of, and so on up to the owner of the storage."""
     found: Node | None = node
     while found is not None:
         yield found
@@ -103,7 +101,10 @@ def data_behind(node: Node) -> Node | None:
 
 
 def _autograd_base(node: Node) -> object:
-    """What a write in place gives its history to: all views of the memory, short of one that is cut off."""
+    """A key shared by all views that get the autograd history of an in-place write to `node`.
+
+    That is the storage, or the nearest alias that is cut off from it: `detach`, `.data` or a `no_grad` view.
+    """
     for alias in _aliases(node):
         if alias.op_name == "detach" or is_data(alias):
             return alias
@@ -114,7 +115,7 @@ def _autograd_base(node: Node) -> object:
 
 @attrs.frozen
 class _History:
-    """Finds which of `marked` a gradient may reach, or with `is_sure`, reaches on every path."""
+    """Finds the `marked` nodes that each value's gradient may reach, or with `is_sure`, always reaches."""
 
     marked: set[Node]
     is_sure: bool = False
@@ -207,14 +208,14 @@ def _written_list(node: Node) -> Any:
 
 
 def is_mixing(node: Node) -> bool:
-    """Whether some results may not depend on some operands, as with a transform or a derivative."""
+    """Whether it is unknown which operands each result of `node` depends on, as for `vmap` or `grad`."""
     is_torchs = isinstance(node.target, _torch.HigherOrderOperator)
     is_known = is_torchs or _only_runs_its_body(node) or node.rules.before_backward is not None
     return node.differentiates or (bool(node.bodies) and not is_known)
 
 
 def _item_operands(node: Node) -> Sequence[Node]:
-    """For an operation whose results each depend on one operand, those operands."""
+    """The operands of `node`, if its i-th result depends only on its i-th operand. Otherwise empty."""
     if node.rules.differentiable != "pairwise" or type(node.value) not in (tuple, list) or not node.args:
         return ()
     operands = node.args[0] if type(node.args[0]) in (tuple, list) else node.args
@@ -231,18 +232,21 @@ def _only_runs_its_body(node: Node) -> bool:
 
 
 def _records(node: Node) -> bool:
-    """Whether autograd may note the operation."""
+    """Whether autograd may record this node's operation."""
     return bool(node.modes is None or node.modes.grad or node.bodies or node.differentiates)
 
 
 def is_unlinked_view(node: Node) -> bool:
-    """Whether it is a view made under `no_grad`, which requires grad but passes no gradient to its base."""
+    """Whether `node` is a view made under `no_grad`: it requires grad, but passes none to its base."""
     is_linked = node.modes.grad or node.writes or node.bodies or node.is_operand
     return getattr(node.value, "requires_grad", False) and not is_linked
 
 
 def require_reachable(root: Graph) -> None:
-    """A compiler tracks only the gradients of inputs, and not of a leaf that the graph makes."""
+    """Refuse an output that requires grad only through a leaf tensor which the graph itself creates.
+
+    A compiler tracks only the gradients of inputs.
+    """
     if not any(
         getattr(node.value, "requires_grad", False)
         and cast(TensorMeta, node.value).is_leaf

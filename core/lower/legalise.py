@@ -1,6 +1,6 @@
-"""The pass for standalone graphs: it corrects or refuses what torch would get wrong.
+"""The pass for standalone graphs: it rewrites or refuses nodes that torch's compilers would get wrong.
 
-Tracing records what the program does. A node that needs more says so in `standalone_form`.
+Tracing records only what the program does. A node's `standalone_form` holds its own rewrite or refusal.
 """
 
 from __future__ import annotations
@@ -47,7 +47,10 @@ def legalise(t: Tracer) -> None:
 
 
 def _keep_checks(graph: Graph) -> None:
-    """A compiler drops a branch or a loop whose results are unused, whatever it asserts."""
+    """Add a `keep_alive` use of each branch or loop that holds an assertion.
+
+    A compiler drops one whose results are unused, whatever it asserts.
+    """
     checks = _torch.assert_function, _torch.assert_async.msg, _torch.assert_scalar.default, keep_alive
     for node in [node for node in graph.nodes if node.bodies]:
         for body in node.bodies:
@@ -113,14 +116,14 @@ def _legalise_from(t: Tracer, graph: Graph, start: int, outputs: list[Any]) -> l
 
 
 def _give_a_message(node: Node) -> None:
-    """A compiler keeps only the assertions that have one."""
+    """Rewrite an assertion node as `_assert_async.msg`, since a compiler drops those without a message."""
     if node.target in (_torch.assert_function, _torch.assert_async, _torch.assert_async.default):
         message = (*node.args[1:], (node.kwargs or {}).get("assert_msg", _NOT_TRUE))[0]
         node.target, node.args, node.kwargs = _torch.assert_async.msg, (node.inputs[0], message), None
 
 
 def _pass_numbers_as_tensors(t: Tracer, node: Node) -> None:
-    """torch's operators take no float or bool as an operand."""
+    """Pass a `cond` or `while_loop` its float and bool operands as 0-d tensors, since torch rejects those."""
     tensors = {}
     for outer in node.args[-1]:
         kind = getattr(
@@ -155,7 +158,7 @@ def _pass_numbers_as_tensors(t: Tracer, node: Node) -> None:
 
 
 def _pass_operands_apart(t: Tracer, node: Node) -> None:
-    """torch's operators take no two operands that share memory, such as a tensor and a view of it."""
+    """Clone each operand that aliases an earlier one, since torch's control-flow operators reject aliases."""
     storages, copies = set(), {}
     for operand in node.args[-1]:
         if type(operand) is not Node or operand.storage is None:
@@ -201,7 +204,10 @@ def _correct(t: Tracer, node: Node) -> Sequence[Variable] | None:
 
 
 def _read_sizes_again(t: Tracer, node: Node) -> None:
-    """The node that gave a run-time size while tracing may have been dropped, or be in another graph."""
+    """Bind the unbacked sizes of the operands of `node` to new `size` nodes in the current graph.
+
+    The node that gave such a size while tracing may have been pruned, or be in another graph.
+    """
     for operand in node.inputs if t.shapes is not None and t.shapes.has_unbacked else ():
         for axis, size in enumerate(operand.value.shape if type(operand.value) is TensorMeta else ()):
             if type(size) is not int and size.node.expr.is_Symbol and not size.node.has_hint():
@@ -215,14 +221,16 @@ def _legalise_tail(t: Tracer, graph: Graph, start: int, results: Sequence[Variab
 
 
 def needs_grad(node: Node) -> bool:
-    """Whether a branch or a loop gives something that requires grad, whatever the mode at its start."""
+    """Whether `node` is a branch or loop with a result that requires grad, in any grad mode at its start."""
     results = node.value if node.target in (COND, WHILE_LOOP) and isinstance(node.value, tuple) else ()
     return not node.modes.inference and any(getattr(value, "requires_grad", False) for value in results)
 
 
 def _switch_gradients(graph: Graph, first: bool, last: bool) -> None:
-    """A side of a branch may end in another grad mode than it began in, and torch's operators cannot follow
-    that. So the switches are made anew, from the mode that each node was traced in.
+    """Regenerate the nodes that switch grad mode, from the mode that each node was traced in.
+
+    A side of a branch may end in another grad mode than it began in, which torch's operators cannot follow.
+    `first` and `last` are the modes in which `graph` begins and must end.
     """
     nodes, graph.nodes = [node for node in graph.nodes if node.target is not modes.set_grad], []
     now: bool | None = first

@@ -1,7 +1,7 @@
-"""Dropping the results of branches and loops that nothing uses.
+"""Dropping unused pure nodes, and the results of branches and loops that nothing uses.
 
-A branch gives out all that a later instruction might ask for. What none has asked for would hold memory, and
-would trouble a compiler.
+A branch is traced to return all that a later instruction might need. What none has used would hold memory,
+and would trouble a compiler.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def prune(graph: Graph) -> None:
 
 
 def set_arguments(node: Node, *args: Any) -> None:
-    """The last argument, what the bodies have captured, is added here."""
+    """Set a branch or loop node's arguments to `args`, plus a tuple of the outer values its bodies use."""
     bodies, used = node.bodies, set().union(*map(Graph.used, node.bodies))
     shared = [outer for outer in bodies[0].captured if any(body.captured[outer] in used for body in bodies)]
     for body in bodies:
@@ -53,7 +53,7 @@ def _keep_results(node: Node, parts: list[Node], places: list[int]) -> None:
 
 
 def _is_plain(node: Node) -> bool:
-    """Whether the last argument is just what each body has captured."""
+    """Whether the last argument of a branch or loop node is exactly the outer values each body captures."""
     return all(tuple(body.captured) == tuple(node.args[-1]) for body in node.bodies)
 
 

@@ -1,4 +1,4 @@
-"""Python that rebuilds Variables as real objects after the graph has run, keeping types and identities.
+"""Generating code that rebuilds Variables as real objects after the graph, with their types and identities.
 
 Each Variable class writes its own part with a Builder, in `express`, `create`, `fill` and `finish`.
 """
@@ -51,7 +51,10 @@ if TYPE_CHECKING:
 
 
 class Builder(Writer):
-    """Writes code that reads `out`, the graph's outputs, and `given`, outside values from before the call."""
+    """Writes the Python code that rebuilds Variables as real objects once the graph has run.
+
+    That code reads `out`, the graph's outputs, and `given`, outside values from before the call.
+    """
 
     def __init__(self, t: Tracer, outputs_inputs: bool = False) -> None:
         super().__init__()
@@ -70,7 +73,7 @@ class Builder(Writer):
         self._unhashed: deque[Callable[[], None]] = deque()
 
     def ref(self, variable: Variable) -> str:
-        """An expression for the real value. Call `flush` before anything looks inside it."""
+        """An expression for the real value of `variable`. A new object is empty until `flush` is called."""
         named = self._named.get(id(variable))
         if named is None:
             try:
@@ -102,7 +105,7 @@ class Builder(Writer):
         return name
 
     def under(self, when: tuple[Condition, ...], statement: str) -> str:
-        """`statement`, for the calls in which each of `when` holds."""
+        """The code of `statement`, under an `if` so that it runs only when all conditions in `when` hold."""
         holds = ""
         for count, condition in enumerate(when, 1):
             if when[:count] not in self._conditions:
@@ -115,11 +118,14 @@ class Builder(Writer):
         self.lines.append(self.under(when, statement))
 
     def select(self, test: Variable, if_true: str, if_false: str) -> str:
-        """Both have been built, one of them from stand-ins."""
+        """Write `if_true if test else if_false`, and give the name of the result.
+
+        Both values are always built, the unused one from dummy outputs.
+        """
         return self._assign(f"{if_true} if {self.ref(test)} else {if_false}")
 
     def items(self, parts: Iterable[ListItem]) -> str:
-        """A list display."""
+        """The code of a list literal with these items. A part of run-time length is unpacked with `*`."""
 
         def spell(part: ListItem) -> str:
             if type(part) is Either:
@@ -136,7 +142,7 @@ class Builder(Writer):
         return f"given[{len(self.given) - 1}]"
 
     def place_of(self, outside: ObjectVariable) -> int:
-        """Where in `given` a call finds an outside object."""
+        """Add an outside object to `given`, the values that each call fetches, and give its index."""
         self._given(cast(Source, outside.source), outside.real)
         return len(self.given) - 1
 
@@ -172,9 +178,9 @@ class Builder(Writer):
 
     @property
     def keeps_identities(self) -> bool:
-        """Whether a tuple that a branch chose must be that very tuple.
+        """Whether a tuple that a branch chose must keep its identity, and not be rebuilt as an equal one.
 
-        A standalone graph makes new ones anyway.
+        A standalone graph makes new tuples anyway.
         """
         return not self.t.options.standalone
 
@@ -182,7 +188,10 @@ class Builder(Writer):
         return self.select(cases.test, self.ref(cases.if_true), self.ref(cases.if_false))
 
     def build(self, variable: ObjectVariable, expression: str | None = None) -> str:
-        """The name of a new object, which is filled later. A plugin's recipe goes before its `create`."""
+        """Write code that creates the object for `variable`, and give its name. `flush` fills it in.
+
+        It is created by `expression`, else by a plugin's `rebuild`, else by the Variable's `create`.
+        """
         kind = self.t.plugins.kind(variable.cls)
         if expression is None and kind.rebuild is not None:
             maker, arguments = kind.rebuild(self.t, variable)
@@ -261,7 +270,7 @@ class Builder(Writer):
         self._arrays.append(array)
 
     def allocate(self, variable: ObjectVariable, contents: str | None = None) -> str:
-        """A call of `__new__` of the nearest built-in class. One that is immutable needs its `contents`."""
+        """Code that calls `__new__` of the object's nearest built-in base. An immutable needs `contents`."""
         base: Any = classes.native_base(variable.cls)
         is_converted = self._converting or self.t.plugins.kind(variable.cls).convert
         if reads.is_stand_in(variable.cls) and not is_converted:
@@ -273,7 +282,7 @@ class Builder(Writer):
         return self.call(base.__new__, self.class_of(variable), contents or "")
 
     def allocate_around(self, box: BoxedVariable) -> str:
-        """An instance of a subclass of int, str or the like."""
+        """Code that creates an instance of a subclass of int, str or the like from the box's payload."""
         if classes.native_base(box.cls) not in reads.BOXED:
             self.allocate(box)  # It may have a more exact refusal.
             raise _cannot_leave(box)
@@ -315,7 +324,7 @@ class Builder(Writer):
         self._unhashed.append(lambda: self._fill_hashed(name, variable))
 
     def _fill_hashed(self, name: str, variable: ConstDictVariable | SetVariable) -> None:
-        """A key's hash may depend on its contents, so those are filled first."""
+        """Write the insertions into a dict or set. Its keys are filled first, as their hashes may need it."""
         cases = [variable.insertions(self, name, when) for when in snapshots.each_case(self.t, variable)]
         while self._unfilled and not all(type(key) is str for case in cases for key in case):
             self._unfilled.popleft()()

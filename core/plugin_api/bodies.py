@@ -37,9 +37,9 @@ from .values import as_callable, call, is_symbolic, make_tuple
 def speculate_closure(
     t: Tracer, fn: Variable, tensors: Sequence[Variable] = (), *, name: str = "body"
 ) -> Subgraph:
-    """`speculate_subgraph` that keeps identities: an outer list or dict in the result is a leaf.
+    """Like `speculate_subgraph`, but an outer list or dict in the result is a leaf, and keeps its identity.
 
-    `fn` takes only `tensors`. Let it close over the rest, which is then neither copied nor open to writes.
+    `fn` takes only `tensors`. Let it close over other values, which are then neither copied nor mutable.
     """
     found: list[Variable] = []
     seen: set[Variable] = set()
@@ -76,9 +76,10 @@ def is_fresh(subgraph: Subgraph, tensor: Variable) -> bool:
 def settle_carries(
     t: Tracer, trace_round: Callable[[list[Variable]], Subgraph], start: Sequence[Variable], what: str
 ) -> tuple[Subgraph, list[Variable]]:
-    """Trace a loop's round until its first outputs are like its inputs, which begin as `start`.
+    """Trace a loop's body repeatedly, from the carries `start`, until their metadata reaches a fixed point.
 
-    Gives the round, and what the carries are like after any number of rounds. `what` names two rounds.
+    The carries are the body's first outputs. Gives the body's subgraph, and Variables that describe the
+    carries after any number of rounds. `what` names two rounds in error messages.
     """
     like = list(start)
     while True:

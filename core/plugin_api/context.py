@@ -13,7 +13,7 @@ def grad_enabled(t: Tracer) -> bool:
 def is_eager(t: Tracer) -> bool:
     """Whether the eager backend will run this graph. If not, nodes must be what torch's compilers expect.
 
-    A model can do without asking, by `eager_only` and by `for_compiler`.
+    A model can avoid asking, by calling `eager_only` or passing `for_compiler`.
     """
     return t.options.eager
 
@@ -24,7 +24,7 @@ def is_standalone(t: Tracer) -> bool:
 
 
 def may_break(t: Tracer) -> bool:
-    """Whether this is under `compile`, which runs what is refused as plain Python."""
+    """Whether a refusal only causes a graph break, as under `compile`, which then runs plain Python."""
     return t.options.may_break
 
 
@@ -34,8 +34,8 @@ def in_subgraph(t: Tracer) -> bool:
 
 
 def has_changes(t: Tracer) -> bool:
-    """Whether the call has changed an outside object so far.
+    """Whether the call has so far mutated an outside object, or registered a hook on a tensor.
 
-    Effects come after the graph, so the program's own code would not see that if an op really ran it.
+    Effects are replayed after the graph, so Python code that an op runs in the graph would not see them.
     """
     return bool(t.heap.mutated or t.recording.hooks)

@@ -1,4 +1,4 @@
-"""Nodes that fake tensors cannot run, whose results the plugin describes."""
+"""Adding nodes for ops that cannot run on fake tensors. The plugin describes their results."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def opaque_like(cls: type) -> Variable:
 
 
 def by_reference(t: Tracer, container: Variable) -> Variable:
-    """An operand or output through which the eager backend gets an outside container itself, not a copy."""
+    """A handle by which an op gets an outside container itself, and not a copy. Eager backend only."""
     if not isinstance(container, ObjectVariable) or container.source is None:
         raise UnsupportedValue(f"An op would get a copy of a {container.cls.__name__}.", "Use a tuple.")
     eager_only(t, UnsupportedValue(f"An op would get a copy of a {container.cls.__name__}.", "Use a tuple."))

@@ -1,4 +1,4 @@
-"""A tensor's metadata, and operations that fake tensors can run."""
+"""The plugin functions for tensors: reading metadata, and recording operations that run on fake tensors."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class TensorInfo:
 
     @property
     def path_dependent(self) -> bool:
-        """Whether its strides and `requires_grad` depend on the data."""
+        """Whether the strides and `requires_grad` depend on which side of a branch on data runs."""
         return self._meta.path_dependent
 
     @property
@@ -47,7 +47,10 @@ class TensorInfo:
         )
 
     def same_size(self, other: TensorInfo, axis: int, guard: bool = False) -> bool:
-        """Whether the two are known to agree on an axis. With `guard`, agreeing in this call is enough."""
+        """Whether the two tensors are known to have the same size on `axis`.
+
+        With `guard`, being equal in this call is enough, and a guard is added.
+        """
         mine, theirs = self._meta.shape[axis], other._meta.shape[axis]
         backed = all(type(size) is int or size.node.has_hint() for size in (mine, theirs))
         return str(mine) == str(theirs) or (guard and backed and bool(mine == theirs))
@@ -114,9 +117,9 @@ def without_backward(t: Tracer, name: str) -> None:
 
 
 def bar_backward(t: Tracer, result: Variable, operands: Sequence[Variable]) -> Variable:
-    """In an export, `result` as a tensor through which a backward pass to any of `operands` raises.
+    """In an export, wrap `result` so that a backward pass through it to any of `operands` raises.
 
-    A program may be given inputs that require grad, whether or not the example's did.
+    An exported program may be given inputs that require grad, whether or not the example's did.
     """
 
     def is_inexact(value: Variable) -> bool:

@@ -1,4 +1,4 @@
-"""Making Variables, asking about them, and tracing what the program would do with them."""
+"""The plugin functions that make and inspect Variables, and trace calls and attribute access on them."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def call(t: Tracer, fn: Variable | Callable[..., Any], /, *args: Any, **kwargs: 
 def call_original(
     t: Tracer, function: Callable[..., Any], /, *args: Variable, **kwargs: Variable
 ) -> Variable:
-    """Trace a Python function's own code, although it has a model. For the cases that a model leaves."""
+    """Trace a Python function's own code, bypassing its model: for the cases that a model leaves alone."""
     variable = reads.read_fixed(t, function)
     if not isinstance(variable, UserFunctionVariable):
         raise TypeError(f"call_original takes a function that is written in Python, not {function!r}.")
@@ -79,12 +79,15 @@ def call_original(
 
 
 def get_slot(t: Tracer, obj: Any, descriptor: Any) -> Variable | None:
-    """What a C-level attribute holds at this point of the program, for its `Field`. None if it is unset."""
+    """Read the C-level attribute `descriptor` of `obj`, for use in a `Field`. None if it is unset."""
     return reads.read_slot(t, obj, descriptor)
 
 
 def set_slot(t: Tracer, obj: Any, descriptor: Any, value: Variable | None) -> None:
-    """Set it, or with None delete it. If `obj` comes from outside, each call replays that."""
+    """Set the C-level attribute `descriptor` of `obj`, or with None delete it.
+
+    If `obj` comes from outside, each call replays the change.
+    """
     write_slot(t, obj, descriptor, value)
 
 
@@ -99,7 +102,7 @@ def set_attribute(t: Tracer, obj: Variable, name: str, value: Variable) -> None:
 
 
 def guard(t: Tracer, condition: Callable[..., object], *args: Any) -> bool:
-    """The truth of `condition(*args)`. The capture serves only the calls in which it is the same.
+    """Evaluate `condition(*args)`, and add a guard that later calls give the same truth.
 
     `condition` must only read. It gets constants, and for outside Variables the real values as they are when
     the call begins.
@@ -141,7 +144,10 @@ def make_dict(t: Tracer, entries: Mapping[Any, Variable]) -> Variable:
 
 
 def box(cls: type, contents: Variable) -> Variable:
-    """A new object of a C class, whose state is `contents`. Only the models of its methods can use it."""
+    """A Variable for a new object of the C class `cls`, whose state is `contents`.
+
+    Only the models of its methods can use it. They get the state back with `unbox`.
+    """
     return BoxedVariable(cls, TupleVariable(tuple, tuple(checked_variables("box", [contents]))))
 
 

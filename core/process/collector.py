@@ -1,4 +1,4 @@
-"""Letting go, before each full collection, of what is only kept to save time."""
+"""Garbage-collector helpers: dropping caches before each full collection, and pausing collection."""
 
 from __future__ import annotations
 
@@ -20,9 +20,7 @@ def before_full_collections(release: Callable[[], None]) -> None:
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """Pause the garbage collector for our imports, which would set off a full collection of a
-    large process.
-    """
+    """Pause the garbage collector, for imports that would set off a full collection of a large process."""
     was_on = gc.isenabled()
     gc.disable()
     try:

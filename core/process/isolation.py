@@ -1,4 +1,7 @@
-"""The conditions under which a capture runs. Some are process-wide, so one runs at a time."""
+"""Sets up the process for tracing: signals held, the collector off, and a higher recursion limit.
+
+These settings are process-wide, so a lock lets only one capture run at a time.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,7 @@ def real_recursion_limit() -> int:
 
 @contextlib.contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
-    """The caller's hooks, such as a checkpoint's, are for its real tensors."""
+    """Ignore the caller's saved-tensor hooks, such as a checkpoint's, which are meant for real tensors."""
     before = _torch.ignore_saved_tensor_hooks(True)
     try:
         yield
@@ -75,9 +78,10 @@ def _forget_another_threads_capture() -> None:
 
 
 def _renew_thread_pool() -> None:
-    """With a CUDA build and no GPU, fake tensors make autograd start threads for eight made-up devices.
+    """After a fork, renew torch's thread pool at once, if this is a CUDA build with no GPU.
 
-    In a child, those would race to renew torch's pool of threads, which can end the process.
+    There, fake tensors make autograd start threads for eight made-up devices. In a child, those would race
+    to renew the pool, which can end the process.
     """
     if torch.backends.cuda.is_built() and not torch.cuda.device_count():
         torch.set_num_threads(torch.get_num_threads())
@@ -90,8 +94,9 @@ if hasattr(os, "register_at_fork"):
 
 @contextlib.contextmanager
 def with_the_callers_collector() -> Iterator[None]:
-    """Run with the program's own collector and recursion limit, for an import that may change
-    them for good.
+    """Restore the program's garbage-collector setting around an import that runs during a capture.
+
+    If the import changes that setting or the recursion limit, the change outlasts the capture.
     """
     raised = sys.getrecursionlimit()
     if _saved[0].collecting:

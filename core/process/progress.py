@@ -1,4 +1,4 @@
-"""Saying that slow work goes on."""
+"""Progress messages on stderr for slow work."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _SECONDS_BETWEEN_LINES = 10.0
 
 @contextlib.contextmanager
 def shown(label: str) -> Iterator[None]:
-    """Say on stderr that slow work goes on: in place on a terminal, otherwise a line now and then."""
+    """Show `label` and the elapsed seconds on stderr: in place on a terminal, else a line now and then."""
     done, started, stream = threading.Event(), time.monotonic(), sys.stderr
     in_place = stream.isatty()
 

@@ -18,7 +18,7 @@ _NUMBERS = sorted(_signal.valid_signals())
 
 
 class _State(threading.local):
-    """Handlers run in the main thread, so in any other this stays as it starts."""
+    """Whether signals are held back, and which is pending. It changes only in the main thread."""
 
     def __init__(self) -> None:
         self.holding = False

@@ -16,7 +16,10 @@ _FAKE_TENSORS = logging.getLogger("torch._subclasses.fake_tensor")
 
 
 class _InThisThread(threading.local):
-    """A filter's pattern. For other threads it runs no Python, so none is switched out while filters move."""
+    """A pattern for a warnings filter, and a logging filter, that silence only the thread which set `match`.
+
+    In other threads `match` runs no Python, so none is switched out while the list of filters changes.
+    """
 
     match: Any = ().__contains__
 
@@ -26,7 +29,7 @@ class _InThisThread(threading.local):
 
 @contextlib.contextmanager
 def quietly() -> Iterator[list[str]]:
-    """Gives a list that fills with the texts of the warnings."""
+    """Silence this thread's warnings and fake-tensor logs. Yields a list that collects the warning texts."""
     texts: list[str] = []
 
     def match(text: str) -> bool:

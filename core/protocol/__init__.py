@@ -1,3 +1,3 @@
-"""Python's object protocol, written once over Variables."""
+"""Python's object protocol on Variables: attributes, calls, operators, containers and classes."""
 
 from __future__ import annotations

@@ -80,7 +80,10 @@ def _search(t: Tracer, kind: ClassVariable, name: str) -> Variable | None:
 
 
 def bind(t: Tracer, found: Variable, obj: Variable | None, owner: ClassVariable) -> Variable:
-    """Apply `__get__` to what was found in a class. `obj` is None for access through the class."""
+    """Apply the descriptor protocol's `__get__` to the class attribute `found`.
+
+    `obj` is the instance, or None for access through the class `owner`.
+    """
     kind = type(found)
     if kind is UserFunctionVariable:
         return found if obj is None else MethodVariable(types.MethodType, found, obj)
@@ -122,7 +125,7 @@ def _is_data_descriptor(t: Tracer, found: Variable) -> bool:
 
 
 def generic_get(t: Tracer, kind: ClassVariable, obj: Any, name: str) -> Variable | None:
-    """`object.__getattribute__`, with None for a missing attribute."""
+    """Trace `object.__getattribute__(obj, name)`, with None for a missing attribute. `kind` is the class."""
     found = kind.lookups.get(name, UNREAD)
     if found is UNREAD:
         found = _search(t, kind, name)
@@ -154,7 +157,10 @@ def is_run_time_object(obj: Variable) -> bool:
 
 
 def of_run_time_object(obj: Any, name: str) -> Variable | None:
-    """An attribute that the running graph, and not the program, has given to an object."""
+    """The attribute `name` that an object made by the running graph gets there, not from the traced program.
+
+    None if `obj` is no such object, or has no such attribute of its own.
+    """
     if not is_run_time_object(obj):
         return None
     if obj.payload.attribute is None and not callable(getattr(obj.cls, name, None)):
@@ -229,7 +235,7 @@ _GETTERS: dict[type, Callable[..., Variable | None]] = {
 
 
 def native_getter(owner: type) -> Callable[..., Variable | None]:
-    """What the `__getattribute__` of a C type does."""
+    """The function that models `__getattribute__` of the C type `owner`. An unknown type is refused."""
     if owner.__name__ == "pybind11_type":
         return _class_get
     if owner not in _GETTERS and owner.__module__ not in _KNOWN_MODULES:
@@ -238,7 +244,10 @@ def native_getter(owner: type) -> Callable[..., Variable | None]:
 
 
 def _slot_owner(method: Any, name: str, cls: type) -> Any:
-    """The C type whose slot `method` is. None for another, as in `__setattr__ = dict.__setitem__`."""
+    """The C base of `cls` that defines `method`, if that is its own slot wrapper for `name`.
+
+    None for any other method, as in `__setattr__ = dict.__setitem__`.
+    """
     if method.cls is types.WrapperDescriptorType and method.value.__name__ == name:
         owner = method.value.__objclass__
         return owner if type.__subclasscheck__(owner, cls) else None
@@ -258,7 +267,11 @@ def getter_of(t: Tracer, kind: ClassVariable) -> Any:
 
 
 def get(t: Tracer, obj: Variable, name: str, required: bool = True) -> Variable:
-    """`obj.name`. Unless it is `required`, a plainly missing one gives ABSENT: raising costs more."""
+    """Trace `obj.name`.
+
+    Unless `required`, a failed lookup gives ABSENT, which is cheaper than raising. An AttributeError from a
+    property or `__getattr__` is still raised.
+    """
     kind = t.heap.classes.get(id(obj.cls)) or reads.class_variable(t, obj.cls)
     try:
         found: Variable | None = (kind.getter or getter_of(t, kind))(t, kind, obj, name)
@@ -297,7 +310,7 @@ def missing(t: Tracer, obj: Variable, name: str) -> exceptions.Raised:
 
 
 def assign(t: Tracer, obj: Variable, name: str, value: Variable | None) -> None:
-    """`obj.name = value`, or `del obj.name` for None."""
+    """Trace `obj.name = value`, or `del obj.name` if `value` is None."""
     slot = "__delattr__" if value is None else "__setattr__"
     method = lookup(t, obj.cls, slot)
     assert method is not None

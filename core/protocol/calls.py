@@ -44,7 +44,7 @@ def model_of(t: Tracer, target: object) -> Any:
 
 
 def call(t: Tracer, fn: Variable, args: list[Variable], kwargs: Keywords = NO_KEYWORDS) -> Variable:
-    """`fn(*args, **kwargs)`."""
+    """Trace `fn(*args, **kwargs)`: run the callable's model, inline it, or refuse."""
     while type(fn) is MethodVariable:
         args = [fn.receiver, *args]
         fn = fn.function
@@ -77,7 +77,7 @@ _TYPE_CALL = vars(type)["__call__"]
 
 
 def call_special(t: Tracer, method: Variable, obj: Variable, *args: Variable) -> Variable:
-    """Call a method that was found in the type of `obj`."""
+    """Trace a call on `obj` of a special method, such as `__len__`, that was looked up in its type."""
     if method.cls in _METHOD_TYPES:
         return call_native(t, method.value, [obj, *args], NO_KEYWORDS)  # type: ignore[attr-defined]
     if type(method) is UserFunctionVariable:
@@ -133,7 +133,10 @@ def run_model(t: Tracer, model: Any, target: Any, args: list[Variable], kwargs: 
 
 @functools.lru_cache(512)
 def _is_narrower(replacement: Any, original: Any, count: int, /, *names: str) -> bool:
-    """Whether only the original takes such a call, as when a new release has added a parameter."""
+    """Whether `original` accepts `count` positional arguments and these keywords, and its polyfill does not.
+
+    That happens when a new release has added a parameter.
+    """
 
     def takes(function: Any) -> bool:
         try:
@@ -155,7 +158,10 @@ def wrong_receiver(t: Tracer, target: Any, args: list[Variable]) -> exceptions.R
 
 
 def _wrong_arguments(t: Tracer, target: Any, args: list[Variable], kwargs: Keywords) -> BaseException:
-    """The arguments do not fit the model. That is the program's error only if the real callable agrees."""
+    """The exception to raise when a call's arguments do not fit the model of `target`.
+
+    It is the program's TypeError if the real callable rejects them too, and otherwise a refusal.
+    """
     dummies: list[Any] = [None] * len(args)
     try:
         if isinstance(target, types.FunctionType):
@@ -170,7 +176,7 @@ def _wrong_arguments(t: Tracer, target: Any, args: list[Variable], kwargs: Keywo
         if "argument" in str(real) and "None" not in str(real):
             return exceptions.error(t, TypeError, str(real))
     except Exception:
-        pass  # It got past its arguments, so the model is the narrow one.
+        pass  # The real callable accepts the arguments, so only the model rejects them.
     return UnsupportedCall(f"The model of `{name_of(target)}` does not take these arguments.")
 
 
@@ -186,7 +192,11 @@ def is_class_polyfill(model: Any) -> bool:
 
 
 def _call_polyfilled_class(t: Tracer, target: Any, args: list[Variable], kwargs: Keywords) -> Variable:
-    """A method of a C class that a Python class stands in for. An instance of that one holds the state."""
+    """Call a C method that has no model through the polyfill of its class, or refuse if there is none.
+
+    An instance of the polyfill class holds the object's state. A struct sequence's `__new__` is handled here
+    too.
+    """
     name = getattr(target, "__name__", None)
     owner = target.__self__ if name == "__new__" else getattr(target, "__objclass__", None)
     model: Any = model_of(t, owner) if isinstance(owner, type) else None
@@ -212,7 +222,7 @@ def _call_polyfilled_class(t: Tracer, target: Any, args: list[Variable], kwargs:
 
 
 def _is_record(cls: Any) -> bool:
-    """Whether it is a struct sequence with no hidden fields, such as `torch.return_types.max`."""
+    """Whether `cls` is a struct sequence with no hidden fields, such as `torch.return_types.max`."""
     names = vars(cls) if isinstance(cls, type) and issubclass(cls, tuple) else {}
     return bool(names.get("n_fields", -1) == names.get("n_sequence_fields"))
 

@@ -62,14 +62,14 @@ def is_written_in_c(cls: type) -> bool:
 
 
 def native_base(cls: type) -> type:
-    """The nearest class that decides how instances of `cls` are laid out and allocated."""
+    """The nearest base of `cls` that is written in C, which decides how instances are laid out."""
     while not is_written_in_c(cls):
         cls = cls.__base__  # type: ignore[assignment]
     return cls
 
 
 def instantiate(t: Tracer, cls: ClassVariable, args: list[Variable], kwargs: calls.Keywords) -> Variable:
-    """`type.__call__`."""
+    """Trace `cls(*args, **kwargs)` as `type.__call__` does it: `__new__`, and then `__init__`."""
     obj = calls.call(t, attributes.get(t, cls, "__new__"), [cls, *args], kwargs)
     kind = attributes.class_of(t, obj)
     if inherits(t, kind, cls):
@@ -204,7 +204,10 @@ def make_class(
     body: ConstDictVariable,
     kwargs: calls.Keywords,
 ) -> ClassVariable:
-    """`type.__new__`. CPython itself works out the MRO and the slots, on stand-ins."""
+    """Trace `type.__new__`: make the Variable for a class that the traced program defines.
+
+    CPython itself works out the MRO and the slots, on stand-ins for the bases that have none of their code.
+    """
     if getattr(attributes.lookup(t, meta.real, "mro"), "value", None) is not vars(type)["mro"]:
         raise Unsupported(f"The metaclass of `{name}` computes its own MRO.")
     entries = dict(dicts.pairs(t, body))

@@ -1,4 +1,4 @@
-"""The storage of lists, deques and sets."""
+"""Reading and mutating the contents of list, deque and set Variables. Outside ones are read on first use."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _read_contents(t: Tracer, container: ListVariable | SetVariable, base: Any) 
 
 
 def items_of(t: Tracer, sequence: ListVariable | TupleVariable) -> Any:
-    """The real list, tuple or deque of Variables that a sequence keeps."""
+    """The real list, tuple or deque that holds a sequence's item Variables, read from outside if need be."""
     if sequence.items is None:
         if issubclass(sequence.cls, deque):
             bound = deque.maxlen.__get__(sequence.real)
@@ -53,7 +53,7 @@ def _original_items(t: Tracer, sequence: ListVariable, base: type) -> list[Varia
 
 
 def has_spans(sequence: ListVariable) -> bool:
-    """Whether the length of a list depends on the data."""
+    """Whether the length of a list depends on a branch or loop on tensor data."""
     return sequence.items is None and any(type(part) in (Either, Run) for part in sequence.appended or ())
 
 
@@ -78,7 +78,10 @@ def _in_this_case(t: Tracer, parts: Iterable[ListItem]) -> Iterator[Variable]:
 
 
 def items_to_change(t: Tracer, sequence: ListVariable, only_assigns: bool = False) -> Any:
-    """The storage, for a write. A deque's iterators notice any write but one that `only_assigns` an item."""
+    """Record that `sequence` is about to be mutated, and return the real list or deque of its items.
+
+    `only_assigns` says that the write just replaces an item, the one kind that a deque's iterators ignore.
+    """
     items = items_of(t, sequence)
     if sequence.source is not None:
         if id(sequence) not in t.heap.mutated:
@@ -116,7 +119,7 @@ def set_base(cls: type) -> Any:
 
 
 def members_of(t: Tracer, container: SetVariable) -> Any:
-    """The real set of host keys that a set keeps."""
+    """The real set of host keys that holds a set Variable's members, read from outside if need be."""
     if container.members is None:
         base = set_base(container.cls)
         container.original = [keys.host_key(t, member) for member in _read_contents(t, container, base)]
@@ -133,7 +136,10 @@ def members_to_change(t: Tracer, container: SetVariable, may_drop: bool) -> Any:
 
 
 def members_in_order(t: Tracer, container: SetVariable) -> Any:
-    """Something that iterates as the set would. An outside set's order depends on its history."""
+    """The host keys of a set's members, in the order in which the real set would iterate.
+
+    An outside set's order depends on its history, so this may refuse once the trace has changed the set.
+    """
     members = members_of(t, container)
     if container.original is None and not container.shuffled or list(members) == container.original:
         return members

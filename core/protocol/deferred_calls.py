@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 def defer(
     t: Tracer, text: str, function: Callable[..., Any], *args: Variable, is_notice: bool = False
 ) -> None:
-    """Call `function(*args)` after the graph, in every call that comes this way. `text` names the effect."""
+    """Have `function(*args)` called after the graph, in every call that takes this path.
+
+    `text` names the side effect in messages.
+    """
     if t.journal.seal is not None:
         raise SideEffect(f"{t.journal.seal.what} has a side effect: {text}.", "Move it out of there.")
     if len(t.journal.events) > limits.nodes:

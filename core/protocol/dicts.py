@@ -1,4 +1,7 @@
-"""The storage of dicts and namespaces. Keys here are host keys, as `protocol.keys` makes them."""
+"""Reading and mutating the entries of dict Variables, including namespaces such as globals.
+
+Keys here are host keys, as `protocol.keys` makes them.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +51,10 @@ def lookup(t: Tracer, mapping: ConstDictVariable, key: Any) -> Variable | None:
 
 
 def key_to_find(t: Tracer, mapping: ConstDictVariable, key: Variable) -> Any:
-    """The host key for a look-up. A run-time int or text is traced for each key that it may be."""
+    """The host key with which to look `key` up in `mapping`.
+
+    For an int or string that only the running graph knows, tracing splits into a case for each key it may be.
+    """
     if type(key) is SymNumberVariable and _is_guarded_absent(t, mapping, key):
         return _no_key(t)
     at_run_time = type(key) is RuntimeTextVariable or (
@@ -68,7 +74,10 @@ def _no_key(t: Tracer) -> keys.Key:
 
 
 def _is_guarded_absent(t: Tracer, mapping: ConstDictVariable, key: SymNumberVariable) -> bool:
-    """All the ints that an outside dict lacks share a capture, such as the steps between two milestones."""
+    """Whether an outside dict lacks the symbolic int `key`. If so, guard only that, and not the int's value.
+
+    So all the ints that the dict lacks share a capture, such as the steps between two milestones.
+    """
     if type(key.hint) is not int or t.options.standalone or mapping.source is None or mapping.fixed:
         return False
     if id(mapping) in t.heap.mutated or any(type(known) is not int for known in dict.keys(mapping.real)):
@@ -125,7 +134,10 @@ def _read_entry(t: Tracer, mapping: ConstDictVariable, key: Any, value_too: bool
 
 
 def complete(t: Tracer, mapping: ConstDictVariable) -> Mapping[Any, Variable]:
-    """Read all the keys, in order. Values may still be UNREAD. Only this module may change the result."""
+    """Read and guard all the keys of `mapping`, and return its entries in order.
+
+    Values may still be UNREAD. Only this module may change the result.
+    """
     if mapping.open_entries:
         ask_for_case(next(iter(mapping.open_entries.values())))
     if mapping.complete:
@@ -165,9 +177,9 @@ def pairs(t: Tracer, mapping: ConstDictVariable) -> Iterator[tuple[Any, Any]]:
 
 
 def numbered_pairs(t: Tracer, mapping: Any) -> list[tuple[Variable, Variable]] | None:
-    """The items of an outside dict with ints for keys, such as a module's hooks, read by their places.
+    """The items of an unread outside dict with int keys, such as a module's hooks, read by position.
 
-    So a key is guarded only if it is used. None for any other dict.
+    So a key's value is guarded only if it is used. None for any other dict.
     """
     if mapping.complete or mapping.entries or mapping.fixed or id(mapping) in t.heap.mutated:
         return None
@@ -226,8 +238,9 @@ def _will_change(t: Tracer, mapping: ConstDictVariable, key: Any) -> Change | No
 def _notice_restoring(
     t: Tracer, mapping: ConstDictVariable, key: Any, value: Variable, change: Change
 ) -> None:
-    """If a write puts back what the dict held before the call, read that after all: then there is no
-    effect.
+    """If `value` is what the outside dict held at `key` before the call, read and guard that original.
+
+    The write then only puts it back, and is no side effect.
     """
     before = _raw_get(mapping.real, key, ABSENT) if type(key) is str else ABSENT
     known = type(value) is ConstantVariable or (
@@ -240,7 +253,10 @@ def _notice_restoring(
 
 
 def _close_entry(t: Tracer, mapping: ConstDictVariable, key: Any, choice: ChoiceVariable) -> None:
-    """An open entry is overwritten. Its case matters only if it decides the order of the keys."""
+    """Prepare to overwrite an open entry, one whose presence depends on a branch, by making it ordinary.
+
+    Tracing splits into cases only if the branch would decide the order of the keys.
+    """
     is_last = key == next(reversed(mapping.changes or mapping.entries))
     if mapping.source is None:
         keeps_place = is_last

@@ -30,7 +30,7 @@ ARGS, CAUSE, CONTEXT, SUPPRESS, TRACEBACK = (
 
 
 class Raised(BaseException):
-    """Carries the program's exception.
+    """The real exception that carries an exception of the traced program, a Variable, through the tracer.
 
     It is no `Exception`, so that no handler of ours catches it by mistake.
     """
@@ -77,7 +77,7 @@ def special_fields(cls: type) -> list[Any]:
 
 
 def from_real(t: Tracer, real: BaseException, bridge: folding.Bridge | None = None) -> ObjectVariable:
-    """A copy of an exception that a real function raised for the program."""
+    """The Variable for a copy of an exception that a real function raised on the program's behalf."""
     bridge = bridge or folding.Bridge(t)
     exception = new_exception(type(real), tuple(bridge.back(arg, pin=True) for arg in real.args))
     for field in special_fields(type(real)):
@@ -90,7 +90,7 @@ def from_real(t: Tracer, real: BaseException, bridge: folding.Bridge | None = No
 
 
 def current(t: Tracer) -> Variable:
-    """`sys.exception()`, which may be one that the caller of the traced function is handling."""
+    """Trace `sys.exception()`, which may give one that the caller of the traced function is handling."""
     for exception in reversed(t.thread.handled):
         if exception.cls is not types.NoneType:
             return exception
@@ -100,7 +100,7 @@ def current(t: Tracer) -> Variable:
 
 
 def throw(t: Tracer, exception: ObjectVariable) -> Raised:
-    """Start `exception` on its way, chained to the one being handled."""
+    """Trace `raise exception`: set its `__context__` and traceback, and return the `Raised` to raise."""
     context = current(t)
     if context is not NONE and context is not exception:
         link: Any = context
@@ -124,7 +124,10 @@ def rethrow(t: Tracer, exception: ObjectVariable) -> Raised:
 
 
 def instantiate(t: Tracer, value: Variable, complaint: str) -> ObjectVariable:
-    """What `raise value` raises."""
+    """The exception instance that `raise value` raises, which calls `value` if it is a class.
+
+    `complaint` is the TypeError's message if `value` is no exception.
+    """
     if isinstance(value, ClassVariable) and issubclass(value.real, BaseException):
         made = calls.call(t, value, [])
         if not issubclass(made.cls, BaseException):
@@ -145,7 +148,7 @@ def set_cause(t: Tracer, exception: ObjectVariable, cause: Variable) -> None:
 
 
 def is_a(raised: Raised, cls: type | tuple[type, ...]) -> bool:
-    """Whether the exception is of a built-in class."""
+    """Whether the program's exception in `raised` is an instance of the built-in class or classes `cls`."""
     return issubclass(raised.exception.cls, cls)
 
 

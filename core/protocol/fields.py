@@ -46,7 +46,10 @@ def _is_python_slot(field: Any) -> bool:
 
 
 def _is_of_a_tensor(field: Any, obj: Variable) -> bool:
-    """Operations change such a field, so what it held when the call began says nothing."""
+    """Whether `field` is being read from a tensor, or is one of `TensorBase`'s own.
+
+    Operations change such a field, so its value from the start of the call cannot be used.
+    """
     return isinstance(obj, TensorVariable) or field.__objclass__ is _torch.TensorBase
 
 

@@ -79,7 +79,7 @@ def _freed_with(value: Any) -> Iterator[Any]:
 
 
 def may_finalize(value: Any, only_the_programs: bool = False) -> bool:
-    """Whether dropping `value` may run code, its own or that of something close beneath it."""
+    """Whether dropping `value` may run a finalizer: its own, or that of one of the nearest objects in it."""
     if type(value) in _ATOMS or (type(value) in _TENSORS and not weakref.getweakrefcount(value)):
         return False
     return any(_has_finalizer(part, only_the_programs) for part in _freed_with(value))

@@ -1,4 +1,7 @@
-"""Running a pure C function for real. Objects go in as proxies that call back into the interpreter."""
+"""Constant folding: really running a pure C function while tracing.
+
+The program's objects are passed to it as proxies that call back into the interpreter.
+"""
 
 from __future__ import annotations
 
@@ -77,7 +80,10 @@ def fold_constants(t: Tracer, function: Callable[..., Any], *values: Any) -> Var
 def fold(
     t: Tracer, function: Callable[..., Any], args: Any, kwargs: calls.Keywords, pin: bool = False
 ) -> Variable:
-    """Call `function` now. With `pin`, a result may be an outside object that is the same in every call."""
+    """Really call `function` now on the values of these Variables, and return the result as a Variable.
+
+    With `pin`, the result may be an outside object, which is taken to be the same in every call.
+    """
     if not kwargs and not pin and all(type(arg) is ConstantVariable for arg in args):
         return fold_constants(t, function, *[arg.value for arg in args])
     bridge = Bridge(t)
@@ -89,7 +95,10 @@ def fold(
 
 
 def pure(function: Callable[..., Any]) -> Callable[..., Variable]:
-    """The model of a function that depends on its arguments alone and changes nothing."""
+    """Make a model that really calls `function` while tracing. It must depend only on its arguments.
+
+    It must also change nothing.
+    """
 
     def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         return fold(t, function, args, kwargs)
@@ -98,7 +107,7 @@ def pure(function: Callable[..., Any]) -> Callable[..., Variable]:
 
 
 class Bridge:
-    """Turns Variables into real values and back, for the length of one call."""
+    """Turns Variables into real values (`over`) and results into Variables (`back`), for one real call."""
 
     def __init__(self, t: Tracer, *, proxies: bool = True) -> None:
         self.t = t
@@ -199,9 +208,9 @@ class Bridge:
             return calls.call_special(t, method, variable, *map(self.back, args))
 
         def operator(name: str) -> Callable[..., Any]:
-            """A proxy's special method.
+            """Make the proxy's method for the operator `name`, which calls back into the interpreter.
 
-            It looks at the Variable only when it is called, since each look is a guard.
+            It looks the method up on the Variable only when it is called, since each lookup adds a guard.
             """
             return lambda _, *args: self._call_back(lambda: calculate(name, *args))
 

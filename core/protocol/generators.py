@@ -27,7 +27,7 @@ def _noun(generator: GeneratorVariable) -> str:
 def resume(
     t: Tracer, generator: GeneratorVariable, sent: Variable = NONE, thrown: ObjectVariable | None = None
 ) -> tuple[Variable, bool]:
-    """Run to the next yield or to the end. Gives the value, and whether it was the end."""
+    """Run a generator to its next yield or its return. Gives the value, and whether it has finished."""
     frame = generator.frame
     if generator.running:
         raise exceptions.error(t, ValueError, f"{_noun(generator)} already executing")
@@ -83,7 +83,7 @@ def delegate_of(generator: GeneratorVariable) -> Variable | None:
 
 
 def send(t: Tracer, receiver: Variable, value: Variable) -> tuple[Variable, bool]:
-    """One step of `yield from receiver`."""
+    """Trace one step of `yield from receiver`, sending `value`. Gives the result, and whether it ended."""
     if isinstance(receiver, GeneratorVariable):
         return resume(t, receiver, value)
     try:
@@ -103,7 +103,10 @@ def _stop_value(t: Tracer, raised: exceptions.Raised) -> Variable:
 def throw(
     t: Tracer, generator: GeneratorVariable, exception: ObjectVariable, args: list[Variable]
 ) -> tuple[Variable, bool]:
-    """`generator.throw(*args)`, where `args` amount to `exception`."""
+    """Trace `generator.throw(*args)`, where `exception` is the instance that `args` describe.
+
+    Gives the value that is yielded or returned, and whether the generator has finished.
+    """
     delegate = delegate_of(generator)
     if delegate is not None and (frame := generator.frame) is not None:
         closing = issubclass(exception.cls, GeneratorExit)
@@ -149,7 +152,10 @@ def close(t: Tracer, generator: GeneratorVariable) -> Variable:
 
 
 def close_abandoned(t: Tracer) -> None:
-    """CPython closes a generator as it is dropped. We cannot tell when that is, so it must not matter."""
+    """Refuse if closing a generator that the trace made and left suspended would have any effect.
+
+    CPython closes a generator as it is dropped. The trace cannot tell when that is, so it must not matter.
+    """
     for generator in list(t.thread.generators):
         for _ in snapshots.each_case(t, generator):
             if generator.frame is not None and generator.started and generator.source is None:

@@ -1,4 +1,4 @@
-"""Imports. They really run, at capture time: a module is set up once, whoever asks first."""
+"""Tracing `import`. Imports really run, at capture time, since a module is set up only once in a process."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def import_module(t: Tracer, name: str, package: str | None, names: Any, level: 
 
 
 def finish_lazy_import(t: Tracer, namespace: ConstDictVariable, name: str) -> None:
-    """What CPython does when a global, or a module's attribute, is first used."""
+    """Really run a pending `lazy import` of `name` in `namespace`, as CPython does on its first use."""
     if namespace.source is None or namespace.entries.get(name, UNREAD) is not UNREAD:
         return
     pending: Any = dict.get(namespace.real, name)
@@ -99,7 +99,7 @@ def _holds(module: Any, names: Any) -> bool:
 
 
 def _forget_absences(t: Tracer) -> None:
-    """An import adds names to `sys.modules` and to packages, which may have been seen to be missing."""
+    """After an import, forget that names were missing from modules or `sys.modules` if they now exist."""
     for variable in t.heap.outside.values():
         if (
             issubclass(type(variable.real), types.ModuleType)
@@ -134,7 +134,7 @@ def import_from(t: Tracer, module: Variable, name: str) -> Variable:
 
 
 def lazy_attribute(t: Tracer, module: ObjectVariable, name: str) -> Variable | None:
-    """A submodule that a package imports when it is first asked for, if `name` is one."""
+    """The submodule `name` of a package whose `__getattr__` imports it on first use. None if it has none."""
     real = module.real
     if module.source is None or "__path__" not in vars(real) or not can_be_found(f"{real.__name__}.{name}"):
         return None
@@ -142,7 +142,10 @@ def lazy_attribute(t: Tracer, module: ObjectVariable, name: str) -> Variable | N
 
 
 def cached_attribute(t: Tracer, obj: ObjectVariable, name: str) -> Variable | None:
-    """Really get an attribute that is loaded on first use, and so from now on no longer missing."""
+    """Really get an attribute that an outside object loads on first use, or None if it has no such attribute.
+
+    The trace then forgets, and no longer guards, that the name was missing from the object's `__dict__`.
+    """
     assert obj.source is not None
     if not hasattr(obj.real, name):
         t.guards.add(called(hasattr, obj.source, name), IS, False)

@@ -1,4 +1,4 @@
-"""Iteration."""
+"""Python's iteration protocol on Variables: getting iterators, advancing them, and unpacking iterables."""
 
 from __future__ import annotations
 
@@ -75,7 +75,10 @@ def advance(t: Tracer, iterator: Variable) -> Variable | None:
 def over(
     cls: type, container: ObjectVariable, storage: Any, convert: Any = None, backward: bool = False
 ) -> IteratorVariable:
-    """An iterator over the storage of a container."""
+    """Make an iterator Variable of type `cls` over `storage`, the real collection inside `container`.
+
+    `convert`, if given, turns each stored item into the Variable to yield.
+    """
     host = reversed(storage) if backward else iter(storage)
     if isinstance(storage, tuple | frozenset):
         return IteratorVariable(cls, host, convert, storage=storage)
@@ -84,7 +87,7 @@ def over(
 
 
 def find_place(t: Tracer, iterator: IteratorVariable) -> None:
-    """After a rollback, move the iterator to the same place in the container's present storage."""
+    """Move `iterator` to the same place in its container's storage, which a rollback may have replaced."""
     container, index = iterator.walks, iterator.position().index
     if index == ():  # It has ended, and stays so.
         return

@@ -33,7 +33,10 @@ MADE_INSIDE: Any = object()
 
 
 class Key(HostKey):
-    """A key that is not a constant. Unless it goes `by_identity`, comparing it runs the interpreter."""
+    """The host key for a Variable that is not a constant.
+
+    Unless it is compared `by_identity`, comparing it traces the object's `__eq__`.
+    """
 
     __slots__ = ("answers", "by_identity", "hash", "tracer")
 
@@ -61,7 +64,10 @@ class Key(HostKey):
 
 @contextlib.contextmanager
 def one_search(t: Tracer, variable: Variable) -> Iterator[Any]:
-    """A host key for a read and then a write, where CPython searches, and so calls `__eq__`, only once."""
+    """Yield a host key that remembers its comparisons, for a lookup and then a store, as in `setdefault`.
+
+    CPython searches only once there, so the program's `__eq__` must not be called twice.
+    """
     key = host_key(t, variable)
     if type(key) is Key:
         key.answers = {}
@@ -130,7 +136,7 @@ def hash_of(t: Tracer, variable: Variable) -> int:
 
 
 def identity_hash(t: Tracer, variable: Variable) -> int:
-    """`object.__hash__`, which is the address with its low bits rotated away."""
+    """Trace `object.__hash__(variable)`, which is the object's address with its low bits rotated away."""
     address = reads.address_of(t, variable)
     assert isinstance(address, ConstantVariable)
     if variable.source is None and isinstance(variable, ObjectVariable):
@@ -150,12 +156,19 @@ def key_variable(key: Any) -> Variable:
 
 
 def original_tuple(t: Tracer, variable: Any) -> Any:
-    """A tuple comes out of a dict or set as a new Variable. This is the one that went in."""
+    """The tuple Variable that was put in a dict or set, given the new one made when it is read back.
+
+    Any other tuple is returned as it is.
+    """
     return t.heap.tuples_as_keys.get(id(variable.host_key), (None, variable))[1]
 
 
 def locate(key: Any) -> Any:
-    """How to look `key` up in a real outside container: the real key, and its Source or value for a guard."""
+    """The real key that a host key stands for in an outside container, and its Source or value for a guard.
+
+    Gives MADE_INSIDE for an object that the call made, which cannot be there, and NEEDS_ALL_KEYS for a key
+    that must be compared with all of the container's.
+    """
     kind = type(key)
     if kind is tuple or kind is frozenset:
         parts = [locate(part) for part in key]

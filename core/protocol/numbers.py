@@ -1,4 +1,7 @@
-"""Symbolic numbers. They behave as Python's do: what sympy cannot do exactly, Python itself computes."""
+"""Arithmetic and tests on symbolic numbers, with exactly Python's results.
+
+What sympy cannot do exactly, Python itself computes, in a guard or in the graph.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +51,7 @@ def symbolic_input(t: Tracer, value: int | float, source: Source) -> SymNumberVa
 
 
 def varying_part(t: Tracer, value: Variable) -> SymNumberVariable | None:
-    """The int or float in one of NumPy's scalars, if that is from outside and may differ in the next call."""
+    """The symbolic int or float for an outside NumPy scalar that may differ between calls. Otherwise None."""
     if type(value) is not UnreadConstant or value.cls.__module__ != "numpy" or value.source is None:
         return None
     real, policy = value.unread[0], t.options.policy
@@ -75,7 +78,7 @@ def from_symbolic(t: Tracer, value: Any) -> Variable:
 
 
 def computed(t: Tracer, node: Node, cls: type) -> SymNumberVariable:
-    """The number that `node` gives when the graph runs."""
+    """Make the symbolic number of type `cls` that stands for the result of `node` when the graph runs."""
     number = SymNumberVariable(cls, node=node)
     node.value = cls
     if cls is int:
@@ -95,7 +98,10 @@ def is_settled(t: Tracer, number: SymNumberVariable) -> bool:
 
 
 def specialize(t: Tracer, number: SymNumberVariable) -> Any:
-    """The present value of a number, under a guard that it stays so."""
+    """The concrete value of a symbolic number, under a guard that it stays the same.
+
+    One that only the graph knows is traced for each of its values if they are few, and otherwise refused.
+    """
     if number.cls is float and number.symbolic is not None and number.hint == 0:
         return float(cast(Any, number.symbolic)) or number.hint  # sympy's zero has no sign.
     if number.symbolic is not None and not number.symbolic.node.expr.free_symbols:
@@ -122,7 +128,10 @@ def specialize(t: Tracer, number: SymNumberVariable) -> Any:
 
 
 def is_left_to_graph(t: Tracer, number: Variable) -> bool:
-    """Whether it follows from the sizes of inputs, and yet Python's tests of it are not to become guards."""
+    """Whether `number` follows from input sizes and `branch_on_sizes` is on.
+
+    Python's tests of such a number become branches in the graph, not guards.
+    """
     if not t.options.branch_on_sizes or type(number) is not SymNumberVariable or number.symbolic is None:
         return False
     expression = number.symbolic.node.expr
@@ -130,7 +139,7 @@ def is_left_to_graph(t: Tracer, number: Variable) -> bool:
 
 
 def is_unknown(t: Tracer, number: Variable) -> bool:
-    """Whether it is a number that Python must do without."""
+    """Whether `number` is symbolic and has no value for tracing to use, so that the graph must compute it."""
     return isinstance(number, SymNumberVariable) and (number.hint is None or is_left_to_graph(t, number))
 
 
@@ -166,7 +175,10 @@ def _in_this_case(t: Tracer, number: SymNumberVariable) -> Any:
 
 
 def one_of(t: Tracer, number: SymNumberVariable, low: int, high: int, refusal: Exception) -> int:
-    """The value of an int in this case, found by halving. One out of bounds counts as the nearer bound."""
+    """The value of a run-time int from `low` to `high` on this path, by a binary search that splits cases.
+
+    A value out of bounds counts as the nearer bound.
+    """
     while low < high:
         middle = (low + high) // 2
         below = operators.decide(t, apply(t, operator.le, number, ConstantVariable(middle)))
@@ -177,7 +189,10 @@ def one_of(t: Tracer, number: SymNumberVariable, low: int, high: int, refusal: E
 
 
 def which_of(t: Tracer, value: Variable, constants: Sequence[Any], refusal: Exception) -> int | None:
-    """Where a run-time int or text is among sorted constants in this case, found by halving."""
+    """The index of a run-time int or string among the sorted `constants` on this path, or None.
+
+    It is a binary search, in which each undecided comparison splits tracing into cases.
+    """
 
     def holds(function: Callable[[Any, Any], Any], constant: Any) -> bool:
         test = t.paths.comparisons.get((value, function, constant))
@@ -217,7 +232,10 @@ def decide(t: Tracer, number: SymNumberVariable) -> bool | SymNumberVariable:
 
 
 def _algebra(t: Tracer, function: Any, operands: tuple[Any, ...]) -> Any:
-    """The result as a SymInt or SymBool, where sympy gives exactly what Python would."""
+    """`function(*operands)` as a SymInt or SymBool, or None where sympy would not give Python's exact result.
+
+    When exporting, it may also be a SymFloat.
+    """
     values: list[Any] = [
         part.symbolic if isinstance(part, SymNumberVariable) else part.value for part in operands
     ]
@@ -263,13 +281,16 @@ def _algebra(t: Tracer, function: Any, operands: tuple[Any, ...]) -> Any:
 
 
 def _sealed(value: Any) -> Any:
-    """sympy would regroup sums and products of floats, and so round otherwise. It leaves a division alone."""
+    """Divide a SymFloat sum or product by 1.0, so that sympy cannot regroup it and change its rounding.
+
+    sympy leaves a division alone. Any other value is returned as it is.
+    """
     is_open = isinstance(value, torch.SymFloat) and (value.node.expr.is_Add or value.node.expr.is_Mul)
     return value / 1.0 if is_open else value
 
 
 def apply(t: Tracer, function: Callable[..., Any], *operands: Variable) -> Variable:
-    """`function(*operands)`, for a pure function of numbers."""
+    """Trace `function(*operands)`, for a pure function of numbers, keeping the result symbolic if it can."""
     parts: Any = tuple(
         part if isinstance(part, SymNumberVariable) else ConstantVariable(folding.scalar(t, part))
         for part in operands

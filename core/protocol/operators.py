@@ -154,12 +154,12 @@ def compare(t: Tracer, op: Operator, left: Variable, right: Variable) -> Variabl
 
 
 def equal(t: Tracer, left: Variable, right: Variable) -> bool:
-    """Equality as containers test it."""
+    """Whether two Variables are equal as containers test it: `left is right or left == right`."""
     return left is right or truth(t, compare(t, _EQ, left, right))
 
 
 def identical(t: Tracer, left: Variable, right: Variable) -> bool:
-    """`left is right`."""
+    """Trace `left is right`, and guard the answer where it depends on outside objects."""
     if left is right:
         return True
     if (
@@ -211,7 +211,7 @@ def unary(t: Tracer, name: str, symbol: str, operand: Variable) -> Variable:
 
 
 def decide(t: Tracer, value: Variable) -> bool | SymNumberVariable:
-    """The truth of `value`, or a bool Variable if only the running graph can tell."""
+    """The truth of `value` as a bool, or as a symbolic bool if only the running graph can tell."""
     kind = type(value)
     if kind is ConstantVariable:
         try:
@@ -269,7 +269,7 @@ def length(t: Tracer, obj: Variable) -> Variable:
 
 
 def index(t: Tracer, value: Variable) -> Variable:
-    """`operator.index`: an exact int, which may be symbolic."""
+    """Trace `operator.index(value)`. The result is exactly an int, and may be symbolic."""
     if value.cls is int:
         return value
     if not issubclass(value.cls, int):
@@ -299,7 +299,7 @@ def index(t: Tracer, value: Variable) -> Variable:
 def get_item(t: Tracer, obj: Any, key: Any) -> Variable:
     if (
         type(key) is ConstantVariable
-    ):  # The commonest cases skip the look-up. They are the same as the models.
+    ):  # The commonest cases skip the method lookup, and give what the models would.
         if obj.cls is dict and (found := dicts.lookup(t, obj, key.value)) is not None:
             return found
         if obj.cls in _PLAIN_TUPLES and key.cls is int and -len(obj.items) <= key.value < len(obj.items):
@@ -318,7 +318,7 @@ def get_item(t: Tracer, obj: Any, key: Any) -> Variable:
 
 
 def set_item(t: Tracer, obj: Variable, key: Variable, value: Variable | None) -> None:
-    """`obj[key] = value`, or `del obj[key]` for None."""
+    """Trace `obj[key] = value`, or `del obj[key]` if `value` is None."""
     wanted, other = ("__setitem__", "__delitem__") if value else ("__delitem__", "__setitem__")
     method = attributes.lookup(t, obj.cls, wanted)
     if method is not None:
@@ -357,7 +357,7 @@ def contains(t: Tracer, container: Any, item: Variable) -> Variable:
 
 
 def to_text(t: Tracer, obj: Variable, name: str, *args: Variable) -> Variable:
-    """`str`, `repr` or `format`, by the name of its method."""
+    """Trace `str`, `repr` or `format` of `obj`. `name` is the special method, such as `__repr__`."""
     if obj.cls is str and (name == "__str__" or (args and getattr(args[0], "value", None) == "")):
         return obj
     method = attributes.lookup(t, obj.cls, name)

@@ -1,6 +1,6 @@
-"""How large the result of a C function will be, for those whose small arguments can ask for a vast one.
+"""Estimates of result size for C functions that can make a huge result from small arguments, such as `pow`.
 
-Such a call cannot be interrupted, so its size is checked first. It is in the unit of `limits.items`.
+Such a call cannot be interrupted, so its size is checked first. Sizes are in the unit of `limits.items`.
 """
 
 from __future__ import annotations
@@ -83,7 +83,10 @@ SIZES = {id(function): rule for rule, functions in _RULES for function in functi
 
 
 def size_of_result(function: Any, args: Sequence[Any]) -> int:
-    """0 if it is in proportion to the arguments, or if the function will reject them."""
+    """Estimate the size of `function(*args)` without calling it, in the unit of `limits.items`.
+
+    Gives 0 if the result is in proportion to the arguments, or if the function will reject them.
+    """
     try:
         return SIZES[id(function)](*args)
     except TypeError:

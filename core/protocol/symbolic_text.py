@@ -1,4 +1,4 @@
-"""Text that is made from symbolic numbers. It fixes them only if the program looks at it."""
+"""Strings formatted from symbolic numbers. The numbers are specialized only if the program reads the text."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def is_derived(part: Variable) -> bool:
 
 
 def recipe_of(text: Variable) -> tuple[Callable[..., str], Sequence[Variable]] | None:
-    """The call that makes a string, if that has numbers in it that may differ between calls."""
+    """The function and arguments that make a string from numbers that may differ between calls, or None."""
     if is_derived(text):
         return cast(Any, text).unread[1].recipe  # type: ignore[no-any-return]
     return text.recipe if type(text) is RuntimeTextVariable else None
@@ -74,7 +74,10 @@ def _leaves(parts: Sequence[Any]) -> Iterator[Variable]:
 
 
 def lazily(t: Tracer, function: Callable[..., str], args: Sequence[Variable]) -> Variable | None:
-    """`function(*args)` as if it were an outside string. None unless the numbers in it would be fixed."""
+    """The string `function(*args)`, which specializes its symbolic numbers only once the program reads it.
+
+    Like an outside string, it has a Source. None if `args` hold no such number, or it cannot be put off.
+    """
     parts = list(_leaves(args))
     if not any(map(_is_pending, parts)) or (t.shapes is not None and shapes.of(t).assumptions.facts):
         return None

@@ -1,3 +1,3 @@
-"""What a cached call runs. Nothing here knows the tracer."""
+"""What a cached call runs: the guard check and the graph's executor. Nothing here depends on the tracer."""
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """Checking a capture's guards on a call.
 
-At first the rows are walked. Each call whose guards hold then gives a little time to writing quicker code.
+At first each guard is interpreted. Each call whose guards hold then spends a little time on generating
+quicker code for them.
 """
 
 from __future__ import annotations
@@ -25,18 +26,18 @@ from .guard_code import TENSORS_DIFFER, Fetch, GuardWriter, Steps
 from .watches import Watcher, dict_version
 
 _MOST_PATIENCE = 4096
-_LEAST_PATIENCE_TO_COMPILE = 4  # Until watches have failed so often, the rows are walked between them.
+_LEAST_PATIENCE_TO_COMPILE = 4  # Patience doubles with each failed watch. Past this, the full check is made.
 
 
 def tensor_check(rows: list[TensorRow], tensors: list[torch.Tensor]) -> Any:
-    """torch's C++ check of the metadata of many tensors at once. It does not keep them."""
+    """Build torch's C++ check that tensors have the metadata in `rows`. It does not keep `tensors` alive."""
     sizes, strides = [list(row.sizes) for row in rows], [list(row.strides) for row in rows]
     checker: Any = _torch.TensorGuards
     return checker(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 class Checker:
-    seconds_to_write = 0.002  # In one call. A capture that took long allows more.
+    seconds_to_write = 0.002  # Spent generating code in one call. A capture that took long allows more.
 
     def __init__(
         self,
@@ -46,7 +47,11 @@ class Checker:
         changed: frozenset[Source],
         shapes: Any,
     ) -> None:
-        """Each tensor fits its row. A call may alter the `changed`. `shapes` has the conditions on sizes."""
+        """Set up the check of the guards in `rows` and `tensors`, and the fetch of the values at `inputs`.
+
+        Each real tensor must fit its row. `changed` has the containers that the call itself may mutate, which
+        are not watched. `shapes` has the guards on symbolic sizes.
+        """
         self.rows = [*rows, *(shapes.guard_rows() if shapes is not None else ())]
         self.tensors = [row for row, _ in tensors]
         self.inputs = list(inputs)
@@ -106,7 +111,7 @@ class Checker:
                     self.fetch = done.value
         except BaseException as error:
             self._learn_and_stop()
-            if not isinstance(error, Exception):  # Any other comes from state that has changed meanwhile.
+            if not isinstance(error, Exception):  # An Exception only means that state has changed meanwhile.
                 raise
 
     def _steps_of(self, writer: GuardWriter) -> Steps[Fetch]:
@@ -128,12 +133,18 @@ class Checker:
         return [source for mapping, version, source in watched if dict_version(mapping) != version]
 
     def release_if_stale(self) -> None:
-        """A watch may be all that still holds a module or a buffer which the program has replaced."""
+        """Drop the watch if a watched dict has changed, so that the objects that it holds can be freed.
+
+        A watch may be all that still holds a module or a buffer which the program has replaced.
+        """
         if self._changed():
             self._stop_watching()
 
     def _learn_and_stop(self) -> None:
-        """Watch again later, ever less readily, and not what keeps changing."""
+        """Drop a failed watch, and note what changed so that later watches leave it out.
+
+        The number of calls before the next watch doubles each time.
+        """
         self._volatile.update(self._changed() or (list(self._anchored) if self._patience > 2 else ()))
         self._stop_watching()
 
@@ -144,7 +155,11 @@ class Checker:
     def distance(
         self, failed: int, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[float, int]:
-        """How far a call is from fitting: the share of the rows that is left, and the tensors that differ."""
+        """How far a call is from passing the guards, to find the nearest capture.
+
+        Gives the fraction of the rows from the `failed` one on, and the number of tensors whose metadata
+        differs.
+        """
         if failed != TENSORS_DIFFER and self.rows[failed][1] is not guards.HOLDS:
             return 1 - failed / len(self.rows), 0
         values = Evaluation(fn, args, kwargs)
@@ -153,7 +168,7 @@ class Checker:
     def explain(
         self, failed: int, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Guard, str, str]:
-        """The guard behind a failure, with what it wants and what it finds."""
+        """The guard that `failed` stands for, with text for what it expects and for what this call has."""
         values = Evaluation(fn, args, kwargs)
         if failed == TENSORS_DIFFER and self.tensors:
             found = [(row, _row_for(row, values)) for row in self.tensors]

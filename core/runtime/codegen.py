@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Writer:
-    """Collects the lines of one function, and the objects that they name."""
+    """Builds a generated function: collects its source lines, and the objects that those refer to by name."""
 
     def __init__(self, **names: Any) -> None:
         self.lines: list[str] = []
@@ -16,7 +16,7 @@ class Writer:
         self._names: dict[int, str] = {}
 
     def literal(self, value: Any) -> str:
-        """An expression for this very object."""
+        """Source text that evaluates to this very object in the generated function."""
         if value is None or type(value) is bool:
             return repr(value)
         name = self._names.get(id(value))
@@ -26,14 +26,14 @@ class Writer:
         return name
 
     def equal(self, value: Any) -> str:
-        """An expression for an equal object, which is quicker to load."""
+        """Source text for a value equal to `value`: a literal where possible, which is quicker to load."""
         kind = type(value)
         if kind is str or (kind is int and abs(value) < 2**64) or (kind is float and math.isfinite(value)):
             return repr(value)
         return self.literal(value)
 
     def compile(self, name: str, parameters: str) -> Callable[..., Any]:
-        """The function. Its line `n + 2` is `lines[n]`."""
+        """Compile the collected lines into a function. In a traceback, its line `n + 2` is `lines[n]`."""
         body = "\n ".join(self.lines or ["pass"])
         exec(compile(f"def {name}({parameters}):\n {body}", f"<treetrace {name}>", "exec"), self.namespace)
         return self.namespace.pop(name)  # type: ignore[no-any-return]

@@ -15,7 +15,7 @@ from ..ir.guards import NONE_OF, TYPE, Row, bits
 
 
 class _Functions(dict[str, Callable[..., Any]]):
-    """Compiled functions, by their template: Python with numbered fields."""
+    """A cache that compiles an expression template, such as `{0}[{1}]`, into a function of its fields."""
 
     def __missing__(self, code: str) -> Callable[..., Any]:
         if len(self) > 1000:

@@ -22,16 +22,21 @@ _NODES, _NAMES = "__treetrace_nodes__", "__treetrace_names__"
 
 
 class Executable:
-    """Calling it runs the graph on its parameters, and gives a tuple.
+    """A graph as a callable: it takes values for the graph's parameters, and runs the nodes eagerly.
 
-    `take` does the same with a list, which it empties, so that each value is freed after its last use.
+    The result is a tuple, unless the graph has a `single_output`. `take` does the same with a list of inputs,
+    which it empties, so that each value is freed after its last use.
     """
 
     interpreted_runs = 1  # Compiling costs more than one run saves.
     most_nodes = 250  # In one function.
 
     def __init__(self, graph: Graph, is_whole_call: bool = False) -> None:
-        """Unless it `is_whole_call`, it may be run under a transform or on other kinds of tensors."""
+        """Wrap `graph`. `is_whole_call` says that it is a capture's top-level graph.
+
+        Only then is scalar arithmetic memoized: others may run under a transform or on other kinds of
+        tensors.
+        """
         self.graph, self._is_whole_call = graph, is_whole_call
         self.take: Callable[[list[Any]], Any] = self._interpret
         self._subgraphs: dict[Graph, Executable] = {}
@@ -46,7 +51,7 @@ class Executable:
 
     @functools.cached_property
     def _schedule(self) -> tuple[list[Step], list[Node]]:
-        """Each node with the values that are last used there, and the parameters that are never used."""
+        """The nodes in running order, each with the values to free after it, and the unused parameters."""
         used = {output for output in self.graph.outputs if type(output) is Node}
         steps = []
         for node in reversed(self.graph.live_nodes()):
@@ -100,7 +105,10 @@ class Executable:
             self._parts = *parts, *[self._compile(steps[start : start + size], False) for start in starts]
 
     def _compile(self, steps: list[Step], is_whole: bool) -> Callable[..., Any]:
-        """A part takes its values from a dict, and leaves there those that later parts need."""
+        """Generate a straight-line Python function that runs `steps`: the whole graph, or a part of it.
+
+        A part takes its values from a dict, and leaves there those that later parts need.
+        """
         writer, made = Writer(), {node: None for node, _ in steps}
         needed = dict.fromkeys(part for node in made for part in node.inputs if part not in made)
         given, dead = self.graph.parameters if is_whole else list(needed), {x for _, xs in steps for x in xs}
@@ -162,7 +170,10 @@ class Executable:
 
 
 def _taker(node: Node) -> Callable[..., Any] | None:
-    """How to run torch's `cond` or `while_loop` as plain Python. It empties the lists that it gets."""
+    """The plain Python function that runs a `cond` or `while_loop` node, or None for any other node.
+
+    That function empties the lists of operands that it gets, so that they can be freed early.
+    """
     if node.run is not None:
         return None
     return _branch if node.target is COND else _loop if node.target is WHILE_LOOP else None
@@ -189,7 +200,7 @@ def run_node(node: Node, fetch: Callable[[Any], Any]) -> Any:
 
 
 def failed_node(error: BaseException, graph: Graph) -> Node | None:
-    """The innermost node of `graph` that `error` came through."""
+    """The innermost node of `graph` or its subgraphs that was running when `error` was raised, or None."""
     found = None
     for frame, line in traceback.walk_tb(error.__traceback__):
         node = None
@@ -205,7 +216,7 @@ def failed_node(error: BaseException, graph: Graph) -> Node | None:
 
 
 def live_values(error: BaseException) -> dict[Node, Any]:
-    """What nodes had given, and the run still held, when `error` was raised."""
+    """The results of nodes that a failed run still held, recovered from the traceback of `error`."""
     values: dict[Node, Any] = {}
     for frame, _ in traceback.walk_tb(error.__traceback__):
         held = frame.f_locals

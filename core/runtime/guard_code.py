@@ -1,6 +1,6 @@
-"""Guards as flat code that walks each path once, and returns the call's inputs if all hold.
+"""Compiles guards into flat Python that reads each Source once, and returns the call's inputs if all hold.
 
-Writing it costs many times what a check does, so the writers are generators, which can be paused.
+Generating that code costs many times what a check does, so the writers are generators, which can be paused.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ..ir.guards import IS, Row, bits
 from .codegen import Writer
 
 TENSORS_DIFFER = -1
-# It gives a list of the inputs, or the number of the row that fails.
+# A guard check. It gives a list of the inputs, or the number of the row that fails, or TENSORS_DIFFER.
 Fetch = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _ROWS_IN_A_STEP = 64
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class GuardWriter(Writer):
         self._named: list[Source] = []  # Those that this function has read.
 
     def value(self, source: Source) -> str:
-        """An expression that holds the value at `source`, which is read here if it has not been."""
+        """An expression for the value at `source`. The first request emits the lines that read it."""
         pending = [source]
         while pending:
             step = pending[-1]
@@ -112,12 +112,12 @@ class GuardWriter(Writer):
         return not is_trivial(row)
 
     def opening(self, tensors: Sequence[Source]) -> Steps[list[str]]:
-        """Lines that come before all others."""
+        """The lines that the generated check runs before all others. Only a subclass has any."""
         yield
         return []
 
     def constant(self, source: Source) -> list[Any]:
-        """The value at `source` in a list, if it is the same object in every call. Otherwise an empty one."""
+        """`[value]` if the value at `source` is known to be the same object in every call, otherwise `[]`."""
         return []
 
     def _check(self, number: int, row: Row) -> Steps[None]:
@@ -134,7 +134,7 @@ class GuardWriter(Writer):
         self.row_of_line += [number] * (len(self.lines) - len(self.row_of_line))
 
     def _pack(self, wanted: Sequence[Source]) -> Steps[str]:
-        """The values as arguments of a call, or items of a list."""
+        """Emit reads of the `wanted` Sources, and return their values as the text of an argument list."""
         parts: list[Source | list[Any]] = []
         for count, source in enumerate(wanted):
             if not (known := self.constant(source)):

@@ -10,7 +10,10 @@ _PATIENCE = 1.0  # In seconds, for a lock that the call may turn out not to need
 
 
 def _acquire_all(locks: Sequence[Any], timeout: float, taken: list[Any]) -> None:
-    """The program may never hold these together, so none is held while waiting for another."""
+    """Acquire all of `locks` and list them in `taken`, or acquire none if a wait exceeds `timeout`.
+
+    The program may never hold these together, so to avoid deadlock none is held while waiting for another.
+    """
     awaited = locks[0]
     while awaited.acquire(timeout=timeout):
         taken.append(awaited)
@@ -32,7 +35,10 @@ def _release_all(taken: list[Any]) -> None:
 
 @contextlib.contextmanager
 def holding(locks: Sequence[Any], certain: bool) -> Iterator[set[Any]]:
-    """Gives those that are held: all of them, or none if they are not `certain` and take too long."""
+    """Hold all of `locks` for the `with` block, and yield the set of those held.
+
+    Unless the call is `certain` to need them, give up after a short wait and yield an empty set.
+    """
     taken: list[Any] = []
     try:
         if locks:

@@ -1,7 +1,8 @@
-"""Checking thousands of objects at once, by gathering the machine words that CPython 3.11 keeps in them.
+"""Checking thousands of objects for changes at once, by reading their fields straight from memory.
 
-That is far quicker than a call for each. Only words inside objects that the snapshot holds are read,
-and each must at first equal what Python itself reports. Elsewhere there is no snapshot, and the caller asks.
+That is far quicker than a call for each. Only words inside objects that the snapshot holds are read, and each
+must at first equal what Python itself reports. It needs CPython 3.11 with NumPy loaded. Elsewhere the
+snapshot takes over no check, and the caller uses ordinary calls.
 """
 
 from __future__ import annotations
@@ -22,7 +23,10 @@ _FEWEST = 64  # Below this, asking each object is as quick.
 
 
 class Snapshot:
-    """Each `note_` method says whether it has taken over that check."""
+    """The expected memory words of many objects (dict version, type, length, `__dict__`), to compare at once.
+
+    Each `note_` method returns whether it has taken over that check. If not, the caller must make it.
+    """
 
     def __init__(self, size: int) -> None:
         self._numpy = sys.modules.get("numpy") if _IS_KNOWN_LAYOUT and size >= _FEWEST else None
@@ -51,7 +55,7 @@ class Snapshot:
         return bool(is_managed) and self._note(obj, _NAMESPACE, id(namespace), namespace)
 
     def seal(self) -> bool:
-        """Get ready for `differs`. False if nothing has been noted."""
+        """Build the arrays that `differs` compares, after the last `note_` call. False if none succeeded."""
         if self._numpy is None or not self._expected:
             return False
         numpy, places = self._numpy, sorted(self._expected)

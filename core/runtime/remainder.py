@@ -1,4 +1,4 @@
-"""Running what is left of a graph after one of its nodes has failed, doing nothing twice that shows."""
+"""Running the rest of a graph after one of its nodes has failed, without repeating any side effect."""
 
 from __future__ import annotations
 
@@ -15,13 +15,16 @@ from .unwinding import restored_on_error
 
 @attrs.define
 class Progress:
-    """How far the runs of one call have come. All its traces agree on the serials of nodes."""
+    """What the failed runs of one call have done so far: the values computed, and the effects made.
+
+    Nodes are named by their serials, on which all traces of the call agree.
+    """
 
     values: dict[int, Any]
     changes_inputs: bool = False
     failed_at: int = -1
     last_write: int = -1
-    has_acted: bool = False  # It has drawn, or run code that may act on the world.
+    has_acted: bool = False  # A run has drawn random numbers, or run code that may have side effects.
 
     def note_failure(self, graph: Graph, failed: Node, error: Exception) -> None:
         self.values |= {node.serial: value for node, value in live_values(error).items() if node.serial >= 0}
@@ -33,7 +36,10 @@ class Progress:
                 self.has_acted |= node.random or node.opaque
 
     def remainder_of(self, graph: Graph) -> Graph | None:
-        """The nodes after the failure, and those before that they need again. None if that would show."""
+        """The graph that is left to run: the nodes after the failure, and earlier ones whose values are lost.
+
+        None if running those again would be visible, as with a mutation or a random draw.
+        """
         found = self._select(graph)
         if found is None and not self.has_acted and not (self.changes_inputs and self.last_write >= 0):
             self.values = {}
@@ -62,7 +68,11 @@ class Progress:
         return Graph(inputs=[*graph.inputs, *taken], nodes=nodes[::-1], outputs=graph.outputs)
 
     def _can_repeat(self, node: Node, later: list[Node]) -> bool:
-        """A `later` value that is left from the failed run may share its storage, or hang on its history."""
+        """Whether `node`, which ran before the failure, can be run again with no visible difference.
+
+        `later` has the nodes whose values are reused from the failed run. They may share its storage, or
+        depend on its autograd history.
+        """
         splits_history = _needs_grad(node.value) and any(_needs_grad(other.value) for other in later)
         return node.serial > self.last_write and not (_acts(node) or node.storage or splits_history)
 
@@ -73,11 +83,15 @@ class Progress:
 
 
 def holds(node: Node, inner: Node) -> bool:
+    """Whether `inner` is in one of the subgraphs of `node`, at any depth."""
     return any(part.serial == inner.serial for body in node.bodies for part in body.walk())
 
 
 def horizon_of(graph: Graph, failed: Node) -> int:
-    """The last serial that may have run. A loop's earlier rounds have run the nodes after the failed one."""
+    """The highest serial of a node that may have run before `failed` raised.
+
+    In a loop that is past `failed`, since earlier iterations have run the whole body.
+    """
     loops = [node for node in graph.walk() if node.target is not COND and holds(node, failed)]
     return max(node.serial for node in (failed, *loops))
 

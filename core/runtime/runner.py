@@ -28,9 +28,10 @@ class Runner:
         self._let_go = [self._given_count + place for cell in ir.rebound for place in _each(cell.inputs)]
 
     def run_graph(self, values: list[Any], in_pieces: Executable | None = None) -> Any:
-        """`values` are those of the capture's `given` and `inputs`. Some are replaced by `Dropped`.
+        """Run the graph on `values`, which are those of the capture's `given` and then of its `inputs`.
 
-        `in_pieces` is a graph to run in the place of the capture's, which makes no early writes.
+        Tensors that early writes may free are replaced in `values` by `Dropped`. `in_pieces` is a graph to
+        run in place of the capture's, and makes no early writes.
         """
         inputs = values[self._given_count :]
         if in_pieces is None and _torch.is_profiling():
@@ -50,7 +51,7 @@ class Runner:
         return Executable(_with_labels(graph)) if any(node.labels for node in graph.nodes) else None
 
     def undo_early_writes(self, values: list[Any], until: int) -> Undone:
-        """After a run has failed at the node with serial `until`, put back what the call began with."""
+        """Undo the writes to outside dicts and lists that a run made before it failed at serial `until`."""
         undone = Undone()
         for cell in self.ir.rebound if self._let_go and type(values[self._let_go[0]]) is Dropped else ():
             made = [nodes for serial, nodes in cell.values if serial <= until]
@@ -71,7 +72,7 @@ class Runner:
 
 
 def _with_labels(graph: Graph) -> Graph:
-    """A graph with the same nodes, among calls that open and close the profiler's ranges."""
+    """A copy of `graph` with added nodes that open and close a profiler range for each label of its nodes."""
     nodes, opened = list[Node](), list[tuple[object, Node]]()
     for node in [*graph.nodes, None]:
         labels = node.labels if node else ()
@@ -124,7 +125,10 @@ class Dropped:
 
 
 def _with_early_writes(ir: CaptureIR) -> Graph:
-    """A graph with the same nodes and the early writes among them. Each container is one more input."""
+    """The capture's graph with added nodes that store tensors into outside containers as it runs.
+
+    That frees the tensors that they replace early. Each container is one more input.
+    """
     graph = ir.graph
     containers, writes, present = [Node(graph) for _ in ir.rebound], [], {*graph.nodes, *graph.inputs}
     for cell, container in zip(ir.rebound, containers):

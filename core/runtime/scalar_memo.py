@@ -1,4 +1,4 @@
-"""Arithmetic on single numbers in tensors, which a graph often repeats with equal values.
+"""Memoizes arithmetic on 0-dim CPU tensors, which a graph often repeats with equal values.
 
 An optimizer works out its corrections anew for each weight. In a trace it does that on tensors, where plain
 Python uses floats, and a kernel takes a hundred times as long for it.
@@ -32,7 +32,10 @@ def _is_scalar(arg: Any) -> bool:
 
 
 def remembering_calls(graph: Graph) -> dict[Node, Callable[..., Any]]:
-    """What to call in place of some targets. Such a result is shared, so it may only be read."""
+    """Memoized functions to call in place of the targets of repeated scalar arithmetic, by node.
+
+    A memoized result is shared, so only nodes whose results are just read are included.
+    """
     groups: dict[tuple[Any, ...], list[Node]] = collections.defaultdict(list)
     for node in graph.nodes:
         if (
@@ -70,7 +73,7 @@ def _remembering(function: Callable[..., Any]) -> Callable[..., Any]:
             result = function(*args)
             if len(known) >= _MOST_REMEMBERED:
                 known.clear()
-            if 0 not in key:  # It is equal to -0.0.
+            if 0 not in key:  # As keys, 0.0 and -0.0 would be confused.
                 known[key] = result
         return result
 

@@ -1,4 +1,4 @@
-"""Putting back the modes that a failed graph has switched."""
+"""Restoring torch's modes, such as grad mode and autocast, after a graph has failed with them switched."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ def _autocast_depth() -> int:
 
 @contextlib.contextmanager
 def restored_on_error() -> Iterator[None]:
-    """A graph switches modes with plain calls, so an error in the middle would leave them switched."""
+    """Restore grad mode, autocast and torch's other modes if the `with` block raises.
+
+    A graph switches modes with plain calls, so an error in the middle would leave them switched.
+    """
     grad, autocast, cache, depth = (
         torch.is_grad_enabled(),
         autocast_state(),
@@ -46,7 +49,10 @@ def restored_on_error() -> Iterator[None]:
 
 
 def _leave_regions(error: BaseException) -> None:
-    """Exit the mode regions that a failed graph has left open. Its frames still hold the objects that can."""
+    """Exit the inference-mode and attention-kernel contexts that a failed graph has left open.
+
+    Their context managers are found in the frames of the traceback of `error`.
+    """
     held, traceback = list[object](), error.__traceback__
     while traceback is not None:
         frame = traceback.tb_frame

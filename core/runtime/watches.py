@@ -1,8 +1,8 @@
-"""A quicker check for calls in which nothing has changed.
+"""Watches: a quicker guard check for calls in which nothing has changed.
 
-Most guards are about a model's dicts, and CPython gives each dict a new version whenever it changes.
-So once the guards have held, comparing versions in bulk stands for them. Any difference falls back on
-the full check, so a watch can only save time.
+Most guards are about a model's dicts, and CPython gives each dict a new version whenever it changes. So once
+the guards have held, comparing versions in bulk stands for them. Any difference falls back on the full check,
+so a watch can only save time.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from .raw_words import Snapshot
 dict_version = _torch.dict_version
 CHANGED = "fall_back()(fn, args, kwargs)"  # The owner of the function supplies this name.
 
-# From 3.12 a version comes from a dict watcher, which torch lets sleep through `update` on an empty dict.
+# From 3.12 a version comes from a dict watcher, and torch's misses an `update` of an empty dict.
 _MISSES_FIRST_UPDATE = sys.version_info >= (3, 12)
 _ALWAYS_THE_SAME = sources.ROOT, sources.PINNED, sources.GLOBALS, sources.CLASS_DICT
 _FRESH_EACH_TIME = sources.CALL, sources.FORMULA, sources.ARGUMENTS, sources.KEYWORDS
@@ -67,7 +67,7 @@ def _is_light(value: Any) -> bool:
 
 
 def _is_loose_data(source: Source, value: Any) -> bool:
-    """Whether it is a tensor, or a container of some, that is no module's parameter or buffer."""
+    """Whether `value` is a tensor, or a container with one, that is no module's parameter or buffer."""
     if source.form in (sources.INSTANCE_DICT, sources.RAW_INSTANCE_DICT) or any(
         step is not None and type(step.key) is str and step.key in _STATE_TABLES
         for step in (source, source.base)
@@ -80,11 +80,15 @@ def _is_loose_data(source: Source, value: Any) -> bool:
 
 
 class Outdated(Exception):
-    """What a Watcher has seen in earlier calls no longer holds."""
+    """Raised when state that a Watcher saw in an earlier call has changed before its check is finished."""
 
 
 class Watcher(GuardWriter):
-    """Writes the check over several calls whose guards hold. Between them it keeps only what is settled."""
+    """Generates a guard check that compares dict versions in bulk, in place of the guards that those cover.
+
+    The work is spread over several calls whose guards hold. Between them it keeps only the values of
+    *settled* Sources: those that give the same object for as long as the watch holds.
+    """
 
     def __init__(self, volatile: set[Source], on_release: Callable[[Any], None]) -> None:
         super().__init__()
@@ -100,7 +104,10 @@ class Watcher(GuardWriter):
 
     @contextlib.contextmanager
     def during(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
-        """Paths go on from the objects that were settled, since it is those that the check makes sure of."""
+        """Evaluate Sources against this call's arguments for the length of the `with` block.
+
+        A Source that an earlier call found to be fixed keeps that object, since the check is about that one.
+        """
         self.values = Evaluation(fn, args, kwargs)
         self.values.update(self.kept)
         self.values.update({source: anchor() for source, anchor in self.anchors.items()})
@@ -129,9 +136,10 @@ class Watcher(GuardWriter):
         return known
 
     def _settle(self, source: Source) -> bool:
-        """A path is settled if its base is, its last step is made sure of, and its value may be kept.
+        """Try to make the check ensure that `source` always gives its present object. True on success.
 
-        A module is settled by an anchor instead, where one of those fails.
+        That needs the same of its base, a test of its last step, and a value that is safe to keep alive. A
+        module whose base varies, or that may not be kept, is compared with a weak reference instead.
         """
         form, base = source.form, source.base
         if form in _ALWAYS_THE_SAME:
@@ -149,14 +157,17 @@ class Watcher(GuardWriter):
         return self._make_sure_of_step(source) if self._may_keep(source) else self._anchor(source)
 
     def _keeps_changing(self, source: Source) -> bool:
-        """Whether it is data in a container that calls change. The structure around that data seldom does."""
+        """Whether `source` is data in a container that changes between calls.
+
+        Modules, dicts and cells do not count: the structure around the data seldom changes.
+        """
         is_structure = isinstance(self.values[source], torch.nn.Module | dict) or source.form is sources.CELL
         return source.base in self.volatile and not is_structure
 
     def _may_keep(self, source: Source) -> bool:
-        """Whether holding the value keeps nothing alive that would otherwise die.
+        """Whether the check can hold the value at `source` without keeping alive what would otherwise die.
 
-        What hangs from the traced object lives as long as it does. A global or a cell may be rebound to drop
+        What the traced object refers to lives as long as it does. A global or a cell may be rebound to drop
         its value.
         """
         value, form = self.values[source], source.form
@@ -174,7 +185,10 @@ class Watcher(GuardWriter):
         )
 
     def _make_sure_of_step(self, source: Source) -> bool:
-        """See to it that a call falls back if the base no longer leads to this value. False if it cannot."""
+        """Make the check fall back if the base of `source` no longer leads to its present value.
+
+        Returns False if that kind of step cannot be checked.
+        """
         form, base, value = source.form, cast(Source, source.base), self.values[source]
         is_item = form is sources.ITEM or form is sources.DICT_ITEM
         if form is sources.CELL or (form is sources.ATTRIBUTE and source.key in _NEVER_REASSIGNED):
@@ -192,7 +206,11 @@ class Watcher(GuardWriter):
         return False
 
     def _anchor(self, source: Source) -> bool:
-        """A module that may be dropped is held weakly, and what hangs from it only until it dies."""
+        """Make the check compare the module at `source` with a weak reference, as the program may drop it.
+
+        What the module refers to is held only until it dies. False for a non-module, or one that keeps
+        changing.
+        """
         value = self.values[source]
         if not isinstance(value, torch.nn.Module) or source in self.volatile:
             return False
@@ -243,7 +261,10 @@ class Watcher(GuardWriter):
         return not is_covered
 
     def _covers_keys(self, row: Row) -> bool:
-        """An OrderedDict can be reordered without a new version, so this is for plain dicts alone."""
+        """Watch the dict whose keys `row` guards, and return whether its version then covers that guard.
+
+        An OrderedDict can be reordered without a new version, so this is for plain dicts alone.
+        """
         source = row[0]
         return (
             row[1] is guards.KEYS
@@ -285,7 +306,7 @@ class Watcher(GuardWriter):
 
 
 def _left_by(note: Callable[..., bool], checks: list[Any]) -> Steps[list[Any]]:
-    """The checks that a snapshot does not take over."""
+    """Offer each of `checks` to `note`, a method of `raw_words.Snapshot`, and return those it declines."""
     left = []
     for start in range(0, len(checks), _NOTES_IN_A_STEP):
         left += [check for check in checks[start : start + _NOTES_IN_A_STEP] if not note(*check)]

@@ -1,3 +1,3 @@
-"""Symbolic sizes: which are dynamic, their algebra, and fake tensors that have them."""
+"""Symbolic sizes: which sizes are dynamic, their algebra, and fake tensors with such sizes."""
 
 from __future__ import annotations

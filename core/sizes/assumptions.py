@@ -1,7 +1,8 @@
 """With `branch_on_sizes`: what a side of a branch knows about the sizes of the inputs.
 
-The example's own sizes may be outside that, and a ShapeEnv cannot be told what they contradict. So questions
-are answered here, for a witness that fits, and each answer is a guard that holds only in that side.
+The example's own sizes may not take that side, and a ShapeEnv cannot assume facts that they contradict. So
+tests of sizes are answered here, for a witness: other sizes that do take the side. Each answer becomes a
+guard that applies only in that side.
 """
 
 from __future__ import annotations
@@ -24,13 +25,13 @@ class Assumptions:
     _found: dict[Any, dict[Any, int] | None] = attrs.Factory(dict)
 
     def change(self, facts: tuple[Any, ...], serial: int) -> None:
-        """Assume these facts from the node with this serial on."""
+        """Assume `facts` about sizes, starting at the node with this serial."""
         if facts != self.facts:
             self.facts = facts
             self._history.append((serial, facts))
 
     def go_back_to(self, serial: int) -> None:
-        """Assume again what held when a node was made."""
+        """Restore the facts that were assumed when the node with this serial was made."""
         place = bisect.bisect_right(self._history, serial, key=operator.itemgetter(0))
         self.facts = self._history[place - 1][1]
 
@@ -44,14 +45,14 @@ class Assumptions:
         )
 
     def leave_open(self, test: Any) -> bool:
-        """Whether there are sizes here for which it is true, and others for which it is false."""
+        """Whether the assumed facts allow both sizes that make `test` true and sizes that make it false."""
         return self.allow(test) and self.allow(~test)
 
     def allow(self, test: Any) -> bool:
         return self._witness(test) is not None
 
     def make_equal(self, condition: Any, first: Any, second: Any) -> bool:
-        """Whether two ints or bools are equal wherever `condition` holds. If so, that becomes a guard."""
+        """Whether two symbolic ints or bools are equal wherever `condition` holds. If so, guards on that."""
         import sympy
 
         one, other = sympy.sympify(first), sympy.sympify(second)
@@ -62,7 +63,7 @@ class Assumptions:
         return True
 
     def answer(self, expression: Any) -> tuple[Any, Any]:
-        """The value of an expression in this side, and the guard that makes it right."""
+        """The value of a size expression in the current side of the branch, and the guard that ensures it."""
         import sympy
 
         example = self.env.backed_var_to_val

@@ -1,4 +1,4 @@
-"""What the ATen operators beneath one of the program's operations do, and how far their fakes are trusted."""
+"""The side effects of the ATen operators that an operation runs, and which fake kernels are trusted."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from ..ir.metadata import contiguous_strides
 
 
 class Trust(enum.Enum):
-    """On which operands an operator's fake result is taken to be laid out as its real one."""
+    """For which operands an operator's fake kernel is trusted to give the real strides and dtype."""
 
     ALWAYS = enum.auto()
     CONTIGUOUS = enum.auto()
     NEVER = enum.auto()
 
 
-# Their fake kernels are trusted, which spares a trial. `tests/tensors/test_kernels.py` checks them.
+# Operators whose fake kernels are trusted without a real run. `tests/tensors/test_kernels.py` checks them.
 _TRUSTED = set("mm bmm addmm _unsafe_view lift_fresh new_zeros new_ones new_full new_empty".split())
 _TRUSTED_IF_CONTIGUOUS = set(
     """
@@ -79,7 +79,7 @@ def _tensors(argument: Any) -> list[torch.Tensor]:
 
 
 def _is_plainly_contiguous(tensor: torch.Tensor) -> bool:
-    """Strides are compared as expressions, since a comparison of symbols would add a guard."""
+    """Whether a tensor has contiguous strides. Compares sympy expressions, so as to add no guard."""
 
     def spelled(strides: Any) -> list[Any]:
         return [stride if type(stride) is int else stride.node.expr for stride in strides]
@@ -98,7 +98,7 @@ class Observation:
     sparse_gradient: bool = False
     has_effect: bool = False  # An operator gives and writes nothing, as the checks of `linalg` do.
     validates: bool = False
-    only_eager: bool = False  # Compiled code could not keep its check.
+    only_eager: bool = False  # Compiled code could not keep an operator's check of its data.
     reshaped: set[int] = attrs.Factory(set)  # The storages of the tensors whose metadata changes in place.
 
     def note(self, op: Any, args: Any, kwargs: dict[str, Any], outermost: bool) -> None:

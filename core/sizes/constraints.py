@@ -1,4 +1,4 @@
-"""Holding a trace to its declared Dims, and working out the least change to them that would do."""
+"""Checking that a trace holds for its declared Dims, and suggesting the smallest fix to them if not."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _LONGEST_PERIOD = 1024
 
 
 class Repair:
-    """Narrows ranges, and ties symbols to others, until every fact holds throughout."""
+    """Finds Dims under which the guards always hold, by narrowing ranges and deriving symbols from others."""
 
     def __init__(self, ranges: dict[Any, Range]) -> None:
         self.ranges = ranges
@@ -32,9 +32,9 @@ class Repair:
         self.solved: dict[Any, Any] = {}
 
     def holds(self, fact: Any, **changed: Range) -> bool:
-        """By trial: ShapeEnv has already failed to prove it.
+        """Whether `fact` is true at sample sizes from the ranges. `changed` overrides ranges by symbol name.
 
-        A false yes is still caught by a guard or an assertion.
+        ShapeEnv has already failed to prove the fact. A wrong yes is still caught by a guard or an assertion.
         """
         ranges = {symbol: changed.get(symbol.name, self.ranges[symbol]) for symbol in fact.free_symbols}
         return counterexample(fact, ranges) is None
@@ -104,7 +104,10 @@ class Repair:
         return False
 
     def _narrow(self, fact: Any, symbol: Any) -> bool:
-        """`Dim("batch", max=16)`: the widest range around the example, with the other symbols left alone."""
+        """Satisfy a fact by narrowing one Dim, as in `Dim("batch", max=16)`.
+
+        Keeps the widest range around the example that works with the other symbols left alone.
+        """
         full = self.ranges[symbol]
 
         def works(low: int, high: int | None) -> bool:
@@ -124,7 +127,10 @@ class Repair:
         return True
 
     def _narrow_all(self, fact: Any, symbols: list[Any]) -> bool:
-        """No one symbol can do it. Start from the example, and let each in turn grow as far as it can."""
+        """Satisfy a fact by narrowing all its symbols, where narrowing any one is not enough.
+
+        Starts from the example's sizes, and widens each range in turn as far as the fact allows.
+        """
         import sympy
 
         wide = {symbol: attrs.evolve(self.ranges[symbol]) for symbol in symbols}
@@ -138,7 +144,7 @@ class Repair:
         return True
 
     def entry(self, symbol: Any) -> Dim | int:
-        """What to declare in place of the Dim of `symbol`."""
+        """The Dim or fixed size to suggest in place of the declared Dim of `symbol`."""
         value = self.solved.get(symbol, symbol)
         if not value.free_symbols:
             return int(value)
@@ -160,7 +166,7 @@ def _bisect(good: int, limit: int, works: Callable[[int], bool]) -> int:
 def enforce(
     t: Tracer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any, *, strict: bool
 ) -> None:
-    """Raise unless the trace holds for all declared sizes.
+    """Raise `ConstraintViolation` unless the trace holds for all declared sizes.
 
     Unless `strict`, sizes 0 and 1 may need their own captures. A declaration can be broken in three ways: a
     guard narrows a Dim's range, a Dim had to be traced as a constant, or a `Dim.DYNAMIC` became one.
@@ -204,7 +210,10 @@ def _examples(walk: Callable[[shape_specs.Visitor], Any]) -> dict[str, tuple[Dim
 def _promised(
     state: Shapes, symbols: dict[str, Any], examples: dict[str, tuple[Dim, int]], strict: bool
 ) -> dict[Any, Range]:
-    """The range over which the capture must hold for each symbol: from 2, where 0 and 1 are excused."""
+    """The range over which the capture must hold, for the symbol of each declared Dim.
+
+    It starts at 2 where sizes 0 and 1 may have captures of their own.
+    """
     ranges = {}
     for name, symbol in symbols.items():
         dim, example = examples[name]
@@ -223,7 +232,7 @@ def _promised(
 def _narrowed(
     state: Shapes, promised: dict[Any, Range]
 ) -> tuple[dict[str, Any], tuple[Any, Location | None] | None]:
-    """What to declare instead, by name, so that every guard holds. And the first guard that does not."""
+    """Replacement Dims, by name, under which every guard holds; and the first guard that needed a change."""
     repair, culprit = Repair({symbol: attrs.evolve(bounds) for symbol, bounds in promised.items()}), None
     for guard, location in zip(state.env.guards, state.guard_locations):
         if guard.expr.free_symbols <= promised.keys() and repair.satisfy(guard.expr):

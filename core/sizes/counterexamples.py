@@ -1,4 +1,4 @@
-"""Trying a fact about sizes on many of them, where the algebra cannot prove it."""
+"""Testing a sympy fact about sizes on many sample values, where the algebra cannot prove it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _POINTS = 4000
 
 @attrs.define
 class Range:
-    """What one symbol may be."""
+    """The bounds of one size symbol, with its name and its value in the example."""
 
     name: str
     example: int

@@ -26,7 +26,7 @@ class Hint(enum.Enum):
         return getattr, (Dim, self.name)
 
     def __call__(self, *, min: int | None = None, max: int | None = None) -> Bounded:
-        """The same hint, for sizes from `min` to `max`."""
+        """This hint with bounds on the size, as in `Dim.AUTO(min=2, max=8)`."""
         _check_bounds(self.value, min, max)
         return Bounded(self, min, max)
 

@@ -17,7 +17,7 @@ _ROOMY_STORAGE = 2**48
 
 
 class _Computed(torch.autograd.Function):
-    """Gives a tensor a history, and leaves its layout alone."""
+    """Gives a tensor a `grad_fn` in place, without changing its strides."""
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, cause: torch.Tensor) -> torch.Tensor:
@@ -35,9 +35,9 @@ def with_history(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def make_fake(mode: Any, meta: TensorMeta, faithful: bool = False) -> torch.Tensor:
-    """A fresh fake tensor.
+    """A new fake tensor with the metadata `meta`.
 
-    A `faithful` one costs more: it has a history if it should, and room to be a view.
+    A `faithful` one costs more: a non-leaf gets a `grad_fn`, and the storage is large, as a view's may be.
     """
 
     switch = meta.inference != torch.is_inference_mode_enabled()
@@ -56,7 +56,7 @@ def make_fake(mode: Any, meta: TensorMeta, faithful: bool = False) -> torch.Tens
 
 
 def rewrapped(tensor: Any, convert: Callable[[torch.Tensor], Any], kind: Any = None) -> torch.Tensor:
-    """A wrapper subclass like `tensor`, around what `convert` makes of each tensor in it."""
+    """A wrapper subclass like `tensor`, with `convert` applied to each inner tensor."""
     names, context = kind.flatten(tensor) if kind else tensor.__tensor_flatten__()
     parts = {name: getattr(tensor, name) for name in names}
     parts = {name: convert(part) if isinstance(part, torch.Tensor) else part for name, part in parts.items()}
@@ -72,15 +72,15 @@ def set_flags(tensor: torch.Tensor, meta: TensorMeta) -> None:
 
 @functools.cache
 def observing_mode() -> Any:
-    """The class of our fake mode.
+    """Our subclass of `FakeTensorMode`.
 
-    Importing torch's takes a second, so that waits for the first tensor operation.
+    It is defined at the first tensor operation, since importing torch's class takes a second.
     """
 
     from . import quick_shape_rules
 
     class ObservingMode(_torch.FakeTensorMode):  # type: ignore[misc]
-        """Notes what the ATen operators beneath one of the program's operations do besides computing."""
+        """A fake mode that records the mutations, randomness and other effects of the ATen operators run."""
 
         seen: Observation | None = None
         depth = 0  # Above 0, an operator is part of another's fake implementation.

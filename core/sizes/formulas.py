@@ -1,6 +1,6 @@
-"""Nodes that compute a sympy expression.
+"""Adding the graph nodes that compute a symbolic size.
 
-Arithmetic on sizes stays algebra until an operation needs the number.
+Arithmetic on sizes stays a sympy expression until an operation needs the number.
 """
 
 from __future__ import annotations
@@ -102,7 +102,7 @@ def _call(t: Tracer, function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def _at_the_start(t: Tracer, expression: Any, method: str, tensor: Node, axis: int) -> Node:
-    """Read an input's size before anything can have resized it."""
+    """Insert a node that reads an input's size at the start of the graph, before anything can resize it."""
     root = t.recording.root
     node = root.numbers[expression] = Node(
         root, method, (tensor, axis), None, [tensor], cast(TensorMeta, tensor.value).shape[axis], pure=True
@@ -215,5 +215,5 @@ def check_assumptions(t: Tracer) -> None:
 
 
 def require(t: Tracer, condition: Any, message: str) -> None:
-    """Make the graph check something that the trace takes for granted."""
+    """Add a run-time assertion of `condition`, which the trace has assumed."""
     emit(t, _torch.assert_scalar.default, condition, message).run = assertions.holds

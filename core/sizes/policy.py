@@ -38,7 +38,7 @@ class Declared:
 
 @attrs.frozen
 class Varying:
-    """An axis that nobody has declared, and that is taken to change."""
+    """Marks an axis as symbolic though `dynamic_shapes` does not declare it, as when its size has changed."""
 
     # Its sizes so far, if they have changed. Axes with one history share a symbol.
     history: tuple[int, ...] | None = None
@@ -47,7 +47,10 @@ class Varying:
 
 @attrs.frozen
 class ShapePolicy:
-    """`numbers` and `shapes` hold what earlier captures saw, by its Source's name and a tensor's rank."""
+    """Decides which sizes and numbers a capture treats as symbolic.
+
+    `numbers` and `shapes` hold what earlier captures saw, by the Source's name and, for a tensor, its rank.
+    """
 
     dynamic: bool | None = False
     declared: Declared = Declared()
@@ -57,7 +60,7 @@ class ShapePolicy:
     least_size: int = 2  # Of varying axes. To cover 1 or 0 takes more care, so that waits until it is needed.
     fixed_dims: frozenset[str] = frozenset()  # Declared, but 0 or 1 in this call, where the program differs.
     float_inputs: bool = True  # Whether a float may be symbolic at all.
-    obeys_marks: bool = False  # Those of `mark_dynamic` and its kin.
+    obeys_marks: bool = False  # Whether `mark_dynamic`, `mark_static` and the like apply.
     varies: bool = attrs.field(init=False)
 
     @varies.default
@@ -108,7 +111,7 @@ class ShapePolicy:
         return axes
 
     def having_seen(self, numbers: Iterable[tuple[Source, Any]], tensors: Iterable[Any]) -> ShapePolicy:
-        """The policy for the capture after one that saw these."""
+        """The policy for the next capture, with the numbers and tensor shapes of this capture added."""
         if self.dynamic is False:
             return self
         values, shapes, items = dict(self.numbers), dict(self.shapes), set(self.varying_items)
@@ -143,7 +146,7 @@ def is_in_arguments(source: Source) -> bool:
 
 
 def _is_passed_in(source: Source) -> bool:
-    """Whether a number is an argument, or is inside one's containers. Settings on objects rarely change."""
+    """Whether a number is an argument or an item in one, and not an attribute. Attributes rarely change."""
     return is_in_arguments(source) and not any(step.form in _ATTRIBUTES for step in source.inward())
 
 

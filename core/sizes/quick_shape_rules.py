@@ -1,7 +1,7 @@
-"""Quick answers for the commonest ATen operators on ordinary operands.
+"""Quick shape inference for the commonest ATen operators on ordinary operands.
 
-torch infers these through layers of Python decompositions, at about a millisecond each. A rule gives
-None whenever its operands are not plainly valid and contiguous, and torch's own inference then decides.
+torch infers these through layers of Python decompositions, at about a millisecond each. A rule gives None
+whenever its operands are not plainly valid and contiguous, and torch's own inference then decides.
 """
 
 from __future__ import annotations
@@ -72,9 +72,9 @@ def _broadcast(shapes: list[Any]) -> list[Any] | None:
 def _result_dtype(
     func: Any, default: torch.dtype, names: tuple[str, ...], *operands: Any
 ) -> torch.dtype | None:
-    """Promotion and its errors, from the real kernel on one element.
+    """The result dtype of a pointwise operator, from its real kernel on one element. None if that raises.
 
-    A tensor is given as its dtype and rank.
+    Each tensor among `operands` is given as its dtype and rank. The last operands are the keywords `names`.
     """
     values = [
         torch.ones([1] * part[1], dtype=part[0], device="cpu") if type(part) is tuple else part
@@ -108,7 +108,7 @@ def _pointwise(mode: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _alike(first: Any, *others: Any) -> bool:
-    """Floating-point operands of one dtype on one device. Some may be None."""
+    """Whether the operands are all float32 or all float64, on one device. `others` may include None."""
     present = [first, *[other for other in others if other is not None]]
     return first.dtype in _FLOATS and all(
         _is_ordinary(tensor, False)
@@ -196,7 +196,7 @@ def _embedding(mode: Any, func: Any, weight: Any, indices: Any, *for_backward: A
 
 
 def _view(mode: Any, func: Any, x: Any, *args: Any) -> Any:
-    """Views have quick C++ kernels, as long as no size is symbolic."""
+    """Infer a view by its quick C++ kernel. None if a size is symbolic or the kernel raises."""
     flat = [part for arg in args for part in (arg if type(arg) is list else [arg])]
     if (
         not _is_ordinary(x, False)
@@ -216,7 +216,7 @@ def _expression(size: Any) -> Any:
 
 
 def _reshaped(mode: Any, func: Any, x: Any, shape: Any) -> Any:
-    """A contiguous tensor takes any shape whose product is plainly the same."""
+    """Infer `view(shape)`. With symbolic sizes, `x` must be contiguous and its numel provably unchanged."""
     if not _is_ordinary(x) or not _torch.has_symbolic_sizes(x):
         return _view(mode, func, x, shape)
     given = [size for size in shape if not _same(-1, size)]

@@ -23,7 +23,7 @@ _ENTRIES = int, Dim, Hint, Bounded
 
 
 def is_inferred(spec: object) -> bool:
-    """Whether it is one of torch's objects that work a spec out from the example arguments."""
+    """Whether `spec` is one of torch's objects that derive `dynamic_shapes` from the example arguments."""
     return isinstance(spec, torch.export.ShapesCollection | torch.export.AdditionalInputs)
 
 
@@ -68,8 +68,9 @@ def _annotated(fn: Any) -> dict[str, Any]:
 
 
 def _by_name(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The arguments in the order of the parameters, with `*args` as one tuple, and the names of all
-    parameters.
+    """The call's arguments by parameter name, and the names of all of `fn`'s parameters.
+
+    The arguments are in the order of the parameters, with `*args` as one tuple.
     """
     given: dict[str, Any] = {}
     for name, value in zip(argument_names(fn, len(args)), args):
@@ -153,7 +154,7 @@ def _walk(spec: Any, value: Any, path: str, visit: Visitor) -> Any:
 
 
 def _steps_to(node: Any, count: int) -> list[str]:
-    """How the program gets at each child of a node."""
+    """The path suffix of each child of a pytree node, such as `[0]` or `.name`."""
     if not isinstance(node, tuple | list):
         with contextlib.suppress(ValueError):
             children = pytree.tree_leaves_with_path(node, is_leaf=lambda part: part is not node)
@@ -190,7 +191,7 @@ def _require_within(entry: Any, size: float, what: str) -> None:
 
 
 def declare(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any) -> Declared:
-    """The entry for each declared axis and number. The arguments must fit them."""
+    """Match `dynamic_shapes` with a call's tensors and numbers. Raises `BadShapeSpec` if they do not fit."""
     declared: dict[int, list[Any]] = {}
     numbers: dict[str, Hint | Bounded] = {}
     first_uses: dict[str, tuple[Dim, int, str]] = {}

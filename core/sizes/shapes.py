@@ -35,7 +35,7 @@ STRIDE = Form("torch.Tensor.stride({0}, {1})", "{0}.stride({1})")
 
 
 class Restart(BaseException):
-    """Trace again under another policy."""
+    """Raised to abandon a trace and start again under another `ShapePolicy`."""
 
     def __init__(self, policy: Any) -> None:
         self.policy = policy
@@ -43,7 +43,7 @@ class Restart(BaseException):
 
 @attrs.frozen
 class Axis:
-    """An axis of an input whose size is symbolic, or a declared int."""
+    """A symbolic size of an input, or an int argument that `dynamic_shapes` declares, with its Dim."""
 
     source: Source
     dim: Dim | Hint
@@ -67,9 +67,10 @@ def _environment() -> Any:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     class Environment(ShapeEnv):
-        """Operations ask whether a size is 1 mostly to choose strides.
+        """A ShapeEnv that adds no guard when an operation asks whether a size is 1 just to choose strides.
 
-        That must not split a declared range.
+        Such a guard would split a declared range. With `branch_on_sizes`, this also answers for the current
+        side of the branch.
         """
 
         marked_unbacked: set[Any]
@@ -78,7 +79,7 @@ def _environment() -> Any:
         keeps_symbols = False
         assumptions: Assumptions | None = None
         taken_for_more: set[Any] | None = (
-            None  # If it is a set, it gets any other size that is taken not to be 1.
+            None  # If a set, it collects the other sizes that are assumed not to be 1.
         )
 
         def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
@@ -91,13 +92,13 @@ def _environment() -> Any:
             return super().evaluate_expr(orig_expr, *args, **kwargs)
 
         def _get_user_frame(self) -> None:
-            """torch would import much of Inductor to find one. We note the program's own place."""
+            """Skip torch's search for the user's frame, which imports much of Inductor. We note the line."""
 
         def _log_create_unbacked_symbol(self, *args: Any, **kwargs: Any) -> None:
             """Skip torch's log line, which would import much of Inductor."""
 
         def _only_chooses_strides(self, test: Any) -> bool:
-            """Whether the two sides can be equal only where some size is 1 or 0."""
+            """Whether the equality `test` can hold only where some size is 1 or 0."""
             test = test.reversed if test.lhs.is_number else test
             factor, size = test.lhs.as_coeff_Mul()
             if test.rhs == factor and set(sympy.Mul.make_args(size)) <= self.may_be_one:
@@ -123,7 +124,7 @@ def _environment() -> Any:
 
 
 class _NotedGuards(list[Any]):
-    """The ShapeEnv's guards, with the place in the program that asked for each."""
+    """The ShapeEnv's list of guards, which also records the program's line that caused each."""
 
     def __init__(self, shapes: Shapes) -> None:
         self.shapes = weakref.ref(shapes)  # torch's caches keep a ShapeEnv alive.
@@ -187,7 +188,7 @@ class Shapes:
             self.env.pending_fresh_unbacked_symbols.clear()
 
     def stand_in(self, node: Node) -> Any:
-        """What a fake run is given for a node that is not a tensor."""
+        """The value to pass for a non-tensor node when an operation is run on fake tensors."""
         value = node.value
         if value is float or value is bool:
             return (
@@ -310,7 +311,7 @@ class Shapes:
         self.axes.append(Axis(source, hint_of(dim) or dim, _torch.own_expression(symbolic), size))
 
     def new_int(self, value: int, source: Source) -> Any:
-        """The symbol for an outside int."""
+        """A new SymInt for the outside int at `source`, within any bounds that are declared for it."""
         symbolic = self.new_symbol(value, source)
         if (entry := self.t.options.policy.declared_for(source)) is not None:
             self._note_axis(source, entry, symbolic, value)
@@ -326,7 +327,10 @@ class Shapes:
                 self.input_sizes.setdefault(_torch.own_expression(size), (node, axis))
 
     def require_honest_strides(self, meta: TensorMeta) -> None:
-        """Python is about to see strides, which were worked out as if no declared size were 1."""
+        """Restart the trace, or guard that sizes exceed 1, before Python reads the strides of `meta`.
+
+        Strides are inferred as if no symbolic size were 1, so they may be wrong where one is.
+        """
         symbols = {
             symbol
             for size in (*meta.shape, *meta.strides)
@@ -384,7 +388,7 @@ class Shapes:
         return size
 
     def bind_sizes(self, node: Node, meta: TensorMeta, renew: bool = False) -> TensorMeta:
-        """Note that the sizes of this result which only the data decides can be read off it."""
+        """Add a `size` node for each new data-dependent size of `node`'s result. Returns updated metadata."""
         shape = list(meta.shape)
         for axis, size in enumerate(shape):
             if type(size) is not int and not self.is_bound(size.node.expr):
@@ -414,7 +418,7 @@ class Shapes:
         return int(low) if low.is_Integer else -math.inf, int(high) if high.is_Integer else math.inf
 
     def restrict(self, number: Any, low: float, high: float = math.inf) -> None:
-        """State the bounds of a new symbol. Those of an unbacked one hold by construction, unchecked."""
+        """Narrow the range of a new symbol. For an unbacked one, nothing checks that the bounds hold."""
         if low < high:
             bounds = _torch.ValueRanges(
                 -_torch.int_oo if low == -math.inf else low, _torch.int_oo if high == math.inf else high
@@ -423,7 +427,7 @@ class Shapes:
 
     @contextlib.contextmanager
     def local_knowledge(self) -> Iterator[None]:
-        """What is learnt inside a branch holds only there."""
+        """On exit, forget the facts about sizes that were learnt in the block, as in a side of a branch."""
         checked, facts = set(self.checked), self.assumptions.facts
         try:
             with _torch.forgetting(self.env):
@@ -433,7 +437,7 @@ class Shapes:
             self.assumptions.change(facts, self.t.recording.node_count)
 
     def conditions(self) -> list[Any]:
-        """All that must hold of the backed symbols, as sympy relations."""
+        """The range bounds of the backed symbols and the ShapeEnv's guards, as sympy relations."""
         import sympy
 
         facts = []

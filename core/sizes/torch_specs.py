@@ -1,4 +1,4 @@
-"""torch's `ShapesSpec` and `@dynamic_spec`, in our own form of `dynamic_shapes`."""
+"""Translating torch's `ShapesSpec` and `@dynamic_spec` into our form of `dynamic_shapes`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def is_torchs(spec: Any) -> bool:
 
 
 def translated(fn: Any, spec: Any) -> Any:
-    """`spec` in our form, or else the one that is attached to `fn`."""
+    """`spec` in our form of `dynamic_shapes`. If it is None, the `@dynamic_spec` of `fn` is used."""
     if _torch.controls.specs_module() is None:
         return spec
     function, _ = underlying(fn)

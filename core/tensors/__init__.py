@@ -1,3 +1,3 @@
-"""Tensor operations: their operands, and what they give."""
+"""Tracing tensor operations: lowering their operands, and inferring their results."""
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
-"""The data of tensors that depend on no input, such as `torch.arange(4)`.
+"""Computing, at trace time, the data of tensors that depend on no input, such as `torch.arange(4)`.
 
-It is computed only if Python asks.
+The data is computed only if the program's Python reads it.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _LARGEST = 2**20
 
 
 class Evaluator:
-    """Runs the graph's constant nodes in order, so that in-place writes and views take care of themselves."""
+    """Runs the graph's constant nodes on real tensors, in order, so that mutations and views are right."""
 
     def __init__(self) -> None:
         self.values: dict[Node, Any] = {}

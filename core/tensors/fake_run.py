@@ -1,4 +1,4 @@
-"""Running the graph so far on fake tensors, for what only their autograd history can tell."""
+"""Running the graph traced so far on fake tensors, to inspect the autograd graph that it builds."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _leaving_dual_level() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _remembering(mode: Any) -> Iterator[None]:
-    """Our own memo does not cover a rehearsal, which repeats a few operators for each layer."""
+    """Turn on the fake mode's own cache. `rehearsing` bypasses our memo, and each layer repeats operators."""
     before, mode.cache_enabled = mode.cache_enabled, True
     try:
         yield
@@ -41,9 +41,9 @@ def _remembering(mode: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def rehearsing(t: Tracer, wanted: list[Node], before: int | None = None) -> Iterator[list[Any]]:
-    """Gives the fake values of `wanted`, with the fake mode on. Nodes from place `before` on are not run.
+    """Run the graph so far on fake tensors, and yield the values of `wanted` with the fake mode still on.
 
-    A branch takes its first side, and a loop one round.
+    Nodes from index `before` on are not run. A branch takes its first side, and a loop runs one round.
     """
     root, state = t.recording.root, shapes.of(t)
     nodes = _needed(root.nodes[:before], wanted)

@@ -1,4 +1,4 @@
-"""Calls that only the running graph can make, and their results before the trace has said what those are."""
+"""`GraphValue`: adding calls whose results are not inferred, and then declaring what those results are."""
 
 from __future__ import annotations
 
@@ -29,10 +29,11 @@ _NO_FORM = TensorMeta((), (), torch.uint8, torch.device("cpu"), False, True)
 
 @attrs.frozen(eq=False)
 class GraphValue:
-    """A value that only the running graph has. Pass it to further calls, or say what it is with `as_...`.
+    """A value that exists only when the graph runs. Pass it to calls, or declare its type with `as_...`.
 
     This is for objects that compute but are not plain tensors, such as another library's arrays. A *memory*
-    is a Variable that stands for such an object's data, so that writes keep their order. A tensor is its own.
+    is a Variable that stands for such an object's data, so that writes keep their order. A tensor is its own
+    memory.
     """
 
     _t: Tracer
@@ -50,10 +51,10 @@ class GraphValue:
         writes: Sequence[Variable] = (),
         refusal: Unsupported | None = None,
     ) -> GraphValue:
-        """Add a call. A string names a method of the first argument.
+        """Add a node that calls `function`. A string names a method of the first argument.
 
-        A `pure` one is dropped if its result is unused. `writes` are the memories that it changes.
-        With a `refusal`, no backend gets the call, and `capture` and `export` raise that.
+        A `pure` call is dropped if its result is unused. `writes` are the memories that it mutates. With a
+        `refusal`, no backend gets the call, and `capture` and `export` raise that error.
         """
         node = call_node(t, function, *args, kwargs=kwargs, pure=pure)
         node.standalone_form, node.writes = refusal, tuple(node.inputs) if writes else ()
@@ -67,7 +68,7 @@ class GraphValue:
 
     @classmethod
     def of(cls, t: Tracer, value: Variable) -> GraphValue:
-        """An outside object itself, or what `as_object` has given."""
+        """The GraphValue of an outside object, which becomes a graph input, or of a result of `as_object`."""
         if isinstance(value, ObjectVariable) and value.source is not None:
             return cls(t, opaque_input(t, value))
         if type(value) is not OpaqueVariable:
@@ -78,16 +79,19 @@ class GraphValue:
         return GraphValue(self._t, emit(self._t, operator.getitem, self._node, place, pure=True))
 
     def as_number(self, cls: type) -> Variable:
-        """It is a bool, an int or a float."""
+        """Declare this value a `cls`, which is bool, int or float, and give its Variable."""
         return numbers.computed(self._t, self._node, cls)
 
     def as_object(self, cls: type) -> Variable:
-        """It is of a class that only models know, and which they can take up again with `of`."""
+        """Declare this value an opaque instance of `cls`. Models can turn the Variable back with `of`."""
         self._node.value = cls
         return OpaqueVariable(cls, self._node)
 
     def as_tensor(self, like: torch.Tensor, memory: Variable | None = None) -> Variable:
-        """It is a tensor with the metadata of `like`. Sharing `memory` makes it no view for autograd."""
+        """Declare this value a tensor with the metadata of `like`, and give its Variable.
+
+        With `memory`, the tensor aliases that memory, but is not a view for autograd.
+        """
         tensor = new_tensor(self._node, metadata.intern_static(metadata.fields_of(like)))
         if isinstance(memory, TensorVariable):
             tensor.node.storage = tensor.storage = memory.storage
@@ -95,12 +99,12 @@ class GraphValue:
         return tensor
 
     def new_memory(self) -> Variable:
-        """The memory of an object that has data of its own."""
+        """A Variable that stands for this value's data, which aliases nothing older."""
         return _memory(self._node, Storage())
 
     @staticmethod
     def outside_memory() -> Variable:
-        """The memory of an outside object, which any input may share."""
+        """A Variable that stands for an outside object's data, which may alias any input."""
         return _memory(None, Storage(born=0))
 
 
@@ -111,5 +115,5 @@ def _memory(node: Any, storage: Storage) -> TensorVariable:
 
 
 def check_in_graph(t: Tracer, check: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
-    """Have the eager tier call `check`, which tests an assumption with `holds`. Other targets drop it."""
+    """Add a call of `check`, which asserts an assumption with `holds`. Only the eager graph runs it."""
     call_node(t, check, *args, kwargs=kwargs).standalone_form = left_out

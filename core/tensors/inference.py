@@ -1,4 +1,4 @@
-"""Working out what an operation gives, by running it on fake tensors. The memo makes this rare."""
+"""Inferring an operation's result by running it on fake tensors. This happens only on a memo miss."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 @attrs.define(eq=False)
 class Inference:
-    """What one capture has worked out about operations. Symbolic answers mean nothing to another."""
+    """One capture's inference state, such as its memo for symbolic shapes, which no other can reuse."""
 
     memo: dict[tuple[Any, ...], Outcome] = attrs.Factory(dict)
     metas: dict[tuple[Any, ...], TensorMeta] = attrs.Factory(dict)
@@ -40,7 +40,7 @@ class Inference:
 
 
 class NeedsConstants(Exception):
-    """The operation failed on symbolic arguments. It may work once they are fixed."""
+    """Inference failed on symbolic arguments, and may work once they are specialised to constants."""
 
     def __init__(self, refusal: Exception) -> None:
         self.refusal = refusal
@@ -72,7 +72,7 @@ def _made_sure(t: Tracer, call: Call, outcome: Outcome) -> Outcome:
 
 
 def interval_of(number: float) -> tuple[float, float]:
-    """Two floats that an operation is likely to treat as it treats this one."""
+    """The ends of a range of floats that an operation likely treats like `number`. 0 and 1 stand alone."""
     if number == 0 or number == 1:
         return number, number
     return (-7.5, -0.125) if number < 0 else (0.125, 0.875) if number < 1 else (1.5, 7.5)
@@ -82,9 +82,10 @@ _TRIAL_FLOATS = -7.5, 0.0, 0.125, 0.875, 1.0, 7.5
 
 
 def _whatever_the_floats(t: Tracer, call: Call) -> Outcome | None:
-    """Most operators take a float only as a constant.
+    """Infer an operation on symbolic floats by trying constants, since most operators take only those.
 
-    If very different ones give one outcome, it serves for all; or else for those in the intervals of these.
+    If very different floats give one outcome, it serves for all values. Otherwise it may serve for the
+    `interval_of` each actual value. None if neither works.
     """
     if not call.floats:
         return None
@@ -114,7 +115,7 @@ def _whatever_the_floats(t: Tracer, call: Call) -> Outcome | None:
 
 
 def _perhaps_an_operand(t: Tracer, outcomes: list[Outcome]) -> Outcome | None:
-    """Dropout, say, gives its input for a rate of 0."""
+    """Merge outcomes of one dtype and shape, of which some return an operand, as dropout does at rate 0."""
     same = [outcome for outcome in outcomes if getattr(outcome.result, "same_as", None) is not None]
     if not same or any(form_of(outcome.result) != form_of(same[0].result) for outcome in outcomes):
         return None
@@ -133,7 +134,7 @@ def _refusal(call: Call, failure: Exception) -> Exception:
 
 
 def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome | Exception:
-    """Run an operation on fake tensors. Its own error is returned, and one of ours is raised."""
+    """Run an operation on fake tensors. The operation's own error is returned; treetrace's is raised."""
     state = shapes.of(t)
     metas = list(call.tensors.values())
     if any(meta.layout in metadata.COMPRESSED for meta in metas):
@@ -198,9 +199,10 @@ def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome | Exception:
 
 @contextlib.contextmanager
 def _keeping_symbols(state: Any, call: Call, is_second_try: bool) -> Iterator[None]:
-    """Some operators are written in C++ for plain sizes, and would fix every symbol.
+    """Keep C++ kernels that take only plain sizes from specialising every symbolic size.
 
-    torch has them in Python too. That form may copy where the real one does not, so it is only a second try.
+    On the first try, specialising raises. The second try uses torch's Python kernels, which come second
+    because they may copy where the real ones do not.
     """
     state.env.keeps_symbols = call.is_symbolic and not is_second_try
     try:

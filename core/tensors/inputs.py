@@ -1,4 +1,4 @@
-"""Where tensors come from: outside ones become inputs of the graph, and nodes give new ones."""
+"""Making outside tensors guarded inputs of the graph, and making Variables for the tensors of nodes."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def _require_plain(tensor: TensorVariable) -> None:
 
 
 def is_plain(tensor: TensorVariable) -> bool:
-    """Whether an outside tensor can be an input."""
+    """Whether an outside tensor is of a class and layout that can be an ordinary graph input."""
     try:
         _require_plain(tensor)
     except UnsupportedValue:
@@ -58,7 +58,10 @@ def is_plain(tensor: TensorVariable) -> bool:
 
 
 def sparse_form(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """The last item says whether it is unlike what made-up data of this form would be."""
+    """The metadata that a sparse input is guarded on.
+
+    The last item says whether it is hybrid or has narrow indices, unlike the samples that inference makes.
+    """
     is_unusual = bool(tensor.dense_dim())
     if tensor.layout in metadata.COMPRESSED:
         indices = tensor.col_indices() if tensor.layout is torch.sparse_csr else tensor.row_indices()
@@ -98,7 +101,7 @@ def meta_of(t: Tracer, tensor: TensorVariable) -> TensorMeta:
 
 
 def sharing(*tensors: torch.Tensor) -> list[Any]:
-    """Each group of tensors with one storage, as their places and offsets."""
+    """The groups of `tensors` that share a storage, each as a list of (index, storage offset)."""
     storages = list(map(_torch.storage_id, tensors))
     if len(set(storages)) == len(storages):
         return []
@@ -146,7 +149,7 @@ def memory_key(t: Tracer, tensor: Any) -> object | None:
 
 
 def require_unshared(t: Tracer, tensor: TensorVariable, why: str) -> None:
-    """Refuse if an input shares memory with another. `why` says what is done to it."""
+    """Refuse if the input `tensor` shares a storage with another. `why` says what the call does to it."""
     for row, other in t.guards.tensors:
         if (
             other is not tensor.real
@@ -163,7 +166,7 @@ def new_tensor(node: Node, meta: TensorMeta, storage: Storage | None = None) -> 
 
 
 def require_no_views(t: Tracer, tensor: TensorVariable, why: str) -> None:
-    """Refuse if another input is a view of this one."""
+    """Refuse if another graph input is a view of the input `tensor`."""
     if any(_torch.base_of(other) is tensor.real for _, other in t.guards.tensors):
         require_unshared(t, tensor, why)
 
@@ -173,7 +176,7 @@ def as_tensor(number: float) -> torch.Tensor:
 
 
 def tensor_of_float(t: Tracer, number: float, source: Source) -> TensorVariable:
-    """An input with the float at `source`, which each call makes anew."""
+    """A 0-d tensor input that holds the float at `source`. Each call makes the tensor anew."""
     if (key := (as_tensor, source)) not in t.heap.queries:
         t.heap.queries[key] = reads.read(t, as_tensor(number), called(as_tensor, source))
     tensor = cast(TensorVariable, t.heap.queries[key])
@@ -182,6 +185,6 @@ def tensor_of_float(t: Tracer, number: float, source: Source) -> TensorVariable:
 
 
 def note_view(view: TensorVariable, tensor: TensorVariable) -> None:
-    """Declare that the result of a node that was not inferred is a view of `tensor`."""
+    """Record that `view`, whose node did not go through inference, is a view of `tensor`."""
     view.node.storage = tensor.node.storage = view.storage = tensor.storage
     view.base, tensor.storage.has_views = tensor.base or tensor, True

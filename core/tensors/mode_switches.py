@@ -1,4 +1,4 @@
-"""The trace's changes to torch's thread-wide modes."""
+"""Tracing the program's switches of grad mode, autocast and torch's other thread-local modes."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def switch_grad(t: Tracer, enabled: bool) -> None:
 
 @attrs.frozen(eq=False)
 class Region:
-    """An autocast, inference or attention region that the trace has entered."""
+    """An autocast, `inference_mode` or `sdpa_kernel` block that the trace has entered."""
 
     node: Node
     before: Modes
@@ -114,6 +114,6 @@ def end_dual_level(t: Tracer, hint: str) -> None:
 
 
 def end_of_dual_level(t: Tracer, serial: int) -> int:
-    """The serial at which the level ends that was open at this one."""
+    """The serial of the node that exits the forward-AD level open at `serial`, or else the node count."""
     ends = [node.serial for node in t.recording.root.nodes if node.target is exit_dual_level]
     return min([end for end in ends if end > serial], default=t.recording.node_count)

@@ -1,4 +1,4 @@
-"""The one lowering of Variables to the arguments of a node."""
+"""Lowering Variables to the arguments of a node. No other module does so."""
 
 from __future__ import annotations
 
@@ -46,18 +46,18 @@ _KEEP_DTYPES = re.compile("tensor|asarray|item|^new$", re.IGNORECASE)
 
 
 class NotAnOperand(UnsupportedValue):
-    """An argument is something that a graph cannot hold."""
+    """A tensor operation is passed a value that cannot be an argument of a node."""
 
 
 @attrs.define(eq=False)
 class RunTimeOperand(Exception):
-    """An argument is a list whose length only the running graph knows."""
+    """Raised when an operation's argument is a list whose length is known only when the graph runs."""
 
     sequence: ListVariable
 
 
 def is_long_or_unknown(sequence: ListVariable) -> bool:
-    """Whether a list's length depends on the data in more ways than are worth tracing one by one."""
+    """Whether a list of data-dependent length is grown by a loop, or has too many cases to trace each."""
 
     def count(parts: Iterable[ListItem]) -> float:
         cases: float = 1
@@ -72,7 +72,7 @@ def is_long_or_unknown(sequence: ListVariable) -> bool:
 
 
 def _takes_any_scalar(function: Any, cls: type) -> bool:
-    """Whether an operation treats one of NumPy's scalars as the number in it."""
+    """Whether `function` treats a NumPy scalar of class `cls` like a Python number of the same value."""
     if cls.__module__ != "numpy" or function is None:
         return False
     name = getattr(function, "__name__", "")
@@ -190,9 +190,9 @@ class Operands:
 
 
 class AnyOperands(Operands):
-    """For a node that is not inferred, and so may take more: subgraphs, text, and outside objects.
+    """Lowers the arguments of a node that skips inference: also subgraphs, text and outside objects.
 
-    Plain containers may hold the Variables. What the node does with a tensor is unknown.
+    Plain containers may hold the Variables. The node might mutate a tensor, so that stops being constant.
     """
 
     __slots__ = ()
@@ -238,7 +238,7 @@ class AnyOperands(Operands):
         return folding.to_python(t, value)
 
     def joined(self, parts: Iterable[ListItem]) -> Node:
-        """A node that gives a new list with these parts."""
+        """Add a node that builds a real list from `parts`, including spans of data-dependent length."""
         spans: list[Any] = []
         for part in parts:
             if type(part) is Either:
@@ -272,7 +272,7 @@ def call_node(
     pure: bool = False,
     lowering: type[AnyOperands] = AnyOperands,
 ) -> Node:
-    """Append a call that is not inferred."""
+    """Append a node that calls `target` on the lowered arguments, without inferring its result."""
     operands = lowering(t)
     positional, named = operands.lower(args), operands.lower(dict(kwargs or {}))
     node = add_node(t, target, positional, named, operands.inputs, None)
@@ -281,7 +281,7 @@ def call_node(
 
 
 def lowered(t: Tracer, value: Variable) -> Any:
-    """A tensor, number or constant as an output of the current graph."""
+    """The node or constant for a tensor, number or constant Variable, to use as an output of the graph."""
     return AnyOperands(t).lower(value)
 
 

@@ -1,4 +1,4 @@
-"""A tensor operation: its arguments lowered, its outcome looked up or inferred, and a node appended."""
+"""Tracing a tensor operation: lower its arguments, look up or infer its result, and append a node."""
 
 from __future__ import annotations
 
@@ -137,7 +137,10 @@ def call_operation(
 def _doubt_copy(
     t: Tracer, node: Node, function: Any, kwargs: Any, result: TensorVariable, origin: TensorVariable
 ) -> None:
-    """Whether a change of layout takes a copy depends on which sizes turn out to be 0 or 1."""
+    """Record that `result` may be a copy or an alias of `origin`, where symbolic sizes leave that open.
+
+    Whether an operation such as `reshape` or `contiguous` copies depends on which sizes are 0 or 1.
+    """
     name, meta = getattr(function, "__name__", "").partition(".")[0], origin.meta
     is_cast = "memory_format" in kwargs and name != "clone" and not name.endswith("_like")
     if result is origin or not (node.rules.may_copy or is_cast):
@@ -186,8 +189,9 @@ def _call_on_list(
     target: Any,
     sequence: ListVariable,
 ) -> Variable:
-    """An operation on a list of run-time length gives what it would for two items and for three, where
-    those agree. The graph checks that.
+    """Trace an operation that takes a list of run-time length, such as `torch.cat`.
+
+    The result's metadata is what trials with two and with three items agree on. The graph checks that.
     """
     metas = []
     with adding_to(t, Graph(t.recording.graph)):
@@ -217,7 +221,7 @@ def _call_on_list(
 
 
 def note_write(t: Tracer, tensor: TensorVariable) -> None:
-    """The data of `tensor` is changed in place."""
+    """Record that the data of `tensor` is mutated in place."""
     tensor.storage.written = True
     t.recording.written.append(tensor)
     t.recording.writes.append((t.recording.node_count, tensor.base or tensor, t.location()))
@@ -282,7 +286,7 @@ def _compare_with_fresh_run(t: Tracer, call: Call, outcome: Outcome) -> None:
 
 
 def _fix_symbols(t: Tracer, operands: Operands) -> bool:
-    """Specialise the operands a little more. False if there is nothing left to specialise."""
+    """Specialise the next group of symbolic operands to constants. False if none is left."""
     for number in operands.numbers:
         if number.cls is bool:  # Operators take no symbolic one.
             operands.fixed[number] = numbers.specialize(t, number)
@@ -295,7 +299,7 @@ def _fix_symbols(t: Tracer, operands: Operands) -> bool:
             return True
     progress = bool(pending)
     for tensor in operands.tensors.values():
-        if tensor.meta.symbolic and not shapes.of(t).assumptions.facts:  # It would outlast the side.
+        if tensor.meta.symbolic and not shapes.of(t).assumptions.facts:  # It would outlast the branch.
             shape, strides = (
                 [shapes.fixed_if_backed(n) for n in ns] for ns in (tensor.meta.shape, tensor.meta.strides)
             )
@@ -336,7 +340,7 @@ def _apply_writes(
 
 
 def _spread_requires_grad(t: Tracer, tensor: TensorVariable) -> None:
-    """Whether a view requires grad follows from its base, also after it has been taken."""
+    """Propagate a change of `tensor`'s requires_grad to its base and to the views already taken."""
     by_history = not tensor.meta.is_leaf
     root = (by_history and tensor.base) or tensor
     if root.source is not None:
@@ -359,7 +363,7 @@ def _spread_requires_grad(t: Tracer, tensor: TensorVariable) -> None:
 
 
 def set_meta(t: Tracer, tensor: TensorVariable, meta: TensorMeta) -> None:
-    """Change the metadata of a tensor in place. Those that may be the same object become uncertain."""
+    """Change a tensor's metadata in place. Variables that may be the same tensor get uncertain metadata."""
     reshaped, seal = str(meta) != str(tensor.meta), t.journal.seal
     if tensor.ambiguous and reshaped:
         ask_which(
@@ -455,7 +459,7 @@ def _wrap(t: Tracer, node: Node, result: Any, tensors: list[TensorVariable], rep
 
 
 def replace_data(t: Tracer, tensor: TensorVariable, value: TensorVariable) -> None:
-    """`tensor.data = value`."""
+    """Trace `tensor.data = value`."""
     node = emit(t, setattr, tensor.node, "data", value.node)
     node.writes, tensor.storage.constant, value.storage.constant = (tensor.node,), False, False
     old = tensor.meta
@@ -464,7 +468,7 @@ def replace_data(t: Tracer, tensor: TensorVariable, value: TensorVariable) -> No
 
 
 def materialize(t: Tracer, lazy: TensorVariable, like: TensorVariable, requires_grad: bool) -> None:
-    """Give a lazy module's parameter its shape, when the graph runs."""
+    """Add a node that materialises a lazy module's parameter with the shape, dtype and device of `like`."""
     will_mutate(t, lazy)
     lazy.meta = shapes.changed(t, like.meta, requires_grad=requires_grad)
     lazy.node = emit(t, _materialized, opaque_input(t, lazy), like.node, value=lazy.meta)

@@ -1,4 +1,4 @@
-"""A call of an operation and what it gives, as data."""
+"""Plain records of a call of a tensor operation, and of its inferred results and effects."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from ..ir.metadata import TensorMeta
 
 @attrs.frozen
 class Result:
-    """One tensor that an operation gives, and how it relates to the tensors that went in."""
+    """The metadata of one result tensor of an operation, and which operand it is or aliases, if any."""
 
     meta: TensorMeta
     same_as: int | None = None
     shares_with: int | None = None
     is_view: bool = False
     order: list[int] | None = (
-        None  # Of its axes in memory, where fake tensors, and so compilers, have another.
+        None  # The real memory order of its axes, if fake tensors, and so compilers, have another.
     )
 
     @classmethod
@@ -68,7 +68,7 @@ class Call:
     tensors: dict[Node, TensorMeta]
     name: str
     floats: dict[Node, float | None]  # Those that are not constants, with their values if this call has them.
-    is_symbolic: bool  # In a size or an int.
+    is_symbolic: bool  # Whether a size or an int argument is symbolic.
 
     def run(self, tensors: list[torch.Tensor], other: Callable[[Any], Any]) -> Any:
         values = dict(zip(self.tensors, tensors))
@@ -79,8 +79,9 @@ class Call:
 
 
 def essence(value: Any) -> Any:
-    """An outcome without the strides of axes of size 1, which mean nothing and on which torch's own
-    kernels differ.
+    """An outcome or metadata as nested tuples to compare, without the strides of axes of size 1.
+
+    Those strides mean nothing, and torch's own kernels disagree on them.
     """
     if isinstance(value, TensorMeta):
         return attrs.astuple(
@@ -100,7 +101,7 @@ def essence(value: Any) -> Any:
 
 
 def form_of(result: Any) -> Any:
-    """The known sizes, the dtypes and the types in an inferred result."""
+    """The dtypes, static sizes and types of an inferred result, for `check_form` to assert at run time."""
     if isinstance(result, Several):
         return [form_of(item) for item in result.items]
     if isinstance(result, Result):
@@ -122,5 +123,5 @@ def check_form(result: Any, form: Any) -> None:
 
 
 def in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
-    """A copy whose axes lie in memory in this order. It tells a compiler what the real kernel gives."""
+    """A copy of `tensor` with its axes in this memory order. It gives compiled code the real strides."""
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

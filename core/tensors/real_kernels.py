@@ -1,4 +1,4 @@
-"""Asking the real kernel, on made-up data, where fake tensors have no answer or may have a wrong one."""
+"""Inferring a result by running the real kernel on made-up data, where fake tensors fail or may be wrong."""
 
 from __future__ import annotations
 
@@ -40,16 +40,20 @@ def sample(meta: TensorMeta, fill: int) -> torch.Tensor:
 
 
 def is_out_of_bounds(t: Tracer, device: torch.device) -> bool:
-    """A program with fake weights may be exported where the accelerator is full, or there is none."""
+    """Whether tracing must not allocate on `device`: it is an accelerator, and some inputs are fake.
+
+    A program with fake weights may be exported where the accelerator is full, or there is none.
+    """
     is_accelerator = device.type not in ("cpu", "meta")
     return is_accelerator and any(isinstance(real, _torch.FakeTensor) for *_, real in t.recording.inputs)
 
 
 def from_samples(t: Tracer, call: Call, failure: Exception) -> Outcome | Exception | None:
-    """Ask the real kernel, on made-up data, what fake tensors could not say. None if it cannot say either.
+    """Infer an outcome from the real kernel on made-up data, after fake tensors raised `failure`.
 
-    If it succeeds, that gives the form of the result, which the graph checks. If it fails alike on ones and
-    on zeros, and fake tensors rejected the operands too, then the error does not depend on the data.
+    If the kernel succeeds, that gives the result's dtype and rank, which the graph checks. If it fails alike
+    on ones and on zeros, and fake tensors rejected the operands too, the error does not depend on the data
+    and is returned. Otherwise the answer is None.
     """
     if not _can_be_sampled(call, failure):
         return None
@@ -73,7 +77,10 @@ class _Trial:
 
 
 def _try(t: Tracer, call: Call, metas: list[TensorMeta], fill: int, random: bool) -> _Trial | None:
-    """None if it would take too much memory, or memory on a device that the program does not really use."""
+    """Run `call` on real tensors filled with `fill`, and record its result or error.
+
+    None if that would take too much memory, or memory on a device that the program does not really use.
+    """
     if any(is_out_of_bounds(t, meta.device) for meta in metas):
         return None
     if sum(_span(meta) for meta in metas if meta.device.type != "meta") > _LARGEST_SAMPLE:
@@ -93,7 +100,10 @@ def _try(t: Tracer, call: Call, metas: list[TensorMeta], fill: int, random: bool
 
 @contextlib.contextmanager
 def _drawing_aside(devices: list[torch.device]) -> Iterator[None]:
-    """Other threads draw from another stream meanwhile, or they would draw the same numbers again."""
+    """Restore the RNG state after the block.
+
+    If other threads exist, the block is also reseeded, or they would later draw the same numbers again.
+    """
     with torch.random.fork_rng(devices):
         if threading.active_count() > 1:
             for generator in (
@@ -118,7 +128,7 @@ def _example_of(node: Node) -> Any:
 
 
 def _example(number: Any) -> Any:
-    """The value of a symbolic number in this call, with a small one for each symbol that data decides."""
+    """The value of a symbolic number in this call. Each unbacked symbol counts as a small number."""
     if not isinstance(number, torch.SymInt | torch.SymBool | torch.SymFloat):
         return number
     node: Any = number.node
@@ -136,7 +146,7 @@ def _static(meta: TensorMeta) -> TensorMeta:
 
 
 def corrected(t: Tracer, call: Call, inferred: Outcome) -> Outcome:
-    """`inferred`, with the strides, dtypes and aliases of the real kernel, if that takes made-up data."""
+    """`inferred` with the real kernel's strides, dtypes and aliases. Unchanged if made-up data fails."""
     metas = list(map(_static, call.tensors.values()))
     # On an accelerator an index that is out of range ends the process.
     for fill in (1, 0) if all(meta.device.type == "cpu" for meta in metas) else (0,):
@@ -201,7 +211,10 @@ class _Correction:
 
 
 def _can_be_sampled(call: Call, failure: Exception) -> bool:
-    """A custom op's body is the user's code, and a sample has no larger storage around it to reach into."""
+    """Whether a call may be tried on made-up data: not a custom op, nor one that failed over storage.
+
+    A custom op's body is the user's code, and a sample has no larger storage around it to reach into.
+    """
     name = _torch.qualified_name(call.function) or "aten::"
     return name.startswith("aten::") and "storage" not in str(failure)
 

@@ -1,4 +1,4 @@
-"""Lists whose length only the running graph knows, and what their items have in common."""
+"""Tracing lists whose length is known only when the graph runs: their length, items and appends."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 
 def widened(t: Tracer, metas: Sequence[TensorMeta], path_dependent: bool = False) -> TensorMeta:
-    """Metadata that fits tensors of one dtype and rank. A size on which they differ is a new symbol."""
+    """Metadata that covers all `metas`, of one dtype and rank. Sizes that differ become unbacked symbols."""
     state, first = shapes.of(t), metas[0]
     shape = list(first.shape)
     for axis, size in enumerate(shape):
@@ -64,7 +64,10 @@ def widened(t: Tracer, metas: Sequence[TensorMeta], path_dependent: bool = False
 
 
 def kind_of(t: Tracer, value: Variable | None) -> object:
-    """What two values must share for one run-time value to stand for both. None if nothing can."""
+    """A key that two values must share for one graph value to hold either. None if no graph value can.
+
+    For a tensor it is the dtype, device, rank and layout; for a number or an opaque value, the class.
+    """
     if value is None or is_undecided(value):
         return None
     if isinstance(value, TensorVariable):
@@ -84,7 +87,7 @@ def _samples(parts: Iterable[ListItem]) -> Iterator[Variable]:
 
 
 def item_like(t: Tracer, sequence: ListVariable, node: Node) -> Variable:
-    """The Variable for the item of `sequence` that `node` gives."""
+    """A Variable for `node`, which gives some item of `sequence`. Its metadata covers all the items."""
     item = _like(t, list(dict.fromkeys(_samples(collections.parts_of_list(t, sequence)))), node)
     if item is None:
         collections.items_of(t, sequence)  # Unlike items can only go by cases.
@@ -122,7 +125,7 @@ def length(t: Tracer, sequence: ListVariable) -> Variable:
 
 
 def item_at(t: Tracer, sequence: ListVariable, index: Variable) -> Variable:
-    """`sequence[index]`. Before and after the spans of unknown length, it is the very Variable."""
+    """Trace `sequence[index]`. If no span of unknown length is crossed, gives the item's own Variable."""
     if isinstance(index, ConstantVariable):
         parts = collections.parts_of_list(t, sequence)
         passed = parts[: index.value + 1] if index.value >= 0 else parts[index.value :]
@@ -157,7 +160,7 @@ class _Stored(AnyOperands):
 
 
 class RealList(list[Any]):
-    """A list that the graph fills. It has a class of its own, so that it is a leaf of pytrees."""
+    """A list that the running graph appends to. It is a subclass so that pytrees treat it as a leaf."""
 
 
 def new_run(t: Tracer, what: str) -> Run:

@@ -1,4 +1,4 @@
-"""An operation that may warn runs under the warning filters that the program has set around it."""
+"""Making a node run under the warning filters that the traced program set around its operation."""
 
 from __future__ import annotations
 

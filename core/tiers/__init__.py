@@ -1,1 +1,1 @@
-"""Compiling a captured graph: cutting it into pieces, building those, and checking them before they serve."""
+"""Compiling a captured graph: cutting it into pieces, building their code, and checking it before use."""

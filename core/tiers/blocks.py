@@ -1,4 +1,4 @@
-"""Finding alike calls in a run of nodes, so that a compiler works through each kind once."""
+"""Finding repeated calls, such as layers, among consecutive nodes, so that each kind is compiled once."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _MOST_LEFT = 0.5  # The share of the nodes that is still compiled.
 
 
 def blocks_in(spans: Spans, run: range) -> dict[range, Piece]:
-    """The longest calls that are alike. None if cutting there does not pay."""
+    """The longest repeated calls in `run`, as pieces by their node ranges. Empty if too little is saved."""
     by_length = collections.defaultdict(list)
     for span in _calls(spans.nodes, run):
         by_length[len(span)].append(span)
@@ -48,7 +48,7 @@ def blocks_in(spans: Spans, run: range) -> dict[range, Piece]:
 
 
 def _calls(nodes: list[Node], run: range) -> set[range]:
-    """The nodes of each call of a function, and of each op that has a body."""
+    """The range of nodes of each Python function call within `run`, and of each op that has a body."""
     spans: dict[Location | Node, range] = {}
     for place in run:
         node = nodes[place]
@@ -60,14 +60,14 @@ def _calls(nodes: list[Node], run: range) -> set[range]:
 
 
 def _gaps(taken: bytearray) -> int:
-    """How many runs of nodes lie outside the blocks."""
+    """The number of runs of consecutive nodes that no block has taken."""
     return (b"x" + taken).count(b"x\0")
 
 
 def _with_common_outputs(pieces: dict[range, Piece]) -> Iterable[dict[range, Piece]]:
-    """Groups with one key. The last layer often gives less than the others, and may as well give as much.
+    """Group pieces with the same operations by key, after adding outputs so that more of them match.
 
-    Only a tensor that requires grad must not leave unused.
+    The last layer often has fewer outputs than the others. An added output must not require grad.
     """
     places = [{place for place, node in enumerate(p.nodes) if node in p.outputs} for p in pieces.values()]
     wanted, groups = set().union(*places), collections.defaultdict[Hashable, dict[range, Piece]](dict)
@@ -80,8 +80,9 @@ def _with_common_outputs(pieces: dict[range, Piece]) -> Iterable[dict[range, Pie
 
 
 def _can_stand_alone(piece: Piece) -> bool:
-    """Whether a block can be a piece: no autocast region crosses its edge, and what it writes
-    has no alias.
+    """Whether a block can be a piece of its own.
+
+    No autocast region may cross its edge, and each input that it mutates must be an unaliased graph input.
     """
     written = {target.memory for node in piece.nodes for target in node.writes}
     memories = [node.memory for node in piece.inputs]

@@ -1,4 +1,4 @@
-"""Handing a core to a backend, in this process or for another."""
+"""Compiling a core with a backend, and pickling requests and code for the process that compiles."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ _FOR_AUTOGRAD = {
 
 @attrs.frozen(eq=False)
 class Environment:
-    """The caller's settings that a compiler builds into its code."""
+    """The caller's global settings that compiled code depends on, such as the number of threads."""
 
     configs: tuple[dict[str, Any], ...]
     threads: int
@@ -60,7 +60,7 @@ class Environment:
         return cls(configs, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), precision)
 
     def adopt(self, modes: Modes) -> None:
-        """Put these settings into force for good. Only the process that compiles does so."""
+        """Apply these settings to the process, and never restore them. Only the compile worker does so."""
         torch.set_num_threads(self.threads)
         torch.use_deterministic_algorithms(self.deterministic, warn_only=True)
         torch.set_float32_matmul_precision(self.matmul_precision or "highest")
@@ -87,7 +87,10 @@ class Built:
 
 
 def build(request: Request, examples: Sequence[Any] | None = None) -> Built:
-    """`examples` are real inputs for a backend that may look at them. It also gets every node's metadata."""
+    """Lower a request's graph to fx, and compile it with the request's backend.
+
+    `examples` are real inputs for a backend that may read them. It then also gets every node's metadata.
+    """
     fakes = Fakes(request.forms, request.minds_grad)
     module = _Lowering(fakes, request.graph, examples is not None).module(request.graph)
     is_symbolic = any(any(form.varying) for form in request.forms)
@@ -116,7 +119,10 @@ def build(request: Request, examples: Sequence[Any] | None = None) -> Built:
 
 
 class _Lowering(Lowering):
-    """A graph that takes the symbols first. Only sizes that are static mean the same here as in the trace."""
+    """Lowers a core to an fx graph whose first placeholders are its symbolic sizes.
+
+    Those symbols are not the trace's, so a node keeps its traced metadata only if that is static.
+    """
 
     def __init__(self, fakes: Fakes, graph: Graph, has_values: bool) -> None:
         super().__init__(fakes.mode)
@@ -181,7 +187,7 @@ def _compiling(request: Request, weights: list[int]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _not_rewinding_draws() -> Iterator[None]:
-    """A compiler puts the generator back as it found it, so other threads would repeat their draws."""
+    """Ignore the compiler's `set_rng_state` while other threads exist, or they would repeat their draws."""
     compiler, rewind = threading.current_thread(), torch.random.set_rng_state
 
     def for_other_threads(state: torch.Tensor) -> None:
@@ -198,7 +204,10 @@ def _not_rewinding_draws() -> Iterator[None]:
 def _giving_all(
     compiled: Callable[..., Any], are_tensors: list[bool], backend: object, /, *inputs: Any
 ) -> Any:
-    """A bare tensor would be taken for a sequence of its rows."""
+    """Call `compiled`, and raise `PluginError` unless it gives a sequence with all the graph's outputs.
+
+    A bare tensor would otherwise be taken for a sequence of its rows.
+    """
     outputs, count = compiled(*inputs), len(are_tensors)
     if count and not (isinstance(outputs, tuple | list) and len(outputs) >= count):
         reason = f"The code from the backend {backend!r} gives a {type(outputs).__name__}"
@@ -213,7 +222,7 @@ def _giving_all(
 
 
 class _Pickler(pickle.Pickler):
-    """A node travels with only what a compiler needs, and an operator by its name."""
+    """Pickles a node with only the fields that a compiler needs, and an operator by its name."""
 
     is_self_contained = True  # It names no code that could change while torch and treetrace stay the same.
 
@@ -249,14 +258,17 @@ def _operator(name: str) -> Any:
 
 @attrs.frozen
 class Packed:
-    """A request on its way to the worker."""
+    """A pickled compile request for the worker process."""
 
     data: bytes
     path: Path | None  # Where its answer is kept, if that holds for later jobs too.
 
 
 def packed(request: Request) -> Packed | None:
-    """None if it is to be built here: its backend wants that, or it has a part such as a closure."""
+    """Pickle a request for the worker process.
+
+    None if it must be compiled here: the backend is not `in_background`, or a part cannot be pickled.
+    """
     if not getattr(request.backend, "in_background", False):
         return None
     data, is_self_contained = _pickled(request)
@@ -276,7 +288,7 @@ def _pickled(thing: object) -> tuple[bytes | None, bool]:
 
 @attrs.frozen
 class Parcel:
-    """Code on its way from the worker. Inductor's kernels are in the disk cache."""
+    """Pickled compiled code from the worker process. Inductor's kernels stay in the disk cache."""
 
     built: bytes
     artifacts: bytes | None  # For `torch.compiler.save_cache_artifacts`.
@@ -287,7 +299,10 @@ Answer: TypeAlias = Parcel | str | None
 
 
 def build_for_another_process(requests: Sequence[bytes]) -> list[Answer]:
-    """Answers to the first few. Their kernels are built together, in one run of the C++ compiler."""
+    """In the worker, compile as many of the pickled `requests` as fit in a few seconds, and give answers.
+
+    Their kernels are built together, in one run of the C++ compiler.
+    """
     answers, end = list[Answer](), time.monotonic() + _SECONDS_FOR_A_GROUP
     try:
         with kernel_batching.building():
@@ -321,7 +336,10 @@ def unpacked(parcel: Parcel) -> Built:
 
 
 def summary(error: BaseException) -> str:
-    """An error as one line. A compiler's may have thousands, of which the first only say that it failed."""
+    """An error as one line that names its cause. A compiler's message may have thousands of lines.
+
+    Its first lines only say that it failed, so a line with `error:` is preferred.
+    """
     while (inner := getattr(error, "inner_exception", None)) is not None:
         error = inner
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]

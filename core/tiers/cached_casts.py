@@ -1,4 +1,4 @@
-"""The casts of weights that autocast keeps until its outermost block ends.
+"""Giving compiled code the casts of weights that autocast caches until its outermost block ends.
 
 Plain Python goes on using such a cast, even after the weight is written. Where one may outlast a call,
 compiled code takes it from autocast's own cache, as an input. That also saves making it again in each call.
@@ -39,7 +39,7 @@ class Cast:
 
 @attrs.frozen
 class Casts:
-    """What becomes of the nodes of one graph that may cast a weight through the cache."""
+    """The nodes of a graph that may cast a weight through autocast's cache, sorted by how each is run."""
 
     taken: dict[Node, list[Cast]] = attrs.Factory(dict)  # These take the cache's casts as inputs.
     eager: set[Node] = attrs.Factory(set)
@@ -101,7 +101,10 @@ def _cached_dtype(modes: Modes, device: str) -> torch.dtype | None:
 
 
 def _places_cast(node: Node, casts: list[Cast]) -> list[int] | None:
-    """Which of `casts` the node makes. None if it also reads such a weight as it is, or cannot be tried."""
+    """The indices of those `casts` that `node` really makes, found by running it on fake tensors.
+
+    None if the node also reads such a weight uncast, or cannot be run.
+    """
     mode, uses = _torch.FakeTensorMode(allow_non_fake_inputs=True), set[tuple[int, Any]]()
 
     class Watching(_torch.TorchDispatchMode):  # type: ignore[misc]
@@ -133,7 +136,7 @@ def _places_cast(node: Node, casts: list[Cast]) -> list[int] | None:
 @functools.cache
 def _probe_class() -> type[torch.Tensor]:
     class Probe(torch.Tensor):
-        """torch has no way to read the cache. As an operand of `mm`, this is shown what it holds."""
+        """Reads autocast's cache, which has no API: `mm(weight, probe)` puts the cached cast in `found`."""
 
         __torch_function__ = _torch.disabled_torch_function_impl
         found: list[torch.Tensor]
@@ -147,7 +150,10 @@ def _probe_class() -> type[torch.Tensor]:
 
 
 def from_the_cache(casts: Sequence[Cast], weights: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
-    """None if the cache holds a tensor of another form, which only torch's own kernels can take."""
+    """The casts of `weights` from autocast's cache, which makes any that it lacks.
+
+    None if one has other metadata than compiled code expects, so that only eager kernels can take it.
+    """
     found: list[torch.Tensor] = []
     with contextlib.ExitStack() as stack:
         stack.enter_context(_torch.without_saved_tensor_hooks())

@@ -1,4 +1,4 @@
-"""Running compiled code beside the eager tier, on copies of a real call's inputs."""
+"""Comparing and timing compiled code against the eager tier, on copies of a real call's inputs."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _LEAST_GAIN = 0.97  # Timing is not exact, and where the two are level nothing i
 
 @attrs.frozen
 class Run:
-    """All that shows of one run. A gradient is None where there is none."""
+    """The inputs, outputs and input gradients after one run of a core. A missing gradient is None."""
 
     inputs: list[Any]
     outputs: list[Any]
@@ -38,13 +38,13 @@ class Run:
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy with the same strides, also where they leave gaps or overlap."""
+    """A detached copy of a tensor with the same strides, even where they leave gaps or overlap."""
     memory = tensor.detach().as_strided([span_of(tensor)], [1]).clone()
     return memory.as_strided(tensor.shape, tensor.stride()).detach()
 
 
 def aliased(outputs: Sequence[Any], inputs: Sequence[Any]) -> list[int]:
-    """The places of the results that share memory with an input or an earlier result."""
+    """The indices of the `outputs` that share a storage with an input or an earlier output."""
     seen, found = {_torch.storage_id(part) for part in inputs if isinstance(part, torch.Tensor)}, []
     for place, part in enumerate(outputs):
         if isinstance(part, torch.Tensor) and part.numel():
@@ -54,9 +54,9 @@ def aliased(outputs: Sequence[Any], inputs: Sequence[Any]) -> list[int]:
 
 
 class Check:
-    """The eager tier's answer on real inputs, to compare code with.
+    """A core's eager results and gradients on real inputs, to compare compiled code with.
 
-    Making it raises what that tier raises.
+    The constructor runs the core eagerly, and raises whatever that raises.
     """
 
     def __init__(self, core: Core, eager: Executable, inputs: Sequence[Any]) -> None:
@@ -66,7 +66,11 @@ class Check:
         self.want = self.run(eager, self.inputs(core.written))
 
     def inputs(self, copied: Sequence[int] | None = None) -> list[Any]:
-        """New leaves. Wrong code might write to any input, but copies of the weights would not fit."""
+        """The real inputs as new autograd leaves. Those at the indices `copied` get their own data.
+
+        By default all but unwritten weights do: wrong code might write to any input, but copies of the
+        weights would not fit in memory.
+        """
         if copied is None:
             nodes = enumerate(self.core.graph.inputs)
             copied = [place for place, node in nodes if not node.is_static or place in self.core.written]
@@ -74,7 +78,7 @@ class Check:
         for place, value in enumerate(made):
             if isinstance(value, torch.Tensor):
                 made[place] = copy_of(value) if place in copied else value.detach()
-                # One that no pass reaches may have come detached. For an alike piece it need not.
+                # An input that no gradient reaches may come detached here, but not in an alike piece.
                 meta: Any = value if place in self.core.uncertain else self.core.graph.inputs[place].value
                 if (value.requires_grad or meta.requires_grad) and self.core.uses_autograd:
                     made[place].requires_grad_()
@@ -110,7 +114,7 @@ class Check:
         return [next(found) if getattr(part, "requires_grad", False) else None for part in inputs]
 
     def difference(self, compiled: Callable[..., Any]) -> str | None:
-        """The first thing in which `compiled` differs from the eager tier by more than rounding, or None."""
+        """The first way in which `compiled` differs from eager by more than rounding, in words, or None."""
         got, want = self.run(compiled, self.inputs()).parts, self.want.parts
         if got.keys() != want.keys():
             return "the number of its results"
@@ -121,7 +125,7 @@ class Check:
             if isinstance(part, torch.Tensor) and not _is_same_tensor(part, got[name]):
                 doubtful += [name] * (not rounding.is_close(part, got[name]))
         scatter: dict[str, Any] = {}
-        # Noise on what a large weight meets does as well, and costs far less.
+        # Large weights get no noise. Noise on the other operands does as well, and costs far less.
         shaken_inputs = [
             place
             for place, node in enumerate(self.core.graph.inputs)
@@ -155,7 +159,7 @@ class Check:
     def seconds(
         self, rival: Callable[..., Any], compiled: Callable[..., Any], budget: float, least_turns: int = 1
     ) -> tuple[float, float]:
-        """The least time of each. If `compiled` seems slower, they get more turns."""
+        """The best times of `rival` and `compiled`, run in turn. A slower `compiled` gets more turns."""
         inputs, best = self.inputs(self.core.written), [float("inf")] * 2
         end = time.perf_counter() + budget
         for turn in range(1, 21):

@@ -1,4 +1,4 @@
-"""Which nodes compiled code can hold, and in what form."""
+"""Which nodes can be compiled, and which must be rewritten for a compiler first."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _TRACEABLE_SWITCHES = modes.set_grad, modes.enter_autocast, modes.exit_autocast
 
 
 def draw_of(node: Node) -> random_draws.Draw | None:
-    """How a random operation is split into a draw and arithmetic on that, if it can be."""
+    """The split of a random node into an eager draw and compilable arithmetic. None if it has none."""
     return _DRAWS[kind](node) if (kind := node.rules.draw) else None
 
 
@@ -41,9 +41,9 @@ def is_size(value: Any) -> bool:
 
 
 def _is_plain(value: Any, is_checked: bool) -> bool:
-    """Whether a compiler can take this value.
+    """Whether a compiler can take a node's value: a size, an ordinary strided tensor, or a sequence.
 
-    Checked code gets no wrapper subclass, whose data it cannot see.
+    Code that is checked against eager gets no wrapper subclass, whose data the check cannot see.
     """
     if type(value) in (tuple, list):
         return all(part is None or _is_plain(part, is_checked) for part in value)
@@ -53,13 +53,13 @@ def _is_plain(value: Any, is_checked: bool) -> bool:
 
 
 def is_number(node: Node) -> bool:
-    """Whether it is arithmetic on sizes, or reads one."""
+    """Whether a node reads a tensor's size or does arithmetic on sizes."""
     reads_data = any(type(part.value) is TensorMeta for part in node.inputs) and node.target != "size"
     return is_size(node.value) and not reads_data and node.target is not operator.getitem
 
 
 def is_alias(node: Node) -> bool:
-    """Whether it gives an operand or views of one, and changes nothing."""
+    """Whether a node returns an operand or views of one, and mutates nothing."""
     if (node.writes and node.is_operand is not False) or node.target is None:
         return False
     if node.target is operator.getitem and type(node.inputs[0].value) in (tuple, list):
@@ -68,7 +68,7 @@ def is_alias(node: Node) -> bool:
 
 
 def is_item(node: Node) -> bool:
-    """Whether it takes one of several results apart from the others."""
+    """Whether a node is a `getitem` that picks one result out of another node's tuple or list."""
     return (
         node.target is operator.getitem and bool(node.inputs) and type(node.inputs[0].value) in (tuple, list)
     )
@@ -82,7 +82,10 @@ def computes(node: Node) -> bool:
 
 
 def spelled(node: Node) -> varying_floats.Call | None:
-    """The call that a compiler is to get in place of the node, if it needs another."""
+    """A replacement call for a node with a varying float, an `alpha` or a `value`, for a compiler.
+
+    None if the node needs no rewriting, or none is known. See `varying_floats.py`.
+    """
     form, kwargs = node.rules.scalar_form, node.kwargs or {}
     needs_one = (
         any(map(varying_floats.is_float, node.inputs))
@@ -93,18 +96,21 @@ def spelled(node: Node) -> varying_floats.Call | None:
 
 
 def reads_data_back(node: Node) -> bool:
-    """Whether it reads data back into Python.
+    """Whether a node turns tensor data into a Python number or a size, as `item` and `nonzero` do.
 
-    Only an unchecked backend gets it, as the last node of a piece.
+    Only a backend whose code is not checked gets such a node, as the last of a piece.
     """
     return node.is_unbacked or node.target == "item"
 
 
 def can_compile(node: Node, is_checked: bool, in_body: bool = False) -> bool:
-    """Code that `is_checked` is run twice, so it may not draw or act on the world."""
+    """Whether a node may go into a compiled piece. `in_body` says that it is in a subgraph.
+
+    Code that `is_checked` against eager is run twice, so it may not itself draw or have side effects.
+    """
     if node.standalone_form is left_out:
         return True
-    # Fake tensors take few floats that vary, and so the node was refused for them as it stands.
+    # Fake kernels take few varying floats, so such a node may carry a refusal that a rewrite lifts.
     is_respelled = (
         any(map(varying_floats.is_float, node.inputs)) and not in_body and spelled(node) is not None
     )

@@ -1,6 +1,7 @@
-"""The backward of a core as a core of its own, for the passes that its compiled backward cannot serve.
+"""The backward of a core as a core of its own, for backward passes that its compiled backward cannot run.
 
-It runs the forward again from the inputs. It can be compiled and differentiated like any other, to any order.
+The new core recomputes the forward from the inputs. It can be compiled and differentiated like any other, to
+any order.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from .lowering import Core
 
 @attrs.frozen
 class Pass:
-    """The results of a core that a backward pass has gradients for, and the inputs that it wants them for."""
+    """One backward pass through a core: which results have gradients, and which inputs need them."""
 
     given: tuple[int, ...]
     wanted: tuple[int, ...]
@@ -31,18 +32,24 @@ class Pass:
 
 
 def vector_jacobian_product(outputs: Any, seeds: Any, inputs: Any, creates: bool) -> tuple[Any, ...]:
-    """None for an input that these outputs do not depend on. No two results are one tensor."""
+    """`torch.autograd.grad` with each gradient cloned, so that none alias. An unused input gets None."""
     found = torch.autograd.grad(outputs, inputs, seeds, create_graph=creates, allow_unused=True)
     return tuple(None if gradient is None else gradient.clone() for gradient in found)
 
 
 def own_edge(tensor: torch.Tensor, creates: bool) -> torch.Tensor:
-    """An alias at which a pass can stop. One input may lie in the history of another."""
+    """An alias of `tensor` with its own autograd edge, at which `autograd.grad` can stop.
+
+    It is needed because one input may lie in the autograd history of another.
+    """
     return tensor.view_as(tensor) if creates else tensor.detach().requires_grad_()
 
 
 def backward_of(core: Core, given: Sequence[int], wanted: Sequence[int], creates: bool) -> Core:
-    """From the inputs and the gradients of the `given` results, to the gradients of the `wanted` inputs."""
+    """A core that computes the gradients of the `wanted` inputs of `core`.
+
+    It takes the same inputs, then the gradients of the `given` results. `creates` is `create_graph`.
+    """
     graph, like = Graph(), Node(core.graph, modes=core.modes)
     known: dict[Node, Any] = {node: attrs.evolve(node, graph=graph) for node in core.graph.inputs}
     seeds = [Node(graph, value=core.graph.outputs[place].value) for place in given]
@@ -67,7 +74,7 @@ def backward_of(core: Core, given: Sequence[int], wanted: Sequence[int], creates
 
 @attrs.frozen
 class History:
-    """A run of a core's eager graph, for passes that stop at its inputs."""
+    """An eager forward run of a core, through which backward passes can be run as far as its inputs."""
 
     outputs: Sequence[Any]
     edges: dict[int, torch.Tensor]
@@ -79,7 +86,10 @@ class History:
             return cls(eager(*[edges.get(place, value) for place, value in enumerate(inputs)]), edges)
 
     def gradients(self, one: Pass, gradients: Sequence[Any] | None) -> Sequence[Any]:
-        """Without `gradients`, the pass only frees what it goes through."""
+        """The gradients of the inputs that the backward pass `one` wants.
+
+        Without `gradients`, the pass runs on zeros, only to free the saved tensors on its way.
+        """
         outputs = self.outputs
         given = [place for place in one.given if outputs[place].requires_grad]
         if not (given and one.wanted):
@@ -96,9 +106,10 @@ class History:
 def rerun_eagerly(
     core: Core, eager: Any, inputs: Sequence[Any], gradients: Sequence[Any], passes: Sequence[Pass]
 ) -> Any:
-    """The forward goes in its own modes, and the backward in those of the last pass.
+    """Recompute a core's forward eagerly, and give the input gradients of the last of `passes`.
 
-    The passes before that have freed parts of the history. They are made again, so that autograd knows which.
+    The forward runs in the core's modes, and the backward in the present ones. Earlier passes have freed some
+    saved tensors, so they are repeated first, for autograd to know which.
     """
     history = History.of(core, eager, inputs, {place for one in passes for place in one.wanted})
     for one in passes[:-1]:

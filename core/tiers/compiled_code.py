@@ -1,7 +1,7 @@
-"""Calling what a compiler has built, as one node of autograd if it has a backward.
+"""Calling compiled code, as one autograd node if it has a backward.
 
-That node is our own, around the compiler's two halves. It keeps what plain autograd keeps, and hands a pass
-that the compiled backward cannot serve to the eager graph.
+That node is our own, around AOTAutograd's forward and backward. It saves what plain autograd saves, and hands
+a backward pass that the compiled backward cannot run to the eager graph.
 """
 
 from __future__ import annotations
@@ -31,26 +31,32 @@ _OVERWRITTEN = (
 
 
 class InvalidData(Exception):
-    """An operation in compiled code has been given data that it rejects. The eager tier finds out which."""
+    """Compiled code has met invalid data, such as a bad index. An eager rerun raises the true error."""
 
 
 @attrs.frozen(cache_hash=True)
 class Exposed:
-    """What may be written between a core's forward and its backward, by place. Results count after inputs."""
+    """The indices of a core's tensors that may be mutated between its forward and its backward.
+
+    Inputs are numbered first, then results.
+    """
 
     shown: frozenset[int] = frozenset()  # Anything may write to these.
     overwritten: tuple[int, ...] = ()  # The graph itself goes on to write to these inputs.
 
 
 class Code:
-    """Called with the values of the symbols, what is exposed, and the inputs of the core."""
+    """Wraps a backend's callable, converting its inputs and fixing the aliasing and strides of its results.
+
+    It is called with the values of its symbolic sizes, an `Exposed`, and the inputs of the core.
+    """
 
     def __init__(self, compiled: Callable[..., Any], core: Core) -> None:
         self.compiled, self.core = compiled, core
         self.floats = [place for place, node in enumerate(core.graph.inputs) if node.value is float]
         self.count = len(core.graph.outputs)
         self.copied: list[int] = []  # Results that the compiler has made aliases of something else.
-        self.orders: dict[int, list[int]] = {}  # Of the axes in memory, where it has chosen another.
+        self.orders: dict[int, list[int]] = {}  # Eager's axis order, for results whose strides differ.
 
     def _operands(self, symbols: list[int], inputs: Sequence[Any]) -> list[Any]:
         operands = [*symbols, *inputs]
@@ -80,7 +86,10 @@ class Code:
 
 
 def adapted(compiled: Callable[..., Any], check: Check, symbols: list[int], rerun: Rerun) -> Code:
-    """Code that is to be checked. One call of it shows how it gives its results."""
+    """Wrap a backend's callable in the right kind of `Code`, ready to be checked.
+
+    A trial call shows whether it has a backward, which results alias, and what their strides are.
+    """
     code, inputs = Code(compiled, check.core), check.inputs()
     with check.apart_from_the_caller():
         outputs, bare = _torch.call_and_unwrap(compiled, code._operands(symbols, inputs))
@@ -137,9 +146,10 @@ class _Differentiable(Code):
         self.is_deterministic = torch.are_deterministic_algorithms_enabled()
 
     def note_saved(self, inputs: list[Any], outputs: Sequence[Any], saved: list[Any], check: Check) -> None:
-        """A saved tensor is `borrowed` if it is an input or a result that plain autograd does not keep.
+        """Sort the tensors that the compiled forward has `saved` into `borrowed` and `relaid`.
 
-        It is `relaid` if it is a weight's copy with other strides, which would miss a write to the weight.
+        A `borrowed` one is an input or a result that plain autograd does not save. A `relaid` one is a
+        weight's copy with other strides, which would miss a write to the weight.
         """
         places = {
             _torch.storage_id(x): place for place, x in enumerate([*inputs, *outputs]) if torch.is_tensor(x)
@@ -188,7 +198,10 @@ class _Differentiable(Code):
         return tuple(results)
 
     def backward(self, ctx: Any, gradients: list[Any]) -> Sequence[Any]:
-        """Run the compiled backward. A partial pass keeps the saved inputs, as plain autograd would."""
+        """Run the compiled backward, or `rerun` if that cannot do this pass.
+
+        A pass that covers only some results or inputs keeps the saved inputs, as plain autograd would.
+        """
         inputs, versions, earlier = ctx.held, ctx.versions, ctx.passes
         if inputs is None:
             raise RuntimeError("Trying to backward through the graph a second time.")
@@ -228,9 +241,9 @@ class _Differentiable(Code):
         return self.rerun(inputs, gradients, this, earlier)
 
     def _saved_despite_writes(self, ctx: Any, gradients: list[Any]) -> list[Any]:
-        """Weights have been written. Plain autograd minds that only if this very pass needs one of them.
+        """Unpack the saved tensors though weights were mutated, unless plain autograd would raise.
 
-        So the eager graph is given the same history and the same pass, and may raise.
+        It raises only if this pass needs such a weight. So the same pass is run on the eager graph first.
         """
         this, inputs = Pass.of(gradients, self._needed(ctx)[1:]), list(ctx.held)
         with _torch.preserved_versions(tuple(tensor for tensor, _ in ctx.versions)):
@@ -255,7 +268,10 @@ class _Differentiable(Code):
 
 
 def _is_worth_copying(tensor: torch.Tensor, node: Node) -> bool:
-    """A batch, an activation or a small buffer. A write to a weight is only noticed."""
+    """Whether an input is cheap enough to copy for the backward: a batch, an activation or a small buffer.
+
+    A weight is not copied. A write to it is only detected, by its version.
+    """
     return not node.is_static or (not tensor.requires_grad and tensor.nbytes <= _SMALL_BUFFER)
 
 
@@ -272,7 +288,7 @@ def _with_history_copied(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Restrided(torch.autograd.Function):
-    """A copy that keeps strides which leave gaps or overlap."""
+    """A differentiable copy that keeps a tensor's strides, even where they leave gaps or overlap."""
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
@@ -284,7 +300,7 @@ class _Restrided(torch.autograd.Function):
 
 
 def _as_it_was(value: Any, required_grad: bool) -> Any:
-    """A weight may have been frozen or thawed since the forward."""
+    """`value` with the requires_grad that it had in the forward. A weight's may have changed since."""
     if not isinstance(value, torch.Tensor) or value.requires_grad == required_grad:
         return value
     if not required_grad:
@@ -297,7 +313,10 @@ def _as_it_was(value: Any, required_grad: bool) -> Any:
 
 
 def is_unusual_pass(gradients: Sequence[Any]) -> bool:
-    """Whether only torch's own kernels can take these gradients, in the present modes."""
+    """Whether a backward pass must run eagerly, because of the present modes or unusual `gradients`.
+
+    The modes are autocast, forward-mode AD, dispatch modes and transforms.
+    """
     if _torch.is_any_autocast_enabled() or _torch.has_dual_level() or modes.is_intercepted():
         return True
     return not all(gradient is None or _torch.is_plain_gradient(gradient) for gradient in gradients)

@@ -1,4 +1,4 @@
-"""One way to cut a capture's graph, as a graph in which each piece is one call."""
+"""Rewriting a capture's graph so that each piece becomes one call of its compiled code."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def forget_units() -> None:
 
 
 class Cut:
-    """A graph in which each piece is one call. Making it asks for the code of each piece."""
+    """A capture's graph with each piece replaced by one call. The constructor requests each piece's code."""
 
     def __init__(
         self, graph: Graph, target: Target, environment: Environment, examples: dict[Node, Any]
@@ -59,7 +59,7 @@ class Cut:
         return graph
 
     def _in_pieces(self, graph: Graph, strategy: Strategy) -> Graph:
-        """A graph that does the same, in which each piece is one call. Its nodes keep their serials."""
+        """A copy of `graph` in which each piece is one `PieceCall`. Its nodes keep their serials."""
         cut = partition(graph, strategy)
         made = attrs.evolve(graph, nodes=[])
         known: dict[Node, Any] = {node: node for node in graph.parameters}
@@ -100,7 +100,10 @@ class Cut:
 
 
 def _runs_its_bodies_plainly(node: Node) -> bool:
-    """Some of torch's operators trace theirs. A piece finds out for itself if it is under a transform."""
+    """Whether a node simply calls its subgraphs, so that they may contain compiled pieces.
+
+    Some of torch's higher-order ops trace theirs. A piece detects for itself if it is under a transform.
+    """
     is_known = node.target in (COND, WHILE_LOOP, _torch.tag_activation_checkpoint) or callable(
         node.standalone_form
     )
@@ -108,7 +111,7 @@ def _runs_its_bodies_plainly(node: Node) -> bool:
 
 
 class _Exposure:
-    """Which memory something may write between a piece's forward and its backward."""
+    """Finds which of a piece's tensors may be mutated between its forward and its backward."""
 
     def __init__(self, graph: Graph) -> None:
         shown = [*graph.parameters, *[node for node in graph.outputs if type(node) is Node]]

@@ -1,4 +1,4 @@
-"""Operators for which Inductor's CPU kernels are slower than torch's own, in forms that are faster."""
+"""Faster decompositions of the operators for which Inductor's CPU kernels are slower than torch's own."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _tanh(x: torch.Tensor) -> Any:
 
 
 def _is_all_true(x: torch.Tensor) -> Any:
-    """`torch.distributions` asks this, and Inductor would leave its kernel for it."""
+    """Decompose `aten._is_all_true`, which `torch.distributions` calls and Inductor would not fuse."""
     return x.all()
 
 
@@ -40,7 +40,10 @@ FASTER: Mapping[str, Callable[..., Any]] = {"tanh": _tanh, "_is_all_true": _is_a
 
 @contextlib.contextmanager
 def in_force(forms: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    """A table that is given to Inductor as an argument would keep its code from being pickled."""
+    """Patch the decompositions `forms` into Inductor's global table for the length of the block.
+
+    Passing a table to Inductor as an argument would keep its code from being pickled.
+    """
     from unittest import mock
 
     table = {getattr(torch.ops.aten, name).default: form for name, form in forms.items()}

@@ -1,4 +1,4 @@
-"""The worker's answers on disk, so that a restarted job needs neither the worker nor a C++ compiler.
+"""A disk cache of the worker's compiled code, so that a restarted job needs no worker or C++ compiler.
 
 torch's own cache is keyed by the compiler's version, which it runs the compiler to find.
 """
@@ -34,7 +34,7 @@ def path_for(request: bytes) -> Path:
 
 @functools.cache
 def _installation() -> bytes:
-    """Kernels are built for all that this processor can do."""
+    """A hash of the Python and torch versions, treetrace's sources and the CPU features that kernels use."""
     root = Path(__file__).parents[2]
     digest = hashlib.sha256(f"{sys.version_info[:2]}{torch.__version__}{platform.machine()}".encode())
     digest.update(repr(sorted(_torch.cpu_features().items())).encode())
@@ -44,7 +44,7 @@ def _installation() -> bytes:
 
 
 def read(path: Path) -> Any:
-    """A stored answer. None if it is missing or damaged."""
+    """The worker's answer that is stored at `path`. None if it is missing or damaged."""
     with contextlib.suppress(Exception):
         return pickle.loads(path.read_bytes())
     return None

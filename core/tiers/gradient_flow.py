@@ -1,7 +1,8 @@
-"""Which results' gradients go through each node.
+"""Working out, for each node, which of the graph's results send gradients through it.
 
-Compiled code is one node of autograd. That is exact only if a pass needs all of it or none of it, and if no
-tensor inside it can be seen. So nodes are compiled together only if the same results reach them.
+Compiled code is one autograd node. That matches eager only if a backward pass needs all of it or none, and if
+the program can see no tensor inside it. So nodes are compiled together only if the gradients of the same
+results reach them.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ class Flow:
         return _requires_grad(node.value) or node.memory in self.rewritten
 
     def is_recorded(self, node: Node) -> bool:
-        """Whether autograd may note the operation."""
+        """Whether autograd may record `node`: grad mode may be on, and an operand may require grad."""
         is_on = node.modes.grad or bool(node.bodies)
         return is_on and any(map(self.may_require_grad, node.inputs)) and not detaches(node)
 
@@ -52,7 +53,7 @@ def detaches(node: Node) -> bool:
 
 
 def history_of_pass(graph: Graph, node: Node) -> set[Node]:
-    """The nodes and leaves that the backward pass `node` goes through."""
+    """The nodes and leaves that `node`, a traced backward call, sends gradients through."""
     return {
         part
         for part in reached_from(graph, list(node.args[0] if node.args else ()))
@@ -117,20 +118,23 @@ def _is_leaf(node: Node) -> bool:
 
 
 def _shows_operands(node: Node) -> bool:
-    """Whether a pass may start at an operand or stop there, or Python may see its history."""
+    """Whether an eager node may start or end a backward pass at an operand, or show Python its history."""
     gives_tensors = type(node.value) in (TensorMeta, Wrapped, tuple, list)
     is_reading = node.target in ("item", "size", "tolist") or node.validates or node.writes
     return node.differentiates or not (gives_tensors or is_reading) or node.op_name == "retain_grad"
 
 
 def decides_a_cut(node: Node, flow: Flow) -> bool:
-    """A view that leaves a piece is made outside it, so it can be in any."""
+    """Whether a node counts in cutting the graph by gradient flow: gradients reach it, and it computes.
+
+    A view does not count: if it leaves a piece it is remade outside, so it can be in any piece.
+    """
     is_passed_on = node.is_operand and not (node.writes and flow.is_recorded(node))
     return bool(flow.reached_by[node]) and not (is_alias(node) or is_item(node) or is_passed_on)
 
 
 def _tried_without_data(node: Node) -> Any:
-    """A node's result on the meta device, whose history shows what autograd saves. None if that fails."""
+    """Run a node on meta tensors, so that its result's `grad_fn` shows what is saved. None if that fails."""
 
     def example(arg: Any) -> Any:
         if type(arg.value) is not TensorMeta:
@@ -149,12 +153,12 @@ def _tried_without_data(node: Node) -> Any:
 
 
 def saves_its_result(node: Node) -> bool:
-    """Whether its derivative is computed from its result, as that of `tanh` is."""
+    """Whether autograd saves a node's result for its backward, as it does for `tanh`."""
     result = _tried_without_data(node)
     return result is not None and _torch.storage_id(result) in _torch.saved_storages([result])
 
 
 def is_freed_by_a_pass(graph: Graph, node: Node) -> bool:
-    """Whether it is sure that the history of `node` has a saved tensor. Otherwise a pass can be repeated."""
+    """Whether the autograd history of `node` surely has a saved tensor, so that a second backward raises."""
     history = sorted(reached_from(graph, [node]), key=lambda part: -part.serial)
     return any(_torch.saved_storages([_tried_without_data(part)]) for part in history if part.target)

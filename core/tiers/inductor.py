@@ -28,7 +28,10 @@ _SAFER = {
 
 
 def _version_of(function: types.FunctionType) -> str | None:
-    """A stamp for torch's disk cache. None unless the name decides what the function does."""
+    """A version string of `function` for the key of torch's disk cache.
+
+    None if its name does not determine its behaviour: a closure, or code that is not ours or torch's.
+    """
     file = function.__code__.co_filename
     if is_ours(file):
         return None if function.__closure__ else _digest(file)
@@ -43,7 +46,7 @@ def _digest(file: str) -> str:
 
 @attrs.frozen
 class Inductor:
-    """The backend. Two with equal options are equal, and so share their compiled pieces."""
+    """The Inductor backend. Instances with equal options are equal, and so share their compiled pieces."""
 
     config: dict[str, Any] = attrs.field(factory=dict, hash=False)
     forms: Mapping[str, Callable[..., Any]] = attrs.field(default=decompositions.FASTER, hash=False)
@@ -68,7 +71,10 @@ class Inductor:
             return InductorCode(_torch.inductor(module, inputs), settings, not module.state_dict())
 
     def _stamps(self, module: fx.GraphModule) -> dict[str, str]:
-        """The functions that torch's disk cache may take by name. Its key would lack our passes."""
+        """The version of each function that torch's disk cache may identify by name.
+
+        They include our decompositions and passes, which the cache's key would otherwise lack.
+        """
         graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
         targets = [node.target for graph in graphs for node in graph.nodes]
         targets += [*self.forms.values(), recomputation.without_weights]

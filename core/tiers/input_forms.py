@@ -1,4 +1,4 @@
-"""The inputs that code is compiled for, and the test of whether other inputs fit it."""
+"""The forms and fake inputs that a core is compiled for, and the test of whether real inputs fit the code."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .lowering import Core
 
 @attrs.frozen
 class Form:
-    """An example of one input. A tensor's has no data."""
+    """One input that a core is compiled for: its metadata or number, and which sizes and strides vary."""
 
     example: TensorMeta | int | float | torch.Tensor  # A wrapper subclass stands for itself.
     varying: tuple[bool, ...]  # For each size and then each stride, or for the number itself.
@@ -87,7 +87,10 @@ def forms_of(core: Core, inputs: Sequence[Any] | None = None) -> list[Form] | No
 
 @attrs.frozen(slots=False)
 class Fit:
-    """Python text about `x`, the inputs. Compiled code takes the values of the `symbols` before those."""
+    """The guards of compiled code and the formulas of its symbols, as Python source over the inputs `x`.
+
+    Compiled code takes the values of `symbols` as arguments before the inputs.
+    """
 
     symbols: dict[str, str]
     numbers: dict[str, str]  # The symbols that are inputs already.
@@ -106,7 +109,7 @@ class Fit:
 
 
 class Fakes:
-    """Fake inputs with symbols of their own. What a compiler assumes of those then guards only its code."""
+    """A core's fake inputs, in a ShapeEnv of their own, so that a compiler's guards bind only its code."""
 
     def __init__(self, forms: Sequence[Form], minds_grad: bool) -> None:
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -173,9 +176,7 @@ class Fakes:
         return make_fake(self.mode, meta, faithful=not meta.is_leaf)
 
     def fit(self) -> Fit:
-        """The test of which inputs fit code that has been compiled on these fakes, with all
-        that it assumed.
-        """
+        """The `Fit` of code compiled on these fakes, including the guards that the compiler has added."""
         known, conditions = self._symbols | self._numbers, []
         for symbol in known:
             bounds = self.env.var_to_range[symbol]

@@ -1,8 +1,8 @@
 """Building many of Inductor's CPU kernels from one C++ file.
 
-Inductor starts the C++ compiler once for each kernel, and most of that time goes on torch's headers.
-The kernels, their bindings and the compiler's flags stay Inductor's own. In its disk cache, a link leads from
-the name of each kernel to the library that has it, so it is found again in any company.
+Inductor starts the C++ compiler once for each kernel, and most of that time goes on torch's headers. The
+kernels, their bindings and the compiler's flags stay Inductor's own. In its disk cache, a symlink leads from
+each kernel's name to the library that has it, so a kernel is found whichever batch built it.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def _digest(text: str) -> str:
 
 
 def folder_of_links() -> str:
-    """Where the kernels for the present compiler flags are linked. Finding the flags takes a second."""
+    """The cache folder of kernel symlinks for the present C++ flags. Finding the flags takes a second."""
     return folder_named(_digest(_torch.kernel_build_command()))
 
 
@@ -55,7 +55,7 @@ class _Kernel:
         return "kernel_" + _digest(f"{self.argtypes}{self.source}")
 
     def __call__(self, *args: Any) -> Any:
-        """Build and run a kernel that is needed early, as in autotuning, or whose build was broken off."""
+        """Run the kernel. Builds it first if it is needed early, as in autotuning, or its build stopped."""
         if self.function is None and _open.build is not None:
             _open.build.finish()
         if self.function is None:
@@ -63,7 +63,7 @@ class _Kernel:
         return self.function(*args)
 
     def with_binding(self) -> str:
-        """The text that Inductor would build, for an extension module with the kernel's name."""
+        """The C++ source that Inductor would build for this kernel, as an extension module named `name`."""
         texts = []
         load = staticmethod(lambda text, *args, **kwargs: texts.append(text))
         recorder: Any = type("Recorder", (_torch.KernelCache,), {"load_async": load})
@@ -77,7 +77,7 @@ class _Kernel:
 
 @attrs.define(eq=False)
 class _Group:
-    """The kernels that are wanted with the same flags."""
+    """A batch of kernels to build with the same compiler flags."""
 
     folder: str
     config: dict[str, Any]
@@ -121,7 +121,10 @@ def _link(link: str, library: str) -> None:
 
 
 def _is_whole(link: str) -> bool:
-    """Loading a library that a copy has cut short would end the process. It is removed, and so built anew."""
+    """Whether the library at `link` exists and has its recorded size. A truncated one is deleted.
+
+    Loading that would crash the process, so it is built anew.
+    """
     if not os.path.exists(link):
         return False
     with contextlib.suppress(OSError):
@@ -172,7 +175,10 @@ _open = _Open()
 
 @contextlib.contextmanager
 def building(folder: str | None = None) -> Iterator[None]:
-    """Kernels may be left unbuilt until the outermost of these ends. `folder` is that of their links."""
+    """Batch Inductor's CPU kernels, and build them by the end of the outermost such block.
+
+    `folder` holds their symlinks, and defaults to `folder_of_links()`.
+    """
     if _open.build is not None:
         yield
         return
@@ -188,7 +194,7 @@ def building(folder: str | None = None) -> Iterator[None]:
 
 @functools.cache
 def _intercept() -> None:
-    """Outside `building`, which is for one thread, Inductor does as it always does."""
+    """Patch Inductor, once, to batch its C++ kernels. A thread outside `building` is not affected."""
     compiler = _torch.AsyncCompile
     build_alone, wait = compiler.cpp_pybinding, compiler.wait
 
@@ -203,7 +209,7 @@ def _intercept() -> None:
         wait(self, scope)
 
     def load_wrapper(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        """Under `cpp_wrapper`. The link spares the job a search for the compiler's flags."""
+        """Load a `cpp_wrapper` library through its symlink, which saves finding the compiler's flags."""
         if _open.build is None:
             return load_alone(*args, **kwargs)
         name = _digest(f"{args}{kwargs}")

@@ -1,8 +1,8 @@
-"""From a piece to its *core*, which is what a compiler gets, and the graph that runs around that.
+"""Splitting a piece into its *core*, which a compiler gets, and the eager graph that runs around the core.
 
-A core that is to be checked is a function of its inputs. It draws nothing, and each of its results is a new
-tensor. If it may fail or has a backward, it also writes nothing, but gives the new values as results. The
-draws, the views and those writes are left to the graph around it. None of this changes the captured graph.
+A core that is to be checked is a pure function of its inputs. It draws nothing, and each of its results is a
+new tensor. If it may fail or has a backward, it also writes nothing, but gives the new values as results. The
+draws, the views and those writes are left to the graph around it. The captured graph is not changed.
 """
 
 from __future__ import annotations
@@ -86,8 +86,8 @@ class _Lowering:
         self.outside: dict[Node, Any] = {node: self.around.add_input(node.value) for node in piece.inputs}
         self.arguments: list[Node] = []
         self.origins: list[Node | None] = []
-        self.grad = self.first.modes.grad  # At the end of `around` so far.
-        self.exported: dict[Node, bool] = {}  # With whether a gradient may come to it.
+        self.grad = self.first.modes.grad  # The grad mode at the end of `around` so far.
+        self.exported: dict[Node, bool] = {}  # The core's outputs, and whether a gradient may reach each.
         self.with_history: set[Node] = set()  # Those that do not only leave detached.
         last = piece.nodes[-1].serial
         for node in piece.outputs:
@@ -95,7 +95,7 @@ class _Lowering:
             self._export(node, needs_grad, needs_grad or flow.last_seen_at.get(node, -1) > last)
 
     def _export(self, node: Node, needs_grad: bool, has_history: bool = True) -> None:
-        """The core gives the tensors that own their memory."""
+        """Make `node` an output of the core. For a view or in-place result, a checked core gives its base."""
         if node not in self.own:
             return
         if self._is_made_again(node):
@@ -117,7 +117,7 @@ class _Lowering:
         return compilable.is_alias(node) or compilable.is_number(node)
 
     def _written_operand(self, node: Node) -> Node | None:
-        """The operand that an in-place operation gives back."""
+        """The operand that the in-place `node` mutates and returns, if any. None for an unchecked core."""
         writer = node.inputs[0] if compilable.is_item(node) else node
         if not self.is_checked or node.storage is None:
             return None
@@ -197,7 +197,7 @@ class _Lowering:
         return bool(switches[-1] if switches else self.first.modes.grad)
 
     def _take(self, given: Node, like: Node, origin: Node | None) -> Node:
-        """A new input of the core."""
+        """Add an input to the core, with the metadata of `like`. The graph around it passes `given`."""
         self.arguments.append(given)
         self.origins.append(origin)
         made = self.core.add_input(like.value, like.name)
@@ -247,7 +247,10 @@ class _Lowering:
         return _append(self.core, target, *args, like=node, value=node.value)
 
     def _result(self, node: Node, is_reached: bool) -> Node:
-        """A backward is compiled for every result that requires grad."""
+        """The core's output for `node`, detached if no gradient can reach it.
+
+        A backward would otherwise be compiled for every result that requires grad.
+        """
         is_idle = node in self.flow.spent or (self.is_checked and not is_reached)
         if not (is_idle and self.flow.may_require_grad(node)):
             return self.inside[node]  # type: ignore[no-any-return]
@@ -255,7 +258,7 @@ class _Lowering:
         return _append(self.core, "detach", self.inside[node], like=node, value=value)
 
     def _again(self, node: Node) -> Node:
-        """What stands for `node` after the call of the core."""
+        """The node for `node`'s value in the graph around the core. Views and sizes are recomputed there."""
         if node not in self.outside:
             if not self._is_made_again(node):
                 return self._again(self._written_operand(node))  # type: ignore[arg-type]
@@ -290,13 +293,16 @@ class _Spent(torch.autograd.Function):
 
 
 def spent(tensor: torch.Tensor) -> torch.Tensor:
-    """Give a tensor the kind of history that a backward pass leaves behind."""
+    """An alias of `tensor` whose backward raises, as if an earlier pass had freed its autograd graph."""
     with torch.enable_grad():
         return _Spent.apply(tensor.data, torch.empty((), requires_grad=True))  # type: ignore[no-any-return]
 
 
 def for_compiler(core: Core) -> Graph:
-    """Floats come as tensors. If the core `validates`, one more result says whether its data was valid."""
+    """A copy of the core's graph for a compiler, in which varying floats are 0-d tensors.
+
+    If the core `validates`, one more result says whether its data was valid.
+    """
     graph = Graph()
     known: dict[Node, Any] = {node: attrs.evolve(node, graph=graph) for node in core.graph.inputs}
     graph.inputs = list(known.values())

@@ -82,7 +82,7 @@ def bytes_of(node: Node) -> float:
 
 
 def is_unwatched(writer: Node, target: Node) -> bool:
-    """Whether autograd does not notice this write: it goes through `.data`, or to a norm's statistics."""
+    """Whether autograd misses `writer`'s mutation of `target`: through `.data`, or of a norm's statistics."""
     return data_behind(target) is not None or writer.rules.mutates_statistics
 
 
@@ -130,14 +130,17 @@ class _Cutter:
                 yield node
 
     def _giving_history_to_detached_tensors(self) -> Iterator[Node]:
-        """An alias that leaves a piece is made outside it, and so would lack the history."""
+        """The nodes that mutate a detached tensor's memory and so give it a `grad_fn`. They stay eager.
+
+        An alias that leaves a piece is remade outside it, and so would lack that history.
+        """
         detached = {node.memory for node in self.nodes if detaches(node)}
         for node in self.nodes:
             if any(target.memory in detached for target in node.writes) and self.flow.is_recorded(node):
                 yield from [node] * (not node.differentiates and not _is_norm(node))
 
     def _with_results_apart(self) -> Iterator[Node]:
-        """The nodes of which a pass may need one result and not another."""
+        """The nodes with several results, of which a backward pass may need one and not another."""
         reached = collections.defaultdict(set)
         for node in self.nodes:
             if compilable.is_item(node) and not compilable.is_alias(node) and self.flow.reached_by[node]:
@@ -145,7 +148,10 @@ class _Cutter:
         yield from (node for node, sets in reached.items() if len(sets) > 1)
 
     def _with_second_derivatives_that_show(self) -> Iterator[Node]:
-        """A second derivative goes through a result that has been saved, and a hook may meet it there."""
+        """The nodes that save their result for the backward, where the program can see or hook that result.
+
+        They stay eager: a second derivative goes through the saved result, and a hook may meet it there.
+        """
         hooked = [
             part for node in self.eager if node.value is None or node.differentiates for part in node.inputs
         ]
@@ -155,7 +161,10 @@ class _Cutter:
                 yield node
 
     def _reading_overwritten_data(self) -> Iterator[Node]:
-        """The nodes whose backward may read what is written unnoticed, later or in the next call."""
+        """The nodes whose backward may read data mutated unseen by autograd, later or in the next call.
+
+        A later writer is included too.
+        """
         readers: dict[object, list[Node]] = collections.defaultdict(list)
         writers: dict[object, list[Node]] = collections.defaultdict(list)
         for node in self.nodes:
@@ -174,7 +183,7 @@ class _Cutter:
                     yield reader
 
     def _is_passed(self, node: Node, serial: float) -> bool:
-        """Whether no backward of `node` can come after the node with this serial."""
+        """Whether no backward pass can go through `node` after the node with this serial."""
         passes = [last for last, history in self.histories.items() if node in history]
         if any(last.serial > serial for last in passes):
             return False
@@ -188,7 +197,10 @@ class _Cutter:
         return node not in self.places or (node in self.eager and getattr(node.value, "is_leaf", False))
 
     def give_up_on_split_passes(self, runs: list[range]) -> bool:
-        """A compiled pass needs its whole history in its own piece. True if one has been left eager."""
+        """Make eager each traced backward call that cannot be compiled with its forward. True if any was.
+
+        A compiled backward call needs its whole autograd history in its own piece.
+        """
         split = []
         for node, history in self.histories.items():
             span = self._span_of_pass(node)
@@ -227,7 +239,10 @@ class _Cutter:
                 return runs
 
     def _alike_blocks(self, cuts: set[int]) -> dict[range, Piece]:
-        """Find alike blocks within the runs, or else around the Triton kernels that the program launches."""
+        """Find repeated blocks between the eager nodes and `cuts`.
+
+        If there are none, try again, letting blocks span the program's own launches of Triton kernels.
+        """
 
         def within(eager: set[Node]) -> dict[range, Piece]:
             runs = self._between(cuts, eager)
@@ -255,7 +270,10 @@ class _Cutter:
         return [run for run in runs if run]
 
     def _gradient_cuts(self) -> Iterator[int]:
-        """A view that can be seen is made outside its piece, so what uses it must be in another."""
+        """The node indices at which to cut, because another set of results sends gradients from there on.
+
+        A view that the program can see is remade outside its piece, so there is also a cut before its use.
+        """
         before, shown_views = 0, set[Node]()
         for place, node in enumerate(self.nodes):
             uses_a_view = not shown_views.isdisjoint(node.inputs)
@@ -274,7 +292,10 @@ class _Cutter:
                 shown_views.add(node)
 
     def _open_regions(self, run: range) -> Iterator[Node]:
-        """The switches of autocast whose other end is outside the run, and draws of an unknown form."""
+        """The nodes of `run` that must stay eager because the piece lacks something that they need.
+
+        These are autocast switches whose other end is outside it, and draws of unknown shape or strides.
+        """
         piece = self.spans.piece(run)
         sizes = size_readers(piece.inputs)
         for node in piece.nodes:
@@ -289,9 +310,10 @@ class _Cutter:
                     yield node
 
     def _isolate_writes(self, run: range, cuts: set[int], apart: set[Node]) -> range:
-        """A *careful* piece, one that may fail or has a backward, writes to copies of its inputs.
+        """Add the first cut or eager node that the mutations in `run` need, and give the range left to scan.
 
-        This makes the first cut without which that would be costly or wrong, and gives the rest of the run.
+        A *careful* piece, one that may fail or has a backward, writes to copies of its inputs. Mutations for
+        which that would be costly or wrong are kept out of such a piece.
         """
         made, written, total = set[object](), set[object](), 0.0
         is_careful = needs_the_real_inputs = has_passed = False
@@ -350,7 +372,7 @@ def _is_dense(meta: TensorMeta) -> bool:
 
 
 def _is_among(node: Node, memories: set[object]) -> bool:
-    """Whether the node or its operand has one of these memories, or may have."""
+    """Whether `node` or its first operand may alias one of the storages in `memories`."""
     pending, seen = [node.memory, node.inputs[0].memory], set[object]()
     while pending:
         seen.add(memory := pending.pop())
@@ -363,7 +385,7 @@ def _is_norm(node: Node) -> bool:
 
 
 def size_readers(inputs: list[Node]) -> dict[object, tuple[int, int | None]]:
-    """For each symbol that is one of `inputs`, or one of their sizes: the input's place, and the axis."""
+    """Maps each symbolic size among `inputs` to (input index, axis). The axis is None for a SymInt input."""
     found: dict[object, tuple[int, int | None]] = {}
     for place, node in enumerate(inputs):
         sizes = enumerate(node.value.shape) if type(node.value) is TensorMeta else [(None, node.value)]

@@ -25,7 +25,10 @@ _is_torchs_own = torch.UntypedStorage.resizable
 
 
 class PieceCall:
-    """One piece of one graph. If its compiled code fails, its original nodes raise the true error."""
+    """The callable that replaces one piece in a graph. It runs compiled code, or else the original nodes.
+
+    If the compiled code fails, the original nodes are run to raise the true error.
+    """
 
     def __init__(self, piece: Piece, lowered: Lowered, unit: Unit, exposed: Exposed, is_nested: bool) -> None:
         nodes = list(piece.nodes)
@@ -85,12 +88,15 @@ class PieceCall:
         return self.original.take(list(inputs))
 
     def _is_watched(self) -> bool:
-        """Whether the op that this is the body of runs it otherwise than it was traced."""
+        """Whether this piece, in a higher-order op's body, runs in other modes than it was traced in.
+
+        That is another grad mode, a dispatch mode, a transform or forward-mode AD.
+        """
         is_in_another_mode = self.minds_grad and torch.is_grad_enabled() != self.grad
         return is_in_another_mode or modes.is_intercepted() or _torch.has_dual_level()
 
     def _overlap(self, inputs: Sequence[Any]) -> bool:
-        """Compiled code takes it that what it writes shares memory with no other input."""
+        """Whether a mutated input overlaps another input in memory. Compiled code assumes none does."""
         written, read = (list(map(torch.Tensor.untyped_storage, pick(inputs))) for pick in self._picks)
         distinct = set(map(id, written))
         # Memory that NumPy has seen cannot be resized, and may lie beneath several storages.

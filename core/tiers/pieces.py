@@ -1,4 +1,4 @@
-"""A run of a graph's nodes, with a key that two runs share only if they do the same."""
+"""`Piece`: consecutive nodes of a graph, with a key that is equal only for pieces that compute the same."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Piece:
 
     @property
     def work(self) -> Hashable:
-        """The key without the outputs."""
+        """A key of the piece's inputs and operations, which ignores which nodes are its outputs."""
         return self.key[:-1]
 
     @property
@@ -85,7 +85,10 @@ def key_of(nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Any]
 
 
 def _described(value: Any) -> Hashable:
-    """Compiled code has symbols of its own, so it only matters which sizes are symbolic."""
+    """A node's metadata as part of a piece's key.
+
+    Each symbolic size becomes None, since compiled code has symbols of its own.
+    """
     if type(value) is TensorMeta:
         sizes = tuple(size if type(size) is int else None for size in (*value.shape, *value.strides))
         return sizes, value.dtype, value.device, value.requires_grad, value.inference, value.path_dependent
@@ -96,7 +99,7 @@ def _described(value: Any) -> Hashable:
 
 @attrs.frozen(eq=False)
 class _Same:
-    """Equal to another only if both hold the very same object."""
+    """Wraps an object so that it is compared and hashed by identity."""
 
     held: object
 

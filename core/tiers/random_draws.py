@@ -1,4 +1,4 @@
-"""Random operations as a draw and arithmetic on it.
+"""Splitting a random operation into an eager draw of random numbers and compilable arithmetic on them.
 
 The draw is made before the compiled code, by the kernel that plain Python uses. So a seed gives the same
 numbers in every tier, and compiled code is a function of its inputs, which can be checked and run again.
@@ -20,9 +20,9 @@ from ..ir.metadata import TensorMeta, contiguous_strides, general_hint_of, strid
 
 @attrs.frozen
 class Draw:
-    """`make(meta, shape, order)` gives a tensor like `meta`. `use` is the call that stands for the node.
+    """A random operation split in two: `make(meta, shape, order)` draws a tensor like `meta` eagerly.
 
-    In it, the place of the drawn tensor is taken by `...`.
+    `use` is the function and arguments that replace the node, with `...` in place of the drawn tensor.
     """
 
     meta: TensorMeta
@@ -31,7 +31,7 @@ class Draw:
 
 
 def order_of(meta: TensorMeta) -> list[int] | None:
-    """A tensor's axes as they lie in memory, which is the order of its draws. None if that is unknown."""
+    """A tensor's axes by falling stride, the order in which random kernels fill it. None if unknown."""
     strides: list[Any] = list(map(general_hint_of, meta.strides))
     if meta.path_dependent or None in strides or 0 in strides:
         return None
@@ -78,7 +78,10 @@ def attention(
 
 @functools.cache
 def _attention_draws_as_dropout() -> bool:
-    """On the CPU no fused kernel has dropout so far."""
+    """Whether CPU attention with dropout uses the math backend, which draws as plain dropout does.
+
+    So far no fused CPU kernel has dropout.
+    """
     with _torch.without_dispatch_modes():
         example = torch.ones(1, 1, 2, 8, device="cpu", dtype=torch.float32)
         choice = _torch.choose_attention(example, example, example, dropout_p=0.5)
@@ -115,7 +118,7 @@ def of_attention(node: Node) -> Draw | None:
 
 
 def of_factory(method: str, node: Node) -> Draw | None:
-    """The draw of a factory that fills a new tensor as the in-place `method` does."""
+    """The `Draw` for a factory such as `rand`, which fills a new tensor as the in-place `method` does."""
     if type(node.value) is not TensorMeta or node.writes or node.value.requires_grad:
         return None
     return Draw(node.value, functools.partial(_filled, method), (torch.clone, ...))

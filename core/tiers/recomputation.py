@@ -1,4 +1,4 @@
-"""Keeping a compiled backward from computing activations again out of the weights.
+"""Keeping a compiled backward from recomputing activations from the weights.
 
 A compiler saves memory that way. But a weight may be written between the forward and the backward, and plain
 autograd then still has the activations as they were.
@@ -17,7 +17,10 @@ _NEGATE = torch.ops.aten.neg.default
 
 
 def without_weights(places: Collection[int], joint: fx.GraphModule, inputs: Any) -> fx.GraphModule:
-    """Mark AOTAutograd's joint graph, in which the inputs at these places are weights."""
+    """Mark AOTAutograd's joint graph so that the backward recomputes no activation from a weight.
+
+    `places` are the indices of the inputs that are weights.
+    """
     graph = joint.graph
     weights = {node for place, node in enumerate(graph.find_nodes(op="placeholder")) if place in places}
     for node in list(graph.nodes):
@@ -40,7 +43,7 @@ def without_weights(places: Collection[int], joint: fx.GraphModule, inputs: Any)
 
 
 def _is_broadcast(weight: fx.Node, user: fx.Node) -> bool:
-    """Whether a copy of the weight, such as a norm's, is cheaper to save than what is computed from it."""
+    """Whether the pointwise `user` broadcasts `weight`, so that the weight is the cheaper one to save."""
     value, result = weight.meta["val"], user.meta["val"]
     is_pointwise = torch.Tag.pointwise in getattr(user.target, "tags", ()) and torch.is_tensor(result)
     if not (is_pointwise and torch.is_tensor(value) and value.is_floating_point()):
@@ -49,7 +52,10 @@ def _is_broadcast(weight: fx.Node, user: fx.Node) -> bool:
 
 
 def _saved_copy(graph: fx.Graph, weight: fx.Node) -> fx.Node:
-    """A compiler would drop a `clone`. Two negations are as exact, and are fused into their neighbours."""
+    """Add nodes that copy `weight`, so that the backward saves the copy.
+
+    A compiler would drop a `clone`. Two negations are as exact, and are fused into their neighbours.
+    """
     made = weight
     for is_saved in True, False:
         value = made.meta["val"]
@@ -62,7 +68,10 @@ def _saved_copy(graph: fx.Graph, weight: fx.Node) -> fx.Node:
 
 
 def _leave_masks_to_the_backward(graph: fx.Graph) -> None:
-    """Plain autograd keeps the result of a final `relu`, as we do. A mask would only be slow to store."""
+    """Have the backward recompute the mask of a `relu` whose result is an output, and not save it.
+
+    Plain autograd saves that result, as we do, so storing a mask too would only be slow.
+    """
     results = set(graph.output_node().all_input_nodes)
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.le.Scalar):
         source = node.all_input_nodes[0]

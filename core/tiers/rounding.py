@@ -1,7 +1,7 @@
-"""Telling rounding from error, by measuring how far rounding can move each number.
+"""Telling rounding differences from wrong results, by measuring how far rounding can move each number.
 
-The eager graph is run again with a little noise on every value, of the size of a rounding error. Where the
-program is badly conditioned, or a comparison is nearly a tie, the results then scatter as right code's may.
+The eager graph is run again with noise of the size of a rounding error on every value. Where the program is
+badly conditioned, or a comparison is nearly a tie, the results then scatter as those of correct code may.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from .. import _torch
 from ..ir.graph import Graph, Node, map_nodes
 from ..runtime.executor import Executable, run_node
 
-_ULPS_AT_ONCE = 4  # So close a number needs no measuring.
+_ULPS_AT_ONCE = 4  # A difference this small is accepted without noisy runs.
 _TIMES_THE_SCATTER = 8
 _MORE_FOR_LONG_SUMS = 4  # The error of one, as in a softmax, moves a whole row the same way. Noise does not.
 _SAMPLE = 1024
@@ -27,7 +27,10 @@ def _is_inexact(value: Any) -> bool:
 
 
 def _noise_of(value: torch.Tensor) -> float:
-    """A sum of n terms loses about √n roundings. One of halves is kept in float32, and so does not."""
+    """The relative size of the noise to add to `value`: its dtype's epsilon times a count of roundings.
+
+    A sum of n terms loses about √n roundings. A half-precision sum accumulates in float32, and loses one.
+    """
     roundings = 1 if value.dtype.itemsize < 4 else max(16, math.isqrt(max(value.shape, default=1)))
     return float(torch.finfo(value.dtype).eps) * roundings
 
@@ -38,14 +41,17 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _typical(magnitudes: torch.Tensor) -> torch.Tensor:
-    """The median of those that are not zero, so that neither a mask's huge values nor sparseness decide."""
+    """The median of a sample of the nonzero, finite `magnitudes`. Sparsity and huge masks do not sway it."""
     sample = magnitudes.reshape(-1)[:: magnitudes.numel() // _SAMPLE | 1]
     sample = sample[(sample > 0) & sample.isfinite()]
     return sample.median() if sample.numel() else magnitudes.new_zeros(())
 
 
 def distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    """Zero where both are the same infinity or NaN, and infinite where only one is."""
+    """The elementwise absolute difference; for integers and bools, 1 where they differ.
+
+    It is zero where both are the same infinity or NaN, and infinite where only one is.
+    """
     first, second = widened(first), widened(second)
     is_same = (first == second) | (first.isnan() & second.isnan())
     if not _is_inexact(first):
@@ -111,7 +117,10 @@ class Noisy:
 
 
 def _is_new(result: torch.Tensor, operands: list[Any]) -> bool:
-    """An item of a tuple counts as new, unless it is a view or has been written in place."""
+    """Whether `result` has memory of its own, and is no alias of an operand.
+
+    An item of a tuple counts as new, unless it is a view or has been written in place.
+    """
     memories = {_torch.storage_id(part) for part in operands if isinstance(part, torch.Tensor)}
     is_item = any(isinstance(part, tuple | list) for part in operands)
     is_shared = is_item and (_torch.is_view(result) or _torch.version_of(result) or result.is_inference())

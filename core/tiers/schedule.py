@@ -1,4 +1,4 @@
-"""The tiers of one capture: it runs eagerly until it is hot, and then through the pieces that are ready."""
+"""When a capture is compiled: it runs eagerly until it is hot, and then uses the pieces that are ready."""
 
 from __future__ import annotations
 
@@ -50,10 +50,13 @@ def wait(timeout: float | None) -> bool:
 
 
 class Tiers:
-    """Compiled code depends on settings that a trace does not, such as the number of threads."""
+    """Runs one capture's graph, eagerly or compiled, with a `Schedule` for each set of global settings.
+
+    Compiled code depends on settings that a trace does not, such as the number of threads.
+    """
 
     def __init__(self, runner: Runner, target: Target, first_values: list[Any], state: set[Source]) -> None:
-        """`state` has the inputs that modules and optimizers keep."""
+        """Mark which inputs are static. `state` has the Sources of those that modules and optimizers keep."""
         self.runner, self.target, self.calls = runner, target, 0
         ir = runner.ir
         self.examples = dict(zip(ir.graph.inputs, first_values[len(ir.given) :]))
@@ -81,7 +84,7 @@ class Tiers:
         return found
 
     def retire(self) -> None:
-        """No call will come, so `wait` need not compile it."""
+        """Note that the capture will not be called again, so that `wait` does not compile it."""
         for schedule in self.schedules:
             _schedules.discard(schedule)
 
@@ -104,7 +107,10 @@ class Tiers:
 
 
 class Schedule:
-    """First alike blocks share their code. If those are small and stay hot, the graph is compiled whole."""
+    """Counts a graph's calls under one set of global settings, and decides when and how it is compiled.
+
+    At first, repeated blocks share their code. If they are small and stay hot, the graph is compiled whole.
+    """
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self.graph, self.target = graph, target
@@ -150,7 +156,7 @@ class Schedule:
         return next(iter(counts), "no compiler can take any of it")
 
     def gain(self) -> float | None:
-        """The eager tier's time over the compiled code's, for the pieces whose code is in force."""
+        """The measured speedup over eager, summed over the pieces whose code is in force. None if untimed."""
         timed = [pair for unit, calls in self.calls_of.items() for _ in calls if (pair := unit.seconds)]
         return sum(pair[0] for pair in timed) / sum(pair[1] for pair in timed) if timed else None
 
@@ -164,7 +170,10 @@ class Schedule:
                 self.next_look = 0
 
     def look(self) -> None:
-        """Called now and then while compiled code is in force."""
+        """Start compiling the graph whole if that pays, and switch to that code once it is ready.
+
+        It is called now and then while compiled pieces are in force.
+        """
         self.next_look = self.calls + 1 + min(self.calls // 16, _MOST_CALLS_BETWEEN_LOOKS)
         if self._whole is None:
             if not worker.pending and isolation.lock.acquire(blocking=False):
@@ -180,9 +189,7 @@ class Schedule:
             self.whole_in_force = self._whole.executable
 
     def _begin_whole(self) -> None:
-        """Once the blocks are tuned, compile the graph whole with the backend that won for the
-        busiest block.
-        """
+        """Compile the graph whole, if that pays, with the backend that won for the commonest block."""
         block = max(self.calls_of, key=lambda unit: len(self.calls_of[unit]), default=None)
         if self._whole is not None or block is None or len(self.calls_of[block]) < 2 or not block.seconds:
             return

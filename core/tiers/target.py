@@ -1,4 +1,4 @@
-"""A backend, and how it is to be used."""
+"""`Target`: a backend, with whether its code is checked, built in the background and shared by blocks."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Target:
     backend: Callable[..., Any]
     name: str
     is_named: bool
-    is_checked: bool  # Otherwise it is asked at once, and believed.
+    is_checked: bool  # Its code is compared with eager. Otherwise it compiles at once, and is trusted.
     waits: bool
     shares_blocks: bool
     may_fall_back: bool  # If the backend fails, the graph runs eagerly.
@@ -56,7 +56,10 @@ class Target:
 
     @property
     def key(self) -> tuple[Any, ...]:
-        """Equal for targets that may share code. A unit holds its target, and so the backend with this id."""
+        """A key that is equal for targets that may share compiled code.
+
+        It may have the backend's id, which stays unique because a unit keeps its target alive.
+        """
         backend = self.backend if self.has_safer_settings else id(self.backend)
         return backend, self.waits, self.may_fall_back, self.plugins, self.mode
 
@@ -84,7 +87,7 @@ class Target:
         return {name: backend for answer in reversed(answers) for name, backend in answer.items()}
 
     def raises(self, error: Exception) -> bool:
-        """Whether a backend's error goes to the caller as it is. That of the user's own callable does."""
+        """Whether a backend's compile error propagates unchanged, as that of the user's own callable does."""
         if self.is_checked or (self.may_fall_back and isinstance(error, Unsupported)):
             return False
         return isinstance(error, TraceError) or not (

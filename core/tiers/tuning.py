@@ -1,4 +1,4 @@
-"""The tuned tier: for code that stays hot, plugins enter candidates, and the fastest that is right serves."""
+"""Tuning: plugins enter candidate backends for code that stays hot, and the fastest correct one is used."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _LEAST_GAIN = 1.02
 
 @attrs.define(eq=False)
 class Entry:
-    """The code that one candidate has built, and how it has fared."""
+    """The code that one candidate backend has built, with its measured speedups."""
 
     name: str
     backend: Callable[..., Any]
@@ -54,7 +54,7 @@ class Entry:
 
 
 class Slot:
-    """The callable for one set of sizes of a piece. It runs the best code so far."""
+    """The callable of a piece for one set of input sizes. It runs the contest's fastest code so far."""
 
     def __init__(self, contest: Contest, usual: Callable[..., Any]) -> None:
         self.contest, self.usual, self.code = contest, usual, usual
@@ -83,7 +83,10 @@ class Slot:
 
 
 class Contest:
-    """The candidates for one compiled variant. They must beat it, or the eager tier where that is faster."""
+    """Builds, checks and times the candidate backends for one variant.
+
+    To win, one must beat the variant's code, or the eager tier where that is faster.
+    """
 
     def __init__(self, unit: Unit, variant: Variant) -> None:
         assert variant.seconds is not None
@@ -103,7 +106,7 @@ class Contest:
 
     @property
     def is_decided(self) -> bool:
-        """Whether every candidate has had a turn."""
+        """Whether every candidate has been built and timed, or has dropped out."""
         is_waiting = self.awaited or any(not (x.gains or x.variant.is_rejected) for x in self.entries)
         return bool(self._asked) and not is_waiting
 
@@ -135,7 +138,10 @@ class Contest:
         return slot.calls / self.calls if slot is not None and slot.calls >= _CALLS_TO_STAY_HOT else 0
 
     def begin(self) -> None:
-        """Ask for each candidate's code: for the usual sizes if there are such, and else for all."""
+        """Request each candidate's code: static for the dominant input sizes, if any, and symbolic.
+
+        The symbolic code is skipped if nearly all calls have the dominant sizes.
+        """
         if (unit := self._unit()) is None or self.calls < _CALLS_TO_STAY_HOT or _torch.forbids_recompiling():
             return
         wanted = [self.variant.forms]

@@ -1,6 +1,6 @@
-"""A core and its compiled code: when that is asked for, checked, put in force, and given up.
+"""`Unit`: a core with its compiled code, and when that is requested, checked, put in force and given up.
 
-All the alike pieces of a process share one unit.
+All the identical pieces of a process share one unit.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ from .varying_floats import as_tensor
 from .worker import worker
 
 _MOST_VARIANTS = 8
-_MOST_SIZES = 4096  # That are remembered.
+_MOST_SIZES = 4096  # The sets of input sizes whose code a unit remembers.
 _MISSES_BEFORE_A_VARIANT = 8
 _CALLS_BEFORE_SETTLING = 16  # With only slower code. Other sizes might still get code that is faster.
 _SECONDS_FOR_TIMING = 0.02
@@ -50,13 +50,19 @@ _reported: set[Hashable] = set()
 
 
 class OpenCheckpoints:
-    """A checkpoint runs its block again in the backward pass, and needs the same tier as the first time."""
+    """Tracks the activation checkpoints that are still to be recomputed, to delay a switch of tier.
+
+    A checkpoint runs its block again in the backward pass, and needs the same tier as the first time.
+    """
 
     def __init__(self) -> None:
         self._hooks: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def allow_a_switch(self) -> bool:
-        """To be asked before each call for which the tier is not settled."""
+        """Whether the tier may change now. Call it before each run whose tier is not settled.
+
+        It also records the checkpoint that the run is under, if any.
+        """
         hook = _torch.checkpoints_hook()
         if hook is None:
             return not self._hooks
@@ -77,7 +83,7 @@ class Unit:
         self.why_eager: str | None = None  # Set once it has been given up.
         self.is_settled = False  # It has been given up, and no checkpoint counts on its eager form.
         self._in_force: dict[Hashable, Callable[..., Any]] = {}
-        self._patience = patience  # The calls that no code may fit before more is asked for.
+        self._patience = patience  # Calls that may miss every variant before another is requested.
         self._missed_forms: list[Form] | None = None
         self._next_check = _CALLS_BEFORE_A_RECHECK if target.is_checked else math.inf
         self._is_safer = False
@@ -103,14 +109,14 @@ class Unit:
 
     @property
     def seconds(self) -> tuple[float, float] | None:
-        """Of the eager tier and of the code in force, for the sizes with the most calls."""
+        """The times of the eager tier and of the code in force, for the sizes with the most calls."""
         contest = max(self.contests.values(), key=lambda contest: contest.calls, default=None)
         if contest and contest.winner and contest.variant.seconds:
             return contest.variant.seconds[0], contest.seconds / contest.winner.gain
         return next((variant.seconds for variant in self.variants if variant.is_in_force), None)
 
     def is_waiting(self) -> bool:
-        """Whether it has no code yet, so that a piece may as well run its own nodes."""
+        """Whether the unit's first code is still being compiled, so that a piece should run its own nodes."""
         if not self.variants and not _torch.has_saved_tensor_hooks():
             worker.look()
             return self.is_building
@@ -210,7 +216,10 @@ class Unit:
         )
 
     def begin(self, examples: Sequence[Any] | None = None) -> None:
-        """Ask for code, unless all that has been met has some. `examples` are inputs, or None for each."""
+        """Request code for the traced forms, or for the last inputs that no variant fitted, if it is lacking.
+
+        `examples` has a real value or None for each input.
+        """
         forms = self._missed_forms or (None if self.variants else forms_of(self.core))
         if forms is None or self.is_building or self.why_eager is not None:
             return
@@ -248,7 +257,10 @@ class Unit:
         self.is_building = False
 
     def fail(self, cause: str) -> None:
-        """Leave the piece eager. The same cause is likely to meet every piece, so it is reported once."""
+        """Leave the piece eager after a compile error, and warn.
+
+        The same cause is likely to meet every piece, so it is reported once.
+        """
         self.why_eager = f"{self.target.name} fails: {cause}"
         kind = worker if self.is_building else cause.partition(":")[0]
         self.warn(kind, f"{self.why_eager}\nThis part runs eagerly. `treetrace.status()` lists all that do.")
@@ -261,7 +273,7 @@ class Unit:
             warnings.warn_explicit(f"treetrace: {text}", RuntimeWarning, file, line)
 
     def check_for(self, inputs: Sequence[Any]) -> Check | None:
-        """None if the eager tier raises, as the call is about to."""
+        """A `Check` of the core on these inputs. None if the eager run raises, as the real call will."""
         try:
             return Check(self.core, self.eager, inputs)
         except Exception:
@@ -338,7 +350,10 @@ class Unit:
         return [by_place.get(place) for place in range(len(inputs))]
 
     def _loses_with(self, backward: Unit) -> bool:
-        """Whether most calls go on to `backward`, whose eager form does the work of both in less time."""
+        """Whether plain eager would be faster, because most calls also run the unit `backward`.
+
+        That unit recomputes the forward, so its eager time is that of a forward and a backward together.
+        """
         ours, its = (unit.variants[0].seconds if unit.variants else None for unit in (self, backward))
         is_the_rule = 2 * backward._calls > self._calls
         return bool(ours and its and is_the_rule and is_slower(its[0], ours[1] + min(its)))

@@ -1,4 +1,4 @@
-"""The code for some of the sizes and strides that a core meets, and when it is checked."""
+"""`Variant`: a core's compiled code for one set of input forms, and when that is checked against eager."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ _SIZES_CHECKED_AT_FIRST = 3
 
 
 class Difference(Exception):
-    """Compiled code is not what plain Python is. The message completes "the code ..."."""
+    """Compiled code behaves differently from eager. The message completes the sentence "the code ..."."""
 
 
 @contextlib.contextmanager
 def on_trial() -> Iterator[None]:
-    """Around runs of unchecked code. An error or a random draw is a difference too."""
+    """A block for running unchecked code, which turns an error or a random draw into a `Difference`."""
     state = torch.get_rng_state() if threading.active_count() == 1 else None
     try:
         yield
@@ -55,7 +55,10 @@ class Variant:
     _sizes_seen: int = 0
 
     def is_due_at_new_sizes(self, inputs: Sequence[Any]) -> bool:
-        """Symbolic code is checked at its first few sizes, at each smallest so far, then ever less often."""
+        """Count a new set of input sizes, and say whether the code must be checked against eager on it.
+
+        That is so for the first few sizes, for each smallest so far, and then ever less often.
+        """
         self._sizes_seen += 1
         return (
             self._checks < _SIZES_CHECKED_AT_FIRST
@@ -67,7 +70,7 @@ class Variant:
         self._least_size = float("inf")
 
     def checked(self, code: Code, check: Check, symbols: list[int]) -> Callable[..., Any]:
-        """`code` as a function of the core's inputs, if it agrees with the eager tier."""
+        """`code` as a function of the core's inputs. Raises `Difference` if it disagrees with eager."""
         compiled = functools.partial(code, symbols, Exposed())
         if (found := check.difference(compiled)) is not None:
             raise Difference(f"differs from plain Python in {found}")

@@ -1,7 +1,7 @@
-"""Arithmetic on a float that varies, such as a learning rate, in a form that a compiler need not repeat.
+"""Rewriting operations on a float that varies, such as a learning rate, so that it causes no recompiling.
 
-A compiler takes a float as a constant, and an `alpha` or `value` only as a number. So the float becomes an
-input tensor with no axes, and the operation is spelled with those that take one.
+A compiler takes a float as a constant, and an `alpha` or `value` only as a number. So the float becomes a 0-d
+input tensor, and the operation is rewritten with operators that take one.
 
 Each `spell_` function gets a node, and gives the call to make in its place, or None if it knows of none.
 """
@@ -56,12 +56,15 @@ def _can_spell(operands: Sequence[Any], scalar: Any) -> bool:
 
 
 def _rounds_again(node: Node) -> bool:
-    """A product of halves is kept in float32, which only a write in place rounds back."""
+    """Whether a rewritten node would give float32 for half-precision operands.
+
+    The rewrite computes its product in float32, and only an in-place operation rounds that back.
+    """
     return not node.writes and any(getattr(meta, "dtype", None) in _HALVES for meta in _metas(node.args[:1]))
 
 
 def spell_last(node: Node) -> Call | None:
-    """The call with a tensor for the float, where that is the last argument or the first of two."""
+    """Rewrite a call to take its float as a tensor, where that is the last argument or the first of two."""
     args = [*node.args, *(node.kwargs or {}).values()]
     if not node.args:
         return None
@@ -72,7 +75,10 @@ def spell_last(node: Node) -> Call | None:
 
 
 def spell_sum(node: Node) -> Call | None:
-    """A constant `alpha` is spelled out too: some releases of Inductor lose it beside a matrix product."""
+    """Rewrite an `add` or `sub` to take its float as a tensor, and to multiply by `alpha` explicitly.
+
+    A constant `alpha` is rewritten too: some releases of Inductor lose it beside a matrix product.
+    """
     if [*(node.kwargs or ())] != ["alpha"]:
         return spell_last(node)
     alpha = (node.kwargs or {})["alpha"]
@@ -81,7 +87,7 @@ def spell_sum(node: Node) -> Call | None:
 
 
 def spell_product(node: Node) -> Call | None:
-    """The call with a tensor for the `value` of `addcmul` or `addcdiv`."""
+    """Rewrite `addcmul` or `addcdiv` as plain arithmetic, so that `value` can be a tensor."""
     args = [*node.args, *(node.kwargs or {}).values()]
     if len(node.args) < 3 or len(args) != 4 or _rounds_again(node) or "out" in (node.kwargs or ()):
         return None
@@ -110,7 +116,7 @@ def _wide(tensor: Any) -> Any:
 
 
 def _beside(tensor: Any, scalar: Any) -> Any:
-    """A scalar tensor in the precision in which the kernel for `tensor` takes a number."""
+    """Cast a tensor `scalar` to the precision in which kernels for `tensor` compute with a Python number."""
     if not isinstance(scalar, torch.Tensor):
         return scalar
     return scalar.to(torch.float64 if tensor.dtype is torch.float64 else torch.float32)
@@ -160,7 +166,10 @@ def clamp(target: Any, tensor: Any, *bounds: Any) -> Any:
 
 
 def test_for_unusual(nodes: Sequence[Node]) -> Callable[[float], bool]:
-    """A test of whether the kernels of these nodes treat a float otherwise than a tensor with its value."""
+    """A predicate for the floats that these nodes' kernels treat differently from an equal 0-d tensor.
+
+    Those are finite floats that overflow an operand's dtype, and ±0.5 if a node is a power.
+    """
     users = [node for node in nodes if any(map(is_float, node.inputs))]
     metas = [part.value for node in users for part in node.inputs if type(part.value) is TensorMeta]
     limit = min(

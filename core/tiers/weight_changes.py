@@ -1,8 +1,8 @@
-"""Tests that a weight is as it was.
+"""Detecting whether a weight's data has been mutated.
 
 A tensor's version misses writes through `.data`, NumPy and the storage. So memory that torch has allocated is
-marked copy-on-write, which costs no copy, and which torch undoes when anything asks for a writable pointer.
-A private mapping of a file, as safetensors makes, cannot be marked. There Linux says which pages are written.
+marked copy-on-write, which costs no copy, and which torch undoes when anything asks for a writable pointer. A
+private mapping of a file, as safetensors makes, cannot be marked. There Linux says which pages are written.
 Any other weight is compared with a copy.
 """
 
@@ -30,13 +30,19 @@ Test: TypeAlias = Callable[[torch.Tensor], bool]
 
 
 def can_be_marked(weight: torch.Tensor) -> bool:
-    """What has lent its memory to NumPy cannot be resized. To DLPack, it has another owner."""
+    """Whether a copy-on-write mark on `weight` would be safe, and would catch every write.
+
+    Memory that NumPy shares is not resizable, and memory that DLPack shares has another owner.
+    """
     is_own = storage_of(weight).resizable() and _torch.is_sole_owner(weight) and not weight.is_inference()
     return is_own and (weight.requires_grad or _torch.mark_allows_resizing())  # One that learns cannot grow.
 
 
 def by_mark(weight: torch.Tensor) -> Test:
-    """A write that another thread began before the mark was set raises the version when it ends."""
+    """A test that `weight` still has its copy-on-write mark and its present version.
+
+    The version catches a write that another thread began before the mark was set.
+    """
     version, is_marked = _torch.version_of(weight), _torch.is_copy_on_write
     return lambda tensor: is_marked(tensor) and _torch.version_of(tensor) == version
 
@@ -52,7 +58,7 @@ def without_a_mark(weight: torch.Tensor, trusts_versions: bool) -> Test:
 
 
 def _memory_of(weight: torch.Tensor) -> Any:
-    """From its first element to its last, as far as the storage still has those."""
+    """A ctypes view of a weight's bytes, from its first element to its last or to the storage's end."""
     storage, width = storage_of(weight), weight.element_size()
     start = int(weight.storage_offset()) * width
     count = max(0, min(span_of(weight) * width, storage.nbytes() - start))
@@ -61,7 +67,11 @@ def _memory_of(weight: torch.Tensor) -> Any:
 
 @attrs.frozen
 class _FilePages:
-    """A write gives the process its own copy of a page. Until then the page follows the file."""
+    """Detects writes to a storage that is a private mapping of a file, through Linux's page map.
+
+    A write gives the process its own copy of a page. Until then the page follows the file, so that is watched
+    too.
+    """
 
     address: int
     first: int

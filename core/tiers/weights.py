@@ -1,4 +1,4 @@
-"""Code that has weights built in, and is prepared again when those change."""
+"""Compiled code that has weights built in as constants, and is prepared again when those change."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .weight_changes import Test
 
 _MOST_COPIES = 2  # Of one weight, in all the code of the process.
 _MOST_PATIENCE = 4096
-_CALLS_TO_PAY = 16  # For preparing weights.
+_CALLS_TO_PAY = 16  # The calls after which preparing weights has paid off.
 
 
 @attrs.frozen
@@ -38,7 +38,7 @@ class NeedsWeights:
 
 
 class Unprepared(Exception):
-    """There is no code for these weights now. Nothing has been run."""
+    """Raised before anything has run, when no code is prepared for the present weights."""
 
 
 @attrs.define(eq=False)
@@ -66,7 +66,10 @@ _users: dict[int, weakref.WeakSet[_Prepared]] = {}  # By the id of a storage.
 
 
 class Store:
-    """Called as compiled code is. Alike pieces share it, each with its own weights."""
+    """A callable that keeps code prepared for each set of weights, and runs that of the weights passed.
+
+    Identical pieces share one, each with its own weights.
+    """
 
     def __init__(self, needs: NeedsWeights, count: int, trusts_versions: bool) -> None:
         self.needs, self.trusts_versions = needs, trusts_versions
@@ -79,9 +82,9 @@ class Store:
         return self.code_for(self.weights_among(operands))(*self._others_among(operands))
 
     def bound_to(self, operands: Sequence[Any]) -> Callable[..., Any]:
-        """Code for these weights with no test for changes.
+        """Code prepared for the weights among `operands`, which does not test whether they have changed.
 
-        A check's other runs would take their marks off.
+        It is for a `Check`, whose other runs would clear the weights' copy-on-write marks.
         """
         code = self._prepare(self.weights_among(operands))
         return lambda *given: code(*self._others_among(given))
@@ -107,7 +110,10 @@ class Store:
         return code
 
     def _renew(self, prepared: _Prepared, weights: Sequence[torch.Tensor]) -> bool:
-        """The tests begin first, so that they also show a write while the weights are read."""
+        """Prepare code for the present `weights` into `prepared`. Returns whether that succeeded.
+
+        The tests for changes are set up first, so that they also catch a write while the weights are read.
+        """
         tests = [_watch(weight, prepared, self.trusts_versions) for weight in weights]
         with contextlib.suppress(Exception):
             if None not in tests:
@@ -117,7 +123,7 @@ class Store:
         return prepared.code is not None
 
     def _prepare(self, weights: Sequence[torch.Tensor]) -> Callable[..., Any]:
-        """On copies, so that the code can neither keep the weights alive nor undo their marks."""
+        """Run the backend's `prepare` on copies, so that it can neither keep nor unmark the real weights."""
         with torch.no_grad(), _torch.DisableAutocast():
             return self.needs.prepare(*map(copy_of, weights))
 
@@ -149,7 +155,7 @@ def _forget(store: weakref.ref[Store], key: Hashable, dead: object) -> None:
 
 
 def _watch(weight: torch.Tensor, user: _Prepared, trusts_versions: bool) -> Test | None:
-    """A test that the weight is from now on unchanged. None if it has been copied often enough."""
+    """A test that `weight` is unchanged from now on. None if too much code already holds copies of it."""
     storage = weight_changes.storage_of(weight)
     if (users := _users.get(id(storage))) is None:
         users = _users[id(storage)] = weakref.WeakSet()

@@ -1,6 +1,6 @@
-"""The job's side of the process that compiles.
+"""Starting the worker process that compiles, sending it requests, and reading its answers.
 
-It has no thread of its own: answers are read when compiled code is next wanted.
+No thread is used: answers are read when compiled code is next wanted.
 """
 
 from __future__ import annotations
@@ -37,7 +37,10 @@ class Worker:
         self._last_words = ""
 
     def submit(self, request: Packed, receive: Callable[..., None], *args: Any) -> None:
-        """`receive` is a method, which gets `args` and the answer if its object is still alive."""
+        """Send a compile request to the worker, or answer it at once from the disk cache.
+
+        The method `receive` is called with `args` and the answer, if its object is still alive.
+        """
         if request.path and (kept := disk_cache.read(request.path)):
             return receive(*args, kept)
         method = weakref.WeakMethod(receive)
@@ -54,7 +57,7 @@ class Worker:
             self._start() if self._process is None else self._send(number)
 
     def look(self) -> None:
-        """Deliver the answers that have come, unless that has just been done."""
+        """Deliver the answers that the worker has sent, without blocking. Polls at most every 10 ms."""
         if self.pending and (now := time.monotonic()) >= self._next_look:
             self._next_look = now + _SECONDS_BETWEEN_LOOKS
             self._deliver()
@@ -117,7 +120,10 @@ class Worker:
             self._connection.send((number, *self.pending[number][:2]))
 
     def _bury(self) -> None:
-        """Deal with the worker's end. If it only ran out of work, it is started again at the next look."""
+        """Clean up after the worker exits, and fail the pending requests if it crashed.
+
+        If it only ran out of work, `look` starts it again when needed.
+        """
         if status := self.stop():
             self._deaths, self._last_words = self._deaths + 1, f"its process ended with status {status}"
             self._fail_all()

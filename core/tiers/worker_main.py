@@ -23,7 +23,10 @@ def _receive(connection: Connection[Any, Any], requests: queue.SimpleQueue[Any])
 
 
 def _send(connection: Connection[Any, Any], replies: queue.SimpleQueue[Any]) -> None:
-    """The job reads only when it is called, and the next piece need not wait for that."""
+    """Send replies from a thread of their own, and exit the process at a None.
+
+    The parent reads only during its calls, and compiling the next piece need not wait for that.
+    """
     while (reply := replies.get()) is not None:
         connection.send(reply)
     os._exit(0)

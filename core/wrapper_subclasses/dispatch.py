@@ -1,6 +1,7 @@
-"""Operations on wrapper subclasses, which have a `__torch_dispatch__` and can be flattened.
+"""Tracing operations on wrapper subclasses, which have a `__torch_dispatch__` and can be flattened.
 
-Each stays one node that takes the real wrapper. What it gives is learnt on a wrapper of fake tensors.
+Each operation stays one node that takes the real wrapper. Its result is inferred on a wrapper of fake
+tensors.
 """
 
 from __future__ import annotations
@@ -60,7 +61,7 @@ _NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 @attrs.define(eq=False)
 class _Wrappers:
-    """What one capture knows of its wrapper subclasses."""
+    """One capture's record of its wrapper subclass tensors: their fakes, input nodes and storages."""
 
     mode: Any
     fakes: dict[Variable, torch.Tensor] = attrs.Factory(dict)  # By the outside box, or a new box's payload.
@@ -156,7 +157,7 @@ def _as_target(function: Any, beneath: bool) -> Callable[..., Any]:
 
 
 def _constant(t: Tracer, value: Any) -> Any:
-    """An argument that is the same in every call, such as the settings that a constructor takes."""
+    """The real value of a non-tensor argument, such as a constructor's settings, fixed for all calls."""
     if issubclass(value.cls, dict | set | list):
         raise UnsupportedValue(
             f"An operation on a wrapper subclass would get a copy of a {value.cls.__name__}."
@@ -179,7 +180,7 @@ def _constant(t: Tracer, value: Any) -> Any:
 
 
 class _Operands:
-    """The arguments of an operation on wrappers: those of its node, and those of its trial on fakes."""
+    """Lowers each argument of an operation on wrappers twice: for its node, and for its run on fakes."""
 
     def __init__(self, t: Tracer, name: str) -> None:
         self.t, self.name = t, name
@@ -209,7 +210,7 @@ class _Operands:
 def operate(
     t: Tracer, function: Any, name: str, args: Sequence[Variable], kwargs: dict[str, Variable], beneath: bool
 ) -> Variable:
-    """`function(*args, **kwargs)`, which takes or gives wrappers. `beneath` skips `__torch_function__`."""
+    """Trace a call of `function` that takes or gives wrappers. `beneath` skips `__torch_function__`."""
     if t.recording.function_modes:
         raise UnsupportedOperation(f"`{name}` takes or gives a wrapper subclass under a TorchFunctionMode.")
     operands, target = _Operands(t, name), _as_target(function, beneath)
@@ -247,7 +248,10 @@ def _state(t: Tracer, fake: torch.Tensor) -> tuple[Any, Any, bool]:
 def _written(
     t: Tracer, name: str, fakes: dict[Variable, torch.Tensor], before: dict[Variable, Any], aims: list[Any]
 ) -> list[Variable]:
-    """What stands for the memory that the trial has changed."""
+    """The Variables that stand for the storages which an operation mutated when it ran on fakes.
+
+    `aims` count as mutated in any case. A change of an operand's shape, strides or dtype is refused.
+    """
     known, found = _known(t), []
     for variable, fake in fakes.items():
         (versions, layout, learnt), now = before[variable], _state(t, fake)
@@ -267,7 +271,7 @@ def _memory_of(t: Tracer, part: torch.Tensor) -> Variable | None:
 
 
 def _is_answer(result: Any) -> bool:
-    """Whether an operation's result tells of metadata alone."""
+    """Whether a result is only metadata: an int, dtype, device or layout, or a sequence of those."""
     if isinstance(result, tuple | list):
         return bool(result or type(result) is not list) and all(map(_is_answer, result))
     return isinstance(result, int | torch.dtype | torch.device | torch.layout)
@@ -319,9 +323,9 @@ def _note_for(name: str) -> Note[Any]:
 
 
 def _attribute(t: Tracer, box: Any, name: str) -> Variable | None:
-    """An attribute of a wrapper that the graph makes.
+    """Read an attribute of a wrapper that the graph creates. None if the instance has no such attribute.
 
-    Only what it flattens to is sure to be as on the fake.
+    Only its flattened parts and context are sure to match those of the fake, so any other is refused.
     """
     fake: Any
     fake, note = _known(t).fakes.get(box.payload), _note_for(name)

@@ -1,4 +1,4 @@
-"""What a wrapper subclass is made of: its parts, what a guard compares, and a fake one like it."""
+"""Flattening a wrapper subclass into its inner tensors and context, to guard it and to make a fake of it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def kind_of(plugins: PluginSet, cls: Any) -> TensorKind | None:
 
 
 def flattened(plugins: PluginSet, tensor: Any) -> tuple[dict[str, Any], Any]:
-    """The parts by name, and the context. Some parts are no tensors, such as a DTensor's mesh."""
+    """A wrapper's inner parts by name, and its context. Some parts are not tensors, as a DTensor's mesh."""
     kind = kind_of(plugins, type(tensor))
     if kind is None:
         raise TypeError(f"a {type(tensor).__name__} cannot be flattened")
@@ -43,7 +43,7 @@ class _Same:
 
 
 def _snapshot(context: Any) -> Any:
-    """A copy of a wrapper's context to guard on. It outlasts changes, and tells 1 from 1.0."""
+    """A copy of a wrapper's context to guard on. Later mutations leave it alone; 1 and 1.0 differ."""
     if isinstance(context, tuple | list):
         return type(context), *map(_snapshot, context)
     if isinstance(context, dict):
@@ -56,14 +56,17 @@ def _snapshot(context: Any) -> Any:
 
 
 def jagged_pattern(*tensors: torch.Tensor) -> list[int]:
-    """Which of these tensors' jagged sizes are the same."""
+    """For each jagged size of these nested tensors, the index of the first jagged size that is the same."""
     with _torch.DisableTorchFunctionSubclass():
         sizes = [str(size) for tensor in tensors for size in tensor.shape if type(size) is not int]
     return list(map(sizes.index, sizes))
 
 
 def wrapper_form(plugins: PluginSet, tensor: Any) -> Any:
-    """A jagged size is an object of its own for each batch, so it is left out."""
+    """What a wrapper's guard compares: its class, metadata and context, and the same for each part.
+
+    A jagged size is a new object for each batch, so it is left out.
+    """
     if not isinstance(tensor, torch.Tensor):
         return _Same(tensor)
     with _torch.DisableTorchFunctionSubclass():
@@ -81,7 +84,7 @@ def wrapper_form(plugins: PluginSet, tensor: Any) -> Any:
 
 
 def plain_parts(plugins: PluginSet, tensor: Any) -> list[torch.Tensor]:
-    """The tensors that hold its data."""
+    """The plain tensors that hold a wrapper's data, through nested wrappers. A plain tensor gives itself."""
     if not is_wrapper(type(tensor)):
         return [tensor]
     parts = [part for part in flattened(plugins, tensor)[0].values() if isinstance(part, torch.Tensor)]

@@ -1,4 +1,4 @@
-"""Backends by name, and the built-in candidates. "eager" never gets here, since it is our own executor."""
+"""Looks up backends by name, and lists the built-in candidates. "eager" is our executor and is not here."""
 
 from __future__ import annotations
 

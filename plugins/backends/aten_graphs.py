@@ -31,7 +31,7 @@ def weight_places(module: fx.GraphModule) -> list[int]:
 def views_to_reshapes(graph: fx.Graph) -> None:
     """Turn each `view` into a `reshape`, since strides are about to change.
 
-    Nothing is written, so that is safe.
+    The graph has no mutations, so a copy in place of a view is safe.
     """
     for node in graph.nodes:
         if node.target in (torch.ops.aten.view.default, _torch.unsafe_view.default):

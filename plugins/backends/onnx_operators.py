@@ -42,7 +42,10 @@ _MAKING_NAN = {"_safe_softmax", "_scaled_dot_product_flash_attention_for_cpu"}
 
 
 def with_a_nan_alarm(module: fx.GraphModule) -> None:
-    """Add a last result, which is NaN if the others cannot be trusted. Refuse an operator that may differ."""
+    """Append a graph output that is NaN if an operator met a NaN that ONNX Runtime treats unlike torch.
+
+    Refuses the graph if any operator may differ from torch's in another way.
+    """
     graph, watched = module.graph, list[fx.Node]()
     for node in graph.nodes:
         if (name := getattr(getattr(node.target, "overloadpacket", None), "__name__", None)) is None:

@@ -1,4 +1,4 @@
-"""ONNX Runtime as a backend for inference, through our own export."""
+"""ONNX Runtime as a backend for inference. Graphs get to ONNX through `treetrace.export`."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def require_installed() -> None:
 
 @attrs.frozen
 class OnnxRuntime:
-    takes_weights: bool = False  # Otherwise they are inputs, which it can neither fold nor pack.
+    takes_weights: bool = False  # If not, weights are inputs, which ONNX Runtime cannot fold or pack.
     wants_tiers: ClassVar[bool] = True
     in_background: ClassVar[bool] = True
 
@@ -85,7 +85,10 @@ def _converted(module: fx.GraphModule, inputs: list[Any]) -> bytes:
 
 
 def _guard_as(program: torch.export.ExportedProgram, inputs: list[Any]) -> None:
-    """ONNX drops what a program asserts of sizes. Asked of the fake inputs, it guards the piece's code."""
+    """Turn the exported program's assertions on sizes, which ONNX drops, into guards on the compiled code.
+
+    Evaluating each assertion on the fake `inputs` adds its guard. Refuses if one is false.
+    """
     nodes = {node.name: node for node in placeholders(program.graph_module)}
     known: dict[Any, Any] = {}
     pairs: list[tuple[Any, Any]] = []
@@ -120,9 +123,7 @@ def _user_inputs(program: torch.export.ExportedProgram) -> list[Any]:
 
 
 def _read_sizes_from_tensors(module: fx.GraphModule, inputs: list[Any]) -> None:
-    """Replace each input that is a tensor's size by a read of it, so that export knows the two
-    to be equal.
-    """
+    """Replace each SymInt input that is a tensor's size by `tensor.size(axis)`, so export ties the two."""
     given, graph = placeholders(module), module.graph
     axes = {
         size.node.expr: (node, axis)
@@ -140,7 +141,7 @@ _open_sessions: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _keep_forever() -> None:
-    """After a fork, leak the parent's sessions.
+    """In a forked child, leak the ONNX Runtime sessions that the parent opened.
 
     Their destructors would wait for threads that are not there.
     """
@@ -153,7 +154,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class _Session:
-    """A model in ONNX Runtime. The session is opened in the process that calls it."""
+    """Runs a serialised ONNX model. Its ONNX Runtime session is opened in the process that calls it."""
 
     def __init__(self, model: bytes, places: list[int], /, *weights: torch.Tensor) -> None:
         self.model, self.places, self.process = model, places, 0
@@ -188,7 +189,10 @@ class _Session:
         self.feeds = [(name, place - sum(x < place for x in self.places)) for name, place in places.items()]
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
-        """`numpy()` and `from_numpy` would leave tensors that cannot be resized."""
+        """Run the model on `inputs` and return its outputs as new tensors.
+
+        It avoids `numpy()` and `from_numpy`, which would leave tensors that cannot be resized.
+        """
         import numpy
 
         if self.session is None:

@@ -1,7 +1,7 @@
-"""A candidate for inference that does the work on weights alone once.
+"""A candidate backend for inference that precomputes whatever depends only on the weights.
 
-Batch norms are folded into convolutions, and weights are packed for oneDNN. What comes of that is an input of
-the compiled code, so alike blocks still share it, and the process that compiles never sees a weight.
+Batch norms are folded into convolutions, and weights are packed for oneDNN. The results are inputs of the
+compiled code, so alike blocks still share it, and the process that compiles never sees a weight.
 """
 
 from __future__ import annotations
@@ -57,12 +57,12 @@ def _bytes_of(nodes: list[fx.Node]) -> int:
 
 
 def _is_looked_up(weight: fx.Node) -> bool:
-    """Whether each call needs the weight as it is, as with embeddings that are tied to the last layer."""
+    """Whether `weight` is an embedding table, which each call needs as it is, even if tied to a linear."""
     return any(user.target is aten.embedding.default for user in weight.users)
 
 
 def _merge_repeats(graph: fx.Graph, constant: set[fx.Node]) -> None:
-    """A weight that is used in a loop is prepared once."""
+    """Merge identical nodes among `constant`, so that a weight used in a loop is prepared only once."""
     first: dict[Any, fx.Node] = {}
     for node in [node for node in graph.nodes if node in constant and node.op == "call_function"]:
         if (earlier := first.setdefault((node.target, repr((node.args, node.kwargs))), node)) is not node:
@@ -71,7 +71,7 @@ def _merge_repeats(graph: fx.Graph, constant: set[fx.Node]) -> None:
 
 
 def _shown_by(graph: fx.Graph) -> set[fx.Node]:
-    """The results, and what they may be views of. The caller may write to those."""
+    """The graph's outputs and the nodes that they may be views of, all of which the caller may mutate."""
     shown = set(graph.output_node().all_input_nodes)
     for node in reversed(graph.nodes):
         if node in shown and (getattr(node.target, "is_view", False) or node.target is operator.getitem):
@@ -80,9 +80,7 @@ def _shown_by(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _computed_from(graph: fx.Graph, weights: set[fx.Node]) -> set[fx.Node]:
-    """The weights and the nodes that depend only on them, less any result that is larger than
-    its operands.
-    """
+    """`weights` and the nodes that depend only on them, except any that is larger than its operands."""
     constant = set(weights)
     for node in graph.nodes:
         value, operands = node.meta.get("val"), node.all_input_nodes
@@ -138,7 +136,7 @@ def _pack_convolution(node: fx.Node, constant: set[fx.Node]) -> None:
 
 
 def _statistics_of(node: fx.Node) -> tuple[Any, ...] | None:
-    """The scale, shift, mean, variance and epsilon, if it is a batch norm in evaluation."""
+    """The scale, shift, mean, variance and epsilon of `node` if it is an eval-mode batch norm, else None."""
     is_norm = "batch_norm" in str(node.target) and len(node.args) in (7, 8) and not node.kwargs
     is_training = len(node.args) == 8 and node.args[5]
     return (*node.args[1:5], node.args[-1]) if is_norm and not is_training else None
@@ -177,7 +175,11 @@ def _packed_for_linear(right: torch.Tensor) -> Any:
 
 
 def _take_out(graph: fx.Graph, constant: set[fx.Node]) -> list[fx.Node]:
-    """The results that are to be kept. Weights that each call reads anyway, and views, leave `constant`."""
+    """Choose the nodes of `constant` whose values are precomputed and passed to the rest of the graph.
+
+    Removes from `constant` what should not be precomputed: weights that each call reads anyway, views
+    and outputs. Returns no nodes if that would leave a weight to be packed in each call.
+    """
     shown = _shown_by(graph)
     while True:
         kept = [node for node in graph.nodes if node in constant and not constant.issuperset(node.users)]
@@ -199,7 +201,7 @@ def _take_out(graph: fx.Graph, constant: set[fx.Node]) -> list[fx.Node]:
 
 
 def _without(module: fx.GraphModule, constant: set[fx.Node], prepared: list[fx.Node]) -> fx.GraphModule:
-    """The graph without the work on weights. It takes the prepared tensors after the inputs that are left."""
+    """A copy of `module` without the `constant` nodes, which takes `prepared` after its remaining inputs."""
     graph, known = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in [*[node for node in placeholders(module) if node not in constant], *prepared]:
         known[node] = graph.placeholder(f"input_{len(known)}")
@@ -220,7 +222,7 @@ class _Earlier:
 
 @attrs.frozen
 class _Recipe:
-    """The calls that prepare the weights. An fx graph would be traced anew when it is unpickled."""
+    """A picklable list of the calls that prepare the weights. An fx graph would be retraced on unpickling."""
 
     calls: list[tuple[Any, Any, Any]]
     results: list[int]

@@ -1,6 +1,6 @@
-"""A candidate: Inductor's code with no Python between its kernels, and with other matrix products.
+"""A candidate backend: Inductor with a C++ wrapper, and with other kernels for large matrix products.
 
-Whether oneDNN or the BLAS library is faster depends on the processor, which is why these forms compete.
+Whether oneDNN or the BLAS library is faster depends on the processor, so this competes with plain Inductor.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Collectives, as nodes in program order. A compiler gets torch's functional ones in their place."""
+"""Records each collective as a node, in program order. A compiler gets torch's functional ones instead."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ def wait(handle: Any, *written: torch.Tensor) -> None:
 
 
 def _wait(t: api.Tracer, work: api.Variable, /, *args: api.Variable, **kwargs: api.Variable) -> api.Variable:
-    """The trace's own is a box around the real handle and the tensors that it writes."""
+    """The model of `Work.wait`: adds a node that waits for an asynchronous collective of this call.
+
+    `work` is a Variable that wraps the real handle and the tensors that the collective writes.
+    """
     if (contents := api.unbox(work)) is None or args or kwargs:
         raise api.Unsupported("A collective from outside is waited for, or one with a timeout.")
     handle, *written = api.unpack(t, contents)
@@ -96,7 +99,7 @@ def _collective(function: Any, t: api.Tracer, /, *args: api.Variable, **kwargs: 
         _by_group_name(function),
         kwargs=given,
         returns=api.make_tuple([like]),
-        writes=written or [x for x in leaves.get("tensor", ()) if api.is_tensor(x)],  # None is sent twice.
+        writes=written or [x for x in leaves.get("tensor", ()) if api.is_tensor(x)],  # So no send is redone.
         for_compiler=for_compiler,
     )
     for tensor in (

@@ -1,7 +1,7 @@
-"""FSDP2's forward hooks.
+"""Models of FSDP2's forward hooks.
 
-Gathering and freeing parameters is a node, which runs the real hook with no arguments. What the hook does to
-a module's arguments and results is torch's own code, traced.
+Gathering or freeing parameters becomes a node, which runs the real hook with no arguments. What the hook does
+to a module's arguments and results is torch's own code, traced.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ from ...core import plugin_api as api
 _HINT = "Use `compile`, or trace each block before you shard it."
 _NO_BACKWARD = "A backward pass reaches a parameter that FSDP has gathered."
 _STEERED = "A method of FSDP's, or `state_dict`, is used in a call that also runs FSDP's hooks."
-_ROOTS: api.Note[Any] = api.Note(None)  # The states of those that have run. None before the first hook.
-_GATHERED: api.Note[Any] = api.Note(None)  # About a state: the parameters that its hook gave last.
+_ROOTS: api.Note[Any] = api.Note(None)  # States of the root modules that have run. None before any hook.
+_GATHERED: api.Note[Any] = api.Note(None)  # For each FSDP state: the parameters it gathered last.
 _IS_STEERED = api.Note(False)
 _RESHARDING = torch.nn.Module.state_dict, torch.nn.Module.load_state_dict
 
@@ -44,7 +44,10 @@ def model_for(target: Any) -> api.Model | None:
 def _before_any_hook(
     function: Any, t: api.Tracer, /, *args: api.Variable, **kwargs: api.Variable
 ) -> api.Variable:
-    """The trace knows FSDP's state only as it was before the call."""
+    """Trace `function`, but refuse if one of FSDP's hooks has already run in this call.
+
+    The trace knows FSDP's state only as it was before the call.
+    """
     if _ROOTS.get(t) is not None:
         raise api.Unsupported(_STEERED, _HINT)
     return api.call(t, function, *args, **kwargs)
@@ -88,7 +91,10 @@ def _layout(state: Any, *roots: Any) -> Any:
 
 
 def _require_own_parameters(t: api.Tracer, state: api.Variable) -> None:
-    """Whether the hook would overwrite any other depends on what is gathered already."""
+    """Refuse if a parameter of the sharded module has been replaced by a tensor that is not FSDP's.
+
+    Whether the hook would overwrite such a tensor depends on what is gathered already.
+    """
     unit = api.call(t, _torch.ShardedUnit, state)
 
     def listed(method: str) -> list[api.Variable]:

@@ -1,4 +1,4 @@
-"""Each collective that writes in place, spelled with the functional one. These are traced."""
+"""Polyfills that express each in-place collective as a functional collective and a copy, for compilers."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ def _variable(t: api.Tracer, value: Any) -> api.Variable:
 
 
 def emit(t: api.Tracer, name: str, operands: dict[str, Any]) -> bool:
-    """Add the functional form of a collective. False if it has none."""
+    """Trace the functional form of the collective `name` into the graph. Returns False if it has none."""
     given = {key: value for key, value in operands.items() if key != "async_op" and value is not None}
     if "op" in given:
         given["op"] = getattr(given["op"], "name", "").lower()

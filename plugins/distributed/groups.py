@@ -1,4 +1,4 @@
-"""Questions about process groups. Each is asked again before every cached call."""
+"""Models of queries on process groups, such as `get_rank`. A guard repeats each before every cached call."""
 
 from __future__ import annotations
 

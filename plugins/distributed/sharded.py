@@ -1,4 +1,4 @@
-"""DTensor, and the tensors that functional collectives give. Both are wrapper subclasses."""
+"""Models of DTensor and `AsyncCollectiveTensor`, the wrapper subclasses of `torch.distributed`."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ def _mesh(t: api.Tracer, tensor: api.Variable, /) -> api.Variable:
 
 
 def _on_a_named_mesh(function: Any) -> api.Model:
-    """A model that needs the mesh as an argument. The mesh of a `with` block is seen by no guard."""
+    """Make a model of `function` that refuses a call without an explicit `device_mesh`.
+
+    The default mesh, which a `with` block sets, is seen by no guard.
+    """
     operation = wrapper_operation(function)
 
     @taking_boxes

@@ -1,4 +1,4 @@
-"""`associative_scan` of a pointwise function. The generic form is plain Python around `vmap`."""
+"""The model of pointwise `associative_scan`. Its generic mode is traced as plain Python around `vmap`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`torch.autograd.Function`. Its forward becomes a subgraph, and its own backward gives the gradients."""
+"""Models `autograd.Function.apply`. `forward` becomes a subgraph, and the real `backward` gives gradients."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from .function_parts import (
 )
 from .nesting import transforms
 
-# It is written in Python up to torch 2.13, and in C after.
+# `Function.apply` is written in Python up to torch 2.13, and in C after.
 APPLY = getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"])
 _calling = threading.local()
 
@@ -143,7 +143,7 @@ def _handler(
         rules.require_quiet(t, args=args)
 
     def with_backward(t: api.Tracer, *given: Any) -> list[api.Variable]:
-        """The traced backward tells a compiler the forms of the gradients."""
+        """Emit the node for a compiler, with a traced `backward` that shows the gradients' metadata."""
         backward = rules.backward(t, like)
         if any(need and not api.is_tensor(gradient) for need, gradient in zip(needs, backward.outputs)):
             reason = (
@@ -154,7 +154,10 @@ def _handler(
         return api.call_higher_order(t, _applier(plan), [*given, backward, *backward.captured], like)
 
     def before_backward(t: api.Tracer, has_changes: bool) -> None:
-        """A pass in this call runs the real backward, before any of the call's changes to Python's state."""
+        """Refuse a backward pass in this call if the Function's `backward` mutates or may see stale state.
+
+        Such a pass runs the real `backward` before the call's changes to Python's state are replayed.
+        """
         if is_dual:
             raise api.Unsupported("A backward pass goes through an autograd.Function in a dual level.")
         backward = rules.backward(t, like)
@@ -199,13 +202,16 @@ def _run_late(backward: Callable[..., Any], leaves: list[Any], structure: Any, *
 
 
 class _Plan:
-    """How the outputs of a forward subgraph map to results and to `ctx`, and the Function that runs it."""
+    """Builds the `autograd.Function` that runs a forward subgraph.
+
+    `layout` says which of the subgraph's outputs are results, and which go on `ctx`.
+    """
 
     def __init__(self, cls: Any, layout: Any, argument_count: int, captured_count: int) -> None:
         self.layout, self.argument_count, self.captured_count = layout, argument_count, captured_count
 
         self.late: Any = None  # The real backward, for a compiled one to call.
-        self.gives: list[bool] = []  # Which gradients are not None, for a pass that is only rehearsed.
+        self.gives: list[bool] = []  # Which gradients are not None, for a pass on fake tensors.
 
         def forward(ctx: Any, *args: Any) -> Any:
             run, ctx._traced_backward = _calling.graphs
@@ -261,7 +267,7 @@ def _applier(plan: _Plan) -> Callable[..., Any]:
     def autograd_function(forward: Callable[..., Any], *rest: Any) -> Any:
         args, rest = rest[: plan.argument_count], rest[plan.argument_count :]
         captured, backward = rest[: plan.captured_count], rest[plan.captured_count :]
-        # Extra arguments would shift `needs_input_grad`, so the graphs reach `forward` by the side.
+        # Extra arguments would shift `needs_input_grad`, so the graphs reach `forward` in a thread-local.
         _calling.graphs = (
             lambda: forward(*captured),
             (lambda *inputs: backward[0](*inputs, *backward[1:])) if backward else None,

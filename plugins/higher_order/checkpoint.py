@@ -78,9 +78,9 @@ def _selective_parts(context_fn: Any) -> Any:
 
 
 def _selective_policy(t: api.Tracer, context_fn: api.Variable) -> Callable[[], Any]:
-    """The `context_fn` of a selective checkpoint.
+    """Rebuild the `context_fn` of a selective checkpoint as a real callable.
 
-    It only decides what is saved, so it may run in the graph.
+    It only decides which activations are saved, so it may run in the graph.
     """
     args, kwargs = api.to_python(t, api.call(t, _selective_parts, context_fn))
     return functools.partial(create_selective_checkpoint_contexts, *args, **kwargs)
@@ -122,7 +122,10 @@ def _run(settings: dict[str, Any], given: list[int], body: Callable[..., Any], *
 
 
 def _witnesses(settings: dict[str, Any], closed_over: tuple[Any, ...]) -> list[torch.Tensor]:
-    """torch keeps the random state only of the devices that its tensor arguments are on."""
+    """An empty tensor on each non-CPU device that the block closes over, as extra arguments of `checkpoint`.
+
+    torch saves the RNG state only of the devices that its tensor arguments are on.
+    """
     if settings.get("use_reentrant") is not False:  # It has been given the program's own arguments.
         return []
     devices = dict.fromkeys(value.device for value in closed_over if isinstance(value, torch.Tensor))

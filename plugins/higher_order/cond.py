@@ -1,4 +1,4 @@
-"""`cond`, and an `if` on a tensor's value."""
+"""Makes a `cond` node for a call of `cond`, and for an `if` on a tensor's value."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ spellings = api.ModelTable()
 
 
 class _ZeroGradients:
-    """Marks a branch of `torch.cond`, which gives zeros to what only the other branch uses."""
+    """Wraps a branch to mark that it comes from `torch.cond`.
+
+    There a tensor that only the other branch uses gets a zero gradient, not None.
+    """
 
     def __init__(self, branch: Any) -> None:
         self.branch = branch
@@ -211,7 +214,10 @@ def _size(t: api.Tracer, tensor: api.Variable, axis: int) -> api.Variable:
 
 
 def _to_front(value: Any, axes: tuple[int, ...]) -> Any:
-    """torch's cond cannot join strides that depend on a size which differs between the branches."""
+    """Move the axis whose size differs between the branches to the front, or flatten if several differ.
+
+    torch's cond cannot join strides that depend on such a size.
+    """
     if len(axes) > 1:
         return value.clone(memory_format=torch.contiguous_format).view(-1)
     return value.movedim(axes[0], 0) if any(axes) else value
@@ -226,7 +232,7 @@ def _from_front(value: Any, axes: tuple[int, ...], shape: tuple[int, ...]) -> An
 
 
 def _either(t: api.Tracer, first: api.Variable, second: api.Variable, needs_grad: bool) -> api.Variable:
-    """Describe a result that is `first` or `second`."""
+    """A Variable with the metadata of a `cond` result whose branches give `first` and `second`."""
     if not api.is_tensor(first):
         return first
     one, other = api.tensor_info(t, first), api.tensor_info(t, second)
@@ -250,7 +256,7 @@ def _refuse_batched(*args: Any) -> Any:
 
 
 class _Tie(torch.autograd.Function):
-    """Passes `count` tensors through, and gives each of the rest a zero gradient."""
+    """Returns clones of the first `count` tensors, and gives each of the other tensors a zero gradient."""
 
     @staticmethod
     def forward(ctx: Any, count: int, *tensors: torch.Tensor) -> Any:

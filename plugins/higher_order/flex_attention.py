@@ -1,4 +1,4 @@
-"""`flex_attention`. Its two functions are traced for one score, and torch's operator batches them."""
+"""The model of `flex_attention`. `score_mod` and `mask_mod` are traced on scalars, and torch batches them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The methods of an `autograd.Function`, each traced with a stand-in for `ctx`."""
+"""Traces the methods of an `autograd.Function`, each with a stand-in for `ctx`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _PLAIN_MARKS = {"save_for_backward", "save_for_forward", "mark_non_differentiabl
 
 
 class Context:
-    """Stands in for `ctx` while tracing. What is put on it is put on the real one when the graph runs."""
+    """Stands in for `ctx` while tracing. Its calls and attributes go to the real `ctx` at run time."""
 
     __slots__ = ("__dict__", "_marks", "needs_input_grad", "saved_tensors")
     saved_tensors: tuple[Any, ...]
@@ -42,7 +42,7 @@ class Context:
 
 
 class UnknownNeeds:
-    """Stands for `needs_input_grad` where that differs between runs or between transforms."""
+    """Stands in for a `needs_input_grad` that differs between runs or transforms, and refuses every read."""
 
     def __getitem__(self, place: Any = None) -> Any:
         api.refuse("A Function reads `needs_input_grad`, which is only known when the graph runs.")
@@ -51,7 +51,7 @@ class UnknownNeeds:
 
 
 def fill(ctx: Any, marks: dict[str, Any], stored: dict[str, Any]) -> None:
-    """Do to a real `ctx` what was done to its stand-in."""
+    """Apply to a real `ctx` the calls (`marks`) and attributes (`stored`) that a `Context` recorded."""
     for method, values in marks.items():
         getattr(ctx, method)(*values)
     for name, value in stored.items():
@@ -94,7 +94,10 @@ def _defines(cls: Any) -> tuple[bool, bool]:
 
 
 def laid_out(t: api.Tracer, subgraph: api.Subgraph) -> tuple[list[api.Variable], Any]:
-    """Make `subgraph` give each leaf of its result once. Returns them, and the result with their places."""
+    """Make `subgraph` output each distinct leaf of its result once.
+
+    Returns those leaves, and the result's structure with each leaf replaced by its index among them.
+    """
     leaves = list(dict.fromkeys(subgraph.outputs))
     # What is put on `ctx` must be the very object, since `backward` may change it or see it changed.
     shared = [api.is_outer(subgraph, leaf) and issubclass(leaf.cls, list | dict | set) for leaf in leaves]
@@ -115,7 +118,7 @@ def result_like(t: api.Tracer, leaf: api.Variable, needs_grad: bool, **more: Any
 
 
 def _as_stored(t: api.Tracer, leaf: api.Variable) -> api.Variable:
-    """What has been put on `ctx` no longer depends on where it came from."""
+    """A fresh Variable for a tensor, number or string saved on `ctx`, without the original's Source."""
     if api.is_tensor(leaf):
         return api.tensor_like(t, leaf)
     is_plain = leaf.cls in (int, float, str) and not api.is_symbolic(leaf)
@@ -124,11 +127,11 @@ def _as_stored(t: api.Tracer, leaf: api.Variable) -> api.Variable:
 
 @attrs.frozen
 class Rules:
-    """The `backward` and `jvp` of one call, with what its forward has left on `ctx`."""
+    """Traces the `backward` and `jvp` of one Function call, given what its forward has left on `ctx`."""
 
     cls: api.Variable
     needs: tuple[bool, ...]
-    marks: dict[str, Any]  # These two hold places in `leaves`.
+    marks: dict[str, Any]  # `marks` and `stored` hold indices into `leaves`.
     stored: dict[str, Any]
     leaves: list[api.Variable]
 
@@ -136,9 +139,9 @@ class Rules:
         return self._traced(t, run_backward, results, "backward_graph")
 
     def require_quiet(self, t: api.Tracer, *, results: Any = None, args: Any = None) -> None:
-        """Check `backward` for `results`, and `jvp` for `args`.
+        """Refuse if `backward` (traced for `results`) or `jvp` (for `args`) has effects or draws randomly.
 
-        They really run in the graph, before any of the call's changes to Python's state.
+        They really run in the graph, before the replay, so it also refuses if the call has changed an object.
         """
         if api.has_changes(t) or sum(self.needs) > _MOST_LEARNING:
             raise api.Unsupported(

@@ -1,6 +1,6 @@
-"""A Function's own `backward`, run as plain Python inside a compiled backward pass.
+"""Runs an `autograd.Function`'s own `backward` as plain Python inside a compiled backward pass.
 
-It may read state or settings, and a compiler would build in what those were at the forward.
+That `backward` may read state or settings, and a compiler would build in their values from the forward.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def _operator() -> Any:
 
 
 def call(backward: Callable[..., Sequence[Any]], tensors: list[torch.Tensor], expected: Sequence[Any]) -> Any:
-    """`backward(*tensors)` as one operator. Its gradients have the forms of `expected`."""
+    """Run `backward(*tensors)` as one opaque custom op, whose gradients have the metadata of `expected`."""
     present = [gradient is not None for gradient in expected]
 
     def those_expected(*real: torch.Tensor) -> list[Any]:

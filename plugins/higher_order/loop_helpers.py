@@ -1,4 +1,4 @@
-"""What the looping ops share: describing rows and stacks, and results that torch's operators accept."""
+"""Helpers for higher-order ops: metadata of slices and stacks, and outputs that torch's operators accept."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ...core import plugin_api as api
 def row_like(
     t: api.Tracer, tensor: api.Variable, axis: int = 0, path_dependent: bool = False
 ) -> api.Variable:
-    """Describe one slice of `tensor`."""
+    """A Variable with the metadata of one slice of `tensor` along `axis`."""
     info = api.tensor_info(t, tensor)
     return api.tensor_like(
         t,
@@ -24,7 +24,7 @@ def row_like(
 
 
 def stack_like(t: api.Tracer, row: api.Variable, length: api.Variable, axis: int = 0) -> api.Variable:
-    """Describe `length` tensors like `row`, stacked."""
+    """A Variable with the metadata of `length` tensors like `row`, stacked along `axis`."""
     info = api.tensor_info(t, row)
     return api.tensor_like(
         t,
@@ -35,7 +35,7 @@ def stack_like(t: api.Tracer, row: api.Variable, length: api.Variable, axis: int
 
 
 def fresh(t: api.Tracer, values: list[api.Variable]) -> list[api.Variable]:
-    """torch's operators want values that alias nothing, and that always have the same strides."""
+    """Contiguous clones of the tensors in `values`: torch's operators want no aliases, and fixed strides."""
     return [
         api.call(t, torch.clone, value, memory_format=torch.contiguous_format)
         if api.is_tensor(value)
@@ -45,7 +45,10 @@ def fresh(t: api.Tracer, values: list[api.Variable]) -> list[api.Variable]:
 
 
 def return_fresh(t: api.Tracer, body: api.Subgraph, op: str, single: bool = False) -> None:
-    """Make the outputs of `body` what torch's operator wants, and refuse what that gets wrong."""
+    """Make `body` return contiguous clones, as torch's higher-order operators require.
+
+    Refuses what those get wrong: mutation of an outer tensor, and random draws where gradients are needed.
+    """
     if body.mutates:
         raise api.SideEffect(
             f"The body of a {op} writes into a tensor that it did not make.",
@@ -60,7 +63,10 @@ def return_fresh(t: api.Tracer, body: api.Subgraph, op: str, single: bool = Fals
 
 
 def packed(value: Any, as_floats: bool) -> Any:
-    """torch's operators take no float or bool, and their backward takes only tensors of floats."""
+    """Turn a Python number into a tensor. With `as_floats`, store ints and bools in a float tensor's bits.
+
+    torch's higher-order operators take no Python float or bool, and their backward takes only float tensors.
+    """
     if not isinstance(value, torch.Tensor):
         value = torch.scalar_tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64)
     if as_floats and not (value.is_floating_point() or value.is_complex()):
@@ -77,7 +83,7 @@ def _unpacked(value: torch.Tensor, kind: Any) -> Any:
 
 
 def unpacked(t: api.Tracer, value: api.Variable, original: api.Variable) -> api.Variable:
-    """Undo `packed` for a value like `original`."""
+    """Undo `packed`: convert `value` back to the Python type or the dtype of `original`."""
     if not api.is_tensor(original):
         return api.call(t, _unpacked, value, original.cls)
     dtype = api.tensor_info(t, original).dtype

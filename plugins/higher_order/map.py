@@ -1,4 +1,4 @@
-"""`map`: one body applied to each row."""
+"""The model of torch's higher-order `map`, which applies one subgraph to each slice along the first axis."""
 
 from __future__ import annotations
 

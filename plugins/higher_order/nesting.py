@@ -1,4 +1,4 @@
-"""What the tensor operations and the higher-order ops must both know of the transforms around them."""
+"""Tracks which transforms, such as `vmap` or `grad`, enclose the code that is being traced."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Literal
 
 Transform = Literal["vmap", "reverse", "forward", "attention"]
 
-# Those whose bodies are being traced. In any of them, a tensor may be one of torch's wrappers.
+# The transforms whose bodies are being traced. In any of them, a tensor may be one of torch's wrappers.
 transforms = contextvars.ContextVar("transforms", default=frozenset[Transform]())
 
 

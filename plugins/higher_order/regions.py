@@ -1,6 +1,6 @@
-"""Operators that mark a region and compute what it does: `invoke_subgraph`, and every `BaseHOP`.
+"""Models of the operators that only mark a region and run its body: `invoke_subgraph`, `wrap`, `BaseHOP`s.
 
-Any other operator of torch's that no plugin handles is refused here, by its name.
+Any other higher-order operator of torch's that no plugin handles is refused here, by its name.
 """
 
 from __future__ import annotations
@@ -75,7 +75,10 @@ def _handler(
 
 
 def _with_options(op: Any, options: dict[str, Any]) -> Callable[..., Any]:
-    """The `__call__` of its own class has been traced already."""
+    """Make a node target that calls `BaseHOP.__call__` on `op`, with `options` as keywords.
+
+    It skips the `__call__` of `op`'s own class, which has been traced already.
+    """
 
     def call(body: Any, *operands: Any) -> Any:
         return _torch.BaseHOP.__call__(op, body, *operands, **options)

@@ -27,7 +27,10 @@ def along(
     reverse: bool,
     puts_back: bool = True,
 ) -> Any:
-    """Bring the scanned axis to the front and in order for `step`, and put it back afterwards."""
+    """Run the scan operator `step` along axis `dim` of `xs`, by moving that axis to the front.
+
+    With `reverse` the axis is flipped too. The outputs are flipped back and, if `puts_back`, moved back.
+    """
     leaves = pytree.tree_leaves(xs)
     if not leaves:
         return init, []
@@ -55,7 +58,7 @@ def scan_to_front(combine_fn: Any, init: Any, xs: Any, *, dim: int = 0, reverse:
 def scan_for(
     combine_fn: Any, init: Any, xs: Any, *, dim: int = 0, reverse: bool = False, length: Any = None
 ) -> Any:
-    """From torch 2.14, which also takes no steps at all."""
+    """The polyfill of `scan` from torch 2.14, which adds `length`. Refuses zero steps, which torch allows."""
     tensors = [leaf for leaf in pytree.tree_leaves(xs) if isinstance(leaf, torch.Tensor)]
     sizes = [tensor.shape[dim] for tensor in tensors if -tensor.ndim <= dim < tensor.ndim]
     sizes += [] if length is None else [length]

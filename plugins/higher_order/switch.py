@@ -1,4 +1,4 @@
-"""`switch`, in the releases of torch that have it: a `cond` for each half of the branches."""
+"""The model of `switch`, where torch has it: nested `cond`s that each halve the list of branches."""
 
 from __future__ import annotations
 

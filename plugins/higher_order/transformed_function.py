@@ -1,4 +1,4 @@
-"""An `autograd.Function` under `torch.func`.
+"""Traces an `autograd.Function` that is called under a `torch.func` transform.
 
 torch calls `forward` once and `setup_context` for each transform, each time with other wrappers of the
 tensors. So they are two subgraphs, which take the tensors as operands.
@@ -46,7 +46,7 @@ def call(t: api.Tracer, cls: api.Variable, args: list[api.Variable], needs_grad:
         raise api.Unsupported(
             "An autograd.Function under a transform is given a subclass, or nested tensors."
         )
-    # At each level, other wrappers require grad.
+    # Which operands require grad differs between the levels of the transforms.
     operands = [result_like(t, tensor, True, path_dependent=True, may_be=[tensor]) for tensor in tensors]
 
     def with_operands(inner: tuple[api.Variable, ...]) -> api.Variable:

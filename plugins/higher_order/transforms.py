@@ -1,6 +1,6 @@
-"""`torch.func.grad`, `jvp` and `vjp`. torch's own transform runs over the body's subgraph.
+"""Models of `torch.func.grad`, `jvp` and `vjp`. torch's own transform runs over the body's subgraph.
 
-`jacrev`, `jacfwd` and `hessian` are torch's Python on these and `vmap`.
+`jacrev`, `jacfwd` and `hessian` need no model: torch writes them in Python on top of these and `vmap`.
 """
 
 from __future__ import annotations
@@ -67,7 +67,10 @@ def _scalar_and_aux(func: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bo
 def _speculate(
     t: api.Tracer, body: Callable[..., api.Variable], tree: api.Variable, name: str, way: Transform
 ) -> Any:
-    """The body on the leaves of `tree`. They are torch's wrappers, whose `requires_grad` varies."""
+    """Trace `body` into a subgraph on the leaves of `tree`. Returns it, the leaves and their structure.
+
+    At run time the body gets torch's wrappers of the leaves, so their `requires_grad` is path-dependent.
+    """
     leaves, structure = api.flatten(t, tree)
     operands = [api.tensor_like(t, leaf, requires_grad=True, path_dependent=True) for leaf in leaves]
     model = api.as_callable(t, lambda t, *inner: body(api.unflatten(t, structure, inner)))
@@ -274,5 +277,8 @@ def vjp(body: Callable[..., Any], primals: Any, captured: Any, count: int) -> tu
 
 
 def pull_back(pullback: Any, cotangents: Any, keeps: bool, creates: bool | None, sources: Any) -> Any:
-    """`sources` only shows the graph's passes what the gradients depend on."""
+    """Call the function that `torch.func.vjp` returned on `cotangents`, as a node of the graph.
+
+    `sources` is unused. It only shows the passes over the graph which values the gradients depend on.
+    """
     return pullback(tuple(cotangents), keeps, creates)

@@ -1,4 +1,4 @@
-"""Triton's hooks, and `triton_op`, which is one custom-op node. No kernel runs here."""
+"""The plugin hooks for Triton, and the model that makes a `triton_op` one node. No kernel runs in tracing."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def treetrace_variable(cls: type) -> api.VariableKind | None:
 
 
 def _definition(op: Any) -> _torch.CustomOpDef | None:
-    """The definition behind any spelling of an op, if `triton_op` made it."""
+    """The `CustomOpDef` behind `op` (an overload, a packet or itself) if `triton_op` made it, else None."""
     if type(op) is _torch.OpOverloadPacket:
         op = _torch.OPDEFS.get(_torch.qualified_name(op))
     elif type(op) is _torch.OpOverload:
@@ -109,7 +109,7 @@ def _without_gradients(fn: Callable[[], Any]) -> Any:
 
 
 def _as_received(t: api.Tracer, parameter: Any, value: api.Variable) -> api.Variable:
-    """The dispatcher converts an argument to the type that the schema names."""
+    """Convert an argument to the type that the op's schema names, as the dispatcher would."""
     if issubclass(value.cls, tuple):
         return api.call(t, list, value)
     if value.cls in (int, bool) and str(parameter.type) in ("float", "Optional[float]"):

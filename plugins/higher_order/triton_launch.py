@@ -1,4 +1,4 @@
-"""A bare launch of a Triton kernel, as one node."""
+"""Records a direct launch of a Triton kernel, `kernel[grid](...)`, as one node."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ RESULT_USED = "The result of a Triton launch is used, but it only exists once th
 
 
 class CompiledKernel:
-    """Stands in for what a launch on a GPU returns."""
+    """Stands in for the compiled kernel that a Triton launch on a GPU returns. Any use of it is refused."""
 
     def __getattr__(self, name: str) -> Any:
         api.refuse(RESULT_USED)
@@ -109,7 +109,7 @@ def launch(
 
 
 def _kept_by_pruning(kernel: Any, positional: dict[str, Any], /, **keywords: Any) -> list[int]:
-    """The places of the configs that the autotuner would choose among."""
+    """The indices of the autotuner's configs that its `early_config_prune` keeps for these arguments."""
     configs = kernel.configs
     if len(configs) < 2 or not kernel.early_config_prune:
         return list(range(len(configs)))
@@ -121,7 +121,10 @@ def _kept_by_pruning(kernel: Any, positional: dict[str, Any], /, **keywords: Any
 
 
 def _pruned(t: api.Tracer, launched: api.Variable, positional: Any, keywords: Any) -> list[int] | None:
-    """Compilers do not prune, and a config that is left out may be wrong for these arguments."""
+    """Trace `early_config_prune` and return the indices of the configs kept, or None if it is untraceable.
+
+    Compilers do not prune, and a config that is left out may be wrong for these arguments.
+    """
     found: list[Any] = []
 
     def prune(t: api.Tracer) -> api.Variable:
@@ -153,7 +156,7 @@ def _descriptor(**fields: Any) -> Any:
 
 
 def check_descriptor(t: api.Tracer, descriptor: api.Variable, /) -> None:
-    """Make a TensorDescriptor's checks as the graph runs, since they need the address of the tensor."""
+    """Add a node that runs a TensorDescriptor's checks, since they need the real tensor's address."""
     if not _is_descriptor(descriptor):
         raise api.UnsupportedValue("A subclass of Triton's TensorDescriptor is made.")
     api.call_opaque(t, _descriptor, (), _fields_of(t, descriptor), for_compiler=lambda t, **fields: ())
@@ -168,7 +171,10 @@ def _is_whole(
 
 @attrs.frozen
 class _Launch:
-    """`layers` is the kernel, then each that it wraps. `kept` has the places of the configs after pruning."""
+    """One launch of a Triton kernel, with its arguments and grids, ready to be recorded as a node.
+
+    `layers` is the launched kernel, then each that it wraps. `kept` indexes the configs left by pruning.
+    """
 
     layers: list[Any]
     given: dict[str, api.Variable]
@@ -217,7 +223,10 @@ class _Launch:
     def _for_compiler(
         self, given: Any, descriptors: Any, t: api.Tracer, /, *, grid: Any, kwargs: Any, **rest: Any
     ) -> list[api.Variable]:
-        """Compilers want everything but tensors and ordinary ints as constants, and options in a Config."""
+        """Record the launch in the form that compilers take.
+
+        All arguments but tensors and non-constexpr ints become constants, and launch options go in a Config.
+        """
         kernel, annotations = self.layers[0], self.layers[-1].fn.__annotations__
         varying = {
             name: value
@@ -250,7 +259,10 @@ _indices: dict[str, int] = {}
 
 
 def _index_of(constants: dict[str, Any]) -> int:
-    """Launches with equal constants share their place in torch's table, so that their blocks are alike."""
+    """The index of `constants` in torch's side table of Triton kernel arguments.
+
+    Launches with equal constants share one index, so that their blocks are alike.
+    """
     table, key = _torch.kernel_side_table, repr(constants)
     if key not in _indices or table.constant_args.get(_indices[key]) != constants:
         _indices[key] = table.add_constant_args(constants)

@@ -39,7 +39,10 @@ def _is_plain(tree: Any) -> bool:
 
 
 def _require_torchs_rules(t: api.Tracer, tree: api.Variable) -> None:
-    """Here a container is taken apart. A library that has extended vmap may batch it in another way."""
+    """Refuse if `tree` holds unusual objects and a library has extended vmap.
+
+    The trace flattens containers as torch does, and the library may batch its own in another way.
+    """
     if not api.known_truth(t, api.call(t, _is_plain, tree)):
         if api.known_truth(t, api.query(t, _torch.patches.is_vmap_extended)):
             raise api.Unsupported(
@@ -93,7 +96,7 @@ def _handler(
             **kwargs,
         )
 
-    # A batched tensor denies that it requires grad, so only the run can tell the body.
+    # A batched tensor reports `requires_grad=False`, so in the body that flag is only known at run time.
     rows = [row_like(t, leaf, axis, path_dependent=api.requires_grad(t, leaf)) for leaf, axis in mapped]
     with under("vmap"):
         body = api.speculate_subgraph(t, api.as_callable(t, one_example), rows, name="vmap_body")

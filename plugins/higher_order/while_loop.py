@@ -1,4 +1,4 @@
-"""`while_loop`, and a `while` on a tensor's value."""
+"""Makes a `while_loop` node for a call of `while_loop`, and for a `while` on a tensor's value."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ def _loop(
 def _for_compiler(
     may_skip: bool, t: api.Tracer, test: api.Subgraph, body: api.Subgraph, first: Any, captured: Any
 ) -> list[api.Variable]:
-    """The loop is traced again from its finished subgraphs, on carries that torch's operator takes."""
+    """Rebuild the loop for a compiler: retrace its subgraphs on carries that torch's `while_loop` accepts."""
     kinds = body.operands
     needs_grad = api.grad_enabled(t) and any(api.requires_grad(t, value) for value in kinds)
     return_fresh(t, body, "loop")
@@ -152,7 +152,7 @@ def _for_compiler(
     def detached(values: Sequence[api.Variable]) -> list[api.Variable]:
         """Detach the carries that need no grad.
 
-        If one result requires grad, torch's operator says so of all.
+        If one result of torch's `while_loop` requires grad, all of them do.
         """
         return [
             value if api.requires_grad(t, kind) else api.call(t, torch.detach, value)

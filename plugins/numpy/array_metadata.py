@@ -1,4 +1,4 @@
-"""What is known of an array without its data, and made-up arrays to try a call on."""
+"""The metadata of NumPy arrays, and made-up arrays with that metadata for inferring a call's result."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ class Form:
     strides: tuple[int, ...] | None = None
 
     def sample(self, trial: int, place: int) -> Any:
-        """Zeros, ones, or mixed values that differ with the `place` of the operand."""
+        """Make up a value with this metadata: zeros in trial 0, ones in trial 1, else mixed values.
+
+        The mixed values differ with `place`, the position of the operand.
+        """
         numpy = sys.modules["numpy"]
         if self.dtype.kind not in "biufc":
             raise api.UnsupportedValue(
@@ -48,7 +51,10 @@ def number_for(trial: int, place: int) -> int:
 
 
 def form_of(value: Any) -> Any:
-    """Of an array, a scalar, or a sequence of them. That of anything else is its type."""
+    """The `Form` of a NumPy array or scalar. A tuple or list gives its type and its items' forms.
+
+    Any other value gives its type.
+    """
     numpy = sys.modules["numpy"]
     if isinstance(value, numpy.ndarray):
         return Form(type(value), value.dtype, value.shape, value.strides)

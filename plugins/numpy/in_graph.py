@@ -1,6 +1,6 @@
-"""NumPy on data that only the running graph has. The graph calls NumPy itself, so its rules hold exactly.
+"""Records NumPy calls on run-time data as nodes. The graph calls NumPy itself, so its rules hold exactly.
 
-What a call gives is learnt on made-up arrays, and checked as the graph runs.
+The metadata of a result is inferred on made-up arrays, and checked as the graph runs.
 """
 
 from __future__ import annotations
@@ -37,7 +37,8 @@ from .purity import TEXTS
 _OF_THE_FORM = set(
     "shape ndim size dtype strides itemsize nbytes device __len__ isscalar iscomplexobj".split()
 )
-_OF_THE_DATA = {"eig", "eigvals", "lstsq", "polyfit", "__hash__"}  # Made-up data need not show it.
+# The shape or type of these results depends on the data, which trials on made-up data need not show.
+_OF_THE_DATA = {"eig", "eigvals", "lstsq", "polyfit", "__hash__"}
 _CONVERTERS = "array", "asarray", "asanyarray", "ascontiguousarray"
 _MOST_ITEMS = 4096
 _HINT = 'Use tensors, or backend="eager".'
@@ -61,7 +62,7 @@ def _parts(t: api.Tracer, values: Sequence[Variable]) -> Iterator[Variable]:
 
 
 def is_needed(t: api.Tracer, name: str, values: Sequence[Variable]) -> bool:
-    """Whether a call with these arguments cannot be made at capture time."""
+    """Whether the NumPy call `name` must be a node, since these arguments cannot be taken as constants."""
     if name in _CONVERTERS and values and isinstance(values[0], TensorVariable):
         return True
     return any(
@@ -106,7 +107,7 @@ def _in_graph(t: api.Tracer, value: Any) -> api.GraphValue:
 
 @attrs.define
 class _Trial:
-    """One call on made-up data."""
+    """One run of a NumPy function on made-up operands, to learn the metadata and aliasing of its result."""
 
     t: api.Tracer
     number: int
@@ -146,7 +147,10 @@ class _Trial:
 
 
 def _try(t: api.Tracer, function: Any, name: str, args: Any, kwargs: Any) -> _Trial:
-    """Read-only operands first, so that a write is noticed."""
+    """Run `function` on several sets of made-up data, and return a trial that passed.
+
+    Refuses if the results' metadata differ. Read-only operands come first, so that a mutation is noticed.
+    """
     for may_write in (True,) if name == "at" else (False, True):
         trials = [_Trial(t, number, may_write) for number in TRIALS]
         errors = [trial.run(function, args, kwargs) for trial in trials]

@@ -1,4 +1,4 @@
-"""NumPy on constants: `np.sqrt(size)`, `np.prod(shape)`, small tables. It really runs, at capture time."""
+"""Runs NumPy calls on constants at capture time: `np.sqrt(size)`, `np.prod(shape)`, small tables."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def is_guardable(t: api.Tracer, array: Any) -> bool:
 
 
 def _known(t: api.Tracer, value: Variable) -> Variable:
-    """An outside array, as a read-only copy under a guard on all its data."""
+    """Replace each outside array in `value` by a read-only copy, under a guard on all its data."""
     if value.cls is list and any(item.cls.__name__ == "ndarray" for item in api.unpack(t, value)):
         return ListVariable(list, [_known(t, item) for item in api.unpack(t, value)])
     if isinstance(value, TupleVariable) and value.cls is tuple:
@@ -131,7 +131,10 @@ def folded(function: Any) -> Callable[..., Variable]:
 
 
 def _varying_result(t: api.Tracer, name: Any, own: Variable, other: Variable) -> Variable | None:
-    """Arithmetic on a float64 that varies. While it is finite, Python's floats give the same bits."""
+    """Do `+ - * /` on a NumPy float64 that varies between calls symbolically. None if that is not possible.
+
+    While the result is finite, Python's floats give the same bits.
+    """
     float64 = sys.modules["numpy"].float64
     if own.cls is not float64 or other.cls not in (float64, float, int):
         return None
@@ -155,7 +158,7 @@ def _varying_result(t: api.Tracer, name: Any, own: Variable, other: Variable) ->
 
 
 def _is_ordinary(number: float) -> bool:
-    """Whether NumPy would have nothing to say about getting it."""
+    """Whether `number` is finite, nonzero and normal, so NumPy reports no floating-point error for it."""
     return sys.float_info.min < abs(number) < sys.float_info.max
 
 
@@ -170,7 +173,7 @@ def _error_mode(kind: str) -> str:
 
 
 def _report(t: api.Tracer, text: str) -> None:
-    """Treat a floating-point error as the caller's `errstate` says."""
+    """Raise, warn of or ignore NumPy's floating-point error `text`, as the caller's `errstate` says."""
     mode = folding.scalar(t, api.query(t, _error_mode, _FLOATING_ERRORS[text.partition(" ")[0]]))
     if mode == "raise":
         raise api.error(t, FloatingPointError, text)

@@ -1,4 +1,4 @@
-"""What the polyfills share. All of it is traced with them."""
+"""Helpers shared by the polyfills. They are traced along with the polyfill that calls them."""
 
 from __future__ import annotations
 
@@ -17,9 +17,10 @@ _being_shown: list[object] = []
 
 
 class Iterator:
-    """The base of the iterator polyfills.
+    """The base class of the iterator polyfills.
 
-    They are not generators: a bad argument must fail at once, and iteration must outlive an exception.
+    These are classes, not generators: a bad argument must fail at once, and iteration must be able to
+    continue after an exception.
     """
 
     def __iter__(self) -> Self:
@@ -27,7 +28,10 @@ class Iterator:
 
 
 def complaint(function: Callable[..., Any], *args: Any) -> str:
-    """What this Python says about a bad call. For use on import, where wording varies between releases."""
+    """The message of the exception that `function(*args)` raises, or "" if the call succeeds.
+
+    For use at import time, to learn error wording that varies between Python releases.
+    """
     try:
         function(*args)
     except Exception as error:
@@ -52,7 +56,7 @@ def has_special(obj: object, name: str) -> bool:
 
 
 def call_special(method: Any, obj: object) -> Any:
-    """Call what `find_special` found."""
+    """Call a special method from `find_special` on `obj`, binding it first if it is a descriptor."""
     if isinstance(method, _PLAIN_METHODS):
         return method(obj)
     if has_special(method, "__get__"):
@@ -73,7 +77,7 @@ def read_field(base: type, obj: object, name: str) -> Any:
 
 
 def guarded_repr(obj: object, placeholder: str, render: Callable[[], str]) -> str:
-    """Return `render()`, or `placeholder` inside another repr of the same object."""
+    """Return `render()`, or `placeholder` if a repr of `obj` is already in progress, as in a cycle."""
     for outer in _being_shown:
         if outer is obj:
             return placeholder
@@ -89,11 +93,17 @@ def join_reprs(items: Any) -> str:
 
 
 def is_written_during(container: Any, action: Callable[[], None]) -> bool:
-    """Do `action`. Only a trace can tell whether it wrote to `container`, so that has a model."""
+    """Call `action`, and return whether it mutated `container`.
+
+    Only the tracer can tell, so a model replaces this function. Outside a trace it returns False.
+    """
     action()
     return False
 
 
 def is_same(first: Any, second: Any) -> Any:
-    """As containers compare their items. To ask a symbolic int for its identity would fix its value."""
+    """Compare two items as containers do: by identity, then with `==`.
+
+    Ints skip the identity test, which would specialize a symbolic int to its value.
+    """
     return (type(first) is not int and first is second) or first == second

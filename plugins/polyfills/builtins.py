@@ -1,4 +1,4 @@
-"""Built-in functions and iterators, and the methods of `object` and of exceptions."""
+"""Polyfills of built-in functions and iterators, and of the methods of `object` and of exceptions."""
 
 from __future__ import annotations
 
@@ -66,7 +66,10 @@ def sum_(iterable: Any, /, start: Any = 0) -> Any:
 
 
 def _sum_numbers(source: Any, total: Any) -> tuple[Any, bool]:
-    """The phases of `sum` that add ints and then floats. Also says whether the source has ended."""
+    """Add up the leading numbers of `source` as `sum` does from Python 3.12, with compensated float sums.
+
+    Returns the total so far, and whether `source` is exhausted.
+    """
     whole = [total]
     while type(total) is int:
         if (item := next(source, MISSING)) is MISSING:
@@ -103,7 +106,7 @@ def _sum_numbers(source: Any, total: Any) -> tuple[Any, bool]:
 
 
 def sum_complex(numbers: list[Any], start: complex) -> Any:
-    """Not traced, but folded."""
+    """Add complex numbers with the real `sum`. The tracer constant-folds this call instead of tracing it."""
     return sum(numbers, start)
 
 
@@ -180,7 +183,7 @@ class Zip(Iterator):
         else:
             if row:
                 return tuple(row)
-        # Out here, so that the error does not get the StopIteration as its context.
+        # Raised outside the `except`, so that the error does not get the StopIteration as its context.
         if row:
             raise _uneven(self.name, len(row), "shorter")
         for position in range(1, len(self.sources)):
@@ -247,7 +250,7 @@ def reversed_new(cls: type, seq: Any, /) -> Any:
 
 
 class ReversedSequence(Iterator):
-    """`reversed(seq)` through `__len__` and `__getitem__`."""
+    """The iterator that `reversed(seq)` gives for a sequence with only `__len__` and `__getitem__`."""
 
     def __init__(self, seq: Any) -> None:
         self.seq = seq
@@ -272,7 +275,7 @@ class ReversedSequence(Iterator):
 
 
 class SequenceIterator(Iterator):
-    """`iter(seq)` through `__getitem__`."""
+    """The iterator that `iter(seq)` gives for an object with `__getitem__` but no `__iter__`."""
 
     def __init__(self, seq: Any) -> None:
         self.seq = seq
@@ -298,7 +301,7 @@ class SequenceIterator(Iterator):
 
 
 class CallableIterator(Iterator):
-    """`iter(fn, sentinel)`."""
+    """The iterator that `iter(fn, sentinel)` gives: it calls `fn` until that returns `sentinel`."""
 
     def __init__(self, fn: Any, sentinel: Any) -> None:
         if not callable(fn):
@@ -364,7 +367,10 @@ def _expect(value: Any, kind: type, rule: str) -> Any:
 
 
 def _require_python_state(kind: type) -> None:
-    """Reject a type whose instances are larger than their attributes explain: C holds the rest."""
+    """Raise pickle's TypeError if instances of `kind` hold state in C, beyond their slots and `__dict__`.
+
+    Such state shows as an instance size that the Python attributes do not account for.
+    """
     pointers = len(_slot_names(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
     if kind.__itemsize__ or kind.__basicsize__ > object.__basicsize__ + pointers * _POINTER_SIZE:
         raise TypeError(f"cannot pickle '{kind.__name__}' object")

@@ -1,4 +1,4 @@
-"""The C functions of `functools`, `bisect`, `heapq` and `collections` that call back into Python.
+"""Polyfills of the C functions in `functools`, `bisect`, `heapq` and `collections` that call Python code.
 
 The standard library's own Python versions of the heap functions are not used: when a comparison
 raises they lose an item, which the C ones do not.

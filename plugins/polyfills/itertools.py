@@ -1,4 +1,4 @@
-"""The `itertools` module."""
+"""Polyfills of the `itertools` module."""
 
 from __future__ import annotations
 
@@ -141,7 +141,7 @@ class Compress(Iterator):
 
 
 class _Applying(Iterator):
-    """An iterator that is made from a function and an iterable."""
+    """The base of the iterators that take a function and an iterable, such as `starmap` and `takewhile`."""
 
     def __init__(self, function: Any, iterable: Any, /) -> None:
         self.function, self.source = function, iter(iterable)
@@ -211,7 +211,7 @@ class GroupBy(Iterator):
 
 
 class Group(Iterator):
-    """One group of a `groupby`. It is empty once the next one has been asked for."""
+    """The iterator over one group of a `groupby`. It is empty once the next group has been requested."""
 
     def __init__(self, parent: GroupBy) -> None:
         self.parent = parent
@@ -228,7 +228,7 @@ class Group(Iterator):
 
 
 def _slice_part(value: Any, default: Any) -> Any:
-    """Convert an argument of islice, which treats whatever it cannot convert as -1."""
+    """Convert an `islice` index to an int: `default` for None, and -1, as in C, if that fails."""
     if value is None:
         return default
     try:
@@ -353,7 +353,7 @@ if SINCE_3_12:
 
 
 class _Buffer:
-    """A source, and all that the copies of a tee have read from it."""
+    """The state that the copies of a `tee` share: the source iterator, and every item read from it so far."""
 
     def __init__(self, source: Any) -> None:
         self.source = source
@@ -386,7 +386,7 @@ class _Cursor(Iterator):
 
 @table.polyfill(_real_tee)
 class Tee(Iterator):
-    # A copy must be of the real type too, so its place travels through that constructor as a cursor.
+    # A copy must have the real tee type too, so `__copy__` passes its position to that type as a _Cursor.
     def __init__(self, iterable: Any, /) -> None:
         source = iter(iterable)
         copyable = type(source) in (_Cursor, _real_tee)
@@ -413,9 +413,10 @@ def tee(iterable: Any, n: Any = 2, /) -> tuple[Any, ...]:
 
 
 class _Selections(Iterator):
-    """Tuples of one item from each pool, in the order of their positions.
+    """The base of `product`, `combinations` and `permutations`: yields tuples of one item from each pool.
 
-    A subclass says which positions are open in a place, given those chosen for the places before it.
+    Tuples come in lexicographic order of the items' indices. A subclass overrides `first_open` to say which
+    indices may follow those already chosen.
     """
 
     def __init__(self, pools: list[tuple[Any, ...]], possible: bool) -> None:
@@ -423,7 +424,7 @@ class _Selections(Iterator):
         self.chosen: list[int] | None = None
 
     def first_open(self, chosen: list[int], start: int) -> int | None:
-        """The first position from `start` on that can follow `chosen`."""
+        """The lowest index from `start` on in the next pool that may follow the indices `chosen`, or None."""
         return start if start < len(self.pools[len(chosen)]) else None
 
     def __next__(self) -> tuple[Any, ...]:

@@ -1,4 +1,7 @@
-"""The methods of dict, OrderedDict, defaultdict, their views and SimpleNamespace that reach other objects."""
+"""Polyfills of methods of dict, OrderedDict, defaultdict, their views and SimpleNamespace.
+
+They cover the methods that call into other objects, as comparing, printing and merging do.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +48,7 @@ def _unordered(self: Any, other: Any, /) -> Any:
 
 
 def _add_operator(base: type, name: str, function: Any) -> None:
-    """Register `function(left, right)` for both directions, as one C slot serves both."""
+    """Register `function(left, right)` as an operator of `base` and its reflection, which share a C slot."""
 
     def reflected(self: Any, other: Any, /) -> Any:
         return function(other, self)
@@ -244,7 +247,10 @@ def view_repr(self: Any, /) -> str:
 
 
 class _ItemIndex:
-    """Answers `in` for an items view. It copies the view, as `.mapping` would reach a subclass's methods."""
+    """Implements `pair in view` for a dict's items view.
+
+    It copies the view into a plain dict, since going through `view.mapping` would call a subclass's methods.
+    """
 
     def __init__(self, view: Any) -> None:
         self.contents = dict(view)

@@ -1,4 +1,4 @@
-"""The parts of `operator` that are more than one operation of the language."""
+"""Polyfills of the parts of `operator` that are more than one Python operator, such as `attrgetter`."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""The C++ core of optree, in Python and by optree's rules. Its Python wrappers are traced as they are.
+"""Polyfills of optree's C++ core, with the same behaviour. optree's Python wrappers are traced as they are.
 
-The registry is read from optree's Python copy of it. The switch for dict order exists only in C++, so
-the interpreter has to run the functions in `STATE_READERS` itself and guard their answers.
+The registry of node types is read from optree's Python copy of it. The setting for dict order exists only
+in C++, so the interpreter really runs the functions in `STATE_READERS` and guards their results.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ table.polyfill(_C.is_namedtuple)(lambda obj, /: is_namedtuple_class(_class_of(ob
 table.polyfill(_C.is_namedtuple_instance)(lambda obj, /: is_namedtuple_class(type(obj)))
 table.polyfill(_C.is_structseq)(lambda obj, /: is_structseq_class(_class_of(obj)))
 table.polyfill(_C.is_structseq_instance)(lambda obj, /: is_structseq_class(type(obj)))
-# optree keeps Python twins of these two.
+# optree has its own Python implementations of these two.
 table.polyfill(_C.namedtuple_fields)(vars(optree.namedtuple_fields)["__python_implementation__"])
 structseq_fields = table.polyfill(_C.structseq_fields)(
     vars(optree.structseq_fields)["__python_implementation__"]
@@ -80,7 +80,7 @@ structseq_fields = table.polyfill(_C.structseq_fields)(
 
 
 class Node:
-    """One node of a spec, with the fields of optree's pickled form."""
+    """One node of a tree spec, with the fields that a node has in a pickled `PyTreeSpec`."""
 
     __slots__ = ("children", "custom", "data", "entries", "key_order", "kind", "num_leaves", "num_nodes")
 
@@ -271,7 +271,7 @@ def _flatten_custom(custom: Any, tree: Any) -> tuple[Any, Any, Any]:
 
 
 class Walk:
-    """The options of one call, and what it has found so far."""
+    """One traversal of a pytree: the options of the optree call, and the leaves found so far."""
 
     def __init__(self, predicate: Any, none_is_leaf: bool, namespace: str) -> None:
         if not isinstance(namespace, str) or not (predicate is None or callable(predicate)):
@@ -300,7 +300,7 @@ class Walk:
         return STRUCTSEQ if is_structseq_class(cls) else NAMEDTUPLE if is_namedtuple_class(cls) else LEAF
 
     def open(self, tree: Any, kind: int) -> tuple[Any, Any, Any, Any, Any]:
-        """Give the children of a container, then the last four fields of its Node."""
+        """Flatten one level of a container: its children, and its Node's data, entries, custom, key_order."""
         if kind == TUPLE or kind == LIST:
             return tree, None, None, None, None
         if kind == DICT or kind == DEFAULT_DICT:
@@ -398,7 +398,11 @@ class PyTreeIter(Iterator):
 
 
 class Builder:
-    """Draws leaves one ahead of their use, as optree does: a mapped function runs between the rebuilds."""
+    """Rebuilds a pytree from the nodes of a spec and an iterable of leaves.
+
+    It fetches each leaf one step early, as optree does. That is observable: in `tree_map`, the mapped
+    function runs between the rebuilds of containers.
+    """
 
     def __init__(self, leaves: Iterable[Any], needed: int) -> None:
         self.rest, self.ahead = iter(leaves), MISSING
@@ -441,7 +445,7 @@ def _assemble(node: Node, children: list[Any]) -> Any:
 
 
 def _match(node: Node, tree: Any, namespace: str) -> list[Any]:
-    """Give the children of `tree` in the order of `node`, or raise what optree raises."""
+    """The children of `tree` in the order of `node`'s. Raises optree's error if `tree` does not match."""
     kind, cls = node.kind, type(tree)
     if kind == CUSTOM:
         return _match_custom(node, tree, namespace)

@@ -1,4 +1,4 @@
-"""The methods of list, tuple and deque that compare, print or iterate over other objects."""
+"""Polyfills of the methods of list, tuple and deque that compare, print or iterate over other objects."""
 
 from __future__ import annotations
 
@@ -155,7 +155,7 @@ def list_remove(self: list[Any], value: Any, /) -> None:
 def list_sort(self: list[Any], /, *, key: Any = None, reverse: Any = False) -> None:
     reverse = bool(reverse) if SINCE_3_12 else index(reverse)
     items = list.copy(self)
-    list.clear(self)  # What a key function or a comparison sees of the list meanwhile.
+    list.clear(self)  # As in CPython, a key function or a comparison sees an empty list meanwhile.
 
     def sort() -> None:
         rows = [(item if key is None else key(item), item) for item in items]
@@ -216,7 +216,10 @@ class _Sorter:
             self.merge_at(edges, -3 if earlier else -2)
 
     def make_run(self, start: int, at_least: int) -> int:
-        """Sort the rows from `start` up to `at_least`, or as far as they are in order. Return that end."""
+        """Make a sorted run from `start`, and return its end.
+
+        Takes the rows that are already in order, and extends them up to `at_least` by binary insertion.
+        """
         rows, stop, length = self.rows, start + 1, len(self.rows)
         if SINCE_3_13:
             stop = self.find_run(start)
@@ -240,7 +243,10 @@ class _Sorter:
         return stop
 
     def find_run(self, start: int) -> int:
-        """Since 3.13 a falling run may hold ties, and may go on as a rising one once it is turned round."""
+        """Find the ordered run at `start` as Python 3.13 and later do, make it ascending, and return its end.
+
+        A descending run may hold ties, and may continue as an ascending one once it is reversed.
+        """
         rows = self.rows
         stop = self.rise(start + 1)
         if stop == len(rows) or (stop > start + 1 and rows[start][0] < rows[stop - 1][0]):
@@ -288,7 +294,10 @@ class _Sorter:
             rows[start:stop] = merged + first + second if forward else first + second + merged[::-1]
 
     def interleave(self, first: list[Any], second: list[Any], merged: list[Any], forward: bool) -> None:
-        """Move rows to `merged` from one end, until the rest of `second` belongs before that of `first`."""
+        """Merge two sorted runs by moving their rows to `merged`, from the front if `forward`, else the back.
+
+        Stops once all that is left of `second` sorts before all that is left of `first`.
+        """
         end, short, long = (0, first, second) if forward else (-1, second, first)
 
         def move(run: list[Any], count: int) -> bool:
@@ -319,7 +328,7 @@ class _Sorter:
 
 
 def _gallop(key: Any, run: list[Any], forward: bool, *, after_ties: bool) -> int:
-    """Find the place of `key` in `run`, in doubling steps from one end and then by bisection."""
+    """Find where `key` belongs in the sorted `run`, by doubling steps from one end and then bisection."""
 
     def is_past(position: int) -> bool:
         return not key < run[position][0] if after_ties else bool(run[position][0] < key)
@@ -414,7 +423,7 @@ def deque_imul(self: deque[Any], times: Any, /) -> deque[Any]:
         # C reads a lone item directly, without a subclass's __iter__.
         items = list(self) if deque.__len__(self) > 1 else [deque.__getitem__(self, 0)]
         if maxlen is not None:
-            times = min(times, maxlen // deque.__len__(self) + 1)  # More would only push out their like.
+            times = min(times, maxlen // deque.__len__(self) + 1)  # More would only evict equal items.
         deque_extend(self, items * (times - 1))
     return self
 

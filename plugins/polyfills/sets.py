@@ -1,4 +1,4 @@
-"""Printing and pickling of sets. Their operations are native to the interpreter."""
+"""Polyfills of `repr` and pickling for sets. The other set operations are modelled in `python/sets.py`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Python's built-in functions and types."""
+"""The table of all models and polyfills of Python's built-in functions and types."""
 
 from __future__ import annotations
 

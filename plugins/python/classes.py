@@ -1,4 +1,4 @@
-"""`type`, `super`, the class statement, and abstract base classes."""
+"""Models of `type`, `super`, the class statement, and abstract base classes."""
 
 from __future__ import annotations
 
@@ -138,7 +138,10 @@ def _class_repr(cls: Any, /) -> str:
 
 
 def _add_real_field(field: Any) -> None:
-    """The stand-in of a class made in the trace has the right name and layout."""
+    """Model an attribute of `type`, such as `__name__` or `__basicsize__`, by reading it from the real class.
+
+    This also serves a class made in the trace, whose real stand-in class has the right name and layout.
+    """
 
     def get(t: Tracer, cls: ClassVariable) -> Variable | None:
         if cls.source is None or cls.dict.fixed:  # type: ignore[union-attr]
@@ -161,7 +164,10 @@ _real_flags = table.rows[id(_TYPE["__flags__"])][1].get
 
 
 def _flags(t: Tracer, cls: Any) -> Variable:
-    """Setting `__abstractmethods__` sets a flag, but the trace's writes do not reach the real class."""
+    """The `__flags__` of a class, with the abstract bit worked out from its traced `__abstractmethods__`.
+
+    Setting `__abstractmethods__` sets that bit, but the trace's writes do not reach the real class.
+    """
     flags: Variable = _real_flags(t, cls)
     if cls.source is not None and "__abstractmethods__" not in (cls.dict.changes or ()):
         return flags
@@ -359,7 +365,11 @@ def _has_own_hook(t: Tracer, cls: ClassVariable) -> bool:
 
 @table.model(_abc._abc_subclasscheck)
 def _abc_subclass_check(t: Tracer, cls: ClassVariable, other: Variable, /) -> Variable:
-    """The registries are in C. Between outside classes the real check is asked, before every call."""
+    """Model `issubclass(other, cls)` for an abstract base class `cls`.
+
+    ABC registries are in C. So if both classes are outside ones and `cls` has no custom `__subclasshook__`,
+    the real check is run, and a guard repeats it before every call.
+    """
     if not isinstance(other, ClassVariable):
         raise exceptions.error(t, TypeError, "issubclass() arg 1 must be a class")
     if getattr(attributes.get(t, cls, "__subclasses__"), "cls", None) is not types.BuiltinMethodType:

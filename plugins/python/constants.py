@@ -1,4 +1,4 @@
-"""Numbers and strings, `math` and `operator`: folded on constants, and followed on symbolic numbers."""
+"""Models of numbers, strings, `math` and `operator`. Constants are folded; symbolic numbers stay symbolic."""
 
 from __future__ import annotations
 
@@ -78,7 +78,10 @@ def _fold_method(member: Any) -> Callable[..., Variable]:
         return folding.pure(member)
 
     def model(t: Tracer, /, *args: Variable) -> Variable:
-        """Fold a method that looks only at the plain value, so that a subclass's instance needs no proxy."""
+        """Constant-fold a comparison or hash of a built-in value, such as an int or a str.
+
+        These read only the underlying value, so an instance of a subclass is unwrapped and needs no proxy.
+        """
         operands = [
             arg.payload if isinstance(arg, BoxedVariable) and issubclass(arg.cls, reads.BOXED) else arg
             for arg in args

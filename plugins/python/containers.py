@@ -1,4 +1,7 @@
-"""list, tuple and deque. A method runs on the real container of Variables, which also words its errors."""
+"""Models of list, tuple and deque.
+
+A method runs on a real container that holds Variables, so its error messages are CPython's own.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +57,7 @@ def on_host(t: Tracer, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
     except (LookupError, TypeError, ValueError, OverflowError) as error:
         if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
-            raise  # Not the container's: it came from our own code, through a key.
+            raise  # Not the container's error: treetrace's own code raised it, in a method of a host key.
         raise exceptions.error(
             t, type(error), *[arg if type(arg) is str else keys.key_variable(arg) for arg in error.args]
         ) from None
@@ -92,7 +95,10 @@ def _has_run_time_length(t: Tracer, sequence: Any) -> bool:
 
 
 def _each_position(t: Tracer, index: SymNumberVariable, length: int) -> Variable:
-    """An index that the graph computes is traced once for each item, and once beyond each end."""
+    """Turn a data-dependent index into a constant, by forking the trace on its value.
+
+    There is one case for each valid index, and one for out of range at each end.
+    """
     refusal = DataDependent("Which item of a Python sequence is taken depends on the data in a tensor.")
     return ConstantVariable(numbers.one_of(t, index, -length - 1, length, refusal))
 
@@ -245,7 +251,10 @@ _ASKS_LENGTH: dict[type, bool] = {base: _asks_length(base) for base in (list, tu
 
 
 def _sized_up(t: Tracer, base: type, iterable: Variable) -> Variable:
-    """C asks an iterable for its length, to make room. Where Python code answers, that can be noticed."""
+    """Ask `iterable` for its length as `list` or `tuple` would, and return the object to iterate over.
+
+    CPython asks for the length to preallocate, which is observable if that method is written in Python.
+    """
     if not _ASKS_LENGTH[base] or isinstance(iterable, TensorVariable | ConstantVariable):
         return iterable
     method = attributes.lookup(t, iterable.cls, "__len__") or attributes.lookup(
@@ -259,7 +268,7 @@ def _sized_up(t: Tracer, base: type, iterable: Variable) -> Variable:
 
 
 class _Rest(Iterator):
-    """Spares an iterator a second call of its `__iter__`."""
+    """Wraps an iterator, so that iterating over it does not call its `__iter__` a second time."""
 
     def __init__(self, source: Any) -> None:
         self.source = source
@@ -377,7 +386,10 @@ def _add_repr(base: type) -> None:
 
     @table.model(base.__repr__)
     def model(t: Tracer, self: Any, /) -> Variable:
-        """The polyfill spends dozens of instructions on each item."""
+        """Model `repr` of a list or tuple, folding it if all items are constants.
+
+        The polyfill, which handles the rest, spends dozens of instructions on each item.
+        """
         if all(type(item) is ConstantVariable for item in items_of(t, self)):
             return folding.fold_constants(t, repr, base(item.value for item in self.items))
         return calls.run_model(t, general, base.__repr__, [self], {})

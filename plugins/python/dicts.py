@@ -1,4 +1,4 @@
-"""dict, OrderedDict, their views, and mappingproxy."""
+"""Models of dict, OrderedDict, their views, and mappingproxy."""
 
 from __future__ import annotations
 
@@ -194,7 +194,10 @@ def _move_to_end(t: Tracer, self: Mapping, /, key: Variable, last: Variable = TR
 
 
 def _spare_ordered(name: str) -> None:
-    """A method of dict changes an OrderedDict behind the back of its own list of keys."""
+    """Make the model of the mutating method `dict.<name>` refuse an OrderedDict.
+
+    The dict method would change the entries without updating the OrderedDict's own list of keys.
+    """
     general = table.rows[id(vars(dict)[name])][1]
 
     @table.model(vars(dict)[name])
@@ -236,7 +239,7 @@ def _is_in_first_order(ordered: Any) -> bool:
 
 
 def _has_one_order(t: Tracer, ordered: Any) -> bool:
-    """`move_to_end` does not change the order of the dict beneath."""
+    """Whether an outside OrderedDict has the order of its underlying dict, which `move_to_end` breaks."""
     is_untouched = ordered.source is not None and not ordered.reordered
     return is_untouched and reads.query(t, _is_in_first_order, ordered) is TRUE
 

@@ -1,4 +1,4 @@
-"""The built-in exception classes, and what `sys` says about the one being handled."""
+"""Models of the built-in exception classes, and of `sys.exception` and `sys.exc_info`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ _FORGETFUL = ImportError, AttributeError, NameError  # `__init__` clears the fie
 def _fill_special_fields(
     t: Tracer, exception: ObjectVariable, base: type, args: Sequence[Variable], kwargs: dict[str, Variable]
 ) -> None:
-    """Let the real class parse the arguments, and copy what it makes of them."""
+    """Set an exception's `args` and C fields, such as `errno`, by copying them from a real `base` instance.
+
+    The real class is called with the same arguments, so CPython parses them.
+    """
     bridge = folding.Bridge(t)
     real = bridge.run(
         type("Parsed", (base,), {}),
@@ -44,13 +47,19 @@ def _fill_special_fields(
 
 
 def _forget(t: Tracer, exception: ObjectVariable, field: Any) -> None:
-    """From 3.15, `repr` tells a field that was never set from one that is None."""
+    """Reset a C field of an exception to None, unless the exception is new and the field was never set.
+
+    From Python 3.15, `repr` tells a field that was never set from one that is None.
+    """
     if exception.source is not None or field in (exception.slots or ()):
         write_slot(t, exception, field, NONE)
 
 
 def _parses_in_init(t: Tracer, cls: type) -> bool:
-    """An OSError parses its arguments in `__new__`, unless its class overrides `__init__` alone."""
+    """Whether an OSError class parses its arguments in `__init__` instead of `__new__`.
+
+    It does if it overrides `__init__` but not `__new__`.
+    """
     init, new = (attributes.lookup(t, cls, name) for name in ("__init__", "__new__"))
     return not isinstance(init, ConstantVariable) and isinstance(new, ConstantVariable)
 

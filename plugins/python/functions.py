@@ -1,4 +1,4 @@
-"""Functions, methods, cells, and the descriptors that wrap functions."""
+"""Models of functions, methods, closure cells, `staticmethod`, `classmethod` and `property`."""
 
 from __future__ import annotations
 
@@ -117,7 +117,7 @@ def _check_get(t: Tracer, obj: Variable, owner: Variable) -> None:
 
 
 def _get(t: Tracer, self: Variable, obj: Variable, owner: Variable = NONE, /) -> Variable:
-    """`__get__`, called by name."""
+    """Model an explicit call of `__get__` on a function or a built-in descriptor."""
     _check_get(t, obj, owner)
     if self.cls is types.ClassMethodDescriptorType and not issubclass(owner.cls, type | None):
         raise Unsupported("A class method is bound to something that is not a class.")

@@ -1,4 +1,4 @@
-"""`iter`, `next`, the built-in iterators, and generators."""
+"""Models of `iter`, `next`, the built-in iterators, and generators."""
 
 from __future__ import annotations
 
@@ -33,7 +33,8 @@ table = ModelTable()
 
 _BY_CALL, _BY_INDEX = type(iter(int, 0)), type(iter(type("Indexed", (), {"__getitem__": id})()))
 table.polyfill(_BY_INDEX)(SequenceIterator)
-table.add(_BY_INDEX.__iter__, lambda t, self, /: self)  # Other state than that polyfill's may be in the box.
+# The payload of such an iterator is not always a SequenceIterator, so `__iter__` has a model of its own.
+table.add(_BY_INDEX.__iter__, lambda t, self, /: self)
 
 
 @table.model(iter)

@@ -1,4 +1,4 @@
-"""`object`, and the built-in functions that ask about any object."""
+"""Models of `object`, and of built-ins that work on any object, such as `getattr`, `len` and `dir`."""
 
 from __future__ import annotations
 
@@ -170,7 +170,7 @@ def _name(t: Tracer, name: Variable) -> str:
 
 
 def add_attribute_access(target: ModelTable, *owners: type) -> None:
-    """Model the `__getattribute__`, `__setattr__` and `__delattr__` of C types, as called by name."""
+    """Model explicit calls of `__getattribute__`, `__setattr__` and `__delattr__` of the C types `owners`."""
     for owner in owners:
         getter = attributes.native_getter(owner)
 

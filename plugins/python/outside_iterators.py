@@ -1,7 +1,7 @@
-"""Iterators and generators that enter or leave a trace.
+"""Reads the iterators and generators that enter a trace, and rebuilds those that leave it.
 
-Under `compile`, all but the simplest stay plain objects: a loop with a break would be captured anew at each
-of its places.
+Under `compile`, all but the simplest stay opaque objects. Otherwise a loop with a graph break in it would be
+captured again at each position of its iterator.
 """
 
 from __future__ import annotations
@@ -55,7 +55,10 @@ def _place(iterator: Any) -> Any:
 
 
 def _read_iterator(t: Tracer, value: Any, source: Source) -> Variable:
-    """An outside iterator over a sequence: a new one at the same place. Its steps are replayed."""
+    """Read an outside iterator over a sequence, as a new iterator at the same, guarded position.
+
+    The steps that the trace takes are replayed on the real iterator.
+    """
     sequence: Any = reads.read(t, _walked(value), called(_walked, source))
     t.guards.add(called(_place, source), EQUALS, _place(value))
     containers = isinstance(sequence, ListVariable | TupleVariable)
@@ -73,7 +76,10 @@ def _read_iterator(t: Tracer, value: Any, source: Source) -> Variable:
 
 
 def _count_after(counter: Any, steps: int) -> int | None:
-    """What an `itertools.count` of ints will give after so many steps. Only its repr shows its state."""
+    """The int that an `itertools.count` will yield after `steps` steps, or None if it does not count in ints.
+
+    Its state is parsed from its repr, since nothing else shows it.
+    """
     found = re.fullmatch(r"count\((-?\d+)(?:, (-?\d+))?\)", itertools.count.__repr__(counter))
     return found and int(found[1]) + steps * int(found[2] or 1)
 
@@ -89,7 +95,11 @@ def _read_counter(t: Tracer, value: Any, source: Source) -> Variable:
 
 
 def _unless_breaking(read: Callable[..., Variable]) -> Callable[..., Variable]:
-    """What cannot be followed is an object that the call may still pass on."""
+    """Wrap the reader of an outside iterator so that it falls back to an opaque object.
+
+    It falls back if graph breaks are allowed, under a journal checkpoint, or if `read` refuses. The program
+    can still pass the object on, but cannot iterate over it.
+    """
 
     def reader(t: Tracer, value: Any, source: Source) -> Variable:
         if not (t.options.may_break or t.journal.checkpoints):
@@ -129,7 +139,10 @@ def _parts(iterator: Any) -> Any:
 
 
 def _read_enumerate(t: Tracer, value: Any, source: Source) -> Variable:
-    """Read an outside `enumerate`. Its steps are replayed, and what it walks must stay untouched."""
+    """Read an outside `enumerate`, whose steps are replayed on the real one after the graph.
+
+    A call that advances it must not also mutate the inner iterator or its container.
+    """
     inner, start = iteration.unpack(
         t, iteration.unpack(t, reads.read(t, _parts(value), called(_parts, source)))[0]
     )
@@ -153,7 +166,11 @@ def _read_enumerate(t: Tracer, value: Any, source: Source) -> Variable:
 
 
 def _require_sole_reader(t: Tracer, counter: IteratorVariable, inner: IteratorVariable) -> None:
-    """The steps of an `enumerate` do not show in the Variable of what it walks."""
+    """Refuse if the trace advanced an outside `enumerate` and also reached its inner iterator another way.
+
+    The steps of the `enumerate` do not show in the Variable of `inner`. So this also adds guards that no
+    other outside iterator is an alias of `inner`.
+    """
     if id(counter) not in t.heap.mutated:
         return
     is_own = inner.source is not None and any(step is counter.source for step in inner.source.inward())
@@ -165,7 +182,10 @@ def _require_sole_reader(t: Tracer, counter: IteratorVariable, inner: IteratorVa
 
 
 def _read_stateless(t: Tracer, value: Any, source: Source) -> Variable:
-    """`zip`, `map` and `filter` only pass on what their iterators give."""
+    """Read an outside `zip`, `map` or `filter`, by making a new one over the same inner iterators.
+
+    These have no position of their own: they only pass on what their iterators yield.
+    """
     if type(value) not in (zip, map, filter):
         raise Unsupported("It is of a subclass.")
     given, *strict = iteration.unpack(t, reads.read(t, _parts(value), called(_parts, source)))
@@ -193,7 +213,7 @@ def _parameter_count(code: types.CodeType) -> int:
 
 
 def _call_with(function: Any, *values: Any) -> Any:
-    """Call it with a value for each of its parameters, in the order of its locals."""
+    """Call `function` with one value for each parameter, given in the order of `co_varnames`."""
     code = function.__code__
     named = code.co_argcount + code.co_kwonlyargcount
     more = values[named] if code.co_flags & inspect.CO_VARARGS else ()
@@ -309,7 +329,10 @@ def _finished(code: types.CodeType) -> Any:
 
 
 def _of_generator(t: Tracer, generator: Any) -> Recipe:
-    """The recipe for a generator that leaves before it has started. Its body then runs as plain Python."""
+    """The function and arguments that rebuild a generator which leaves the trace unstarted or finished.
+
+    The body of an unstarted one then runs as plain Python.
+    """
     if t.options.may_break or type(generator) is not GeneratorVariable:
         raise _cannot_leave(generator)
     frame, code = generator.frame, generator.code

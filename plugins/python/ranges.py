@@ -1,6 +1,6 @@
-"""`range`, and loops over things whose length only the running graph knows.
+"""Models of `range`, and iterators over ranges and lists whose length is known only when the graph runs.
 
-Their iterators are plain Python that counts. A `for` over one becomes a loop in the graph.
+These iterators are counters written in plain Python. A `for` over one becomes a loop in the graph.
 """
 
 from __future__ import annotations
@@ -46,7 +46,11 @@ class _Counter:
         self._look_ahead()
 
     def _look_ahead(self) -> None:
-        """The answer must exist before the instruction that asks for it."""
+        """Set `more` to whether another item follows.
+
+        This is done a step early: to fork on the answer, the tracer needs it to exist before the instruction
+        that tests it.
+        """
         self.more = self.next < self.stop if self.step > 0 else self.next > self.stop
 
     def __iter__(self) -> _Counter:
@@ -65,7 +69,7 @@ class _Counter:
 
 
 def counting(like: Any, start: int, stop: int, step: int, item: Any) -> Iterator[Any]:
-    """An iterator of the type of `like`, that gives `item(number)` for each number of a range."""
+    """An iterator that yields `item(n)` for each `n` of a range. In a trace it has the type of `like`."""
     return _Counter(start, stop, step, item)
 
 
@@ -81,7 +85,8 @@ def by_index(sequence: Any) -> Iterator[Any]:
     def item(index: int) -> Any:
         if len(sequence) != length:
             refuse("A list whose length depends on the data changes while it is iterated.")
-            raise AssertionError  # A branch that ends so is a check: only a call that takes it is refused.
+            # A branch that raises becomes a run-time check, so only a call that takes it is refused.
+            raise AssertionError
         return sequence[index]
 
     return counting(iter([]), 0, length, 1, item)
@@ -116,7 +121,11 @@ def _backward(start: int, stop: int, step: int) -> Iterator[int]:
 
 
 def _add_method(name: str, function: Callable[..., Any] | None) -> None:
-    """A range with run-time ends holds them as its payload. What has no such form needs their values."""
+    """Model the method or attribute `name` of `range`, including for ranges with data-dependent bounds.
+
+    Such a range holds its start, stop and step as its payload, and `function` computes the result from them.
+    If `function` is None, the bounds must have concrete values.
+    """
     real = vars(range)[name]
 
     def model(t: Tracer, /, *args: Variable) -> Variable:

@@ -1,4 +1,4 @@
-"""set and frozenset. Methods run on real sets of host keys, which gives CPython's own order."""
+"""Models of set and frozenset. Methods run on real sets of host keys, which gives CPython's own order."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _host(t: Tracer, iterable: Variable) -> Any:
 
 
 def _member(t: Tracer, item: Variable) -> Any:
-    """A set that is looked for counts as the frozenset with its members."""
+    """The host key to look for `item` in a set. As in CPython, an unhashable set counts as a frozenset."""
     if isinstance(item, SetVariable) and issubclass(item.cls, set):
         try:
             return host_key(t, item)
@@ -108,7 +108,7 @@ def _remove(t: Tracer, self: SetVariable, item: Variable, /) -> None:
         members.remove(key)
     except KeyError as error:
         if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
-            raise  # It came from our own code, through a key.
+            raise  # Not the set's error: treetrace's own code raised it, in a method of a host key.
         raise exceptions.error(t, KeyError, item) from None
 
 

@@ -1,4 +1,4 @@
-"""The parts of the standard library that are written in C, or that reach outside the program."""
+"""Models of the parts of the standard library that are written in C, or that reach outside the program."""
 
 from __future__ import annotations
 

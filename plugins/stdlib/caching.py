@@ -1,10 +1,11 @@
-"""`functools.lru_cache`.
+"""The model of `functools.lru_cache`.
 
-The real cache is never touched while tracing. A call is one of three things:
+The real cache is never changed while tracing. A call of a cached function is one of three things:
 
 - a hit: the entry is read under a guard;
-- a miss whose function only gives a lasting value. Hit or miss, the answer is that value, so the capture
-  serves both, and a real call keeps the cache up to date;
+- a miss whose function has no effects and returns a *lasting* value: an immutable constant or an outside
+  object. Hit or miss, the result is that value, so the capture serves both, and a real call after the graph
+  keeps the cache up to date;
 - any other miss: the capture is for calls in which the entry is missing, and stores the traced result.
 """
 
@@ -48,7 +49,7 @@ Wrapper: Any = functools._lru_cache_wrapper
 
 
 def _internals(wrapper: Any) -> tuple[Any, dict[Any, Any], Any]:
-    """The function, the cache and the keyword marker of an lru_cache, which only the collector can see."""
+    """The wrapped function, cache dict and keyword marker of an lru_cache, which only `gc` exposes."""
     parts = gc.get_referents(wrapper)
     marker = max(index for index, part in enumerate(parts) if type(part) is object)
     return parts[marker - 1], parts[marker - 2], parts[marker]
@@ -58,7 +59,7 @@ _MISS = object()
 
 
 def _cached(wrapper: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> Any:
-    """What a call would find in the cache, without counting as a use."""
+    """The result that an lru_cache holds for these arguments, or `_MISS`. This does not count as a use."""
     options, (_, cache, marker) = wrapper.cache_parameters(), _internals(wrapper)
     key: Any = (*args, *([marker] if kwargs else []), *[part for pair in kwargs for part in pair])
     if options["typed"]:
@@ -100,7 +101,11 @@ def _is_missing(wrapper: Any, args: Any, kwargs: Any) -> bool:
 
 @attrs.define(eq=False)
 class _Filling:
-    """Answers one call of one thread with `result`, and passes any other on to a copy of the function."""
+    """Stands in for a cached function while `_store` adds an entry to its lru_cache.
+
+    The first call from the storing thread returns `result`. Any other call goes to `function`, a copy of the
+    original.
+    """
 
     function: Callable[..., Any]
     result: Any
@@ -118,7 +123,10 @@ def _ask_the_filling(*args: Any, **kwargs: Any) -> Any:
 
 
 def _store(wrapper: Any, args: Any, kwargs: Any, result: Any) -> None:
-    """Put `result` in a real cache. Only a call adds an entry, so the wrapped function is made to give it."""
+    """Add `result` to a real lru_cache, as the entry for these arguments.
+
+    Only a call adds an entry, so the wrapped function's code is briefly swapped for a stub that returns it.
+    """
     function, stub = _internals(wrapper)[0], _ask_the_filling.__code__
     with isolation.lock, signals.held_back():  # No capture may read the stub.
         code = function.__code__
@@ -136,19 +144,19 @@ def _store(wrapper: Any, args: Any, kwargs: Any, result: Any) -> None:
 
 @attrs.frozen
 class _Call:
-    """A call to an outside cache."""
+    """One traced call of an outside lru_cache, with its arguments as Variables, real values and a key."""
 
     cache: ObjectVariable
     given: tuple[Variable, Variable]  # The arguments, and the pairs of keyword arguments.
     real: tuple[Any, ...]  # Empty if one of them is a new object, which no entry can have.
-    paths: tuple[Any, ...]  # How a guard gets the same.
+    paths: tuple[Any, ...]  # How a guard fetches the values in `real`.
     key: Any  # Equal for two calls exactly if the cache takes them for one.
 
     def guard(self, question: Callable[..., Any], *more: Any) -> Source:
         return called(question, self.cache.real, *self.paths, *more)
 
     def use(self, t: Tracer, early: bool) -> None:
-        """A real call, which keeps the counts and the order of the entries true."""
+        """Queue a real call of the cache for after the graph, to keep its statistics and LRU order right."""
         t.journal.events.append(Event(_use, (self.cache, *self.given), "", early))
 
 
@@ -173,7 +181,7 @@ def _describe(
 
 
 def _with_plain_sizes(value: Variable) -> Variable:
-    """A `torch.Size` hashes and compares as a tuple does."""
+    """Replace each `torch.Size` in `value` with a plain tuple, which hashes and compares the same."""
     if type(value) is TupleVariable and value.cls in (tuple, torch.Size):
         return TupleVariable(tuple, tuple(map(_with_plain_sizes, value.items)))
     return value
@@ -212,7 +220,7 @@ def _call_cached(t: Tracer, self: ObjectVariable, /, *args: Variable, **kwargs: 
 
 @attrs.frozen
 class _Misses:
-    """The entries that a trace has found missing from one cache."""
+    """The results of the calls that missed one lru_cache during this trace, by cache key."""
 
     stored: ConstDictVariable  # It is journalled, since only some paths may store an entry.
     lasting: dict[Any, Variable] = attrs.Factory(dict)  # These hold on every path.
@@ -257,7 +265,7 @@ table.add(Wrapper.__get__, bind_as_method)
 
 
 def _lasting_value(t: Tracer, result: Any) -> Any:
-    """The real result, if it is an immutable constant or an outside object."""
+    """The real value of `result` if it is an immutable constant or an outside object, otherwise `_MISS`."""
     if isinstance(result, ObjectVariable) and result.source is not None and result.cls is not tuple:
         return reads.pin(t, result)
     try:
@@ -276,7 +284,7 @@ def _new_cache(
 
 
 class _Memo:
-    """An lru_cache that was made in the trace."""
+    """The polyfill of an lru_cache that is created inside the trace."""
 
     def __init__(self, function: Any, maxsize: int | None, typed: bool) -> None:
         self.function, self.maxsize, self.typed = function, maxsize, typed

@@ -1,4 +1,4 @@
-"""`sys`, `importlib`, `typing` and `weakref`."""
+"""Models of `sys`, frames, `importlib`, `typing`, `weakref` and `id`."""
 
 from __future__ import annotations
 
@@ -143,7 +143,10 @@ for _name, _getter in _FRAME_FIELDS.items():
 
 
 def _add_type_expression(function: Any) -> None:
-    """Annotations are made of constants and classes, and `typing` keeps them in caches of its own."""
+    """Model a `typing` operation, such as `Optional[int]` or `TypeVar("T")`, by really running it.
+
+    It gets no proxies: annotations are made of constants and classes, and `typing` keeps them in its caches.
+    """
 
     @table.model(function)
     def model(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
@@ -172,7 +175,7 @@ table.add(_typing._idfunc, lambda t, value, /: value) if hasattr(typing, "_idfun
 
 
 _CALLBACK: Note[Variable] = Note(NONE)
-_TEMPORARIES: Knowledge[set[Variable]] = Knowledge(lambda t: set())  # Of a class: those whose `id` was taken.
+_TEMPORARIES: Knowledge[set[Variable]] = Knowledge(lambda t: set())  # By class: temporaries given to `id`.
 
 
 @table.model(weakref.ref)
@@ -247,7 +250,10 @@ def _held_by_frames(t: Tracer) -> list[Variable | None]:
 
 
 def _keeps_its_parts(holder: Variable) -> bool:
-    """An iterator lets its items go as soon as it ends."""
+    """Whether `holder` is sure to keep the objects that it refers to alive.
+
+    A weak reference is not, nor is a value that differs by case. An iterator drops its items when it ends.
+    """
     return not is_undecided(holder) and holder.cls is not weakref.ref and not hasattr(holder.cls, "__next__")
 
 

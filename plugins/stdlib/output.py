@@ -1,4 +1,4 @@
-"""Printing, warnings and logging. Their text is worked out in the trace, and sent after the graph has run."""
+"""Models of `print`, warnings and logging. The text is traced, and is emitted after the graph has run."""
 
 from __future__ import annotations
 
@@ -80,7 +80,10 @@ for _method in io.StringIO.write, io.TextIOWrapper.write, io.TextIOWrapper.flush
 
 
 def _caller(t: Tracer, level: int) -> tuple[Any, int]:
-    """The traced frame that is `level` calls up, from 1; or the outermost, and the levels beyond it."""
+    """The traced frame that a warning's `stacklevel` of `level` refers to, and 0.
+
+    If the traced stack is too short, returns its outermost frame and the number of levels left over.
+    """
     frame = t.thread.frame
     while frame is not None and (frame.function.globals.fixed or (level := level - 1) > 0):
         frame = frame.caller
@@ -123,7 +126,7 @@ def _issue(message: Any, category: Any, file: str, line: int, names: dict[str, A
 
 
 def _issue_inside(message: Any, category: Any, file: str, line: int, module: str) -> None:
-    """The filters have been changed in the trace, so they are applied in the trace."""
+    """Issue a warning as traced code, for a program that has changed the warning filters inside the trace."""
     warning = message if isinstance(message, Warning) else category(message)
     action = _action(warnings.filters, category, str(warning), module, line)  # type: ignore[arg-type]
     if action == "error":
@@ -135,7 +138,10 @@ def _issue_inside(message: Any, category: Any, file: str, line: int, module: str
 
 
 def _require_unread_record(t: Tracer, place: Location) -> None:
-    """Under `catch_warnings(record=True)`, a list gets the warning, but only after the graph."""
+    """Refuse a warning if the call also reads the list that `catch_warnings(record=True)` records it in.
+
+    The list gets the warning only after the graph has run, so the trace would not see it there.
+    """
     record = getattr(getattr(warnings, "_showwarnmsg_impl", None), "__self__", None)
     if type(record) is list and id(record) in t.heap.outside:
         refusal = Unsupported("A warning is recorded in a list that the call also reads.")
@@ -280,7 +286,7 @@ def _require_no_changes(t: Tracer, logger: Variable) -> None:
 
 
 def _as_it_is_now(t: Tracer, value: Variable) -> bool:
-    """Whether a value will read the same after the graph has run."""
+    """Whether `value` cannot change, so that it can be formatted for a log after the graph has run."""
     if isinstance(value, TupleVariable):
         return all(_as_it_is_now(t, item) for item in value.items)
     return not isinstance(value, ObjectVariable)

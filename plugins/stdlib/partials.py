@@ -1,4 +1,4 @@
-"""`functools.partial`."""
+"""The model of `functools.partial`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`random`. Each draw is a node, so that it happens in every call and in the program's order."""
+"""Models of `random`. Each draw is a graph node, so it happens in every call and in the program's order."""
 
 from __future__ import annotations
 

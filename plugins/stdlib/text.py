@@ -1,4 +1,4 @@
-"""Pure functions of strings and numbers: `re`, `struct`, `unicodedata` and the like."""
+"""Constant folding of pure functions of strings and numbers: `re`, `struct`, `unicodedata` and the like."""
 
 from __future__ import annotations
 

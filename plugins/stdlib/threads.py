@@ -1,4 +1,4 @@
-"""Locks, context variables and thread-locals."""
+"""Models of locks, context variables and thread-locals."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ from ..python.objects import add_attribute_access
 
 table = ModelTable()
 
-# It has no setter, so a trace must release what it acquires. Each call holds the real lock throughout.
+# How many times the trace holds a lock. The slot has no setter, so a trace must release what it acquires.
+# Each call holds the real lock throughout.
 _DEPTH = Slot("count of holders", lambda lock: 0)
 _RLock: Any = _thread.RLock
 
@@ -62,7 +63,7 @@ def _release(t: Tracer, self: ObjectVariable, /, *exception: Variable) -> None:
 for _cls in _thread.LockType, _RLock:
     table.model(_cls.acquire, _cls.__enter__)(_acquire)
     table.model(_cls.release, _cls.__exit__)(_release)
-    if sys.version_info >= (3, 15):  # It counts its arguments.
+    if sys.version_info >= (3, 15):  # From 3.15, `__exit__` takes exactly three arguments.
         table.add(_cls.__exit__, lambda t, self, kind, error, traceback, /: _release(t, self))
 table.model(_thread.allocate_lock, threading.Lock)(lambda t: ObjectVariable(_thread.LockType))
 table.add(_RLock, lambda t: ObjectVariable(_RLock))

@@ -1,4 +1,4 @@
-"""Immutable values of the standard library, JSON text, and `operator`'s getters when made outside."""
+"""Models of `timedelta`, `json`, `pickle.dumps`, and outside `itemgetter` and `attrgetter` objects."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ table.represent(VariableKind(read=_read_getter), operator.itemgetter, operator.a
 
 @table.model(pickle.dumps)
 def _dumps(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
-    """The model of `json.dumps`, for plain data only, as in the key of a cache."""
+    """Constant-fold `pickle.dumps`, for plain data only, as when a program builds a cache key."""
     given = [folding.to_python(t, arg) for arg in args]
     named = {name: folding.to_python(t, arg) for name, arg in kwargs.items()}
     if not all(type(leaf) in _PLAIN_DATA for leaf in pytree.tree_leaves((given, named))):

@@ -1,4 +1,7 @@
-"""The tensor that a functional collective gives. In a trace it is a box around the finished result."""
+"""Wraps and unwraps `AsyncCollectiveTensor`, the result of a functional collective.
+
+In a trace it is a `BoxedVariable` around the finished result.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,10 @@ def is_pending(cls: type) -> bool:
 
 
 class _Turned(torch.autograd.Function):
-    """Puts the wrapper on or takes it off. torch's own ways lose the history."""
+    """Wraps a tensor in an `AsyncCollectiveTensor`, or waits for one and unwraps it.
+
+    Unlike torch's own ways to do so, this keeps the autograd history.
+    """
 
     @staticmethod
     def forward(ctx: Any, tensor: Any) -> Any:

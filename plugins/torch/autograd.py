@@ -1,4 +1,4 @@
-"""Backward passes inside a trace. Each is one node, which runs torch's engine over the graph's history."""
+"""Models of `backward` and `autograd.grad`. Each pass is one node, which runs torch's autograd engine."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ def _as_tuple(tensors: Any) -> tuple[Any, ...]:
 
 
 def _seeds(outputs: tuple[Any, ...], given: Any) -> tuple[Any, ...]:
-    """The gradient that each output starts with. For an unusual one, torch's own words are needed."""
+    """Check the gradients `given` for `outputs`, and return one for each: a tensor, or None if implicit.
+
+    A mismatch is refused, since only torch can word that error.
+    """
     seeds = (None,) * len(outputs) if given is None else _as_tuple(given)
     if len(seeds) != len(outputs) or not all(isinstance(output, torch.Tensor) for output in outputs):
         api.refuse("A backward pass is given outputs and gradients that do not match.")
@@ -98,7 +101,7 @@ def _grad(
 
 
 def _may_learn(tensor: Any) -> Any:
-    """A stand-in that polyfills call, for its model.
+    """Whether `tensor` may require grad. A stub for polyfills: its model, `_may_learn_here`, answers.
 
     If the model guesses wrong, torch raises in the graph.
     """
@@ -115,11 +118,11 @@ def _may_learn_here(t: api.Tracer, tensor: Variable) -> Variable:
 
 
 def _accumulate(*args: Any) -> Any:
-    """A stand-in that polyfills call, for its model: a backward pass that accumulates into `.grad`."""
+    """Run a backward pass that adds to `.grad`. A stub for polyfills, modelled by `_backward_node`."""
 
 
 def _differentiate(*args: Any) -> Any:
-    """A stand-in that polyfills call, for its model: a backward pass that returns the gradients."""
+    """Run a backward pass that returns the gradients. A stub for polyfills, modelled by `_grad_node`."""
 
 
 def _emit(
@@ -192,8 +195,9 @@ def _gradients(outputs: Any, seeds: Any, inputs: Any, keeps: bool, creates: bool
 
 
 def gradients(outputs: Any, seeds: Any, inputs: Any, keeps: bool, creates: bool) -> tuple[Any, ...]:
-    """The pass with its graph retained, since a compiler goes through it again for results
-    that require grad.
+    """`torch.autograd.grad` as a compiler gets it, always with `retain_graph=True`.
+
+    The compiler goes through the autograd graph again for results that require grad.
     """
     return _gradients(outputs, seeds, inputs, True, creates)
 
@@ -216,7 +220,11 @@ def backward(
 def _run_backward(
     outputs: Any, seeds: Any, leaves: Any, before: Any, keeps: bool, creates: bool, *hooks: Any
 ) -> Any:
-    """torch accumulates, into what `.grad` is at this point of the program. The replay sets the real one."""
+    """Run a real backward pass in the graph. Returns the new gradients, then those that hooks observed.
+
+    Meanwhile each leaf's `.grad` is `before`, its value at this point of the program. It is then restored,
+    since the replay sets the real one.
+    """
     real = [leaf.grad for leaf in leaves]
     try:
         for leaf, old in zip(leaves, before):

@@ -1,6 +1,6 @@
-"""Where a backward pass goes.
+"""Works out which tensors and hooks a traced backward pass reaches.
 
-Python must know now which gradients will be None. That is learnt on fake tensors, and checked in the graph.
+The trace must know which gradients will be None. That is learnt on fake tensors, and checked in the graph.
 """
 
 from __future__ import annotations
@@ -27,7 +27,10 @@ def is_leaf(tensor: TensorVariable) -> bool:
 def reach(
     t: api.Tracer, outputs: list[Any], wanted: Sequence[TensorVariable], keeps: bool, creates: bool
 ) -> tuple[set[TensorVariable], Hooks]:
-    """Which of `wanted`, the leaves, and the hooked or retained tensors a backward pass gives a gradient."""
+    """The tensors that a backward pass from `outputs` gives a gradient, and the hooks that it fires.
+
+    It considers `wanted`, the leaves, and the tensors with a hook or `retain_grad`.
+    """
     recording = t.recording
     marked = [*recording.retained, *[tensor for tensor, _ in recording.hooks]]
     history = History(t, outputs, [*wanted, *marked])
@@ -66,7 +69,10 @@ def _outside_tensors(t: api.Tracer) -> list[TensorVariable]:
 
 
 def _require_quiet_hooks(t: api.Tracer, leaf: TensorVariable, creates: bool) -> None:
-    """The hooks that a leaf has from before the call really run, ahead of its changes to Python's state."""
+    """Refuse if a hook that `leaf` had before the call has side effects or may read state the call changed.
+
+    Such hooks really run in the graph, before the call's changes to Python's state are replayed.
+    """
     refusal = api.UnsupportedCall(
         f"A backward pass reaches `{leaf.source}`, whose hooks cannot be followed.", HINT
     )

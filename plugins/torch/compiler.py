@@ -1,4 +1,4 @@
-"""`torch.compiler` and the decorators that were written for other tracers."""
+"""Models of `torch.compiler`, Dynamo's decorators and profiler labels, and the refusal of TorchScript."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ table.add(torch.compiler.is_exporting, lambda t: ConstantVariable(t.options.expo
 
 @table.model(torch.compiler.is_dynamo_compiling)
 def _is_dynamo_compiling(t: api.Tracer) -> Variable:
-    """Told that it is not, an operator's wrapper would hand the program's functions to Dynamo."""
+    """The model of `is_dynamo_compiling`: False, except in torch's wrapper of `flex_attention`.
+
+    Told False, that wrapper would hand the program's functions to Dynamo.
+    """
     frame = t.thread.frame
     is_wrapper = (
         frame and _is_torchs(frame.code.real.co_filename) and "flex_attention_hop" in frame.code.real.co_names
@@ -53,7 +56,10 @@ def _make_label(
 
 @table.model(_Label.__enter__)
 def _enter_label(t: api.Tracer, self: Variable, /) -> Variable:
-    """Enter a profiler's range without a node, which would end a piece. Inside a branch there is no label."""
+    """The model of `record_function.__enter__`: labels the nodes that follow, except inside a subgraph.
+
+    It adds no node of its own, which would end a piece.
+    """
     _require_whole(t, self)
     if not t.recording.in_subgraph:
         name = api.get_attribute(t, self, "name")
@@ -87,7 +93,10 @@ def _disable(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
 
 
 def _find_operator(t: api.Tracer, self: ObjectVariable, name: Variable, /) -> Variable:
-    """`torch.ops` looks operators up in C, and keeps them as attributes."""
+    """The model of `__getattr__` on `torch.ops`, its namespaces and its overload packets.
+
+    torch looks operators up in C, and caches them as attributes.
+    """
     found = imports.cached_attribute(t, self, folding.scalar(t, name))
     if found is None:
         raise attributes.missing(t, self, folding.scalar(t, name))
@@ -142,7 +151,7 @@ def model_for(target: Any) -> Callable[..., Any] | None:
 
 
 def _is_torchs(file: str) -> bool:
-    """What torch itself hides from Dynamo, it hides for Dynamo's sake."""
+    """Whether `file` is part of torch, whose own `disable` and `graph_break` are meant only for Dynamo."""
     return file.startswith(os.path.join(os.path.dirname(torch.__file__), ""))
 
 
@@ -161,9 +170,9 @@ def _skipped(function: Any, t: api.Tracer, /, *args: Variable, **kwargs: Variabl
 
 @table.model(torch.compiler.cudagraph_mark_step_begin)
 def _mark_step(t: api.Tracer, /) -> None:
-    """Mark a CUDA graph step.
+    """The model of `cudagraph_mark_step_begin`.
 
-    It must come before the operations that follow, so it is a node and no effect.
+    The mark must come before the operations that follow, so it is a node and not a replayed effect.
     """
     if not t.options.standalone:
         api.call_opaque(t, torch.compiler.cudagraph_mark_step_begin, rules=api.OpRules(stays_eager=True))
@@ -185,7 +194,10 @@ def _through_wrapper(inner: Any, is_disabled: bool) -> Callable[..., Variable]:
 
 
 def _constant_result(function: Any) -> Callable[..., Variable]:
-    """`assume_constant_result`: the user has promised that it may run once, now."""
+    """Make the model of a function marked `assume_constant_result`, which runs it once, at capture time.
+
+    If its arguments are not constants, the function is traced instead.
+    """
 
     def model(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
         bridge = folding.Bridge(t, proxies=False)
@@ -214,7 +226,10 @@ table.represent(
 
 
 def _refuse(reason: str, hint: str, *targets: Any) -> None:
-    """Name the feature, where inlining would stop at some C function deep inside it."""
+    """Register a model that refuses calls of `targets` with `reason` and `hint`.
+
+    This names the feature, where inlining would stop at some C function deep inside it.
+    """
 
     @table.model(*targets)
     def model(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:

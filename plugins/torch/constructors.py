@@ -94,7 +94,7 @@ def _leaves(data: Variable) -> list[Variable]:
 
 
 def from_numbers(data: Any, **options: Any) -> torch.Tensor:
-    """`torch.tensor` in a form that keeps symbolic ints."""
+    """Build a tensor from nested numbers like `torch.tensor`, but keep symbolic ints symbolic."""
     return _torch.tensor_by_steps(data, **options)  # type: ignore[no-any-return]
 
 
@@ -176,9 +176,8 @@ def _parameter(data: torch.Tensor) -> torch.Tensor:
     return torch.nn.Parameter(data.detach(), requires_grad=False)
 
 
-TENSORS_ON: api.Knowledge[list[Variable]] = api.Knowledge(
-    lambda t: []
-)  # Those made on the data of an outside array.
+# For each outside NumPy array: the tensors that alias it.
+TENSORS_ON: api.Knowledge[list[Variable]] = api.Knowledge(lambda t: [])
 _from_inside_array = operation(torch.from_numpy, "from_numpy")
 
 
@@ -206,7 +205,10 @@ def _settings(lazy: torch.Tensor) -> tuple[Any, ...]:
 def _materialize(
     t: api.Tracer, self: TensorVariable, /, shape: Variable, device: Variable = NONE, dtype: Variable = NONE
 ) -> None:
-    """A lazy module's parameter gets its shape when the graph runs, like any other write to a tensor."""
+    """The model of `UninitializedParameter.materialize`, which gives a lazy parameter its shape.
+
+    The real parameter gets it when the graph runs, like any other mutation of a tensor.
+    """
     refusal = api.Unsupported("A lazy parameter is materialised.", "Run the module once before tracing it.")
     if self.source is None or t.recording.in_subgraph:
         raise refusal

@@ -11,11 +11,15 @@ from ...core import plugin_api as api
 from ...variables import ObjectVariable, TensorVariable
 
 table = api.ModelTable()
-_COPIED: api.Knowledge[dict[object, TensorVariable]] = api.Knowledge(lambda t: {})  # Of a memo, by memory.
+# For each deepcopy memo: the tensors copied with it, keyed by their memory.
+_COPIED: api.Knowledge[dict[object, TensorVariable]] = api.Knowledge(lambda t: {})
 
 
 class _Storages:
-    """Stands for torch's table of copied storages in a memo. Plain Python could not go on from it."""
+    """Stands in for torch's table of copied storages in a deepcopy memo.
+
+    It may not leave the trace, since a real `deepcopy` could not use it.
+    """
 
 
 def _keep_inside(t: api.Tracer, storages: ObjectVariable) -> NoReturn:

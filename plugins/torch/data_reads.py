@@ -1,4 +1,4 @@
-"""Reading a tensor's data as Python values, and facts about those values."""
+"""Models that read a tensor's data as Python values, such as `item`, and of `torch._check` and `sym_*`."""
 
 from __future__ import annotations
 

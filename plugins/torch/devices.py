@@ -1,4 +1,4 @@
-"""Devices, streams, events and profiler ranges. They order the work of a GPU, so a graph ends at each."""
+"""Refuses `torch.cuda`'s device switches, streams, events and NVTX ranges, which order the GPU's work."""
 
 from __future__ import annotations
 

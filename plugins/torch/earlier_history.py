@@ -1,4 +1,4 @@
-"""The history that an input has from before the call, for a backward pass that goes on into it.
+"""Follows a traced backward pass into the autograd history that an input has from before the call.
 
 Python's state is only changed once the graph has run, so no Python code may run in that history.
 """
@@ -23,7 +23,10 @@ _HINT = "Compute the loss in the same call, or differentiate it outside."
 
 
 def leaves_behind(tensor: torch.Tensor) -> list[torch.Tensor] | None:
-    """None if a Function's backward or a hook for saved tensors would run on the way."""
+    """The leaves that a backward pass from the real `tensor` reaches.
+
+    None if a Function's backward or a hook for saved tensors would run on the way.
+    """
     leaves, seen, pending = list[torch.Tensor](), set(), [tensor.grad_fn]
     while pending:
         node: Any = pending.pop()
@@ -42,7 +45,10 @@ def hooks_ever_registered() -> int:
 
 
 def _has_loose_hooks() -> bool:
-    """Whether a hook on a tensor or a node may be alive. Only its table shows that, and only C++ holds it."""
+    """Whether a hook on any tensor or `grad_fn` may be alive in this process.
+
+    The only sign of one is its OrderedDict of hooks, which only C++ holds, so this searches the heap.
+    """
     if not _has_loose_table():
         return False
     gc.collect()  # It may be garbage.
@@ -64,7 +70,10 @@ def _has_loose_table() -> bool:
 
 
 def follow(t: api.Tracer, tensors: list[TensorVariable]) -> list[TensorVariable]:
-    """The leaves behind outside tensors that a pass has reached."""
+    """The leaves in the earlier autograd history of `tensors`, the outside tensors that a pass has reached.
+
+    Refuses if Python code may run in that history.
+    """
     refusal = functools.partial(api.UnsupportedCall, hint=_HINT)
     reason = f"A backward pass reaches `{tensors[0].source}`, which has a history from before the call."
     if t.options.may_break:  # A break costs less than a walk of the history in each call.

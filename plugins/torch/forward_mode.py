@@ -1,4 +1,4 @@
-"""`torch.autograd.forward_ad`. The graph enters a real level, and torch's kernels carry the tangents."""
+"""Models of `forward_ad`. The graph enters a real dual level, and torch's kernels carry the tangents."""
 
 from __future__ import annotations
 
@@ -65,7 +65,10 @@ def _make_dual(
 
 
 def _keep_unwritten(t: api.Tracer, *tensors: Any) -> None:
-    """A write to a dual tensor changes its tangent too, which the trace does not follow."""
+    """Refuse, at the end of the trace, if any of `tensors` is mutated from now until the dual level ends.
+
+    Mutating a dual tensor changes its tangent too, which the trace does not follow.
+    """
     first = len(t.recording.writes)
 
     def check() -> None:

@@ -28,8 +28,9 @@ class _Probe(TorchFunctionMode):
 def as_torch_passes_it(
     t: api.Tracer, function: Any, args: Sequence[Variable], kwargs: dict[str, Variable]
 ) -> tuple[Any, Any, Any, Any] | None:
-    """Ask torch what a mode would be given: `x + y` arrives as `Tensor.add`, and defaults may be filled
-    in.
+    """The `(func, types, args, kwargs)` that `__torch_function__` gets for this call, or None if not called.
+
+    It asks torch, since `x + y` arrives as `Tensor.add`, and defaults may be filled in.
     """
     bridge, made = folding.Bridge(t, proxies=False), {}
 
@@ -69,7 +70,10 @@ def dispatch(
     args: Sequence[Variable],
     kwargs: dict[str, Variable],
 ) -> Variable:
-    """Give a call to the innermost mode, which is off while it runs."""
+    """Trace a call through the innermost TorchFunctionMode, which is switched off while its method runs.
+
+    If torch does not show this call to modes, the model `beneath` runs instead.
+    """
     passed, modes = as_torch_passes_it(t, function, args, kwargs), t.recording.function_modes
     t.recording.function_modes = modes[:-1] if passed else ()
     try:
@@ -99,7 +103,10 @@ def through_modes(function: Any, model: Callable[..., Any]) -> Callable[..., Any
 
 
 class DefaultDevice(TorchFunctionMode):
-    """`with torch.device(...)`. It is traced like a mode of the user's."""
+    """The mode that `with torch.device(...)` enters: it gives tensor constructors a default `device`.
+
+    It is traced like a mode of the user's.
+    """
 
     constructors = frozenset(_torch.device_constructors())
 
@@ -119,7 +126,7 @@ def are_active(t: api.Tracer) -> bool:
 
 @contextlib.contextmanager
 def unseen(t: api.Tracer) -> Iterator[None]:
-    """Around a call that torch does not show to its modes."""
+    """Switch off the trace's TorchFunctionModes, around a call that torch does not show to modes."""
     active, t.recording.function_modes = t.recording.function_modes, ()
     try:
         yield

@@ -1,4 +1,7 @@
-"""A `grad_fn`. It only exists once the graph runs, so the program can hook it or name it, and no more."""
+"""Stand-ins for a tensor's `grad_fn`, which only exists once the graph runs.
+
+The program can test one against None, register a hook on it or ask for its name, and no more.
+"""
 
 from __future__ import annotations
 
@@ -55,15 +58,15 @@ def node_of(t: api.Tracer, tensor: TensorVariable) -> Variable:
 
 
 def _class_of(node: Any) -> Any:
-    """A stand-in that polyfills call, for its model: the class of a `grad_fn`."""
+    """The class of a `grad_fn`. A stub for polyfills, whose model gives a `_SomeClass` stand-in."""
 
 
 def _hook(node: Any, method: str, hook: Any) -> Any:
-    """A stand-in that polyfills call, for its model: registering a hook on a `grad_fn`."""
+    """Register a hook on a `grad_fn`. A stub for polyfills, modelled by `_hook_on_node`."""
 
 
 def _text(node: Any, form: str) -> Any:
-    """A stand-in that polyfills call, for its model: the text of a `grad_fn`."""
+    """The name, repr or class name of a `grad_fn`. A stub for polyfills, modelled by `_text_of_node`."""
 
 
 table.add(_class_of, lambda t, node: _stand_in(t, _SomeClass, _OWNER.get(t, node)))

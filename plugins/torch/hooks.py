@@ -1,7 +1,7 @@
-"""Hooks on tensors, and `retain_grad`.
+"""Models of hooks on tensors and on their `grad_fn`s.
 
-A hook is really registered once the graph has run. For a backward pass in the same call it is traced: into
-a subgraph that torch's engine calls or, if it has side effects and only looks on, after the pass.
+A hook is really registered once the graph has run. For a backward pass in the same call it is traced: into a
+subgraph that torch's engine calls or, if it has side effects and leaves the gradient alone, after the pass.
 """
 
 from __future__ import annotations
@@ -73,7 +73,7 @@ class _Handle(RemovableHandle):
 
 
 def _remove(tensor: Any, hook: Any) -> None:
-    """A stand-in that polyfills call, for its model: removing a hook."""
+    """Remove `hook` from `tensor`. A stub for polyfills, modelled by `_remove_hook`."""
 
 
 table.represent(api.VariableKind(rebuild=lambda t, handle: api.refuse(_HANDLE)), _Handle)
@@ -92,7 +92,10 @@ def _remove_hook(t: api.Tracer, tensor: TensorVariable, hook: Variable) -> None:
 def register_on_node(
     t: api.Tracer, tensor: TensorVariable, since: int, method: str, hook: Variable
 ) -> Variable:
-    """Hook a `grad_fn` for a backward pass after the call. The node was taken after `since` writes."""
+    """Register `hook` on `tensor.grad_fn` once the graph has run, for a backward pass after the call.
+
+    `since` is the number of tensor mutations that the trace had recorded when the program read `grad_fn`.
+    """
     keep_history(t, tensor, since)
     api.eager_only(
         t, api.UnsupportedCall("A compiled graph runs no hook of a `grad_fn`.", 'Use backend="eager".')
@@ -136,9 +139,9 @@ class Hooks:
         return [self.watched, operands, *[body for _, body in self.bodies]]
 
     def look_on(self, t: api.Tracer, gradients: Sequence[Any], has_accumulated: bool) -> None:
-        """Trace hooks that only observe.
+        """Trace the hooks that have side effects but only observe their gradient, after the backward node.
 
-        They run late, so they may not touch what the pass reads or adds to.
+        They run later than in eager mode, so they may not touch what the pass reads or accumulates into.
         """
         seen, born, root = dict(zip(self.watched, gradients)), tick(), t.recording.root
         written, first = len(t.recording.writes), len(root.nodes)
@@ -198,14 +201,20 @@ def is_quiet(t: api.Tracer, tensor: TensorVariable, hook: Variable) -> bool:
 
 
 def has_changes_beside_gradients(t: api.Tracer) -> bool:
-    """Code that runs in a backward pass may not use `.grad`, and sees all else of a tensor as it is."""
+    """Whether the call has registered a hook or changed an outside object other than a tensor.
+
+    Tensors do not count: code in a backward pass may not use `.grad`, and sees all else of them up to date.
+    """
     changed = t.heap.mutated.values()
     return bool(t.recording.hooks) or any(type(holder) is not TensorVariable for holder in changed)
 
 
 @contextlib.contextmanager
 def firing(watched: Any = (), operands: Any = (), *bodies: Callable[..., Any]) -> Iterator[list[Any]]:
-    """Around the real pass. The list then has the gradient of each of `watched`."""
+    """Register the traced hook `bodies` on real tensors for the duration of a real backward pass.
+
+    Yields a list which, after the block, holds the gradient of each tensor of `watched`.
+    """
     seen: dict[int, Any] = {}
     gradients: list[Any] = []
 

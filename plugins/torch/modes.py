@@ -52,7 +52,10 @@ def _querying(function: Callable[..., Any]) -> Callable[..., Variable]:
 
 
 def state_query(target: Any) -> Callable[..., Variable] | None:
-    """torch's getters of global settings. No setter has a model, so asking before each call is enough."""
+    """The model of `target` if it is one of torch's C getters of global settings, else None.
+
+    No setter has a model, so a guard that calls the getter before each call is enough.
+    """
     if type(target) is types.BuiltinFunctionType and target.__name__.startswith(_READERS):
         if (
             getattr(_torch.C, target.__name__, None) is target
@@ -78,7 +81,7 @@ for _function in (
 
 
 def _properties_of(device: Any = None) -> types.SimpleNamespace:
-    """torch's own record keeps its fields where only C sees them."""
+    """`torch.cuda.get_device_properties` as a SimpleNamespace. The trace cannot read torch's C record."""
     return _as_namespace(torch.cuda.get_device_properties(device))
 
 
@@ -111,7 +114,7 @@ def _set_grad_enabled(t: api.Tracer, /, enabled: Variable) -> None:
     mode_switches.switch_grad(t, api.truth(t, enabled))
 
 
-_ENTERED: api.Note[tuple[mode_switches.Region, ...]] = api.Note(())  # Of a context manager.
+_ENTERED: api.Note[tuple[mode_switches.Region, ...]] = api.Note(())  # Each context manager's open regions.
 
 
 def _add_region(
@@ -228,7 +231,10 @@ def _default_device(t: api.Tracer) -> Variable:
 
 
 def _overrides_torch(t: api.Tracer, /, *args: Variable) -> Variable:
-    """Asked by library code that is being inlined, which then needs nothing special for plain tensors."""
+    """The model of `has_torch_function`: whether a tensor subclass among `args` overrides torch's functions.
+
+    Inlined library code asks this, and needs nothing special for plain tensors. Other overriders are refused.
+    """
     if subclasses.takes_over(t, args):
         return TRUE
     for arg in args:

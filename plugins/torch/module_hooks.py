@@ -1,4 +1,4 @@
-"""A module's full backward hooks. The graph sets up torch's `BackwardHook`, which runs none of them yet."""
+"""Models of modules' full backward hooks. The graph sets up torch's `BackwardHook`, and runs no hook yet."""
 
 from __future__ import annotations
 

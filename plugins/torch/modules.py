@@ -1,6 +1,6 @@
-"""The usual paths through `nn.Module.__call__` and `__getattr__`, which are half of a model's bytecode.
+"""Quick models of `nn.Module.__call__` and `__getattr__`, which are half of the bytecode that a network runs.
 
-They make the same guarded reads as torch's code, and inline that code in every other case, such as a hook.
+They make the same guarded reads as torch's code, and inline that code in any unusual case, such as a hook.
 """
 
 from __future__ import annotations
@@ -94,7 +94,10 @@ def _replaces_a_scratch_buffer(self: Any, name: Any, tensor: Any, persistent: An
 
 @table.model(_REGISTER)
 def _register_buffer(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
-    """torch asks `hasattr` of the buffer that it replaces, which an export would take for a use of it."""
+    """The model of `Module.register_buffer`. In an export it replaces a non-persistent buffer directly.
+
+    torch's code calls `hasattr` on the old buffer, which an export would take for a use of that buffer.
+    """
     function, untouched = _original(t, _REGISTER)
     if untouched and t.options.exporting:
         if api.known_truth(t, api.call(t, _replaces_a_scratch_buffer, *args, **kwargs)):
@@ -102,7 +105,7 @@ def _register_buffer(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> V
     return frames.inline(t, function, list(args), kwargs)
 
 
-# Only for code that reads just what these do. With any other, torch's own is always inlined.
+# Install the models only if torch's code reads the names that they expect. Otherwise it is always inlined.
 if _GET.__code__.co_names[0] == "__dict__" and set(_TABLES) <= set(_GET.__code__.co_consts):
     table.add(_GET, _get_attribute)
 _JIT_TEST = "_is_tracing" if "_is_tracing" in _INNER.__code__.co_names[:4] else "_get_tracing_state"

@@ -1,4 +1,4 @@
-"""Where tensors meet NumPy's arrays whose data is not known while tracing."""
+"""Models of `Tensor.numpy`, and of tensor operations on NumPy arrays whose data is unknown while tracing."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _ARITHMETIC = {"__add__", "__sub__", "__mul__", "__truediv__", "__matmul__"}
 
 
 def is_made_by_graph(value: Variable) -> bool:
-    """An array or a scalar of NumPy's. One that is a box is on the memory of the tensor in it."""
+    """Whether `value` is a NumPy array or scalar that the graph computes.
+
+    A `BoxedVariable` among those is from `Tensor.numpy`, and aliases the tensor that it holds.
+    """
     return value.cls.__module__ == "numpy" and type(value) in (OpaqueVariable, BoxedVariable)
 
 
@@ -33,7 +36,7 @@ def is_outside_array(value: Variable) -> bool:
 
 
 def tensor_on(array: Any) -> Any:
-    """`torch.from_numpy` of an array that the graph makes. The NumPy plugin has its model."""
+    """`torch.from_numpy` of an array that the graph makes. A stub, which the NumPy plugin models."""
 
 
 def _as_array(t: api.Tracer, self: Variable, /, *, force: Variable = FALSE) -> Variable:
@@ -80,7 +83,10 @@ def with_tensors(
     args: Sequence[Variable],
     kwargs: dict[str, Variable],
 ) -> Variable | None:
-    """An operation that is given such an array, as one on the tensor on its memory. None if that differs."""
+    """Trace a tensor operation that has a NumPy operand, by converting that to a tensor or a Python number.
+
+    None if there is no such operand, or if the conversion could change the result.
+    """
     places = [place for place, arg in enumerate(args) if is_made_by_graph(arg) or is_outside_array(arg)]
     if not places:
         return None
@@ -113,7 +119,10 @@ def with_tensors(
 
 
 def _promote_alike(t: api.Tracer, first: Any, second: TensorVariable, name: str) -> bool:
-    """NumPy does the arithmetic of a tensor and an array, by its own rules."""
+    """Whether torch's operator `name` on these two tensors gives what NumPy's would.
+
+    When `second` is really an array, NumPy does the arithmetic, by its own rules of promotion.
+    """
     metas = meta_of(t, first), second.meta
     if metas[0].requires_grad or metas[0].device.type != "cpu" or not all(meta.shape for meta in metas):
         return False

@@ -1,4 +1,4 @@
-"""Which callables are tensor operations. They are recognised by where torch defines them, not by a list."""
+"""Models of tensor operations, which are recognised by where torch defines them, not by a list."""
 
 from __future__ import annotations
 
@@ -182,13 +182,13 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
 
 
 def is_patched(t: api.Tracer, member: str) -> bool:
-    """Whether a node that names this member of a tensor would reach a patch, and not torch's own."""
+    """Whether the program has replaced `member` on Tensor or Parameter, so a node would call the patch."""
     patched = t.recording.modes.ambient.patched
     return bool(patched) and (f"Tensor.{member}" in patched or f"Parameter.{member}" in patched)
 
 
 def _may_override(tensor: Variable, name: str) -> bool:
-    """Whether the name of a method may lead elsewhere on this tensor, as it does beneath `super()`."""
+    """Whether the class or instance dict of `tensor` overrides the method `name`, as under `super()`."""
     if tensor.cls is not torch.Tensor and getattr(tensor.cls, name, None) is not getattr(
         torch.Tensor, name, None
     ):
@@ -198,7 +198,7 @@ def _may_override(tensor: Variable, name: str) -> bool:
 
 @functools.cache
 def _unbound(method: Any) -> Callable[..., Any]:
-    """fx would write the method itself as a name that does not exist."""
+    """Wrap a method of Tensor in a plain function, since fx would write it as a name that does not exist."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return method(*args, **kwargs)
@@ -210,9 +210,9 @@ def _unbound(method: Any) -> Callable[..., Any]:
 def _checked_answer(
     t: api.Tracer, function: Any, name: str, args: tuple[Variable, ...], kwargs: dict[str, Variable]
 ) -> Variable:
-    """The layout of a computed tensor is inferred, so what Python learns of it is checked.
+    """Answer a query on strides or contiguity from metadata, and check it in the graph for a computed tensor.
 
-    A compiler makes the layout that it infers.
+    The layout of such a tensor is only inferred. A compiler makes the layout that it infers.
     """
     answer = call_operation(t, function, args, kwargs, name, query=True)
     if args[0].source is None:
@@ -225,7 +225,10 @@ def _check_answer(name: str, answer: Any, tensor: torch.Tensor, /, *args: Any, *
 
 
 def _select_at_run_time(t: api.Tracer, tensor: Variable, index: Variable) -> list[Variable] | None:
-    """Fake tensors take a symbolic int only in `select`. Gives its result, and any index that is left."""
+    """Apply the first run-time int in `index` with `torch.select`, the only form that fake tensors take.
+
+    Returns the selected tensor and the rest of the index, if any is left. None if there is no such int.
+    """
     parts = list(index.items) if type(index) is TupleVariable else [index]
     for place, part in enumerate(parts):
         if type(part) is TensorVariable and _stands_for_an_int(t, part):
@@ -244,7 +247,10 @@ def _select_at_run_time(t: api.Tracer, tensor: Variable, index: Variable) -> lis
 
 
 def _stands_for_an_int(t: api.Tracer, index: TensorVariable) -> bool:
-    """Indexing reads the value of an integer tensor with no axes, and gives a view. Under vmap it gathers."""
+    """Whether `index` is a 0-d integer tensor whose run-time value indexing uses as an int, giving a view.
+
+    Under vmap, indexing gathers instead.
+    """
     meta = inputs.meta_of(t, index)
     if transforms.get() or index.storage.constant:
         return False
@@ -261,12 +267,12 @@ def _are_positions(t: api.Tracer, indices: tuple[Variable, ...]) -> bool:
 
 
 def _gathered(tensor: torch.Tensor, index: Any) -> Any:
-    """What indexing does with batched positions, whose values it does not read."""
+    """Index `tensor` by integer tensors with `aten.index`, as indexing does under vmap, with no `item()`."""
     return torch.ops.aten.index(tensor, list(index) if isinstance(index, tuple) else [index])
 
 
 def _select_as_indexing(tensor: torch.Tensor, axis: int, index: int) -> torch.Tensor:
-    """`select` words its IndexError differently."""
+    """`tensor.select(axis, index)` written as indexing, since the two word their IndexError differently."""
     before = (slice(None),) * (axis % tensor.dim())
     return tensor[before + (index,)]
 
@@ -280,7 +286,7 @@ def _axes_taken(t: api.Tracer, index: Variable) -> int:
 
 
 def _is_unrelated(t: api.Tracer, other: Variable) -> bool:
-    """Whether torch's argument parser would turn this operand down."""
+    """Whether torch's argument parser would reject `other`, so that an operator returns NotImplemented."""
     claims = "__torch_function__", "__array__", "__index__", "__float__"
     return not issubclass(other.cls, list | tuple) and not any(
         attributes.lookup(t, other.cls, name) for name in claims
@@ -304,7 +310,7 @@ def _has_run_time_layout(
 def _ask_at_run_time(
     t: api.Tracer, function: Any, name: str, args: tuple[Variable, ...], kwargs: dict[str, Variable]
 ) -> Variable:
-    """The strides of a tensor that differ between the sides of a branch, or whether it is contiguous."""
+    """Add a node that asks a tensor for its `stride` or `is_contiguous`, where that depends on the data."""
     like = call_operation(t, function, args, kwargs, name, query=True)
     refusal = api.DataDependent(
         "The strides of this tensor depend on the data.", "Call .contiguous() without asking first."
@@ -333,7 +339,10 @@ def require_known_layout(t: api.Tracer, tensor: Variable) -> None:
 
 
 def _decide_ones(t: api.Tracer, args: tuple[Variable, ...], kwargs: dict[str, Variable]) -> None:
-    """`squeeze` is the one operation whose rank depends on a size being 1, so that must be guarded."""
+    """Guard whether each symbolic size that `squeeze` may drop is 1, or refuse if that cannot be known.
+
+    `squeeze` is the one operation whose rank depends on a size being 1.
+    """
     tensor = args[0] if args else kwargs.get("input")
     if not isinstance(tensor, TensorVariable) or not inputs.meta_of(t, tensor).symbolic:
         return

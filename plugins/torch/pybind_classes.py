@@ -14,7 +14,7 @@ _OF_AN_ENUM = "__eq__", "__ne__", "__hash__", "__int__", "__index__", "__repr__"
 
 
 def c_functions(cls: type, *names: str) -> list[Any]:
-    """What lies behind those of these methods and properties that the class itself has."""
+    """The C functions behind the methods and properties `names`, for those that `cls` itself defines."""
     members = [
         vars(cls)[name] for name in names if not isinstance(vars(cls).get(name), functools.partial | None)
     ]
@@ -31,7 +31,7 @@ def _bind_method(t: api.Tracer, method: Any, obj: api.Variable, owner: Any = Non
 
 
 def kind_for(cls: type) -> api.VariableKind | None:
-    """A member of an enum is a constant. Its methods are entered in the table when the first one is met."""
+    """If `cls` is a pybind11 enum, treat its members as constants and register its methods as pure."""
     if type(cls).__name__ != "pybind11_type" or "__entries" not in vars(cls):
         return None
     for function in c_functions(cls, *_OF_AN_ENUM):

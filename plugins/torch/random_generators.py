@@ -1,4 +1,4 @@
-"""Making and seeding random generators. Each is a node, so that it keeps its place among the draws."""
+"""Models that make and seed random generators. Each call is a node, so it stays in order with the draws."""
 
 from __future__ import annotations
 

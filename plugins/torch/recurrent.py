@@ -1,6 +1,6 @@
-"""Recurrent layers on sequences of any length, and padded and packed sequences.
+"""Models of RNN layers, padding, packing and `tensor_split` that keep sequence lengths symbolic.
 
-torch's fake kernels go through the steps one by one, so they would fix the length.
+torch's fake kernels go through the steps one by one, so they would specialise on the length.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _UNSORTED = (
 
 
 def _present(batch_sizes: torch.Tensor, count: int) -> torch.Tensor:
-    """For each step and each sequence, whether the packed data has a row."""
+    """A bool mask of shape (steps, count): whether each packed sequence has an element at each time step."""
     return torch.arange(count, device="cpu") < batch_sizes[:, None]
 
 
@@ -51,7 +51,10 @@ _plain_pad_sequence = operation(_torch.pad_sequence, "pad_sequence")
 
 @table.model(_torch.pad_sequence)
 def _pad_sequence(t: api.Tracer, sequences: api.Variable, /, *args: api.Variable) -> api.Variable:
-    """Pad with plain operations where the lengths are symbolic, since torch's kernel would fix them."""
+    """The model of `pad_sequence`. In a standalone graph, symbolic lengths are padded with plain operations.
+
+    torch's kernel would specialise on them.
+    """
     items = api.unpack(t, sequences) if sequences.cls in (list, tuple) and api.is_standalone(t) else []
     shapes = [api.tensor_info(t, item).shape if api.is_tensor(item) else () for item in items]
     is_usual = all(shapes) and all(api.to_python(t, side) in ("left", "right") for side in args[2:])
@@ -66,7 +69,10 @@ def _sliced_at(input: torch.Tensor, indices: torch.Tensor, dim: int = 0) -> tupl
 
 
 def _tensor_split(plain: Any, t: api.Tracer, /, *args: api.Variable, **kwargs: api.Variable) -> Any:
-    """A fake tensor has no data, which torch's kernel reads from a tensor of indices."""
+    """The model of `tensor_split`. In a standalone graph, a tensor of indices becomes run-time slices.
+
+    torch's kernel reads the data of that tensor, and a fake tensor has none.
+    """
     others = dict(kwargs)
     given = [*args, *filter(None, [others.pop("tensor_indices_or_sections", None)])]
     info = api.tensor_info(t, given[1]) if len(given) > 1 and api.is_tensor(given[1]) else None
@@ -141,7 +147,7 @@ def _direction(
             new = [torch.where(present.index_select(0, place).t(), *pair) for pair in zip(new, old)]
         return done + 1, output.index_copy(0, place, new[0][None]), *new
 
-    # If the data decides the batch, this gives the sizes one name.
+    # If the batch size depends on the data, this gives `x` and the state one symbol for it.
     state = [part.index_select(0, torch.arange(x.shape[1], device=x.device)) for part in state]
     start = x.new_zeros((), dtype=torch.int64), x.new_zeros((length, *state[0].shape)), *state
     return _LOOP(lambda done, *rest: done < length, round_, start, ())[1:]
@@ -179,7 +185,7 @@ def _packed_by_steps(kind: str, data: Any, batch_sizes: Any, hx: Any, *rest: Any
 
 
 def _on_two_steps(layer: Any, is_packed: bool, x: Any, *rest: Any) -> Any:
-    """The same call on a short dense sequence, which shows what the results are like."""
+    """Call the RNN function `layer` on an unpacked sequence of two steps, to infer its results' metadata."""
     if is_packed:
         hx = [part.new_zeros((part.shape[0], 2, part.shape[2])) + part.sum() for part in _each(rest[1])]
         short = x.new_zeros((2, 2, x.shape[1])) + x.sum()

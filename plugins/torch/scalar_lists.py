@@ -1,6 +1,6 @@
-"""The foreach operations that are given a list of tensors as their scalars.
+"""Traces `_foreach_addcmul` and `_foreach_addcdiv` when their scalars are a list of tensors.
 
-torch's optimizers pass that while they are compiled, and no kernel takes it.
+torch's optimizers pass such a list while they are compiled, and no kernel takes it.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
-"""Tensor subclasses with a `__torch_function__`, which is inlined for each operation.
+"""Traces tensor subclasses with a `__torch_function__`, which is inlined for each operation.
 
-Such a tensor is a box around a plain one, so no other model can take it for that. The graph sees only the
-plain tensors. One that also has a `__torch_dispatch__` has none inside: see `dispatch.py`.
+Such a tensor is a *box*: a `BoxedVariable` around a plain tensor, so no other model mistakes it for one. The
+graph sees only the plain tensors. A subclass that also has a `__torch_dispatch__` has no plain tensor inside:
+see `core/wrapper_subclasses/dispatch.py`.
 """
 
 from __future__ import annotations
@@ -81,7 +82,7 @@ def is_enabled(t: api.Tracer) -> bool:
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of it. A write or a gradient reaches the tensor itself through that."""
+    """A plain `torch.Tensor` view of a subclass tensor. Mutations and gradients reach the original."""
     if is_pending(type(tensor)):
         return turned(tensor)  # type: ignore[no-any-return]
     with _torch.DisableTorchFunctionSubclass(), torch.enable_grad():
@@ -157,7 +158,10 @@ def _is_operation(target: Any) -> bool:
 def _intercept(
     t: api.Tracer, target: Any, model: Callable[..., Any], args: Any, kwargs: Any
 ) -> Variable | None:
-    """Called for every model once the trace has met a subclass. None if it is not concerned."""
+    """Trace a torch call that has a tensor subclass argument, through `__torch_function__` if that applies.
+
+    Runs before every model once the trace has met a subclass. None means that `model` should run as usual.
+    """
     if not _is_torchs(target) or id(target) in _TAKE_BOXES or not any(_boxes(t, [*args, *kwargs.values()])):
         return None
     if id(calls.model_of(t, target)) in _MODELS_OF_BOXES or (target is APPLY and _is_inert(t, args)):
@@ -186,14 +190,12 @@ def _name_of(target: Any) -> str:
 
 
 def _is_torchs_wrapper(box: Any) -> bool:
-    """Whether it is one of torch's wrappers, whose `__torch_function__` is traced as part of
-    the operation.
-    """
+    """Whether `box` is a nested tensor, whose `__torch_function__` is traced as part of the operation."""
     return is_wrapper(box.cls) and box.cls.__module__.startswith("torch.nested.")
 
 
 def _is_inert(t: api.Tracer, args: Sequence[Variable]) -> bool:
-    """Whether no gradient is due to a subclass among these."""
+    """Whether grad mode is off, or no tensor subclass among `args` requires grad."""
     return not t.recording.modes.grad or not any(_requires_grad(t, box) for box in _boxes(t, args))
 
 
@@ -206,7 +208,10 @@ def _requires_grad(t: api.Tracer, box: Any) -> Any:
 
 
 def _offer(t: api.Tracer, function: Variable, _: Variable, args: Any, kwargs: Any) -> Variable:
-    """Each class gets its turn, from left to right, but a subclass before its base."""
+    """Call the `__torch_function__` of each subclass among the arguments until one handles `function`.
+
+    The order is torch's: from left to right, but a subclass before its base.
+    """
     owners: list[BoxedVariable] = []
     for box in _boxes(t, [*args.items, *kwargs.entries.values()]):
         if _has_torch_function(box.cls) and all(owner.cls is not box.cls for owner in owners):
@@ -223,7 +228,10 @@ def _offer(t: api.Tracer, function: Variable, _: Variable, args: Any, kwargs: An
 
 
 def _beneath(t: api.Tracer, target: Any, model: Callable[..., Any], args: Any, kwargs: Any) -> Variable:
-    """The operation on the plain tensors. If it gives one of those, that is its box."""
+    """Run an operation on the plain tensors inside its subclass arguments, without `__torch_function__`.
+
+    A result that is one of those plain tensors is given back as its subclass tensor.
+    """
     name = _name_of(target)
     if args and is_subclass_tensor(args[0]) and args[0].source is not None and not kwargs:
         is_jagged = name in ("shape", "size") and _metadata(args[0].real, "is_nested")
@@ -279,13 +287,13 @@ _MODELS_OF_BOXES: dict[int, object] = {}
 
 
 def taking_boxes(model: Callable[..., Variable]) -> Callable[..., Variable]:
-    """Mark a model of one of torch's callables as one that is given subclasses as they are."""
+    """Mark `model` as taking tensor subclass arguments as they are, with no `__torch_function__` dispatch."""
     _MODELS_OF_BOXES[id(model)] = model
     return model
 
 
 def wrapper_operation(function: Any) -> Callable[..., Variable]:
-    """The model of a function that takes or gives wrappers, and works on fake ones."""
+    """Make the model of a function that takes or returns wrapper subclasses, and can run on fake ones."""
 
     @taking_boxes
     def model(t: api.Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
@@ -296,7 +304,7 @@ def wrapper_operation(function: Any) -> Callable[..., Variable]:
 
 
 def model_for(target: Any) -> Callable[..., Variable] | None:
-    """The model for making a wrapper subclass, which is an operation too."""
+    """The model of the constructor of a wrapper subclass, which is traced as one operation. Else None."""
     is_class = isinstance(target, type) and issubclass(target, torch.Tensor) and is_wrapper(target)
     is_known = is_class and hasattr(target, "__tensor_flatten__") and not is_pending(target)
     return wrapper_operation(target) if is_known else None

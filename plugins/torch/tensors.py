@@ -1,4 +1,4 @@
-"""A tensor's attributes, and the methods that are more than one operation."""
+"""Models of a tensor's attributes, and of methods such as `size` and `__iter__` that are not just a node."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ _add_method(Base.dim, lambda t, self, /: ConstantVariable(len(meta_of(t, self).s
 
 
 def _autograd_flag(t: api.Tracer, tensor: TensorVariable, name: str) -> Variable:
-    """`requires_grad` or `is_leaf`. Where that differs between runs, the graph asks."""
+    """Read `requires_grad` or `is_leaf` of `tensor`: a constant, or a node if it may differ between runs."""
     meta = meta_of(t, tensor)
     if not (meta.path_dependent and meta.requires_grad):
         return ConstantVariable(getattr(meta, name))
@@ -126,7 +126,7 @@ def _autograd_flag(t: api.Tracer, tensor: TensorVariable, name: str) -> Variable
 
 
 def _from_outside(t: api.Tracer, tensor: TensorVariable) -> bool:
-    """Whether the real tensor's place in autograd is still what the program sees."""
+    """Whether `tensor` is an outside tensor whose autograd state the call has not changed."""
     return (
         tensor.source is not None
         and meta_of(t, tensor).requires_grad == tensor.real.requires_grad
