@@ -50,10 +50,12 @@ def is_loading_a_wrapper_of(cls: type) -> bool:
     """Whether `trace(cls)` or `compile(cls)` is being called by an unpickler, and not by the user.
 
     Older pickles hold a class wrapped as a function is, and need such a wrapper back. They make the same call
-    as a user, so this looks for an unpickler that refers to both the class and `trace` or `compile`.
+    as a user, so this looks for an unpickler that refers to both `(cls,)` and `trace` or `compile`.
     """
     makers = {id(_public(name)) for name in ("trace", "compile")}
-    loaders = [holder for holder in gc.get_referrers(cls) if issubclass(type(holder), pickle.Unpickler)]
+    arguments = [holder for holder in gc.get_referrers(cls) if type(holder) is tuple and len(holder) == 1]
+    holders = gc.get_referrers(*arguments) if arguments else ()
+    loaders = [holder for holder in holders if issubclass(type(holder), pickle.Unpickler)]
     if any(makers.intersection(map(id, gc.get_referents(loader))) for loader in loaders):
         return True
     frames = traceback.walk_stack(sys._getframe(1))  # The unpickler that is written in Python.

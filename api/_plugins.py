@@ -109,7 +109,9 @@ def register_plugin(plugin: Any, name: str | None = None) -> Any:
     with _lock:
         if not any(known is plugin for known in _registered.values()):
             label = name or plugin_name(plugin)
-            while name is None and label in _registered:
+            if name in _registered:
+                raise ValueError(f"Another plugin is registered as {name!r}. Unregister that one first.")
+            while label in _registered:
                 label += "'"
             shared = current()
             _current = PluginSet(shared.built_in, [*shared.outside_plugins, (label, plugin)])

@@ -7,7 +7,7 @@ from typing import Any
 from . import _control_flow, _entry
 from ._compiled import CompiledFunction, CompiledModule, compile
 from ._traced import TracedFunction, TracedModule
-from .core.tables import ModelTable
+from .core.model_tables import ModelTable
 from .plugins.higher_order import cond, map, scan, while_loop
 
 table = ModelTable()

@@ -46,12 +46,12 @@ def acts(node: Node, ir: CaptureIR) -> bool:
 def has_acted(capture: Capture, failed: Node) -> bool:
     """Whether a run up to the node `failed` has done something observable, such as a mutation or a draw."""
     ir, horizon = capture._ir, horizon_of(capture._ir.graph, failed)
-    early_writes = [serial for cell in ir.rebound for serial, _ in cell.values if serial <= horizon]
+    early_rebindings = [serial for cell in ir.rebound for serial, _ in cell.values if serial <= horizon]
     nodes = [node for node in ir.graph.walk() if node.serial <= horizon or holds(node, failed)]
     if horizon == failed.serial and not (failed.opaque or failed.writes or failed.bodies):
         nodes = [node for node in nodes if node.serial != horizon]  # It checks its data before it draws.
     # The hooks on saved tensors would be called twice, and may have raised on purpose.
-    return bool(early_writes) or _torch.has_saved_tensor_hooks() or any(acts(node, ir) for node in nodes)
+    return bool(early_rebindings) or _torch.has_saved_tensor_hooks() or any(acts(node, ir) for node in nodes)
 
 
 def needs_following(error: Exception, node: Node | None) -> bool:

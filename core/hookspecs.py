@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ..pytree import NodeDef
     from .capture import Capture
     from .control.branch_sides import ControlFlow
-    from .tables import Model, TensorKind, VariableKind
+    from .model_tables import Model, TensorKind, VariableKind
 
 hookspec = pluggy.HookspecMarker("treetrace")
 hookimpl = pluggy.HookimplMarker("treetrace")

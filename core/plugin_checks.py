@@ -14,7 +14,7 @@ from ..pytree import NodeDef
 from ..variables import TensorVariable, Variable
 from .errors import PluginError, TraceError
 from .locations import is_library, is_ours
-from .tables import Field, Polyfill, TensorKind, VariableKind
+from .model_tables import Field, Polyfill, TensorKind, VariableKind
 
 if TYPE_CHECKING:
     from .ir.graph import Graph

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 import weakref
 from collections.abc import Callable, Iterable
 from types import ModuleType
@@ -10,10 +11,11 @@ from typing import Any, cast
 import attrs
 import pluggy
 
-from . import hookspecs, plugin_checks, tables
+from . import hookspecs, model_tables, plugin_checks
 from .errors import PluginError
-from .tables import TensorKind, VariableKind
+from .model_tables import TensorKind, VariableKind
 
+_HEAP_TYPE = 1 << 9
 _MOST_ANSWERS = 20_000
 _PLAIN_OBJECT = VariableKind()
 
@@ -53,7 +55,7 @@ class PluginSet:
             if not self.manager.is_registered(plugin):
                 self.outside.append(self._register(name, plugin, trusted=False))
         if self.outside:
-            tables.readers.add(self)
+            model_tables.readers.add(self)
 
     def model_changed(self, target: object) -> None:
         self.is_outdated |= id(target) in self.models
@@ -86,7 +88,7 @@ class PluginSet:
 
     def _title(self, name: str) -> str:
         plugin = self.manager.get_plugin(name)
-        is_nameless = isinstance(plugin, tables.ModelTable) and name.rstrip("'") == "ModelTable"
+        is_nameless = isinstance(plugin, model_tables.ModelTable) and name.rstrip("'") == "ModelTable"
         return f"{name!r} of {cast(Any, plugin)._origin}" if is_nameless else repr(name)
 
     def _signed(self, name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
@@ -121,12 +123,15 @@ class PluginSet:
             answers.clear()
         key = id(subject)
         try:
-            holder: object = weakref.ref(subject, lambda _: answers.pop(key, None))
+            holder: object = (
+                subject if _is_static(subject) else weakref.ref(subject, lambda _: answers.pop(key, None))
+            )
         except TypeError:
             holder = subject
         answer = Answer(value, None if value is None else self._answered_by, holder)
         # Holding an arbitrary callable object just to remember "no" would keep a user's data alive.
-        if holder is not subject or value is not None or type(subject).__module__ == "builtins":
+        is_plain = type(subject).__module__ == "builtins" or _is_static(subject)
+        if holder is not subject or value is not None or is_plain:
             answers[key] = answer
         return answer
 
@@ -160,3 +165,9 @@ class PluginSet:
         if answer is None:
             answer = self._remember(self.nodes, cls, self.manager.hook.treetrace_pytree_node(cls=cls))
         return answer.value
+
+
+def _is_static(subject: Any) -> bool:
+    """Whether it is a C type or a function of one. It dies after the interpreter, too late for a callback."""
+    owner = subject.__self__ if type(subject) is types.BuiltinFunctionType else subject
+    return type(owner) is type and not owner.__flags__ & _HEAP_TYPE

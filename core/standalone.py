@@ -24,7 +24,7 @@ from .options import Options
 from .protocol import calls, exceptions, folding, iteration, symbolic_text
 from .registry import PluginSet
 from .signatures import argument_names, in_order
-from .sizes import constraints, formulas, shape_specs
+from .sizes import constraints, shape_specs, size_nodes
 from .sizes.dims import Hint, hint_of
 from .sizes.policy import ShapePolicy, is_in_arguments
 from .tensors import inputs
@@ -119,7 +119,7 @@ class Whole:
                         t, leaf, sources.called(_leaf_at, *roots, tuple(kwargs), len(arguments))
                     )
                 elif t.shapes is not None and label in t.shapes.declared_ints:
-                    node = formulas.node_for(t, _torch.own_expression(t.shapes.declared_ints[label]))
+                    node = size_nodes.node_for(t, _torch.own_expression(t.shapes.declared_ints[label]))
                 elif hint_of(t.options.policy.declared.numbers.get(label)) is Hint.DYNAMIC:
                     raise UnsupportedValue(
                         f"`{label}` is declared as Dim.DYNAMIC, but cannot be an input of the graph.",

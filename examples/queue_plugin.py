@@ -1,7 +1,7 @@
 """A plugin with a Variable class of its own: `queue.SimpleQueue`, which is written in C.
 
 The class says how a queue is saved, restored and rebuilt. That is all it takes for one to be filled under a
-branch on data, and to leave the trace.
+branch on data, and to leave the trace if each side has put as many items.
 """
 
 import queue

@@ -12,16 +12,16 @@ from typing import Any
 from ..core.heap import reads
 from ..core.hookspecs import hookimpl
 from ..core.ir.guards import EQUALS
+from ..core.model_tables import ModelTable, VariableKind
 from ..core.protocol import folding
-from ..core.tables import ModelTable, VariableKind
 from ..core.tracer import Tracer
 from ..pytree import _registry
 from ..variables import ClassVariable, Source, Variable
 from ..variables.values import NONE
-from . import specs
+from . import tree_specs
 
 table = ModelTable()
-table.include(specs.table)
+table.include(tree_specs.table)
 
 
 @table.model(_registry.plugin_node)

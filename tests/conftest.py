@@ -6,7 +6,7 @@ from treetrace.core.breaks.break_records import totals
 from treetrace.core.cache import Cache
 from treetrace.core.runtime.checker import Checker
 from treetrace.core.runtime.executor import Executable
-from treetrace.core.tiers import cuts, schedule, units
+from treetrace.core.tiers import piece_graph, schedule, units
 from treetrace.core.tiers.worker import worker
 
 pytest.register_assert_rewrite("oracle")
@@ -68,7 +68,7 @@ def no_break_hides_a_fault_of_ours():
 def only_this_tests_captures(monkeypatch):
     """`wait` is for the whole process. Slower code is kept, since a test must not depend on timing."""
     schedule._schedules.clear()
-    cuts.forget_units()
+    piece_graph.forget_units()
     units.all_units.clear()
     units._reported.clear()
     worker.pending.clear()

@@ -25,7 +25,7 @@ from .objects import (
     UserFunctionVariable,
 )
 from .sources import Source
-from .specs import TreeSpecVariable
+from .tree_specs import TreeSpecVariable
 from .values import (
     ConstantVariable,
     OpaqueVariable,

@@ -162,4 +162,5 @@ class SetVariable(ObjectVariable):
     def insertions(self, builder: Builder, name: str, when: tuple[Condition, ...]) -> dict[Any, list[str]]:
         """For each member, the generated statements that add it to the rebuilt set called `name`."""
         members = builder.members_of(self, in_order=True)
-        return {key: [builder.under(when, f"set.add({name}, {builder.key(key)})")] for key in members}
+        rows = [(key, builder.under(when, f"set.add({name}, {builder.key(key)})")) for key in members]
+        return {key if type(key) is str else id(key): [row] for key, row in rows}  # No `__eq__` may run.

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ..core.ir.metadata import Storage, TensorMeta
     from ..core.locations import Location
     from ..core.lower.rebuild import Builder
-    from ..core.tables import Model
+    from ..core.model_tables import Model
     from .dicts import ConstDictVariable
 
 # Reads a field even of an object whose contents depend on a branch, where a plain read asks for the case.

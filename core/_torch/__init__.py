@@ -34,10 +34,12 @@ from .compiling import (
     static_context,
     without_saved_tensor_hooks,
 )
+from .fsdp import ShardedUnit, sharding_state_of
 from .members import (
     CustomOp,
     add_guard,
     base_of,
+    can_resize_when_marked,
     collectives_module,
     composite_kernel,
     cpu_features,
@@ -61,7 +63,6 @@ from .members import (
     is_view,
     keep_scalar_inputs_unread,
     keeps_graph,
-    mark_allows_resizing,
     mark_as_size,
     mark_copy_on_write,
     mark_static_inputs,
@@ -82,7 +83,6 @@ from .members import (
     wraps_collective_results,
 )
 from .names import BY_MODULE
-from .sharding import ShardedUnit, sharding_state_of
 
 __all__ = [
     "TAKES_BOXED_GRADIENTS",
@@ -117,7 +117,7 @@ __all__ = [
     "uses_cuda_graphs",
     "is_freezing",
     "is_sole_owner",
-    "mark_allows_resizing",
+    "can_resize_when_marked",
     "mark_copy_on_write",
     "has_saved_tensor_hooks",
     "has",

@@ -196,7 +196,7 @@ def is_sole_owner(tensor: Any) -> bool:
 
 
 @functools.cache
-def mark_allows_resizing() -> bool:
+def can_resize_when_marked() -> bool:
     """Whether a storage that is marked copy-on-write can be resized and then written. Not in torch 2.13."""
     tensor = torch.zeros(1, device="cpu")
     tensor._lazy_clone()
@@ -218,7 +218,7 @@ def mark_copy_on_write(tensor: torch.Tensor) -> bool:
     """
     with contextlib.suppress(RuntimeError):
         tensor.detach()._lazy_clone()
-        if not mark_allows_resizing():
+        if not can_resize_when_marked():
             storage: Any = tensor.untyped_storage()
             storage.resize_ = functools.partial(_resize_unmarked, weakref.ref(storage))
     return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]

@@ -22,7 +22,7 @@ from ..tracer import Tracer
 from . import failing_under_handlers
 from .break_records import totals
 from .program_state import KeepsChanging, ProgramState
-from .subsumption import covers
+from .redundant_captures import covers
 
 _NOT_OF_A_VALUE = guards.TYPE, guards.HOLDS
 

@@ -20,7 +20,7 @@ from ..locations import Location
 from ..options import Options
 from ..signatures import title_of, underlying
 from ..sizes.policy import Declared
-from ..tiers.cuts import forget_units
+from ..tiers.piece_graph import forget_units
 from . import driver
 from .caches import BreakingCache
 from .driven_functions import DrivenFunction

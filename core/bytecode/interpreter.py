@@ -13,8 +13,8 @@ from ...variables.choices import NeedsCase
 from ...variables.values import NONE
 from ..errors import LimitExceeded, TraceError
 from ..limits import limits
+from ..model_tables import Model
 from ..protocol import exceptions
-from ..tables import Model
 from .decoder import HANDLED, LOAD_CONST, LOAD_FAST, POP_TOP, PUSH_NULL, RETURN_VALUE, STORE_FAST, Instruction
 
 if TYPE_CHECKING:

@@ -119,7 +119,7 @@ def is_same_constant(first: Any, second: Any) -> bool:
     return type(first) is type(second) in (ConstantVariable, Noted) and same_value(first, second)
 
 
-def differ_in_length(first: Snapshot, second: Snapshot) -> bool:
+def are_alike_lists(first: Snapshot, second: Snapshot) -> bool:
     """Whether these are snapshots of a list that agree in everything except, perhaps, their items."""
     return (
         first.divided is None is second.divided

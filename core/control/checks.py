@@ -14,7 +14,7 @@ from .. import _torch
 from ..ir import assertions
 from ..protocol import exceptions, numbers
 from ..recording import emit
-from ..sizes import formulas, shapes
+from ..sizes import shapes, size_nodes
 from ..tensors.operands import Operands
 from ..tensors.operations import call_operation
 
@@ -62,7 +62,7 @@ def assume(t: Tracer, answer: SymNumberVariable, truth: bool) -> None:
         sizes.change((*sizes.facts, fact if truth else ~fact), t.recording.node_count)
     elif answer.symbolic is not None:
         state = shapes.of(t)
-        formulas.check_assumptions(t)
+        size_nodes.check_assumptions(t)
         # `check` raises if the fact cannot hold. No call then takes this path, so nothing is lost.
         with contextlib.suppress(RuntimeError, AssertionError):
             _torch.check(answer.symbolic if truth else torch.sym_not(answer.symbolic))
@@ -100,7 +100,7 @@ def require(t: Tracer, answer: SymNumberVariable, truth: bool, exception: Variab
         target, condition = _torch.assert_async.msg, as_flag(t, answer, truth).node
     else:
         target = _torch.assert_scalar.default
-        condition = formulas.node_of(t, answer if truth else numbers.apply(t, operator.not_, answer))
+        condition = size_nodes.node_of(t, answer if truth else numbers.apply(t, operator.not_, answer))
     if t.paths.failure_at(t.recording.node_count, target) is not None:
         t.recording.node_count += 1
         assume(t, answer, not truth)

@@ -47,9 +47,9 @@ from ..tensors.operands import lowered
 from . import checks, subgraphs
 from .alignment import (
     align,
+    are_alike_lists,
     blank_like,
     can_be_merged,
-    differ_in_length,
     is_same_constant,
     is_same_snapshot,
     labels_of,
@@ -403,7 +403,7 @@ class _Merge:
         one, other = align(
             t, blank_like(first), self.paths[0].snapshot_of(first), self.paths[1].snapshot_of(second)
         )
-        if not _can_be_zipped(one, other) and not differ_in_length(one, other):
+        if not _can_be_zipped(one, other) and not are_alike_lists(one, other):
             return None
         merged = self.done[first, second] = blank_like(first)
         for obj in first, second:
@@ -448,7 +448,7 @@ class _Merge:
             if any(type(key) not in (str, int) for key in first.entries):
                 self.keep(list(first.entries), list(second.entries))
             return first.with_parts(list(map(self.value, first.parts, second.parts, labels_of(first, name))))
-        if not differ_in_length(first, second):
+        if not are_alike_lists(first, second):
             return None
         start = _common(first.items, second.items)
         end = _common(first.items[start:][::-1], second.items[start:][::-1])

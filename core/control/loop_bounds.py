@@ -13,7 +13,7 @@ from .. import _torch
 from ..ir.graph import Graph
 from ..protocol import calls, folding
 from ..recording import emit
-from ..sizes import formulas, shapes
+from ..sizes import shapes, size_nodes
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -72,7 +72,7 @@ def note_capacities(
     of the first inputs, which are the only ones that a round reads.
     """
     state, largest = shapes.of(t), dict[Any, Any]()
-    body.most_rounds = emit(t, operator.pos, formulas.node_for(t, rounds))
+    body.most_rounds = emit(t, operator.pos, size_nodes.node_for(t, rounds))
     for size, first, last in _carried_numbers(likes, starts, ends):
         if not state.is_bound(size):
             largest[size] = _after(state, rounds, size, first, last)
@@ -85,7 +85,7 @@ def note_capacities(
                 and len(bounds) == len(_cases(state, size))
                 and all(map(state.is_bound, bounds))
             ):
-                capacity = formulas.node_for(t, _torch.SymbolicMax(_STAND_IN, *bounds))
+                capacity = size_nodes.node_for(t, _torch.SymbolicMax(_STAND_IN, *bounds))
                 body.capacities[node, axis] = emit(t, operator.pos, capacity)
 
 

@@ -33,9 +33,9 @@ from ..sizes import shapes
 from ..tensors import runtime_lists
 from .alignment import (
     align,
+    are_alike_lists,
     blank_like,
     can_be_merged,
-    differ_in_length,
     is_same_constant,
     is_same_snapshot,
     labels_of,
@@ -227,7 +227,7 @@ class Template:
                 type(part) is Carry and {None, ABSENT, UNREAD} & set(part.alternatives) for part in loose
             ):
                 return zipped
-        elif differ_in_length(first, last) and last.items[: len(first.items)] == first.items:
+        elif are_alike_lists(first, last) and last.items[: len(first.items)] == first.items:
             if len(last.items) == len(first.items):
                 return first
             self.runs.append(runtime_lists.new_run(self.t, f"appends to `{name}`"))

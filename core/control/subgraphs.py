@@ -38,8 +38,8 @@ from ..sizes import shapes
 from ..tensors import inputs, runtime_lists
 from ..tensors.inputs import new_tensor
 from ..tensors.operands import call_node, lowered
+from ..tensors.plugin_result_checks import hold_to_description
 from . import checks
-from .described_results import hold_to_description
 
 if TYPE_CHECKING:
     from ..tracer import Tracer

@@ -11,7 +11,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .. import _torch
-from ..sizes.formulas import float_max, float_min
+from ..sizes.size_nodes import float_max, float_min
 
 _OPERATORS = "eq ne le ge lt gt neg mul add sub floordiv mod pow truediv and_ or_ lshift rshift"
 SAVED = {

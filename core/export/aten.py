@@ -29,7 +29,7 @@ from ..process.silenced_warnings import quietly
 from ..runtime.executor import Executable
 from ..sizes.fakes import make_fake, rewrapped
 from ..sizes.shapes import Shapes
-from . import arithmetic, aten_recorder, autograd_nodes, module_calls, negative_indices
+from . import arithmetic, aten_recorder, derivatives, module_calls, negative_indices
 
 aten = torch.ops.aten
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -327,10 +327,8 @@ class AtenLowering(Lowering):
         inner = [part for body in node.bodies for part in body.walk()]
         if any(value.requires_grad for value in node.value) and not all(part.modes.grad for part in inner):  # type: ignore[union-attr]
             raise NotImplementedError("its function switches gradients off")
-        autograd_nodes.mark_detaches(inner)
-        return autograd_nodes.with_saved_results_attached(
-            self._make_fx(operation, values, pre_dispatch=False)
-        )
+        derivatives.mark_detaches(inner)
+        return derivatives.with_saved_results_attached(self._make_fx(operation, values, pre_dispatch=False))
 
     def _make_fx(self, operation: Any, values: list[Any], pre_dispatch: bool = True) -> fx.Graph:
         examples = list(map(self.fresh, values))

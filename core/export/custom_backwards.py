@@ -9,7 +9,7 @@ from ..ir.graph import Graph
 from .input_strides import graphs_in
 
 
-def bar(root: Graph) -> None:
+def make_passes_raise(root: Graph) -> None:
     for graph in graphs_in(root):
         written: set[object] = set()
         for node in reversed(graph.nodes):

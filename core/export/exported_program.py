@@ -31,20 +31,20 @@ from ..lower.prune import prune
 from ..options import Options
 from ..recording import emit
 from ..registry import PluginSet
-from ..sizes import formulas, shapes
+from ..sizes import shapes, size_nodes
 from ..sizes.policy import ShapePolicy, is_buffer
 from ..standalone import Whole, require_result, trace_once
 from ..tracer import Tracer
 from ..tracing import Traced
 from . import (
-    autograd_nodes,
     custom_backwards,
+    derivatives,
     growing_carries,
     input_strides,
     list_lowering,
     module_calls,
-    module_state,
     pytree_specs,
+    side_effects,
 )
 from .aten import AtenLowering
 from .joint_and_aot import OWN_BACKWARDS
@@ -78,13 +78,13 @@ def export(
         t = traced.tracer
         require_result(traced)
         pytree_specs.register_result(t, traced.result)
-        module_state.settle(t, traced.result)
-        notices[:] = module_state.take_notices(t)
+        side_effects.settle(t, traced.result)
+        notices[:] = side_effects.take_notices(t)
         whole, capture = Whole.of(fn, args, kwargs, traced), None
         t.recording.root.outputs = whole.results
         input_strides.bypass_written_dropouts(t.recording.root)
         telling = input_strides.with_telling_strides(t)
-        custom_backwards.bar(t.recording.root)
+        custom_backwards.make_passes_raise(t.recording.root)
         if t.paths.forks:
             prune(t.recording.root)
             growing_carries.use_buffers(t, t.recording.root)
@@ -94,7 +94,7 @@ def export(
             capture = Capture(fn, traced, also=whole.results)
         else:
             whole.results[:] = fit_graph(t, whole.results)
-        autograd_nodes.gather(t.recording.root)
+        derivatives.gather(t.recording.root)
         nest_regions(t.recording.root, t.recording.modes)
         _assert_conditions(t)
         try:
@@ -185,7 +185,7 @@ def _assert_conditions(t: Tracer) -> None:
         emit(
             t,
             _torch.assert_scalar.default,
-            formulas.node_for(t, fact),
+            size_nodes.node_for(t, fact),
             f"The input sizes must satisfy {fact}",
         )
     for node in t.recording.root.nodes[before:]:

@@ -20,7 +20,7 @@ from ..ir.graph import COND, WHILE_LOOP, Graph, Node, call_like, copy_nodes
 from ..ir.metadata import TensorMeta
 from ..lower.prune import prune
 from ..recording import adding_to
-from ..sizes import formulas, shapes
+from ..sizes import shapes, size_nodes
 from ..tensors.operands import concatenated, select
 from ..tensors.outcomes import check_form
 from ..tensors.runtime_lists import RealList
@@ -190,7 +190,7 @@ class _Lists:
         root.numbers = {key: node for key, node in root.numbers.items() if node.target is None}
         later, root.nodes = root.nodes, []
         with adding_to(self.t, root):  # They follow from the sizes of inputs, so they can come first.
-            sizes = [n if type(n) is int else formulas.node_for(self.t, n.node.expr) for n in layout.others]
+            sizes = [n if type(n) is int else size_nodes.node_for(self.t, n.node.expr) for n in layout.others]
         root.nodes += later
         sizes = [self._lifted(size, graph) if type(size) is Node else size for size in sizes]
         meta = self._described(attrs.evolve(layout, needs_grad=False))

@@ -15,10 +15,10 @@ from ..ir.graph import Graph, Node
 from ..ir.metadata import Storage
 from ..tracer import Tracer
 
-_HINT = 'Clone it first, or use backend="eager".'
+_HINT = "Clone it first, or use `treetrace.trace`."
 
 
-def require_unseen_writes(t: Tracer) -> None:
+def require_no_writes_to_aliases(t: Tracer) -> None:
     """Refuse a mutation of a tensor that may have a live alias in Python, but a copy once compiled."""
     root = t.recording.root
     if not t.recording.writes or not (

@@ -81,11 +81,16 @@ def _written(node: Node) -> dict[Node, list[Node]] | None:
 def _is_dense(node: Node) -> bool:
     """Whether a node's tensor has no gaps or overlap. Then a clone has its strides, and so the same views."""
     meta = cast(TensorMeta, node.value)
-    last = sum((size - 1) * stride for size, stride in zip(meta.shape, meta.strides))
     count = metadata.numel(meta)
     if str(meta.strides) == str(metadata.contiguous_strides(meta.shape)) or meta.path_dependent:
         return True
-    return statically_known_true(count == 0) or statically_known_true(last + 1 == count)
+    if statically_known_true(count == 0):
+        return True
+    axes = [(stride, size) for size, stride in zip(meta.shape, meta.strides) if str(size) != "1"]
+    step = 1
+    while place := [x for x, (stride, _) in enumerate(axes) if statically_known_true(stride == step)]:
+        step = step * axes.pop(place[0])[1]
+    return not axes
 
 
 def _is_passed_on(node: Node) -> bool:

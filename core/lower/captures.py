@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ...variables import TensorVariable
-from ..heap import aliases, numpy_memory
+from ..heap import distinctness, numpy_memory
 from ..heap.identity import is_doubtful, storage_of
 from ..ir.capture_ir import CaptureIR, Effect
 from ..recording import mark_eager_nodes
 from ..tracing import Traced
 from . import alias_checks, body_mutations, gradient_reachability
-from .early_writes import early_writes
+from .early_rebindings import early_rebindings
 from .effects import Replay
 from .legalise import legalise
 from .prune import prune
@@ -30,7 +30,7 @@ def fit_graph(t: Tracer, outputs: list[Any]) -> list[Any]:
     if t.options.eager:
         mark_eager_nodes(t.recording)
         return root.outputs
-    alias_checks.require_unseen_writes(t)
+    alias_checks.require_no_writes_to_aliases(t)
     if t.paths.forks and not t.options.standalone:
         body_mutations.hand_back(t, root)
     if not (t.options.exporting and any(node.differentiates for node in root.nodes)):
@@ -57,8 +57,8 @@ def ir_of(
     recording.root.outputs = outputs[:count]
     if also:
         also[:] = outputs[count:]
-    aliases.guard_distinctness(t)
-    rebound = early_writes(t, builder) if t.options.eager and not t.options.failures else []
+    distinctness.guard_distinctness(t)
+    rebound = early_rebindings(t, builder) if t.options.eager and not t.options.failures else []
     locks = [builder.place_of(lock) for lock in t.heap.locks]
     ir = CaptureIR(
         list(t.guards.rows),

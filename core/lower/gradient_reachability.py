@@ -50,7 +50,7 @@ def _require_same_on_every_path(root: Graph) -> None:
             raise located(
                 Unsupported(
                     "A gradient of a result exists on some paths only; torch would give zeros, not None.",
-                    'Use backend="eager", or run under torch.no_grad().',
+                    "Use `treetrace.trace`, or run under torch.no_grad().",
                 ),
                 node.location,
             )
@@ -260,7 +260,7 @@ def require_reachable(root: Graph) -> None:
             raise located(
                 Unsupported(
                     "A result requires grad only through a tensor that is made in the call.",
-                    'Make that outside, or use backend="eager".',
+                    "Make that outside, or use `treetrace.trace`.",
                 ),
                 output.location,
             )

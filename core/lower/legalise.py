@@ -66,7 +66,7 @@ def _require_no_effects(nodes: Iterable[Node]) -> None:
     for node in nodes:
         if node.has_effect:
             reason = "A compiler would drop the check that this operation makes of its result."
-            raise located(Unsupported(reason, 'Use its `_ex` form, or backend="eager".'), node.location)
+            raise located(Unsupported(reason, "Use its `_ex` form, or `treetrace.trace`."), node.location)
 
 
 def keep_alive(results: Sequence[Any]) -> None:
@@ -191,7 +191,7 @@ def _correct(t: Tracer, node: Node) -> Sequence[Variable] | None:
     ready = {*graph.nodes, *graph.parameters}
     if any(part not in ready for new in graph.nodes[start:] for part in new.inputs):
         raise Unsupported(
-            "The backward of this call reads a tensor that is computed after it.", 'Use backend="eager".'
+            "The backward of this call reads a tensor that is computed after it.", "Use `treetrace.trace`."
         )
     if any(new.standalone_form for new in graph.nodes[start:]):  # It has used other ops that need this pass.
         assert made is not None

@@ -40,10 +40,10 @@ from ..errors import Unsupported, UnsupportedValue
 from ..heap import numpy_memory, reads, snapshots
 from ..heap.writes import changed_slots
 from ..ir.graph import Node
+from ..model_tables import VariableKind
 from ..protocol import attributes, classes, collections, dicts, exceptions, keys
 from ..runtime.codegen import Writer
-from ..sizes import formulas
-from ..tables import VariableKind
+from ..sizes import size_nodes
 from ..tensors import inputs
 
 if TYPE_CHECKING:
@@ -173,8 +173,8 @@ class Builder(Writer):
 
     def number(self, number: SymNumberVariable) -> str:
         if number.hint is None or self.t.options.standalone:
-            return self.output(formulas.node_of(self.t, number))
-        return self._given(formulas.source_of(self.t, number), number.hint)
+            return self.output(size_nodes.node_of(self.t, number))
+        return self._given(size_nodes.source_of(self.t, number), number.hint)
 
     @property
     def keeps_identities(self) -> bool:

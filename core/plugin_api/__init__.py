@@ -44,6 +44,7 @@ from ..hookspecs import hookimpl
 from ..ir.assertions import holds
 from ..ir.rules import OpRules
 from ..lower.rebuild import Builder
+from ..model_tables import Field, Model, ModelTable, Polyfill, TensorKind, VariableKind
 from ..protocol.calls import call_method
 from ..protocol.deferred_calls import defer
 from ..protocol.exceptions import Raised, error
@@ -51,11 +52,10 @@ from ..protocol.folding import from_python, pure, to_python
 from ..protocol.iteration import unpack
 from ..protocol.operators import truth
 from ..recording import eager_only
-from ..tables import Field, Model, ModelTable, Polyfill, TensorKind, VariableKind
 from ..tensors.graph_values import GraphValue, check_in_graph
 from ..tensors.inputs import memory_key
 from ..tensors.operands import runtime_text
-from ..tiers.weights import NeedsWeights
+from ..tiers.built_in_weights import NeedsWeights
 from ..tracer import Tracer
 from .bodies import is_fresh, is_outer, settle_carries, speculate_closure
 from .context import grad_enabled, has_changes, in_subgraph, is_eager, is_standalone, may_break

@@ -11,8 +11,9 @@ def grad_enabled(t: Tracer) -> bool:
 
 
 def is_eager(t: Tracer) -> bool:
-    """Whether the eager backend will run this graph. If not, nodes must be what torch's compilers expect.
+    """Whether treetrace runs this graph, with any backend. False for `capture` and `export`.
 
+    Their nodes must be what torch's compilers expect.
     A model can avoid asking, by calling `eager_only` or passing `for_compiler`.
     """
     return t.options.eager

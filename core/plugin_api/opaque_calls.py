@@ -16,7 +16,6 @@ from ...variables import (
     Variable,
 )
 from .. import plugin_checks
-from ..control.described_results import hold_to_description
 from ..control.subgraphs import (
     result_like,
 )
@@ -32,6 +31,7 @@ from ..protocol.iteration import unpack
 from ..recording import eager_only, emit
 from ..tensors import inputs, operations
 from ..tensors.operands import call_node, lowered
+from ..tensors.plugin_result_checks import hold_to_description
 from ..tracer import Tracer
 from .values import checked_variables, make_tuple
 

@@ -88,6 +88,7 @@ def set_slot(t: Tracer, obj: Any, descriptor: Any, value: Variable | None) -> No
 
     If `obj` comes from outside, each call replays the change.
     """
+    checked_variables("set_slot", [] if value is None else [value])
     write_slot(t, obj, descriptor, value)
 
 

@@ -23,7 +23,7 @@ from ...variables.values import NONE, UNREAD
 from ..bytecode import frames, interpreter
 from ..errors import NO_MODEL, UnsupportedCall
 from ..heap import reads
-from ..tables import Polyfill
+from ..model_tables import Polyfill
 from . import attributes, classes, exceptions, folding, imports, iteration
 
 if TYPE_CHECKING:

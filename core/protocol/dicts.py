@@ -29,7 +29,7 @@ from ..heap.journal import will_mutate
 from ..heap.writes import note_rebinding
 from ..ir.guards import DICT_HAS, DICT_LACKS, EMPTY, HAS, KEYS, LACKS, LENGTH, NOT_EMPTY
 from ..protocol import keys
-from ..sizes import formulas
+from ..sizes import size_nodes
 from . import finalizers, numbers
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ def _is_guarded_absent(t: Tracer, mapping: ConstDictVariable, key: SymNumberVari
     if id(mapping) in t.heap.mutated or any(type(known) is not int for known in dict.keys(mapping.real)):
         return False
     if is_absent := not dict.__contains__(mapping.real, key.hint):
-        t.guards.add(mapping.source, DICT_LACKS, formulas.source_of(t, key))
+        t.guards.add(mapping.source, DICT_LACKS, size_nodes.source_of(t, key))
     return is_absent
 
 

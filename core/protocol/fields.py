@@ -25,7 +25,7 @@ from ..errors import SideEffect, UnsupportedCall
 from ..heap import reads
 from ..heap.journal import will_mutate
 from ..heap.writes import write_slot
-from ..tables import Field
+from ..model_tables import Field
 from . import attributes, calls, classes, exceptions, finalizers, folding
 
 if TYPE_CHECKING:

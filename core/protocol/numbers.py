@@ -23,7 +23,7 @@ from ..errors import DataDependent
 from ..ir.graph import Node
 from ..ir.guards import IS, TYPE, equality_for
 from ..protocol import folding
-from ..sizes import formulas, shapes
+from ..sizes import shapes, size_nodes
 from . import operators, result_sizes
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ def specialize(t: Tracer, number: SymNumberVariable) -> Any:
             for part in number.recipe[1]:
                 folding.scalar(t, part)
         t.guards.add(
-            formulas.source_of(t, number),
+            size_nodes.source_of(t, number),
             IS if number.cls is bool else equality_for(number.hint),
             number.hint,
         )
@@ -259,7 +259,7 @@ def _algebra(t: Tracer, function: Any, operands: tuple[Any, ...]) -> Any:
             return -number // -divisor if function is operator.floordiv else -(-number % -divisor)
     # The rest of `math` would fix a symbol by asking for its float.
     is_known = (
-        function.__module__ != "math" or function in formulas.TRACEABLE or function in _NO_CHANGE_TO_AN_INT
+        function.__module__ != "math" or function in size_nodes.TRACEABLE or function in _NO_CHANGE_TO_AN_INT
     )
     if (
         t.options.exporting
@@ -271,7 +271,7 @@ def _algebra(t: Tracer, function: Any, operands: tuple[Any, ...]) -> Any:
     ):
         # An exported program has no guard function to compute in, so here torch's float algebra is used.
         try:
-            result = formulas.TRACEABLE.get(function, function)(*map(_sealed, values))
+            result = size_nodes.TRACEABLE.get(function, function)(*map(_sealed, values))
         except (TypeError, ArithmeticError, ValueError):
             return None
         if isinstance(result, torch.SymFloat) and not result.node.expr.free_symbols:
@@ -315,7 +315,7 @@ def apply(t: Tracer, function: Callable[..., Any], *operands: Variable) -> Varia
     if not symbols or type(hint) not in (int, float, bool):
         return folding.fold(t, function, [ConstantVariable(folding.scalar(t, part)) for part in parts], {})
     number = SymNumberVariable(type(hint), hint, recipe=(function, parts))
-    source = formulas.source_of(t, number)
+    source = size_nodes.source_of(t, number)
     if number.cls is float:  # An optimizer works out the same for each parameter, and needs it only once.
         key = function, *[part.source if part in symbols else (part.cls, repr(part.value)) for part in parts]
         number.source = t.heap.floats.setdefault(key, source) if None not in key else source
@@ -350,8 +350,8 @@ def _at_run_time(t: Tracer, function: Callable[..., Any], parts: tuple[Any, ...]
         raise unknown
     if function is operator.pow and _may_be_complex(*parts):
         is_real = apply(t, operator.not_, apply(t, operator.lt, parts[0], ConstantVariable(0)))
-        formulas.require(t, formulas.node_of(t, is_real), "The base of a fractional power is negative")
-    number = computed(t, formulas.follow_recipe(t, SymNumberVariable(cls, recipe=(function, parts))), cls)
+        size_nodes.require(t, size_nodes.node_of(t, is_real), "The base of a fractional power is negative")
+    number = computed(t, size_nodes.follow_recipe(t, SymNumberVariable(cls, recipe=(function, parts))), cls)
     number.recipe = function, parts
     return number
 

@@ -14,7 +14,7 @@ from ...variables.sources import called
 from ...variables.values import UnreadConstant
 from ..heap import reads
 from ..ir.guards import TYPE
-from ..sizes import formulas, shapes
+from ..sizes import shapes, size_nodes
 from . import folding, result_sizes
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ def lazily(t: Tracer, function: Callable[..., str], args: Sequence[Variable]) ->
     if type(text) is not str or len(text) > _LONGEST:
         return None
     paths = spelled(
-        lambda part: formulas.source_of(t, part) if type(part) is SymNumberVariable else part.source,
+        lambda part: size_nodes.source_of(t, part) if type(part) is SymNumberVariable else part.source,
         called,
     )
     source = called(function, *paths)

@@ -21,8 +21,8 @@ from .. import _torch
 from ..ir import guards, metadata
 from ..ir.guards import Guard, Row, TensorRow
 from ..process import collector
-from .evaluation import Evaluation
 from .guard_code import TENSORS_DIFFER, Fetch, GuardWriter, Steps
+from .guard_walk import Evaluation
 from .watches import Watcher, dict_version
 
 _MOST_PATIENCE = 4096

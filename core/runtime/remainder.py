@@ -10,7 +10,7 @@ import attrs
 from ..ir import modes
 from ..ir.graph import COND, Graph, Node
 from .executor import Executable, live_values
-from .unwinding import restored_on_error
+from .mode_restoring import restored_on_error
 
 
 @attrs.define

@@ -16,7 +16,7 @@ from .. import _torch
 from ..ir.capture_ir import CaptureIR
 from ..ir.graph import Graph, Node
 from .executor import Executable
-from .unwinding import restored_on_error
+from .mode_restoring import restored_on_error
 
 
 class Runner:

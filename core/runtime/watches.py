@@ -22,8 +22,8 @@ from ...variables import Source, sources
 from .. import _torch
 from ..ir import guards
 from ..ir.guards import Row
-from .evaluation import Evaluation
 from .guard_code import GuardWriter, Steps, is_trivial
+from .guard_walk import Evaluation
 from .raw_words import Snapshot
 
 dict_version = _torch.dict_version

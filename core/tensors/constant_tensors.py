@@ -14,7 +14,7 @@ from ..ir.graph import Node
 from ..ir.metadata import TensorMeta
 from ..process.silenced_warnings import quietly
 from ..runtime.executor import run_node
-from .real_kernels import is_out_of_bounds
+from .real_kernels import is_off_limits_device
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -42,7 +42,7 @@ class Evaluator:
             meta.symbolic or torch.Size(meta.shape).numel() > _LARGEST or meta.device.type == "meta"
         ):
             return False
-        if isinstance(meta, TensorMeta) and is_out_of_bounds(t, meta.device):
+        if isinstance(meta, TensorMeta) and is_off_limits_device(t, meta.device):
             return False
         if "empty" in str(node.target) or not all(operand in self.values for operand in node.inputs):
             return False

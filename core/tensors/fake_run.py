@@ -13,7 +13,7 @@ from ..ir.metadata import TensorMeta
 from ..ir.modes import enter_dual_level, exit_dual_level
 from ..process.silenced_warnings import quietly
 from ..runtime.executor import Executable, run_node
-from ..runtime.unwinding import restored_on_error
+from ..runtime.mode_restoring import restored_on_error
 from ..sizes import shapes
 from ..sizes.fakes import make_fake
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from . import warning_filters
 from .inputs import new_tensor
 from .operands import call_node
 from .operations import note_write
+from .plugin_result_checks import hold_to_description
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -48,16 +50,19 @@ class GraphValue:
         *args: Any,
         kwargs: Mapping[str, Any] | None = None,
         pure: bool = False,
+        repeatable: bool = False,
         writes: Sequence[Variable] = (),
         refusal: Unsupported | None = None,
     ) -> GraphValue:
         """Add a node that calls `function`. A string names a method of the first argument.
 
-        A `pure` call is dropped if its result is unused. `writes` are the memories that it mutates. With a
-        `refusal`, no backend gets the call, and `capture` and `export` raise that error.
+        A `pure` call is dropped if its result is unused. One that is neither that nor `repeatable` is made
+        exactly once, and no backend gets it. `writes` are the memories that it mutates. With a `refusal`, no
+        backend gets the call, and `capture` and `export` raise that error.
         """
         node = call_node(t, function, *args, kwargs=kwargs, pure=pure)
         node.standalone_form, node.writes = refusal, tuple(node.inputs) if writes else ()
+        node.opaque = node.only_eager = not (pure or repeatable)
         if t.recording.own_filters and not pure:
             warning_filters.apply_to(t, node)
         for memory in writes:
@@ -68,7 +73,10 @@ class GraphValue:
 
     @classmethod
     def of(cls, t: Tracer, value: Variable) -> GraphValue:
-        """The GraphValue of an outside object, which becomes a graph input, or of a result of `as_object`."""
+        """The GraphValue of an outside object, which becomes a graph input, or of a result of `as_object`.
+
+        The graph sees an outside object as it was before the call. Ask `has_changes` if that matters.
+        """
         if isinstance(value, ObjectVariable) and value.source is not None:
             return cls(t, opaque_input(t, value))
         if type(value) is not OpaqueVariable:
@@ -80,10 +88,14 @@ class GraphValue:
 
     def as_number(self, cls: type) -> Variable:
         """Declare this value a `cls`, which is bool, int or float, and give its Variable."""
-        return numbers.computed(self._t, self._node, cls)
+        number = numbers.computed(self._t, self._node, cls)
+        hold_to_description(self._node, (), sys._getframe(1))
+        return number
 
     def as_object(self, cls: type) -> Variable:
         """Declare this value an opaque instance of `cls`. Models can turn the Variable back with `of`."""
+        if cls.__module__ == "builtins":
+            raise TypeError(f"as_object is not for a built-in class such as {cls.__name__}.")
         self._node.value = cls
         return OpaqueVariable(cls, self._node)
 
@@ -96,6 +108,7 @@ class GraphValue:
         if isinstance(memory, TensorVariable):
             tensor.node.storage = tensor.storage = memory.storage
             memory.storage.has_views, memory.storage.constant = True, False
+        hold_to_description(self._node, (), sys._getframe(1))
         return tensor
 
     def new_memory(self) -> Variable:

@@ -179,7 +179,8 @@ def _run_on_fakes(t: Tracer, call: Call, faithful: bool) -> Outcome | Exception:
         refusal = None
         if seen.sparse_gradient and any(part.requires_grad for part in _tensors_in(result)):
             refusal = UnsupportedOperation(
-                f"`{call.name}` has a sparse gradient, which a compiler cannot give.", 'Use backend="eager".'
+                f"`{call.name}` has a sparse gradient, which a compiler cannot give.",
+                "Use `treetrace.trace`.",
             )
         return Outcome(
             describe(result),

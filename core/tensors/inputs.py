@@ -44,7 +44,7 @@ def _require_plain(tensor: TensorVariable) -> None:
         or real.layout not in (torch.strided, torch.sparse_coo, *metadata.COMPRESSED)
     ):
         raise UnsupportedValue(
-            f"`{tensor.source}` is a nested, quantized or block-sparse tensor.", "Pass a dense one."
+            f"`{tensor.source}` is a nested, quantized, MKLDNN or block-sparse tensor.", "Pass a dense one."
         )
 
 

@@ -77,7 +77,7 @@ def exit_region(t: Tracer, region: Region) -> None:
     if t.recording.regions[-1:] != (node,):
         raise Unsupported("Autocast or inference regions are left in another order than they were entered.")
     if node.graph is not t.recording.graph:
-        hint = 'Use backend="eager", or branch after the `with` block.'
+        hint = "Use `treetrace.trace`, or branch after the `with` block."
         eager_only(
             t, SideEffect("An autocast or inference region is left under a branch on a tensor's value.", hint)
         )

@@ -35,7 +35,7 @@ from ..heap import numpy_memory, reads, settings
 from ..ir.graph import Node
 from ..protocol import collections, dicts, folding, keys, numbers, operators, symbolic_text
 from ..recording import add_node, eager_only, emit, opaque_input
-from ..sizes import formulas
+from ..sizes import size_nodes
 from . import inputs
 
 if TYPE_CHECKING:
@@ -138,7 +138,7 @@ class Operands:
         t = self.t
         if numbers.is_settled(t, number):
             return self.lower(ConstantVariable(numbers.specialize(t, number)))
-        node = t.recording.graph.local(formulas.node_of(t, number))
+        node = t.recording.graph.local(size_nodes.node_of(t, number))
         self.key.append(number.cls if number.symbolic is None else (number.symbolic.node.expr,))
         self.inputs.append(node)
         self.numbers.append(number)
@@ -181,7 +181,7 @@ class Operands:
         ):
             self.key.append(value.cls)
             reason = f"A graph for a compiler cannot take the generator `{value.source}`."
-            eager_only(t, UnsupportedValue(reason, 'Draw outside, or use backend="eager".'))
+            eager_only(t, UnsupportedValue(reason, "Draw outside, or use `treetrace.trace`."))
             node = t.recording.graph.local(opaque_input(t, value))
         else:
             raise NotAnOperand(f"A {value.cls.__name__} is passed to a tensor operation.")
@@ -204,7 +204,7 @@ class AnyOperands(Operands):
         return result
 
     def _number(self, number: SymNumberVariable) -> Any:
-        return self._node(formulas.node_of(self.t, number))
+        return self._node(size_nodes.node_of(self.t, number))
 
     def _run_time_list(self, sequence: ListVariable) -> Node:
         return self._node(self.joined(collections.parts_of_list(self.t, sequence)))
@@ -253,7 +253,7 @@ class AnyOperands(Operands):
         return node
 
 
-RUN_TIME_LIST_ADVICE = 'Use backend="eager", or write into a tensor of fixed size.'
+RUN_TIME_LIST_ADVICE = "Use `treetrace.trace`, or write into a tensor of fixed size."
 
 
 def select(test: bool, if_true: Any, if_false: Any) -> Any:

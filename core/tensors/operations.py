@@ -29,11 +29,11 @@ from ..heap.journal import will_mutate
 from ..ir.graph import Graph, Node, left_out
 from ..ir.guards import EQUALS, IS
 from ..ir.metadata import Storage, TensorMeta, contiguous_strides
-from ..ir.rules import OpRules
+from ..ir.rules import OpRules, rules_for
 from ..limits import limits
 from ..protocol import collections, exceptions, folding, numbers
 from ..recording import add_node, adding_to, eager_only, emit, opaque_input
-from ..sizes import formulas, shapes
+from ..sizes import shapes, size_nodes
 from . import inference, inputs, runtime_lists, warning_filters
 from .inputs import new_tensor
 from .operands import Operands, RunTimeOperand, call_node
@@ -121,7 +121,7 @@ def call_operation(
         node.constant = check.constant = False
         node.standalone_form, check.standalone_form = outcome.sampled, left_out
     variable = _wrap(t, node, result, tensors, outcome.repeatable)
-    if t.paths.forks and node.rules.may_copy and type(variable) is TensorVariable:
+    if t.paths.forks and _may_copy(node, function) and type(variable) is TensorVariable:
         variable.storage.has_views |= variable.meta.path_dependent
     if operands.symbolic and tensors and type(variable) is TensorVariable:
         _doubt_copy(t, node, function, kwargs, variable, tensors[0])
@@ -130,8 +130,13 @@ def call_operation(
     if operands.arrays and isinstance(variable, TensorVariable):
         numpy_memory.note_tensor(t, function, variable, *operands.arrays[0])
     if operands.symbolic or not outcome.repeatable:
-        formulas.check_assumptions(t)
+        size_nodes.check_assumptions(t)
     return variable
+
+
+def _may_copy(node: Node, function: Any) -> bool:
+    """Whether strides decide between a copy and an alias. A patched method's node has another target."""
+    return node.rules.may_copy or rules_for(function).may_copy
 
 
 def _doubt_copy(
@@ -143,7 +148,7 @@ def _doubt_copy(
     """
     name, meta = getattr(function, "__name__", "").partition(".")[0], origin.meta
     is_cast = "memory_format" in kwargs and name != "clone" and not name.endswith("_like")
-    if result is origin or not (node.rules.may_copy or is_cast):
+    if result is origin or not (_may_copy(node, function) or is_cast):
         return
     is_shared = result.storage is origin.storage
     if (
@@ -166,7 +171,7 @@ def _doubt_copy(
 def _guard_intervals(t: Tracer, operands: Operands) -> None:
     for number in operands.numbers:
         if type(number.hint) is float:
-            source = called(inference.interval_of, formulas.source_of(t, number))
+            source = called(inference.interval_of, size_nodes.source_of(t, number))
             t.guards.add(source, EQUALS, inference.interval_of(number.hint))
 
 
@@ -350,11 +355,11 @@ def _spread_requires_grad(t: Tracer, tensor: TensorVariable) -> None:
         t.heap.final_checks.append(functools.partial(inputs.guard_sharing, t))
         if not by_history and not t.options.exporting:
             reason = f"The call changes whether `{root.source}` requires grad, which a compiled graph cannot."
-            eager_only(t, SideEffect(reason, 'Do it outside, or use backend="eager".'))
+            eager_only(t, SideEffect(reason, "Do it outside, or use `treetrace.trace`."))
     views = [(view, tracked) for view, tracked in tensor.storage.views or () if view.base is root]
     if views and not by_history and not t.options.exporting:  # A compiler would give them a history.
         reason = "The call changes whether a tensor requires grad after it has taken a view of it."
-        eager_only(t, SideEffect(reason, 'Take the view afterwards, or use backend="eager".'))
+        eager_only(t, SideEffect(reason, "Take the view afterwards, or use `treetrace.trace`."))
     for other, tracked in (root, True), *views:
         if other is not tensor and by_history and tracked:
             set_meta(t, other, shapes.changed(t, other.meta, requires_grad=True, is_leaf=False))

@@ -39,7 +39,7 @@ def sample(meta: TensorMeta, fill: int) -> torch.Tensor:
         return tensor.requires_grad_(meta.requires_grad) if meta.is_leaf else with_history(tensor)
 
 
-def is_out_of_bounds(t: Tracer, device: torch.device) -> bool:
+def is_off_limits_device(t: Tracer, device: torch.device) -> bool:
     """Whether tracing must not allocate on `device`: it is an accelerator, and some inputs are fake.
 
     A program with fake weights may be exported where the accelerator is full, or there is none.
@@ -81,7 +81,7 @@ def _try(t: Tracer, call: Call, metas: list[TensorMeta], fill: int, random: bool
 
     None if that would take too much memory, or memory on a device that the program does not really use.
     """
-    if any(is_out_of_bounds(t, meta.device) for meta in metas):
+    if any(is_off_limits_device(t, meta.device) for meta in metas):
         return None
     if sum(_span(meta) for meta in metas if meta.device.type != "meta") > _LARGEST_SAMPLE:
         return None
@@ -173,7 +173,7 @@ class _Correction:
         if not self.beyond_layout:
             return outcome
         reason = f"Compilers would get `{self.call.name}` wrong: its real kernel differs from its fake one."
-        return attrs.evolve(outcome, eager_only=UnsupportedOperation(reason, 'Use backend="eager".'))
+        return attrs.evolve(outcome, eager_only=UnsupportedOperation(reason, "Use `treetrace.trace`."))
 
     def _result(self, inferred: Any, real: Any) -> Any:
         if (

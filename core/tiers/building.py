@@ -26,7 +26,7 @@ from ..ir.metadata import TensorMeta
 from ..ir.modes import Modes
 from ..lower.fx import Lowering
 from ..process import isolation
-from ..runtime.unwinding import restored_on_error
+from ..runtime.mode_restoring import restored_on_error
 from ..sizes.fakes import with_history
 from . import disk_cache, kernel_batching, recomputation
 from .input_forms import Fakes, Fit, Form

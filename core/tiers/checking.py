@@ -13,9 +13,9 @@ import torch
 from .. import _torch
 from ..ir.metadata import span_of
 from ..runtime.executor import Executable
-from ..runtime.unwinding import restored_on_error
+from ..runtime.mode_restoring import restored_on_error
 from . import rounding
-from .lowering import Core
+from .cores import Core
 
 _MOST_NOISY_RUNS = 12
 _LARGE_WEIGHT = 2**18  # In bytes.

@@ -15,7 +15,7 @@ import torch
 
 from ..ir.graph import Graph, Node, call_like, copy_nodes
 from ..ir.metadata import TensorMeta
-from .lowering import Core
+from .cores import Core
 
 
 @attrs.frozen

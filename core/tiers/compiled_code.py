@@ -16,10 +16,10 @@ from .. import _torch
 from ..ir import modes
 from ..ir.graph import Node
 from ..ir.metadata import strides_in_order
+from ..tensors.inputs import as_tensor
 from .checking import Check, aliased, copy_of, have_one_layout
 from .compiled_backward import History, Pass
-from .lowering import Core
-from .varying_floats import as_tensor
+from .cores import Core
 
 # From the inputs, the gradient of each result, this pass, and those before it: the gradient of each input.
 Rerun: TypeAlias = Callable[[Sequence[Any], Sequence[Any], Pass, Sequence[Pass]], Sequence[Any]]

@@ -58,7 +58,9 @@ class Inductor:
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> InductorCode:
         config = _EXACT | {"unsafe_marked_cacheable_functions": self._stamps(module)} | self.config
-        config["freezing"] = False  # Weights are inputs. `weights.py` has our own way to build them in.
+        config["freezing"] = (
+            False  # Weights are inputs. `built_in_weights.py` has our own way to build them in.
+        )
         if os.environ.get("TORCHINDUCTOR_COMPILE_THREADS") == "1":  # As in the worker.
             config["compile_threads"] = 1
         with (

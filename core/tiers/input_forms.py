@@ -14,7 +14,7 @@ from .. import _torch
 from ..ir import metadata
 from ..ir.metadata import TensorMeta, Wrapped, hint_of
 from ..sizes.fakes import make_fake
-from .lowering import Core
+from .cores import Core
 
 
 @attrs.frozen

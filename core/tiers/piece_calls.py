@@ -15,11 +15,11 @@ from ..ir.graph import Graph
 from ..ir.metadata import TensorMeta, span_of
 from ..runtime.executor import Executable
 from . import cached_casts, varying_floats
+from .built_in_weights import picker
 from .compiled_code import Exposed, InvalidData
-from .lowering import Lowered
+from .cores import Lowered
 from .pieces import Piece
 from .units import Unit
-from .weights import picker
 
 _is_torchs_own = torch.UntypedStorage.resizable
 
@@ -49,7 +49,7 @@ class PieceCall:
         self._pick_weights = picker([piece.inputs.index(cast.weight) for cast in self.casts])
         self.own_blocks = len(nodes[0].modes.autocast) if lowered.casts_anew else None
         self.floats = [place for place, node in enumerate(piece.inputs) if varying_floats.is_float(node)]
-        self._is_unusual = varying_floats.test_for_unusual(nodes)
+        self._is_unusual = varying_floats.unusual_float_test(nodes)
         drawing = [node for node in Graph(nodes=nodes).walk() if node.random and not node.differentiates]
         acts = any(node.opaque for node in Graph(nodes=nodes).walk())
         self.can_repeat = not (unit.core.written or acts or (drawing and not unit.target.is_checked))
@@ -65,7 +65,7 @@ class PieceCall:
             or (self.unit.is_building and self.unit.is_waiting())
             or (self.written and self._overlap(inputs))
             or (self.floats and any(self._is_unusual(inputs[place]) for place in self.floats))
-            or (self.is_nested and self._is_watched())
+            or (self.is_nested and self._is_run_otherwise())
             or (self.own_blocks is not None and cached_casts.open_blocks() > self.own_blocks)
             or (casts := self.casts and cached_casts.from_the_cache(self.casts, self._pick_weights(inputs)))
             is None
@@ -87,7 +87,7 @@ class PieceCall:
                 raise is_backends  # The backend's own code may fail on purpose.
         return self.original.take(list(inputs))
 
-    def _is_watched(self) -> bool:
+    def _is_run_otherwise(self) -> bool:
         """Whether this piece, in a higher-order op's body, runs in other modes than it was traced in.
 
         That is another grad mode, a dispatch mode, a transform or forward-mode AD.

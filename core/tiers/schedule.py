@@ -20,8 +20,8 @@ from ..runtime.executor import Executable
 from ..runtime.runner import Runner
 from ..sizes.policy import is_buffer
 from .building import Environment
-from .cuts import Cut
 from .piece_calls import PieceCall
+from .piece_graph import Cut
 from .target import Target
 from .units import OpenCheckpoints, Unit, all_units
 from .worker import worker

@@ -15,11 +15,11 @@ from .. import _torch
 from ..process import isolation
 from . import building
 from .building import Answer, Request
+from .built_in_weights import NeedsWeights, Store, Unprepared
 from .checking import Check, aliased
 from .compiled_code import Code, Exposed, adapted
 from .input_forms import Form, forms_of
 from .variants import Difference, Variant, on_trial
-from .weights import NeedsWeights, Store, Unprepared
 from .worker import worker
 
 if TYPE_CHECKING:

@@ -19,19 +19,19 @@ from ..errors import Unsupported
 from ..ir.metadata import TensorMeta
 from ..process import isolation
 from ..runtime.executor import Executable
-from ..runtime.unwinding import restored_on_error
+from ..runtime.mode_restoring import restored_on_error
+from ..tensors.inputs import as_tensor
 from ..tensors.real_kernels import sample
-from . import building, compiled_backward, lowering
+from . import building, compiled_backward, cores
 from .building import Answer, Environment, Request
 from .checking import Check, aliased, is_slower
 from .compiled_backward import Pass
 from .compiled_code import Code, Exposed, is_unusual_pass
+from .cores import Core
 from .input_forms import Form, forms_of, is_on_the_cpu, varies
-from .lowering import Core
 from .target import Target
 from .tuning import Contest, Slot
 from .variants import Difference, Variant, on_trial
-from .varying_floats import as_tensor
 from .worker import worker
 
 _MOST_VARIANTS = 8
@@ -204,7 +204,7 @@ class Unit:
 
     def request(self, backend: Callable[..., Any], forms: list[Form], is_candidate: bool = False) -> Request:
         core = self.core
-        graph = lowering.for_compiler(core)
+        graph = cores.for_compiler(core)
         has_weights = is_candidate and not (core.uses_autograd or core.written)
         weights = [
             place

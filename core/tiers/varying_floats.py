@@ -26,10 +26,6 @@ def is_float(arg: Any) -> bool:
     return type(arg) is Node and arg.value is float
 
 
-def as_tensor(number: float) -> torch.Tensor:
-    return torch.scalar_tensor(number, dtype=torch.float64, device="cpu")
-
-
 def _items(arg: Any) -> Sequence[Any]:
     return arg if type(arg) in (tuple, list) else [arg]
 
@@ -165,7 +161,7 @@ def clamp(target: Any, tensor: Any, *bounds: Any) -> Any:
     return _call(target, tensor, *map(as_bound, bounds))
 
 
-def test_for_unusual(nodes: Sequence[Node]) -> Callable[[float], bool]:
+def unusual_float_test(nodes: Sequence[Node]) -> Callable[[float], bool]:
     """A predicate for the floats that these nodes' kernels treat differently from an equal 0-d tensor.
 
     Those are finite floats that overflow an operand's dtype, and ±0.5 if a node is a power.

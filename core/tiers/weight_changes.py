@@ -35,7 +35,9 @@ def can_be_marked(weight: torch.Tensor) -> bool:
     Memory that NumPy shares is not resizable, and memory that DLPack shares has another owner.
     """
     is_own = storage_of(weight).resizable() and _torch.is_sole_owner(weight) and not weight.is_inference()
-    return is_own and (weight.requires_grad or _torch.mark_allows_resizing())  # One that learns cannot grow.
+    return is_own and (
+        weight.requires_grad or _torch.can_resize_when_marked()
+    )  # One that learns cannot grow.
 
 
 def by_mark(weight: torch.Tensor) -> Test:

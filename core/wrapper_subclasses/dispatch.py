@@ -232,7 +232,7 @@ def operate(
         if same and not written:
             return same[0]
         keywords = {key: pair[0] for key, pair in named.items()}
-        node = GraphValue.of_call(t, target, *given, kwargs=keywords, writes=written)._node
+        node = GraphValue.of_call(t, target, *given, kwargs=keywords, repeatable=True, writes=written)._node
         node.random = t.recording.has_own_gradients = True  # What happens beneath it is not known.
         node.pure = isinstance(function, type) and not written
         _known(t).operands |= {id(fake): variable for variable, fake in operands.fakes.items()}

@@ -10,9 +10,9 @@ import torch
 
 from .. import _torch
 from ..ir import metadata
+from ..model_tables import TensorKind
 from ..registry import PluginSet
 from ..sizes.fakes import make_fake, rewrapped
-from ..tables import TensorKind
 
 
 def is_wrapper(cls: Any) -> bool:

@@ -41,7 +41,7 @@ _LOSING_NAN = set(
 _MAKING_NAN = {"_safe_softmax", "_scaled_dot_product_flash_attention_for_cpu"}
 
 
-def with_a_nan_alarm(module: fx.GraphModule) -> None:
+def add_nan_alarm(module: fx.GraphModule) -> None:
     """Append a graph output that is NaN if an operator met a NaN that ONNX Runtime treats unlike torch.
 
     Refuses the graph if any operator may differ from torch's in another way.

@@ -20,7 +20,7 @@ from ...core.errors import Unsupported
 from ...core.ir.metadata import hint_of
 from ...core.plugin_api import NeedsWeights
 from .aten_graphs import functional, placeholders, views_to_reshapes, weight_places
-from .onnx_operators import with_a_nan_alarm
+from .onnx_operators import add_nan_alarm
 
 _PACKAGES = "onnx", "onnxruntime", "onnxscript"
 
@@ -69,7 +69,7 @@ def _converted(module: fx.GraphModule, inputs: list[Any]) -> bytes:
             return dict(enumerate(map(dim, value.shape)))
         return dim(value) if node.users else None
 
-    with_a_nan_alarm(module)
+    add_nan_alarm(module)
     _read_sizes_from_tensors(module, inputs)
     views_to_reshapes(module.graph)  # The examples have other strides.
     module.recompile()

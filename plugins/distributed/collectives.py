@@ -25,7 +25,7 @@ _WRITES = {
     "all_to_all_single": "output",
     "gather": "gather_list",
 }
-_HINT = 'Use backend="eager", or call it outside the traced function.'
+_HINT = "Use `treetrace.trace`, or call it outside the traced function."
 
 
 def wait(handle: Any, *written: torch.Tensor) -> None:

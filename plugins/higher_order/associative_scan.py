@@ -6,7 +6,7 @@ from typing import Any
 
 from ...core import _torch
 from ...core import plugin_api as api
-from .loop_helpers import return_fresh, row_like
+from .op_helpers import return_fresh, row_like
 
 
 @api.hookimpl

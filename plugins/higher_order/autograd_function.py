@@ -15,7 +15,7 @@ from ... import pytree
 from ...core import _torch
 from ...core import plugin_api as api
 from . import late_backward, transformed_function
-from .function_parts import (
+from .autograd_function_parts import (
     Context,
     Rules,
     UnknownNeeds,
@@ -113,7 +113,7 @@ def _handler(
             return transformed_function.call(t, cls, args, needs_grad)
     if is_dual:
         reason = "A compiler cannot take an autograd.Function under forward-mode differentiation."
-        api.eager_only(t, api.Unsupported(reason, 'Use backend="eager".'))
+        api.eager_only(t, api.Unsupported(reason, "Use `treetrace.trace`."))
     elif not needs_grad:
         return _forward_alone(t, cls, told, bound)
     if api.is_standalone(t):
@@ -149,7 +149,7 @@ def _handler(
             reason = (
                 "A Function gives None for a tensor that requires grad, and a compiler may make zeros of it."
             )
-            raise api.Unsupported(reason, 'Detach that tensor, or use backend="eager".')
+            raise api.Unsupported(reason, "Detach that tensor, or use `treetrace.trace`.")
         plan.late = functools.partial(run_backward, api.to_python(t, cls), needs)
         return api.call_higher_order(t, _applier(plan), [*given, backward, *backward.captured], like)
 
@@ -169,7 +169,7 @@ def _handler(
             reason = (
                 "A Function's backward reads a tensor that it is not given, in a pass of a compiled graph."
             )
-            api.eager_only(t, api.Unsupported(reason, 'Save it on `ctx`, or use backend="eager".'))
+            api.eager_only(t, api.Unsupported(reason, "Save it on `ctx`, or use `treetrace.trace`."))
         plan.gives = list(map(api.is_tensor, backward.outputs))
 
     op_rules = api.OpRules(before_backward=before_backward)

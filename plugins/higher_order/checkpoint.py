@@ -45,7 +45,7 @@ def _handler(
     body = api.speculate_closure(t, api.as_callable(t, block), tensors, name="checkpoint_body")
     if body.mutates:
         reason = "A checkpointed block writes into a tensor, which would not happen twice once compiled."
-        api.eager_only(t, api.SideEffect(reason, 'Use backend="eager".'))
+        api.eager_only(t, api.SideEffect(reason, "Use `treetrace.trace`."))
     computed = [
         leaf
         for leaf in dict.fromkeys(body.outputs)

@@ -10,8 +10,8 @@ import torch
 
 from ...core import _torch
 from ...core import plugin_api as api
-from .loop_helpers import packed, return_fresh, unpacked
 from .nesting import transforms
+from .op_helpers import packed, return_fresh, unpacked
 
 COND = torch.ops.higher_order.cond
 _CHECK = _torch.check  # Looked up now, since traced code calls it.
@@ -150,11 +150,11 @@ def _for_compiler(
     ):
         raise api.Unsupported(
             "Only one branch uses a tensor that requires grad; torch's cond would give it zeros, not None.",
-            'Use backend="eager", or run under torch.no_grad().',
+            "Use `treetrace.trace`, or run under torch.no_grad().",
         )
     moved = [_varying_axes(t, *pair) for pair in zip(true.outputs, false.outputs)]
     if compiles_backward and any(moved):
-        hint = 'Use backend="eager", or run under torch.no_grad().'
+        hint = "Use `treetrace.trace`, or run under torch.no_grad()."
         raise api.Unsupported(
             "The branches give tensors of different sizes, which torch's backward cannot.", hint
         )

@@ -10,7 +10,7 @@ import torch
 from ... import pytree
 from ...core import _torch
 from ...core import plugin_api as api
-from .loop_helpers import return_fresh, row_like, stack_like
+from .op_helpers import return_fresh, row_like, stack_like
 
 MAP = torch.ops.higher_order.map_impl
 spellings = api.ModelTable()

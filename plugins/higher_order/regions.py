@@ -11,7 +11,7 @@ from typing import Any
 
 from ...core import _torch
 from ...core import plugin_api as api
-from .loop_helpers import return_fresh
+from .op_helpers import return_fresh
 
 spellings = api.ModelTable()
 # Alike regions are found in the finished graph, so one that is marked needs no node.

@@ -14,7 +14,7 @@ from torch.autograd import Function
 
 from ... import pytree
 from ...core import plugin_api as api
-from .function_parts import Context, Rules, UnknownNeeds, fill, laid_out, result_like
+from .autograd_function_parts import Context, Rules, UnknownNeeds, fill, laid_out, result_like
 from .nesting import transforms
 
 # Whether a transform of this trace really runs a Function's `backward`.
@@ -39,7 +39,7 @@ def _setup(cls: Any, args: tuple[Any, ...], result: Any) -> Any:
 
 def call(t: api.Tracer, cls: api.Variable, args: list[api.Variable], needs_grad: bool) -> api.Variable:
     reason = "A compiler cannot take an autograd.Function under a `torch.func` transform."
-    api.eager_only(t, api.Unsupported(reason, 'Use backend="eager".'))
+    api.eager_only(t, api.Unsupported(reason, "Use `treetrace.trace`."))
     tensors = list(dict.fromkeys(filter(api.is_tensor, args)))
     others = api.flatten(t, api.make_tuple([arg for arg in args if arg not in tensors]))[0]
     if any(issubclass(leaf.cls, torch.Tensor) for leaf in others):

@@ -53,9 +53,7 @@ def treetrace_variable(cls: type) -> api.VariableKind | None:
 
 def _definition(op: Any) -> _torch.CustomOpDef | None:
     """The `CustomOpDef` behind `op` (an overload, a packet or itself) if `triton_op` made it, else None."""
-    if type(op) is _torch.OpOverloadPacket:
-        op = _torch.OPDEFS.get(_torch.qualified_name(op))
-    elif type(op) is _torch.OpOverload:
+    if type(op) in (_torch.OpOverloadPacket, _torch.OpOverload):
         op = _torch.OPDEFS.get(_torch.qualified_name(op))
     body = _torch.CustomOp(op).body if type(op) is _torch.CustomOpDef else None
     return op if getattr(body, "__globals__", {}).get("__name__") == "torch._library.triton" else None

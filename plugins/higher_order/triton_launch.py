@@ -194,7 +194,7 @@ class _Launch:
         }
         given = self.given | {name: fields["base"] for name, fields in descriptors.items()}
         if (reason := self._unfit_for_compilers(t, descriptors)) is not None:
-            api.eager_only(t, api.Unsupported(reason, 'Use backend="eager".'))
+            api.eager_only(t, api.Unsupported(reason, "Use `treetrace.trace`."))
         varying = {
             name: value
             for name, value in given.items()

@@ -11,8 +11,8 @@ import torch
 from ... import pytree
 from ...core import _torch
 from ...core import plugin_api as api
-from .loop_helpers import row_like, stack_like
 from .nesting import under
+from .op_helpers import row_like, stack_like
 
 _PLAIN_LEAVES = torch.Tensor, int, float, str, types.NoneType, types.FunctionType, torch.dtype, torch.device
 

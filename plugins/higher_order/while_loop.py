@@ -10,7 +10,7 @@ import torch
 
 from ...core import _torch
 from ...core import plugin_api as api
-from .loop_helpers import fresh, packed, return_fresh, unpacked
+from .op_helpers import fresh, packed, return_fresh, unpacked
 
 WHILE_LOOP = torch.ops.higher_order.while_loop
 spellings = api.ModelTable()
@@ -119,7 +119,7 @@ def _for_compiler(
         if infos and not all(
             infos[0].same_size(infos[1], axis, guard=True) for axis in range(len(infos[0].shape))
         ):
-            hint = 'Keep its shape fixed, by padding, or use backend="eager".'
+            hint = "Keep its shape fixed, by padding, or use `treetrace.trace`."
             if api.is_standalone(t):
                 hint = "For `export`, limit the rounds or the length, and add a fixed amount in each round."
             raise api.BranchMismatch(
@@ -191,7 +191,7 @@ _NO_ROUND = "The loop makes no round, and torch's backward would give zeros, not
 
 def _require_a_round(enters: torch.Tensor, reason: str) -> None:
     if not enters:
-        raise api.Unsupported(reason, 'Use backend="eager".')
+        raise api.Unsupported(reason, "Use `treetrace.trace`.")
 
 
 def _depending_on(value: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:

@@ -41,7 +41,7 @@ _OF_THE_FORM = set(
 _OF_THE_DATA = {"eig", "eigvals", "lstsq", "polyfit", "__hash__"}
 _CONVERTERS = "array", "asarray", "asanyarray", "ascontiguousarray"
 _MOST_ITEMS = 4096
-_HINT = 'Use tensors, or backend="eager".'
+_HINT = "Use tensors, or `treetrace.trace`."
 
 
 @attrs.frozen
@@ -96,7 +96,7 @@ def _array(t: api.Tracer, value: Any) -> _Array:
 
 def _call(t: api.Tracer, function: Any, *args: Any, **options: Any) -> api.GraphValue:
     refusal = api.UnsupportedOperation("NumPy computes with data that varies, as no compiler can.", _HINT)
-    return api.GraphValue.of_call(t, function, *args, refusal=refusal, **options)
+    return api.GraphValue.of_call(t, function, *args, repeatable=True, refusal=refusal, **options)
 
 
 def _in_graph(t: api.Tracer, value: Any) -> api.GraphValue:

@@ -15,7 +15,7 @@ from ...core import plugin_api as api
 from ...core.heap import numpy_memory, settings
 from ...core.process.silenced_warnings import quietly
 from ...core.protocol import exceptions, folding, numbers, operators
-from ...core.sizes import formulas
+from ...core.sizes import size_nodes
 from ...variables import (
     ConstantVariable,
     ListVariable,
@@ -151,7 +151,7 @@ def _varying_result(t: api.Tracer, name: Any, own: Variable, other: Variable) ->
     if not isinstance(result, SymNumberVariable) or not api.truth(t, numbers.apply(t, _is_ordinary, result)):
         return None
     scalar = UnreadConstant(
-        float64(result.hint), called(float64, formulas.source_of(t, result)), t.guards.fix_value
+        float64(result.hint), called(float64, size_nodes.source_of(t, result)), t.guards.fix_value
     )
     t.heap.varying_parts[scalar] = result
     return scalar

@@ -15,7 +15,7 @@ from operator import index
 from typing import Any
 
 from ...core.errors import refuse
-from ...core.tables import ModelTable
+from ...core.model_tables import ModelTable
 from ._common import MISSING, SINCE_3_14, SINCE_3_15, type_name
 
 table = ModelTable()

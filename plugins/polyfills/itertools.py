@@ -8,7 +8,7 @@ from operator import index
 from typing import Any
 
 from ...core.errors import refuse
-from ...core.tables import ModelTable
+from ...core.model_tables import ModelTable
 from ._common import MISSING, SINCE_3_12, SINCE_3_13, SINCE_3_15, Iterator, has_special
 
 table = ModelTable()

@@ -10,7 +10,7 @@ from collections import OrderedDict, defaultdict
 from types import SimpleNamespace
 from typing import Any
 
-from ...core.tables import ModelTable
+from ...core.model_tables import ModelTable
 from ._common import (
     MISSING,
     SINCE_3_12,

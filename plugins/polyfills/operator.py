@@ -6,7 +6,7 @@ import operator
 from collections import deque
 from typing import Any
 
-from ...core.tables import ModelTable
+from ...core.model_tables import ModelTable
 from ._common import (
     MISSING,
     SINCE_3_15,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...core.tables import ModelTable
+from ...core.model_tables import ModelTable
 from ._common import guarded_repr, join_reprs, type_name
 
 table = ModelTable()

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-from ...core.tables import ModelTable
+from ...core.model_tables import ModelTable
 from ..polyfills import builtins, functools, itertools, mappings, operator, sequences
 from ..polyfills import sets as set_polyfills
 from . import (
+    boundary_iterators,
     classes,
-    constants,
-    containers,
     dicts,
-    errors,
+    exception_types,
     functions,
     iterators,
     objects,
-    outside_iterators,
     ranges,
+    scalars,
+    sequence_types,
     sets,
 )
 
 _POLYFILLS = builtins, functools, itertools, mappings, operator, sequences, set_polyfills
 _MODELS = (
-    constants,
+    scalars,
     classes,
-    containers,
-    outside_iterators,
+    sequence_types,
+    boundary_iterators,
     dicts,
-    errors,
+    exception_types,
     functions,
     iterators,
     objects,

@@ -12,8 +12,8 @@ from ...core.bytecode import frames
 from ...core.errors import Unsupported
 from ...core.heap import reads
 from ...core.heap.identity import require_known_class
+from ...core.model_tables import Field, ModelTable
 from ...core.protocol import attributes, calls, classes, dicts, exceptions, folding, iteration, operators
-from ...core.tables import Field, ModelTable
 from ...core.tracer import Tracer
 from ...variables import (
     CellVariable,
@@ -28,7 +28,7 @@ from ...variables import (
     Variable,
 )
 from ...variables.values import FALSE, NONE, TRUE
-from .constants import CALLABLE_ALIAS
+from .scalars import CALLABLE_ALIAS
 
 table = ModelTable()
 _TYPE = vars(type)

@@ -13,9 +13,9 @@ from ...core.bytecode.expressions import mapping_pairs
 from ...core.errors import Unsupported
 from ...core.heap import reads
 from ...core.heap.writes import write_slot
+from ...core.model_tables import Field, ModelTable
 from ...core.protocol import attributes, calls, classes, collections, dicts, exceptions, iteration, operators
 from ...core.protocol.keys import host_key, key_variable, one_search
-from ...core.tables import Field, ModelTable
 from ...core.tracer import Tracer
 from ...variables import (
     ConstantVariable,

@@ -11,8 +11,8 @@ from ...core.bytecode import frames
 from ...core.errors import Unsupported
 from ...core.heap import reads
 from ...core.heap.writes import Note, write_slot
+from ...core.model_tables import Field, ModelTable, VariableKind
 from ...core.protocol import attributes, calls, classes, dicts, exceptions, fields, folding, operators
-from ...core.tables import Field, ModelTable, VariableKind
 from ...core.tracer import Tracer
 from ...variables import (
     CellVariable,

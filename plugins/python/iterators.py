@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core.errors import Unsupported, UnsupportedValue
+from ...core.model_tables import Field, ModelTable
 from ...core.protocol import attributes, calls, exceptions, generators, iteration, operators
-from ...core.tables import Field, ModelTable
 from ...core.tracer import Tracer
 from ...variables import (
     BoxedVariable,

@@ -15,8 +15,8 @@ from ...core.errors import Unsupported, UnsupportedCall, refuse
 from ...core.heap import reads
 from ...core.heap.journal import will_mutate
 from ...core.heap.writes import write_slot
+from ...core.model_tables import Field, ModelTable
 from ...core.protocol import attributes, calls, classes, dicts, exceptions, folding, keys, operators
-from ...core.tables import Field, ModelTable
 from ...core.tracer import Tracer
 from ...variables import (
     CellVariable,

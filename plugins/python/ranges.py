@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from ...core.errors import DataDependent, refuse
+from ...core.model_tables import Field, ModelTable
 from ...core.protocol import calls, folding, numbers, operators
-from ...core.tables import Field, ModelTable
 from ...core.tracer import Tracer
 from ...variables import (
     BoxedVariable,

@@ -5,14 +5,14 @@ from __future__ import annotations
 import types
 from typing import Any
 
+from ...core.model_tables import ModelTable
 from ...core.protocol import calls, classes, collections, dicts, exceptions, iteration
 from ...core.protocol.collections import members_of, members_to_change
 from ...core.protocol.keys import Key, hash_of, host_key, key_variable
-from ...core.tables import ModelTable
 from ...core.tracer import Tracer
 from ...variables import ConstantVariable, ConstDictVariable, SetVariable, Variable
 from ...variables.values import NOT_IMPLEMENTED
-from .containers import on_host
+from .sequence_types import on_host
 
 table = ModelTable()
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...core.tables import ModelTable
+from ...core.model_tables import ModelTable
 from . import caching, introspection, output, partials, randomness, text, threads, values
 
 table = ModelTable()

@@ -26,10 +26,10 @@ from ...core.heap import reads
 from ...core.heap.journal import Event
 from ...core.heap.writes import Knowledge
 from ...core.ir.guards import HOLDS
+from ...core.model_tables import ModelTable
 from ...core.process import isolation, signals
 from ...core.protocol import calls, dicts, folding, keys
 from ...core.protocol.deferred_calls import defer
-from ...core.tables import ModelTable
 from ...core.tracer import Tracer
 from ...variables import (
     BoxedVariable,

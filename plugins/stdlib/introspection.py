@@ -18,10 +18,10 @@ from ...core.errors import Unsupported, UnsupportedValue
 from ...core.heap import reads, snapshots
 from ...core.heap.identity import require_known_identity
 from ...core.heap.writes import Knowledge, Note
+from ...core.model_tables import Field, ModelTable, VariableKind
 from ...core.plugin_api import call_original
 from ...core.process import isolation
 from ...core.protocol import attributes, exceptions, finalizers, folding, imports, operators
-from ...core.tables import Field, ModelTable, VariableKind
 from ...core.tracer import Tracer
 from ...variables import (
     BoxedVariable,
@@ -32,8 +32,8 @@ from ...variables import (
 )
 from ...variables.choices import is_undecided
 from ...variables.values import NONE
-from ..python.containers import position
 from ..python.objects import locals_of
+from ..python.sequence_types import position
 
 table = ModelTable()
 _typing: Any = typing

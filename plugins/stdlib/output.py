@@ -15,9 +15,9 @@ from ...core.errors import Unsupported, refuse
 from ...core.heap import reads
 from ...core.heap.writes import Note, effects_on_objects
 from ...core.locations import Location
+from ...core.model_tables import ModelTable, VariableKind
 from ...core.protocol import attributes, calls, classes, dicts, exceptions, folding, operators
 from ...core.protocol.deferred_calls import defer, require_as_it_is_now
-from ...core.tables import ModelTable, VariableKind
 from ...core.tensors.graph_values import GraphValue
 from ...core.tensors.warning_filters import changed_settings
 from ...core.tracebacks import programs_frame
@@ -31,7 +31,7 @@ from ...variables import (
     Variable,
 )
 from ...variables.values import NONE
-from ..python.constants import fold_functions, fold_methods
+from ..python.scalars import fold_functions, fold_methods
 
 table = ModelTable()
 _warnings: Any = warnings

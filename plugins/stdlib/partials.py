@@ -9,8 +9,8 @@ from typing import Any
 from ...core.errors import Unsupported
 from ...core.heap import reads
 from ...core.heap.writes import write_slot
+from ...core.model_tables import ModelTable, VariableKind
 from ...core.protocol import attributes, calls, classes, dicts, exceptions
-from ...core.tables import ModelTable, VariableKind
 from ...core.tracer import Tracer
 from ...variables import (
     ConstDictVariable,

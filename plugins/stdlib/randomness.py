@@ -6,9 +6,9 @@ import random
 from typing import Any
 
 from ...core.errors import UnsupportedCall
+from ...core.model_tables import ModelTable
 from ...core.protocol import numbers
 from ...core.recording import opaque_input
-from ...core.tables import ModelTable
 from ...core.tensors.operands import call_node
 from ...core.tracer import Tracer
 from ...variables import ObjectVariable, Variable

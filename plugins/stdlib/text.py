@@ -10,8 +10,8 @@ import struct
 import sys
 import unicodedata
 
-from ...core.tables import ModelTable, VariableKind
-from ..python.constants import fold_functions, fold_methods
+from ...core.model_tables import ModelTable, VariableKind
+from ..python.scalars import fold_functions, fold_methods
 
 table = ModelTable()
 

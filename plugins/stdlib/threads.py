@@ -11,8 +11,8 @@ from typing import Any
 from ...core.errors import Unsupported
 from ...core.heap import reads
 from ...core.heap.writes import Note, Slot, write_slot
+from ...core.model_tables import Field, ModelTable
 from ...core.protocol import classes, exceptions, folding
-from ...core.tables import Field, ModelTable
 from ...core.tracer import Tracer
 from ...variables import (
     BoxedVariable,

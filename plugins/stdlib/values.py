@@ -11,12 +11,12 @@ from typing import Any
 from ... import pytree
 from ...core.errors import Unsupported, UnsupportedCall
 from ...core.heap import reads
+from ...core.model_tables import ModelTable, VariableKind
 from ...core.protocol import calls, folding, iteration
-from ...core.tables import ModelTable, VariableKind
 from ...core.tracer import Tracer
 from ...variables import BoxedVariable, Source, Variable
 from ...variables.sources import called
-from ..python.constants import fold_functions, fold_methods
+from ..python.scalars import fold_functions, fold_methods
 
 table = ModelTable()
 _PLAIN_DATA = type(None), bool, int, float, str, bytes

@@ -7,11 +7,11 @@ from typing import Any
 from ...core import plugin_api as api
 from . import (
     autograd,
-    compiler,
+    compiler_api,
     constructors,
     copying,
+    cuda_refusals,
     data_reads,
-    devices,
     forward_mode,
     grad_nodes,
     hooks,
@@ -32,10 +32,10 @@ table.include(subclasses.table)
 table.include(
     numpy_interop.table,
     autograd.table,
-    compiler.table,
+    compiler_api.table,
     constructors.table,
     copying.table,
-    devices.table,
+    cuda_refusals.table,
     forward_mode.table,
     random_generators.table,
     grad_nodes.table,
@@ -54,7 +54,7 @@ def treetrace_model(target: object) -> Any:
     return (
         table.treetrace_model(target)
         or pybind_classes.table.treetrace_model(target)
-        or compiler.model_for(target)
+        or compiler_api.model_for(target)
         or operators.model_for(target)
         or subclasses.model_for(target)
         or modes.state_query(target)

@@ -8,7 +8,7 @@ import torch
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.history import HINT
+from ...core.autograd_history import HINT
 from ...core.tensors.inputs import meta_of
 from ...variables import TensorVariable, Variable
 from ...variables.values import NONE
@@ -37,13 +37,13 @@ def _seeds(outputs: tuple[Any, ...], given: Any) -> tuple[Any, ...]:
     if len(seeds) != len(outputs) or not all(isinstance(output, torch.Tensor) for output in outputs):
         api.refuse("A backward pass is given outputs and gradients that do not match.")
     for index, (output, seed) in enumerate(zip(outputs, seeds)):
-        if seed is None and _may_learn(output) and output.numel() != 1:
+        if seed is None and _may_require_grad(output) and output.numel() != 1:
             raise RuntimeError("grad can be implicitly created only for scalar outputs")
         if seed is not None and (
             seed.shape != output.shape or seed.dtype.is_complex != output.dtype.is_complex
         ):
             api.refuse("A backward pass is given a gradient that does not fit its output.")
-        if not _may_learn(output):
+        if not _may_require_grad(output):
             raise RuntimeError(
                 f"element {index} of tensors does not require grad and does not have a grad_fn"
             )
@@ -100,15 +100,15 @@ def _grad(
     return tuple(torch.zeros_like(x, requires_grad=create_graph) if got is None else got for got, x in pairs)
 
 
-def _may_learn(tensor: Any) -> Any:
-    """Whether `tensor` may require grad. A stub for polyfills: its model, `_may_learn_here`, answers.
+def _may_require_grad(tensor: Any) -> Any:
+    """Whether `tensor` may require grad. A stub for polyfills: its model, `_may_require_grad_here`, answers.
 
     If the model guesses wrong, torch raises in the graph.
     """
 
 
-@table.model(_may_learn)
-def _may_learn_here(t: api.Tracer, tensor: Variable) -> Variable:
+@table.model(_may_require_grad)
+def _may_require_grad_here(t: api.Tracer, tensor: Variable) -> Variable:
     if t.recording.own_backwards:
         name = t.recording.own_backwards[0]
         raise api.UnsupportedCall(

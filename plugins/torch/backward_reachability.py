@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.history import HINT, History
+from ...core.autograd_history import HINT, History
 from ...variables import TensorVariable
 from ...variables.choices import is_undecided
 from ...variables.values import NONE

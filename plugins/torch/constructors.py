@@ -21,7 +21,7 @@ from ...variables import (
     Variable,
 )
 from ...variables.values import FALSE, NONE
-from ..python.constants import fold_functions, fold_methods
+from ..python.scalars import fold_functions, fold_methods
 from . import numpy_interop, subclasses
 from .operators import operation
 

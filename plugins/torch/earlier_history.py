@@ -49,13 +49,7 @@ def _has_loose_hooks() -> bool:
 
     The only sign of one is its OrderedDict of hooks, which only C++ holds, so this searches the heap.
     """
-    if not _has_loose_table():
-        return False
-    gc.collect()  # It may be garbage.
-    return _has_loose_table()
-
-
-def _has_loose_table() -> bool:
+    gc.collect()
     tables = [
         found
         for found in gc.get_objects()

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from ...core import _torch
 from ...core import plugin_api as api
-from ...core.history import fake_tangent
+from ...core.autograd_history import fake_tangent
 from ...core.tensors import mode_switches
 from ...core.tensors.inputs import meta_of
 from ...variables import ConstantVariable, TensorVariable, TupleVariable, Variable

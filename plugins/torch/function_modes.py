@@ -132,3 +132,9 @@ def unseen(t: api.Tracer) -> Iterator[None]:
         yield
     finally:
         t.recording.function_modes = active
+
+
+def stored_items(t: api.Tracer, sequence: Variable) -> list[Variable]:
+    """The items of a list or a tuple as torch's C++ reads them, without a subclass's `__iter__`."""
+    base: Any = list if issubclass(sequence.cls, list) else tuple
+    return api.unpack(t, sequence if sequence.cls is base else api.call(t, base.__iter__, sequence))

@@ -88,7 +88,7 @@ def _text_of_node(t: api.Tracer, node: Any, form: Variable) -> Variable:
         )
     text = api.runtime_text(t, name_of_grad_fn, tensor, form)
     text.node.standalone_form = api.UnsupportedValue(
-        "A compiled graph has other `grad_fn`s.", 'Use backend="eager".'
+        "A compiled graph has other `grad_fn`s.", "Use `treetrace.trace`."
     )
     return text
 

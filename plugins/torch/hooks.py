@@ -32,7 +32,7 @@ def _register_hook(t: api.Tracer, self: TensorVariable, /, hook: Variable) -> Va
     if t.recording.in_backward:
         raise api.UnsupportedCall("A hook registers another in the middle of a backward pass.", _HINT)
     api.eager_only(
-        t, api.UnsupportedCall("A compiled graph runs no hook of a tensor.", 'Use backend="eager".')
+        t, api.UnsupportedCall("A compiled graph runs no hook of a tensor.", "Use `treetrace.trace`.")
     )
     t.recording.has_own_gradients |= t.recording.in_subgraph
     t.recording.hooks.append((self, hook))
@@ -98,7 +98,7 @@ def register_on_node(
     """
     keep_history(t, tensor, since)
     api.eager_only(
-        t, api.UnsupportedCall("A compiled graph runs no hook of a `grad_fn`.", 'Use backend="eager".')
+        t, api.UnsupportedCall("A compiled graph runs no hook of a `grad_fn`.", "Use `treetrace.trace`.")
     )
     t.recording.has_own_gradients = True
     api.defer(t, "register a hook on a grad_fn", _hook_node, tensor, api.from_python(t, method), hook)

@@ -63,7 +63,9 @@ def _by_reference(t: api.Tracer, value: Variable) -> Any:
 
 @table.model(_make)
 def _make_node(t: api.Tracer, module: Variable, *lists: Variable) -> Variable:
-    api.eager_only(t, api.UnsupportedCall("A compiled graph runs no backward hook.", 'Use backend="eager".'))
+    api.eager_only(
+        t, api.UnsupportedCall("A compiled graph runs no backward hook.", "Use `treetrace.trace`.")
+    )
     hooks = [[_by_reference(t, hook) for hook in api.unpack(t, given)] for given in lists]
     return api.call_opaque(
         t, _make, [_by_reference(t, module), *hooks], returns=api.opaque_like(BackwardHook)

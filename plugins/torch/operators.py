@@ -128,7 +128,9 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
             in_the_way = _torch.patches.used_by_torch if t.options.standalone else _torch.patches.of_tensors
             for used in in_the_way(patched)[:1]:
                 reason = f"`{used}` has been replaced, and a compiler would call that in its own code."
-                api.eager_only(t, api.UnsupportedOperation(reason, 'Undo the patch, or use backend="eager".'))
+                api.eager_only(
+                    t, api.UnsupportedOperation(reason, "Undo the patch, or use `treetrace.trace`.")
+                )
         if takes_scalars and (rewritten := scalar_lists.with_tensor_scalars(t, name, args)) is not None:
             return rewritten
         if not ordinary:
@@ -154,7 +156,7 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
                 api.eager_only(
                     t,
                     api.UnsupportedOperation(
-                        "A compiled graph keeps no gradient of an inner tensor.", 'Use backend="eager".'
+                        "A compiled graph keeps no gradient of an inner tensor.", "Use `treetrace.trace`."
                     ),
                 )
             elif name.startswith("squeeze"):

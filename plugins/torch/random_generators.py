@@ -14,7 +14,7 @@ table = api.ModelTable()
 
 def _node(t: api.Tracer, op: Any, *args: Any, returns: api.Variable | None = None) -> api.Variable:
     reason = "A random generator is made or seeded in a graph for a compiler."
-    api.eager_only(t, api.UnsupportedCall(reason, 'Do it before the call, or use backend="eager".'))
+    api.eager_only(t, api.UnsupportedCall(reason, "Do it before the call, or use `treetrace.trace`."))
     if api.in_subgraph(t):
         raise api.UnsupportedCall("A random generator is made or seeded in a branch or the body of an op.")
     with function_modes.unseen(t):

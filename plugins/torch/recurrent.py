@@ -51,11 +51,11 @@ _plain_pad_sequence = operation(_torch.pad_sequence, "pad_sequence")
 
 @table.model(_torch.pad_sequence)
 def _pad_sequence(t: api.Tracer, sequences: api.Variable, /, *args: api.Variable) -> api.Variable:
-    """The model of `pad_sequence`. In a standalone graph, symbolic lengths are padded with plain operations.
+    """The model of `pad_sequence`. For `capture` and `export`, plain operations pad symbolic lengths.
 
     torch's kernel would specialise on them.
     """
-    items = api.unpack(t, sequences) if sequences.cls in (list, tuple) and api.is_standalone(t) else []
+    items = api.unpack(t, sequences) if sequences.cls in (list, tuple) and not api.is_eager(t) else []
     shapes = [api.tensor_info(t, item).shape if api.is_tensor(item) else () for item in items]
     is_usual = all(shapes) and all(api.to_python(t, side) in ("left", "right") for side in args[2:])
     if is_usual and any(api.is_symbolic(shape[0]) for shape in shapes):
@@ -69,14 +69,14 @@ def _sliced_at(input: torch.Tensor, indices: torch.Tensor, dim: int = 0) -> tupl
 
 
 def _tensor_split(plain: Any, t: api.Tracer, /, *args: api.Variable, **kwargs: api.Variable) -> Any:
-    """The model of `tensor_split`. In a standalone graph, a tensor of indices becomes run-time slices.
+    """The model of `tensor_split`. For `capture` and `export`, a tensor of indices becomes slices.
 
     torch's kernel reads the data of that tensor, and a fake tensor has none.
     """
     others = dict(kwargs)
     given = [*args, *filter(None, [others.pop("tensor_indices_or_sections", None)])]
     info = api.tensor_info(t, given[1]) if len(given) > 1 and api.is_tensor(given[1]) else None
-    if info and len(info.shape) == 1 and info.dtype is torch.int64 and api.is_standalone(t):
+    if info and len(info.shape) == 1 and info.dtype is torch.int64 and not api.is_eager(t):
         return api.call(t, _sliced_at, *given, **others)
     return plain(t, *args, **kwargs)
 
@@ -215,7 +215,7 @@ def _add_layer(layer: Any) -> None:
         given = [api.make_tuple(arg) if isinstance(arg, tuple | list) else arg for arg in args]
         if is_packed:
             return api.unpack(t, api.call(t, _packed_by_steps, layer.__name__, *given))
-        if api.is_standalone(t):
+        if not api.is_eager(t):
             return api.unpack(t, api.call(t, _dense_by_steps, layer.__name__, is_contiguous, *given))
         api.to_python(t, api.tensor_info(t, args[0]).shape[args[-1]])  # A compiler unrolls the steps.
         return None

@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from ...core import plugin_api as api
 from ...core.tiers import varying_floats
 from ...variables import ConstantVariable, ListVariable, TensorVariable, Variable
+from .function_modes import stored_items
 
 NAMES = frozenset(f"_foreach_{stem}{end}" for stem in ("addcmul", "addcdiv") for end in ("", "_"))
 
 
 def with_tensor_scalars(t: api.Tracer, name: str, args: Sequence[Variable]) -> Variable | None:
     """Trace a foreach call whose scalars are a list of tensors. None if the call is an ordinary one."""
-    given = api.unpack(t, args[3]) if len(args) == 4 and type(args[3]) is ListVariable else ()
+    given = stored_items(t, args[3]) if len(args) == 4 and type(args[3]) is ListVariable else ()
     if not given or not all(type(item) is TensorVariable for item in given):
         return None
     flags = map(ConstantVariable, ("div" in name, name.endswith("_")))

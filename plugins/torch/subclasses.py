@@ -140,7 +140,7 @@ def _boxes(t: api.Tracer, values: Sequence[Variable]) -> Iterator[BoxedVariable]
         if is_subclass_tensor(value):
             yield cast(BoxedVariable, value)
         elif type(value) in (TupleVariable, ListVariable) and not is_undecided(value):
-            yield from _boxes(t, api.unpack(t, value))
+            yield from _boxes(t, function_modes.stored_items(t, value))
 
 
 def _is_torchs(target: Any) -> bool:
@@ -249,7 +249,7 @@ def _beneath(t: api.Tracer, target: Any, model: Callable[..., Any], args: Any, k
             boxes[inner := _inside(t, value)] = value
             return inner
         if type(value) in (TupleVariable, ListVariable) and any(_boxes(t, [value])):
-            items = list(map(plain, api.unpack(t, value)))
+            items = list(map(plain, function_modes.stored_items(t, value)))
             return (
                 ListVariable(list, items)
                 if type(value) is ListVariable
@@ -264,6 +264,8 @@ def _beneath(t: api.Tracer, target: Any, model: Callable[..., Any], args: Any, k
         result = model(t, *args, **kwargs) or NONE
     if type(result) is TupleVariable and result.cls is tuple:
         return TupleVariable(tuple, tuple(boxes.get(item, item) for item in result.items))
+    if not boxes.keys().isdisjoint(getattr(result, "twins", ())):
+        raise api.DataDependent(f"Whether `{name}` gives this tensor subclass or a copy depends on the data.")
     return boxes.get(result, result)
 
 

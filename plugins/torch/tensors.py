@@ -121,7 +121,7 @@ def _autograd_flag(t: api.Tracer, tensor: TensorVariable, name: str) -> Variable
     reason = "Whether this tensor requires grad is only known when the graph runs."
     if tensor.cases is not None:
         ask_which(tensor, reason)
-    refusal = api.DataDependent(reason, 'Use backend="eager".')
+    refusal = api.DataDependent(reason, "Use `treetrace.trace`.")
     return api.GraphValue.of_call(t, getattr, tensor, name, pure=True, refusal=refusal).as_number(bool)
 
 

@@ -17,7 +17,7 @@ from torch._functorch.compilers import nop
 from torch.autograd import grad
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
-from treetrace.core.tiers import cuts, random_draws, units
+from treetrace.core.tiers import piece_graph, random_draws, units
 
 aten = torch.ops.aten
 
@@ -25,7 +25,7 @@ aten = torch.ops.aten
 @pytest.fixture(autouse=True)
 def nothing_has_been_reported():
     units._reported.clear()
-    cuts.forget_units()
+    piece_graph.forget_units()
 
 
 def planting(forward=None, backward=None):

@@ -3,7 +3,9 @@
 import copy
 import functools
 import inspect
+import io
 import os
+import pickle
 
 import pytest
 import torch
@@ -154,3 +156,9 @@ def test_a_same_signature_graph_rejects_another_constant():
     assert module(x, 2, "b")["y"].tolist() == [2, 2]
     with pytest.raises(ValueError, match="k=2"):
         module(x, 3, "a")
+
+
+def test_an_unpickler_that_is_still_alive_does_not_change_how_a_class_is_wrapped():
+    loader = pickle.Unpickler(io.BytesIO(pickle.dumps(treetrace.trace(torch.nn.Identity()))))
+    loader.load()
+    assert isinstance(treetrace.trace(torch.nn.Identity), type)

@@ -1,6 +1,7 @@
 """A capture frees objects after its graph. Nothing that the call reads may show that."""
 
 import os
+import subprocess
 import sys
 import types
 import weakref
@@ -112,3 +113,14 @@ def test_a_custom_op_reads_a_module_that_has_no_file(monkeypatch):
 
     settings.scale = 1
     assert treetrace.compile(fn, backend="eager")(torch.ones(())) == 5
+
+
+def test_a_wrapper_that_outlives_the_interpreter_lets_it_end():
+    script = """
+import torch, treetrace
+y = torch.ones(1, requires_grad=True) * 2
+y.register_hook(lambda gradient: None)
+traced = treetrace.trace(lambda x: [a + b for a, b in zip([x], [x])])
+traced(y)
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

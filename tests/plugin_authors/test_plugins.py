@@ -440,3 +440,48 @@ def test_a_write_to_a_declared_view_reaches_its_base():
     table = api.ModelTable()
     table.add(tail, lambda t, x: api.call_opaque(t, tail, [x], returns=api.tensor_like(t, x, [2]), views=[x]))
     api.check_model(fn, (torch.arange(3.0),), plugins=[table], backend="aot_eager")
+
+
+def test_a_name_is_not_taken_from_another_plugin():
+    first = treetrace.register_plugin(api.ModelTable(), "taken")
+    try:
+        with pytest.raises(ValueError, match="Another plugin is registered as 'taken'"):
+            treetrace.register_plugin(api.ModelTable(), "taken")
+    finally:
+        treetrace.unregister_plugin(first)
+
+
+@pytest.mark.parametrize(
+    "describe",
+    [
+        lambda value: value.as_tensor(torch.empty(3)),
+        lambda value: value.as_number(int),
+        lambda value: value.as_object(complex),
+    ],
+)
+def test_a_graph_value_that_is_described_wrongly(describe):
+    def double(x):
+        return x * 2
+
+    (table := api.ModelTable()).add(double, lambda t, x: describe(api.GraphValue.of_call(t, double, x)))
+    with pytest.raises(treetrace.PluginError):
+        treetrace.trace(lambda x: double(x), plugins=[table])(torch.ones(2))
+
+
+def test_a_graph_values_call_is_made_once_although_a_later_operation_fails():
+    calls = []
+
+    def count():
+        calls.append(1)
+        return len(calls)
+
+    def fn(x, index):
+        number = count()
+        try:
+            return x[index] + number
+        except IndexError:
+            return x + number
+
+    (table := api.ModelTable()).add(count, lambda t: api.GraphValue.of_call(t, count).as_number(int))
+    assert treetrace.compile(fn, backend="eager", plugins=[table])(torch.zeros(1), torch.tensor([5])) == 1
+    assert calls == [1]

@@ -47,7 +47,7 @@ def test_each_private_name_exists_and_is_used():
 
 
 def test_tracing_does_not_ask_for_the_backend():
-    asking = users_of(lambda name: name.endswith(("options.eager", ".is_eager")))
+    asking = users_of(lambda name: name.endswith("options.eager"))
     after_tracing = "core/lower/", "core/breaks/", "core/cache.py", "core/failures.py"
     assert [path for path in asking if not path.startswith((*after_tracing, "core/plugin_api/"))] == []
 
@@ -70,7 +70,7 @@ def written_attributes(tree):
 
 def test_only_its_owner_writes_the_state_of_a_variable():
     """A write from anywhere else would go round the journal, and be lost at a break or kept at a rollback."""
-    builders = {"core/heap/reads.py", "plugins/specs.py"}
+    builders = {"core/heap/reads.py", "plugins/tree_specs.py"}
     owners = {
         "entries": {"core/protocol/dicts.py", "core/protocol/imports.py"},
         "items": {"core/protocol/collections.py"},

@@ -236,3 +236,33 @@ def test_flex_attention(backend):
         return [fn(torch.randn(1, 2, 8, 16)) for _ in range(2)]
 
     oracle.check(scenario, backend=backend)
+
+
+def test_torch_reads_a_list_subclass_without_its_iterator():
+    class Marked(torch.Tensor):
+        pass
+
+    class Backwards(list):
+        def __iter__(self):
+            return reversed(self)
+
+    def fn(a, b):
+        with torch._C.DisableTorchFunctionSubclass():
+            return torch.cat(Backwards([a, b]))
+
+    parts = [torch.full((1,), n).as_subclass(Marked) for n in (1.0, 2.0)]
+    assert treetrace.trace(fn)(*parts).tolist() == [1, 2]
+
+
+def test_whether_a_subclass_is_copied_depends_on_the_data():
+    class Marked(torch.Tensor):
+        def contiguous(self):
+            return super().contiguous()
+
+    def fn(x, mask):
+        y = x[mask].t().as_subclass(Marked)
+        return y.contiguous() is y
+
+    compiled = treetrace.compile(fn, backend="eager")
+    for mask in torch.tensor([[True, True], [True, False]]):
+        assert compiled(torch.zeros(2, 2), mask) == fn(torch.zeros(2, 2), mask)

@@ -15,7 +15,7 @@ from ..ir.graph import COND, WHILE_LOOP, Graph, Node, map_nodes
 from ..runtime.executor import Executable
 from .building import Environment
 from .compiled_code import Exposed
-from .lowering import Lowered, lower
+from .cores import Lowered, lower
 from .partition import Strategy, partition
 from .piece_calls import PieceCall
 from .pieces import Piece

@@ -23,8 +23,8 @@ from ...core.errors import Unsupported, UnsupportedValue
 from ...core.heap import reads
 from ...core.heap.writes import Knowledge
 from ...core.ir.guards import EQUALS, IS, IS_NOT
+from ...core.model_tables import ModelTable, VariableKind
 from ...core.protocol import attributes, calls, collections, dicts, folding, iteration
-from ...core.tables import ModelTable, VariableKind
 from ...core.tracer import Tracer
 from ...variables import (
     BoxedVariable,

@@ -166,7 +166,7 @@ class Rules:
         if self.marks.keys() - _PLAIN_MARKS:
             raise api.Unsupported(
                 "An autograd.Function marks tensors dirty or leaves gradients unmaterialised.",
-                'Use backend="eager", and differentiate outside the call.',
+                "Use `treetrace.trace`, and differentiate outside the call.",
             )
         places, structure = api.flatten(t, api.from_python(t, (self.marks, self.stored)))
         kept = [_as_stored(t, self.leaves[api.to_python(t, place)]) for place in places]

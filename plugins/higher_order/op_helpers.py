@@ -52,10 +52,10 @@ def return_fresh(t: api.Tracer, body: api.Subgraph, op: str, single: bool = Fals
     if body.mutates:
         raise api.SideEffect(
             f"The body of a {op} writes into a tensor that it did not make.",
-            'Use backend="eager", or return a new tensor.',
+            "Use `treetrace.trace`, or return a new tensor.",
         )
     if body.is_random and any(api.requires_grad(t, value) for value in body.outputs):
-        hint = 'Use backend="eager", or run under torch.no_grad().'
+        hint = "Use `treetrace.trace`, or run under torch.no_grad()."
         raise api.Unsupported(f"A {op} draws random numbers, and torch's backward would draw others.", hint)
     with api.extending(t, body):
         body.outputs = fresh(t, body.outputs)

@@ -15,6 +15,7 @@ from typing import Any
 from ...core.errors import DataDependent, Unsupported
 from ...core.heap import reads
 from ...core.heap.writes import note_rebinding
+from ...core.model_tables import Field, ModelTable
 from ...core.protocol import (
     attributes,
     calls,
@@ -28,7 +29,6 @@ from ...core.protocol import (
     operators,
 )
 from ...core.protocol.collections import items_of, items_to_change
-from ...core.tables import Field, ModelTable
 from ...core.tensors import inputs, runtime_lists
 from ...core.tensors.operands import is_long_or_unknown
 from ...core.tracer import Tracer

@@ -8,7 +8,7 @@ import torch
 
 from ..capture import Capture
 from ..ir.guards import EQUALS, HOLDS, SAME_BITS, TensorRow
-from ..runtime.evaluation import Evaluation
+from ..runtime.guard_walk import Evaluation
 
 
 def covers(newer: Capture, older: Capture, fn: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _LARGE = 2**18  # In bytes.
 
 
-def early_writes(t: Tracer, builder: Builder) -> list[Rebound]:
+def early_rebindings(t: Tracer, builder: Builder) -> list[Rebound]:
     by_place: dict[tuple[ObjectVariable, str | int], list[Rebinding]] = defaultdict(list)
     for write in t.journal.rebindings:
         by_place[write.container, write.key].append(write)

@@ -13,9 +13,9 @@ from typing import Any
 from ...core.errors import Unsupported
 from ...core.heap import reads
 from ...core.heap.writes import write_slot
+from ...core.model_tables import Field, ModelTable
 from ...core.protocol import attributes, calls, classes, exceptions, folding, iteration, operators
 from ...core.protocol.exceptions import ARGS, CAUSE, CONTEXT, SUPPRESS, TRACEBACK
-from ...core.tables import Field, ModelTable
 from ...core.tracer import Tracer
 from ...variables import ConstantVariable, ObjectVariable, TupleVariable, Variable
 from ...variables.values import NONE

@@ -16,9 +16,9 @@ from ..core import _torch
 from ..core.bytecode import frames, interpreter
 from ..core.heap import reads
 from ..core.ir.guards import Test, bits
+from ..core.model_tables import ModelTable, VariableKind
 from ..core.protocol import attributes, calls, collections, dicts, folding, keys, operators
 from ..core.runtime.codegen import Writer
-from ..core.tables import ModelTable, VariableKind
 from ..core.tracer import Tracer
 from ..pytree import _registry
 from ..variables import (
@@ -33,7 +33,7 @@ from ..variables import (
     Variable,
 )
 from ..variables.sources import FIELD, ITEM
-from ..variables.specs import LAYOUTS, Layout, NotPlain, hash_of_tuple
+from ..variables.tree_specs import LAYOUTS, Layout, NotPlain, hash_of_tuple
 from ..variables.values import FALSE, NONE, TRUE
 
 
@@ -173,7 +173,9 @@ class _Reader:
         constant = ConstantVariable(value)
         constant.source = source
         if type(value) is int and value >= _SMALLEST_ADDRESS and not self.has_address:
-            self.has_address = True  # `heap.aliases` looks among the guards for an int that may be an id.
+            self.has_address = (
+                True  # `heap.distinctness` looks among the guards for an int that may be an id.
+            )
             self.t.guards.fix_value(constant, value)
         return constant
 

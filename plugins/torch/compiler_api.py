@@ -175,7 +175,7 @@ def _mark_step(t: api.Tracer, /) -> None:
     The mark must come before the operations that follow, so it is a node and not a replayed effect.
     """
     if not t.options.standalone:
-        api.call_opaque(t, torch.compiler.cudagraph_mark_step_begin, rules=api.OpRules(stays_eager=True))
+        api.GraphValue.of_call(t, torch.compiler.cudagraph_mark_step_begin)
 
 
 def _through_wrapper(inner: Any, is_disabled: bool) -> Callable[..., Variable]:

@@ -16,7 +16,7 @@ from .objects import ObjectVariable
 from .values import Variable
 
 if TYPE_CHECKING:
-    from ..plugins.specs import Walk
+    from ..plugins.tree_specs import Walk
 
 
 class NotPlain(Exception):

@@ -14,6 +14,7 @@ import torch
 
 from ...core.errors import Unsupported
 from ...core.heap import reads
+from ...core.model_tables import ModelTable, VariableKind
 from ...core.protocol import (
     attributes,
     calls,
@@ -25,7 +26,6 @@ from ...core.protocol import (
     operators,
     symbolic_text,
 )
-from ...core.tables import ModelTable, VariableKind
 from ...core.tensors.operands import runtime_text
 from ...core.tracer import Tracer
 from ...variables import (
