@@ -262,15 +262,19 @@ def _saved_names(cls: type) -> tuple[str, ...]:
     return tuple(name for name in dir(cls) if name.startswith("_raw_saved_"))
 
 
-def saved_storages(tensors: list[Any]) -> set[int]:
-    """The storages that the autograd graph of these tensors has saved for its backward."""
-    pending, seen, found = [getattr(tensor, "grad_fn", None) for tensor in tensors], {None}, set()
+def saved_tensors(tensors: list[Any]) -> list[torch.Tensor]:
+    """What the autograd graph of these tensors has saved for its backward. An operand is saved as itself."""
+    pending, seen, found = [getattr(tensor, "grad_fn", None) for tensor in tensors], {None}, []
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
-            found |= {storage_id(part.data) for part in _saved_by(node) if part.data is not None}
+            found += [part.data for part in _saved_by(node) if part.data is not None]
     return found
+
+
+def saved_storages(tensors: list[Any]) -> set[int]:
+    return set(map(storage_id, saved_tensors(tensors)))
 
 
 def _saved_by(node: Any) -> list[Any]:

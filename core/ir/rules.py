@@ -77,9 +77,7 @@ _BY_NAME = {
         "contiguous": OpRules(may_copy=True, has_fresh_strides=True),
         "linear mm bmm addmm embedding layer_norm": OpRules(has_fresh_strides=True),
         "broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d": OpRules(differentiable="pairwise"),
-        "batch_norm native_batch_norm cudnn_batch_norm miopen_batch_norm instance_norm": (
-            OpRules(mutates_statistics=True)
-        ),
+        "batch_norm native_batch_norm cudnn_batch_norm miopen_batch_norm": (OpRules(mutates_statistics=True)),
         "as_strided as_strided_copy as_strided_scatter": OpRules(stays_eager=True, reads_storage=True),
         "resize": OpRules(reads_storage=True),
         "storage_offset requires_grad": OpRules(stays_eager=True),

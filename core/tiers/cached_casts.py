@@ -30,6 +30,7 @@ class Cast:
     device: str
     dtype: torch.dtype
     grad: bool
+    is_cached: bool | None  # None leaves it to the caller's block.
 
     @property
     def meta(self) -> TensorMeta:
@@ -87,7 +88,9 @@ def _possible_casts(node: Node) -> list[Cast]:
         meta = part.value
         if type(meta) is TensorMeta and meta.dtype is torch.float32 and meta.requires_grad and meta.is_leaf:
             if (dtype := _cached_dtype(node.modes, meta.device.type)) is not None:
-                casts.append(Cast(part, meta.device.type, dtype, node.modes.grad))
+                casts.append(
+                    Cast(part, meta.device.type, dtype, node.modes.grad, bool(node.modes.autocast) or None)
+                )
     return casts
 
 
@@ -159,8 +162,8 @@ def from_the_cache(casts: Sequence[Cast], weights: Sequence[torch.Tensor]) -> li
         stack.enter_context(_torch.without_saved_tensor_hooks())
         setting = None
         for cast, weight in zip(casts, weights):
-            if setting != (setting := (cast.device, cast.dtype, cast.grad)):
-                stack.enter_context(torch.autocast(cast.device, cast.dtype))
+            if setting != (setting := (cast.device, cast.dtype, cast.grad, cast.is_cached)):
+                stack.enter_context(torch.autocast(cast.device, cast.dtype, cache_enabled=cast.is_cached))
                 stack.enter_context(torch.set_grad_enabled(cast.grad))
                 probe = _torch.make_subclass(_probe_class(), weight.new_empty(0, dtype=cast.dtype))
                 probe.found = found

@@ -30,6 +30,7 @@ class Run:
     outputs: list[Any]
     gradients: list[torch.Tensor | None]
     saved: set[int]  # The storages that autograd has kept for the backward.
+    saved_as_they_are: set[int]  # The places of the inputs that it has kept themselves, and not views of.
 
     @property
     def parts(self) -> dict[str, Any]:
@@ -92,8 +93,12 @@ class Check:
     def run(self, function: Callable[..., Any], inputs: list[Any]) -> Run:
         with self.apart_from_the_caller():
             outputs = list(function(*inputs))
-        saved = _torch.saved_storages(outputs) if function is self.eager else set()
-        return Run(inputs, outputs, self._backward(inputs, outputs, getattr(function, "shaken", None)), saved)
+        saved = _torch.saved_tensors(outputs) if function is self.eager else []
+        storages, objects = set(map(_torch.storage_id, saved)), set(map(id, saved))
+        places = {place for place, value in enumerate(inputs) if id(value) in objects}
+        del saved
+        gradients = self._backward(inputs, outputs, getattr(function, "shaken", None))
+        return Run(inputs, outputs, gradients, storages, places)
 
     def _backward(
         self, inputs: list[Any], outputs: list[Any], shaken: Callable[[Any], Any] | None = None

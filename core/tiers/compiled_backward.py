@@ -12,6 +12,7 @@ from typing import Any
 
 import attrs
 import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ..ir.graph import Graph, Node, call_like, copy_nodes
 from ..ir.metadata import TensorMeta
@@ -77,13 +78,15 @@ class History:
     """An eager forward run of a core, through which backward passes can be run as far as its inputs."""
 
     outputs: Sequence[Any]
-    edges: dict[int, torch.Tensor]
+    edges: dict[int, GradientEdge]
 
     @classmethod
     def of(cls, core: Core, eager: Any, inputs: Sequence[Any], wanted: Iterable[int]) -> History:
         with core.modes.reproduced():
-            edges = {place: own_edge(inputs[place], True) for place in wanted}
-            return cls(eager(*[edges.get(place, value) for place, value in enumerate(inputs)]), edges)
+            aliases = {place: own_edge(inputs[place], True) for place in wanted}
+            # An alias gets a new `grad_fn` once its base is written, so the edges are taken now.
+            edges = {place: get_gradient_edge(alias) for place, alias in aliases.items()}
+            return cls(eager(*[aliases.get(place, value) for place, value in enumerate(inputs)]), edges)
 
     def gradients(self, one: Pass, gradients: Sequence[Any] | None) -> Sequence[Any]:
         """The gradients of the inputs that the backward pass `one` wants.

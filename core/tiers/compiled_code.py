@@ -24,6 +24,7 @@ from .cores import Core
 # From the inputs, the gradient of each result, this pass, and those before it: the gradient of each input.
 Rerun: TypeAlias = Callable[[Sequence[Any], Sequence[Any], Pass, Sequence[Pass]], Sequence[Any]]
 _SMALL_BUFFER = 2**12  # In bytes.
+_RERUNS_TO_VERIFY = 8  # It costs a forward. A program that writes so does it in every step.
 _OVERWRITTEN = (
     "one of the variables needed for gradient computation has been modified by an inplace operation: "
     "an input of compiled code, which this kind of pass needs as it was."
@@ -143,6 +144,9 @@ class _Differentiable(Code):
         self.kept_results = [x for x, out in enumerate(want.outputs) if _torch.storage_id(out) in want.saved]
         self.borrowed: list[tuple[int, int]] = []
         self.relaid: list[tuple[int, int, tuple[int, ...]]] = []
+        # Saved weights of which plain autograd keeps a view, which an assignment to `.data` leaves alone.
+        self.viewed: list[int] = []
+        self._reruns_to_verify = _RERUNS_TO_VERIFY
         self.is_deterministic = torch.are_deterministic_algorithms_enabled()
 
     def note_saved(self, inputs: list[Any], outputs: Sequence[Any], saved: list[Any], check: Check) -> None:
@@ -161,6 +165,8 @@ class _Differentiable(Code):
                 self.relaid += [(index, x, tensor.stride()) for x in alike if torch.equal(inputs[x], tensor)]
             elif _torch.storage_id(plain[place]) not in check.want.saved:
                 self.borrowed.append((index, place))
+            elif place in self.all_weights and place not in check.want.saved_as_they_are:
+                self.viewed.append(index)
 
     def __call__(self, symbols: list[int], exposed: Exposed, *inputs: Any) -> Sequence[Any]:
         if (plan := self._plans.get(exposed)) is None:
@@ -179,9 +185,11 @@ class _Differentiable(Code):
         for index, place in self.borrowed:
             if place in exposed:
                 saved[index] = copy_of(saved[index])
+        for index in self.viewed:
+            saved[index] = saved[index].detach()
         for index, place, _ in self.relaid:
             saved[index] = inputs[place]
-        ctx.code, ctx.skipped, ctx.count, ctx.passes = self, len(symbols), len(saved), ()
+        ctx.code, ctx.symbols, ctx.count, ctx.passes = self, symbols, len(saved), ()
         # Hooks, such as a checkpoint's, decide what becomes of a saved tensor, so none may be held past them.
         has_hooks = _torch.has_saved_tensor_hooks()
         kept = ctx.kept = [*self.kept, *self.others] if has_hooks else self.kept
@@ -232,9 +240,12 @@ class _Differentiable(Code):
                 saved[index] = saved[index].new_empty_strided(saved[index].shape, strides).copy_(saved[index])
             gradients.clear()
             ctx.maybe_clear_saved_tensors()
-            return self.halves.backward(ctx.sizes, saved, given)[ctx.skipped :]  # type: ignore[no-any-return]
+            return self.halves.backward(ctx.sizes, saved, given)[len(ctx.symbols) :]  # type: ignore[no-any-return]
         if any(_torch.version_of(tensor) != version for tensor, version in versions):
             raise RuntimeError(_OVERWRITTEN)
+        if self._reruns_to_verify and saved and ctx.kept is self.kept:
+            self._reruns_to_verify -= 1
+            self._require_same_forward(ctx.symbols, inputs, saved[: ctx.count])
         inputs = list(map(_as_it_was, inputs, ctx.needs_input_grad[1:]))
         for place in self.unreached:  # A pass within the core may end at it.
             inputs[place] = inputs[place].detach().requires_grad_()
@@ -255,6 +266,19 @@ class _Differentiable(Code):
             history = History.of(self.core, self.eager, inputs, this.wanted)
         history.gradients(this, gradients)
         return saved
+
+    def _require_same_forward(self, symbols: list[int], inputs: Sequence[Any], saved: list[Any]) -> None:
+        """Raise if an input has been written through `.data` or NumPy, which shows in no version.
+
+        The forward then no longer gives the activations that it saved. Only the CPU's kernels repeat exactly.
+        """
+        if all(tensor.is_cpu for tensor in saved) and not modes.is_intercepted():
+            inputs = [value.detach() if torch.is_tensor(value) else value for value in inputs]
+            with torch.no_grad():
+                _, again, _ = self.halves.forward(self._operands(symbols, inputs))
+                pairs = [(old, new) for old, new in zip(saved, again) if old.is_floating_point()]
+                if not all(torch.allclose(old, new, equal_nan=True, atol=1e-4) for old, new in pairs):
+                    raise RuntimeError(_OVERWRITTEN)
 
     def _needed(self, ctx: Any) -> tuple[bool, ...]:
         return _torch.inputs_needing_gradients(ctx, self.edges)

@@ -63,7 +63,7 @@ class PieceCall:
         if not (
             self.unit.is_settled
             or (self.unit.is_building and self.unit.is_waiting())
-            or (self.written and self._overlap(inputs))
+            or (self.written and (self._overlap(inputs) or _may_be_stopped_early()))
             or (self.floats and any(self._is_unusual(inputs[place]) for place in self.floats))
             or (self.is_nested and self._is_run_otherwise())
             or (self.own_blocks is not None and cached_casts.open_blocks() > self.own_blocks)
@@ -117,3 +117,8 @@ class PieceCall:
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + span_of(tensor) * tensor.element_size()
+
+
+def _may_be_stopped_early() -> bool:
+    """Whether a checkpoint may stop this call part way when it reruns it, so that only some writes repeat."""
+    return _torch.checkpoints_hook() is not None

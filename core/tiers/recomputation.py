@@ -14,6 +14,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 _NEGATE = torch.ops.aten.neg.default
+_SMALL_WEIGHT = 2**14  # In elements.
 
 
 def without_weights(places: Collection[int], joint: fx.GraphModule, inputs: Any) -> fx.GraphModule:
@@ -22,33 +23,46 @@ def without_weights(places: Collection[int], joint: fx.GraphModule, inputs: Any)
     `places` are the indices of the inputs that are weights.
     """
     graph = joint.graph
-    weights = {node for place, node in enumerate(graph.find_nodes(op="placeholder")) if place in places}
+    # Each weight, and each view of one, with the input that it is of.
+    weights = {node: node for place, node in enumerate(graph.find_nodes(op="placeholder")) if place in places}
     for node in list(graph.nodes):
         read = [part for part in node.all_input_nodes if part in weights]
         if not read or node.op != "call_function" or node.meta.get("partitioner_tag") != "is_forward":
             continue
         if getattr(node.target, "is_view", False) or isinstance(read[0].meta.get("val"), list | tuple):
-            weights.add(node)
+            weights[node] = weights[read[0]]
         elif "recompute" in node.meta:  # A checkpoint reads the weights again in plain Python too.
             continue
-        elif all(_is_broadcast(weight, node) for weight in read):
+        elif all(_is_cheaper_to_copy(weights[weight], node) for weight in read):
             for weight in read:
                 with graph.inserting_before(node):
-                    node.replace_input_with(weight, _saved_copy(graph, weight))
+                    node.replace_input_with(weight, _of_a_copy(weight, weights))
         else:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    # Inductor lays out a recomputed tensor as it likes, even beneath `as_strided`, which a group norm uses.
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default):
+        if node.meta.get("partitioner_tag") == "is_forward":
+            node.all_input_nodes[0].meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
     _leave_masks_to_the_backward(graph)
     joint.recompile()
     return joint
 
 
-def _is_broadcast(weight: fx.Node, user: fx.Node) -> bool:
-    """Whether the pointwise `user` broadcasts `weight`, so that the weight is the cheaper one to save."""
+def _is_cheaper_to_copy(weight: fx.Node, user: fx.Node) -> bool:
+    """Whether to save a copy of `weight`, such as a norm's, and not what the pointwise `user` makes of it."""
     value, result = weight.meta["val"], user.meta["val"]
     is_pointwise = torch.Tag.pointwise in getattr(user.target, "tags", ()) and torch.is_tensor(result)
-    if not (is_pointwise and torch.is_tensor(value) and value.is_floating_point()):
+    if not (is_pointwise and value.is_floating_point() and type(value.numel()) is int):
         return False
-    return type(value.numel()) is int and (type(result.numel()) is not int or value.numel() < result.numel())
+    is_smaller = value.numel() < (result.numel() if type(result.numel()) is int else _SMALL_WEIGHT)
+    return value.is_contiguous() and (is_smaller or user.target is torch.ops.aten.clone.default)
+
+
+def _of_a_copy(view: fx.Node, weights: dict[fx.Node, fx.Node]) -> fx.Node:
+    """The same view, of a saved copy of its weight."""
+    if weights[view] is view:
+        return _saved_copy(view.graph, view)
+    return view.graph.node_copy(view, lambda part: _of_a_copy(part, weights) if part in weights else part)
 
 
 def _saved_copy(graph: fx.Graph, weight: fx.Node) -> fx.Node:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import treetrace
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 def dense():
@@ -58,13 +59,73 @@ def steps_the_head_first(model, run, x):
     return gradients(model)
 
 
-@pytest.mark.parametrize("program", [steps_through_data, steps_the_body_first, steps_the_head_first])
+def steps_between_two_passes(model, run, x):
+    loss = run(x).sum()
+    loss.backward(retain_graph=True)
+    torch.optim.SGD(model.parameters(), lr=0.5).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def replaces_the_data(model, run, x):
+    loss = run(x.requires_grad_()).sum()
+    for weight in model.parameters():
+        weight.data = weight.data * 2
+    loss.backward()
+    return x.grad, gradients(model)
+
+
+@pytest.mark.parametrize(
+    "program", [steps_through_data, steps_the_body_first, steps_the_head_first, steps_between_two_passes]
+)
 @pytest.mark.parametrize("make", [dense, convolutional])
 def test_a_weight_is_written_before_the_pass(make, program):
     compare(make, program)
 
 
+class Cloning(nn.Linear):
+    def forward(self, x):
+        return (x * self.bias).tanh() * self.bias.clone()
+
+
+def cloning():
+    return Cloning(4, 4), torch.randn(3, 4)
+
+
+def grouped():
+    layers = nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 8, 3)
+    return nn.Sequential(*layers), torch.randn(2, 3, 7, 7)
+
+
 @pytest.mark.parametrize("make", [dense, convolutional])
+def test_a_weights_data_is_replaced_before_the_pass(make):
+    compare(make, replaces_the_data, "inductor")
+
+
+def test_a_pass_that_runs_the_forward_again_finds_a_write_through_data():
+    model, x = dense()
+    loss = treetrace.compile(model, backend="aot_eager")(x).sum()
+    model[0].weight.data.mul_(3)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.autograd.grad(loss, model[0].bias, create_graph=True)
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.InstanceNorm2d])
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_the_statistics_of_a_norm_and_their_versions(norm, is_checkpointed):
+    def make():
+        layers = nn.Conv2d(3, 4, 3), norm(4, track_running_stats=True), nn.ReLU(), nn.Conv2d(4, 4, 3)
+        return nn.Sequential(*layers), torch.randn(2, 3, 6, 6)
+
+    def program(model, run, x):
+        for _ in range(3):
+            (checkpoint(run, x, use_reentrant=False) if is_checkpointed else run(x)).sum().backward()
+        return list(model.buffers()), model[1].running_var._version
+
+    compare(make, program, is_compiled=False)
+
+
+@pytest.mark.parametrize("make", [dense, convolutional, cloning, grouped])
 def test_inductor_neither_recomputes_from_a_weight_nor_keeps_a_copy_of_it(make):
     compare(make, steps_through_data, "inductor")
 
