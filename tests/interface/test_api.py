@@ -158,7 +158,11 @@ def test_a_same_signature_graph_rejects_another_constant():
         module(x, 3, "a")
 
 
+class Pickled(torch.nn.Identity):
+    pass
+
+
 def test_an_unpickler_that_is_still_alive_does_not_change_how_a_class_is_wrapped():
-    loader = pickle.Unpickler(io.BytesIO(pickle.dumps(treetrace.trace(torch.nn.Identity()))))
+    loader = pickle.Unpickler(io.BytesIO(pickle.dumps(treetrace.trace(Pickled()))))
     loader.load()
-    assert isinstance(treetrace.trace(torch.nn.Identity), type)
+    assert isinstance(treetrace.trace(Pickled), type)

@@ -212,6 +212,7 @@ COVERED_BY = {
     "case_context_variable_tokens": "ContextVar.reset Token.old_value",
     "case_locks": "*ock.acquire *ock.__enter__ thread.RLock",
     "case_iteration_by_index": "iterator iterator.__iter__",
+    "case_weak_containers": "weakref*.Weak*.__len__",
     "case_counting_elements": "collections._count_elements",
     "refusable_results_that_only_c_can_hold": "code.co_* GenericAlias.__iter__ *IO.__setstate__ "
     "Struct.pack_into BytesIO.getbuffer Pattern.scanner Struct.iter_unpack string.formatter_* "

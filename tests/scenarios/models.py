@@ -199,6 +199,16 @@ def case_counting_elements(wrap):
     return f("abca"), _outcomes(lambda: f([[]]))
 
 
+def case_weak_containers(wrap):
+    kept = torch.ones(1)
+    tables = (
+        weakref.WeakSet([kept]),
+        weakref.WeakKeyDictionary({kept: 1}),
+        weakref.WeakValueDictionary(a=kept),
+    )
+    return wrap(lambda: [len(table) for table in tables])()
+
+
 def refusable_results_that_only_c_can_hold(wrap):
     def fn():
         code, stream = _outcomes.__code__, io.BytesIO(b"ab")
