@@ -17,7 +17,7 @@ _BUILT_IN = {
     "torch": "plugins.torch",
     "stdlib": "plugins.stdlib:table",
     "python": "plugins.python:table",
-    "pytrees": "plugins.trees",
+    "pytrees": "plugins.pytrees",
     "backends": "plugins.backends",
     "distributed": "plugins.distributed",
     "treetrace": "_spellings:table",

@@ -17,7 +17,7 @@ from ..core.bytecode import frames, interpreter
 from ..core.heap import reads
 from ..core.ir.guards import Test, bits
 from ..core.model_tables import ModelTable, VariableKind
-from ..core.protocol import attributes, calls, collections, dicts, folding, keys, operators
+from ..core.protocol import attributes, calls, dicts, folding, keys, lists_and_sets, operators
 from ..core.runtime.codegen import Writer
 from ..core.tracer import Tracer
 from ..pytree import _registry
@@ -276,7 +276,7 @@ class Walk:
     def items(self, value: Any, depth: int) -> Sequence[Variable]:
         if depth > _DEEPEST or not (value.cls is list or value.cls is tuple):
             raise NotPlain
-        return collections.items_of(self.t, value)  # type: ignore[no-any-return]
+        return lists_and_sets.items_of(self.t, value)  # type: ignore[no-any-return]
 
     def _entries(self, value: Any, depth: int) -> dict[Any, Variable]:
         if depth > _DEEPEST or not all(id(type(key)) in _BY_VALUE for key in dicts.complete(self.t, value)):

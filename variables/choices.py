@@ -101,7 +101,7 @@ class ChoiceVariable(Undecided, Variable):
 
 
 def is_open(value: Variable | None) -> TypeGuard[ChoiceVariable]:
-    """Whether a dict's value is a choice that is absent or unread in some case: an "open" entry."""
+    """Whether a dict's entry may be missing after a branch on data, as when only one side set the key."""
     return type(value) is ChoiceVariable and bool(value.possible)
 
 

@@ -274,9 +274,9 @@ def _call(f: LiveFrame, stack: Stack, callee: Any, args: Any, kwargs: dict[str, 
     if callee is super and not args and "__class__" in (named := f.named_locals()):
         args = named["__class__"], named[f.owner.code.names[0]]
     elif (callee is locals or callee is vars or callee is dir) and not args:
-        return stack.append(sorted(f.named_locals()) if callee is dir else f.builtin_locals())
+        return stack.append(sorted(f.builtin_locals()) if callee is dir else f.builtin_locals())
     elif callee is eval and len(args) == 1 and not kwargs:
-        args = *args, f.function.__globals__, f.named_locals()
+        args = *args, f.function.__globals__, f.builtin_locals()
     driven = f.owner.program.driven(callee, f)
     # A method in C, such as `append` or `item`, does not look up the stack.
     is_c_method = type(callee) is types.BuiltinFunctionType and type(callee.__self__) is not types.ModuleType

@@ -19,7 +19,17 @@ from ...variables import (
 from ...variables.values import FALSE, NONE, TRUE
 from ..errors import Unsupported
 from ..heap.writes import write_slot
-from ..protocol import attributes, calls, collections, dicts, exceptions, folding, iteration, keys, operators
+from ..protocol import (
+    attributes,
+    calls,
+    dicts,
+    exceptions,
+    folding,
+    iteration,
+    keys,
+    lists_and_sets,
+    operators,
+)
 from .decoder import decoded, handles
 from .frames import Frame
 from .loads_and_stores import Stack
@@ -154,7 +164,7 @@ def convert_value(t: Tracer, f: Frame, stack: Stack, name: str) -> None:
 @handles("LIST_APPEND")
 def list_append(t: Tracer, f: Frame, stack: Stack, depth: int) -> None:
     item = stack.pop()
-    collections.append(t, stack[-depth], item)
+    lists_and_sets.append(t, stack[-depth], item)
 
 
 def _starred(t: Tracer, iterable: Variable) -> list[Variable]:
@@ -168,12 +178,12 @@ def _starred(t: Tracer, iterable: Variable) -> list[Variable]:
 @handles("LIST_EXTEND")
 def list_extend(t: Tracer, f: Frame, stack: Stack, depth: int) -> None:
     items = _starred(t, stack.pop())
-    collections.items_to_change(t, stack[-depth]).extend(items)
+    lists_and_sets.items_to_change(t, stack[-depth]).extend(items)
 
 
 @handles("LIST_TO_TUPLE")
 def list_to_tuple(t: Tracer, f: Frame, stack: Stack, _: None) -> None:
-    stack[-1] = TupleVariable(tuple, tuple(collections.items_of(t, stack[-1])))
+    stack[-1] = TupleVariable(tuple, tuple(lists_and_sets.items_of(t, stack[-1])))
 
 
 @handles("SET_ADD")

@@ -25,7 +25,7 @@ from ..heap import snapshots
 from ..heap.reads import is_filled
 from ..heap.writes import changed_entries, changed_items, changed_slots
 from ..ir.capture_ir import Effect
-from ..protocol import collections, dicts
+from ..protocol import dicts, lists_and_sets
 from .rebuild import Builder
 
 if TYPE_CHECKING:
@@ -150,7 +150,7 @@ class Replay:
         if kept is None:
             self._add(
                 builder.call(base.extend, name, builder.items(added)),
-                "append to {}" if collections.has_spans(sequence) else f"append {len(added)} to {{}}",
+                "append to {}" if lists_and_sets.has_spans(sequence) else f"append {len(added)} to {{}}",
                 sequence.source,
             )
         elif base is deque and sequence not in builder.t.heap.restructured:

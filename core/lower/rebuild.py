@@ -41,7 +41,7 @@ from ..heap import numpy_memory, reads, snapshots
 from ..heap.writes import changed_slots
 from ..ir.graph import Node
 from ..model_tables import VariableKind
-from ..protocol import attributes, classes, collections, dicts, exceptions, keys
+from ..protocol import attributes, classes, dicts, exceptions, keys, lists_and_sets
 from ..runtime.codegen import Writer
 from ..sizes import size_nodes
 from ..tensors import inputs
@@ -237,13 +237,13 @@ class Builder(Writer):
         return self.literal(frames.code_of(self.t, function).real)
 
     def items_of(self, sequence: ListVariable) -> str:
-        return self.items(collections.parts_of_list(self.t, sequence))
+        return self.items(lists_and_sets.parts_of_list(self.t, sequence))
 
     def pairs(self, mapping: ConstDictVariable) -> Iterable[tuple[Any, Variable]]:
         return dicts.pairs(self.t, mapping)
 
     def members_of(self, container: SetVariable, in_order: bool = False) -> Iterable[Any]:
-        members = collections.members_of(self.t, container)
+        members = lists_and_sets.members_of(self.t, container)
         if in_order and self.t.options.may_break and _would_be_reordered(members):
             refusal = UnsupportedValue("A set would iterate in another order once it is rebuilt.")
             refusal._born = container.born

@@ -21,7 +21,7 @@ from ..bytecode import frames
 from ..heap import reads
 from ..heap.reads import query
 from ..heap.writes import write_slot
-from ..protocol import attributes, calls, operators
+from ..protocol import attributes, calls, finalizers, operators
 from ..protocol.folding import from_python
 from ..tracer import Tracer
 
@@ -89,6 +89,8 @@ def set_slot(t: Tracer, obj: Any, descriptor: Any, value: Variable | None) -> No
     If `obj` comes from outside, each call replays the change.
     """
     checked_variables("set_slot", [] if value is None else [value])
+    if obj.source is not None:
+        finalizers.note_dropped_slot(t, obj, descriptor)
     write_slot(t, obj, descriptor, value)
 
 

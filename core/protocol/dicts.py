@@ -297,6 +297,8 @@ def delete(t: Tracer, mapping: ConstDictVariable, key: Any) -> bool:
     change = _will_change(t, mapping, key)
     if change:
         change.moved = True
+        if type(key) is keys.Key:
+            finalizers.will_drop_items(t, mapping)
         if (
             change.original is UNREAD and mapping.owner is not None
         ):  # `delattr` fails if only the call set it.

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import collections
 import gc
+import itertools
 import types
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,14 +29,16 @@ from . import keys
 if TYPE_CHECKING:
     from ..tracer import Tracer
 
-_MOST_LOOKED_AT = 64
+_NEAREST = 64  # The objects searched for a finalizer. Each write to the outside has a guard that does so.
+_MOST_SEARCHED = 4096  # The objects searched for a weak reference's target. If there are more, it may be one.
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 # These outlive a call as a rule, and lead on to the whole heap.
 _LASTING = type, types.ModuleType, types.FrameType
 _NOT_ENTERED = torch.Tensor, *_LASTING
-_ITEMS = object()  # As a place: all the items of a list, a deque or a set.
-_DROPS: Knowledge[list[tuple[ObjectVariable, Any]]] = Knowledge(lambda t: [])  # Each holder, with its key.
+_ITEMS = object()  # As a place: all the items of a list, a deque or a set, or the keys of a dict.
+# Each overwritten place and its Source, by holder.
+_DROPS: Knowledge[dict[tuple[ObjectVariable, int], tuple[Any, Any]]] = Knowledge(lambda t: {})
 _GUARDED: Knowledge[set[Any]] = Knowledge(lambda t: set())
 
 
@@ -69,25 +72,30 @@ def _held_by(value: Any) -> Sequence[Any]:
     return gc.get_referents(value)
 
 
-def _freed_with(value: Any) -> Iterator[Any]:
-    """`value`, and the objects close beneath it that may die with it."""
-    pending = [value]
-    for part in pending:
-        yield part
-        if not issubclass(type(part), _NOT_ENTERED) and len(pending) < _MOST_LOOKED_AT:
-            pending += [held for held in _held_by(part)[:_MOST_LOOKED_AT] if type(held) not in _ATOMS]
+def _freed_with(values: Iterable[Any], most: int) -> list[Any]:
+    """`values`, and the objects beneath them that may die with them. The search ends on finding `most`."""
+    found = list(values)
+    seen = set(map(id, found))
+    for part in found:
+        if len(found) >= most:
+            break
+        if not issubclass(type(part), _NOT_ENTERED):
+            others = (x for x in _held_by(part) if type(x) not in _ATOMS and id(x) not in seen)
+            found += (new := list(itertools.islice(others, most)))
+            seen.update(map(id, new))
+    return found
 
 
 def may_finalize(value: Any, only_the_programs: bool = False) -> bool:
     """Whether dropping `value` may run a finalizer: its own, or that of one of the nearest objects in it."""
     if type(value) in _ATOMS or (type(value) in _TENSORS and not weakref.getweakrefcount(value)):
         return False
-    return any(_has_finalizer(part, only_the_programs) for part in _freed_with(value))
+    return any(_has_finalizer(part, only_the_programs) for part in _freed_with([value], _NEAREST))
 
 
 def _held_at(holder: Any, place: Any) -> Sequence[Any]:
     if place is _ITEMS:
-        base: Any = next(cls for cls in (list, set, collections.deque) if issubclass(type(holder), cls))
+        base: Any = next(cls for cls in (list, set, dict, collections.deque) if issubclass(type(holder), cls))
         return list(base.__iter__(holder))
     if isinstance(place, types.MemberDescriptorType | types.GetSetDescriptorType):
         return [place.__get__(holder)] if is_filled(place, holder) else ()
@@ -101,13 +109,14 @@ def holds_a_finalizer(holder: Any, place: Any, only_the_programs: bool) -> bool:
     return False
 
 
-def holds_a_weak_target(holder: Any, place: Any) -> bool:
-    parts = (part for value in _held_at(holder, place) for part in _freed_with(value))
-    return any(weakref.getweakrefcount(part) and not issubclass(type(part), _LASTING) for part in parts)
-
-
-def holds(holder: Any, place: Any, target: Any) -> bool:
-    return any(part is target for value in _held_at(holder, place) for part in _freed_with(value))
+def may_hold(holder: Any, place: Any, target: Any) -> bool:
+    """Whether `target` is at or beneath `place`. None stands for any object that has a weak reference."""
+    parts = _freed_with([x for x in _held_at(holder, place) if type(x) not in _ATOMS], _MOST_SEARCHED)
+    if len(parts) >= _MOST_SEARCHED:
+        return True
+    if target is None:
+        return any(weakref.getweakrefcount(part) and not issubclass(type(part), _LASTING) for part in parts)
+    return any(part is target for part in parts)
 
 
 def refusal() -> Unsupported:
@@ -115,38 +124,43 @@ def refusal() -> Unsupported:
     return Unsupported(reason, "Drop it outside the traced function.")
 
 
-def will_drop_items(t: Tracer, container: ObjectVariable) -> None:
-    """Refuse to change an outside list, deque or set that holds something with a finalizer."""
-    if holds_a_finalizer(container.real, _ITEMS, not t.options.may_break):
+def _will_drop(t: Tracer, holder: ObjectVariable, place: Any, source: Any) -> None:
+    only_the_programs = not t.options.may_break
+    if holds_a_finalizer(holder.real, place, only_the_programs):
         raise refusal()
-    _DROPS.of(t, t.heap.notes).append((container, _ITEMS))
+    if not t.options.standalone:
+        t.guards.add(called(holds_a_finalizer, holder.source, source, only_the_programs), IS, False)
+    _DROPS.of(t, t.heap.notes)[holder, id(source)] = place, source
+
+
+def will_drop_items(t: Tracer, container: ObjectVariable) -> None:
+    """Refuse to take items or keys out of an outside container, if one of them has a finalizer."""
+    if (container, id(_ITEMS)) not in _DROPS.of(t, t.heap.notes):
+        _will_drop(t, container, _ITEMS, _ITEMS)
 
 
 def will_drop_from(t: Tracer, holder: ObjectVariable, place: Any) -> None:
     """Refuse to overwrite a field or key of an outside object that holds something with a finalizer."""
     if type(located := keys.locate(place)) is tuple:
-        only_the_programs = not t.options.may_break
-        if holds_a_finalizer(holder.real, located[0], only_the_programs):
-            raise refusal()
-        if not t.options.standalone:
-            t.guards.add(called(holds_a_finalizer, holder.source, located[1], only_the_programs), IS, False)
-        _DROPS.of(t, t.heap.notes).append((holder, located))
+        _will_drop(t, holder, *located)
+
+
+def note_dropped_slot(t: Tracer, holder: ObjectVariable, field: Any) -> None:
+    """Record that a C-level attribute of an outside object is overwritten, as `zero_grad` does to `grad`."""
+    _DROPS.of(t, t.heap.notes)[holder, id(field)] = field, field
 
 
 def require_live_weak_targets(t: Tracer, target: ObjectVariable | None = None) -> None:
-    """Refuse to look through a weak reference, if the call has let go of something that one may lead to.
-
-    `target` is that of a reference which the trace has made, and which the real object knows nothing of.
-    """
-    test: Any = holds if target else holds_a_weak_target
-    reals, sources = ([target.real], [target.source]) if target else ([], [])
+    """Refuse to use a weak reference to `target`, or to anything, if the call may have let go of that."""
     guarded = _GUARDED.of(t, t.heap.notes)
-    for holder, place in _DROPS.of(t, t.heap.notes):
-        key, source = (place, place) if place is _ITEMS else place
-        if (done := (holder, id(place), target)) in guarded:
+    may_be_a_gradient = target is None or target.cls is torch.Tensor
+    for (holder, _), (place, source) in _DROPS.of(t, t.heap.notes).items():
+        if (done := (holder, id(source), target)) in guarded:
             continue
-        if test(holder.real, key, *reals):
+        if holder.cls in _TENSORS and not may_be_a_gradient:
+            continue
+        if may_hold(holder.real, place, target and target.real):
             reason = f"A weak reference is used after a write to `{holder.source}`, and may be dead."
             raise Unsupported(reason, "Make the change outside the traced function.")
-        t.guards.add(called(test, holder.source, source, *sources), IS, False)
+        t.guards.add(called(may_hold, holder.source, source, target and target.source), IS, False)
         guarded.add(done)

@@ -30,7 +30,7 @@ from ...variables.values import BY_IDENTITY, BY_VALUE, FALSE, NONE, NOT_IMPLEMEN
 from ..errors import DataDependent, TraceError, UnsupportedValue
 from ..heap import numpy_memory, reads, settings
 from ..heap.journal import will_mutate
-from . import attributes, calls, classes, collections, dicts, exceptions, keys, numbers, result_sizes
+from . import attributes, calls, classes, dicts, exceptions, keys, lists_and_sets, numbers, result_sizes
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -174,13 +174,15 @@ class Bridge:
             items = [self.over(item) for item in variable.items]
             return cls(items) if exact else tuple.__new__(self._proxy_class(variable, tuple), items)
         if isinstance(variable, SetVariable):
-            base = collections.set_base(cls)
-            members = [self.over(keys.key_variable(key)) for key in collections.members_in_order(t, variable)]
+            base = lists_and_sets.set_base(cls)
+            members = [
+                self.over(keys.key_variable(key)) for key in lists_and_sets.members_in_order(t, variable)
+            ]
             return cls(members) if exact else self._proxy_class(variable, base)(members)
         if isinstance(variable, ListVariable):
             base = list if issubclass(cls, list) else deque
             made = self._note(variable, (base if exact else self._proxy_class(variable, base))())
-            base.extend(made, [self.over(item) for item in collections.items_of(t, variable)])
+            base.extend(made, [self.over(item) for item in lists_and_sets.items_of(t, variable)])
             return made
         if isinstance(variable, ConstDictVariable):
             made = self._note(variable, {} if cls is dict else self._proxy_class(variable, dict)())

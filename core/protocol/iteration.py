@@ -23,7 +23,7 @@ from ...variables.iterators import Parked
 from ...variables.snapshots import typed
 from ..errors import Unsupported
 from ..heap.journal import will_mutate
-from . import attributes, calls, collections, dicts, exceptions, generators, operators
+from . import attributes, calls, dicts, exceptions, generators, lists_and_sets, operators
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -92,9 +92,9 @@ def find_place(t: Tracer, iterator: IteratorVariable) -> None:
     if index == ():  # It has ended, and stays so.
         return
     if isinstance(container, ListVariable):
-        storage = collections.items_of(t, container)
+        storage = lists_and_sets.items_of(t, container)
     elif isinstance(container, SetVariable):
-        storage = collections.members_in_order(t, container)
+        storage = lists_and_sets.members_in_order(t, container)
     else:
         storage = dicts.complete(t, cast(ConstDictVariable, container))
     if storage is iterator.storage:
@@ -130,7 +130,7 @@ def iterate(t: Tracer, obj: Variable) -> Iterator[Variable]:
 def unpack(t: Tracer, obj: Variable) -> list[Variable]:
     """All the items of an iterable, in a new list."""
     if obj.cls is tuple or obj.cls is list:
-        return list(collections.items_of(t, obj))  # type: ignore[arg-type]
+        return list(lists_and_sets.items_of(t, obj))  # type: ignore[arg-type]
     if (
         type(obj) is ViewVariable
         and obj.cls is _ITEMS.get(obj.mapping.cls)

@@ -23,7 +23,7 @@ from ...variables.sources import PINNED, called
 from ...variables.values import NONE, IdVariable
 from ..heap import reads
 from ..heap.identity import require_known_identity
-from . import attributes, calls, collections, exceptions, folding, operators
+from . import attributes, calls, exceptions, folding, lists_and_sets, operators
 
 if TYPE_CHECKING:
     from ..tracer import Tracer
@@ -95,7 +95,7 @@ def host_key(t: Tracer, variable: Variable) -> Any:
         t.heap.tuples_as_keys[id(host)] = host, original_tuple(t, variable)
         return host
     if variable.cls is frozenset and isinstance(variable, SetVariable):
-        return collections.members_of(t, variable)
+        return lists_and_sets.members_of(t, variable)
     if _goes_by_identity(t, variable):
         _note_hashed(t, variable)
         return Key(

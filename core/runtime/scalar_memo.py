@@ -32,9 +32,10 @@ def _is_scalar(arg: Any) -> bool:
 
 
 def remembering_calls(graph: Graph) -> dict[Node, Callable[..., Any]]:
-    """Memoized functions to call in place of the targets of repeated scalar arithmetic, by node.
+    """Find arithmetic on 0-d tensors that the graph repeats, as an optimizer does for each parameter.
 
-    A memoized result is shared, so only nodes whose results are just read are included.
+    Gives each such node a caching function to call instead. Cached results are shared, so a node whose
+    result may be mutated or returned is left out.
     """
     groups: dict[tuple[Any, ...], list[Node]] = collections.defaultdict(list)
     for node in graph.nodes:

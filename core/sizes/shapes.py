@@ -388,7 +388,10 @@ class Shapes:
         return size
 
     def bind_sizes(self, node: Node, meta: TensorMeta, renew: bool = False) -> TensorMeta:
-        """Add a `size` node for each new data-dependent size of `node`'s result. Returns updated metadata."""
+        """Let the graph read each size of `node`'s result that depends on data, by adding a `size` node.
+
+        Gives `meta` in terms of those sizes. With `renew`, each gets a new symbol.
+        """
         shape = list(meta.shape)
         for axis, size in enumerate(shape):
             if type(size) is not int and not self.is_bound(size.node.expr):

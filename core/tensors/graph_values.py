@@ -93,7 +93,10 @@ class GraphValue:
         return number
 
     def as_object(self, cls: type) -> Variable:
-        """Declare this value an opaque instance of `cls`. Models can turn the Variable back with `of`."""
+        """Give a Variable for this value, as an instance of `cls` that the trace cannot look into.
+
+        A model that is later passed the Variable gets the value back with `GraphValue.of`.
+        """
         if cls.__module__ == "builtins":
             raise TypeError(f"as_object is not for a built-in class such as {cls.__name__}.")
         self._node.value = cls

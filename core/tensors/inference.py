@@ -72,7 +72,10 @@ def _made_sure(t: Tracer, call: Call, outcome: Outcome) -> Outcome:
 
 
 def interval_of(number: float) -> tuple[float, float]:
-    """The ends of a range of floats that an operation likely treats like `number`. 0 and 1 stand alone."""
+    """Two sample floats from the range that `number` is in: below 0, between 0 and 1, or above 1.
+
+    Operators check arguments such as a probability against these bounds. 0 and 1 are ranges of their own.
+    """
     if number == 0 or number == 1:
         return number, number
     return (-7.5, -0.125) if number < 0 else (0.125, 0.875) if number < 1 else (1.5, 7.5)

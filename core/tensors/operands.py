@@ -33,7 +33,7 @@ from ...variables.values import UnreadConstant
 from ..errors import DataDependent, UnsupportedValue
 from ..heap import numpy_memory, reads, settings
 from ..ir.graph import Node
-from ..protocol import collections, dicts, folding, keys, numbers, operators, symbolic_text
+from ..protocol import dicts, folding, keys, lists_and_sets, numbers, operators, symbolic_text
 from ..recording import add_node, eager_only, emit, opaque_input
 from ..sizes import size_nodes
 from . import inputs
@@ -118,7 +118,7 @@ class Operands:
         if kind is TupleVariable or kind is ListVariable:
             if value.items is None and is_long_or_unknown(value):
                 return self._run_time_list(value)
-            items = collections.items_of(t, value)
+            items = lists_and_sets.items_of(t, value)
             self.key += value.cls if value.cls is torch.Size else kind, len(items)
             lowered = [self.lower(item) for item in items]
             if value.cls is torch.Size and not any(type(item) is Node for item in lowered):
@@ -207,7 +207,7 @@ class AnyOperands(Operands):
         return self._node(size_nodes.node_of(self.t, number))
 
     def _run_time_list(self, sequence: ListVariable) -> Node:
-        return self._node(self.joined(collections.parts_of_list(self.t, sequence)))
+        return self._node(self.joined(lists_and_sets.parts_of_list(self.t, sequence)))
 
     def _other(self, value: Any) -> Any:
         t = self.t

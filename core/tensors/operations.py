@@ -31,7 +31,7 @@ from ..ir.guards import EQUALS, IS
 from ..ir.metadata import Storage, TensorMeta, contiguous_strides
 from ..ir.rules import OpRules, rules_for
 from ..limits import limits
-from ..protocol import collections, exceptions, folding, numbers
+from ..protocol import exceptions, folding, lists_and_sets, numbers
 from ..recording import add_node, adding_to, eager_only, emit, opaque_input
 from ..sizes import shapes, size_nodes
 from . import inference, inputs, runtime_lists, warning_filters
@@ -206,7 +206,7 @@ def _call_on_list(
                 ListVariable(list, items) if arg is sequence else arg for arg in (*args, *kwargs.values())
             ]
             if all(arg is not sequence for arg in (*args, *kwargs.values())):
-                collections.items_of(t, sequence)  # It is nested, so it can only go by cases.
+                lists_and_sets.items_of(t, sequence)  # It is nested, so it can only go by cases.
             with shapes.of(t).local_knowledge():
                 trial = call_operation(
                     t, function, given[: len(args)], dict(zip(kwargs, given[len(args) :])), target

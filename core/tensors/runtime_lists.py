@@ -26,7 +26,7 @@ from ..heap.journal import rewrite
 from ..ir import metadata
 from ..ir.graph import Node
 from ..ir.metadata import TensorMeta
-from ..protocol import collections, numbers
+from ..protocol import lists_and_sets, numbers
 from ..recording import emit, opaque_input
 from ..sizes import shapes
 from . import inputs
@@ -88,9 +88,9 @@ def _samples(parts: Iterable[ListItem]) -> Iterator[Variable]:
 
 def item_like(t: Tracer, sequence: ListVariable, node: Node) -> Variable:
     """A Variable for `node`, which gives some item of `sequence`. Its metadata covers all the items."""
-    item = _like(t, list(dict.fromkeys(_samples(collections.parts_of_list(t, sequence)))), node)
+    item = _like(t, list(dict.fromkeys(_samples(lists_and_sets.parts_of_list(t, sequence)))), node)
     if item is None:
-        collections.items_of(t, sequence)  # Unlike items can only go by cases.
+        lists_and_sets.items_of(t, sequence)  # Unlike items can only go by cases.
         raise DataDependent("The length of this list depends on the data, and its items are not alike.")
     return item
 
@@ -119,7 +119,7 @@ def _like(t: Tracer, samples: list[Any], node: Node) -> Variable | None:
 
 def length(t: Tracer, sequence: ListVariable) -> Variable:
     count = numbers.computed(t, call_node(t, len, sequence), int)
-    parts = collections.parts_of_list(t, sequence)
+    parts = lists_and_sets.parts_of_list(t, sequence)
     shapes.of(t).restrict(count.symbolic, sum(type(part) not in (Either, Run) for part in parts))
     return count
 
@@ -127,7 +127,7 @@ def length(t: Tracer, sequence: ListVariable) -> Variable:
 def item_at(t: Tracer, sequence: ListVariable, index: Variable) -> Variable:
     """Trace `sequence[index]`. If no span of unknown length is crossed, gives the item's own Variable."""
     if isinstance(index, ConstantVariable):
-        parts = collections.parts_of_list(t, sequence)
+        parts = lists_and_sets.parts_of_list(t, sequence)
         passed = parts[: index.value + 1] if index.value >= 0 else parts[index.value :]
         if not any(type(part) in (Either, Run) for part in passed):
             return cast(Variable, parts[index.value])

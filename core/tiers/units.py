@@ -216,8 +216,9 @@ class Unit:
         )
 
     def begin(self, examples: Sequence[Any] | None = None) -> None:
-        """Request code for the traced forms, or for the last inputs that no variant fitted, if it is lacking.
+        """Start compiling a variant for the last inputs that none fitted, or the first, for the traced ones.
 
+        Nothing happens if neither is due, if a build is under way, or if the unit has to stay eager.
         `examples` has a real value or None for each input.
         """
         forms = self._missed_forms or (None if self.variants else forms_of(self.core))

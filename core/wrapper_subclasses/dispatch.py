@@ -39,7 +39,7 @@ from ..ir.graph import Node
 from ..ir.guards import EQUALS
 from ..lower.fx import fake_mode
 from ..process.silenced_warnings import quietly
-from ..protocol import attributes, collections, folding, numbers
+from ..protocol import attributes, folding, lists_and_sets, numbers
 from ..recording import add_input, eager_only, emit
 from ..sizes.fakes import make_fake
 from ..tensors.graph_values import GraphValue
@@ -201,7 +201,7 @@ class _Operands:
         if type(value) is OpaqueVariable and value in _known(t).fakes:
             return value, _known(t).fakes[value]
         if type(value) in (TupleVariable, ListVariable) and value.cls in (tuple, list, torch.Size):
-            pairs = list(map(self.both, collections.items_of(t, value)))
+            pairs = list(map(self.both, lists_and_sets.items_of(t, value)))
             kind = list if value.cls is list else tuple
             return kind(first for first, _ in pairs), kind(second for _, second in pairs)
         return (_constant(t, value),) * 2

@@ -300,7 +300,11 @@ class Walk:
         return STRUCTSEQ if is_structseq_class(cls) else NAMEDTUPLE if is_namedtuple_class(cls) else LEAF
 
     def open(self, tree: Any, kind: int) -> tuple[Any, Any, Any, Any, Any]:
-        """Flatten one level of a container: its children, and its Node's data, entries, custom, key_order."""
+        """Take one level of a container apart. Gives its children, then four fields for its `Node`.
+
+        Those are what rebuilds it (such as sorted keys), a custom type's path entries and registration, and
+        a dict's keys in their original order.
+        """
         if kind == TUPLE or kind == LIST:
             return tree, None, None, None, None
         if kind == DICT or kind == DEFAULT_DICT:

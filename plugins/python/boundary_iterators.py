@@ -24,7 +24,7 @@ from ...core.heap import reads
 from ...core.heap.writes import Knowledge
 from ...core.ir.guards import EQUALS, IS, IS_NOT
 from ...core.model_tables import ModelTable, VariableKind
-from ...core.protocol import attributes, calls, collections, dicts, folding, iteration
+from ...core.protocol import attributes, calls, dicts, folding, iteration, lists_and_sets
 from ...core.tracer import Tracer
 from ...variables import (
     BoxedVariable,
@@ -62,7 +62,7 @@ def _read_iterator(t: Tracer, value: Any, source: Source) -> Variable:
     sequence: Any = reads.read(t, _walked(value), called(_walked, source))
     t.guards.add(called(_place, source), EQUALS, _place(value))
     containers = isinstance(sequence, ListVariable | TupleVariable)
-    host = value.__reduce__()[0](collections.items_of(t, sequence) if containers else sequence.value)
+    host = value.__reduce__()[0](lists_and_sets.items_of(t, sequence) if containers else sequence.value)
     if _place(value) not in ((), (None,)):
         host.__setstate__(*_place(value))
     iterator = IteratorVariable(type(value), host, None if containers else ConstantVariable)
@@ -127,7 +127,7 @@ def _read_hashed(t: Tracer, value: Any, source: Source) -> Variable:
         left: Any = reads.read(t, _walked(value), called(_walked, source))
     except RuntimeError:
         raise Unsupported("The container has changed its size.") from None
-    items = tuple(collections.items_of(t, left))
+    items = tuple(lists_and_sets.items_of(t, left))
     iterator = IteratorVariable(type(value), iter(items))
     container = reads.read(t, _container(value), called(_container, source))
     t.heap.final_checks.append(functools.partial(_require_still, t, iterator, container))

@@ -14,7 +14,16 @@ from ...core.errors import Unsupported
 from ...core.heap import reads
 from ...core.heap.writes import write_slot
 from ...core.model_tables import Field, ModelTable
-from ...core.protocol import attributes, calls, classes, collections, dicts, exceptions, iteration, operators
+from ...core.protocol import (
+    attributes,
+    calls,
+    classes,
+    dicts,
+    exceptions,
+    iteration,
+    lists_and_sets,
+    operators,
+)
 from ...core.protocol.keys import host_key, key_variable, one_search
 from ...core.tracer import Tracer
 from ...variables import (
@@ -82,7 +91,7 @@ def _from_keys(t: Tracer, cls: Any, /, *args: Any) -> Variable:
         return calls.call_real(t, dict_fromkeys, cls, *args)
     iterable, value = (*args, NONE)[:2]
     # These already know the hashes of their keys.
-    known: Any = collections.members_in_order if isinstance(iterable, SetVariable) else dicts.complete
+    known: Any = lists_and_sets.members_in_order if isinstance(iterable, SetVariable) else dicts.complete
     return ConstDictVariable(dict, dict.fromkeys(known(t, iterable), value))
 
 

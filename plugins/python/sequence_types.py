@@ -20,15 +20,15 @@ from ...core.protocol import (
     attributes,
     calls,
     classes,
-    collections,
     exceptions,
     folding,
     iteration,
     keys,
+    lists_and_sets,
     numbers,
     operators,
 )
-from ...core.protocol.collections import items_of, items_to_change
+from ...core.protocol.lists_and_sets import items_of, items_to_change
 from ...core.tensors import inputs, runtime_lists
 from ...core.tensors.operands import is_long_or_unknown
 from ...core.tracer import Tracer
@@ -121,7 +121,7 @@ def _add_reading(base: Any) -> None:
 
     @table.model(base.__len__)
     def length(t: Tracer, self: Any, /) -> Variable:
-        if collections.is_untouched(self):
+        if lists_and_sets.is_untouched(self):
             return reads.read(t, len(self.real), called(len, self.source))
         return (
             runtime_lists.length(t, self)
@@ -154,7 +154,7 @@ def _add_reading(base: Any) -> None:
             return self if items is self.items and self.cls is tuple else _made(base, items)
         if (
             self.items is None
-            and collections.is_untouched(self)
+            and lists_and_sets.is_untouched(self)
             and -len(self.real) <= where < len(self.real)
         ):
             return reads.read(t, self.real[where], Source(ITEM, self.source, where))
@@ -315,7 +315,7 @@ def _init_list(
         _extend(t, self, iterable)
 
 
-table.add(list.append, collections.append)
+table.add(list.append, lists_and_sets.append)
 table.add(list.copy, lambda t, self, /: ListVariable(list, list(items_of(t, self))))
 
 
@@ -325,7 +325,7 @@ def _extend(t: Tracer, self: ListVariable, iterable: Variable, /) -> None:
         list(items_of(t, self)) if iterable is self else iteration.iterate(t, _sized_up(t, list, iterable))
     )
     for item in items:
-        collections.append(t, self, item)
+        lists_and_sets.append(t, self, item)
     t.check_size(len(self.items or ()))
 
 

@@ -6,9 +6,9 @@ import types
 from typing import Any
 
 from ...core.model_tables import ModelTable
-from ...core.protocol import calls, classes, collections, dicts, exceptions, iteration
-from ...core.protocol.collections import members_of, members_to_change
+from ...core.protocol import calls, classes, dicts, exceptions, iteration, lists_and_sets
 from ...core.protocol.keys import Key, hash_of, host_key, key_variable
+from ...core.protocol.lists_and_sets import members_of, members_to_change
 from ...core.tracer import Tracer
 from ...variables import ConstantVariable, ConstDictVariable, SetVariable, Variable
 from ...variables.values import NOT_IMPLEMENTED
@@ -74,12 +74,12 @@ for _base in set, frozenset:
     table.add(_base.__len__, lambda t, self, /: ConstantVariable(len(members_of(t, self))))
     table.add(
         _base.__contains__,
-        lambda t, self, item, /: ConstantVariable(collections.has_member(t, self, _member(t, item))),
+        lambda t, self, item, /: ConstantVariable(lists_and_sets.has_member(t, self, _member(t, item))),
     )
     table.add(
         _base.__iter__,
         lambda t, self, /: iteration.over(
-            type(iter(set())), self, collections.members_in_order(t, self), key_variable
+            type(iter(set())), self, lists_and_sets.members_in_order(t, self), key_variable
         ),
     )
     table.add(
@@ -114,7 +114,7 @@ def _remove(t: Tracer, self: SetVariable, item: Variable, /) -> None:
 
 @table.model(set.pop)
 def _pop(t: Tracer, self: SetVariable, /) -> Variable:
-    order = collections.members_in_order(t, self)
+    order = lists_and_sets.members_in_order(t, self)
     if order is not self.members:
         _change(t, self, set.remove, order[0])
         return key_variable(order[0])

@@ -202,7 +202,7 @@ def _dereference(t: Tracer, self: ObjectVariable, /) -> Variable:
         target = self.payload
     if target.source is not None and isinstance(target, ObjectVariable):
         if not any(root is target for root in _held_by_frames(t)):
-            finalizers.require_live_weak_targets(t, target if isinstance(self, BoxedVariable) else None)
+            finalizers.require_live_weak_targets(t, target)
     elif target.source is None and isinstance(self, BoxedVariable) and not _is_in_use(t, target):
         raise Unsupported("A weak reference is followed to an object made in the trace, which may have died.")
     return target

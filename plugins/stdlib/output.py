@@ -90,9 +90,18 @@ def _caller(t: Tracer, level: int) -> tuple[Any, int]:
     return (frame, 0) if frame else (t.thread.outermost, level)
 
 
-def _text_decides_errors() -> bool:
-    filters = warnings.filters
-    return any(row[0] == "error" for row in filters) and any(row[1] is not None for row in filters)
+def _text_decides_errors(category: type) -> bool:
+    """Whether the filters make some warnings of `category` errors and others not, by their text."""
+    outcomes, has_pattern = set(), False
+    for action, pattern, kind, where, number in warnings.filters:
+        if issubclass(category, kind):
+            outcomes.add(action == "error")
+            has_pattern |= pattern is not None
+            if pattern is None and where is None and not number:
+                break
+    else:
+        outcomes.add(_warnings.defaultaction == "error")
+    return has_pattern and len(outcomes) > 1
 
 
 def _action(filters: list[Any], category: type, text: str, module: str, line: int) -> Any:
@@ -179,20 +188,13 @@ def _warn(
         return
     t.heap.final_checks.append(functools.partial(_require_unread_record, t, place))
     text = operators.to_text(t, message, "__str__")
-    if isinstance(text, RuntimeTextVariable) and operators.truth(t, reads.query(t, _text_decides_errors)):
+    kind = next(base.real for base in classes.mro_of(t, category) if base.source)
+    is_unknown = isinstance(text, RuntimeTextVariable)
+    if is_unknown and operators.truth(t, reads.query(t, _text_decides_errors, kind)):
         raise Unsupported("A warning's text depends on the data, and decides whether it is an error.")
-    pattern_text = "" if isinstance(text, RuntimeTextVariable) else folding.scalar(t, text)
-    if operators.truth(
-        t,
-        reads.query(
-            t,
-            _is_error,
-            next(base.real for base in classes.mro_of(t, category) if base.source),
-            pattern_text,
-            folding.scalar(t, module),
-            place.line,
-        ),
-    ):
+    pattern_text = "" if is_unknown else folding.scalar(t, text)
+    is_error = reads.query(t, _is_error, kind, pattern_text, folding.scalar(t, module), place.line)
+    if operators.truth(t, is_error):
         warning: Any = message if issubclass(message.cls, Warning) else calls.call(t, category, [message])
         raise exceptions.throw(t, warning)
     defer(

@@ -49,7 +49,29 @@ def reads_what_a_finalizer_writes():
     return lambda: [held.clear(), len(deaths)]
 
 
+def drops_a_key():
+    held = {Thing(): 1}
+    table = weakref.WeakSet(held)
+    return lambda: [held.clear(), len(table)]
+
+
+def drops_a_long_list():
+    held = {"a": [Thing() for _ in range(200)] + [[Thing()]]}
+    reference = weakref.ref(held["a"][-1][0])
+    return lambda: [held.update(a=None), reference() is None]
+
+
+def drops_a_gradient():
+    weight = torch.ones(1, requires_grad=True)
+    weight.grad = torch.ones(1)
+    reference = weakref.ref(weight.grad)
+    return lambda: [setattr(weight, "grad", None), reference() is None]
+
+
 PROGRAMS = [
+    drops_a_key,
+    drops_a_long_list,
+    drops_a_gradient,
     follows_a_reference,
     makes_a_reference,
     counts_a_weak_set,
@@ -82,6 +104,37 @@ def test_a_capture_is_guarded_against_a_later_weak_target():
     held["a"] = other
     del other
     assert compiled(torch.zeros(())) == 0
+
+
+def test_a_capture_is_guarded_against_a_later_finalizer_in_a_list():
+    deaths, held = [], [[Thing()]]
+
+    class Mortal:
+        def __del__(self):
+            deaths.append(1)
+
+    def fn(x):
+        held[0] = None
+        return x + len(deaths)
+
+    compiled = treetrace.compile(fn, backend="eager")
+    assert compiled(torch.zeros(())) == 0
+    held[0] = [Mortal()]
+    assert compiled(torch.zeros(())) == 1
+
+
+def test_a_weak_reference_may_be_followed_after_another_target_is_dropped():
+    kept, held = Thing(), {"a": Thing()}
+    references = weakref.ref(kept), weakref.ref(held["a"])
+    assert treetrace.trace(lambda: [held.clear(), references[0]() is kept])() == [None, True]
+
+
+def test_eval_and_dir_share_the_dict_of_locals():
+    def fn(x):
+        eval("(y := 2)")
+        return x * ("y" in dir())
+
+    assert treetrace.compile(fn, backend="eager")(torch.ones(())) == fn(torch.ones(()))
 
 
 def test_the_dict_of_locals_lasts_through_a_break():

@@ -73,8 +73,8 @@ def test_only_its_owner_writes_the_state_of_a_variable():
     builders = {"core/heap/reads.py", "plugins/tree_specs.py"}
     owners = {
         "entries": {"core/protocol/dicts.py", "core/protocol/imports.py"},
-        "items": {"core/protocol/collections.py"},
-        "members": {"core/protocol/collections.py"},
+        "items": {"core/protocol/lists_and_sets.py"},
+        "members": {"core/protocol/lists_and_sets.py"},
         "slots": {
             "core/heap/writes.py",
             "core/protocol/exceptions.py",

@@ -16,6 +16,7 @@ import sys
 import threading
 import traceback
 import typing
+import weakref
 
 
 def _outcomes(*actions):
@@ -200,7 +201,10 @@ def case_counting_elements(wrap):
 
 
 def case_weak_containers(wrap):
-    kept = torch.ones(1)
+    class Kept:
+        pass
+
+    kept = Kept()
     tables = (
         weakref.WeakSet([kept]),
         weakref.WeakKeyDictionary({kept: 1}),
