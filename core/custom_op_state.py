@@ -16,7 +16,7 @@ import torch
 from ..variables import ConstDictVariable, ObjectVariable, Source, TensorVariable, sources
 from . import _torch
 from .errors import SideEffect, Unsupported
-from .heap import settings
+from .heap import library_settings
 from .heap.writes import Knowledge, changed_entries
 from .locations import is_standard
 from .recording import eager_only
@@ -43,7 +43,7 @@ def require_current_state(t: Tracer, op: Any) -> None:
     name = _torch.qualified_name(op)
     if not isinstance(name, str) or name.startswith(("aten::", "prims::")):
         return
-    settings.require_current(t, f"`{name}` runs")
+    library_settings.require_current(t, f"`{name}` runs")
     changed = [holder for holder in t.heap.mutated.values() if type(holder) is not TensorVariable]
     written = _written_inputs(t)
     if not (changed or written):

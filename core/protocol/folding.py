@@ -28,7 +28,7 @@ from ...variables import (
 )
 from ...variables.values import BY_IDENTITY, BY_VALUE, FALSE, NONE, NOT_IMPLEMENTED, TRUE
 from ..errors import DataDependent, TraceError, UnsupportedValue
-from ..heap import numpy_memory, reads, settings
+from ..heap import library_settings, numpy_memory, reads
 from ..heap.journal import will_mutate
 from . import attributes, calls, classes, dicts, exceptions, keys, lists_and_sets, numbers, result_sizes
 
@@ -90,7 +90,7 @@ def fold(
     real_args = [bridge.over(arg) for arg in args]
     result = bridge.run(function, *real_args, **{name: bridge.over(arg) for name, arg in kwargs.items()})
     if type(result) is str and any(type(real).__module__ == "numpy" for real in bridge.made.values()):
-        settings.guard_array_text(t)
+        library_settings.guard_array_text(t)
     return bridge.back(result, pin)
 
 

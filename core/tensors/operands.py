@@ -31,7 +31,7 @@ from ...variables import (
 from ...variables.containers import Either, ListItem, Run
 from ...variables.values import UnreadConstant
 from ..errors import DataDependent, UnsupportedValue
-from ..heap import numpy_memory, reads, settings
+from ..heap import library_settings, numpy_memory, reads
 from ..ir.graph import Node
 from ..protocol import dicts, folding, keys, lists_and_sets, numbers, operators, symbolic_text
 from ..recording import add_node, eager_only, emit, opaque_input
@@ -287,7 +287,7 @@ def lowered(t: Tracer, value: Variable) -> Any:
 
 def runtime_text(t: Tracer, function: Callable[..., str], *args: Variable) -> RuntimeTextVariable:
     """A string that `function` makes from run-time values when the graph runs."""
-    settings.require_current(t, "A value is turned into text")
+    library_settings.require_current(t, "A value is turned into text")
 
     def unfixed(part: Variable) -> Variable:
         if (

@@ -135,7 +135,10 @@ def call_operation(
 
 
 def _may_copy(node: Node, function: Any) -> bool:
-    """Whether strides decide between a copy and an alias. A patched method's node has another target."""
+    """Whether the operation gives a view or a copy depending on strides, as `reshape` does.
+
+    `function` is checked too, since the node of a monkey-patched method has a different target.
+    """
     return node.rules.may_copy or rules_for(function).may_copy
 
 

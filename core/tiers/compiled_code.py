@@ -17,8 +17,8 @@ from ..ir import modes
 from ..ir.graph import Node
 from ..ir.metadata import strides_in_order
 from ..tensors.inputs import as_tensor
+from .backward_fallbacks import History, Pass
 from .checking import Check, aliased, copy_of, have_one_layout
-from .compiled_backward import History, Pass
 from .cores import Core
 
 # From the inputs, the gradient of each result, this pass, and those before it: the gradient of each input.

@@ -161,9 +161,10 @@ class _Cutter:
                 yield node
 
     def _reading_overwritten_data(self) -> Iterator[Node]:
-        """The nodes whose backward may read data mutated unseen by autograd, later or in the next call.
+        """The nodes whose backward may read data that is overwritten without autograd noticing.
 
-        A later writer is included too.
+        Such a write goes through `.data` or to a norm's statistics, later in this call or in the next.
+        If it comes later in this call, the node that writes is yielded too.
         """
         readers: dict[object, list[Node]] = collections.defaultdict(list)
         writers: dict[object, list[Node]] = collections.defaultdict(list)

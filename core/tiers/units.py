@@ -22,10 +22,10 @@ from ..runtime.executor import Executable
 from ..runtime.mode_restoring import restored_on_error
 from ..tensors.inputs import as_tensor
 from ..tensors.real_kernels import sample
-from . import building, compiled_backward, cores
+from . import backward_fallbacks, building, cores
+from .backward_fallbacks import Pass
 from .building import Answer, Environment, Request
 from .checking import Check, aliased, is_slower
-from .compiled_backward import Pass
 from .compiled_code import Code, Exposed, is_unusual_pass
 from .cores import Core
 from .input_forms import Form, forms_of, is_on_the_cpu, varies
@@ -330,7 +330,7 @@ class Unit:
         found: Sequence[Any] | None = None if given and wanted else ()
         if found is None and self.core.modes.are_plain and not (earlier or is_unusual_pass(gradients)):
             if (unit := self._backwards.get((this, creates))) is None:
-                core = compiled_backward.backward_of(self.core, given, wanted, creates)
+                core = backward_fallbacks.backward_of(self.core, given, wanted, creates)
                 unit = Unit(core, self.target, self.environment, _MISSES_BEFORE_A_VARIANT)
                 self._backwards[this, creates] = unit
             if self._loses_with(unit):
@@ -344,7 +344,7 @@ class Unit:
                 _MISSES_BEFORE_A_VARIANT, self._calls / 2
             ):  # Each costs two forwards.
                 self._give_up("its backward passes need torch's own kernels")
-            found = compiled_backward.rerun_eagerly(
+            found = backward_fallbacks.rerun_eagerly(
                 self.core, self.eager, inputs, gradients, [*earlier, this]
             )
         by_place = dict(zip(wanted, found))

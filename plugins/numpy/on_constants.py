@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core import plugin_api as api
-from ...core.heap import numpy_memory, settings
+from ...core.heap import library_settings, numpy_memory
 from ...core.process.silenced_warnings import quietly
 from ...core.protocol import exceptions, folding, numbers, operators
 from ...core.sizes import size_nodes
@@ -101,7 +101,7 @@ def folded(function: Any) -> Callable[..., Variable]:
             {key: bridge.over(_known(t, arg)) for key, arg in kwargs.items()},
         )
         if name in TEXTS:
-            settings.guard_array_text(t)
+            library_settings.guard_array_text(t)
         log = io.StringIO()
         try:
             with quietly() as warned, sys.modules["numpy"].errstate(all="log", call=log):

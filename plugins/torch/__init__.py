@@ -11,7 +11,7 @@ from . import (
     constructors,
     copying,
     cuda_refusals,
-    data_reads,
+    data_reads_and_checks,
     forward_mode,
     grad_nodes,
     hooks,
@@ -44,7 +44,7 @@ table.include(
     module_hooks.table,
     modules.table,
     recurrent.table,
-    data_reads.table,
+    data_reads_and_checks.table,
     tensors.table,
 )
 

@@ -14,7 +14,7 @@ from ...core import _torch
 from ...core import plugin_api as api
 from ...core.control import checks
 from ...core.custom_op_state import require_current_state
-from ...core.heap import settings
+from ...core.heap import library_settings
 from ...core.heap.identity import ask_which
 from ...core.protocol import attributes, numbers
 from ...core.protocol.operators import BINARY, COMPARISONS
@@ -162,7 +162,7 @@ def operation(function: Any, name: str, method: bool = False) -> Callable[..., V
             elif name.startswith("squeeze"):
                 _decide_ones(t, args, kwargs)
             # As one node, it could call a patch that the trace does not see.
-            if is_python and (t.thread.frame is None or settings.has_patches(t)):
+            if is_python and (t.thread.frame is None or library_settings.has_patches(t)):
                 return api.call_original(t, function, *args, **kwargs)
         try:
             if method and args and (_may_override(args[0], name) or is_patched(t, name)):

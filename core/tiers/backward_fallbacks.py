@@ -1,4 +1,4 @@
-"""The backward of a core as a core of its own, for backward passes that its compiled backward cannot run.
+"""Backward passes that a core's compiled backward cannot run: as a new core, or by an eager rerun.
 
 The new core recomputes the forward from the inputs. It can be compiled and differentiated like any other, to
 any order.
