@@ -55,6 +55,9 @@ class ConstDictVariable(ObjectVariable):
         known = {**self.entries, **{key: change.original for key, change in (self.changes or {}).items()}}
         return {key: value for key, value in known.items() if value is not UNREAD}
 
+    def known_parts(self) -> list[Any]:
+        return [*super().known_parts(), *self.entries.values()]
+
     def snapshot(self) -> Snapshot:
         values, changes = {**self.entries, **(self.open_entries or {})}, self.changes or {}
         if self.source is None or self.reordered:

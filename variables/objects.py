@@ -48,6 +48,10 @@ class ObjectVariable(Variable):
 
     links: ClassVar[tuple[str, ...]] = ("dict",)
 
+    def known_parts(self) -> list[Any]:
+        """What the object holds now, as far as the call has read or written it, except for list items."""
+        return list((self.slots or {}).values())
+
     def snapshot(self) -> Snapshot:
         """All that can change in the object, as plain data."""
         return self.snapshot_with()

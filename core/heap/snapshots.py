@@ -132,10 +132,12 @@ def reachable(
     roots: Iterable[Any],
     enter: Callable[[Variable], bool],
     overlay: Mapping[ObjectVariable, Snapshot] = types.MappingProxyType({}),
+    follows_reads: bool = False,
 ) -> Iterator[Variable]:
     """Yield each Variable reachable from `roots`, looking inside only those that `enter` accepts.
 
-    `overlay` has snapshots to use in place of objects' present contents. This never raises `NeedsCase`.
+    `overlay` has snapshots to use in place of objects' present contents. Of an outside object only what the
+    call has written is followed, unless `follows_reads`. This never raises `NeedsCase`.
     """
     pending, seen = list(roots), {}
     while pending:
@@ -148,3 +150,5 @@ def reachable(
             yield thing
             if enter(thing):
                 pending += _held_by(thing, overlay.get(thing))
+                if follows_reads and isinstance(thing, ObjectVariable):
+                    pending += thing.known_parts()

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import collections
 import gc
-import itertools
 import types
 import weakref
 from collections.abc import Iterable, Sequence
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
 _NEAREST = 64  # The objects searched for a finalizer. Each write to the outside has a guard that does so.
 _MOST_SEARCHED = 4096  # The objects searched for a weak reference's target. If there are more, it may be one.
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_CONTAINERS = frozenset({tuple, list, dict})
 _TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 # These outlive a call as a rule, and lead on to the whole heap.
 _LASTING = type, types.ModuleType, types.FrameType
@@ -72,25 +72,31 @@ def _held_by(value: Any) -> Sequence[Any]:
     return gc.get_referents(value)
 
 
-def _freed_with(values: Iterable[Any], most: int) -> list[Any]:
-    """`values`, and the objects beneath them that may die with them. The search ends on finding `most`."""
-    found = list(values)
-    seen = set(map(id, found))
+def _freed_with(values: Iterable[Any], most: int) -> tuple[list[Any], bool]:
+    """`values` and the objects that may die with them, and whether `most` was enough to find all."""
+    found, seen, is_all = list(values), set(), True
     for part in found:
-        if len(found) >= most:
-            break
-        if not issubclass(type(part), _NOT_ENTERED):
-            others = (x for x in _held_by(part) if type(x) not in _ATOMS and id(x) not in seen)
-            found += (new := list(itertools.islice(others, most)))
-            seen.update(map(id, new))
-    return found
+        if not issubclass(type(part), _NOT_ENTERED) and id(part) not in seen:
+            if len(found) >= most:
+                return found, False
+            seen.add(id(part))
+            held = _held_by(part)
+            is_all &= len(held) <= most
+            found += [x for x in held[:most] if type(x) not in _ATOMS]
+    return found, is_all
+
+
+def _is_inert(value: Any) -> bool:
+    return type(value) in _ATOMS or (type(value) in _TENSORS and not weakref.getweakrefcount(value))
 
 
 def may_finalize(value: Any, only_the_programs: bool = False) -> bool:
     """Whether dropping `value` may run a finalizer: its own, or that of one of the nearest objects in it."""
-    if type(value) in _ATOMS or (type(value) in _TENSORS and not weakref.getweakrefcount(value)):
+    if _is_inert(value):
         return False
-    return any(_has_finalizer(part, only_the_programs) for part in _freed_with([value], _NEAREST))
+    if type(value) in _CONTAINERS and len(value) <= _NEAREST and all(map(_is_inert, gc.get_referents(value))):
+        return False
+    return any(_has_finalizer(part, only_the_programs) for part in _freed_with([value], _NEAREST)[0])
 
 
 def _held_at(holder: Any, place: Any) -> Sequence[Any]:
@@ -111,8 +117,8 @@ def holds_a_finalizer(holder: Any, place: Any, only_the_programs: bool) -> bool:
 
 def may_hold(holder: Any, place: Any, target: Any) -> bool:
     """Whether `target` is at or beneath `place`. None stands for any object that has a weak reference."""
-    parts = _freed_with([x for x in _held_at(holder, place) if type(x) not in _ATOMS], _MOST_SEARCHED)
-    if len(parts) >= _MOST_SEARCHED:
+    parts, is_all = _freed_with([x for x in _held_at(holder, place) if type(x) not in _ATOMS], _MOST_SEARCHED)
+    if not is_all:
         return True
     if target is None:
         return any(weakref.getweakrefcount(part) and not issubclass(type(part), _LASTING) for part in parts)
@@ -148,6 +154,10 @@ def will_drop_from(t: Tracer, holder: ObjectVariable, place: Any) -> None:
 def note_dropped_slot(t: Tracer, holder: ObjectVariable, field: Any) -> None:
     """Record that a C-level attribute of an outside object is overwritten, as `zero_grad` does to `grad`."""
     _DROPS.of(t, t.heap.notes)[holder, id(field)] = field, field
+
+
+def has_dropped(t: Tracer) -> bool:
+    return bool(_DROPS.of(t, t.heap.notes))
 
 
 def require_live_weak_targets(t: Tracer, target: ObjectVariable | None = None) -> None:

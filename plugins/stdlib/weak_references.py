@@ -16,6 +16,7 @@ from ...core.protocol import attributes, exceptions, finalizers, operators
 from ...core.tracer import Tracer
 from ...variables import (
     BoxedVariable,
+    GeneratorVariable,
     ObjectVariable,
     Variable,
 )
@@ -52,7 +53,7 @@ def _dereference(t: Tracer, self: ObjectVariable, /) -> Variable:
     else:
         target = self.payload
     if target.source is not None and isinstance(target, ObjectVariable):
-        if not any(root is target for root in _held_by_frames(t)):
+        if finalizers.has_dropped(t) and not _is_in_use(t, target):
             finalizers.require_live_weak_targets(t, target)
     elif target.source is None and isinstance(self, BoxedVariable) and not _is_in_use(t, target):
         raise Unsupported("A weak reference is followed to an object made in the trace, which may have died.")
@@ -89,23 +90,22 @@ def _id(t: Tracer, obj: Variable, /) -> Variable:
 
 def _is_in_use(t: Tracer, target: Variable) -> bool:
     """Whether a running frame still reaches `target` in every case, so that it is certainly alive."""
-    return target in snapshots.reachable(_held_by_frames(t), _keeps_its_parts)
-
-
-def _held_by_frames(t: Tracer) -> list[Variable | None]:
     roots: list[Variable | None] = []
     frame = t.thread.frame
     while frame is not None:
-        roots, frame = [*roots, *frame.locals, *frame.stack], frame.caller
-    return roots
+        roots, frame = [frame.function.globals, *roots, *frame.locals, *frame.stack], frame.caller
+    return target in snapshots.reachable(roots, _keeps_its_parts, follows_reads=True)
 
 
 def _keeps_its_parts(holder: Variable) -> bool:
     """Whether `holder` is sure to keep the objects that it refers to alive.
 
-    A weak reference is not, nor is a value that differs by case. An iterator drops its items when it ends.
+    A weak reference is not, nor is a value that differs by case. An iterator drops its items when it ends,
+    and only for a generator does the trace know what is left.
     """
-    return not is_undecided(holder) and holder.cls is not weakref.ref and not hasattr(holder.cls, "__next__")
+    if is_undecided(holder) or holder.cls is weakref.ref:
+        return False
+    return isinstance(holder, GeneratorVariable) or not hasattr(holder.cls, "__next__")
 
 
 table.represent(

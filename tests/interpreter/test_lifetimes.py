@@ -129,6 +129,28 @@ def test_a_weak_reference_may_be_followed_after_another_target_is_dropped():
     assert treetrace.trace(lambda: [held.clear(), references[0]() is kept])() == [None, True]
 
 
+def test_a_step_with_a_scheduler_may_drop_a_large_buffer():
+    weight = torch.ones(1, requires_grad=True)
+    trainer = types.SimpleNamespace(optimizer=torch.optim.SGD([weight], 0.5))
+    trainer.scheduler = torch.optim.lr_scheduler.StepLR(trainer.optimizer, 10)
+    trainer.buffer = [[index] for index in range(5000)]
+
+    def step():
+        trainer.buffer = []
+        weight.sum().backward()
+        trainer.optimizer.step()
+
+    treetrace.trace(step)()
+    assert weight.item() == 0.5 and trainer.buffer == []
+
+
+def test_a_recurrent_layer_takes_other_weights():
+    layer, x = torch.nn.GRU(2, 2), torch.ones(3, 2)
+    weights = {name: weight.detach() * 2 for name, weight in layer.named_parameters()}
+    fn = lambda: torch.func.functional_call(layer, weights, (x,))[0]
+    torch.testing.assert_close(treetrace.trace(fn)(), fn())
+
+
 def test_eval_and_dir_share_the_dict_of_locals():
     def fn(x):
         eval("(y := 2)")
