@@ -31,7 +31,7 @@ from ..protocol import (
     operators,
 )
 from .decoder import decoded, handles
-from .frames import Frame
+from .frames import Frame, new_cell
 from .loads_and_stores import Stack
 
 if TYPE_CHECKING:
@@ -346,9 +346,11 @@ def call_super(t: Tracer, f: Frame, stack: Stack, explicit: bool) -> None:
 
 @handles("MAKE_FUNCTION")
 def make_function(t: Tracer, f: Frame, stack: Stack, _: None) -> None:
-    maker = f.function
+    maker, code = f.function, stack[-1].value
+    # The closure is set next, but a break may come first, and a real function cannot be without one.
+    cells = [new_cell(None) for _ in code.co_freevars]
     stack[-1] = UserFunctionVariable(
-        types.FunctionType, decoded(stack[-1].value), maker.globals, maker.builtins, [], None
+        types.FunctionType, decoded(code), maker.globals, maker.builtins, cells, None
     )
 
 

@@ -171,7 +171,7 @@ def test_a_warm_cache_serves_elsewhere_without_a_compiler_or_a_worker(tmp_path):
 def test_forks_and_an_interrupt_leave_the_compilation_to_go_on(tmp_path):
     text = """
         import signal
-        from treetrace.core.tiers import cuts, units
+        from treetrace.core.tiers import units
 
         units.is_slower = lambda eager, compiled: False
         treetrace.wait(0)

@@ -587,6 +587,7 @@ def test_what_a_compiler_cannot_hold_stays_eager(fn):
 
 
 STANDALONE = [*COMPILED_WITHOUT_GRADIENTS, read_while_unbound, routing_to_python_experts]
+STANDALONE += [while_remakes_its_state]
 STANDALONE += break_in_a_very_long_range, break_in_an_endless_count, run_time_range_with_an_else
 
 
