@@ -175,7 +175,9 @@ def test_forks_and_an_interrupt_leave_the_compilation_to_go_on(tmp_path):
 
         units.is_slower = lambda eager, compiled: False
         treetrace.wait(0)
-        loader = torch.utils.data.DataLoader([x] * 4, None, num_workers=2, collate_fn=compiled)
+        loader = torch.utils.data.DataLoader(
+            [x] * 4, None, num_workers=2, collate_fn=compiled, multiprocessing_context="fork"
+        )
         assert all(torch.equal(batch, fn(x)) for batch in loader)
         if not os.fork():
             sys.exit()
