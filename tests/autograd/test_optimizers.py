@@ -46,6 +46,8 @@ def training(make, schedule=lambda optimizer: lr_scheduler.CosineAnnealingLR(opt
 def test_no_optimizer_is_captured_again_for_its_rate(name, form, backend):
     if (name, form) == ("Adafactor", "foreach"):
         oracle.skip_on_old_torch("it fails whenever `is_compiling()` is true")
+    if (name, backend) == ("Muon", "inductor"):
+        oracle.skip_on_old_torch("Inductor leaves out a rounding to bfloat16, which moves the last bit")
     options = {"lr": 0.01, **({} if form == "lr" else {form: True})}
     oracle.check(
         training(functools.partial(getattr(optim, name), **options)), backend=backend, max_captures=2
