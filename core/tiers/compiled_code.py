@@ -6,7 +6,8 @@ a backward pass that the compiled backward cannot run to the eager graph.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -23,6 +24,7 @@ from .cores import Core
 
 # From the inputs, the gradient of each result, this pass, and those before it: the gradient of each input.
 Rerun: TypeAlias = Callable[[Sequence[Any], Sequence[Any], Pass, Sequence[Pass]], Sequence[Any]]
+Versions: TypeAlias = Sequence[tuple[torch.Tensor, int]]  # Each tensor, with its version in the forward.
 _SMALL_BUFFER = 2**12  # In bytes.
 _RERUNS_TO_VERIFY = 8  # It costs a forward. A program that writes so does it in every step.
 _OVERWRITTEN = (
@@ -171,6 +173,7 @@ class _Differentiable(Code):
     def __call__(self, symbols: list[int], exposed: Exposed, *inputs: Any) -> Sequence[Any]:
         if (plan := self._plans.get(exposed)) is None:
             copied = [x for x in self.others if x in exposed.overwritten or x in self.data & exposed.shown]
+            copied = [x for x in copied if x not in self.core.statistics]
             plan = self._plans[exposed] = copied, exposed.shown.difference(copied)
         given = list(inputs)
         for place in self.unreached:
@@ -199,6 +202,8 @@ class _Differentiable(Code):
             saved.append(inputs[place])
             held[place] = None
         ctx.versions = [(inputs[x], _torch.version_of(inputs[x])) for x in weights if x in exposed]
+        statistics = () if has_hooks else self.core.statistics
+        ctx.statistics = [(inputs[x], _torch.version_of(inputs[x])) for x in statistics]
         ctx.save_for_backward(*saved, *[results[place] for place in self.kept_results])
         ctx.set_materialize_grads(False)
         if self.constant:
@@ -218,9 +223,11 @@ class _Differentiable(Code):
         try:
             saved = [] if earlier else list(ctx.saved_tensors)
         except RuntimeError:
-            if not (can_serve and any(_torch.version_of(tensor) != version for tensor, version in versions)):
+            if not (can_serve and _is_any_written(versions)):
                 raise
             saved = self._saved_despite_writes(ctx, gradients)
+        if _is_any_written(ctx.statistics):
+            self._replay(ctx, gradients, saved, ctx.statistics)
         needed = self._needed(ctx) if frees or not can_serve else ctx.needs_input_grad
         is_whole = needed == ctx.needs_input_grad and all(x is not None for x in given)
         if frees and is_whole and not self.saves_nothing:
@@ -241,7 +248,7 @@ class _Differentiable(Code):
             gradients.clear()
             ctx.maybe_clear_saved_tensors()
             return self.halves.backward(ctx.sizes, saved, given)[len(ctx.symbols) :]  # type: ignore[no-any-return]
-        if any(_torch.version_of(tensor) != version for tensor, version in versions):
+        if _is_any_written(versions):
             raise RuntimeError(_OVERWRITTEN)
         if self._reruns_to_verify and saved and ctx.kept is self.kept:
             self._reruns_to_verify -= 1
@@ -252,20 +259,21 @@ class _Differentiable(Code):
         return self.rerun(inputs, gradients, this, earlier)
 
     def _saved_despite_writes(self, ctx: Any, gradients: list[Any]) -> list[Any]:
-        """Unpack the saved tensors though weights were mutated, unless plain autograd would raise.
-
-        It raises only if this pass needs such a weight. So the same pass is run on the eager graph first.
-        """
-        this, inputs = Pass.of(gradients, self._needed(ctx)[1:]), list(ctx.held)
-        with _torch.preserved_versions(tuple(tensor for tensor, _ in ctx.versions)):
-            _torch.set_versions(*zip(*ctx.versions))
+        """Unpack the saved tensors though weights were mutated, unless plain autograd would raise."""
+        with _at_versions(ctx.versions):
             saved = list(ctx.saved_tensors)
+        self._replay(ctx, gradients, saved, ctx.versions)
+        return saved
+
+    def _replay(self, ctx: Any, gradients: list[Any], saved: list[Any], versions: Versions) -> None:
+        """Run this pass on the eager graph, so that autograd raises if it needs an input written since."""
+        this, inputs = Pass.of(gradients, self._needed(ctx)[1:]), list(ctx.held)
+        with _at_versions(versions):
             for place, tensor in zip(ctx.kept, saved[ctx.count :]):
                 inputs[place] = tensor
             inputs = list(map(_as_it_was, inputs, ctx.needs_input_grad[1:]))
             history = History.of(self.core, self.eager, inputs, this.wanted)
         history.gradients(this, gradients)
-        return saved
 
     def _require_same_forward(self, symbols: list[int], inputs: Sequence[Any], saved: list[Any]) -> None:
         """Raise if an input has been written through `.data` or NumPy, which shows in no version.
@@ -289,6 +297,17 @@ class _Differentiable(Code):
             and all(gradient is not None for gradient in gradients)
             and torch.are_deterministic_algorithms_enabled() == self.is_deterministic
         )
+
+
+def _is_any_written(versions: Versions) -> bool:
+    return any(_torch.version_of(tensor) != version for tensor, version in versions)
+
+
+@contextlib.contextmanager
+def _at_versions(versions: Versions) -> Iterator[None]:
+    with _torch.preserved_versions(tuple(tensor for tensor, _ in versions)):
+        _torch.set_versions(*zip(*versions))
+        yield
 
 
 def _is_worth_copying(tensor: torch.Tensor, node: Node) -> bool:

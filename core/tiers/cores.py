@@ -37,6 +37,8 @@ class Core:
     written: tuple[int, ...]  # The inputs that it writes in place.
     needs_grad: bool  # A result may have a backward.
     validates: bool
+    # Copies of a norm's statistics. Plain autograd saves those, so a later write must fail its backward.
+    statistics: tuple[int, ...] = ()
 
     @functools.cached_property
     def key(self) -> Hashable:
@@ -136,10 +138,13 @@ class _Lowering:
         staged = written if self.is_checked and (needs_grad or validates) else []
         uses_autograd = needs_grad or any(node.differentiates or node.bodies for node in nodes)
         grad = uses_autograd and any(node.modes.grad for node in nodes) if self.is_checked else self.grad
+        of_norms = {target.memory for node, target in writes if node.rules.mutates_statistics} - watched
+        statistics = [node for node in staged if needs_grad and node.memory in of_norms]
+        copiers = {node: _clone_with_version if node in statistics else "clone" for node in staged}
 
         for node in self.piece.inputs:
             # The backward must find the data as it was.
-            given = self._call("clone", self.outside[node]) if needs_grad and node in staged else None
+            given = self._call(copiers[node], self.outside[node]) if needs_grad and node in staged else None
             self.inside[node] = self._take(given or self.outside[node], node, None if given else node)
         casts = list(dict.fromkeys(cast for node in nodes for cast in self.casts.taken.get(node, ())))
         for cast in casts:
@@ -147,7 +152,7 @@ class _Lowering:
             self.taken_casts[cast] = self._take(given, given, None)
         for node in staged:
             self.inside[node] = _append(
-                self.core, "clone", self.inside[node], like=self.first, value=node.value
+                self.core, copiers[node], self.inside[node], like=self.first, value=node.value
             )
         self._copy_nodes(grad, keeps_switches=uses_autograd or not self.is_checked)
         self.core.outputs += [self._result(node, is_reached) for node, is_reached in self.exported.items()]
@@ -179,7 +184,13 @@ class _Lowering:
         )
         in_place = tuple(self.piece.inputs.index(node) for node in written if node not in staged)
         core = Core(
-            self.core, self.first.modes.changed(grad=grad), uncertain, in_place, needs_grad, validates
+            self.core,
+            self.first.modes.changed(grad=grad),
+            uncertain,
+            in_place,
+            needs_grad,
+            validates,
+            tuple(map(self.piece.inputs.index, statistics)),
         )
         casts_anew = not self.casts.short_lived.isdisjoint(nodes)
         return Lowered(core, self.around, call, self.origins, casts, casts_anew)
@@ -273,6 +284,13 @@ def _formula(expression: Any, symbols: Sequence[Any]) -> Callable[..., int]:
     return eval(text, {"math": math, "torch": torch})  # type: ignore[no-any-return]
 
 
+def _clone_with_version(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that shares the version counter of `tensor`, so that autograd notices a write to either."""
+    made = tensor.detach()
+    made.data = made.clone()
+    return made
+
+
 def _versions_of(tensors: list[torch.Tensor]) -> Any:
     return _torch.preserved_versions(tuple(tensor for tensor in tensors if not tensor.is_inference()))
 
@@ -309,7 +327,8 @@ def for_compiler(core: Core) -> Graph:
     like = Node(graph, modes=core.modes)
     mode = _append(graph, validation.begin_validation, like=like) if core.validates else None
     for node in core.graph.nodes:
-        if call := compilable.spelled(node):
+        call = ("clone", *node.args) if node.target is _clone_with_version else compilable.spelled(node)
+        if call:
             target, *args = map_nodes(call, known.__getitem__)
             known[node] = _append(graph, target, *args, like=node, value=node.value)
         elif node.standalone_form is not left_out:

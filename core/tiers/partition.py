@@ -316,7 +316,7 @@ class _Cutter:
         A *careful* piece, one that may fail or has a backward, writes to copies of its inputs. Mutations for
         which that would be costly or wrong are kept out of such a piece.
         """
-        made, written, total = set[object](), set[object](), 0.0
+        made, written, watched, total = set[object](), set[object](), set[object](), 0.0
         is_careful = needs_the_real_inputs = has_passed = False
         passes = [node for node in self.nodes[run.start : run.stop] if node.differentiates]
         # A copy of one of these would have other strides.
@@ -335,9 +335,11 @@ class _Cutter:
             is_real = cannot_be_copied or any(size > _LARGE_WRITE or has_passed for size in sizes.values())
             gains_history = not node.differentiates and self.flow.is_recorded(node) and not _is_norm(node)
             # Autograd would save the copy, and miss a later write to the input itself.
-            saves_a_copy = decides_a_cut(node, self.flow) and any(
-                part.memory in written and part.memory not in sizes for part in node.inputs
-            )
+            read = {part.memory for part in node.inputs}
+            copies = read.difference(sizes) & written
+            if node.rules.mutates_statistics:  # Only a copy that norms alone write has the input's version.
+                copies |= read & watched
+            saves_a_copy = bool(copies) and decides_a_cut(node, self.flow)
             is_full = total > _MOST_WRITTEN and not written.issuperset(sizes)
             if (sizes and gains_history) or (
                 cannot_be_copied if place in in_a_pass else is_real and needs_care
@@ -356,6 +358,7 @@ class _Cutter:
                 return range(place, run.stop)
             total += sum(size for memory, size in sizes.items() if memory not in written)
             written.update(sizes)
+            watched.update(x.memory for x in node.writes if x.memory in sizes and not is_unwatched(node, x))
             is_careful |= needs_care
             needs_the_real_inputs |= is_real
             has_passed |= node.differentiates

@@ -125,6 +125,40 @@ def test_the_statistics_of_a_norm_and_their_versions(norm, is_checkpointed):
     compare(make, program, is_compiled=False)
 
 
+class Decaying(nn.BatchNorm2d):
+    def forward(self, x):
+        self.running_var.mul_(0.5)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("creates", [False, True])
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, Decaying])
+def test_written_statistics_fail_only_a_pass_through_their_norm(norm, creates, backend):
+    def make():
+        model, x = convolutional()
+        model[1] = norm(8)
+        return model, x
+
+    def program(model, run, x):
+        loss = run(x).sum()
+        model[1].running_var.add_(1)
+        found = torch.autograd.grad(loss, model[-1].weight, retain_graph=True, create_graph=creates)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            torch.autograd.grad(loss, model[0].weight, create_graph=creates)
+        return found
+
+    compare(make, program, backend)
+
+
+def test_two_calls_of_a_norm_share_one_pass():
+    def program(model, run, x):
+        (run(x).sum() + run(x * 2).square().sum()).backward()
+        return gradients(model), list(model.buffers())
+
+    compare(convolutional, program)
+
+
 @pytest.mark.parametrize("make", [dense, convolutional, cloning, grouped])
 def test_inductor_neither_recomputes_from_a_weight_nor_keeps_a_copy_of_it(make):
     compare(make, steps_through_data, "inductor")
