@@ -268,7 +268,8 @@ class _Differentiable(Code):
     def _replay(self, ctx: Any, gradients: list[Any], saved: list[Any], versions: Versions) -> None:
         """Run this pass on the eager graph, so that autograd raises if it needs an input written since."""
         this, inputs = Pass.of(gradients, self._needed(ctx)[1:]), list(ctx.held)
-        with _at_versions(versions):
+        # Autograd does not check the version of a tensor that a hook has packed.
+        with _at_versions(versions), _torch.without_saved_tensor_hooks():
             for place, tensor in zip(ctx.kept, saved[ctx.count :]):
                 inputs[place] = tensor
             inputs = list(map(_as_it_was, inputs, ctx.needs_input_grad[1:]))

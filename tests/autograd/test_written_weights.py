@@ -151,6 +151,19 @@ def test_written_statistics_fail_only_a_pass_through_their_norm(norm, creates, b
     compare(make, program, backend)
 
 
+@pytest.mark.parametrize("name", ["1.running_var", "3.weight"])
+def test_hooks_around_the_pass_alone_hide_no_write(name):
+    def program(model, run, x):
+        loss, packed = run(x).sum(), []
+        model.state_dict()[name].add_(1)
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: packed.append(x) or x, lambda x: x)
+        with hooks, pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        return len(packed)
+
+    compare(convolutional, program)
+
+
 def test_two_calls_of_a_norm_share_one_pass():
     def program(model, run, x):
         (run(x).sum() + run(x * 2).square().sum()).backward()
