@@ -70,7 +70,9 @@ def backward_of(core: Core, given: Sequence[int], wanted: Sequence[int], creates
     for output, edge in zip(graph.outputs, edges):
         output.value = edge.value
     tensors = [place for place, node in enumerate(graph.inputs) if type(node.value) is TensorMeta]
-    return Core(graph, core.modes, frozenset(tensors), (), creates, False, core.statistics)
+    return Core(
+        graph, core.modes, frozenset(tensors), (), creates, validates=False, statistics=core.statistics
+    )
 
 
 @attrs.frozen

@@ -151,8 +151,9 @@ def test_written_statistics_fail_only_a_pass_through_their_norm(norm, creates, b
     compare(make, program, backend)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("name", ["1.running_var", "3.weight"])
-def test_hooks_around_the_pass_alone_hide_no_write(name):
+def test_hooks_around_the_pass_alone_hide_no_write(name, backend):
     def program(model, run, x):
         loss, packed = run(x).sum(), []
         model.state_dict()[name].add_(1)
@@ -161,15 +162,16 @@ def test_hooks_around_the_pass_alone_hide_no_write(name):
             loss.backward()
         return len(packed)
 
-    compare(convolutional, program)
+    compare(convolutional, program, backend)
 
 
-def test_two_calls_of_a_norm_share_one_pass():
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_two_calls_of_a_norm_share_one_pass(backend):
     def program(model, run, x):
         (run(x).sum() + run(x * 2).square().sum()).backward()
         return gradients(model), list(model.buffers())
 
-    compare(convolutional, program)
+    compare(convolutional, program, backend)
 
 
 @pytest.mark.parametrize("make", [dense, convolutional, cloning, grouped])
