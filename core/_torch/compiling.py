@@ -192,6 +192,11 @@ def checkpoints_hook() -> Any:
     return hooks[0] if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
 
 
+def has_custom_saved_tensor_hooks() -> bool:
+    """Whether saved-tensor hooks other than those of `torch.utils.checkpoint` are in force."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None and not checkpoints_hook()
+
+
 @contextlib.contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
     """Switch the caller's saved-tensor hooks off, so that others may be set meanwhile."""

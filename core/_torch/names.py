@@ -39,6 +39,8 @@ BY_MODULE = {
     "torch._C": {
         "DisableTorchFunctionSubclass": "DisableTorchFunctionSubclass",
         "DisableAutocast": "_DisableAutocast",
+        "DisableFuncTorch": "_DisableFuncTorch",
+        "DisableTorchDispatch": "_DisableTorchDispatch",
         "DisableTorchFunction": "DisableTorchFunction",
         "DispatchKey": "DispatchKey",
         "DispatchModeKey": "_TorchDispatchModeKey",

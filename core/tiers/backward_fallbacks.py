@@ -14,6 +14,7 @@ import attrs
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from .. import _torch
 from ..ir.graph import Graph, Node, call_like, copy_nodes
 from ..ir.metadata import TensorMeta
 from .cores import Core
@@ -84,7 +85,8 @@ class History:
 
     @classmethod
     def of(cls, core: Core, eager: Any, inputs: Sequence[Any], wanted: Iterable[int]) -> History:
-        with core.modes.reproduced():
+        # The hooks around a pass were not around the forward. Nor has a packed tensor a version to check.
+        with core.modes.reproduced(), _torch.without_saved_tensor_hooks():
             aliases = {place: own_edge(inputs[place], True) for place in wanted}
             # An alias gets a new `grad_fn` once its base is written, so the edges are taken now.
             edges = {place: get_gradient_edge(alias) for place, alias in aliases.items()}

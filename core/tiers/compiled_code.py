@@ -18,6 +18,7 @@ from ..ir import modes
 from ..ir.graph import Node
 from ..ir.metadata import strides_in_order
 from ..tensors.inputs import as_tensor
+from . import unversioned_writes
 from .backward_fallbacks import History, Pass
 from .checking import Check, aliased, copy_of, have_one_layout
 from .cores import Core
@@ -26,10 +27,10 @@ from .cores import Core
 Rerun: TypeAlias = Callable[[Sequence[Any], Sequence[Any], Pass, Sequence[Pass]], Sequence[Any]]
 Versions: TypeAlias = Sequence[tuple[torch.Tensor, int]]  # Each tensor, with its version in the forward.
 _SMALL_BUFFER = 2**12  # In bytes.
-_RERUNS_TO_VERIFY = 8  # It costs a forward. A program that writes so does it in every step.
 _OVERWRITTEN = (
     "one of the variables needed for gradient computation has been modified by an inplace operation: "
-    "an input of compiled code, which this kind of pass needs as it was."
+    "an input of compiled code, which this kind of pass needs as it was. "
+    'Write it after the pass, or compile with backend="eager".'
 )
 
 
@@ -148,7 +149,9 @@ class _Differentiable(Code):
         self.relaid: list[tuple[int, int, tuple[int, ...]]] = []
         # Saved weights of which plain autograd keeps a view, which an assignment to `.data` leaves alone.
         self.viewed: list[int] = []
-        self._reruns_to_verify = _RERUNS_TO_VERIFY
+        # The saved tensors that show a write to an input, and which of those take memory of their own.
+        self.witnesses: list[int] = []
+        self.activations: set[int] = set()
         self.is_deterministic = torch.are_deterministic_algorithms_enabled()
 
     def note_saved(self, inputs: list[Any], outputs: Sequence[Any], saved: list[Any], check: Check) -> None:
@@ -169,6 +172,10 @@ class _Differentiable(Code):
                 self.borrowed.append((index, place))
             elif place in self.all_weights and place not in check.want.saved_as_they_are:
                 self.viewed.append(index)
+        self.witnesses = [index for index, x in enumerate(saved) if unversioned_writes.holds_values(x)]
+        storages = {_torch.storage_id(x) for x in inputs if torch.is_tensor(x)}
+        storage_ids = [_torch.storage_id(saved[index]) for index in self.witnesses]
+        self.activations = {place for place, storage in enumerate(storage_ids) if storage not in storages}
 
     def __call__(self, symbols: list[int], exposed: Exposed, *inputs: Any) -> Sequence[Any]:
         if (plan := self._plans.get(exposed)) is None:
@@ -241,6 +248,11 @@ class _Differentiable(Code):
                     ctx.versions = [*ctx.versions, (tensor, _torch.version_of(tensor))]
             if keeps_inputs:
                 ctx.held, ctx.passes = inputs, (*earlier, this)
+                if not earlier:
+                    with _apart_from_the_pass():
+                        ctx.checksums = unversioned_writes.with_checksums(
+                            self._witnesses(saved), self.activations
+                        )
         if can_serve:
             del saved[ctx.count :], inputs, versions
             for index, _, strides in self.relaid:
@@ -248,11 +260,11 @@ class _Differentiable(Code):
             gradients.clear()
             ctx.maybe_clear_saved_tensors()
             return self.halves.backward(ctx.sizes, saved, given)[len(ctx.symbols) :]  # type: ignore[no-any-return]
-        if _is_any_written(versions):
+        is_checkpointed = ctx.kept is not self.kept  # Then plain autograd recomputes the activations too.
+        if _is_any_written(versions) or not (
+            is_checkpointed or self._repeats(ctx, inputs, None if earlier else saved)
+        ):
             raise RuntimeError(_OVERWRITTEN)
-        if self._reruns_to_verify and saved and ctx.kept is self.kept:
-            self._reruns_to_verify -= 1
-            self._require_same_forward(ctx.symbols, inputs, saved[: ctx.count])
         inputs = list(map(_as_it_was, inputs, ctx.needs_input_grad[1:]))
         for place in self.unreached:  # A pass within the core may end at it.
             inputs[place] = inputs[place].detach().requires_grad_()
@@ -268,26 +280,29 @@ class _Differentiable(Code):
     def _replay(self, ctx: Any, gradients: list[Any], saved: list[Any], versions: Versions) -> None:
         """Run this pass on the eager graph, so that autograd raises if it needs an input written since."""
         this, inputs = Pass.of(gradients, self._needed(ctx)[1:]), list(ctx.held)
-        # Autograd does not check the version of a tensor that a hook has packed.
-        with _at_versions(versions), _torch.without_saved_tensor_hooks():
+        with _at_versions(versions):
             for place, tensor in zip(ctx.kept, saved[ctx.count :]):
                 inputs[place] = tensor
             inputs = list(map(_as_it_was, inputs, ctx.needs_input_grad[1:]))
             history = History.of(self.core, self.eager, inputs, this.wanted)
         history.gradients(this, gradients)
 
-    def _require_same_forward(self, symbols: list[int], inputs: Sequence[Any], saved: list[Any]) -> None:
-        """Raise if an input has been written through `.data` or NumPy, which shows in no version.
+    def _witnesses(self, saved: Sequence[Any]) -> list[torch.Tensor]:
+        return [saved[index] for index in self.witnesses]
 
-        The forward then no longer gives the activations that it saved. Only the CPU's kernels repeat exactly.
-        """
-        if all(tensor.is_cpu for tensor in saved) and not modes.is_intercepted():
-            inputs = [value.detach() if torch.is_tensor(value) else value for value in inputs]
-            with torch.no_grad():
-                _, again, _ = self.halves.forward(self._operands(symbols, inputs))
-                pairs = [(old, new) for old, new in zip(saved, again) if old.is_floating_point()]
-                if not all(torch.allclose(old, new, equal_nan=True, atol=1e-4) for old, new in pairs):
-                    raise RuntimeError(_OVERWRITTEN)
+    def _repeats(self, ctx: Any, inputs: Sequence[Any], saved: list[Any] | None) -> bool:
+        """Whether the forward still gives what it has `saved`, which is None if a pass has freed that."""
+        summed = self.activations if saved is None else ()
+
+        def forward() -> list[torch.Tensor]:
+            _, again, _ = self.halves.forward(self._operands(ctx.symbols, detached))
+            return unversioned_writes.with_checksums(self._witnesses(again), summed)
+
+        with _apart_from_the_pass():
+            detached = [value.detach() if torch.is_tensor(value) else value for value in inputs]
+            return unversioned_writes.is_repeated(
+                ctx.checksums if saved is None else self._witnesses(saved), forward
+            )
 
     def _needed(self, ctx: Any) -> tuple[bool, ...]:
         return _torch.inputs_needing_gradients(ctx, self.edges)
@@ -308,6 +323,18 @@ def _is_any_written(versions: Versions) -> bool:
 def _at_versions(versions: Versions) -> Iterator[None]:
     with _torch.preserved_versions(tuple(tensor for tensor, _ in versions)):
         _torch.set_versions(*zip(*versions))
+        yield
+
+
+@contextlib.contextmanager
+def _apart_from_the_pass() -> Iterator[None]:
+    """Hide our own tensor work from autograd, and from the modes and transforms that a pass runs under."""
+    with (
+        _torch.DisableTorchDispatch(),
+        _torch.DisableFuncTorch(),
+        _torch.DisableTorchFunction(),
+        torch.no_grad(),
+    ):
         yield
 
 

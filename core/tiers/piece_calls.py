@@ -39,6 +39,8 @@ class PieceCall:
         self.grad, self.is_nested = nodes[0].modes.grad, is_nested
         # The forward of an autograd.Function begins by setting the mode.
         self.minds_grad = nodes[0].target is not modes.set_grad or unit.core.uses_autograd
+        # Compiled code saves other tensors than autograd does, and a hook may count or compress them.
+        self.minds_hooks = unit.core.uses_autograd and unit.target.is_checked
         memories = {target.memory for node in nodes for target in node.writes}
         self.tensors = [place for place, node in enumerate(piece.inputs) if type(node.value) is TensorMeta]
         self.written = dict.fromkeys(
@@ -65,6 +67,7 @@ class PieceCall:
             or (self.unit.is_building and self.unit.is_waiting())
             or (self.written and (self._overlap(inputs) or _may_be_stopped_early()))
             or (self.floats and any(self._is_unusual(inputs[place]) for place in self.floats))
+            or (self.minds_hooks and _torch.has_custom_saved_tensor_hooks())
             or (self.is_nested and self._is_run_otherwise())
             or (self.own_blocks is not None and cached_casts.open_blocks() > self.own_blocks)
             or (casts := self.casts and cached_casts.from_the_cache(self.casts, self._pick_weights(inputs)))

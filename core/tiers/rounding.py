@@ -22,7 +22,7 @@ _MORE_FOR_LONG_SUMS = 4  # The error of one, as in a softmax, moves a whole row 
 _SAMPLE = 1024
 
 
-def _is_inexact(value: Any) -> bool:
+def is_inexact(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
 
@@ -54,7 +54,7 @@ def distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     """
     first, second = widened(first), widened(second)
     is_same = (first == second) | (first.isnan() & second.isnan())
-    if not _is_inexact(first):
+    if not is_inexact(first):
         return (~is_same).float()
     return (first - second).abs().nan_to_num(torch.inf, torch.inf).masked_fill(is_same, 0)
 
@@ -63,7 +63,7 @@ def is_close(want: torch.Tensor, got: torch.Tensor, scatter: torch.Tensor | None
     if want.dtype.itemsize > 1 and torch.equal(want, got):
         return True
     apart = distance(want, got)
-    if not _is_inexact(want):
+    if not is_inexact(want):
         return bool((apart <= (0 if scatter is None else scatter)).all())
     size = widened(want).abs().nan_to_num(0, 0)
     allowed = (
@@ -84,7 +84,7 @@ class Noisy:
         self.graph, self.generator = graph, generator
 
     def shaken(self, value: Any) -> Any:
-        if not _is_inexact(value) or value.dtype.itemsize < 2:
+        if not is_inexact(value) or value.dtype.itemsize < 2:
             return value
         noise = torch.rand(value.shape, generator=self.generator, device="cpu").to(value.device) * 2 - 1
         wide = value.float() if value.dtype.itemsize < 4 else value
@@ -92,7 +92,7 @@ class Noisy:
         return torch.empty_like(value).copy_(shaken)
 
     def shake_in_place(self, value: Any) -> None:
-        if _is_inexact(value) and 0 not in value.stride():
+        if is_inexact(value) and 0 not in value.stride():
             value.data.copy_(self.shaken(value.detach()))
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
@@ -108,7 +108,7 @@ class Noisy:
             if not node.rules.is_cast:
                 for target in node.writes:
                     self.shake_in_place(values[target])
-                if _is_inexact(result) and _is_new(result, [values[part] for part in node.inputs]):
+                if is_inexact(result) and _is_new(result, [values[part] for part in node.inputs]):
                     values[node] = self.shaken(result)
             for part in node.inputs:
                 if last_users[part] is node:

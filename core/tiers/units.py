@@ -41,6 +41,7 @@ _CALLS_BEFORE_SETTLING = 16  # With only slower code. Other sizes might still ge
 _SECONDS_FOR_TIMING = 0.02
 _SECONDS_TO_ENTER = 1e-5  # What the graph around a core adds to a call.
 _SECONDS_WORTH_TUNING = 20 * _SECONDS_TO_ENTER  # For a piece that runs eagerly meanwhile.
+_FORWARDS_SHARE = 1 / 3  # Of the time of a forward and its backward.
 _CALLS_BEFORE_A_RECHECK = 1024  # A check costs a few calls. The gap doubles each time.
 
 _IS_SLOWER = "the compiled code is slower"
@@ -328,7 +329,8 @@ class Unit:
     ) -> Sequence[Any]:
         given, wanted, creates = this.given, this.wanted, torch.is_grad_enabled()
         found: Sequence[Any] | None = None if given and wanted else ()
-        if found is None and self.core.modes.are_plain and not (earlier or is_unusual_pass(gradients)):
+        is_unusual = earlier or is_unusual_pass(gradients) or _torch.has_custom_saved_tensor_hooks()
+        if found is None and self.core.modes.are_plain and not is_unusual:
             if (unit := self._backwards.get((this, creates))) is None:
                 core = backward_fallbacks.backward_of(self.core, given, wanted, creates)
                 unit = Unit(core, self.target, self.environment, _MISSES_BEFORE_A_VARIANT)
@@ -354,10 +356,13 @@ class Unit:
         """Whether plain eager would be faster, because most calls also run the unit `backward`.
 
         That unit recomputes the forward, so its eager time is that of a forward and a backward together.
+        Compiled code also repeats its own forward before such a pass, to notice writes.
         """
         ours, its = (unit.variants[0].seconds if unit.variants else None for unit in (self, backward))
         is_the_rule = 2 * backward._calls > self._calls
-        return bool(ours and its and is_the_rule and is_slower(its[0], ours[1] + min(its)))
+        return bool(
+            ours and its and is_the_rule and is_slower(its[0], ours[1] * (1 + _FORWARDS_SHARE) + min(its))
+        )
 
     def _give_up(self, why: str) -> None:
         self.variants, self.contests, self._in_force, self.why_eager = [], {}, {}, why

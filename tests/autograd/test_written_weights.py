@@ -5,6 +5,8 @@ import torch
 import treetrace
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+from treetrace.core.tiers import unversioned_writes
 
 
 def dense():
@@ -102,12 +104,117 @@ def test_a_weights_data_is_replaced_before_the_pass(make):
     compare(make, replaces_the_data, "inductor")
 
 
-def test_a_pass_that_runs_the_forward_again_finds_a_write_through_data():
-    model, x = dense()
-    loss = treetrace.compile(model, backend="aot_eager")(x).sum()
-    model[0].weight.data.mul_(3)
+def creating(loss, x):
+    return torch.autograd.grad(loss, x, create_graph=True)
+
+
+def batched(loss, x):
+    return torch.autograd.grad(loss, x, torch.ones(2), is_grads_batched=True)
+
+
+def mapped(loss, x):
+    return torch.vmap(lambda seed: torch.autograd.grad(loss, x, seed))(torch.ones(2))
+
+
+def counted(loss, x):
+    with FlopCounterMode(display=False):
+        return torch.autograd.grad(loss, x)
+
+
+def masked():
+    """Its compiled backward saves only a mask."""
+    layers = nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1)
+    return nn.Sequential(*layers).requires_grad_(False), torch.randn(3, 4)
+
+
+def faint():
+    return nn.Sequential(nn.Linear(4, 8, bias=False), nn.Tanh(), nn.Linear(8, 1)), torch.randn(3, 4) * 1e-6
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("differentiate", [creating, batched, mapped, counted])
+@pytest.mark.parametrize("make", [dense, masked, faint])
+def test_every_pass_that_runs_the_forward_again_finds_a_write_through_data(make, differentiate, backend):
+    torch.manual_seed(0)
+    model, x = make()
+    run = treetrace.compile(model, backend=backend, background=False)
+    for _ in range(10):
+        for _ in range(2):  # Ordinary passes stay the rule, and so the piece stays compiled.
+            run(x.requires_grad_()).sum().backward()
+        torch.testing.assert_close(differentiate(run(x).sum(), x), differentiate(model(x).sum(), x))
+    loss = run(x).sum()
+    model[0].weight.data.neg_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        torch.autograd.grad(loss, model[0].bias, create_graph=True)
+        differentiate(loss, x)
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.left(x).tanh() + self.right(x).tanh()
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_write_through_data_is_found_after_a_pass_has_freed_the_activations(backend):
+    def program(model, run, x, between=lambda: None):
+        loss = run(x).sum()
+        first = torch.autograd.grad([loss], model.left.weight)
+        between()
+        return first, torch.autograd.grad([loss], model.right.weight)
+
+    run = compare(lambda: (Branches(), torch.randn(3, 4)), program, backend)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        program(run, run, torch.randn(3, 4), lambda: run.right.weight.data.mul_(2))
+
+
+def test_kernels_that_do_not_repeat_are_not_taken_for_a_write():
+    generator = torch.Generator().manual_seed(0)
+    exact = torch.randn(1000, generator=generator)
+
+    def forward(shift=0.0):
+        values = exact + shift + 1e-3 * torch.randn(1000, generator=generator)
+        return [values, values > 0]
+
+    assert unversioned_writes.is_repeated(forward(), forward)
+    assert not unversioned_writes.is_repeated(forward(0.5), forward)
+
+
+def compressing():
+    return torch.autograd.graph.saved_tensors_hooks(lambda x: x.bfloat16(), lambda x: x.float())
+
+
+def compresses_the_forward(model, run, x):
+    run(x).sum().backward()
+    with compressing():
+        loss = run(x).sum()
+    loss.backward()
+    return gradients(model)
+
+
+def compresses_the_pass(model, run, x):
+    for _ in range(2):
+        loss = run(x.requires_grad_()).sum()
+        with compressing():
+            (slope,) = creating(loss, x)
+        slope.square().sum().backward()
+    return slope.detach(), gradients(model)
+
+
+def writes_under_hooks(model, run, x):
+    run(x.requires_grad_())
+    with torch.autograd.graph.save_on_cpu():
+        loss = run(x).sum()
+    model[0].weight.data.mul_(3)
+    return creating(loss, x)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("program", [compresses_the_forward, compresses_the_pass, writes_under_hooks])
+def test_saved_tensor_hooks_get_what_plain_autograd_saves(program, backend):
+    compare(dense, program, backend, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.InstanceNorm2d])
