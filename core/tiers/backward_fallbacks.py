@@ -85,7 +85,7 @@ class History:
 
     @classmethod
     def of(cls, core: Core, eager: Any, inputs: Sequence[Any], wanted: Iterable[int]) -> History:
-        # The hooks around a pass were not around the forward. Nor has a packed tensor a version to check.
+        # Hooks around the pass were not around the forward, and autograd misses a write to what they pack.
         with core.modes.reproduced(), _torch.without_saved_tensor_hooks():
             aliases = {place: own_edge(inputs[place], True) for place in wanted}
             # An alias gets a new `grad_fn` once its base is written, so the edges are taken now.

@@ -180,7 +180,7 @@ def _compiling(request: Request, weights: list[int]) -> Iterator[None]:
             stack.enter_context(_torch.symbolic_config.patch(backed_size_oblivious=True))
         if configs[0]:
             stack.enter_context(_torch.inductor_config.patch(configs[0]))
-        joint = {"joint_custom_pass": functools.partial(recomputation.without_weights, weights)}
+        joint = {"joint_custom_pass": functools.partial(recomputation.without_inputs, weights)}
         stack.enter_context(_torch.functorch_config.patch(joint | configs[1] | _FOR_AUTOGRAD))
         yield
 

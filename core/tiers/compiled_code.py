@@ -101,7 +101,7 @@ def adapted(compiled: Callable[..., Any], check: Check, symbols: list[int], reru
     if halves := _torch.Halves.behind(node):
         code = _Differentiable(halves, check, rerun)
         inputs = [value.detach() if isinstance(value, torch.Tensor) else value for value in inputs]
-        for place in code.filters:  # So that a copy of one can be told from that of another.
+        for place in code.convolved:  # So that a copy of one can be told from that of another.
             drawn = torch.randn(inputs[place].shape, generator=check.generator, device="cpu")
             inputs[place] = copy_of(inputs[place]).copy_(drawn)
         with torch.no_grad():
@@ -139,15 +139,15 @@ class _Differentiable(Code):
         nodes = self.core.graph.inputs
         self.data = {place for place in self.others if _is_worth_copying(want.inputs[place], nodes[place])}
         self.weights = [place for place in self.others if place not in self.data]
-        self.all_weights = [*self.weights, *[place for place in self.kept if nodes[place].is_static]]
-        self.filters = [x for x in self.kept if nodes[x].is_static and _is_a_filter(want.inputs[x])]
+        self.watched = [*self.weights, *self.kept]  # A write to one of these is noticed, by its version.
+        self.convolved = [place for place in self.kept if _may_be_convolved(want.inputs[place])]
         self._plans: dict[Exposed, tuple[list[int], frozenset[int]]] = {}
         self.saves_nothing = not want.saved
         # Kept though the compiled backward may not need them, so that a write is refused as it would be.
         self.kept_results = [x for x, out in enumerate(want.outputs) if _torch.storage_id(out) in want.saved]
         self.borrowed: list[tuple[int, int]] = []
-        self.relaid: list[tuple[int, int, tuple[int, ...]]] = []
-        # Saved weights of which plain autograd keeps a view, which an assignment to `.data` leaves alone.
+        self.relaid: list[tuple[int, int]] = []
+        # Saved inputs of which plain autograd keeps a view, which an assignment to `.data` leaves alone.
         self.viewed: list[int] = []
         # The saved tensors that show a write to an input, and which of those take memory of their own.
         self.witnesses: list[int] = []
@@ -158,24 +158,23 @@ class _Differentiable(Code):
         """Sort the tensors that the compiled forward has `saved` into `borrowed` and `relaid`.
 
         A `borrowed` one is an input or a result that plain autograd does not save. A `relaid` one is a
-        weight's copy with other strides, which would miss a write to the weight.
+        copy of a filter or an image with other strides, which would miss a write to the original.
         """
         places = {
             _torch.storage_id(x): place for place, x in enumerate([*inputs, *outputs]) if torch.is_tensor(x)
         }
-        plain = [*check.want.inputs, *check.want.outputs]
+        plain, count = [*check.want.inputs, *check.want.outputs], len(inputs)
         for index, tensor in enumerate(saved):
             if (place := places.get(_torch.storage_id(tensor))) is None:
-                alike = [x for x in self.filters if inputs[x].dtype is tensor.dtype]
-                self.relaid += [(index, x, tensor.stride()) for x in alike if torch.equal(inputs[x], tensor)]
+                alike = [x for x in self.convolved if inputs[x].dtype is tensor.dtype]
+                self.relaid += [(index, x) for x in alike if torch.equal(inputs[x], tensor)]
             elif _torch.storage_id(plain[place]) not in check.want.saved:
                 self.borrowed.append((index, place))
-            elif place in self.all_weights and place not in check.want.saved_as_they_are:
+            elif place in self.kept and place not in check.want.saved_as_they_are:
                 self.viewed.append(index)
         self.witnesses = [index for index, x in enumerate(saved) if unversioned_writes.holds_values(x)]
-        storages = {_torch.storage_id(x) for x in inputs if torch.is_tensor(x)}
-        storage_ids = [_torch.storage_id(saved[index]) for index in self.witnesses]
-        self.activations = {place for place, storage in enumerate(storage_ids) if storage not in storages}
+        held = {index for index, x in enumerate(saved) if places.get(_torch.storage_id(x), count) < count}
+        self.activations = {place for place, index in enumerate(self.witnesses) if index not in held}
 
     def __call__(self, symbols: list[int], exposed: Exposed, *inputs: Any) -> Sequence[Any]:
         if (plan := self._plans.get(exposed)) is None:
@@ -197,18 +196,21 @@ class _Differentiable(Code):
                 saved[index] = copy_of(saved[index])
         for index in self.viewed:
             saved[index] = saved[index].detach()
-        for index, place, _ in self.relaid:
-            saved[index] = inputs[place]
+        ctx.strides = []
+        for index, place in self.relaid:
+            if place in exposed:
+                ctx.strides.append((index, saved[index].stride()))
+                saved[index] = inputs[place]
         ctx.code, ctx.symbols, ctx.count, ctx.passes = self, symbols, len(saved), ()
         # Hooks, such as a checkpoint's, decide what becomes of a saved tensor, so none may be held past them.
         has_hooks = _torch.has_saved_tensor_hooks()
         kept = ctx.kept = [*self.kept, *self.others] if has_hooks else self.kept
-        weights = self.weights if has_hooks else self.all_weights
+        watched = self.weights if has_hooks else self.watched
         held = ctx.held = list(inputs)
         for place in kept:
             saved.append(inputs[place])
             held[place] = None
-        ctx.versions = [(inputs[x], _torch.version_of(inputs[x])) for x in weights if x in exposed]
+        ctx.versions = [(inputs[x], _torch.version_of(inputs[x])) for x in watched if x in exposed]
         statistics = () if has_hooks else self.core.statistics
         ctx.statistics = [(inputs[x], _torch.version_of(inputs[x])) for x in statistics]
         ctx.save_for_backward(*saved, *[results[place] for place in self.kept_results])
@@ -255,7 +257,7 @@ class _Differentiable(Code):
                         )
         if can_serve:
             del saved[ctx.count :], inputs, versions
-            for index, _, strides in self.relaid:
+            for index, strides in ctx.strides:
                 saved[index] = saved[index].new_empty_strided(saved[index].shape, strides).copy_(saved[index])
             gradients.clear()
             ctx.maybe_clear_saved_tensors()
@@ -271,7 +273,7 @@ class _Differentiable(Code):
         return self.rerun(inputs, gradients, this, earlier)
 
     def _saved_despite_writes(self, ctx: Any, gradients: list[Any]) -> list[Any]:
-        """Unpack the saved tensors though weights were mutated, unless plain autograd would raise."""
+        """Unpack the saved tensors though inputs were mutated, unless plain autograd would raise."""
         with _at_versions(ctx.versions):
             saved = list(ctx.saved_tensors)
         self._replay(ctx, gradients, saved, ctx.versions)
@@ -346,8 +348,8 @@ def _is_worth_copying(tensor: torch.Tensor, node: Node) -> bool:
     return not node.is_static or (not tensor.requires_grad and tensor.nbytes <= _SMALL_BUFFER)
 
 
-def _is_a_filter(weight: torch.Tensor) -> bool:
-    return weight.dim() >= 4 and weight.is_floating_point()
+def _may_be_convolved(tensor: torch.Tensor) -> bool:
+    return tensor.dim() >= 4 and tensor.is_floating_point()
 
 
 def _with_history_copied(tensor: torch.Tensor) -> torch.Tensor:

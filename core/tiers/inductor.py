@@ -79,7 +79,7 @@ class Inductor:
         """
         graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
         targets = [node.target for graph in graphs for node in graph.nodes]
-        targets += [*self.forms.values(), recomputation.without_weights]
+        targets += [*self.forms.values(), recomputation.without_inputs]
         functions = [target for target in targets if type(target) is types.FunctionType]
         stamps = {f"{found.__module__}.{found.__name__}": _version_of(found) for found in functions}
         return {name: stamp for name, stamp in stamps.items() if stamp}

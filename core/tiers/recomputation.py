@@ -1,7 +1,7 @@
-"""Keeping a compiled backward from recomputing activations from the weights.
+"""Keeping a compiled backward from recomputing activations from its inputs.
 
-A compiler saves memory that way. But a weight may be written between the forward and the backward, and plain
-autograd then still has the activations as they were.
+A compiler saves memory that way. But a weight or a batch may be written between the forward and the backward,
+and plain autograd then still has the activations as they were.
 """
 
 from __future__ import annotations
@@ -17,26 +17,29 @@ _NEGATE = torch.ops.aten.neg.default
 _SMALL_WEIGHT = 2**14  # In elements.
 
 
-def without_weights(places: Collection[int], joint: fx.GraphModule, inputs: Any) -> fx.GraphModule:
-    """Mark AOTAutograd's joint graph so that the backward recomputes no activation from a weight.
+def without_inputs(weights: Collection[int], joint: fx.GraphModule, inputs: Any) -> fx.GraphModule:
+    """Mark AOTAutograd's joint graph so that the backward recomputes no activation from an input.
 
-    `places` are the indices of the inputs that are weights.
+    `weights` are the indices of the inputs that are weights.
     """
     graph = joint.graph
-    # Each weight, and each view of one, with the input that it is of.
-    weights = {node: node for place, node in enumerate(graph.find_nodes(op="placeholder")) if place in places}
+    places = {node: place for place, node in enumerate(graph.find_nodes(op="placeholder"))}
+    # Each input, and each view of one, with the input that it is of.
+    bases = {node: node for node in places if torch.is_tensor(node.meta.get("val"))}
     for node in list(graph.nodes):
-        read = [part for part in node.all_input_nodes if part in weights]
+        read = [part for part in node.all_input_nodes if part in bases]
         if not read or node.op != "call_function" or node.meta.get("partitioner_tag") != "is_forward":
             continue
+        of_weights = [part for part in read if places[bases[part]] in weights]
         if getattr(node.target, "is_view", False) or isinstance(read[0].meta.get("val"), list | tuple):
-            weights[node] = weights[read[0]]
-        elif "recompute" in node.meta:  # A checkpoint reads the weights again in plain Python too.
-            continue
-        elif all(_is_cheaper_to_copy(weights[weight], node) for weight in read):
-            for weight in read:
+            bases[node] = bases[read[0]]
+        elif "recompute" in node.meta or isinstance(node.meta.get("val"), torch.SymInt):
+            continue  # A checkpoint reads its inputs again in plain Python too, and a size reads no data.
+        elif _can_read_copies(node, read) and all(_is_cheaper_to_copy(bases[x], node) for x in of_weights):
+            for part in read:
                 with graph.inserting_before(node):
-                    node.replace_input_with(weight, _of_a_copy(weight, weights))
+                    copy = _of_a_copy(part, bases) if part in of_weights else _saved_copy(graph, part)
+                node.replace_input_with(part, copy)
         else:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     # Inductor lays out a recomputed tensor as it likes, even beneath `as_strided`, which a group norm uses.
@@ -48,29 +51,35 @@ def without_weights(places: Collection[int], joint: fx.GraphModule, inputs: Any)
     return joint
 
 
+def _can_read_copies(user: fx.Node, operands: list[fx.Node]) -> bool:
+    """Whether copies of the `operands` would be fused into `user`, and so be free unless they are saved."""
+    if torch.Tag.pointwise not in getattr(user.target, "tags", ()) or not torch.is_tensor(user.meta["val"]):
+        return False
+    return all(part.meta["val"].is_floating_point() for part in operands)
+
+
 def _is_cheaper_to_copy(weight: fx.Node, user: fx.Node) -> bool:
     """Whether to save a copy of `weight`, such as a norm's, and not what the pointwise `user` makes of it."""
     value, result = weight.meta["val"], user.meta["val"]
-    is_pointwise = torch.Tag.pointwise in getattr(user.target, "tags", ()) and torch.is_tensor(result)
-    if not (is_pointwise and value.is_floating_point() and type(value.numel()) is int):
+    if type(value.numel()) is not int:
         return False
     is_smaller = value.numel() < (result.numel() if type(result.numel()) is int else _SMALL_WEIGHT)
     return value.is_contiguous() and (is_smaller or user.target is torch.ops.aten.clone.default)
 
 
-def _of_a_copy(view: fx.Node, weights: dict[fx.Node, fx.Node]) -> fx.Node:
+def _of_a_copy(view: fx.Node, bases: dict[fx.Node, fx.Node]) -> fx.Node:
     """The same view, of a saved copy of its weight."""
-    if weights[view] is view:
+    if bases[view] is view:
         return _saved_copy(view.graph, view)
-    return view.graph.node_copy(view, lambda part: _of_a_copy(part, weights) if part in weights else part)
+    return view.graph.node_copy(view, lambda part: _of_a_copy(part, bases) if part in bases else part)
 
 
-def _saved_copy(graph: fx.Graph, weight: fx.Node) -> fx.Node:
-    """Add nodes that copy `weight`, so that the backward saves the copy.
+def _saved_copy(graph: fx.Graph, source: fx.Node) -> fx.Node:
+    """Add nodes that copy `source`, so that the backward saves the copy if it needs the values.
 
     A compiler would drop a `clone`. Two negations are as exact, and are fused into their neighbours.
     """
-    made = weight
+    made = source
     for is_saved in True, False:
         value = made.meta["val"]
         made = graph.call_function(_NEGATE, (made,))

@@ -12,12 +12,21 @@ import torch
 
 from . import rounding
 
-_ROUNDINGS = 4  # By which a sum may move if it is split among another number of threads.
+_ROUNDINGS = 4  # The least scatter. A kernel rounds differently with another number of threads.
+_SAMPLE = 256
 
 
 def with_checksums(saved: Sequence[torch.Tensor], activations: Collection[int]) -> list[torch.Tensor]:
     """`saved` with a checksum in place of each of the `activations`, so that their memory can be freed."""
-    return [rounding.widened(x).sum() if place in activations else x for place, x in enumerate(saved)]
+    return [_checksum(x) if place in activations else x for place, x in enumerate(saved)]
+
+
+def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """Some of a tensor's elements, and a mean of all. The mean alone is the same for every softmax."""
+    count = tensor.numel()
+    sample = tensor.take(torch.arange(0, count, count // _SAMPLE | 1, device=tensor.device))
+    total = rounding.widened(tensor).abs().mean() if rounding.is_inexact(tensor) else tensor.sum()
+    return torch.cat([sample, total[None]])
 
 
 def is_repeated(saved: Sequence[torch.Tensor], forward: Callable[[], Sequence[torch.Tensor]]) -> bool:
@@ -42,7 +51,7 @@ def is_repeated(saved: Sequence[torch.Tensor], forward: Callable[[], Sequence[to
 
 
 def holds_values(saved: torch.Tensor) -> bool:
-    """Whether a saved tensor is no kernel's workspace or random state, which may be uninitialized."""
+    """Whether a saved tensor is surely initialized. Bytes may be a workspace, and a lone integer a seed."""
     return rounding.is_inexact(saved) or (saved.dim() > 0 and saved.dtype not in (torch.uint8, torch.uint64))
 
 

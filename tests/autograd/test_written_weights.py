@@ -149,25 +149,83 @@ def test_every_pass_that_runs_the_forward_again_finds_a_write_through_data(make,
 
 
 class Branches(nn.Module):
-    def __init__(self):
+    def __init__(self, left, right, end=torch.tanh):
         super().__init__()
-        self.left, self.right = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.left, self.right, self.end = left, right, end
 
     def forward(self, x):
-        return self.left(x).tanh() + self.right(x).tanh()
+        return self.left(x).tanh() + self.end(self.right(x))
+
+
+def two_partial_passes(model, run, x, between=lambda: None):
+    loss = run(x).sum()
+    first = torch.autograd.grad(loss, model.left.weight)
+    between()
+    return first, torch.autograd.grad(loss, model.right.weight)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_a_write_through_data_is_found_after_a_pass_has_freed_the_activations(backend):
-    def program(model, run, x, between=lambda: None):
-        loss = run(x).sum()
-        first = torch.autograd.grad([loss], model.left.weight)
-        between()
-        return first, torch.autograd.grad([loss], model.right.weight)
+@pytest.mark.parametrize("end", [torch.tanh, nn.Softmax(-1)])
+def test_a_write_through_data_is_found_after_a_pass_has_freed_the_activations(end, backend):
+    def make():
+        return Branches(nn.Linear(4, 4), nn.Linear(4, 4, bias=False), end), torch.randn(3, 4)
 
-    run = compare(lambda: (Branches(), torch.randn(3, 4)), program, backend)
+    run = compare(make, two_partial_passes, backend)
+    weight = run.right.weight.data
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        program(run, run, torch.randn(3, 4), lambda: run.right.weight.data.mul_(2))
+        two_partial_passes(run, run, torch.randn(3, 4), lambda: weight.copy_(weight.flip(0)))
+
+
+def test_values_that_sum_to_zero_are_not_taken_for_a_write():
+    def make():
+        model = Branches(nn.Conv2d(64, 64, 3), nn.Conv2d(64, 64, 3), nn.LayerNorm([64, 6, 6]))
+        model.left.weight.data -= model.left.weight.mean()
+        return model, torch.randn(16, 64, 8, 8)
+
+    def program(model, run, x):
+        threads = torch.get_num_threads()
+        try:
+            return two_partial_passes(model, run, x, lambda: torch.set_num_threads(threads + 2))
+        finally:
+            torch.set_num_threads(threads)
+
+    compare(make, program, "inductor", atol=1e-2)
+
+
+class Waving(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + (x * 2).sin()
+
+
+def waving():
+    return nn.Sequential(Waving(4, 4), nn.Linear(4, 1)), torch.randn(3, 4)
+
+
+def normalizing():
+    return nn.Sequential(nn.LayerNorm(4), nn.GELU(), nn.Linear(4, 1)), torch.randn(3, 4)
+
+
+def refills_the_batch(model, run, x):
+    loss = run(x.requires_grad_()).sum()
+    x.detach().numpy()[:] *= 3
+    loss.backward()
+    return x.grad, gradients(model)
+
+
+def writes_the_batch(model, run, x):
+    loss, weights = run(x).sum(), list(model.parameters())
+    x.mul_(3)
+    found = torch.autograd.grad(loss, weights[-2:], retain_graph=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    return found
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("program", [refills_the_batch, writes_the_batch])
+@pytest.mark.parametrize("make", [waving, normalizing, convolutional])
+def test_a_saved_batch_is_written_before_the_pass(make, program, backend):
+    compare(make, program, backend)
 
 
 def test_kernels_that_do_not_repeat_are_not_taken_for_a_write():

@@ -43,7 +43,7 @@ def test_one_library_serves_both_passes_and_a_kernel_is_built_once(libraries):
     with torch._inductor.config.patch(compile_threads=1):
         check(treetrace.trace(layers, backend="inductor"), 5)
         treetrace.trace(lambda x, weight: x.sin() @ weight @ weight, backend="inductor")(
-            torch.ones(5, 4), torch.ones(4, 4)
+            torch.ones(5, 4), torch.ones(4, 4, requires_grad=True)
         )
     assert len(libraries) == 1
 
