@@ -16,7 +16,7 @@ import torch
 from .. import _torch
 from ..ir import modes
 from ..ir.graph import Node
-from ..ir.metadata import strides_in_order
+from ..ir.metadata import span_of, strides_in_order
 from ..tensors.inputs import as_tensor
 from . import unversioned_writes
 from .backward_fallbacks import History, Pass
@@ -101,7 +101,7 @@ def adapted(compiled: Callable[..., Any], check: Check, symbols: list[int], reru
     if halves := _torch.Halves.behind(node):
         code = _Differentiable(halves, check, rerun)
         inputs = [value.detach() if isinstance(value, torch.Tensor) else value for value in inputs]
-        for place in code.convolved:  # So that a copy of one can be told from that of another.
+        for place in code.filters:  # So that a copy of one can be told from that of another.
             drawn = torch.randn(inputs[place].shape, generator=check.generator, device="cpu")
             inputs[place] = copy_of(inputs[place]).copy_(drawn)
         with torch.no_grad():
@@ -140,13 +140,13 @@ class _Differentiable(Code):
         self.data = {place for place in self.others if _is_worth_copying(want.inputs[place], nodes[place])}
         self.weights = [place for place in self.others if place not in self.data]
         self.watched = [*self.weights, *self.kept]  # A write to one of these is noticed, by its version.
-        self.convolved = [place for place in self.kept if _may_be_convolved(want.inputs[place])]
+        self.filters = [x for x in self.kept if nodes[x].is_static and _is_a_filter(want.inputs[x])]
         self._plans: dict[Exposed, tuple[list[int], frozenset[int]]] = {}
         self.saves_nothing = not want.saved
         # Kept though the compiled backward may not need them, so that a write is refused as it would be.
         self.kept_results = [x for x, out in enumerate(want.outputs) if _torch.storage_id(out) in want.saved]
         self.borrowed: list[tuple[int, int]] = []
-        self.relaid: list[tuple[int, int]] = []
+        self.relaid: list[tuple[int, int, tuple[int, ...]]] = []
         # Saved inputs of which plain autograd keeps a view, which an assignment to `.data` leaves alone.
         self.viewed: list[int] = []
         # The saved tensors that show a write to an input, and which of those take memory of their own.
@@ -158,7 +158,7 @@ class _Differentiable(Code):
         """Sort the tensors that the compiled forward has `saved` into `borrowed` and `relaid`.
 
         A `borrowed` one is an input or a result that plain autograd does not save. A `relaid` one is a
-        copy of a filter or an image with other strides, which would miss a write to the original.
+        filter's copy, made for other strides, which would miss a write to the filter.
         """
         places = {
             _torch.storage_id(x): place for place, x in enumerate([*inputs, *outputs]) if torch.is_tensor(x)
@@ -166,8 +166,8 @@ class _Differentiable(Code):
         plain, count = [*check.want.inputs, *check.want.outputs], len(inputs)
         for index, tensor in enumerate(saved):
             if (place := places.get(_torch.storage_id(tensor))) is None:
-                alike = [x for x in self.convolved if inputs[x].dtype is tensor.dtype]
-                self.relaid += [(index, x) for x in alike if torch.equal(inputs[x], tensor)]
+                alike = [x for x in self.filters if inputs[x].dtype is tensor.dtype]
+                self.relaid += [(index, x, tensor.stride()) for x in alike if torch.equal(inputs[x], tensor)]
             elif _torch.storage_id(plain[place]) not in check.want.saved:
                 self.borrowed.append((index, place))
             elif place in self.kept and place not in check.want.saved_as_they_are:
@@ -196,11 +196,8 @@ class _Differentiable(Code):
                 saved[index] = copy_of(saved[index])
         for index in self.viewed:
             saved[index] = saved[index].detach()
-        ctx.strides = []
-        for index, place in self.relaid:
-            if place in exposed:
-                ctx.strides.append((index, saved[index].stride()))
-                saved[index] = inputs[place]
+        for index, place, _ in self.relaid:
+            saved[index] = inputs[place]
         ctx.code, ctx.symbols, ctx.count, ctx.passes = self, symbols, len(saved), ()
         # Hooks, such as a checkpoint's, decide what becomes of a saved tensor, so none may be held past them.
         has_hooks = _torch.has_saved_tensor_hooks()
@@ -257,11 +254,9 @@ class _Differentiable(Code):
                         )
         if can_serve:
             del saved[ctx.count :], inputs, versions
-            for index, strides in ctx.strides:
-                saved[index] = saved[index].new_empty_strided(saved[index].shape, strides).copy_(saved[index])
             gradients.clear()
             ctx.maybe_clear_saved_tensors()
-            return self.halves.backward(ctx.sizes, saved, given)[len(ctx.symbols) :]  # type: ignore[no-any-return]
+            return self._compiled_backward(ctx, saved, given)
         is_checkpointed = ctx.kept is not self.kept  # Then plain autograd recomputes the activations too.
         if _is_any_written(versions) or not (
             is_checkpointed or self._repeats(ctx, inputs, None if earlier else saved)
@@ -272,11 +267,26 @@ class _Differentiable(Code):
             inputs[place] = inputs[place].detach().requires_grad_()
         return self.rerun(inputs, gradients, this, earlier)
 
+    def _compiled_backward(self, ctx: Any, saved: list[Any], given: list[Any]) -> Sequence[Any]:
+        for index, _, strides in self.relaid:
+            saved[index] = saved[index].new_empty_strided(saved[index].shape, strides).copy_(saved[index])
+        return self.halves.backward(ctx.sizes, saved, given)[len(ctx.symbols) :]  # type: ignore[no-any-return]
+
     def _saved_despite_writes(self, ctx: Any, gradients: list[Any]) -> list[Any]:
         """Unpack the saved tensors though inputs were mutated, unless plain autograd would raise."""
         with _at_versions(ctx.versions):
             saved = list(ctx.saved_tensors)
         self._replay(ctx, gradients, saved, ctx.versions)
+        written = {_torch.storage_id(x) for x, version in ctx.versions if _torch.version_of(x) != version}
+
+        def wanted(tensors: list[Any]) -> list[torch.Tensor]:
+            found = self._compiled_backward(ctx, tensors, [gradients[x] for x in self.halves.needing_grad])
+            return [x for x, needs in zip(found, self._needed(ctx)[1:]) if needs and x is not None]
+
+        # A compiler may drop a copy that plain autograd saves, and read the written original in its place.
+        blanked = [_unlike(x) if _torch.storage_id(x) in written else x for x in saved[: ctx.count]]
+        if not unversioned_writes.is_repeated(wanted(saved[: ctx.count]), lambda: wanted(list(blanked))):
+            raise RuntimeError(_OVERWRITTEN)
         return saved
 
     def _replay(self, ctx: Any, gradients: list[Any], saved: list[Any], versions: Versions) -> None:
@@ -340,6 +350,12 @@ def _apart_from_the_pass() -> Iterator[None]:
         yield
 
 
+def _unlike(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor of the same form with other values: zeros, which are valid as indices, or else ones."""
+    memory = tensor.new_full([span_of(tensor)], not tensor.count_nonzero())
+    return memory.as_strided(tensor.shape, tensor.stride())
+
+
 def _is_worth_copying(tensor: torch.Tensor, node: Node) -> bool:
     """Whether an input is cheap enough to copy for the backward: a batch, an activation or a small buffer.
 
@@ -348,8 +364,8 @@ def _is_worth_copying(tensor: torch.Tensor, node: Node) -> bool:
     return not node.is_static or (not tensor.requires_grad and tensor.nbytes <= _SMALL_BUFFER)
 
 
-def _may_be_convolved(tensor: torch.Tensor) -> bool:
-    return tensor.dim() >= 4 and tensor.is_floating_point()
+def _is_a_filter(weight: torch.Tensor) -> bool:
+    return weight.dim() >= 4 and weight.is_floating_point()
 
 
 def _with_history_copied(tensor: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,12 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-_NEGATE = torch.ops.aten.neg.default
+_NEGATIONS = {
+    **dict.fromkeys(
+        [torch.float16, torch.bfloat16, torch.float32, torch.float64], torch.ops.aten.neg.default
+    ),
+    **dict.fromkeys([torch.bool, torch.int32, torch.int64], torch.ops.aten.bitwise_not.default),
+}
 _SMALL_WEIGHT = 2**14  # In elements.
 
 
@@ -52,16 +57,19 @@ def without_inputs(weights: Collection[int], joint: fx.GraphModule, inputs: Any)
 
 
 def _can_read_copies(user: fx.Node, operands: list[fx.Node]) -> bool:
-    """Whether copies of the `operands` would be fused into `user`, and so be free unless they are saved."""
+    """Whether `user` can take copies of the `operands`, which a compiler would fuse into it."""
     if torch.Tag.pointwise not in getattr(user.target, "tags", ()) or not torch.is_tensor(user.meta["val"]):
         return False
-    return all(part.meta["val"].is_floating_point() for part in operands)
+    values = [part.meta["val"] for part in operands]
+    # A copy of an expanded tensor is dense, and would give the result other strides.
+    is_expanded = any(type(stride) is int and stride == 0 for value in values for stride in value.stride())
+    return not is_expanded and all(value.dtype in _NEGATIONS for value in values)
 
 
 def _is_cheaper_to_copy(weight: fx.Node, user: fx.Node) -> bool:
     """Whether to save a copy of `weight`, such as a norm's, and not what the pointwise `user` makes of it."""
     value, result = weight.meta["val"], user.meta["val"]
-    if type(value.numel()) is not int:
+    if type(value.numel()) is not int or value.dtype not in _NEGATIONS:
         return False
     is_smaller = value.numel() < (result.numel() if type(result.numel()) is int else _SMALL_WEIGHT)
     return value.is_contiguous() and (is_smaller or user.target is torch.ops.aten.clone.default)
@@ -79,12 +87,12 @@ def _saved_copy(graph: fx.Graph, source: fx.Node) -> fx.Node:
 
     A compiler would drop a `clone`. Two negations are as exact, and are fused into their neighbours.
     """
-    made = source
+    made, negate = source, _NEGATIONS[source.meta["val"].dtype]
     for is_saved in True, False:
         value = made.meta["val"]
-        made = graph.call_function(_NEGATE, (made,))
+        made = graph.call_function(negate, (made,))
         with value.fake_mode:
-            made.meta = {"val": _NEGATE(value), "partitioner_tag": "is_forward"}
+            made.meta = {"val": negate(value), "partitioner_tag": "is_forward"}
         if is_saved:
             made.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return made

@@ -22,7 +22,7 @@ def with_checksums(saved: Sequence[torch.Tensor], activations: Collection[int]) 
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
-    """Some of a tensor's elements, and a mean of all. The mean alone is the same for every softmax."""
+    """Some of a tensor's elements, and a total of all. A total alone is the same for every softmax."""
     count = tensor.numel()
     sample = tensor.take(torch.arange(0, count, count // _SAMPLE | 1, device=tensor.device))
     total = rounding.widened(tensor).abs().mean() if rounding.is_inexact(tensor) else tensor.sum()

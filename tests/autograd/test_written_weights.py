@@ -223,9 +223,54 @@ def writes_the_batch(model, run, x):
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("program", [refills_the_batch, writes_the_batch])
-@pytest.mark.parametrize("make", [waving, normalizing, convolutional])
+@pytest.mark.parametrize("make", [waving, normalizing])
 def test_a_saved_batch_is_written_before_the_pass(make, program, backend):
     compare(make, program, backend)
+
+
+class Copying(Branches):
+    def forward(self, x):
+        return self.left(x).tanh() + self.right(self.end(x)).tanh()
+
+
+def overwrites_what_was_copied(model, run, x):
+    loss = run(x).sum()
+    x.zero_()
+    return torch.autograd.grad(loss, model.right.weight)
+
+
+@pytest.mark.parametrize(
+    "layer, batch",
+    [
+        (lambda: nn.Embedding(6, 4), lambda: torch.tensor([1, 2, 5])),
+        (lambda: nn.Conv2d(3, 8, 3), lambda: torch.randn(2, 3, 6, 6)),
+    ],
+)
+def test_a_clone_of_a_saved_batch_keeps_its_values(layer, batch):
+    compare(lambda: (Copying(layer(), layer(), torch.clone), batch()), overwrites_what_was_copied, "inductor")
+
+
+def test_a_written_batch_is_not_read_in_place_of_a_dropped_copy():
+    model = Copying(nn.Linear(4, 4), nn.Linear(4, 4), lambda x: x.repeat(1, 1))
+    run = treetrace.compile(model, background=False)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        overwrites_what_was_copied(model, run, torch.randn(3, 4))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "dtype, copy",
+    [
+        (torch.float32, lambda x: (x.expand(4, 4) + torch.eye(4).t()).t().view(-1).view(4, 4)),
+        (torch.float8_e4m3fn, lambda x: x.clone().float()),
+    ],
+)
+@pytest.mark.filterwarnings("error:treetrace")
+def test_batches_that_cannot_be_negated_compile(dtype, copy, backend):
+    def make():
+        return Copying(lambda x: x.float(), nn.Linear(4, 4), copy), torch.randn(1, 4).to(dtype)
+
+    compare(make, lambda model, run, x: torch.autograd.grad(run(x).sum(), model.right.weight), backend)
 
 
 def test_kernels_that_do_not_repeat_are_not_taken_for_a_write():
