@@ -71,8 +71,8 @@ def backward_of(core: Core, given: Sequence[int], wanted: Sequence[int], creates
     for output, edge in zip(graph.outputs, edges):
         output.value = edge.value
     tensors = [place for place, node in enumerate(graph.inputs) if type(node.value) is TensorMeta]
-    return Core(
-        graph, core.modes, frozenset(tensors), (), creates, validates=False, statistics=core.statistics
+    return attrs.evolve(
+        core, graph=graph, uncertain=frozenset(tensors), written=(), needs_grad=creates, validates=False
     )
 
 

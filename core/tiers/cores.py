@@ -39,11 +39,13 @@ class Core:
     validates: bool
     # Copies of a norm's statistics. Plain autograd saves those, so a later write must fail its backward.
     statistics: tuple[int, ...] = ()
+    hidden: tuple[int, ...] = ()  # The inputs that the program cannot see or write: draws, casts and copies.
 
     @functools.cached_property
     def key(self) -> Hashable:
         graph = self.graph
-        return key_of(graph.nodes, graph.inputs, graph.outputs), self.modes, self.uncertain, self.needs_grad
+        facts = self.modes, self.uncertain, self.needs_grad, self.hidden
+        return key_of(graph.nodes, graph.inputs, graph.outputs), *facts
 
     @functools.cached_property
     def uses_autograd(self) -> bool:
@@ -191,6 +193,7 @@ class _Lowering:
             needs_grad,
             validates,
             tuple(map(self.piece.inputs.index, statistics)),
+            tuple(place for place in range(len(self.arguments)) if self.origins[place] is None),
         )
         casts_anew = not self.casts.short_lived.isdisjoint(nodes)
         return Lowered(core, self.around, call, self.origins, casts, casts_anew)

@@ -6,7 +6,7 @@ and plain autograd then still has the activations as they were.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -19,23 +19,24 @@ _NEGATIONS = {
     ),
     **dict.fromkeys([torch.bool, torch.int32, torch.int64], torch.ops.aten.bitwise_not.default),
 }
+_CASTS = torch.ops.prims.convert_element_type.default, torch.ops.aten._to_copy.default
 _SMALL_WEIGHT = 2**14  # In elements.
 
 
-def without_inputs(weights: Collection[int], joint: fx.GraphModule, inputs: Any) -> fx.GraphModule:
+def without_inputs(writable: Mapping[int, bool], joint: fx.GraphModule, inputs: Any) -> fx.GraphModule:
     """Mark AOTAutograd's joint graph so that the backward recomputes no activation from an input.
 
-    `weights` are the indices of the inputs that are weights.
+    `writable` has the index of each tensor that the program could write, and whether it is a weight.
     """
     graph = joint.graph
     places = {node: place for place, node in enumerate(graph.find_nodes(op="placeholder"))}
     # Each input, and each view of one, with the input that it is of.
-    bases = {node: node for node in places if torch.is_tensor(node.meta.get("val"))}
+    bases = {node: node for node, place in places.items() if place in writable}
     for node in list(graph.nodes):
         read = [part for part in node.all_input_nodes if part in bases]
         if not read or node.op != "call_function" or node.meta.get("partitioner_tag") != "is_forward":
             continue
-        of_weights = [part for part in read if places[bases[part]] in weights]
+        of_weights = [part for part in read if writable[places[bases[part]]]]
         if getattr(node.target, "is_view", False) or isinstance(read[0].meta.get("val"), list | tuple):
             bases[node] = bases[read[0]]
         elif "recompute" in node.meta or isinstance(node.meta.get("val"), torch.SymInt):
@@ -58,7 +59,8 @@ def without_inputs(weights: Collection[int], joint: fx.GraphModule, inputs: Any)
 
 def _can_read_copies(user: fx.Node, operands: list[fx.Node]) -> bool:
     """Whether `user` can take copies of the `operands`, which a compiler would fuse into it."""
-    if torch.Tag.pointwise not in getattr(user.target, "tags", ()) or not torch.is_tensor(user.meta["val"]):
+    is_pointwise = torch.Tag.pointwise in getattr(user.target, "tags", ()) or user.target in _CASTS
+    if not is_pointwise or not torch.is_tensor(user.meta["val"]):
         return False
     values = [part.meta["val"] for part in operands]
     # A copy of an expanded tensor is dense, and would give the result other strides.

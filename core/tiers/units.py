@@ -213,7 +213,15 @@ class Unit:
             if has_weights and node.is_static and not varies(core, place) and is_on_the_cpu(form)
         ]
         return Request(
-            backend, graph, forms, core.modes, core.uses_autograd, self.environment, weights, is_candidate
+            backend,
+            graph,
+            forms,
+            core.modes,
+            core.uses_autograd,
+            self.environment,
+            weights,
+            is_candidate,
+            core.hidden,
         )
 
     def begin(self, examples: Sequence[Any] | None = None) -> None:

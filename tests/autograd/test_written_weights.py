@@ -465,3 +465,13 @@ def test_whole_steps_in_one_autocast_block(is_inside):
 
     got = seeded(lambda fn: treetrace.compile(fn, backend="aot_eager"))
     torch.testing.assert_close(got, seeded(lambda fn: fn), **BFLOAT16)
+
+
+def test_a_dropout_mask_is_saved_as_bools():
+    def make():
+        return nn.Sequential(nn.Linear(4, 7), nn.Dropout(), nn.Linear(7, 1)), torch.randn(3, 4)
+
+    run = compare(make, lambda model, run, x: run(x), "inductor")
+    loss = run(torch.randn(3, 4))
+    dtypes = [x.dtype for x in loss.grad_fn.saved_tensors if x.shape == (3, 7)]
+    assert dtypes.count(torch.float32) == 1 and torch.bool in dtypes
