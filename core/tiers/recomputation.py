@@ -13,13 +13,15 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from .. import _torch
+
 _NEGATIONS = {
     **dict.fromkeys(
         [torch.float16, torch.bfloat16, torch.float32, torch.float64], torch.ops.aten.neg.default
     ),
     **dict.fromkeys([torch.bool, torch.int32, torch.int64], torch.ops.aten.bitwise_not.default),
 }
-_CASTS = torch.ops.prims.convert_element_type.default, torch.ops.aten._to_copy.default
+_CASTS = torch.ops.prims.convert_element_type.default, _torch.to_copy.default
 _SMALL_WEIGHT = 2**14  # In elements.
 
 
