@@ -262,10 +262,13 @@ class _Differentiable(Code):
             is_checkpointed or self._repeats(ctx, inputs, None if earlier else saved)
         ):
             raise RuntimeError(_OVERWRITTEN)
-        inputs = list(map(_as_it_was, inputs, ctx.needs_input_grad[1:]))
+        return self.rerun(self._for_the_eager_graph(ctx, inputs), gradients, this, earlier)
+
+    def _for_the_eager_graph(self, ctx: Any, inputs: Sequence[Any]) -> list[Any]:
+        made = list(map(_as_it_was, inputs, ctx.needs_input_grad[1:]))
         for place in self.unreached:  # A pass within the core may end at it.
-            inputs[place] = inputs[place].detach().requires_grad_()
-        return self.rerun(inputs, gradients, this, earlier)
+            made[place] = made[place].detach().requires_grad_()
+        return made
 
     def _compiled_backward(self, ctx: Any, saved: list[Any], given: list[Any]) -> Sequence[Any]:
         for index, _, strides in self.relaid:
@@ -295,8 +298,7 @@ class _Differentiable(Code):
         with _at_versions(versions):
             for place, tensor in zip(ctx.kept, saved[ctx.count :]):
                 inputs[place] = tensor
-            inputs = list(map(_as_it_was, inputs, ctx.needs_input_grad[1:]))
-            history = History.of(self.core, self.eager, inputs, this.wanted)
+            history = History.of(self.core, self.eager, self._for_the_eager_graph(ctx, inputs), this.wanted)
         history.gradients(this, gradients)
 
     def _witnesses(self, saved: Sequence[Any]) -> list[torch.Tensor]:

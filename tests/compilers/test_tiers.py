@@ -597,7 +597,7 @@ def test_a_result_in_another_layout_is_mended(recwarn):
     )
 
 
-@pytest.mark.parametrize("seed", [2871, 2925, 3060])
+@pytest.mark.parametrize("seed", [2871, 2925, 3060, 3377])
 def test_data_that_a_pass_reads_is_overwritten(seed):
     assert gradient_programs.check(seed)
 
