@@ -287,8 +287,9 @@ class _Differentiable(Code):
             return [x for x, needs in zip(found, self._needed(ctx)[1:]) if needs and x is not None]
 
         # A compiler may drop a copy that plain autograd saves, and read the written original in its place.
-        blanked = [_unlike(x) if _torch.storage_id(x) in written else x for x in saved[: ctx.count]]
-        if not unversioned_writes.is_repeated(wanted(saved[: ctx.count]), lambda: wanted(list(blanked))):
+        real, generator = saved[: ctx.count], torch.Generator().manual_seed(0)
+        other = [_scrambled(x, generator) if _torch.storage_id(x) in written else x for x in real]
+        if not unversioned_writes.is_repeated(wanted(real), lambda: wanted(list(other))):
             raise RuntimeError(_OVERWRITTEN)
         return saved
 
@@ -352,10 +353,12 @@ def _apart_from_the_pass() -> Iterator[None]:
         yield
 
 
-def _unlike(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor of the same form with other values: zeros, which are valid as indices, or else ones."""
-    memory = tensor.new_full([span_of(tensor)], not tensor.count_nonzero())
-    return memory.as_strided(tensor.shape, tensor.stride())
+def _scrambled(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """A tensor of the same form, with random values of all magnitudes."""
+    if not tensor.is_floating_point():  # They may be indices, of which no other values are known to be valid.
+        raise RuntimeError(_OVERWRITTEN)
+    drawn = torch.randn(2, span_of(tensor), generator=generator, device="cpu")
+    return drawn[0].mul((4 * drawn[1]).exp()).to(tensor).as_strided(tensor.shape, tensor.stride())
 
 
 def _is_worth_copying(tensor: torch.Tensor, node: Node) -> bool:

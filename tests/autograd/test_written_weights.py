@@ -233,12 +233,6 @@ class Copying(Branches):
         return self.left(x).tanh() + self.right(self.end(x)).tanh()
 
 
-def overwrites_what_was_copied(model, run, x):
-    loss = run(x).sum()
-    x.zero_()
-    return torch.autograd.grad(loss, model.right.weight)
-
-
 @pytest.mark.parametrize(
     "layer, batch",
     [
@@ -247,14 +241,28 @@ def overwrites_what_was_copied(model, run, x):
     ],
 )
 def test_a_clone_of_a_saved_batch_keeps_its_values(layer, batch):
-    compare(lambda: (Copying(layer(), layer(), torch.clone), batch()), overwrites_what_was_copied, "inductor")
+    def program(model, run, x):
+        loss = run(x).sum()
+        (x if x.is_floating_point() else x.data).zero_()
+        return torch.autograd.grad(loss, model.right.weight)
+
+    compare(lambda: (Copying(layer(), layer(), torch.clone), batch()), program, "inductor")
 
 
-def test_a_written_batch_is_not_read_in_place_of_a_dropped_copy():
-    model = Copying(nn.Linear(4, 4), nn.Linear(4, 4), lambda x: x.repeat(1, 1))
-    run = treetrace.compile(model, background=False)
+@pytest.mark.parametrize(
+    "second, combine",
+    [
+        (torch.eye(4), lambda a, b, x, y: a(x) + a(y) + b(x.repeat(1, 1)) @ y.repeat(1, 1)),
+        (torch.zeros(4, 1).long(), lambda a, b, x, y: a(x)[:, :1].gather(1, y) + b(x.tanh())),
+    ],
+)
+def test_a_pass_raises_unless_it_surely_reads_no_written_batch(second, combine):
+    a, b, x, y = nn.Linear(4, 4), nn.Linear(4, 4), torch.randn(4, 4), second.clone()
+    loss = treetrace.compile(combine, background=False)(a, b, x, y).sum()
+    x.zero_()
+    y.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        overwrites_what_was_copied(model, run, torch.randn(3, 4))
+        torch.autograd.grad(loss, b.weight)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
