@@ -40,6 +40,8 @@ def chain(x):
 
 
 def script(tmp_path, text, **environment):
+    """Run a job with an empty cache, since code that an earlier test has left would spare it the worker."""
+    environment = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")} | environment
     (tmp_path / "job.py").write_text(HOT + textwrap.dedent(text))
     command = [sys.executable, "job.py"]
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True)
@@ -144,7 +146,7 @@ def test_a_missing_compiler_or_a_full_cache_gives_one_short_warning(tmp_path, mi
         treetrace.wait()
         assert torch.equal(compiled(x), fn(x)) and torch.equal(other(x), x.cos() * 2)
     """
-    said = script(tmp_path, text, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache")).stderr
+    said = script(tmp_path, text).stderr
     assert said.count("treetrace:") == 1 and said.count("\n") < 6
 
 
@@ -205,10 +207,9 @@ def test_a_linker_that_is_killed_leaves_no_library_in_the_cache(tmp_path):
         touch "$2"; kill 0"""
     )
     compiler.chmod(0o755)
-    cache = tmp_path / "cache"
-    done = script(tmp_path, "treetrace.wait()", CXX=str(compiler), TORCHINDUCTOR_CACHE_DIR=str(cache))
+    done = script(tmp_path, "treetrace.wait()", CXX=str(compiler))
     assert "its process ended" in done.stderr
-    assert all(library.stat().st_size for library in cache.rglob("*.so"))
+    assert all(library.stat().st_size for library in (tmp_path / "cache").rglob("*.so"))
 
 
 @pytest.mark.slow
@@ -234,4 +235,4 @@ def test_a_forked_child_compiles_after_its_parent_has(tmp_path):
             os._exit(other.captures[0].tier != "compiled")
         assert os.wait()[1] == 0
     """
-    script(tmp_path, text, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"), TORCHINDUCTOR_COMPILE_THREADS="2")
+    script(tmp_path, text, TORCHINDUCTOR_COMPILE_THREADS="2")
