@@ -14,6 +14,8 @@ from typing import Any
 import attrs
 import torch
 
+from .members import has_saved_tensor_hooks
+
 TAKES_BOXED_GRADIENTS = hasattr(torch.autograd.function.BackwardCFunction, "apply_boxed")
 _OWN_MEMORY = "non_alias", "unsafe_view_alias"
 _COSTLY = frozenset("pow exp log log1p expm1 sqrt rsqrt sin cos tanh sigmoid".split())
@@ -194,7 +196,7 @@ def checkpoints_hook() -> Any:
 
 def has_custom_saved_tensor_hooks() -> bool:
     """Whether saved-tensor hooks other than those of `torch.utils.checkpoint` are in force."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None and not checkpoints_hook()
+    return has_saved_tensor_hooks() and not checkpoints_hook()
 
 
 @contextlib.contextmanager

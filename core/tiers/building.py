@@ -77,7 +77,7 @@ class Request:
     environment: Environment
     weights: list[int]  # The inputs that may be built in.
     is_candidate: bool
-    hidden: tuple[int, ...]  # The inputs that nothing can write before the backward.
+    writable: list[int]  # The inputs that the program could write before the backward.
 
 
 @attrs.frozen
@@ -102,12 +102,10 @@ def build(request: Request, examples: Sequence[Any] | None = None) -> Built:
     for place, node in enumerate(module.graph.find_nodes(op="placeholder"), -len(fakes.sizes)):
         node.meta["is_weight"] = place in request.weights
     context = _torch.static_context(fakes.mode, [] if is_symbolic else inputs)
-    writable = {
-        len(fakes.sizes) + place: node.is_static
-        for place, node in enumerate(request.graph.inputs)
-        if type(request.forms[place].example) is TensorMeta and place not in request.hidden
-    }
-    with _compiling(request, writable), _torch.tracing_context(context):
+    writable = [len(fakes.sizes) + place for place in request.writable]
+    weights = [place for place, node in enumerate(request.graph.inputs, len(fakes.sizes)) if node.is_static]
+    joint_pass = functools.partial(recomputation.without_inputs, writable, weights)
+    with _compiling(request, joint_pass), _torch.tracing_context(context):
         if examples is not None and is_symbolic:
             _propagate(module, fakes.mode, inputs)
         try:
@@ -166,7 +164,7 @@ def _propagate(module: fx.GraphModule, mode: Any, inputs: Sequence[Any]) -> None
 
 
 @contextlib.contextmanager
-def _compiling(request: Request, writable: dict[int, bool]) -> Iterator[None]:
+def _compiling(request: Request, joint_pass: Callable[..., Any]) -> Iterator[None]:
     configs = request.environment.configs
     with contextlib.ExitStack() as stack:
         stack.enter_context(isolation.lock)
@@ -185,8 +183,8 @@ def _compiling(request: Request, writable: dict[int, bool]) -> Iterator[None]:
             stack.enter_context(_torch.symbolic_config.patch(backed_size_oblivious=True))
         if configs[0]:
             stack.enter_context(_torch.inductor_config.patch(configs[0]))
-        joint = {"joint_custom_pass": functools.partial(recomputation.without_inputs, writable)}
-        stack.enter_context(_torch.functorch_config.patch(joint | configs[1] | _FOR_AUTOGRAD))
+        settings = {"joint_custom_pass": joint_pass} | configs[1] | _FOR_AUTOGRAD
+        stack.enter_context(_torch.functorch_config.patch(settings))
         yield
 
 

@@ -6,8 +6,7 @@ a backward pass that the compiled backward cannot run to the eager graph.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -16,22 +15,16 @@ import torch
 from .. import _torch
 from ..ir import modes
 from ..ir.graph import Node
-from ..ir.metadata import span_of, strides_in_order
+from ..ir.metadata import strides_in_order
 from ..tensors.inputs import as_tensor
-from . import unversioned_writes
 from .backward_fallbacks import History, Pass
 from .checking import Check, aliased, copy_of, have_one_layout
 from .cores import Core
+from .written_inputs import OVERWRITTEN, Versions, Witnesses, at_versions, ignores_written, written_among
 
 # From the inputs, the gradient of each result, this pass, and those before it: the gradient of each input.
 Rerun: TypeAlias = Callable[[Sequence[Any], Sequence[Any], Pass, Sequence[Pass]], Sequence[Any]]
-Versions: TypeAlias = Sequence[tuple[torch.Tensor, int]]  # Each tensor, with its version in the forward.
 _SMALL_BUFFER = 2**12  # In bytes.
-_OVERWRITTEN = (
-    "one of the variables needed for gradient computation has been modified by an inplace operation: "
-    "an input of compiled code, which this kind of pass needs as it was. "
-    'Write it after the pass, or compile with backend="eager".'
-)
 
 
 class InvalidData(Exception):
@@ -149,9 +142,7 @@ class _Differentiable(Code):
         self.relaid: list[tuple[int, int, tuple[int, ...]]] = []
         # Saved inputs of which plain autograd keeps a view, which an assignment to `.data` leaves alone.
         self.viewed: list[int] = []
-        # The saved tensors that show a write to an input, and which of those take memory of their own.
-        self.witnesses: list[int] = []
-        self.activations: set[int] = set()
+        self.witnesses = Witnesses()
         self.is_deterministic = torch.are_deterministic_algorithms_enabled()
 
     def note_saved(self, inputs: list[Any], outputs: Sequence[Any], saved: list[Any], check: Check) -> None:
@@ -163,7 +154,7 @@ class _Differentiable(Code):
         places = {
             _torch.storage_id(x): place for place, x in enumerate([*inputs, *outputs]) if torch.is_tensor(x)
         }
-        plain, count = [*check.want.inputs, *check.want.outputs], len(inputs)
+        plain = [*check.want.inputs, *check.want.outputs]
         for index, tensor in enumerate(saved):
             if (place := places.get(_torch.storage_id(tensor))) is None:
                 alike = [x for x in self.filters if inputs[x].dtype is tensor.dtype]
@@ -172,9 +163,7 @@ class _Differentiable(Code):
                 self.borrowed.append((index, place))
             elif place in self.kept and place not in check.want.saved_as_they_are:
                 self.viewed.append(index)
-        self.witnesses = [index for index, x in enumerate(saved) if unversioned_writes.holds_values(x)]
-        held = {index for index, x in enumerate(saved) if places.get(_torch.storage_id(x), count) < count}
-        self.activations = {place for place, index in enumerate(self.witnesses) if index not in held}
+        self.witnesses = Witnesses.among(saved, [x for x in inputs if torch.is_tensor(x)])
 
     def __call__(self, symbols: list[int], exposed: Exposed, *inputs: Any) -> Sequence[Any]:
         if (plan := self._plans.get(exposed)) is None:
@@ -226,19 +215,21 @@ class _Differentiable(Code):
             raise RuntimeError("Trying to backward through the graph a second time.")
         given = [gradients[place] for place in self.halves.needing_grad]
         can_serve, frees = not earlier and self._can_serve(given), not _torch.keeps_graph()
+        found = None
         try:
             saved = [] if earlier else list(ctx.saved_tensors)
         except RuntimeError:
-            if not (can_serve and _is_any_written(versions)):
+            if not (can_serve and written_among(versions)):
                 raise
-            saved = self._saved_despite_writes(ctx, gradients)
-        if _is_any_written(ctx.statistics):
+            saved, found = self._backward_despite_writes(ctx, gradients)
+        if written_among(ctx.statistics):
             self._replay(ctx, gradients, saved, ctx.statistics)
         needed = self._needed(ctx) if frees or not can_serve else ctx.needs_input_grad
         is_whole = needed == ctx.needs_input_grad and all(x is not None for x in given)
         if frees and is_whole and not self.saves_nothing:
             ctx.held = ctx.versions = None
         keeps_inputs = frees and ctx.held is not None
+        is_checkpointed = ctx.kept is not self.kept  # Then plain autograd recomputes the activations too.
         if keeps_inputs or not can_serve:
             inputs, this = list(inputs), Pass.of(gradients, needed[1:])
             for place, tensor in zip(ctx.kept, saved[ctx.count :]):
@@ -247,21 +238,15 @@ class _Differentiable(Code):
                     ctx.versions = [*ctx.versions, (tensor, _torch.version_of(tensor))]
             if keeps_inputs:
                 ctx.held, ctx.passes = inputs, (*earlier, this)
-                if not earlier:
-                    with _apart_from_the_pass():
-                        ctx.checksums = unversioned_writes.with_checksums(
-                            self._witnesses(saved), self.activations
-                        )
+                if not (earlier or is_checkpointed):
+                    ctx.checksums = self.witnesses.checksums(saved)
         if can_serve:
             del saved[ctx.count :], inputs, versions
             gradients.clear()
             ctx.maybe_clear_saved_tensors()
-            return self._compiled_backward(ctx, saved, given)
-        is_checkpointed = ctx.kept is not self.kept  # Then plain autograd recomputes the activations too.
-        if _is_any_written(versions) or not (
-            is_checkpointed or self._repeats(ctx, inputs, None if earlier else saved)
-        ):
-            raise RuntimeError(_OVERWRITTEN)
+            return self._compiled_backward(ctx, saved, given) if found is None else found
+        if written_among(versions) or not (is_checkpointed or self._repeats(ctx, inputs, saved, earlier)):
+            raise RuntimeError(OVERWRITTEN)
         return self.rerun(self._for_the_eager_graph(ctx, inputs), gradients, this, earlier)
 
     def _for_the_eager_graph(self, ctx: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -275,49 +260,41 @@ class _Differentiable(Code):
             saved[index] = saved[index].new_empty_strided(saved[index].shape, strides).copy_(saved[index])
         return self.halves.backward(ctx.sizes, saved, given)[len(ctx.symbols) :]  # type: ignore[no-any-return]
 
-    def _saved_despite_writes(self, ctx: Any, gradients: list[Any]) -> list[Any]:
-        """Unpack the saved tensors though inputs were mutated, unless plain autograd would raise."""
-        with _at_versions(ctx.versions):
+    def _backward_despite_writes(self, ctx: Any, gradients: list[Any]) -> tuple[list[Any], Sequence[Any]]:
+        """The saved tensors and the inputs' gradients after a mutation, unless plain autograd would raise."""
+        with at_versions(ctx.versions):
             saved = list(ctx.saved_tensors)
         self._replay(ctx, gradients, saved, ctx.versions)
-        written = {_torch.storage_id(x) for x, version in ctx.versions if _torch.version_of(x) != version}
 
-        def wanted(tensors: list[Any]) -> list[torch.Tensor]:
-            found = self._compiled_backward(ctx, tensors, [gradients[x] for x in self.halves.needing_grad])
-            return [x for x, needs in zip(found, self._needed(ctx)[1:]) if needs and x is not None]
+        def backward(tensors: Sequence[Any]) -> list[Any]:
+            given = [gradients[place] for place in self.halves.needing_grad]
+            found = self._compiled_backward(ctx, list(tensors), given)
+            return [x if needs else None for x, needs in zip(found, self._needed(ctx)[1:])]
 
-        # A compiler may drop a copy that plain autograd saves, and read the written original in its place.
-        real, generator = saved[: ctx.count], torch.Generator().manual_seed(0)
-        other = [_scrambled(x, generator) if _torch.storage_id(x) in written else x for x in real]
-        if not unversioned_writes.is_repeated(wanted(real), lambda: wanted(list(other))):
-            raise RuntimeError(_OVERWRITTEN)
-        return saved
+        found = backward(saved[: ctx.count])
+        if not ignores_written(backward, saved[: ctx.count], found, ctx.versions):
+            raise RuntimeError(OVERWRITTEN)
+        return saved, found
 
     def _replay(self, ctx: Any, gradients: list[Any], saved: list[Any], versions: Versions) -> None:
         """Run this pass on the eager graph, so that autograd raises if it needs an input written since."""
         this, inputs = Pass.of(gradients, self._needed(ctx)[1:]), list(ctx.held)
-        with _at_versions(versions):
+        with at_versions(versions):
             for place, tensor in zip(ctx.kept, saved[ctx.count :]):
                 inputs[place] = tensor
             history = History.of(self.core, self.eager, self._for_the_eager_graph(ctx, inputs), this.wanted)
         history.gradients(this, gradients)
 
-    def _witnesses(self, saved: Sequence[Any]) -> list[torch.Tensor]:
-        return [saved[index] for index in self.witnesses]
+    def _repeats(self, ctx: Any, inputs: Sequence[Any], saved: list[Any], earlier: Sequence[Pass]) -> bool:
+        """Whether the forward still gives what it has `saved`. An `earlier` pass has left only checksums."""
 
-    def _repeats(self, ctx: Any, inputs: Sequence[Any], saved: list[Any] | None) -> bool:
-        """Whether the forward still gives what it has `saved`, which is None if a pass has freed that."""
-        summed = self.activations if saved is None else ()
-
-        def forward() -> list[torch.Tensor]:
-            _, again, _ = self.halves.forward(self._operands(ctx.symbols, detached))
-            return unversioned_writes.with_checksums(self._witnesses(again), summed)
-
-        with _apart_from_the_pass():
+        def forward() -> Any:
             detached = [value.detach() if torch.is_tensor(value) else value for value in inputs]
-            return unversioned_writes.is_repeated(
-                ctx.checksums if saved is None else self._witnesses(saved), forward
-            )
+            return self.halves.forward(self._operands(ctx.symbols, detached))[1]
+
+        if earlier:
+            return self.witnesses.match_checksums(ctx.checksums, forward)
+        return self.witnesses.match(saved, forward)
 
     def _needed(self, ctx: Any) -> tuple[bool, ...]:
         return _torch.inputs_needing_gradients(ctx, self.edges)
@@ -328,37 +305,6 @@ class _Differentiable(Code):
             and all(gradient is not None for gradient in gradients)
             and torch.are_deterministic_algorithms_enabled() == self.is_deterministic
         )
-
-
-def _is_any_written(versions: Versions) -> bool:
-    return any(_torch.version_of(tensor) != version for tensor, version in versions)
-
-
-@contextlib.contextmanager
-def _at_versions(versions: Versions) -> Iterator[None]:
-    with _torch.preserved_versions(tuple(tensor for tensor, _ in versions)):
-        _torch.set_versions(*zip(*versions))
-        yield
-
-
-@contextlib.contextmanager
-def _apart_from_the_pass() -> Iterator[None]:
-    """Hide our own tensor work from autograd, and from the modes and transforms that a pass runs under."""
-    with (
-        _torch.DisableTorchDispatch(),
-        _torch.DisableFuncTorch(),
-        _torch.DisableTorchFunction(),
-        torch.no_grad(),
-    ):
-        yield
-
-
-def _scrambled(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """A tensor of the same form, with random values of all magnitudes."""
-    if not tensor.is_floating_point():  # They may be indices, of which no other values are known to be valid.
-        raise RuntimeError(_OVERWRITTEN)
-    drawn = torch.randn(2, span_of(tensor), generator=generator, device="cpu")
-    return drawn[0].mul((4 * drawn[1]).exp()).to(tensor).as_strided(tensor.shape, tensor.stride())
 
 
 def _is_worth_copying(tensor: torch.Tensor, node: Node) -> bool:

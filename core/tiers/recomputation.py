@@ -6,7 +6,7 @@ and plain autograd then still has the activations as they were.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -25,10 +25,12 @@ _CASTS = torch.ops.prims.convert_element_type.default, _torch.to_copy.default
 _SMALL_WEIGHT = 2**14  # In elements.
 
 
-def without_inputs(writable: Mapping[int, bool], joint: fx.GraphModule, inputs: Any) -> fx.GraphModule:
+def without_inputs(
+    writable: Container[int], weights: Container[int], joint: fx.GraphModule, inputs: Any
+) -> fx.GraphModule:
     """Mark AOTAutograd's joint graph so that the backward recomputes no activation from an input.
 
-    `writable` has the index of each tensor that the program could write, and whether it is a weight.
+    `writable` has the index of each tensor that the program could write, and `weights` that of each weight.
     """
     graph = joint.graph
     places = {node: place for place, node in enumerate(graph.find_nodes(op="placeholder"))}
@@ -38,7 +40,7 @@ def without_inputs(writable: Mapping[int, bool], joint: fx.GraphModule, inputs: 
         read = [part for part in node.all_input_nodes if part in bases]
         if not read or node.op != "call_function" or node.meta.get("partitioner_tag") != "is_forward":
             continue
-        of_weights = [part for part in read if writable[places[bases[part]]]]
+        of_weights = [part for part in read if places[bases[part]] in weights]
         if getattr(node.target, "is_view", False) or isinstance(read[0].meta.get("val"), list | tuple):
             bases[node] = bases[read[0]]
         elif "recompute" in node.meta or isinstance(node.meta.get("val"), torch.SymInt):

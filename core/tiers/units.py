@@ -221,7 +221,7 @@ class Unit:
             self.environment,
             weights,
             is_candidate,
-            core.hidden,
+            [x for x, form in enumerate(forms) if type(form.example) is TensorMeta and x not in core.hidden],
         )
 
     def begin(self, examples: Sequence[Any] | None = None) -> None:

@@ -6,7 +6,7 @@ import treetrace
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
-from treetrace.core.tiers import unversioned_writes
+from treetrace.core.tiers import written_inputs
 
 
 def dense():
@@ -289,8 +289,8 @@ def test_kernels_that_do_not_repeat_are_not_taken_for_a_write():
         values = exact + shift + 1e-3 * torch.randn(1000, generator=generator)
         return [values, values > 0]
 
-    assert unversioned_writes.is_repeated(forward(), forward)
-    assert not unversioned_writes.is_repeated(forward(0.5), forward)
+    assert written_inputs.is_repeated(forward(), forward)
+    assert not written_inputs.is_repeated(forward(0.5), forward)
 
 
 def compressing():
