@@ -212,7 +212,9 @@ class _Differentiable(Code):
         """
         inputs, versions, earlier = ctx.held, ctx.versions, ctx.passes
         if inputs is None:
-            raise RuntimeError("Trying to backward through the graph a second time.")
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, without retain_graph=True."
+            )
         given = [gradients[place] for place in self.halves.needing_grad]
         can_serve, frees = not earlier and self._can_serve(given), not _torch.keeps_graph()
         found = None

@@ -8,6 +8,7 @@ results reach them.
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Collection
 from typing import Any
@@ -31,7 +32,7 @@ def _requires_grad(value: object) -> bool:
 
 @attrs.frozen
 class Flow:
-    reached_by: dict[Node, int]  # A bit for each tensor whose gradient comes to the node.
+    reached_by: dict[Node, int]  # A bit for each visible tensor and eager node that sends it a gradient.
     spent: set[Node]  # A compiled pass has gone through these, and freed their history.
     # Memory that gains a history in place. What a node says of its requires_grad may be out of date.
     rewritten: set[object]
@@ -75,6 +76,7 @@ def flow_of(graph: Graph, nodes: list[Node], eager: Collection[Node]) -> Flow:
             history = history_of_pass(graph, node)
             flow.spent.update(part for part in history if part.target and not _is_leaf(part))
     by_memory: dict[object, int] = collections.defaultdict(int)
+    new_bits = (1 << place for place in itertools.count())
 
     def reach(node: Node, results: int, serial: float) -> None:
         if results and flow.may_require_grad(node) and node not in flow.spent:
@@ -83,7 +85,9 @@ def flow_of(graph: Graph, nodes: list[Node], eager: Collection[Node]) -> Flow:
             by_memory[node.memory] |= results
 
     def start_at(node: Node) -> None:
-        reach(node, flow.bits.setdefault(node, 1 << len(flow.bits)), math.inf)
+        if node not in flow.bits:
+            flow.bits[node] = next(new_bits)
+        reach(node, flow.bits[node], math.inf)
 
     for node in graph.outputs:
         if type(node) is Node:
@@ -108,6 +112,9 @@ def flow_of(graph: Graph, nodes: list[Node], eager: Collection[Node]) -> Flow:
             continue
         for target in () if node.differentiates else node.writes:
             flow.reached_by[node] |= by_memory[target.memory]
+        # Were its operand made in one piece with another branch, a pass for that branch would run it too.
+        if node in eager and flow.reached_by[node] and not (is_alias(node) or is_item(node)):
+            flow.reached_by[node] |= next(new_bits)
         for part in differentiable_inputs(node):
             reach(part, flow.reached_by[node], node.serial)
     return flow

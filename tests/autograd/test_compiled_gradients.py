@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import treetrace
+from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 
@@ -154,6 +155,31 @@ def test_a_function_behind_two_graphs_and_an_unused_result():
         return used.grad, unused.grad, hidden.grad
 
     check(scenario)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("kind", ["function", "ctc"])
+def test_a_pass_for_one_branch_runs_no_eager_backward_of_another(kind, backend):
+    def scenario(wrap):
+        log, target = [], torch.tensor([1, 2])
+        first, second = (torch.linspace(0, end, 12).view(4, 3).requires_grad_() for end in (1, 2))
+
+        class Logs(Stops):
+            backward = staticmethod(lambda ctx, gradient: log.append(1) or gradient)
+
+        def fn(first, second):
+            one, other = first.tanh().sum(), second.sin().log_softmax(-1)
+            if kind == "ctc":
+                return one + F.ctc_loss(other, target, [4], [2])
+            return one + Logs.apply(other).cos().sum()
+
+        loss = wrap(fn)(first, second)
+        return [(torch.autograd.grad(loss, leaf), len(log)) for leaf in (first, second)]
+
+    assert_close(
+        scenario(lambda fn: treetrace.compile(fn, backend=backend, background=False)), scenario(lambda fn: fn)
+    )
 
 
 FIRST_OF_TWO = {
