@@ -15,13 +15,16 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import _torch
 
+aten = torch.ops.aten
 _NEGATIONS = {
-    **dict.fromkeys(
-        [torch.float16, torch.bfloat16, torch.float32, torch.float64], torch.ops.aten.neg.default
-    ),
-    **dict.fromkeys([torch.bool, torch.int32, torch.int64], torch.ops.aten.bitwise_not.default),
+    **dict.fromkeys([torch.float16, torch.bfloat16, torch.float32, torch.float64], aten.neg.default),
+    **dict.fromkeys([torch.complex64, torch.complex128], aten.neg.default),
+    **dict.fromkeys([torch.bool, torch.uint8, torch.int8], aten.bitwise_not.default),
+    **dict.fromkeys([torch.int16, torch.int32, torch.int64], aten.bitwise_not.default),
 }
 _CASTS = torch.ops.prims.convert_element_type.default, _torch.to_copy.default
+# Where one of these only copies an operand, a compiler drops it, and would save the operand in its place.
+_COPIES = aten.clone, aten.copy, aten.repeat, aten.cat, aten.constant_pad_nd, aten.slice_scatter
 _SMALL_WEIGHT = 2**14  # In elements.
 
 
@@ -53,7 +56,7 @@ def without_inputs(
         else:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     # Inductor lays out a recomputed tensor as it likes, even beneath `as_strided`, which a group norm uses.
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default):
+    for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
         if node.meta.get("partitioner_tag") == "is_forward":
             node.all_input_nodes[0].meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
     _leave_masks_to_the_backward(graph)
@@ -64,7 +67,7 @@ def without_inputs(
 def _can_read_copies(user: fx.Node, operands: list[fx.Node]) -> bool:
     """Whether `user` can take copies of the `operands`, which a compiler would fuse into it."""
     is_pointwise = torch.Tag.pointwise in getattr(user.target, "tags", ()) or user.target in _CASTS
-    if not is_pointwise or not torch.is_tensor(user.meta["val"]):
+    if not torch.is_tensor(user.meta["val"]) or not (is_pointwise or _may_only_copy(user)):
         return False
     values = [part.meta["val"] for part in operands]
     # A copy of an expanded tensor is dense, and would give the result other strides.
@@ -72,13 +75,23 @@ def _can_read_copies(user: fx.Node, operands: list[fx.Node]) -> bool:
     return not is_expanded and all(value.dtype in _NEGATIONS for value in values)
 
 
+def _may_only_copy(user: fx.Node) -> bool:
+    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+    return getattr(user.target, "overloadpacket", None) in _COPIES and any(
+        statically_known_true(sym_eq(value.shape, user.meta["val"].shape))
+        for value in (part.meta["val"] for part in user.all_input_nodes)
+        if torch.is_tensor(value)
+    )
+
+
 def _is_cheaper_to_copy(weight: fx.Node, user: fx.Node) -> bool:
-    """Whether to save a copy of `weight`, such as a norm's, and not what the pointwise `user` makes of it."""
+    """Whether to save a copy of `weight`, such as a norm's, and not what `user` makes of it."""
     value, result = weight.meta["val"], user.meta["val"]
     if type(value.numel()) is not int or value.dtype not in _NEGATIONS:
         return False
     is_smaller = value.numel() < (result.numel() if type(result.numel()) is int else _SMALL_WEIGHT)
-    return value.is_contiguous() and (is_smaller or user.target is torch.ops.aten.clone.default)
+    return value.is_contiguous() and (is_smaller or _may_only_copy(user))
 
 
 def _of_a_copy(view: fx.Node, bases: dict[fx.Node, fx.Node]) -> fx.Node:
@@ -110,7 +123,7 @@ def _leave_masks_to_the_backward(graph: fx.Graph) -> None:
     Plain autograd saves that result, as we do, so storing a mask too would only be slow.
     """
     results = set(graph.output_node().all_input_nodes)
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.le.Scalar):
+    for node in graph.find_nodes(op="call_function", target=aten.le.Scalar):
         source = node.all_input_nodes[0]
         while source not in results and getattr(source.target, "is_view", False):
             source = source.all_input_nodes[0]

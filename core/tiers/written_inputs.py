@@ -79,10 +79,10 @@ def ignores_written(
 ) -> bool:
     """Whether `backward`, which gave `gradients` from `saved`, gives them whatever the mutated inputs hold.
 
-    A compiler may drop a copy that plain autograd saves, and read the mutated original in its place.
+    A fused backward may read an input that plain autograd needs only for another gradient, as attention does.
     """
     written = set(map(_torch.storage_id, written_among(versions)))
-    if not all(x.is_floating_point() for x in saved if _torch.storage_id(x) in written):
+    if any(_is_integral(x) for x in saved if _torch.storage_id(x) in written):
         return False  # They may be indices, of which no other values are known to be valid.
     generator = torch.Generator().manual_seed(0)
     other = [_scrambled(x, generator) if _torch.storage_id(x) in written else x for x in saved]
@@ -91,9 +91,17 @@ def ignores_written(
     )
 
 
+def _is_integral(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool)
+
+
 def _scrambled(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """A tensor of the same form, with random values of all magnitudes."""
-    drawn = torch.randn(2, span_of(tensor), generator=generator, device="cpu")
+    """A tensor of the same form, with random values of all magnitudes, or with each bool flipped."""
+    span = span_of(tensor)
+    if tensor.dtype is torch.bool:
+        return (~tensor.as_strided([span], [1])).as_strided(tensor.shape, tensor.stride())
+    dtype = torch.complex64 if tensor.is_complex() else torch.float32
+    drawn = torch.randn(2, span, dtype=dtype, generator=generator, device="cpu")
     return drawn[0].mul((4 * drawn[1]).exp()).to(tensor).as_strided(tensor.shape, tensor.stride())
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 import treetrace
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -249,20 +250,75 @@ def test_a_clone_of_a_saved_batch_keeps_its_values(layer, batch):
     compare(lambda: (Copying(layer(), layer(), torch.clone), batch()), program, "inductor")
 
 
+COPIES = {
+    "repeat": lambda x: x.repeat(1, 1),
+    "pad": lambda x: F.pad(x, (0, 0)),
+    "scatter": lambda x: torch.slice_scatter(torch.zeros(4, 4), x),
+    "copy": lambda x: torch.empty(4, 4).copy_(x),
+}
+
+
+@pytest.mark.parametrize("is_weight", [False, True])
+@pytest.mark.parametrize("name", COPIES)
+def test_a_copy_that_a_compiler_could_drop_keeps_its_values(name, is_weight):
+    def fn(layer, scale, x):
+        copy = COPIES[name](x)
+        return layer(x) + scale * (copy != 0) + scale.sin() * copy
+
+    def scenario(run):
+        found = []
+        for is_versioned in True, False:
+            scale, x = torch.ones(4, requires_grad=True), torch.eye(4)
+            x = nn.Parameter(x, requires_grad=False) if is_weight else x
+            loss = run(nn.Linear(4, 4), scale, x).sum()
+            (x if is_versioned else x.data).add_(2)
+            found.append(torch.autograd.grad(loss, scale))
+        return found
+
+    torch.testing.assert_close(scenario(compiled := treetrace.compile(fn, background=False)), scenario(fn))
+    assert {capture.tier for capture in compiled.captures} == {"compiled"}
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.complex64])
+@pytest.mark.filterwarnings("ignore:Torchinductor does not support")
+def test_a_pass_goes_on_after_a_write_to_a_mask_or_a_complex_batch_that_it_does_not_need(dtype, backend):
+    def fn(weight, head, x):
+        return (torch.where(x, weight, 0.0) if dtype is torch.bool else (x * weight).abs()).tanh() @ head
+
+    def scenario(run):
+        weight, head = torch.ones(4, 4, requires_grad=True), torch.ones(4, requires_grad=True)
+        loss = run(weight, head, x := torch.eye(4).to(dtype)).sum()
+        x.zero_()
+        return torch.autograd.grad(loss, head)
+
+    torch.testing.assert_close(
+        scenario(treetrace.compile(fn, backend=backend, background=False)), scenario(fn)
+    )
+
+
+def attends(values, x, keys):
+    """Inductor fuses this, and its backward then computes the probabilities again."""
+    return torch.matmul(x, keys.transpose(-2, -1)).div(2.0).softmax(dim=-1).matmul(values)
+
+
+def gathers(values, x, keys):
+    return (keys * 2).gather(-1, x) + values.tanh()
+
+
 @pytest.mark.parametrize(
-    "second, combine",
+    "fn, x",
     [
-        (torch.eye(4), lambda a, b, x, y: a(x) + a(y) + b(x.repeat(1, 1)) @ y.repeat(1, 1)),
-        (torch.zeros(4, 1).long(), lambda a, b, x, y: a(x)[:, :1].gather(1, y) + b(x.tanh())),
+        (attends, torch.ones(2, 2, 4, 4).tril().requires_grad_()),
+        (gathers, torch.ones(2, 2, 4, 4, dtype=torch.long)),
     ],
 )
-def test_a_pass_raises_unless_it_surely_reads_no_written_batch(second, combine):
-    a, b, x, y = nn.Linear(4, 4), nn.Linear(4, 4), torch.randn(4, 4), second.clone()
-    loss = treetrace.compile(combine, background=False)(a, b, x, y).sum()
-    x.zero_()
-    y.mul_(2)
+def test_a_pass_raises_unless_it_surely_reads_no_written_batch(fn, x):
+    values, keys = (torch.randn(2, 2, 4, 4, requires_grad=True) for _ in range(2))
+    loss = treetrace.compile(fn, background=False)(values, x := x.clone(), keys).square().sum()
+    x.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        torch.autograd.grad(loss, b.weight)
+        torch.autograd.grad(loss, values)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
