@@ -16,15 +16,15 @@ from torch.utils.checkpoint import CheckpointPolicy
 from .. import _torch
 
 aten = torch.ops.aten
+# A complex negation is not exact: torch subtracts from zero, which loses the sign of a zero.
 _NEGATIONS = {
     **dict.fromkeys([torch.float16, torch.bfloat16, torch.float32, torch.float64], aten.neg.default),
-    **dict.fromkeys([torch.complex64, torch.complex128], aten.neg.default),
     **dict.fromkeys([torch.bool, torch.uint8, torch.int8], aten.bitwise_not.default),
     **dict.fromkeys([torch.int16, torch.int32, torch.int64], aten.bitwise_not.default),
 }
 _CASTS = torch.ops.prims.convert_element_type.default, _torch.to_copy.default
-# Where one of these only copies an operand, a compiler drops it, and would save the operand in its place.
-_COPIES = aten.clone, aten.copy, aten.repeat, aten.cat, aten.constant_pad_nd, aten.slice_scatter
+# Operations that may only copy an operand, with its index. A compiler then drops them, and saves the operand.
+_COPIES = {aten.clone: 0, aten.repeat: 0, aten.constant_pad_nd: 0, aten.copy: 1, aten.slice_scatter: 1}
 _SMALL_WEIGHT = 2**14  # In elements.
 
 
@@ -43,12 +43,13 @@ def without_inputs(
         read = [part for part in node.all_input_nodes if part in bases]
         if not read or node.op != "call_function" or node.meta.get("partitioner_tag") != "is_forward":
             continue
+        read = [part for part in read if _may_only_copy(node, part)] or read
         of_weights = [part for part in read if places[bases[part]] in weights]
         if getattr(node.target, "is_view", False) or isinstance(read[0].meta.get("val"), list | tuple):
             bases[node] = bases[read[0]]
         elif "recompute" in node.meta or isinstance(node.meta.get("val"), torch.SymInt):
             continue  # A checkpoint reads its inputs again in plain Python too, and a size reads no data.
-        elif _can_read_copies(node, read) and all(_is_cheaper_to_copy(bases[x], node) for x in of_weights):
+        elif _can_read_copies(node, read) and all(_is_cheaper_to_copy(x, bases[x], node) for x in of_weights):
             for part in read:
                 with graph.inserting_before(node):
                     copy = _of_a_copy(part, bases) if part in of_weights else _saved_copy(graph, part)
@@ -67,7 +68,7 @@ def without_inputs(
 def _can_read_copies(user: fx.Node, operands: list[fx.Node]) -> bool:
     """Whether `user` can take copies of the `operands`, which a compiler would fuse into it."""
     is_pointwise = torch.Tag.pointwise in getattr(user.target, "tags", ()) or user.target in _CASTS
-    if not torch.is_tensor(user.meta["val"]) or not (is_pointwise or _may_only_copy(user)):
+    if not torch.is_tensor(user.meta["val"]) or not (is_pointwise or _may_only_copy(user, operands[0])):
         return False
     values = [part.meta["val"] for part in operands]
     # A copy of an expanded tensor is dense, and would give the result other strides.
@@ -75,23 +76,22 @@ def _can_read_copies(user: fx.Node, operands: list[fx.Node]) -> bool:
     return not is_expanded and all(value.dtype in _NEGATIONS for value in values)
 
 
-def _may_only_copy(user: fx.Node) -> bool:
+def _may_only_copy(user: fx.Node, operand: fx.Node) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-    return getattr(user.target, "overloadpacket", None) in _COPIES and any(
-        statically_known_true(sym_eq(value.shape, user.meta["val"].shape))
-        for value in (part.meta["val"] for part in user.all_input_nodes)
-        if torch.is_tensor(value)
-    )
+    place = _COPIES.get(getattr(user.target, "overloadpacket", None))
+    if place is None or user.args[place] is not operand:
+        return False
+    return statically_known_true(sym_eq(operand.meta["val"].shape, user.meta["val"].shape))
 
 
-def _is_cheaper_to_copy(weight: fx.Node, user: fx.Node) -> bool:
-    """Whether to save a copy of `weight`, such as a norm's, and not what `user` makes of it."""
+def _is_cheaper_to_copy(view: fx.Node, weight: fx.Node, user: fx.Node) -> bool:
+    """Whether to save a copy of `weight`, such as a norm's, and not what `user` makes of its `view`."""
     value, result = weight.meta["val"], user.meta["val"]
     if type(value.numel()) is not int or value.dtype not in _NEGATIONS:
         return False
     is_smaller = value.numel() < (result.numel() if type(result.numel()) is int else _SMALL_WEIGHT)
-    return value.is_contiguous() and (is_smaller or _may_only_copy(user))
+    return value.is_contiguous() and (is_smaller or _may_only_copy(user, view))
 
 
 def _of_a_copy(view: fx.Node, bases: dict[fx.Node, fx.Node]) -> fx.Node:

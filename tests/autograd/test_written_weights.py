@@ -253,6 +253,7 @@ def test_a_clone_of_a_saved_batch_keeps_its_values(layer, batch):
 COPIES = {
     "repeat": lambda x: x.repeat(1, 1),
     "pad": lambda x: F.pad(x, (0, 0)),
+    "cat": lambda x: torch.cat([x, x[:0]]),
     "scatter": lambda x: torch.slice_scatter(torch.zeros(4, 4), x),
     "copy": lambda x: torch.empty(4, 4).copy_(x),
 }
@@ -295,6 +296,20 @@ def test_a_pass_goes_on_after_a_write_to_a_mask_or_a_complex_batch_that_it_does_
     torch.testing.assert_close(
         scenario(treetrace.compile(fn, backend=backend, background=False)), scenario(fn)
     )
+
+
+@pytest.mark.parametrize(
+    "fn, make",
+    [
+        (lambda w, x: x.log().imag * w, lambda: torch.complex(-torch.ones(16), -torch.zeros(16))),
+        (lambda w, x: torch.slice_scatter(x, w[None, :4] * 2, 0, 0, 1), lambda: torch.ones(6, 8)[1:5, ::2]),
+    ],
+)
+@pytest.mark.filterwarnings("error:treetrace")
+def test_a_batch_is_not_copied_where_a_copy_would_differ(fn, make):
+    weight = torch.ones(16, requires_grad=True)
+    got = treetrace.compile(fn, backend="aot_eager", background=False)(weight, make())
+    torch.testing.assert_close(got, fn(weight, make()), check_stride=True)
 
 
 def attends(values, x, keys):
