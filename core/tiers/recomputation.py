@@ -24,7 +24,13 @@ _NEGATIONS = {
 }
 _CASTS = torch.ops.prims.convert_element_type.default, _torch.to_copy.default
 # Operations that may only copy an operand, with its index. A compiler then drops them, and saves the operand.
-_COPIES = {aten.clone: 0, aten.repeat: 0, aten.constant_pad_nd: 0, aten.copy: 1, aten.slice_scatter: 1}
+_COPIES: dict[object, int] = {
+    aten.clone: 0,
+    aten.repeat: 0,
+    aten.constant_pad_nd: 0,
+    aten.copy: 1,
+    aten.slice_scatter: 1,
+}
 _SMALL_WEIGHT = 2**14  # In elements.
 
 
