@@ -305,10 +305,11 @@ def test_a_pass_goes_on_after_a_write_to_a_mask_or_a_complex_batch_that_it_does_
         (lambda w, x: torch.slice_scatter(x, w[None, :4] * 2, 0, 0, 1), lambda: torch.ones(6, 8)[1:5, ::2]),
     ],
 )
-@pytest.mark.filterwarnings("error:treetrace")
-def test_a_batch_is_not_copied_where_a_copy_would_differ(fn, make):
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.filterwarnings("error:treetrace", "ignore:Torchinductor does not support")
+def test_a_batch_is_not_copied_where_a_copy_would_differ(fn, make, backend):
     weight = torch.ones(16, requires_grad=True)
-    got = treetrace.compile(fn, backend="aot_eager", background=False)(weight, make())
+    got = treetrace.compile(fn, backend=backend, background=False)(weight, make())
     torch.testing.assert_close(got, fn(weight, make()), check_stride=True)
 
 
