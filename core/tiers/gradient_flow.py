@@ -2,7 +2,7 @@
 
 Compiled code is one autograd node. That matches eager only if a backward pass needs all of it or none, and if
 the program can see no tensor inside it. So nodes are compiled together only if the gradients of the same
-results reach them.
+results and eager nodes reach them.
 """
 
 from __future__ import annotations

@@ -82,17 +82,15 @@ def ignores_written(
     A fused backward may read an input that plain autograd needs only for another gradient, as attention does.
     """
     written = set(map(_torch.storage_id, written_among(versions)))
-    if any(_is_integral(x) for x in saved if _torch.storage_id(x) in written):
-        return False  # They may be indices, of which no other values are known to be valid.
+    if not all(
+        rounding.is_inexact(x) or x.dtype is torch.bool for x in saved if _torch.storage_id(x) in written
+    ):
+        return False  # Integers may be indices, of which no other values are known to be valid.
     generator = torch.Generator().manual_seed(0)
     other = [_scrambled(x, generator) if _torch.storage_id(x) in written else x for x in saved]
     return is_repeated(
         [x for x in gradients if x is not None], lambda: [x for x in backward(other) if x is not None]
     )
-
-
-def _is_integral(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool)
 
 
 def _scrambled(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
