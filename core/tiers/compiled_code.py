@@ -157,12 +157,17 @@ class _Differentiable(Code):
         plain = [*check.want.inputs, *check.want.outputs]
         for index, tensor in enumerate(saved):
             if (place := places.get(_torch.storage_id(tensor))) is None:
-                alike = [x for x in self.filters if inputs[x].dtype is tensor.dtype]
-                self.relaid += [(index, x, tensor.stride()) for x in alike if torch.equal(inputs[x], tensor)]
-            elif _torch.storage_id(plain[place]) not in check.want.saved:
+                continue
+            if _torch.storage_id(plain[place]) not in check.want.saved:
                 self.borrowed.append((index, place))
             elif place in self.kept and place not in check.want.saved_as_they_are:
                 self.viewed.append(index)
+        for place in set(self.filters).intersection(check.want.saved_as_they_are):
+            weight = inputs[place]
+            alike = (at for at, x in enumerate(saved) if x.dtype is weight.dtype and torch.equal(x, weight))
+            # Inputs are saved first, so any later match is a copy that the program has made.
+            if (first := next(alike, None)) is not None and saved[first].stride() != weight.stride():
+                self.relaid.append((first, place, saved[first].stride()))
         self.witnesses = Witnesses.among(saved, [x for x in inputs if torch.is_tensor(x)])
 
     def __call__(self, symbols: list[int], exposed: Exposed, *inputs: Any) -> Sequence[Any]:

@@ -16,12 +16,13 @@ from torch.utils.checkpoint import CheckpointPolicy
 from .. import _torch
 
 aten = torch.ops.aten
-# A complex negation is not exact: torch subtracts from zero, which loses the sign of a zero.
+# Other dtypes have no exact negation. That of a complex number loses the sign of a zero.
 _NEGATIONS = {
     **dict.fromkeys([torch.float16, torch.bfloat16, torch.float32, torch.float64], aten.neg.default),
     **dict.fromkeys([torch.bool, torch.uint8, torch.int8], aten.bitwise_not.default),
     **dict.fromkeys([torch.int16, torch.int32, torch.int64], aten.bitwise_not.default),
 }
+_CLONE = torch.ops.prims.clone.default  # Inductor neither drops it nor fuses it.
 _CASTS = torch.ops.prims.convert_element_type.default, _torch.to_copy.default
 # Operations that may only copy an operand, with its index. A compiler then drops them, and saves the operand.
 _COPIES: dict[object, int] = {
@@ -49,19 +50,23 @@ def without_inputs(
         read = [part for part in node.all_input_nodes if part in bases]
         if not read or node.op != "call_function" or node.meta.get("partitioner_tag") != "is_forward":
             continue
-        read = [part for part in read if _may_only_copy(node, part)] or read
         of_weights = [part for part in read if places[bases[part]] in weights]
         if getattr(node.target, "is_view", False) or isinstance(read[0].meta.get("val"), list | tuple):
             bases[node] = bases[read[0]]
         elif "recompute" in node.meta or isinstance(node.meta.get("val"), torch.SymInt):
             continue  # A checkpoint reads its inputs again in plain Python too, and a size reads no data.
-        elif _can_read_copies(node, read) and all(_is_cheaper_to_copy(x, bases[x], node) for x in of_weights):
+        elif copied := [part for part in _only_copied_by(node) if part in read]:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            for part in copied:
+                with graph.inserting_before(node):
+                    node.replace_input_with(part, _saved_copy(graph, part))
+        elif _can_read_copies(node, read) and all(_is_cheaper_to_copy(bases[x], node) for x in of_weights):
             for part in read:
                 with graph.inserting_before(node):
                     copy = _of_a_copy(part, bases) if part in of_weights else _saved_copy(graph, part)
                 node.replace_input_with(part, copy)
         else:
-            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            _never_recompute(node, read)
     # Inductor lays out a recomputed tensor as it likes, even beneath `as_strided`, which a group norm uses.
     for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
         if node.meta.get("partitioner_tag") == "is_forward":
@@ -73,31 +78,56 @@ def without_inputs(
 
 def _can_read_copies(user: fx.Node, operands: list[fx.Node]) -> bool:
     """Whether `user` can take copies of the `operands`, which a compiler would fuse into it."""
-    is_pointwise = torch.Tag.pointwise in getattr(user.target, "tags", ()) or user.target in _CASTS
-    if not torch.is_tensor(user.meta["val"]) or not (is_pointwise or _may_only_copy(user, operands[0])):
+    if not torch.is_tensor(user.meta["val"]) or not (_is_pointwise(user) or user.target in _CASTS):
         return False
-    values = [part.meta["val"] for part in operands]
-    # A copy of an expanded tensor is dense, and would give the result other strides.
-    is_expanded = any(type(stride) is int and stride == 0 for value in values for stride in value.stride())
-    return not is_expanded and all(value.dtype in _NEGATIONS for value in values)
+    return all(part.meta["val"].dtype in _NEGATIONS and not _is_expanded(part) for part in operands)
 
 
-def _may_only_copy(user: fx.Node, operand: fx.Node) -> bool:
+def _is_expanded(node: fx.Node) -> bool:
+    """Whether `node` has a stride of zero. A copy of it is dense, and would give a result other strides."""
+    return any(type(stride) is int and stride == 0 for stride in node.meta["val"].stride())
+
+
+def _never_recompute(node: fx.Node, operands: list[fx.Node]) -> None:
+    """Mark `node`, so that the mark outlasts the rewrites which Inductor makes before it partitions."""
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    if not torch.is_tensor(node.meta.get("val")):
+        return
+    users, is_arithmetic = set(node.users), _is_pointwise(node) and node.target is not aten.clone.default
+    with node.graph.inserting_before(node.next):
+        if is_arithmetic and any(_have_one_shape(node, part) for part in operands):
+            # It may be dropped, as a product with ones is.
+            node.replace_all_uses_with(_saved_copy(node.graph, node), users.__contains__)
+        else:
+            # A pattern, such as attention, absorbs no node that has another user. This one is never run.
+            _applied(node.graph, _CLONE, node)
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _only_copied_by(user: fx.Node) -> list[fx.Node]:
+    """The operands that a compiler may put in the place of `user`, or of a part of it."""
+    operands = user.all_input_nodes if user.target is aten.cat.default else []  # It cancels against a split.
+    if (place := _COPIES.get(getattr(user.target, "overloadpacket", None))) is not None:
+        operands = [x for x in user.all_input_nodes if x is user.args[place] and _have_one_shape(user, x)]
+    return [part for part in operands if not _is_expanded(part)]
+
+
+def _have_one_shape(first: fx.Node, second: fx.Node) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-    place = _COPIES.get(getattr(user.target, "overloadpacket", None))
-    if place is None or user.args[place] is not operand:
-        return False
-    return statically_known_true(sym_eq(operand.meta["val"].shape, user.meta["val"].shape))
+    return statically_known_true(sym_eq(first.meta["val"].shape, second.meta["val"].shape))
 
 
-def _is_cheaper_to_copy(view: fx.Node, weight: fx.Node, user: fx.Node) -> bool:
-    """Whether to save a copy of `weight`, such as a norm's, and not what `user` makes of its `view`."""
+def _is_cheaper_to_copy(weight: fx.Node, user: fx.Node) -> bool:
+    """Whether to save a copy of `weight`, such as a norm's, and not what `user` makes of it."""
     value, result = weight.meta["val"], user.meta["val"]
     if type(value.numel()) is not int or value.dtype not in _NEGATIONS:
         return False
     is_smaller = value.numel() < (result.numel() if type(result.numel()) is int else _SMALL_WEIGHT)
-    return value.is_contiguous() and (is_smaller or _may_only_copy(user, view))
+    return bool(is_smaller and value.is_contiguous())
 
 
 def _of_a_copy(view: fx.Node, bases: dict[fx.Node, fx.Node]) -> fx.Node:
@@ -110,16 +140,18 @@ def _of_a_copy(view: fx.Node, bases: dict[fx.Node, fx.Node]) -> fx.Node:
 def _saved_copy(graph: fx.Graph, source: fx.Node) -> fx.Node:
     """Add nodes that copy `source`, so that the backward saves the copy if it needs the values.
 
-    A compiler would drop a `clone`. Two negations are as exact, and are fused into their neighbours.
+    Inductor would drop ATen's `clone`. Two negations are as exact, and are fused into their neighbours.
     """
-    made, negate = source, _NEGATIONS[source.meta["val"].dtype]
-    for is_saved in True, False:
-        value = made.meta["val"]
-        made = graph.call_function(negate, (made,))
-        with value.fake_mode:
-            made.meta = {"val": negate(value), "partitioner_tag": "is_forward"}
-        if is_saved:
-            made.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    negate = _NEGATIONS.get(source.meta["val"].dtype)
+    saved = _applied(graph, negate or _CLONE, source)
+    saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return _applied(graph, negate, saved) if negate else saved
+
+
+def _applied(graph: fx.Graph, target: Any, operand: fx.Node) -> fx.Node:
+    made, value = graph.call_function(target, (operand,)), operand.meta["val"]
+    with value.fake_mode:
+        made.meta = {"val": target(value), "partitioner_tag": "is_forward"}
     return made
 
 

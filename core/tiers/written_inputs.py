@@ -79,7 +79,7 @@ def ignores_written(
 ) -> bool:
     """Whether `backward`, which gave `gradients` from `saved`, gives them whatever the mutated inputs hold.
 
-    A fused backward may read an input that plain autograd needs only for another gradient, as attention does.
+    A fused backward may read an input that plain autograd needs only for another gradient.
     """
     written = set(map(_torch.storage_id, written_among(versions)))
     if not all(
@@ -105,9 +105,9 @@ def _scrambled(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
     """Some of a tensor's elements, and a total of all. A total alone is the same for every softmax."""
-    count = tensor.numel()
+    count, tensor = tensor.numel(), rounding.widened(tensor)
     sample = tensor.take(torch.arange(0, count, count // _SAMPLE | 1, device=tensor.device))
-    total = rounding.widened(tensor).abs().mean() if rounding.is_inexact(tensor) else tensor.sum()
+    total = tensor.abs().mean() if rounding.is_inexact(tensor) else tensor.sum()
     return torch.cat([sample, total[None]])
 
 

@@ -314,24 +314,72 @@ def test_a_batch_is_not_copied_where_a_copy_would_differ(fn, make, backend):
 
 
 def attends(values, x, keys):
-    """Inductor fuses this, and its backward then computes the probabilities again."""
+    """Inductor would fuse this, and its backward then compute the probabilities again."""
     return torch.matmul(x, keys.transpose(-2, -1)).div(2.0).softmax(dim=-1).matmul(values)
 
 
-def gathers(values, x, keys):
-    return (keys * 2).gather(-1, x) + values.tanh()
+def clones(values, x, keys):
+    return (x.to(torch.complex64) * keys).abs() + (values * x.clone()).real
 
 
+def multiplies_by_ones(values, x, keys):
+    return x * keys + values * (x * torch.ones(2, 2, 4, 4))
+
+
+def joins_its_parts(values, x, keys):
+    return x * keys + values * torch.cat(x.split([1, 3], -1), -1)
+
+
+def splits_what_it_has_joined(values, x, keys):
+    first, second = torch.cat([x, x[:1]]).split([2, 1])
+    return x * keys + values * first + values.sin() * second
+
+
+def convolves_with_a_clone(values, x, keys):
+    return F.conv2d(keys, x) + F.conv2d(values, x.clone())
+
+
+def raises_to_one(values, x, keys):
+    return x * keys + values * x**1
+
+
+@pytest.mark.parametrize("is_versioned", [False, True])
 @pytest.mark.parametrize(
-    "fn, x",
+    "fn, make",
     [
-        (attends, torch.ones(2, 2, 4, 4).tril().requires_grad_()),
-        (gathers, torch.ones(2, 2, 4, 4, dtype=torch.long)),
+        (attends, lambda x: x.requires_grad_()),
+        (attends, nn.Parameter),
+        (clones, lambda x: x.to(torch.complex64)),
+        (clones, lambda x: nn.Parameter(x.contiguous(memory_format=torch.channels_last))),
+        (multiplies_by_ones, nn.Parameter),
+        (multiplies_by_ones, lambda x: x[0, 0]),
+        (joins_its_parts, lambda x: x),
+        (splits_what_it_has_joined, lambda x: x),
+        (convolves_with_a_clone, nn.Parameter),
+        (raises_to_one, nn.Parameter),
     ],
 )
-def test_a_pass_raises_unless_it_surely_reads_no_written_batch(fn, x):
-    values, keys = (torch.randn(2, 2, 4, 4, requires_grad=True) for _ in range(2))
-    loss = treetrace.compile(fn, background=False)(values, x := x.clone(), keys).square().sum()
+@pytest.mark.filterwarnings("ignore:Torchinductor does not support")
+def test_no_rewrite_of_inductors_makes_a_gradient_read_a_written_input(fn, make, is_versioned):
+    def scenario(run):
+        torch.manual_seed(0)
+        values, keys = (torch.randn(2, 2, 4, 4, requires_grad=True) for _ in range(2))
+        loss = run(values, x := make(torch.randn(2, 2, 4, 4)), keys).square().sum()
+        (x.detach() if is_versioned else x.data).mul_(3)
+        return torch.autograd.grad(loss, values)
+
+    compiled = treetrace.compile(fn, background=False)
+    torch.testing.assert_close(scenario(compiled), scenario(fn), rtol=1e-4, atol=1e-4)
+    assert {capture.tier for capture in compiled.captures} == {"compiled"}
+
+
+def test_a_pass_raises_after_a_write_to_saved_indices():
+    def gathers(values, x, keys):
+        return (keys * 2).gather(-1, x) + values.tanh()
+
+    values, keys = (torch.randn(4, 4, requires_grad=True) for _ in range(2))
+    x = torch.ones(4, 4, dtype=torch.long)
+    loss = treetrace.compile(gathers, background=False)(values, x, keys).square().sum()
     x.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         torch.autograd.grad(loss, values)
