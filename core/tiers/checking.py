@@ -31,6 +31,7 @@ class Run:
     gradients: list[torch.Tensor | None]
     saved: set[int]  # The storages that autograd has kept for the backward.
     saved_as_they_are: set[int]  # The places of the inputs that it has kept themselves, and not views of.
+    saved_views: set[int]  # The storages that it has kept through some tensor other than an input.
 
     @property
     def parts(self) -> dict[str, Any]:
@@ -96,9 +97,11 @@ class Check:
         saved = _torch.saved_tensors(outputs) if function is self.eager else []
         storages, objects = set(map(_torch.storage_id, saved)), set(map(id, saved))
         places = {place for place, value in enumerate(inputs) if id(value) in objects}
+        given = set(map(id, inputs))
+        views = {_torch.storage_id(tensor) for tensor in saved if id(tensor) not in given}
         del saved
         gradients = self._backward(inputs, outputs, getattr(function, "shaken", None))
-        return Run(inputs, outputs, gradients, storages, places)
+        return Run(inputs, outputs, gradients, storages, places, views)
 
     def _backward(
         self, inputs: list[Any], outputs: list[Any], shaken: Callable[[Any], Any] | None = None

@@ -20,7 +20,15 @@ from ..tensors.inputs import as_tensor
 from .backward_fallbacks import History, Pass
 from .checking import Check, aliased, copy_of, have_one_layout
 from .cores import Core
-from .written_inputs import OVERWRITTEN, Versions, Witnesses, at_versions, ignores_written, written_among
+from .written_inputs import (
+    OVERWRITTEN,
+    Versions,
+    Witnesses,
+    at_versions,
+    ignores_written,
+    is_replaced,
+    written_among,
+)
 
 # From the inputs, the gradient of each result, this pass, and those before it: the gradient of each input.
 Rerun: TypeAlias = Callable[[Sequence[Any], Sequence[Any], Pass, Sequence[Pass]], Sequence[Any]]
@@ -134,6 +142,9 @@ class _Differentiable(Code):
         self.weights = [place for place in self.others if place not in self.data]
         self.watched = [*self.weights, *self.kept]  # A write to one of these is noticed, by its version.
         self.filters = [x for x in self.kept if nodes[x].is_static and _is_a_filter(want.inputs[x])]
+        # Plain autograd keeps these and also views of them, so an assignment to `.data` gives it two values.
+        twice = [x for x in want.saved_as_they_are if _torch.storage_id(want.inputs[x]) in want.saved_views]
+        self.saved_twice = [place for place in twice if nodes[place].is_static]
         self._plans: dict[Exposed, tuple[list[int], frozenset[int]]] = {}
         self.saves_nothing = not want.saved
         # Kept though the compiled backward may not need them, so that a write is refused as it would be.
@@ -162,12 +173,14 @@ class _Differentiable(Code):
                 self.borrowed.append((index, place))
             elif place in self.kept and place not in check.want.saved_as_they_are:
                 self.viewed.append(index)
-        for place in set(self.filters).intersection(check.want.saved_as_they_are):
+        for place in self.filters:
             weight = inputs[place]
             alike = (at for at, x in enumerate(saved) if x.dtype is weight.dtype and torch.equal(x, weight))
-            # Inputs are saved first, so any later match is a copy that the program has made.
+            # AOTAutograd lists saved inputs first, relaid or not. A later match is the program's own copy.
             if (first := next(alike, None)) is not None and saved[first].stride() != weight.stride():
                 self.relaid.append((first, place, saved[first].stride()))
+                if place not in check.want.saved_as_they_are:
+                    self.viewed.append(first)
         self.witnesses = Witnesses.among(saved, [x for x in inputs if torch.is_tensor(x)])
 
     def __call__(self, symbols: list[int], exposed: Exposed, *inputs: Any) -> Sequence[Any]:
@@ -188,10 +201,10 @@ class _Differentiable(Code):
         for index, place in self.borrowed:
             if place in exposed:
                 saved[index] = copy_of(saved[index])
-        for index in self.viewed:
-            saved[index] = saved[index].detach()
         for index, place, _ in self.relaid:
             saved[index] = inputs[place]
+        for index in self.viewed:
+            saved[index] = saved[index].detach()
         ctx.code, ctx.symbols, ctx.count, ctx.passes = self, symbols, len(saved), ()
         # Hooks, such as a checkpoint's, decide what becomes of a saved tensor, so none may be held past them.
         has_hooks = _torch.has_saved_tensor_hooks()
@@ -204,6 +217,8 @@ class _Differentiable(Code):
         ctx.versions = [(inputs[x], _torch.version_of(inputs[x])) for x in watched if x in exposed]
         statistics = () if has_hooks else self.core.statistics
         ctx.statistics = [(inputs[x], _torch.version_of(inputs[x])) for x in statistics]
+        if self.saved_twice:
+            ctx.aliases = [(inputs[x], inputs[x].detach()) for x in self.saved_twice if not has_hooks]
         ctx.save_for_backward(*saved, *[results[place] for place in self.kept_results])
         ctx.set_materialize_grads(False)
         if self.constant:
@@ -220,6 +235,8 @@ class _Differentiable(Code):
             raise RuntimeError(
                 "Trying to backward through the graph a second time, without retain_graph=True."
             )
+        if self.saved_twice and any(is_replaced(*pair) for pair in ctx.aliases):
+            raise RuntimeError(OVERWRITTEN)
         given = [gradients[place] for place in self.halves.needing_grad]
         can_serve, frees = not earlier and self._can_serve(given), not _torch.keeps_graph()
         found = None
@@ -234,7 +251,7 @@ class _Differentiable(Code):
         needed = self._needed(ctx) if frees or not can_serve else ctx.needs_input_grad
         is_whole = needed == ctx.needs_input_grad and all(x is not None for x in given)
         if frees and is_whole and not self.saves_nothing:
-            ctx.held = ctx.versions = None
+            ctx.held = ctx.versions = ctx.aliases = None
         keeps_inputs = frees and ctx.held is not None
         is_checkpointed = ctx.kept is not self.kept  # Then plain autograd recomputes the activations too.
         if keeps_inputs or not can_serve:

@@ -1,12 +1,12 @@
-"""Keeping a compiled backward from recomputing activations from its inputs.
+"""Making a compiled backward read its inputs where plain autograd does, and nowhere else.
 
-A compiler saves memory that way. But a weight or a batch may be written between the forward and the backward,
-and plain autograd then still has the activations as they were.
+A compiler moves work between the forward and the backward to save memory. But a weight or a batch may be
+written between them. Plain autograd then has the activations as they were, and the inputs as they are.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -16,13 +16,14 @@ from torch.utils.checkpoint import CheckpointPolicy
 from .. import _torch
 
 aten = torch.ops.aten
-# Other dtypes have no exact negation. That of a complex number loses the sign of a zero.
+# torch has no exact negation for other dtypes. That of a complex number loses the sign of a zero.
 _NEGATIONS = {
     **dict.fromkeys([torch.float16, torch.bfloat16, torch.float32, torch.float64], aten.neg.default),
     **dict.fromkeys([torch.bool, torch.uint8, torch.int8], aten.bitwise_not.default),
     **dict.fromkeys([torch.int16, torch.int32, torch.int64], aten.bitwise_not.default),
 }
 _CLONE = torch.ops.prims.clone.default  # Inductor neither drops it nor fuses it.
+_VIEW = torch.ops.prims.view_of.default  # Inductor keeps it until it makes kernels.
 _CASTS = torch.ops.prims.convert_element_type.default, _torch.to_copy.default
 # Operations that may only copy an operand, with its index. A compiler then drops them, and saves the operand.
 _COPIES: dict[object, int] = {
@@ -71,6 +72,7 @@ def without_inputs(
     for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
         if node.meta.get("partitioner_tag") == "is_forward":
             node.all_input_nodes[0].meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+    _leave_reads_to_the_backward(graph, bases)
     _leave_masks_to_the_backward(graph)
     joint.recompile()
     return joint
@@ -89,17 +91,17 @@ def _is_expanded(node: fx.Node) -> bool:
 
 
 def _never_recompute(node: fx.Node, operands: list[fx.Node]) -> None:
-    """Mark `node`, so that the mark outlasts the rewrites which Inductor makes before it partitions."""
+    """Mark `node`, and add nodes that keep the mark from being lost as Inductor rewrites the graph."""
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     if not torch.is_tensor(node.meta.get("val")):
         return
     users, is_arithmetic = set(node.users), _is_pointwise(node) and node.target is not aten.clone.default
     with node.graph.inserting_before(node.next):
         if is_arithmetic and any(_have_one_shape(node, part) for part in operands):
-            # It may be dropped, as a product with ones is.
+            # Inductor may drop `node`, as it does a product with ones. The copy stays.
             node.replace_all_uses_with(_saved_copy(node.graph, node), users.__contains__)
         else:
-            # A pattern, such as attention, absorbs no node that has another user. This one is never run.
+            # A pattern, such as attention, absorbs no node that has another user. The clone is dead code.
             _applied(node.graph, _CLONE, node)
 
 
@@ -108,8 +110,8 @@ def _is_pointwise(node: fx.Node) -> bool:
 
 
 def _only_copied_by(user: fx.Node) -> list[fx.Node]:
-    """The operands that a compiler may put in the place of `user`, or of a part of it."""
-    operands = user.all_input_nodes if user.target is aten.cat.default else []  # It cancels against a split.
+    """The unexpanded operands that a compiler may put in the place of `user`, or of a split of it."""
+    operands = user.all_input_nodes if user.target is aten.cat.default else []
     if (place := _COPIES.get(getattr(user.target, "overloadpacket", None))) is not None:
         operands = [x for x in user.all_input_nodes if x is user.args[place] and _have_one_shape(user, x)]
     return [part for part in operands if not _is_expanded(part)]
@@ -153,6 +155,18 @@ def _applied(graph: fx.Graph, target: Any, operand: fx.Node) -> fx.Node:
     with value.fake_mode:
         made.meta = {"val": target(value), "partitioner_tag": "is_forward"}
     return made
+
+
+def _leave_reads_to_the_backward(graph: fx.Graph, inputs: Iterable[fx.Node]) -> None:
+    """Keep what the backward computes from `inputs` from moving to the forward, or merging with its nodes."""
+    for source in inputs:
+        for user in list(source.users) if torch.is_tensor(source.meta.get("val")) else ():
+            is_size = isinstance(user.meta.get("val"), torch.SymInt)
+            if user.meta.get("partitioner_tag") == "is_backward" and not is_size:
+                with graph.inserting_before(user):
+                    view = _applied(graph, _VIEW, source)
+                view.meta["partitioner_tag"] = "must_be_in_backward"
+                user.replace_input_with(source, view)
 
 
 def _leave_masks_to_the_backward(graph: fx.Graph) -> None:

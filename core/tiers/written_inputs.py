@@ -32,6 +32,14 @@ def written_among(versions: Versions) -> list[torch.Tensor]:
     return [tensor for tensor, version in versions if _torch.version_of(tensor) != version]
 
 
+def is_replaced(tensor: torch.Tensor, alias: torch.Tensor) -> bool:
+    """Whether an assignment to `.data` has given `tensor` other values than its earlier `alias` has."""
+    if _torch.storage_id(tensor) == _torch.storage_id(alias):
+        return False
+    with _apart_from_the_pass():
+        return not torch.equal(tensor, alias.to(tensor))
+
+
 @contextlib.contextmanager
 def at_versions(versions: Versions) -> Iterator[None]:
     """Set the version counters back for a while, so that autograd sees no mutation."""

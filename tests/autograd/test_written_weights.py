@@ -105,6 +105,48 @@ def test_a_weights_data_is_replaced_before_the_pass(make):
     compare(make, replaces_the_data, "inductor")
 
 
+class Deriving(nn.Conv2d):
+    def __init__(self, derive):
+        super().__init__(4, 4, 3, bias=False)
+        self.derive = derive
+
+    def forward(self, x):
+        return F.conv2d(x, self.derive(self.weight)).tanh()
+
+
+@pytest.mark.parametrize("program", [steps_through_data, replaces_the_data])
+@pytest.mark.parametrize("view", [lambda w: w[:2], lambda w: w.transpose(0, 1), torch.Tensor.detach])
+def test_a_filter_that_is_used_through_a_view_is_written(view, program):
+    compare(lambda: (Deriving(view), torch.randn(2, 4, 6, 6)), program, "inductor")
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Conv2d(4, 4, 3)),
+        lambda: Deriving(lambda w: (w - w.mean(1, keepdim=True)) / w.std(1, keepdim=True) / 20),
+        lambda: Deriving(lambda w: F.gelu(w) + F.leaky_relu(w) + w.sin() * w.cos()),
+    ],
+)
+def test_the_backward_reads_a_weight_when_plain_autograd_does(layer, backend):
+    compare(lambda: (layer(), torch.randn(2, 4, 6, 6)), steps_through_data, backend, rtol=1e-3, atol=1e-3)
+
+
+def test_a_weight_that_is_saved_with_its_view_may_be_replaced_only_by_an_equal():
+    def fn(weight, x):
+        return F.linear(x, weight).tanh().sum() + weight.square().sum()
+
+    weight, x = nn.Parameter(torch.randn(4, 4)), torch.randn(3, 4, requires_grad=True)
+    loss = treetrace.compile(fn, background=False)(weight, x)
+    weight.data = weight.data.clone()
+    found = torch.autograd.grad(loss, (weight, x), retain_graph=True)
+    torch.testing.assert_close(found, torch.autograd.grad(fn(weight, x), (weight, x)))
+    weight.data = weight.data * 2
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def creating(loss, x):
     return torch.autograd.grad(loss, x, create_graph=True)
 
