@@ -144,7 +144,7 @@ class _Differentiable(Code):
         self.filters = [x for x in self.kept if nodes[x].is_static and _is_a_filter(want.inputs[x])]
         # Plain autograd keeps these and also views of them, so an assignment to `.data` gives it two values.
         twice = [x for x in want.saved_as_they_are if _torch.storage_id(want.inputs[x]) in want.saved_views]
-        self.saved_twice = [place for place in twice if nodes[place].is_static]
+        self.saved_twice = [x for x in twice if nodes[x].is_static or want.inputs[x].requires_grad]
         self._plans: dict[Exposed, tuple[list[int], frozenset[int]]] = {}
         self.saves_nothing = not want.saved
         # Kept though the compiled backward may not need them, so that a write is refused as it would be.

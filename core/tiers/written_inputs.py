@@ -34,10 +34,14 @@ def written_among(versions: Versions) -> list[torch.Tensor]:
 
 def is_replaced(tensor: torch.Tensor, alias: torch.Tensor) -> bool:
     """Whether an assignment to `.data` has given `tensor` other values than its earlier `alias` has."""
-    if _torch.storage_id(tensor) == _torch.storage_id(alias):
+    if _place_of(tensor) == _place_of(alias):
         return False
     with _apart_from_the_pass():
-        return not torch.equal(tensor, alias.to(tensor))
+        return tensor.shape != alias.shape or bool(rounding.distance(tensor, alias.to(tensor)).any())
+
+
+def _place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return _torch.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 @contextlib.contextmanager

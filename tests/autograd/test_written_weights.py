@@ -133,16 +133,22 @@ def test_the_backward_reads_a_weight_when_plain_autograd_does(layer, backend):
     compare(lambda: (layer(), torch.randn(2, 4, 6, 6)), steps_through_data, backend, rtol=1e-3, atol=1e-3)
 
 
-def test_a_weight_that_is_saved_with_its_view_may_be_replaced_only_by_an_equal():
+@pytest.mark.parametrize("learned", [nn.Parameter, torch.Tensor.requires_grad_])
+@pytest.mark.parametrize("changed", [torch.neg, torch.t])
+def test_a_weight_that_is_saved_with_its_view_may_be_replaced_only_by_an_equal(learned, changed):
     def fn(weight, x):
         return F.linear(x, weight).tanh().sum() + weight.square().sum()
 
-    weight, x = nn.Parameter(torch.randn(4, 4)), torch.randn(3, 4, requires_grad=True)
-    loss = treetrace.compile(fn, background=False)(weight, x)
-    weight.data = weight.data.clone()
-    found = torch.autograd.grad(loss, (weight, x), retain_graph=True)
-    torch.testing.assert_close(found, torch.autograd.grad(fn(weight, x), (weight, x)))
-    weight.data = weight.data * 2
+    weight, x = learned(torch.randn(4, 4)), torch.randn(3, 4, requires_grad=True)
+    run = treetrace.compile(fn, background=False)
+    for corner in 1.0, torch.nan:
+        weight.data[0, 0] = corner
+        loss = run(weight, x)
+        weight.data = weight.data.clone()
+        found, want = (torch.autograd.grad(y, (weight, x)) for y in (loss, fn(weight, x)))
+        torch.testing.assert_close(found, want, equal_nan=True)
+    loss = run(weight, x)
+    weight.data = changed(weight.data)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
