@@ -230,9 +230,10 @@ def is_plain_leaf(tensor: torch.Tensor) -> bool:
 
 def has_node_hooks(leaf: torch.Tensor) -> bool:
     """Whether a leaf's AccumulateGrad node has Python hooks. Only the handle of a new hook can list them."""
-    if not leaf.requires_grad:
+    with torch.enable_grad():
+        step: Any = leaf.view_as(leaf).grad_fn if leaf.requires_grad else None
+    if (node := step and step.next_functions[0][0]) is None:  # A view made without gradients has no node.
         return False
-    node = torch.autograd.graph.get_gradient_edge(leaf).node
     with node.register_hook(print) as after, node.register_prehook(print) as before:
         return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (before, after))
 
@@ -293,6 +294,23 @@ def own_hooks(leaf: torch.Tensor) -> list[Any] | None:
     """The hooks from `leaf.register_hook`. None if the leaf also has a post-accumulate-grad hook."""
     before, after = hook_tables(leaf)
     return None if after else list(before.values())
+
+
+def register_first_hook(tensor: torch.Tensor, hook: Any) -> Any:
+    """`tensor.register_hook`, ahead of the hooks that it has."""
+    handle = tensor.register_hook(hook)
+    hooks: Any = tensor._backward_hooks
+    for key in list(hooks)[:-1]:
+        hooks[key] = hooks.pop(key)  # The engine reads the plain dict's order, which `move_to_end` leaves.
+    return handle
+
+
+def set_sequence_number(node: Any, number: int) -> None:
+    node._set_sequence_nr(number)
+
+
+def after_the_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def remove_last_hook(tensor: torch.Tensor, hook: Any) -> None:

@@ -25,13 +25,15 @@ class OpRules:
         before_backward: it has its own backward. `before_backward(tracer, has_changes)` is called before a
             traced pass goes through it, and may refuse. `has_changes` is as for the function of that name.
         mutates_statistics: it updates running statistics without raising their version.
+        has_two_backwards: torch traces another formula than it runs. They agree until the operand is written.
 
-    For aliasing and strides:
+    For aliasing, strides and shapes:
         may_copy: its operand's strides decide whether it gives a copy or an alias.
         reads_storage: its result depends on where its operand lies in its storage.
         has_fresh_strides: the strides of its result do not follow those of its operands.
         is_dropout: when it is inactive it gives its operand.
         only_reads: it neither keeps nor aliases an operand that it does not write.
+        has_varying_rank: its operands' values decide how many dimensions a result has.
     """
 
     stays_eager: bool = False
@@ -43,11 +45,13 @@ class OpRules:
     only_runs_its_body: bool = False
     before_backward: Callable[..., None] | None = None
     mutates_statistics: bool = False
+    has_two_backwards: bool = False
     may_copy: bool = False
     reads_storage: bool = False
     has_fresh_strides: bool = False
     is_dropout: bool = False
     only_reads: bool = False
+    has_varying_rank: bool = False
 
 
 ORDINARY = OpRules()
@@ -81,6 +85,8 @@ _BY_NAME = {
         "as_strided as_strided_copy as_strided_scatter": OpRules(stays_eager=True, reads_storage=True),
         "resize": OpRules(reads_storage=True),
         "storage_offset requires_grad": OpRules(stays_eager=True),
+        "prod max min median nanmedian": OpRules(has_two_backwards=True),
+        "linalg_lstsq": OpRules(has_varying_rank=True),
         "one_hot": OpRules(loses_its_check=True),
         # Each is one kernel already, which a compiler would unroll or cannot take.
         "lstm gru rnn_tanh rnn_relu fused_sgd fused_adam fused_adamw fused_adagrad": OpRules(

@@ -15,6 +15,7 @@ from ..errors import DataDependent, UnsupportedOperation
 from ..ir import metadata
 from ..ir.graph import map_nodes
 from ..ir.metadata import TensorMeta
+from ..ir.rules import rules_for
 from ..process.silenced_warnings import quietly
 from ..protocol import exceptions
 from ..sizes import shapes
@@ -58,6 +59,8 @@ def infer(t: Tracer, call: Call, symbolic: bool) -> Outcome:
             return attrs.evolve(outcome, sampled=refusal)
         if symbolic:
             raise NeedsConstants(refusal)
+        if t.options.may_break and rules_for(call.function).has_varying_rank:
+            raise refusal  # Made-up data would give a rank that the real data may not have.
         found = real_kernels.from_samples(t, call, answer)
     if isinstance(found, Exception):
         raise exceptions.throw(t, exceptions.from_real(t, found))

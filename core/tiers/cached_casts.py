@@ -104,17 +104,17 @@ def _cached_dtype(modes: Modes, device: str) -> torch.dtype | None:
 
 
 def _places_cast(node: Node, casts: list[Cast]) -> list[int] | None:
-    """The indices of those `casts` that `node` really makes, found by running it on fake tensors.
+    """The indices of those `casts` that `node` really makes, in order. It is run on fake tensors.
 
     None if the node also reads such a weight uncast, or cannot be run.
     """
-    mode, uses = _torch.FakeTensorMode(allow_non_fake_inputs=True), set[tuple[int, Any]]()
+    mode, uses = _torch.FakeTensorMode(allow_non_fake_inputs=True), list[tuple[int, Any]]()
 
     class Watching(_torch.TorchDispatchMode):  # type: ignore[misc]
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if func is not torch.ops.prim.device.default:
                 dtype = (kwargs or {}).get("dtype") if func is _torch.to_copy.default else None
-                uses.update((id(part), dtype) for part in _torch.torch_pytree.tree_leaves((args, kwargs)))
+                uses.extend((id(part), dtype) for part in _torch.torch_pytree.tree_leaves((args, kwargs)))
             return func(*args, **kwargs or {})
 
     def example(value: Any) -> Any:
@@ -132,7 +132,7 @@ def _places_cast(node: Node, casts: list[Cast]) -> list[int] | None:
     except Exception:
         return None
     keys = [(id(examples[cast.weight]), cast.dtype) for cast in casts]
-    places = [place for place, key in enumerate(keys) if key in uses]
+    places = [keys.index(use) for use in dict.fromkeys(uses) if use in keys]
     return None if any((keys[place][0], None) in uses for place in places) else places
 
 

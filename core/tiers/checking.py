@@ -32,6 +32,7 @@ class Run:
     saved: set[int]  # The storages that autograd has kept for the backward.
     saved_as_they_are: set[int]  # The places of the inputs that it has kept themselves, and not views of.
     saved_views: set[int]  # The storages that it has kept through some tensor other than an input.
+    arrivals: list[int]  # The places of the inputs, in the order in which their gradients were complete.
 
     @property
     def parts(self) -> dict[str, Any]:
@@ -100,8 +101,12 @@ class Check:
         given = set(map(id, inputs))
         views = {_torch.storage_id(tensor) for tensor in saved if id(tensor) not in given}
         del saved
+        arrivals: list[int] = []
+        for place, value in enumerate(inputs if function is self.eager else ()):
+            if getattr(value, "requires_grad", False):
+                value.register_hook(lambda _, place=place: arrivals.append(place))
         gradients = self._backward(inputs, outputs, getattr(function, "shaken", None))
-        return Run(inputs, outputs, gradients, storages, places, views)
+        return Run(inputs, outputs, gradients, storages, places, views, arrivals)
 
     def _backward(
         self, inputs: list[Any], outputs: list[Any], shaken: Callable[[Any], Any] | None = None

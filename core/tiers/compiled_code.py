@@ -17,6 +17,7 @@ from ..ir import modes
 from ..ir.graph import Node
 from ..ir.metadata import strides_in_order
 from ..tensors.inputs import as_tensor
+from . import leaf_hooks
 from .backward_fallbacks import History, Pass
 from .checking import Check, aliased, copy_of, have_one_layout
 from .cores import Core
@@ -25,7 +26,6 @@ from .written_inputs import (
     Versions,
     Witnesses,
     at_versions,
-    ignores_written,
     is_replaced,
     written_among,
 )
@@ -147,6 +147,9 @@ class _Differentiable(Code):
         self.saved_twice = [x for x in twice if nodes[x].is_static or want.inputs[x].requires_grad]
         self._plans: dict[Exposed, tuple[list[int], frozenset[int]]] = {}
         self.saves_nothing = not want.saved
+        # The check has taken autocast's casts as leaves. Autograd runs them in the reverse of their order.
+        casts = sorted(x for x in want.arrivals if x in self.core.hidden)
+        self.arrivals = [casts.pop() if x in self.core.hidden else x for x in want.arrivals]
         # Kept though the compiled backward may not need them, so that a write is refused as it would be.
         self.kept_results = [x for x, out in enumerate(want.outputs) if _torch.storage_id(out) in want.saved]
         self.borrowed: list[tuple[int, int]] = []
@@ -221,6 +224,8 @@ class _Differentiable(Code):
             ctx.aliases = [(inputs[x], inputs[x].detach()) for x in self.saved_twice if not has_hooks]
         ctx.save_for_backward(*saved, *[results[place] for place in self.kept_results])
         ctx.set_materialize_grads(False)
+        # Under a checkpoint, a piece cannot always turn eager for a hook that is there already.
+        ctx.hooks_so_far = None if has_hooks else leaf_hooks.hooks_set_so_far()
         if self.constant:
             ctx.mark_non_differentiable(*[results[place] for place in self.constant])
         return tuple(results)
@@ -239,15 +244,18 @@ class _Differentiable(Code):
             raise RuntimeError(OVERWRITTEN)
         given = [gradients[place] for place in self.halves.needing_grad]
         can_serve, frees = not earlier and self._can_serve(given), not _torch.keeps_graph()
-        found = None
         try:
             saved = [] if earlier else list(ctx.saved_tensors)
         except RuntimeError:
             if not (can_serve and written_among(versions)):
                 raise
-            saved, found = self._backward_despite_writes(ctx, gradients)
+            with at_versions(versions):
+                saved = list(ctx.saved_tensors)
+            self._replay(ctx, gradients, saved, versions)
         if written_among(ctx.statistics):
             self._replay(ctx, gradients, saved, ctx.statistics)
+        if ctx.hooks_so_far != leaf_hooks.hooks_set_so_far():
+            self._mind_new_hooks(ctx, saved)
         needed = self._needed(ctx) if frees or not can_serve else ctx.needs_input_grad
         is_whole = needed == ctx.needs_input_grad and all(x is not None for x in given)
         if frees and is_whole and not self.saves_nothing:
@@ -268,10 +276,17 @@ class _Differentiable(Code):
             del saved[ctx.count :], inputs, versions
             gradients.clear()
             ctx.maybe_clear_saved_tensors()
-            return self._compiled_backward(ctx, saved, given) if found is None else found
+            return self._compiled_backward(ctx, saved, given)
         if written_among(versions) or not (is_checkpointed or self._repeats(ctx, inputs, saved, earlier)):
             raise RuntimeError(OVERWRITTEN)
         return self.rerun(self._for_the_eager_graph(ctx, inputs), gradients, this, earlier)
+
+    def _mind_new_hooks(self, ctx: Any, saved: list[Any]) -> None:
+        nodes = {edge - 1: node for edge, (node, _) in zip(self.edges, ctx.next_functions)}
+        needed, kept = self._needed(ctx), saved[ctx.count :] or [ctx.held[place] for place in self.kept]
+        order = [x for x in self.arrivals if needed[x + 1] and nodes[x] is not None]
+        casts = [nodes[x] for x in order if x in self.core.hidden]
+        leaf_hooks.order_and_watch([nodes[x] for x in order], casts, kept[: len(self.kept)])
 
     def _for_the_eager_graph(self, ctx: Any, inputs: Sequence[Any]) -> list[Any]:
         made = list(map(_as_it_was, inputs, ctx.needs_input_grad[1:]))
@@ -283,22 +298,6 @@ class _Differentiable(Code):
         for index, _, strides in self.relaid:
             saved[index] = saved[index].new_empty_strided(saved[index].shape, strides).copy_(saved[index])
         return self.halves.backward(ctx.sizes, saved, given)[len(ctx.symbols) :]  # type: ignore[no-any-return]
-
-    def _backward_despite_writes(self, ctx: Any, gradients: list[Any]) -> tuple[list[Any], Sequence[Any]]:
-        """The saved tensors and the inputs' gradients after a mutation, unless plain autograd would raise."""
-        with at_versions(ctx.versions):
-            saved = list(ctx.saved_tensors)
-        self._replay(ctx, gradients, saved, ctx.versions)
-
-        def backward(tensors: Sequence[Any]) -> list[Any]:
-            given = [gradients[place] for place in self.halves.needing_grad]
-            found = self._compiled_backward(ctx, list(tensors), given)
-            return [x if needs else None for x, needs in zip(found, self._needed(ctx)[1:])]
-
-        found = backward(saved[: ctx.count])
-        if not ignores_written(backward, saved[: ctx.count], found, ctx.versions):
-            raise RuntimeError(OVERWRITTEN)
-        return saved, found
 
     def _replay(self, ctx: Any, gradients: list[Any], saved: list[Any], versions: Versions) -> None:
         """Run this pass on the eager graph, so that autograd raises if it needs an input written since."""

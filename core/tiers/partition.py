@@ -108,7 +108,7 @@ class _Cutter:
             # A compiler would trace a custom op's backward once, and build in the state that it reads.
             self.eager.update(x for x in self.nodes if x.opaque and self.flow.is_recorded(x))
             self.eager.update(self._giving_history_to_detached_tensors())
-            self.eager.update(self._with_second_derivatives_that_show())
+            self.eager.update(self._with_second_derivatives_that_show(), self._with_two_backwards())
 
     def _unfit(self) -> Iterator[Node]:
         is_checked, is_dual = self.strategy.is_checked, False
@@ -159,6 +159,14 @@ class _Cutter:
         for node in self.nodes if self.strategy.is_checked else ():
             if node.memory in shown and decides_a_cut(node, self.flow) and saves_its_result(node):
                 yield node
+
+    def _with_two_backwards(self) -> Iterator[Node]:
+        """The reductions whose traced backward would differ after the program wrote to their operand."""
+        shown = {x.memory for x in (*self.graph.parameters, *self.graph.outputs) if type(x) is Node}
+        for node in self.nodes if self.strategy.is_checked else ():
+            inner = [part for body in node.bodies for part in body.walk()]
+            if any(map(_has_two_backwards, [node, *inner])) and self.flow.is_recorded(node):
+                yield from [node] * any(part.memory in shown for part in node.inputs)
 
     def _reading_overwritten_data(self) -> Iterator[Node]:
         """The nodes whose backward may read data that is overwritten without autograd noticing.
@@ -365,6 +373,12 @@ class _Cutter:
             if not (node.writes or compilable.is_alias(node) or node.is_operand):
                 made.add(node.memory)
         return range(0)
+
+
+def _has_two_backwards(node: Node) -> bool:
+    """The forms of `max` and its kin that give indices, or compare two tensors, have only one."""
+    operands = [part for part in node.inputs if type(part.value) is TensorMeta]
+    return node.rules.has_two_backwards and type(node.value) is TensorMeta and len(operands) == 1
 
 
 def _is_dense(meta: TensorMeta) -> bool:

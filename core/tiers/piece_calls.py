@@ -11,15 +11,15 @@ import torch
 from .. import _torch
 from ..errors import TraceError
 from ..ir import modes
-from ..ir.graph import Graph
+from ..ir.graph import Graph, Node
 from ..ir.metadata import TensorMeta, span_of
 from ..runtime.executor import Executable
-from . import cached_casts, varying_floats
+from . import cached_casts, leaf_hooks, varying_floats
 from .built_in_weights import picker
 from .compiled_code import Exposed, InvalidData
 from .cores import Lowered
 from .pieces import Piece
-from .units import Unit
+from .units import OpenCheckpoints, Unit
 
 _is_torchs_own = torch.UntypedStorage.resizable
 
@@ -47,6 +47,9 @@ class PieceCall:
             place for place in self.tensors if piece.inputs[place].memory in memories
         )
         self._picks = picker([*self.written]), picker([x for x in self.tensors if x not in self.written])
+        leaves = [place for place in self.tensors if _may_be_a_learning_leaf(piece.inputs[place], is_nested)]
+        self.learns = bool(leaves) and unit.core.needs_grad and unit.target.is_checked
+        self._pick_leaves, self.is_hooked, self._checkpoints = picker(leaves), False, OpenCheckpoints()
         self.casts = lowered.casts
         self._pick_weights = picker([piece.inputs.index(cast.weight) for cast in self.casts])
         self.own_blocks = len(nodes[0].modes.autocast) if lowered.casts_anew else None
@@ -69,6 +72,7 @@ class PieceCall:
             or (self.floats and any(self._is_unusual(inputs[place]) for place in self.floats))
             or (self.minds_hooks and _torch.has_custom_saved_tensor_hooks())
             or (self.is_nested and self._is_run_otherwise())
+            or (self.learns and self._has_hooked_leaf(inputs))
             or (self.own_blocks is not None and cached_casts.open_blocks() > self.own_blocks)
             or (casts := self.casts and cached_casts.from_the_cache(self.casts, self._pick_weights(inputs)))
             is None
@@ -89,6 +93,14 @@ class PieceCall:
                 self.original.take(list(inputs))
                 raise is_backends  # The backend's own code may fail on purpose.
         return self.original.take(list(inputs))
+
+    def _has_hooked_leaf(self, inputs: Sequence[Any]) -> bool:
+        is_hooked = leaf_hooks.any_is_hooked(self._pick_leaves(inputs))
+        if self._checkpoints.allow_a_switch():
+            self.is_hooked = is_hooked
+        elif _torch.checkpoints_hook():  # Its second run must do as its first did.
+            return self.is_hooked
+        return is_hooked
 
     def _is_run_otherwise(self) -> bool:
         """Whether this piece, in a higher-order op's body, runs in other modes than it was traced in.
@@ -116,6 +128,11 @@ class PieceCall:
                 return True
             end, written_end = max(end, stop), max(written_end, stop * is_written)
         return False
+
+
+def _may_be_a_learning_leaf(node: Node, is_nested: bool) -> bool:
+    meta: Any = node.value
+    return bool(is_nested or meta.path_dependent or (meta.requires_grad and meta.is_leaf))
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:

@@ -6,6 +6,7 @@ written between them. Plain autograd then has the activations as they were, and 
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Container, Iterable
 from typing import Any
 
@@ -24,6 +25,7 @@ _NEGATIONS = {
 }
 _CLONE = torch.ops.prims.clone.default  # Inductor neither drops it nor fuses it.
 _VIEW = torch.ops.prims.view_of.default  # Inductor keeps it until it makes kernels.
+_ASSERTION = _torch.assert_tensor_metadata.default  # Without a size or a dtype, it tests nothing.
 _CASTS = torch.ops.prims.convert_element_type.default, _torch.to_copy.default
 # Operations that may only copy an operand, with its index. A compiler then drops them, and saves the operand.
 _COPIES: dict[object, int] = {
@@ -72,6 +74,7 @@ def without_inputs(
     for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
         if node.meta.get("partitioner_tag") == "is_forward":
             node.all_input_nodes[0].meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+    _keep_in_the_forward(graph)
     _leave_reads_to_the_backward(graph, bases)
     _leave_masks_to_the_backward(graph)
     joint.recompile()
@@ -155,6 +158,24 @@ def _applied(graph: fx.Graph, target: Any, operand: fx.Node) -> fx.Node:
     with value.fake_mode:
         made.meta = {"val": target(value), "partitioner_tag": "is_forward"}
     return made
+
+
+def _keep_in_the_forward(graph: fx.Graph) -> None:
+    """Pin the saved values that only the backward uses, such as a pool's indices, to the forward.
+
+    The partitioner ignores the mark on a node that is dead in the forward. An assertion keeps it alive.
+    """
+    alive = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node.meta.get("partitioner_tag") != "is_forward":
+            continue
+        marked = node.all_input_nodes[0] if node.target is operator.getitem else node
+        if not alive.isdisjoint(node.users):
+            alive.add(node)
+        elif marked.meta.get("recompute") is CheckpointPolicy.MUST_SAVE and torch.is_tensor(node.meta["val"]):
+            alive.add(node)
+            with graph.inserting_after(node):
+                graph.call_function(_ASSERTION, (node,)).meta = {"val": None, "partitioner_tag": "is_forward"}
 
 
 def _leave_reads_to_the_backward(graph: fx.Graph, inputs: Iterable[fx.Node]) -> None:

@@ -148,7 +148,8 @@ class Schedule:
             return "it is not hot yet"
         counts = collections.Counter[str]()
         for unit, calls in self.calls_of.items():
-            counts[unit.state(is_called=self.in_force is not None)] += len(calls)
+            state = unit.state(is_called=self.in_force is not None)
+            counts.update("eager while a weight has a hook" if call.is_hooked else state for call in calls)
         if len(counts) > 1:
             return ", ".join(
                 f"{count} of {counts.total()} pieces: {state}" for state, count in counts.items()

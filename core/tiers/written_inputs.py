@@ -14,7 +14,6 @@ import attrs
 import torch
 
 from .. import _torch
-from ..ir.metadata import span_of
 from . import rounding
 
 Versions: TypeAlias = Sequence[tuple[torch.Tensor, int]]  # Each tensor, with its version in the forward.
@@ -34,10 +33,12 @@ def written_among(versions: Versions) -> list[torch.Tensor]:
 
 def is_replaced(tensor: torch.Tensor, alias: torch.Tensor) -> bool:
     """Whether an assignment to `.data` has given `tensor` other values than its earlier `alias` has."""
-    if _place_of(tensor) == _place_of(alias):
-        return False
+    return _place_of(tensor) != _place_of(alias) and _differ(tensor, alias)
+
+
+def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
     with _apart_from_the_pass():
-        return tensor.shape != alias.shape or bool(rounding.distance(tensor, alias.to(tensor)).any())
+        return first.shape != second.shape or bool(rounding.distance(first, second.to(first)).any())
 
 
 def _place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -86,33 +87,24 @@ class Witnesses:
             return is_repeated(checksums, lambda: self.checksums(forward()))
 
 
-def ignores_written(
-    backward: Callable[[Tensors], Sequence[Any]], saved: Tensors, gradients: Sequence[Any], versions: Versions
-) -> bool:
-    """Whether `backward`, which gave `gradients` from `saved`, gives them whatever the mutated inputs hold.
+@attrs.frozen
+class Fingerprint:
+    """Enough of a tensor's state to show a later write, in place or through `.data`."""
 
-    A fused backward may read an input that plain autograd needs only for another gradient.
-    """
-    written = set(map(_torch.storage_id, written_among(versions)))
-    if not all(
-        rounding.is_inexact(x) or x.dtype is torch.bool for x in saved if _torch.storage_id(x) in written
-    ):
-        return False  # Integers may be indices, of which no other values are known to be valid.
-    generator = torch.Generator().manual_seed(0)
-    other = [_scrambled(x, generator) if _torch.storage_id(x) in written else x for x in saved]
-    return is_repeated(
-        [x for x in gradients if x is not None], lambda: [x for x in backward(other) if x is not None]
-    )
+    tensor: torch.Tensor
+    version: int
+    checksum: torch.Tensor
 
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Fingerprint:
+        with _apart_from_the_pass():
+            return cls(tensor, _torch.version_of(tensor), _checksum(tensor))
 
-def _scrambled(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """A tensor of the same form, with random values of all magnitudes, or with each bool flipped."""
-    span = span_of(tensor)
-    if tensor.dtype is torch.bool:
-        return (~tensor.as_strided([span], [1])).as_strided(tensor.shape, tensor.stride())
-    dtype = torch.complex64 if tensor.is_complex() else torch.float32
-    drawn = torch.randn(2, span, dtype=dtype, generator=generator, device="cpu")
-    return drawn[0].mul((4 * drawn[1]).exp()).to(tensor).as_strided(tensor.shape, tensor.stride())
+    def shows_a_write(self) -> bool:
+        if not self.tensor.untyped_storage().nbytes():  # As FSDP leaves a weight that it has used.
+            return False
+        now = Fingerprint.of(self.tensor)
+        return now.version != self.version or _differ(now.checksum, self.checksum)
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:

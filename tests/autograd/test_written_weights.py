@@ -421,18 +421,6 @@ def test_no_rewrite_of_inductors_makes_a_gradient_read_a_written_input(fn, make,
     assert {capture.tier for capture in compiled.captures} == {"compiled"}
 
 
-def test_a_pass_raises_after_a_write_to_saved_indices():
-    def gathers(values, x, keys):
-        return (keys * 2).gather(-1, x) + values.tanh()
-
-    values, keys = (torch.randn(4, 4, requires_grad=True) for _ in range(2))
-    x = torch.ones(4, 4, dtype=torch.long)
-    loss = treetrace.compile(gathers, background=False)(values, x, keys).square().sum()
-    x.mul_(2)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        torch.autograd.grad(loss, values)
-
-
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize(
     "dtype, copy",
@@ -651,3 +639,62 @@ def test_a_dropout_mask_is_saved_as_bools():
     loss = run(torch.randn(3, 4))
     dtypes = [x.dtype for x in loss.grad_fn.saved_tensors if x.shape == (3, 7)]
     assert dtypes.count(torch.float32) == 1 and torch.bool in dtypes
+
+
+class Clipped(torch.autograd.Function):
+    """A straight-through estimator. Only its backward uses the mask."""
+
+    @staticmethod
+    def forward(ctx, weight):
+        ctx.save_for_backward(weight > 1)
+        return weight.sign()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0]
+
+
+REDUCTIONS = {
+    "prod": lambda w: w.prod(-1),
+    "cumprod": lambda w: w.cumprod(-1),
+    "max": torch.max,
+    "min": lambda w: w[1:].min(),
+    "median": torch.median,
+    "nanmedian": torch.nanmedian,
+    "pool": lambda w: F.adaptive_max_pool2d(w, 1),
+    "mask": Clipped.apply,
+}
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_reduction_of_a_weight_that_is_then_written(backend):
+    def fn(weights):
+        return sum(reduce(w).sin().sum() for reduce, w in zip(REDUCTIONS.values(), weights))
+
+    def scenario(run):
+        torch.manual_seed(0)
+        weights = [nn.Parameter(torch.rand(2, 3, 3) + 0.5) for _ in REDUCTIONS]
+        loss = run(weights)
+        for weight in weights:
+            weight.data.copy_(weight.flip(-1) * 0.9)
+        return dict(zip(REDUCTIONS, torch.autograd.grad(loss, weights)))
+
+    compiled = treetrace.compile(fn, backend=backend, background=False)
+    torch.testing.assert_close(scenario(compiled), scenario(fn))
+    assert {capture.tier for capture in compiled.captures} == {"compiled"}
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_pass_goes_on_after_a_write_to_indices_that_it_does_not_need(backend):
+    def make():
+        return nn.Sequential(nn.Embedding(6, 4), nn.Tanh(), nn.Linear(4, 1)), torch.tensor([1, 2, 3])
+
+    def program(model, run, x):
+        loss = run(x).sum()
+        x.add_(1)
+        found = torch.autograd.grad(loss, model[2].weight, retain_graph=True)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        return found
+
+    compare(make, program, backend)

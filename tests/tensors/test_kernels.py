@@ -98,3 +98,12 @@ def test_inferred_results_are_the_real_kernels(info):
         with warnings.catch_warnings(), torch.autocast("cpu", enabled=autocast):
             warnings.simplefilter("ignore")
             compare(info.op, args, kwargs)
+
+
+@pytest.mark.parametrize("make", [torch.randn, torch.ones])
+def test_compile_takes_an_operation_whose_data_decides_the_rank_of_a_result(make):
+    def fit(a, b):
+        return torch.linalg.lstsq(a.mul_(2), b, driver="gelsd").residuals + 1
+
+    a, b = make(2, 2, 4, 3), torch.randn(2, 2, 4, 3)
+    torch.testing.assert_close(treetrace.compile(fit)(a.clone(), b), fit(a.clone(), b))

@@ -1,0 +1,124 @@
+"""Hooks on the weights of compiled code, which plain autograd runs between the backward's operations."""
+
+import pytest
+import torch
+import treetrace
+from torch import nn
+from torch.autograd.graph import get_gradient_edge
+from torch.utils.checkpoint import checkpoint
+
+
+def on_its_node(weight, hook):
+    node = get_gradient_edge(weight).node
+    weight.node = node  # The weight itself holds it only weakly.
+    return node.register_hook(hook)
+
+
+SETTERS = [torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook, on_its_node]
+
+
+def compare(program, backend="aot_eager"):
+    def outcome(wrap):
+        torch.manual_seed(0)
+        layers = nn.Linear(4, 8), nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 1)
+        model, x = nn.Sequential(*layers), torch.randn(3, 4, requires_grad=True)
+        run = wrap(model)
+        run(x).sum().backward()
+        found = program(model, run, x)
+        return (found, x.grad, [(weight.data, weight.grad) for weight in model.parameters()]), run
+
+    want, _ = outcome(lambda model: model)
+    got, run = outcome(lambda model: treetrace.compile(model, backend=backend, background=False))
+    torch.testing.assert_close(got, want, rtol=0.02, atol=0.02)
+    assert "compiled" in {capture.tier for capture in run.captures}
+    return run
+
+
+def doubling(weight):
+    def hook(*args):
+        weight.data.mul_(2)
+
+    return hook
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("set_hook", SETTERS)
+def test_a_hook_writes_a_weight_that_the_pass_has_yet_to_read(set_hook, backend):
+    def program(model, run, x):
+        with set_hook(model[-1].bias, doubling(model[0].weight)):
+            run(x).sum().backward()
+        with set_hook(model[-1].bias, lambda *_: [model[0].weight.detach().mul_(2)] and None):
+            loss = run(x).sum()
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+
+    compare(program, backend)
+
+
+@pytest.mark.parametrize("set_hook", SETTERS)
+def test_a_piece_is_eager_only_while_a_weight_has_a_hook(set_hook):
+    run, x = compare(lambda model, run, x: None), torch.randn(3, 4, requires_grad=True)
+    with set_hook(run[3].weight, lambda *_: None):
+        assert run(x).grad_fn.name() == "AddmmBackward0"
+        assert "a weight has a hook" in str(treetrace.status())
+    assert run(x).grad_fn.name() == "CompiledFunctionBackward"
+
+
+@pytest.mark.parametrize("is_cast", [False, True])
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize("set_hook", SETTERS)
+def test_hooks_run_in_plain_order_and_may_step_the_weights_that_are_done(set_hook, is_late, is_cast):
+    def program(model, run, x):
+        run, order, weights = torch.autocast("cpu", enabled=is_cast)(run), [], list(model.parameters())
+
+        def stepping(place):
+            def hook(*args):
+                order.append(place)
+                for done in order:
+                    weights[done].data.mul_(0.9)
+
+            return hook
+
+        loss = run(x).sum() if is_late else None
+        for place, weight in enumerate(weights):
+            set_hook(weight, stepping(place))
+        (loss if is_late else run(x).sum()).backward()
+        assert all(len(weight._backward_hooks or ()) <= 1 for weight in weights)
+        return order
+
+    compare(program)
+
+
+@pytest.mark.parametrize("set_hook", SETTERS)
+@pytest.mark.parametrize("target", ["0.weight", "3.weight"])
+def test_a_hook_from_after_the_call_cannot_write_a_weight_unnoticed(set_hook, target):
+    run, x = compare(lambda model, run, x: None), torch.randn(3, 4, requires_grad=True)
+    run[0].weight.requires_grad_(False)
+    loss = run(x).sum()
+    with (
+        set_hook(run[-1].bias, doubling(run.get_parameter(target))),
+        set_hook(run[3].weight, lambda *_: None),
+    ):
+        with pytest.raises(RuntimeError, match="Set the hook before the call"):
+            loss.backward()
+    run(x).sum().backward()
+    assert run(x).grad_fn.name() == "CompiledFunctionBackward"
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_hooks_come_and_go_between_a_checkpoint_and_its_pass(is_reentrant):
+    def program(model, run, x):
+        order = []
+        for _ in range(2):
+            first = checkpoint(run, x, use_reentrant=is_reentrant).sum()
+            handles = [w.register_hook(lambda g: order.append(g.numel())) for w in model.parameters()]
+            second = checkpoint(run, x, use_reentrant=is_reentrant).sum()
+            first.backward()
+            second.backward()
+            third = checkpoint(run, x, use_reentrant=is_reentrant).sum()
+            for handle in handles:
+                handle.remove()
+            third.backward()
+        return order
+
+    compare(program)
