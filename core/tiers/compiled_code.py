@@ -6,8 +6,9 @@ a backward pass that the compiled backward cannot run to the eager graph.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol
 
 import attrs
 import torch
@@ -30,9 +31,19 @@ from .written_inputs import (
     written_among,
 )
 
-# From the inputs, the gradient of each result, this pass, and those before it: the gradient of each input.
-Rerun: TypeAlias = Callable[[Sequence[Any], Sequence[Any], Pass, Sequence[Pass]], Sequence[Any]]
 _SMALL_BUFFER = 2**12  # In bytes.
+
+
+class Owner(Protocol):
+    """What compiled code asks of its `Unit` during a backward pass."""
+
+    def rerun(
+        self, inputs: Sequence[Any], gradients: Sequence[Any], this: Pass, earlier: Sequence[Pass]
+    ) -> Sequence[Any]:
+        """The gradient of each input in `this` pass, from those of the results, by a second forward."""
+
+    def charge(self, began: float) -> None:
+        """Count the time since `began` against what the code gains."""
 
 
 class InvalidData(Exception):
@@ -90,7 +101,7 @@ class Code:
         return self._results(self.compiled(*self._operands(symbols, inputs)))
 
 
-def adapted(compiled: Callable[..., Any], check: Check, symbols: list[int], rerun: Rerun) -> Code:
+def adapted(compiled: Callable[..., Any], check: Check, symbols: list[int], owner: Owner) -> Code:
     """Wrap a backend's callable in the right kind of `Code`, ready to be checked.
 
     A trial call shows whether it has a backward, which results alias, and what their strides are.
@@ -100,7 +111,7 @@ def adapted(compiled: Callable[..., Any], check: Check, symbols: list[int], reru
         outputs, bare = _torch.call_and_unwrap(compiled, code._operands(symbols, inputs))
     node = next(filter(None, [getattr(output, "grad_fn", None) for output in outputs]), None)
     if halves := _torch.Halves.behind(node):
-        code = _Differentiable(halves, check, rerun)
+        code = _Differentiable(halves, check, owner)
         inputs = [value.detach() if isinstance(value, torch.Tensor) else value for value in inputs]
         for place in code.filters:  # So that a copy of one can be told from that of another.
             drawn = torch.randn(inputs[place].shape, generator=check.generator, device="cpu")
@@ -127,9 +138,9 @@ class _Bare(Code):
 
 
 class _Differentiable(Code):
-    def __init__(self, halves: Any, check: Check, rerun: Rerun) -> None:
+    def __init__(self, halves: Any, check: Check, owner: Owner) -> None:
         super().__init__(halves.forward, check.core)
-        self.halves, self.rerun, self.eager, want = halves, rerun, check.eager, check.want
+        self.halves, self.owner, self.eager, want = halves, owner, check.eager, check.want
         tensors = [place for place, value in enumerate(want.inputs) if isinstance(value, torch.Tensor)]
         self.edges = [place + 1 for place in tensors]  # Among the Function's arguments.
         # An edge would lead a pass into history that plain autograd does not enter.
@@ -279,14 +290,17 @@ class _Differentiable(Code):
             return self._compiled_backward(ctx, saved, given)
         if written_among(versions) or not (is_checkpointed or self._repeats(ctx, inputs, saved, earlier)):
             raise RuntimeError(OVERWRITTEN)
-        return self.rerun(self._for_the_eager_graph(ctx, inputs), gradients, this, earlier)
+        return self.owner.rerun(self._for_the_eager_graph(ctx, inputs), gradients, this, earlier)
 
     def _mind_new_hooks(self, ctx: Any, saved: list[Any]) -> None:
+        began = time.perf_counter()
         nodes = {edge - 1: node for edge, (node, _) in zip(self.edges, ctx.next_functions)}
         needed, kept = self._needed(ctx), saved[ctx.count :] or [ctx.held[place] for place in self.kept]
         order = [x for x in self.arrivals if needed[x + 1] and nodes[x] is not None]
         casts = [nodes[x] for x in order if x in self.core.hidden]
         leaf_hooks.order_and_watch([nodes[x] for x in order], casts, kept[: len(self.kept)])
+        if ctx.hooks_so_far is not None:  # A checkpoint counts on the code to stay.
+            self.owner.charge(began)
 
     def _for_the_eager_graph(self, ctx: Any, inputs: Sequence[Any]) -> list[Any]:
         made = list(map(_as_it_was, inputs, ctx.needs_input_grad[1:]))

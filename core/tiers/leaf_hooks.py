@@ -36,26 +36,21 @@ def hooks_set_so_far() -> int:
     return RemovableHandle.next_id
 
 
+def are_known_unhooked(tensors: Sequence[torch.Tensor]) -> bool:
+    return _Unhooked.since == RemovableHandle.next_id and _Unhooked.ids.issuperset(map(id, tensors))
+
+
 def any_is_hooked(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether a leaf among `tensors` has a Python hook, on itself or on its AccumulateGrad node."""
     known = _Unhooked.ids
     if _Unhooked.since != RemovableHandle.next_id or len(known) > _MOST_REMEMBERED:
         known.clear()
-    elif known.issuperset(map(id, tensors)):
-        return False
-    try:
-        with _torch.DisableTorchFunction():
-            for x in tensors:
-                if (
-                    id(x) not in known
-                    and x.is_leaf
-                    and (any(_torch.hook_tables(x)) or _torch.has_node_hooks(x))
-                ):
-                    return True
-                known.add(id(x))
-        return False
-    finally:
-        _Unhooked.since = RemovableHandle.next_id  # Looking at a node sets hooks too.
+    with _torch.DisableTorchFunction():
+        leaves = [tensor for tensor in tensors if id(tensor) not in known and tensor.is_leaf]
+        is_hooked = not all(map(_torch.is_plain_leaf, leaves)) or any(map(_torch.has_node_hooks, leaves))
+    known.update(() if is_hooked else map(id, tensors))
+    _Unhooked.since = RemovableHandle.next_id  # Looking at a node sets hooks too.
+    return is_hooked
 
 
 def order_and_watch(nodes: Sequence[Any], casts: Sequence[Any], saved: Sequence[torch.Tensor]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -95,12 +96,16 @@ class PieceCall:
         return self.original.take(list(inputs))
 
     def _has_hooked_leaf(self, inputs: Sequence[Any]) -> bool:
-        is_hooked = leaf_hooks.any_is_hooked(self._pick_leaves(inputs))
+        leaves = self._pick_leaves(inputs)
+        is_checkpointed = _torch.has_saved_tensor_hooks()
+        if leaf_hooks.are_known_unhooked(leaves) and not (is_checkpointed or self.is_hooked):
+            return False
+        began, is_hooked = time.perf_counter(), leaf_hooks.any_is_hooked(leaves)
         if self._checkpoints.allow_a_switch():
             self.is_hooked = is_hooked
-        elif _torch.checkpoints_hook():  # Its second run must do as its first did.
-            return self.is_hooked
-        return is_hooked
+        if not (is_checkpointed or is_hooked):
+            self.unit.charge(began)
+        return self.is_hooked if is_checkpointed else is_hooked  # A second run must do as the first did.
 
     def _is_run_otherwise(self) -> bool:
         """Whether this piece, in a higher-order op's body, runs in other modes than it was traced in.

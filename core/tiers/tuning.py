@@ -217,7 +217,7 @@ class Contest:
         try:
             with on_trial():
                 if entry.store is None:
-                    compiled = variant.check(check, symbols, unit.rerun)
+                    compiled = variant.check(check, symbols, unit)
                 else:
                     compiled = _checked_with_weights(unit, variant, entry.store, check, symbols)
                 rival = functools.partial(slot.usual, Exposed())
@@ -238,7 +238,7 @@ def _checked_with_weights(
     unit: Unit, variant: Variant, store: Store, check: Check, symbols: list[int]
 ) -> Callable[..., Any]:
     bound = store.bound_to([*symbols, *check.real])
-    code: Code = copy.copy(variant.code) if variant.code else adapted(bound, check, symbols, unit.rerun)
+    code: Code = copy.copy(variant.code) if variant.code else adapted(bound, check, symbols, unit)
     code.compiled = bound
     compiled = variant.checked(code, check, symbols)
     if aliased(*[list(compiled(*check.real)) for _ in range(2)]):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+import time
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -41,6 +42,7 @@ _CALLS_BEFORE_SETTLING = 16  # With only slower code. Other sizes might still ge
 _SECONDS_FOR_TIMING = 0.02
 _SECONDS_TO_ENTER = 1e-5  # What the graph around a core adds to a call.
 _SECONDS_WORTH_TUNING = 20 * _SECONDS_TO_ENTER  # For a piece that runs eagerly meanwhile.
+_SECONDS_FOR_HOOKS = 0.02  # Looking for hooks may cost this much before it counts against the code.
 _FORWARDS_SHARE = 1 / 3  # Of the time of a forward and its backward.
 _CALLS_BEFORE_A_RECHECK = 1024  # A check costs a few calls. The gap doubles each time.
 
@@ -89,6 +91,7 @@ class Unit:
         self._next_check = _CALLS_BEFORE_A_RECHECK if target.is_checked else math.inf
         self._is_safer = False
         self._calls = self._eager_passes = self._rejected_calls = 0
+        self._charged = -_SECONDS_FOR_HOOKS
         self._checkpoints = OpenCheckpoints()
         self._backwards: dict[Hashable, Unit] = {}
         self._key_of = _key_function(core)
@@ -311,7 +314,7 @@ class Unit:
     def _difference(self, variant: Variant, symbols: list[int], check: Check) -> str | None:
         try:
             with on_trial():
-                compiled = variant.check(check, symbols, self.rerun)
+                compiled = variant.check(check, symbols, self)
                 if variant.seconds is None and not self.target.waits:
                     eager, ours = check.seconds(self.eager, compiled, _SECONDS_FOR_TIMING)
                     variant.seconds = eager, ours + _SECONDS_TO_ENTER
@@ -359,6 +362,13 @@ class Unit:
             )
         by_place = dict(zip(wanted, found))
         return [by_place.get(place) for place in range(len(inputs))]
+
+    def charge(self, began: float) -> None:
+        """Count the time that new hooks have cost since `began`, and give up once it exceeds the gain."""
+        self._charged += time.perf_counter() - began
+        if self._charged > 0 and (seconds := self.seconds):
+            if self._charged > self._calls * (seconds[0] - seconds[1]):
+                self._give_up("the hooks that each step sets make the compiled code slower")
 
     def _loses_with(self, backward: Unit) -> bool:
         """Whether plain eager would be faster, because most calls also run the unit `backward`.

@@ -14,7 +14,7 @@ import torch
 from . import building
 from .building import Built
 from .checking import Check
-from .compiled_code import Code, Exposed, Rerun, adapted
+from .compiled_code import Code, Exposed, Owner, adapted
 from .input_forms import Form
 
 _SIZES_CHECKED_AT_FIRST = 3
@@ -77,8 +77,8 @@ class Variant:
         self._checks, self._least_size = self._checks + 1, min(self._least_size, _size_of(check.real))
         return compiled
 
-    def check(self, check: Check, symbols: list[int], rerun: Rerun) -> Callable[..., Any]:
-        code = self.code or adapted(self.built.compiled, check, symbols, rerun)
+    def check(self, check: Check, symbols: list[int], owner: Owner) -> Callable[..., Any]:
+        code = self.code or adapted(self.built.compiled, check, symbols, owner)
         compiled = self.checked(code, check, symbols)
         self.code = code
         return compiled

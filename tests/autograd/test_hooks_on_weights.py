@@ -122,3 +122,17 @@ def test_hooks_come_and_go_between_a_checkpoint_and_its_pass(is_reentrant):
         return order
 
     compare(program)
+
+
+def test_code_is_given_up_once_new_hooks_have_cost_more_than_it_gains():
+    run, x = compare(lambda model, run, x: None), torch.randn(3, 4, requires_grad=True)
+    (unit,) = run.captures[0]._tiers.schedule.calls_of
+    unit.variants[0].seconds = 1e-4, 1e-4
+    for _ in range(5000):
+        loss = run(x).sum()
+        with run[-1].bias.register_hook(lambda _: None):
+            loss.backward()
+        if not unit.is_compiled:
+            break
+    assert "the hooks that each step sets" in str(treetrace.status())
+    torch.testing.assert_close(run(x), nn.Sequential(*run)(x))
