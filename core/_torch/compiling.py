@@ -184,13 +184,8 @@ def inputs_needing_gradients(ctx: Any, tensors: Sequence[int]) -> tuple[bool, ..
     return tuple(needed)
 
 
-def current_pass() -> int:
-    """A number for the backward pass that is running, or -1."""
-    return torch._C._current_graph_task_id()
-
-
 def is_in_backward() -> bool:
-    return current_pass() != -1
+    return torch._C._current_graph_task_id() != -1
 
 
 def checkpoints_hook() -> Any:

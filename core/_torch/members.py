@@ -263,15 +263,18 @@ def _saved_names(cls: type) -> tuple[str, ...]:
     return tuple(name for name in dir(cls) if name.startswith("_raw_saved_"))
 
 
-def saved_tensors(tensors: list[Any]) -> list[torch.Tensor]:
-    """What the autograd graph of these tensors has saved for its backward. An operand is saved as itself."""
-    pending, seen, found = [getattr(tensor, "grad_fn", None) for tensor in tensors], {None}, []
+def saved_by_node(tensors: list[Any]) -> Iterator[tuple[Any, list[torch.Tensor]]]:
+    """Each node in these tensors' autograd graph, with what it saves. An operand is saved as itself."""
+    pending, seen = [getattr(tensor, "grad_fn", None) for tensor in tensors], {None}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
-            found += [part.data for part in _saved_by(node) if part.data is not None]
-    return found
+            yield node, [part.data for part in _saved_by(node) if part.data is not None]
+
+
+def saved_tensors(tensors: list[Any]) -> list[torch.Tensor]:
+    return [tensor for _, saved in saved_by_node(tensors) for tensor in saved]
 
 
 def saved_storages(tensors: list[Any]) -> set[int]:

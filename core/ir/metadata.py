@@ -153,3 +153,8 @@ def span_of(tensor: torch.Tensor) -> int:
     """How many elements of storage a tensor spans, from its first element to its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return last + 1 if tensor.numel() else 0
+
+
+def extent_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses at which a tensor's memory starts and stops."""
+    return tensor.data_ptr(), tensor.data_ptr() + span_of(tensor) * tensor.element_size()

@@ -16,6 +16,7 @@ from ..runtime.executor import Executable
 from ..runtime.mode_restoring import restored_on_error
 from . import rounding
 from .cores import Core
+from .leaf_hooks import Timeline
 
 _MOST_NOISY_RUNS = 12
 _LARGE_WEIGHT = 2**18  # In bytes.
@@ -32,7 +33,7 @@ class Run:
     saved: set[int]  # The storages that autograd has kept for the backward.
     saved_as_they_are: set[int]  # The places of the inputs that it has kept themselves, and not views of.
     saved_views: set[int]  # The storages that it has kept through some tensor other than an input.
-    arrivals: list[int]  # The places of the inputs, in the order in which their gradients were complete.
+    timeline: Timeline
 
     @property
     def parts(self) -> dict[str, Any]:
@@ -101,12 +102,9 @@ class Check:
         given = set(map(id, inputs))
         views = {_torch.storage_id(tensor) for tensor in saved if id(tensor) not in given}
         del saved
-        arrivals: list[int] = []
-        for place, value in enumerate(inputs if function is self.eager else ()):
-            if getattr(value, "requires_grad", False):
-                value.register_hook(lambda _, place=place: arrivals.append(place))
+        timeline = Timeline.of_the_next_pass(inputs, outputs) if function is self.eager else Timeline()
         gradients = self._backward(inputs, outputs, getattr(function, "shaken", None))
-        return Run(inputs, outputs, gradients, storages, places, views, arrivals)
+        return Run(inputs, outputs, gradients, storages, places, views, timeline)
 
     def _backward(
         self, inputs: list[Any], outputs: list[Any], shaken: Callable[[Any], Any] | None = None

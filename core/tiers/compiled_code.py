@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import attrs
 import torch
@@ -31,6 +31,8 @@ from .written_inputs import (
     written_among,
 )
 
+# The inputs that a call copies for its backward, and the tensors that the program may still write.
+_Plan: TypeAlias = tuple[list[int], frozenset[int]]
 _SMALL_BUFFER = 2**12  # In bytes.
 
 
@@ -156,11 +158,12 @@ class _Differentiable(Code):
         # Plain autograd keeps these and also views of them, so an assignment to `.data` gives it two values.
         twice = [x for x in want.saved_as_they_are if _torch.storage_id(want.inputs[x]) in want.saved_views]
         self.saved_twice = [x for x in twice if nodes[x].is_static or want.inputs[x].requires_grad]
-        self._plans: dict[Exposed, tuple[list[int], frozenset[int]]] = {}
+        self._plans: dict[Exposed, _Plan] = {}
         self.saves_nothing = not want.saved
         # The check has taken autocast's casts as leaves. Autograd runs them in the reverse of their order.
-        casts = sorted(x for x in want.arrivals if x in self.core.hidden)
-        self.arrivals = [casts.pop() if x in self.core.hidden else x for x in want.arrivals]
+        casts = sorted(x for x in want.timeline.arrivals if x in self.core.hidden)
+        self.arrivals = [casts.pop() if x in self.core.hidden else x for x in want.timeline.arrivals]
+        self.last_reads = [want.timeline.last_reads.get(place, 0) for place in self.kept]
         # Kept though the compiled backward may not need them, so that a write is refused as it would be.
         self.kept_results = [x for x, out in enumerate(want.outputs) if _torch.storage_id(out) in want.saved]
         self.borrowed: list[tuple[int, int]] = []
@@ -207,9 +210,10 @@ class _Differentiable(Code):
             given[place] = given[place].detach()
         for place in plan[0]:  # Plain autograd does not need these, so the program may write to them.
             given[place] = _with_history_copied(given[place])
-        return _apply((self, symbols, plan[1]), *given)  # type: ignore[no-any-return]
+        return _apply((self, symbols, plan), *given)  # type: ignore[no-any-return]
 
-    def forward(self, ctx: Any, symbols: list[int], exposed: frozenset[int], inputs: Sequence[Any]) -> Any:
+    def forward(self, ctx: Any, symbols: list[int], plan: _Plan, inputs: Sequence[Any]) -> Any:
+        ctx.copied, exposed = plan
         outputs, saved, ctx.sizes = self.halves.forward(self._operands(symbols, inputs))
         results = self._results(outputs)
         for index, place in self.borrowed:
@@ -294,11 +298,11 @@ class _Differentiable(Code):
 
     def _mind_new_hooks(self, ctx: Any, saved: list[Any]) -> None:
         began = time.perf_counter()
-        nodes = {edge - 1: node for edge, (node, _) in zip(self.edges, ctx.next_functions)}
+        edges = {edge - 1: node for edge, (node, _) in zip(self.edges, ctx.next_functions) if node}
         needed, kept = self._needed(ctx), saved[ctx.count :] or [ctx.held[place] for place in self.kept]
-        order = [x for x in self.arrivals if needed[x + 1] and nodes[x] is not None]
-        casts = [nodes[x] for x in order if x in self.core.hidden]
-        leaf_hooks.order_and_watch([nodes[x] for x in order], casts, kept[: len(self.kept)])
+        nodes = {turn: edges[x] for turn, x in enumerate(self.arrivals) if x in edges and needed[x + 1]}
+        copies = {edges[x] for x in (*self.core.hidden, *ctx.copied) if x in edges}
+        leaf_hooks.order_and_watch(nodes, copies, list(zip(self.last_reads, kept)))
         if ctx.hooks_so_far is not None:  # A checkpoint counts on the code to stay.
             self.owner.charge(began)
 

@@ -7,21 +7,26 @@ is set after the call comes too late for that, and is left to `order_and_watch`.
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Container, Sequence
 from typing import Any
 
+import attrs
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from .. import _torch
-from .written_inputs import Fingerprint
+from ..ir.metadata import extent_of
+from .written_inputs import Snapshot
 
 _MOST_REMEMBERED = 2**16
 _FIRST = 2**64 - 1  # The sequence number of every AccumulateGrad node. The engine runs the highest first.
 _WRITTEN_BY_A_HOOK = (
     "one of the variables needed for gradient computation has been modified by an inplace operation: "
-    "a hook that was set after the call has written an input of compiled code. Set the hook before the call."
+    "a hook has written an input of compiled code. Set the hook before the compiled call begins."
 )
 
 
@@ -53,36 +58,78 @@ def any_is_hooked(tensors: Sequence[torch.Tensor]) -> bool:
     return is_hooked
 
 
-def order_and_watch(nodes: Sequence[Any], casts: Sequence[Any], saved: Sequence[torch.Tensor]) -> None:
+@attrs.frozen
+class Timeline:
+    """When plain autograd completes the gradient of each input of a core, and when it last reads each."""
+
+    arrivals: list[int] = attrs.Factory(list)  # The places of the inputs, in order.
+    last_reads: dict[int, int] = attrs.Factory(dict)  # By place: how many arrivals come before the read.
+
+    @classmethod
+    def of_the_next_pass(cls, inputs: Sequence[Any], outputs: list[Any]) -> Timeline:
+        timeline = cls()
+        by_storage = collections.defaultdict(list)
+        for place, value in enumerate(inputs):
+            if torch.is_tensor(value):
+                by_storage[_torch.storage_id(value)].append(place)
+
+        def read(places: list[int], gradients: object) -> None:
+            timeline.last_reads.update(dict.fromkeys(places, len(timeline.arrivals)))
+
+        for node, saved in _torch.saved_by_node(outputs):
+            places = [at for x in saved for at in by_storage[_torch.storage_id(x)] if _overlap(x, inputs[at])]
+            if places:
+                node.register_prehook(functools.partial(read, places))
+        for place, value in enumerate(inputs):
+            if getattr(value, "requires_grad", False):
+                value.register_hook(lambda _, place=place: timeline.arrivals.append(place))
+        return timeline
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    starts, stops = zip(extent_of(first), extent_of(second))
+    return bool(max(starts) < min(stops))
+
+
+def order_and_watch(
+    nodes: dict[int, Any], copies: Container[Any], saved: Sequence[tuple[int, torch.Tensor]]
+) -> None:
     """Make the running pass call hooks in plain autograd's order, and raise if one writes a tensor too early.
 
-    `nodes` get the gradients of a piece's inputs, in that order. Some are autocast's `casts` of weights.
-    Plain autograd may read a `saved` input until its own gradient arrives, and would then see a write that
-    the compiled backward has missed.
+    `nodes` get the gradients of a piece's inputs, by their turn in its `Timeline`. Some are the nodes of
+    `copies`, which stand before an input's own. Each `saved` input comes with the turn after its last read.
     """
-    ends = {node: node.next_functions[0][0] if node in casts else node for node in nodes}
-    leaves = {node: end.variable for node, end in ends.items() if hasattr(end, "variable")}
+    ends = {turn: node.next_functions[0][0] if node in copies else node for turn, node in nodes.items()}
+    leaves = {turn: end.variable for turn, end in ends.items() if hasattr(end, "variable")}
     if not any_is_hooked(list(leaves.values())):
         return
-    unread = {id(tensor): Fingerprint.of(tensor) for tensor in saved}
-    for rank, (node, leaf) in enumerate(leaves.items()):
-        _torch.set_sequence_number(node, _FIRST - rank)
-        _on_arrival(ends[node], [unread.pop(id(leaf))] if id(leaf) in unread else [])
-    _torch.after_the_pass(functools.partial(_verify, list(unread.values())))
+    first = min(turn for turn, leaf in leaves.items() if any_is_hooked([leaf]))
+    watch, undo = (
+        _Watch([(turn, Snapshot.of(x)) for turn, x in saved if turn > first]),
+        contextlib.ExitStack(),
+    )
+    # The engine alone holds the watch, and drops it even if the pass fails.
+    finish = weakref.finalize(watch, undo.close)
+    _torch.after_the_pass(functools.partial(finish, watch))
+    for turn, node in nodes.items():
+        arrive = functools.partial(_arrive, weakref.ref(watch), turn)
+        if turn in leaves:
+            _torch.set_sequence_number(node, _FIRST - turn)
+            undo.callback(_torch.set_sequence_number, ends[turn], _FIRST)
+            undo.enter_context(_torch.register_first_hook(leaves[turn], arrive))
+        else:
+            undo.enter_context(node.register_prehook(arrive))
 
 
-def _on_arrival(node: Any, fingerprints: list[Fingerprint]) -> None:
-    this_pass = _torch.current_pass()
-
-    def arrive(gradient: torch.Tensor) -> None:
-        handle.remove()
-        _torch.set_sequence_number(node, _FIRST)
-        if _torch.current_pass() == this_pass:  # One that has failed leaves its hooks behind.
-            _verify(fingerprints)
-
-    handle = _torch.register_first_hook(node.variable, arrive)
+@attrs.define(eq=False)
+class _Watch:
+    unread: list[tuple[int, Snapshot]]
 
 
-def _verify(fingerprints: list[Fingerprint]) -> None:
-    if any(fingerprint.shows_a_write() for fingerprint in fingerprints):
-        raise RuntimeError(_WRITTEN_BY_A_HOOK)
+def _arrive(held: weakref.ref[_Watch], now: int, gradient: object) -> None:
+    """Compare the inputs that plain autograd has read by `now`. A hook may write them from here on."""
+    if (watch := held()) is not None:
+        read = [snapshot for turn, snapshot in watch.unread if turn <= now]
+        watch.unread = [pair for pair in watch.unread if pair[0] > now]
+        if any(snapshot.shows_a_write() for snapshot in read):
+            raise RuntimeError(_WRITTEN_BY_A_HOOK)

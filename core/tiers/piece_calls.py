@@ -13,7 +13,7 @@ from .. import _torch
 from ..errors import TraceError
 from ..ir import modes
 from ..ir.graph import Graph, Node
-from ..ir.metadata import TensorMeta, span_of
+from ..ir.metadata import TensorMeta, extent_of
 from ..runtime.executor import Executable
 from . import cached_casts, leaf_hooks, varying_floats
 from .built_in_weights import picker
@@ -126,7 +126,7 @@ class PieceCall:
             and all(map(_is_torchs_own, written))
         ):
             return False
-        extents = sorted((*_extent(inputs[place]), place in self.written) for place in self.tensors)
+        extents = sorted((*extent_of(inputs[place]), place in self.written) for place in self.tensors)
         end = written_end = 0
         for start, stop, is_written in extents:
             if start < stop and start < (end if is_written else written_end):
@@ -138,10 +138,6 @@ class PieceCall:
 def _may_be_a_learning_leaf(node: Node, is_nested: bool) -> bool:
     meta: Any = node.value
     return bool(is_nested or meta.path_dependent or (meta.requires_grad and meta.is_leaf))
-
-
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), tensor.data_ptr() + span_of(tensor) * tensor.element_size()
 
 
 def _may_be_stopped_early() -> bool:

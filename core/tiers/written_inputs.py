@@ -88,23 +88,22 @@ class Witnesses:
 
 
 @attrs.frozen
-class Fingerprint:
-    """Enough of a tensor's state to show a later write, in place or through `.data`."""
+class Snapshot:
+    """A tensor's version and values, to show a later write to it, in place or through `.data`."""
 
     tensor: torch.Tensor
     version: int
-    checksum: torch.Tensor
+    values: torch.Tensor
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> Fingerprint:
+    def of(cls, tensor: torch.Tensor) -> Snapshot:
         with _apart_from_the_pass():
-            return cls(tensor, _torch.version_of(tensor), _checksum(tensor))
+            return cls(tensor, _torch.version_of(tensor), tensor.clone())
 
     def shows_a_write(self) -> bool:
         if not self.tensor.untyped_storage().nbytes():  # As FSDP leaves a weight that it has used.
             return False
-        now = Fingerprint.of(self.tensor)
-        return now.version != self.version or _differ(now.checksum, self.checksum)
+        return _torch.version_of(self.tensor) != self.version or _differ(self.tensor, self.values)
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,8 @@
 """Hooks on the weights of compiled code, which plain autograd runs between the backward's operations."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import treetrace
@@ -17,7 +20,7 @@ def on_its_node(weight, hook):
 SETTERS = [torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook, on_its_node]
 
 
-def compare(program, backend="aot_eager"):
+def compare(program, backend="aot_eager", **options):
     def outcome(wrap):
         torch.manual_seed(0)
         layers = nn.Linear(4, 8), nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 1)
@@ -28,7 +31,7 @@ def compare(program, backend="aot_eager"):
         return (found, x.grad, [(weight.data, weight.grad) for weight in model.parameters()]), run
 
     want, _ = outcome(lambda model: model)
-    got, run = outcome(lambda model: treetrace.compile(model, backend=backend, background=False))
+    got, run = outcome(lambda model: treetrace.compile(model, backend=backend, background=False, **options))
     torch.testing.assert_close(got, want, rtol=0.02, atol=0.02)
     assert "compiled" in {capture.tier for capture in run.captures}
     return run
@@ -99,7 +102,7 @@ def test_a_hook_from_after_the_call_cannot_write_a_weight_unnoticed(set_hook, ta
         set_hook(run[-1].bias, doubling(run.get_parameter(target))),
         set_hook(run[3].weight, lambda *_: None),
     ):
-        with pytest.raises(RuntimeError, match="Set the hook before the call"):
+        with pytest.raises(RuntimeError, match="Set the hook before the compiled call"):
             loss.backward()
     run(x).sum().backward()
     assert run(x).grad_fn.name() == "CompiledFunctionBackward"
@@ -125,7 +128,7 @@ def test_hooks_come_and_go_between_a_checkpoint_and_its_pass(is_reentrant):
 
 
 def test_code_is_given_up_once_new_hooks_have_cost_more_than_it_gains():
-    run, x = compare(lambda model, run, x: None), torch.randn(3, 4, requires_grad=True)
+    run, x = compare(lambda model, run, x: None, share_blocks=False), torch.randn(3, 4, requires_grad=True)
     (unit,) = run.captures[0]._tiers.schedule.calls_of
     unit.variants[0].seconds = 1e-4, 1e-4
     for _ in range(5000):
@@ -136,3 +139,69 @@ def test_code_is_given_up_once_new_hooks_have_cost_more_than_it_gains():
             break
     assert "the hooks that each step sets" in str(treetrace.status())
     torch.testing.assert_close(run(x), nn.Sequential(*run)(x))
+
+
+def test_hooks_from_after_the_call_on_leaves_that_are_no_parameters():
+    def fn(x, weight, bias):
+        return ((x @ weight).tanh() + bias).sum()
+
+    def order_under(run, hook=lambda weight: None):
+        leaves, order = [torch.randn(size, 64, requires_grad=True) for size in (3, 64, 1)], []
+        loss = run(*leaves)
+        for place, leaf in enumerate(leaves):
+            leaf.register_hook(lambda _, place=place: order.append(place))
+        leaves[2].register_hook(lambda _: hook(leaves[1]))
+        loss.backward()
+        return order
+
+    def flip_one_sign(weight):
+        weight.data[1, 3].neg_()
+
+    run = treetrace.compile(fn, backend="aot_eager")
+    assert order_under(run) == order_under(fn)
+    with pytest.raises(RuntimeError, match="a hook has written"):
+        order_under(run, flip_one_sign)
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_hook_from_after_the_call_may_write_what_the_pass_has_read(is_checkpointed):
+    def fn(x, first, frozen, viewed):
+        return (((x @ first).tanh() @ frozen).tanh() @ viewed).sum()
+
+    def scenario(run):
+        torch.manual_seed(0)
+        x, first, last = torch.randn(3, 4), *(nn.Parameter(torch.randn(4, 4)) for _ in range(2))
+        inputs = x, first, nn.Parameter(torch.randn(4, 4), requires_grad=False), last.t()
+        loss = checkpoint(run, *inputs, use_reentrant=False) if is_checkpointed else run(*inputs)
+        last.register_post_accumulate_grad_hook(doubling(last))
+        for written in inputs[:3]:
+            first.register_post_accumulate_grad_hook(doubling(written))
+        loss.backward()
+        return first.grad, last.grad, inputs
+
+    torch.testing.assert_close(scenario(treetrace.compile(fn, backend="aot_eager")), scenario(fn))
+
+
+def test_weights_in_one_buffer_are_stepped_by_hooks_from_after_the_call():
+    def program(model, run, x):
+        weights = list(model.parameters())
+        nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(weights).detach(), weights)
+        fresh = run if run is model else treetrace.compile(model, backend="aot_eager", share_blocks=False)
+        loss = fresh(x).sum()
+        for weight in weights:
+            weight.register_post_accumulate_grad_hook(doubling(weight))
+        loss.backward()
+
+    compare(program)
+
+
+def test_a_pass_that_fails_leaves_no_hook_behind():
+    run, x = compare(lambda model, run, x: None), torch.randn(3, 4, requires_grad=True)
+    loss, batch = run(x).sum(), weakref.ref(x)
+    with run[-1].bias.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+        loss.backward()
+    del loss, x
+    gc.collect()
+    assert not any(weight._backward_hooks for weight in run.parameters())
+    torch.ones((), requires_grad=True).sin().backward()  # The engine's queue holds nodes until the next pass.
+    assert batch() is None
