@@ -234,7 +234,7 @@ def has_node_hooks(leaf: torch.Tensor) -> bool:
         step: Any = leaf.view_as(leaf).grad_fn if leaf.requires_grad else None
     if (node := step and step.next_functions[0][0]) is None:  # A view made without gradients has no node.
         return False
-    with node.register_hook(print) as after, node.register_prehook(print) as before:
+    with node.register_hook(lambda *_: None) as after, node.register_prehook(lambda *_: None) as before:
         return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (before, after))
 
 

@@ -39,6 +39,8 @@ _SMALL_BUFFER = 2**12  # In bytes.
 class Owner(Protocol):
     """What compiled code asks of its `Unit` during a backward pass."""
 
+    is_checkpointed: bool
+
     def rerun(
         self, inputs: Sequence[Any], gradients: Sequence[Any], this: Pass, earlier: Sequence[Pass]
     ) -> Sequence[Any]:
@@ -226,6 +228,8 @@ class _Differentiable(Code):
         ctx.code, ctx.symbols, ctx.count, ctx.passes = self, symbols, len(saved), ()
         # Hooks, such as a checkpoint's, decide what becomes of a saved tensor, so none may be held past them.
         has_hooks = _torch.has_saved_tensor_hooks()
+        if has_hooks:
+            self.owner.is_checkpointed = True
         kept = ctx.kept = [*self.kept, *self.others] if has_hooks else self.kept
         watched = self.weights if has_hooks else self.watched
         held = ctx.held = list(inputs)
@@ -303,8 +307,7 @@ class _Differentiable(Code):
         nodes = {turn: edges[x] for turn, x in enumerate(self.arrivals) if x in edges and needed[x + 1]}
         copies = {edges[x] for x in (*self.core.hidden, *ctx.copied) if x in edges}
         leaf_hooks.order_and_watch(nodes, copies, list(zip(self.last_reads, kept)))
-        if ctx.hooks_so_far is not None:  # A checkpoint counts on the code to stay.
-            self.owner.charge(began)
+        self.owner.charge(began)
 
     def _for_the_eager_graph(self, ctx: Any, inputs: Sequence[Any]) -> list[Any]:
         made = list(map(_as_it_was, inputs, ctx.needs_input_grad[1:]))

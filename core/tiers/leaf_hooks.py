@@ -11,7 +11,7 @@ import collections
 import contextlib
 import functools
 import weakref
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import attrs
@@ -104,32 +104,38 @@ def order_and_watch(
     if not any_is_hooked(list(leaves.values())):
         return
     first = min(turn for turn, leaf in leaves.items() if any_is_hooked([leaf]))
-    watch, undo = (
-        _Watch([(turn, Snapshot.of(x)) for turn, x in saved if turn > first]),
-        contextlib.ExitStack(),
-    )
+    unread, undo = [(turn, Snapshot.of(x)) for turn, x in saved if turn > first], contextlib.ExitStack()
     # The engine alone holds the watch, and drops it even if the pass fails.
-    finish = weakref.finalize(watch, undo.close)
-    _torch.after_the_pass(functools.partial(finish, watch))
+    watch = _Watch(unread, undo)
+    weakref.finalize(watch, undo.close)
+    _torch.after_the_pass(watch.end)
     for turn, node in nodes.items():
-        arrive = functools.partial(_arrive, weakref.ref(watch), turn)
         if turn in leaves:
             _torch.set_sequence_number(node, _FIRST - turn)
             undo.callback(_torch.set_sequence_number, ends[turn], _FIRST)
-            undo.enter_context(_torch.register_first_hook(leaves[turn], arrive))
-        else:
-            undo.enter_context(node.register_prehook(arrive))
+            undo.enter_context(_torch.register_first_hook(leaves[turn], _arrival(watch, turn)))
+        else:  # It runs after every leaf that the piece has completed.
+            undo.enter_context(node.register_prehook(_arrival(watch, None)))
 
 
 @attrs.define(eq=False)
 class _Watch:
     unread: list[tuple[int, Snapshot]]
+    undo: contextlib.ExitStack
 
-
-def _arrive(held: weakref.ref[_Watch], now: int, gradient: object) -> None:
-    """Compare the inputs that plain autograd has read by `now`. A hook may write them from here on."""
-    if (watch := held()) is not None:
-        read = [snapshot for turn, snapshot in watch.unread if turn <= now]
-        watch.unread = [pair for pair in watch.unread if pair[0] > now]
+    def arrive(self, now: int | None) -> None:
+        """Compare the inputs that plain autograd has read by `now`, or all. Hooks may then write them."""
+        read = [snapshot for turn, snapshot in self.unread if now is None or turn <= now]
+        self.unread = [pair for pair in self.unread if now is not None and pair[0] > now]
+        if now is None:
+            self.end()
         if any(snapshot.shows_a_write() for snapshot in read):
             raise RuntimeError(_WRITTEN_BY_A_HOOK)
+
+    def end(self) -> None:
+        self.undo.close()
+
+
+def _arrival(watch: _Watch, turn: int | None) -> Callable[[Any], None]:
+    held = weakref.ref(watch)
+    return lambda gradient: alive.arrive(turn) if (alive := held()) else None

@@ -103,7 +103,7 @@ class PieceCall:
         began, is_hooked = time.perf_counter(), leaf_hooks.any_is_hooked(leaves)
         if self._checkpoints.allow_a_switch():
             self.is_hooked = is_hooked
-        if not (is_checkpointed or is_hooked):
+        if not is_hooked:
             self.unit.charge(began)
         return self.is_hooked if is_checkpointed else is_hooked  # A second run must do as the first did.
 

@@ -85,6 +85,7 @@ class Unit:
         self.is_building = False
         self.why_eager: str | None = None  # Set once it has been given up.
         self.is_settled = False  # It has been given up, and no checkpoint counts on its eager form.
+        self.is_checkpointed = False  # A checkpoint has run its code, and may need the same code again.
         self._in_force: dict[Hashable, Callable[..., Any]] = {}
         self._patience = patience  # Calls that may miss every variant before another is requested.
         self._missed_forms: list[Form] | None = None
@@ -383,7 +384,8 @@ class Unit:
         )
 
     def _give_up(self, why: str) -> None:
-        self.variants, self.contests, self._in_force, self.why_eager = [], {}, {}, why
+        if not self.is_checkpointed:
+            self.variants, self.contests, self._in_force, self.why_eager = [], {}, {}, why
 
 
 def _examples(forms: list[Form], real: Sequence[Any] | None) -> list[Any]:

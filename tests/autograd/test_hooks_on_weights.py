@@ -1,6 +1,7 @@
 """Hooks on the weights of compiled code, which plain autograd runs between the backward's operations."""
 
 import gc
+import time
 import weakref
 
 import pytest
@@ -205,3 +206,24 @@ def test_a_pass_that_fails_leaves_no_hook_behind():
     assert not any(weight._backward_hooks for weight in run.parameters())
     torch.ones((), requires_grad=True).sin().backward()  # The engine's queue holds nodes until the next pass.
     assert batch() is None
+
+
+def test_code_that_a_checkpoint_will_run_again_is_not_given_up():
+    run, x = compare(lambda model, run, x: None, share_blocks=False), torch.randn(3, 4, requires_grad=True)
+    (unit,) = run.captures[0]._tiers.schedule.calls_of
+    loss = checkpoint(run, x, use_reentrant=False).sum()
+    unit.variants[0].seconds = 1e-4, 1e-4
+    unit.charge(time.perf_counter() - 1)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x) for y in (loss, nn.Sequential(*run)(x).sum())))
+
+
+def test_hooks_from_after_the_call_on_weights_that_are_also_used_before_it():
+    def program(model, run, x):
+        order, start = [], nn.functional.layer_norm(torch.randn(3, 8), [8], model[0].bias, model[3].bias)
+        loss = run(start[:, :4] * x).sum()
+        for place, weight in enumerate(model.parameters()):
+            weight.register_hook(lambda _, place=place: order.append(place))
+        loss.backward()
+        return order
+
+    compare(program)
