@@ -7,6 +7,7 @@ a backward pass that the compiled backward cannot run to the eager graph.
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -39,7 +40,7 @@ _SMALL_BUFFER = 2**12  # In bytes.
 class Owner(Protocol):
     """What compiled code asks of its `Unit` during a backward pass."""
 
-    is_checkpointed: bool
+    checkpoints_of_code: weakref.WeakSet[Any]
 
     def rerun(
         self, inputs: Sequence[Any], gradients: Sequence[Any], this: Pass, earlier: Sequence[Pass]
@@ -228,8 +229,8 @@ class _Differentiable(Code):
         ctx.code, ctx.symbols, ctx.count, ctx.passes = self, symbols, len(saved), ()
         # Hooks, such as a checkpoint's, decide what becomes of a saved tensor, so none may be held past them.
         has_hooks = _torch.has_saved_tensor_hooks()
-        if has_hooks:
-            self.owner.is_checkpointed = True
+        if has_hooks and (checkpoint := _torch.checkpoints_hook()):
+            self.owner.checkpoints_of_code.add(checkpoint)
         kept = ctx.kept = [*self.kept, *self.others] if has_hooks else self.kept
         watched = self.weights if has_hooks else self.watched
         held = ctx.held = list(inputs)

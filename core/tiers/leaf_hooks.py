@@ -104,11 +104,12 @@ def order_and_watch(
     if not any_is_hooked(list(leaves.values())):
         return
     first = min(turn for turn, leaf in leaves.items() if any_is_hooked([leaf]))
-    unread, undo = [(turn, Snapshot.of(x)) for turn, x in saved if turn > first], contextlib.ExitStack()
+    last, undo = max(nodes), contextlib.ExitStack()
+    unread = [(turn, Snapshot.of(x)) for turn, x in saved if first < turn <= last]
     # The engine alone holds the watch, and drops it even if the pass fails.
     watch = _Watch(unread, undo)
     weakref.finalize(watch, undo.close)
-    _torch.after_the_pass(watch.end)
+    _torch.after_the_pass(functools.partial(watch.arrive, None))  # `autograd.grad` may stop short of a node.
     for turn, node in nodes.items():
         if turn in leaves:
             _torch.set_sequence_number(node, _FIRST - turn)
@@ -127,13 +128,11 @@ class _Watch:
         """Compare the inputs that plain autograd has read by `now`, or all. Hooks may then write them."""
         read = [snapshot for turn, snapshot in self.unread if now is None or turn <= now]
         self.unread = [pair for pair in self.unread if now is not None and pair[0] > now]
-        if now is None:
-            self.end()
-        if any(snapshot.shows_a_write() for snapshot in read):
+        is_written = any(snapshot.shows_a_write() for snapshot in read)
+        if now is None or is_written:  # A traceback keeps the watch alive.
+            self.undo.close()
+        if is_written:
             raise RuntimeError(_WRITTEN_BY_A_HOOK)
-
-    def end(self) -> None:
-        self.undo.close()
 
 
 def _arrival(watch: _Watch, turn: int | None) -> Callable[[Any], None]:

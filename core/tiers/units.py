@@ -85,7 +85,8 @@ class Unit:
         self.is_building = False
         self.why_eager: str | None = None  # Set once it has been given up.
         self.is_settled = False  # It has been given up, and no checkpoint counts on its eager form.
-        self.is_checkpointed = False  # A checkpoint has run its code, and may need the same code again.
+        # The hooks of the checkpoints that have run its code, and may need the same code again.
+        self.checkpoints_of_code: weakref.WeakSet[Any] = weakref.WeakSet()
         self._in_force: dict[Hashable, Callable[..., Any]] = {}
         self._patience = patience  # Calls that may miss every variant before another is requested.
         self._missed_forms: list[Form] | None = None
@@ -384,7 +385,7 @@ class Unit:
         )
 
     def _give_up(self, why: str) -> None:
-        if not self.is_checkpointed:
+        if not self.checkpoints_of_code:
             self.variants, self.contests, self._in_force, self.why_eager = [], {}, {}, why
 
 

@@ -227,3 +227,43 @@ def test_hooks_from_after_the_call_on_weights_that_are_also_used_before_it():
         return order
 
     compare(program)
+
+
+def test_a_write_is_noticed_when_the_pass_ends_at_an_input_with_history():
+    model = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
+    model[:2].requires_grad_(False)
+    hidden, bias = torch.randn(3, 4, requires_grad=True) * 2, model[-1].bias
+    loss = treetrace.compile(model, backend="aot_eager", share_blocks=False)(hidden).square().sum()
+    with (
+        bias.register_hook(doubling(model[1].weight)),
+        pytest.raises(RuntimeError, match="a hook has written"),
+    ):
+        torch.autograd.grad(loss, [hidden, bias])
+
+
+def test_a_partial_pass_may_write_what_only_the_rest_would_read():
+    def program(model, run, x):
+        loss, bias = run(x).sum(), model[-1].bias
+        with bias.register_hook(doubling(model[0].weight)):
+            return torch.autograd.grad(loss, [bias])
+
+    compare(program)
+
+
+def test_a_step_can_be_retried_while_the_error_of_a_write_is_held():
+    run, x = compare(lambda model, run, x: None), torch.randn(3, 4, requires_grad=True)
+    loss = run(x).sum()
+    with run[-1].bias.register_hook(lambda _: [w.data.mul_(2) for w in run.parameters()] and None):
+        with pytest.raises(RuntimeError) as held:
+            loss.backward()
+    assert not any(weight._backward_hooks for weight in run.parameters())
+    run(x).sum().backward()
+    assert held.match("a hook has written")
+
+
+def test_code_can_be_given_up_once_its_checkpoints_are_over():
+    run, x = compare(lambda model, run, x: None, share_blocks=False), torch.randn(3, 4, requires_grad=True)
+    checkpoint(run, x, use_reentrant=False).sum().backward()
+    for _ in range(40):
+        torch.autograd.grad(run(x), x, torch.randn(2, 3, 1), is_grads_batched=True)
+    assert run(x).grad_fn.name() == "AddmmBackward0"
