@@ -25,7 +25,8 @@ class OpRules:
         before_backward: it has its own backward. `before_backward(tracer, has_changes)` is called before a
             traced pass goes through it, and may refuse. `has_changes` is as for the function of that name.
         mutates_statistics: it updates running statistics without raising their version.
-        has_two_backwards: torch traces another formula than it runs. They agree until the operand is written.
+        two_backwards: some supported torch traces another formula than it runs. They agree until an operand
+            is written. "unary" is only its form from one tensor to one: `max` can also compare two.
 
     For aliasing, strides and shapes:
         may_copy: its operand's strides decide whether it gives a copy or an alias.
@@ -45,7 +46,7 @@ class OpRules:
     only_runs_its_body: bool = False
     before_backward: Callable[..., None] | None = None
     mutates_statistics: bool = False
-    has_two_backwards: bool = False
+    two_backwards: Literal["always", "unary"] | None = None
     may_copy: bool = False
     reads_storage: bool = False
     has_fresh_strides: bool = False
@@ -85,7 +86,10 @@ _BY_NAME = {
         "as_strided as_strided_copy as_strided_scatter": OpRules(stays_eager=True, reads_storage=True),
         "resize": OpRules(reads_storage=True),
         "storage_offset requires_grad": OpRules(stays_eager=True),
-        "prod max min median nanmedian": OpRules(has_two_backwards=True),
+        "max min median nanmedian": OpRules(two_backwards="unary"),
+        "prod cumprod linalg_vander log_sigmoid log_sigmoid_forward multilabel_soft_margin_loss": OpRules(
+            two_backwards="always"
+        ),
         "linalg_lstsq": OpRules(has_varying_rank=True),
         "one_hot": OpRules(loses_its_check=True),
         # Each is one kernel already, which a compiler would unroll or cannot take.

@@ -161,7 +161,7 @@ class _Cutter:
                 yield node
 
     def _with_two_backwards(self) -> Iterator[Node]:
-        """The reductions whose traced backward would differ after the program wrote to their operand."""
+        """The operations whose traced backward would differ after the program wrote to their operand."""
         shown = {x.memory for x in (*self.graph.parameters, *self.graph.outputs) if type(x) is Node}
         for node in self.nodes if self.strategy.is_checked else ():
             inner = [part for body in node.bodies for part in body.walk()]
@@ -376,9 +376,10 @@ class _Cutter:
 
 
 def _has_two_backwards(node: Node) -> bool:
-    """The forms of `max` and its kin that give indices, or compare two tensors, have only one."""
+    if node.rules.two_backwards != "unary":
+        return node.rules.two_backwards == "always"
     operands = [part for part in node.inputs if type(part.value) is TensorMeta]
-    return node.rules.has_two_backwards and type(node.value) is TensorMeta and len(operands) == 1
+    return type(node.value) is TensorMeta and len(operands) == 1
 
 
 def _is_dense(meta: TensorMeta) -> bool:

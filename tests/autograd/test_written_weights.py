@@ -654,9 +654,13 @@ class Clipped(torch.autograd.Function):
         return gradient * ctx.saved_tensors[0]
 
 
-REDUCTIONS = {
+READERS = {
     "prod": lambda w: w.prod(-1),
     "cumprod": lambda w: w.cumprod(-1),
+    "vander": torch.linalg.vander,
+    "logsigmoid": F.logsigmoid,
+    "logsigmoid module": nn.LogSigmoid(),
+    "margin": lambda w: F.multilabel_soft_margin_loss(w[0], torch.eye(3)),
     "max": torch.max,
     "min": lambda w: w[1:].min(),
     "median": torch.median,
@@ -667,17 +671,17 @@ REDUCTIONS = {
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_a_reduction_of_a_weight_that_is_then_written(backend):
+def test_a_backward_that_reads_a_weight_that_is_then_written(backend):
     def fn(weights):
-        return sum(reduce(w).sin().sum() for reduce, w in zip(REDUCTIONS.values(), weights))
+        return sum(read(w).sin().sum() for read, w in zip(READERS.values(), weights))
 
     def scenario(run):
         torch.manual_seed(0)
-        weights = [nn.Parameter(torch.rand(2, 3, 3) + 0.5) for _ in REDUCTIONS]
+        weights = [nn.Parameter(torch.rand(2, 3, 3) + 0.5) for _ in READERS]
         loss = run(weights)
         for weight in weights:
             weight.data.copy_(weight.flip(-1) * 0.9)
-        return dict(zip(REDUCTIONS, torch.autograd.grad(loss, weights)))
+        return dict(zip(READERS, torch.autograd.grad(loss, weights)))
 
     compiled = treetrace.compile(fn, backend=backend, background=False)
     torch.testing.assert_close(scenario(compiled), scenario(fn))
