@@ -89,7 +89,7 @@ class Cache:
         self._unlearnt: Capture | None = None  # The policy is yet to take in its sizes and numbers.
         self.plugins: PluginSet | None = None
         self.refused: tuple[Checker, ...] = ()  # With `fallback`, the guards that led to each refusal.
-        self.warned = self.has_met_hooks = False
+        self.warned = False
         self.recent_locks: list[Any] = []  # Those that the last call held.
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -116,11 +116,7 @@ class Cache:
             certain = True
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found:
-        captures = self.by_recency
-        if _torch.has_saved_tensor_hooks():
-            # A checkpoint needs the same code when it runs its block again, whatever is captured meanwhile.
-            captures, self.has_met_hooks = self.captures, True
-        for capture in captures if self.plugins is self.current_plugins() else ():
+        for capture in self.by_recency if self.plugins is self.current_plugins() else ():
             values = capture._checker.fetch(self.fn, args, kwargs)
             if type(values) is list:
                 if capture is not self.by_recency[0]:

@@ -102,11 +102,7 @@ class BreakingCache(Cache):
         if capture is None:
             return NOTHING
         self.program.note_capture(capture, self.name, self.is_whole_call)
-        covered = [
-            older
-            for older in self.captures
-            if not self.has_met_hooks and covers(capture, older, self.fn, args, kwargs)
-        ]
+        covered = [older for older in self.captures if covers(capture, older, self.fn, args, kwargs)]
         found = self._keep(capture, why)
         if capture.recapture is not None:
             _torch.controls.log("recompiles", lambda: f"`{self.name}` is captured again: {capture.recapture}")

@@ -26,7 +26,7 @@ class OpRules:
             traced pass goes through it, and may refuse. `has_changes` is as for the function of that name.
         mutates_statistics: it updates running statistics without raising their version.
         two_backwards: some supported torch traces another formula than it runs. They agree until an operand
-            is written. "unary" is only its form from one tensor to one: `max` can also compare two.
+            is written. "unary" is only its forms with one result for each operand, unlike `max(a, b)`.
 
     For aliasing, strides and shapes:
         may_copy: its operand's strides decide whether it gives a copy or an alias.

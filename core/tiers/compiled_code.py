@@ -166,7 +166,7 @@ class _Differentiable(Code):
         # The check has taken autocast's casts as leaves. Autograd runs them in the reverse of their order.
         casts = sorted(x for x in want.timeline.arrivals if x in self.core.hidden)
         self.arrivals = [casts.pop() if x in self.core.hidden else x for x in want.timeline.arrivals]
-        self.last_reads = [want.timeline.last_reads.get(place, 0) for place in self.kept]
+        self.reads = [want.timeline.reads.get(place, []) for place in self.kept]
         # Kept though the compiled backward may not need them, so that a write is refused as it would be.
         self.kept_results = [x for x, out in enumerate(want.outputs) if _torch.storage_id(out) in want.saved]
         self.borrowed: list[tuple[int, int]] = []
@@ -307,7 +307,7 @@ class _Differentiable(Code):
         needed, kept = self._needed(ctx), saved[ctx.count :] or [ctx.held[place] for place in self.kept]
         nodes = {turn: edges[x] for turn, x in enumerate(self.arrivals) if x in edges and needed[x + 1]}
         copies = {edges[x] for x in (*self.core.hidden, *ctx.copied) if x in edges}
-        leaf_hooks.order_and_watch(nodes, copies, list(zip(self.last_reads, kept)))
+        leaf_hooks.order_and_watch(nodes, copies, list(zip(self.reads, kept)))
         self.owner.charge(began)
 
     def _for_the_eager_graph(self, ctx: Any, inputs: Sequence[Any]) -> list[Any]:

@@ -60,10 +60,10 @@ def any_is_hooked(tensors: Sequence[torch.Tensor]) -> bool:
 
 @attrs.frozen
 class Timeline:
-    """When plain autograd completes the gradient of each input of a core, and when it last reads each."""
+    """When plain autograd completes the gradient of each input of a core, and when it reads each."""
 
     arrivals: list[int] = attrs.Factory(list)  # The places of the inputs, in order.
-    last_reads: dict[int, int] = attrs.Factory(dict)  # By place: how many arrivals come before the read.
+    reads: dict[int, list[int]] = attrs.Factory(dict)  # By place: how many arrivals come before each read.
 
     @classmethod
     def of_the_next_pass(cls, inputs: Sequence[Any], outputs: list[Any]) -> Timeline:
@@ -74,7 +74,8 @@ class Timeline:
                 by_storage[_torch.storage_id(value)].append(place)
 
         def read(places: list[int], gradients: object) -> None:
-            timeline.last_reads.update(dict.fromkeys(places, len(timeline.arrivals)))
+            for place in places:
+                timeline.reads.setdefault(place, []).append(len(timeline.arrivals))
 
         for node, saved in _torch.saved_by_node(outputs):
             places = [at for x in saved for at in by_storage[_torch.storage_id(x)] if _overlap(x, inputs[at])]
@@ -92,12 +93,12 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def order_and_watch(
-    nodes: dict[int, Any], copies: Container[Any], saved: Sequence[tuple[int, torch.Tensor]]
+    nodes: dict[int, Any], copies: Container[Any], saved: Sequence[tuple[list[int], torch.Tensor]]
 ) -> None:
     """Make the running pass call hooks in plain autograd's order, and raise if one writes a tensor too early.
 
     `nodes` get the gradients of a piece's inputs, by their turn in its `Timeline`. Some are the nodes of
-    `copies`, which stand before an input's own. Each `saved` input comes with the turn after its last read.
+    `copies`, which stand before an input's own. Each `saved` input comes with the turn after each read.
     """
     ends = {turn: node.next_functions[0][0] if node in copies else node for turn, node in nodes.items()}
     leaves = {turn: end.variable for turn, end in ends.items() if hasattr(end, "variable")}
@@ -105,7 +106,8 @@ def order_and_watch(
         return
     first = min(turn for turn, leaf in leaves.items() if any_is_hooked([leaf]))
     last, undo = max(nodes), contextlib.ExitStack()
-    unread = [(turn, Snapshot.of(x)) for turn, x in saved if first < turn <= last]
+    last_reads = [(max((turn for turn in turns if turn <= last), default=0), x) for turns, x in saved]
+    unread = [(turn, Snapshot.of(x)) for turn, x in last_reads if turn > first]
     # The engine alone holds the watch, and drops it even if the pass fails.
     watch = _Watch(unread, undo)
     weakref.finalize(watch, undo.close)

@@ -14,7 +14,7 @@ import attrs
 
 from .. import _torch
 from ..ir import assertions, modes
-from ..ir.graph import Graph, Node
+from ..ir.graph import Graph, Node, map_nodes
 from ..ir.metadata import TensorMeta, general_hint_of, hint_of, strides_in_order
 from ..lower.gradient_reachability import data_behind
 from . import blocks, compilable, random_draws
@@ -378,8 +378,9 @@ class _Cutter:
 def _has_two_backwards(node: Node) -> bool:
     if node.rules.two_backwards != "unary":
         return node.rules.two_backwards == "always"
-    operands = [part for part in node.inputs if type(part.value) is TensorMeta]
-    return type(node.value) is TensorMeta and len(operands) == 1
+    operands = list[Node]()
+    map_nodes((node.args, node.kwargs), lambda x: operands.append(x) if type(x.value) is TensorMeta else None)
+    return len(operands) == (len(node.value) if isinstance(node.value, tuple | list) else 1)
 
 
 def _is_dense(meta: TensorMeta) -> bool:

@@ -54,7 +54,7 @@ def without_inputs(
         if not read or node.op != "call_function" or node.meta.get("partitioner_tag") != "is_forward":
             continue
         of_weights = [part for part in read if places[bases[part]] in weights]
-        if getattr(node.target, "is_view", False) or isinstance(read[0].meta.get("val"), list | tuple):
+        if _is_a_view(node) or isinstance(read[0].meta.get("val"), list | tuple):
             bases[node] = bases[read[0]]
         elif "recompute" in node.meta or isinstance(node.meta.get("val"), torch.SymInt):
             continue  # A checkpoint reads its inputs again in plain Python too, and a size reads no data.
@@ -79,6 +79,11 @@ def without_inputs(
     _leave_masks_to_the_backward(graph)
     joint.recompile()
     return joint
+
+
+def _is_a_view(node: fx.Node) -> bool:
+    """`_unsafe_view` aliases its operand too, though its schema does not say so."""
+    return bool(getattr(node.target, "is_view", False)) or node.target is aten._unsafe_view.default
 
 
 def _can_read_copies(user: fx.Node, operands: list[fx.Node]) -> bool:
@@ -198,7 +203,7 @@ def _leave_masks_to_the_backward(graph: fx.Graph) -> None:
     results = set(graph.output_node().all_input_nodes)
     for node in graph.find_nodes(op="call_function", target=aten.le.Scalar):
         source = node.all_input_nodes[0]
-        while source not in results and getattr(source.target, "is_view", False):
+        while source not in results and _is_a_view(source):
             source = source.all_input_nodes[0]
         if source in results and node.meta.get("partitioner_tag") == "is_backward":
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE

@@ -23,7 +23,7 @@ from .building import Environment
 from .piece_calls import PieceCall
 from .piece_graph import Cut
 from .target import Target
-from .units import OpenCheckpoints, Unit, all_units
+from .units import Unit, all_units
 from .worker import worker
 
 # A capture for an optimizer's first step, or for a size that is about to become symbolic, stays below these.
@@ -91,15 +91,17 @@ class Tiers:
     def run(self, values: list[Any]) -> Any:
         self.calls += 1
         schedule = self.schedule
+        # A checkpoint's second run may need another capture, and only eager graphs all save the same tensors.
+        schedule.is_checkpointed = _torch.checkpoints_hook() is not None
+        if schedule.is_checkpointed:
+            return self.runner.run_graph(values)
         if not schedule.settings.check():
             schedule = self.schedule = self._schedule_for_now()
         if schedule.in_force is not None or schedule.tries_to_switch():
             schedule.calls += 1
             if schedule.calls >= schedule.next_look:
                 schedule.look()
-            # A checkpoint needs the same pieces when it runs its block again.
-            is_whole = schedule.whole_in_force is not None and not _torch.has_saved_tensor_hooks()
-            return self.runner.run_graph(values, schedule.whole_in_force if is_whole else schedule.in_force)
+            return self.runner.run_graph(values, schedule.whole_in_force or schedule.in_force)
         began = time.perf_counter()
         outputs = self.runner.run_graph(values)
         schedule.note_call(time.perf_counter() - began)
@@ -121,7 +123,7 @@ class Schedule:
         self.whole_in_force: Executable | None = None
         self.next_look: float = math.inf if target.waits or not target.shares_blocks else 0
         self._whole: Cut | None = None
-        self._checkpoints = OpenCheckpoints()
+        self.is_checkpointed = False  # Its latest call was made inside an activation checkpoint.
         _schedules.add(self)
 
     @property
@@ -136,7 +138,7 @@ class Schedule:
             self.begin()
 
     def tries_to_switch(self) -> bool:
-        if self._checkpoints.allow_a_switch() and self.cut is not None:
+        if self.cut is not None:
             worker.look()
             if self.cut.has_code:
                 self.in_force = self.cut.executable
@@ -144,6 +146,8 @@ class Schedule:
 
     def explanation(self) -> str:
         """Why the capture is in the tier that it is in."""
+        if self.is_checkpointed:
+            return "eager while it is called inside a checkpoint; compile the code that calls `checkpoint`"
         if self.cut is None:
             return "it is not hot yet"
         counts = collections.Counter[str]()

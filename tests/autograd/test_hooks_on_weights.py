@@ -21,11 +21,16 @@ def on_its_node(weight, hook):
 SETTERS = [torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook, on_its_node]
 
 
-def compare(program, backend="aot_eager", **options):
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+def compare(program, backend="aot_eager", kind=nn.Sequential, **options):
     def outcome(wrap):
         torch.manual_seed(0)
         layers = nn.Linear(4, 8), nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 1)
-        model, x = nn.Sequential(*layers), torch.randn(3, 4, requires_grad=True)
+        model, x = kind(*layers), torch.randn(3, 4, requires_grad=True)
         run = wrap(model)
         run(x).sum().backward()
         found = program(model, run, x)
@@ -109,23 +114,26 @@ def test_a_hook_from_after_the_call_cannot_write_a_weight_unnoticed(set_hook, ta
     assert run(x).grad_fn.name() == "CompiledFunctionBackward"
 
 
-@pytest.mark.parametrize("is_reentrant", [False, True])
-def test_hooks_come_and_go_between_a_checkpoint_and_its_pass(is_reentrant):
+@pytest.mark.parametrize("place", ["inside", "outside", "reentrant"])
+def test_hooks_come_and_go_between_a_checkpoint_and_its_pass(place):
+    def loss(run, x):
+        return (run(x) if place == "inside" else checkpoint(run, x, use_reentrant=place == "reentrant")).sum()
+
     def program(model, run, x):
         order = []
         for _ in range(2):
-            first = checkpoint(run, x, use_reentrant=is_reentrant).sum()
+            first = loss(run, x)
             handles = [w.register_hook(lambda g: order.append(g.numel())) for w in model.parameters()]
-            second = checkpoint(run, x, use_reentrant=is_reentrant).sum()
+            second = loss(run, x)
             first.backward()
             second.backward()
-            third = checkpoint(run, x, use_reentrant=is_reentrant).sum()
+            third = loss(run, x)
             for handle in handles:
                 handle.remove()
             third.backward()
         return order
 
-    compare(program)
+    compare(program, kind=Checkpointed if place == "inside" else nn.Sequential)
 
 
 def test_code_is_given_up_once_new_hooks_have_cost_more_than_it_gains():
@@ -169,18 +177,21 @@ def test_a_hook_from_after_the_call_may_write_what_the_pass_has_read(is_checkpoi
     def fn(x, first, frozen, viewed):
         return (((x @ first).tanh() @ frozen).tanh() @ viewed).sum()
 
+    def step(*inputs):
+        return checkpoint(fn, *inputs, use_reentrant=False) if is_checkpointed else fn(*inputs)
+
     def scenario(run):
         torch.manual_seed(0)
         x, first, last = torch.randn(3, 4), *(nn.Parameter(torch.randn(4, 4)) for _ in range(2))
         inputs = x, first, nn.Parameter(torch.randn(4, 4), requires_grad=False), last.t()
-        loss = checkpoint(run, *inputs, use_reentrant=False) if is_checkpointed else run(*inputs)
+        loss = run(*inputs)
         last.register_post_accumulate_grad_hook(doubling(last))
         for written in inputs[:3]:
             first.register_post_accumulate_grad_hook(doubling(written))
         loss.backward()
         return first.grad, last.grad, inputs
 
-    torch.testing.assert_close(scenario(treetrace.compile(fn, backend="aot_eager")), scenario(fn))
+    torch.testing.assert_close(scenario(treetrace.compile(step, backend="aot_eager")), scenario(step))
 
 
 def test_weights_in_one_buffer_are_stepped_by_hooks_from_after_the_call():
@@ -209,9 +220,9 @@ def test_a_pass_that_fails_leaves_no_hook_behind():
 
 
 def test_code_that_a_checkpoint_will_run_again_is_not_given_up():
-    run, x = compare(lambda model, run, x: None, share_blocks=False), torch.randn(3, 4, requires_grad=True)
-    (unit,) = run.captures[0]._tiers.schedule.calls_of
-    loss = checkpoint(run, x, use_reentrant=False).sum()
+    run = compare(lambda model, run, x: None, kind=Checkpointed, share_blocks=False)
+    x, (unit,) = torch.randn(3, 4, requires_grad=True), run.captures[0]._tiers.schedule.calls_of
+    loss = run(x).sum()
     unit.variants[0].seconds = 1e-4, 1e-4
     unit.charge(time.perf_counter() - 1)
     torch.testing.assert_close(*(torch.autograd.grad(y, x) for y in (loss, nn.Sequential(*run)(x).sum())))
@@ -250,6 +261,16 @@ def test_a_partial_pass_may_write_what_only_the_rest_would_read():
     compare(program)
 
 
+def test_a_partial_pass_notices_a_write_to_a_weight_that_the_rest_would_read_too():
+    def fn(x, tied, middle, bias):
+        return (((x @ tied).tanh() @ middle).tanh() @ tied + bias).sum()
+
+    x, tied, middle, bias = (nn.Parameter(torch.randn(4, 4)) for _ in range(4))
+    loss = treetrace.compile(fn, backend="aot_eager", share_blocks=False)(x, tied, middle, bias)
+    with bias.register_hook(doubling(tied)), pytest.raises(RuntimeError, match="a hook has written"):
+        torch.autograd.grad(loss, [middle, bias])
+
+
 def test_a_step_can_be_retried_while_the_error_of_a_write_is_held():
     run, x = compare(lambda model, run, x: None), torch.randn(3, 4, requires_grad=True)
     loss = run(x).sum()
@@ -262,8 +283,8 @@ def test_a_step_can_be_retried_while_the_error_of_a_write_is_held():
 
 
 def test_code_can_be_given_up_once_its_checkpoints_are_over():
-    run, x = compare(lambda model, run, x: None, share_blocks=False), torch.randn(3, 4, requires_grad=True)
-    checkpoint(run, x, use_reentrant=False).sum().backward()
-    for _ in range(40):
-        torch.autograd.grad(run(x), x, torch.randn(2, 3, 1), is_grads_batched=True)
-    assert run(x).grad_fn.name() == "AddmmBackward0"
+    run = compare(lambda model, run, x: None, kind=Checkpointed, share_blocks=False)
+    (unit,) = run.captures[0]._tiers.schedule.calls_of
+    unit.variants[0].seconds = 1e-4, 1e-4
+    unit.charge(time.perf_counter() - 1)
+    assert run(torch.randn(3, 4, requires_grad=True)).grad_fn.name() == "AddmmBackward0"

@@ -663,6 +663,8 @@ READERS = {
     "margin": lambda w: F.multilabel_soft_margin_loss(w[0], torch.eye(3)),
     "max": torch.max,
     "min": lambda w: w[1:].min(),
+    "foreach max": lambda w: sum(torch._foreach_max([w[0], w[1]])),
+    "kron": lambda w: torch.kron(w[0], w[1]),
     "median": torch.median,
     "nanmedian": torch.nanmedian,
     "pool": lambda w: F.adaptive_max_pool2d(w, 1),

@@ -577,7 +577,7 @@ def test_a_float_that_kernels_treat_apart_runs_eagerly(recwarn):
     assert not recwarn
 
 
-def test_a_checkpoint_meets_the_same_capture_again():
+def test_a_checkpoint_meets_a_more_general_capture_in_its_second_run():
     model = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.LayerNorm(4))
     batches = torch.rand(3, 4), torch.rand(5, 4)
 
