@@ -14,8 +14,6 @@ from typing import Any
 import attrs
 import torch
 
-from .members import has_saved_tensor_hooks
-
 TAKES_BOXED_GRADIENTS = hasattr(torch.autograd.function.BackwardCFunction, "apply_boxed")
 _OWN_MEMORY = "non_alias", "unsafe_view_alias"
 _COSTLY = frozenset("pow exp log log1p expm1 sqrt rsqrt sin cos tanh sigmoid".split())
@@ -192,11 +190,6 @@ def checkpoints_hook() -> Any:
     """The pack hook for saved tensors of the enclosing `torch.utils.checkpoint`, or None."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks[0] if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
-
-
-def has_custom_saved_tensor_hooks() -> bool:
-    """Whether saved-tensor hooks other than those of `torch.utils.checkpoint` are in force."""
-    return has_saved_tensor_hooks() and not checkpoints_hook()
 
 
 @contextlib.contextmanager

@@ -113,6 +113,7 @@ BY_MODULE = {
     },
     "torch._export.verifier": {"TrainingIRVerifier": "TrainingIRVerifier"},
     "torch._functorch": {"functorch_config": "config", "eager_transforms": "eager_transforms"},
+    "torch._functorch.pyfunctorch": {"without_transforms": "temporarily_clear_interpreter_stack"},
     "torch._functorch.vmap": {"vmap_impl": "vmap_impl"},
     "torch._guards": {
         "tracing_context": "tracing",

@@ -52,6 +52,7 @@ from ..protocol.folding import from_python, pure, to_python
 from ..protocol.iteration import unpack
 from ..protocol.operators import truth
 from ..recording import eager_only
+from ..runtime.reruns import repeatable
 from ..tensors.graph_values import GraphValue, check_in_graph
 from ..tensors.inputs import memory_key
 from ..tensors.operands import runtime_text
@@ -126,6 +127,7 @@ __all__ = [
     "by_reference",
     "call",
     "call_higher_order",
+    "repeatable",
     "call_method",
     "call_opaque",
     "call_original",

@@ -7,7 +7,6 @@ a backward pass that the compiled backward cannot run to the eager graph.
 from __future__ import annotations
 
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -39,8 +38,6 @@ _SMALL_BUFFER = 2**12  # In bytes.
 
 class Owner(Protocol):
     """What compiled code asks of its `Unit` during a backward pass."""
-
-    checkpoints_of_code: weakref.WeakSet[Any]
 
     def rerun(
         self, inputs: Sequence[Any], gradients: Sequence[Any], this: Pass, earlier: Sequence[Pass]
@@ -229,8 +226,6 @@ class _Differentiable(Code):
         ctx.code, ctx.symbols, ctx.count, ctx.passes = self, symbols, len(saved), ()
         # Hooks, such as a checkpoint's, decide what becomes of a saved tensor, so none may be held past them.
         has_hooks = _torch.has_saved_tensor_hooks()
-        if has_hooks and (checkpoint := _torch.checkpoints_hook()):
-            self.owner.checkpoints_of_code.add(checkpoint)
         kept = ctx.kept = [*self.kept, *self.others] if has_hooks else self.kept
         watched = self.weights if has_hooks else self.watched
         held = ctx.held = list(inputs)
@@ -244,8 +239,7 @@ class _Differentiable(Code):
             ctx.aliases = [(inputs[x], inputs[x].detach()) for x in self.saved_twice if not has_hooks]
         ctx.save_for_backward(*saved, *[results[place] for place in self.kept_results])
         ctx.set_materialize_grads(False)
-        # Under a checkpoint, a piece cannot always turn eager for a hook that is there already.
-        ctx.hooks_so_far = None if has_hooks else leaf_hooks.hooks_set_so_far()
+        ctx.hooks_so_far = leaf_hooks.hooks_set_so_far()
         if self.constant:
             ctx.mark_non_differentiable(*[results[place] for place in self.constant])
         return tuple(results)
@@ -311,9 +305,10 @@ class _Differentiable(Code):
         self.owner.charge(began)
 
     def _for_the_eager_graph(self, ctx: Any, inputs: Sequence[Any]) -> list[Any]:
-        made = list(map(_as_it_was, inputs, ctx.needs_input_grad[1:]))
-        for place in self.unreached:  # A pass within the core may end at it.
-            made[place] = made[place].detach().requires_grad_()
+        with _torch.without_transforms():  # A pass under `vmap` may not set requires_grad.
+            made = list(map(_as_it_was, inputs, ctx.needs_input_grad[1:]))
+            for place in self.unreached:  # A pass within the core may end at it.
+                made[place] = made[place].detach().requires_grad_()
         return made
 
     def _compiled_backward(self, ctx: Any, saved: list[Any], given: list[Any]) -> Sequence[Any]:

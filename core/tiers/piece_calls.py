@@ -14,13 +14,14 @@ from ..errors import TraceError
 from ..ir import modes
 from ..ir.graph import Graph, Node
 from ..ir.metadata import TensorMeta, extent_of
+from ..runtime import reruns
 from ..runtime.executor import Executable
 from . import cached_casts, leaf_hooks, varying_floats
 from .built_in_weights import picker
 from .compiled_code import Exposed, InvalidData
 from .cores import Lowered
 from .pieces import Piece
-from .units import OpenCheckpoints, Unit
+from .units import Unit
 
 _is_torchs_own = torch.UntypedStorage.resizable
 
@@ -50,7 +51,7 @@ class PieceCall:
         self._picks = picker([*self.written]), picker([x for x in self.tensors if x not in self.written])
         leaves = [place for place in self.tensors if _may_be_a_learning_leaf(piece.inputs[place], is_nested)]
         self.learns = bool(leaves) and unit.core.needs_grad and unit.target.is_checked
-        self._pick_leaves, self.is_hooked, self._checkpoints = picker(leaves), False, OpenCheckpoints()
+        self._pick_leaves, self.is_hooked = picker(leaves), False
         self.casts = lowered.casts
         self._pick_weights = picker([piece.inputs.index(cast.weight) for cast in self.casts])
         self.own_blocks = len(nodes[0].modes.autocast) if lowered.casts_anew else None
@@ -66,18 +67,29 @@ class PieceCall:
         self.suspect = max(nodes, key=lambda node: (node.validates or node.has_effect, node.opaque))
 
     def __call__(self, *inputs: Any) -> Any:
-        if not (
+        if (run := reruns.current()) is None:
+            is_hooked = self.minds_hooks and _torch.has_saved_tensor_hooks()
+            may_run_code = not is_hooked and self._may_run_code(inputs)
+        elif (may_run_code := run.choice(self, self._may_run_code, inputs)) and modes.is_intercepted():
+            # The pass has modes that the first run had not. They see this piece when its backward reruns it.
+            with _torch.without_dispatch_modes(), _torch.without_transforms(), _torch.DisableTorchFunction():
+                return self._run_code(inputs)
+        return self._run_code(inputs) if may_run_code else self.original.take(list(inputs))
+
+    def _may_run_code(self, inputs: Sequence[Any]) -> bool:
+        return not (
             self.unit.is_settled
             or (self.unit.is_building and self.unit.is_waiting())
             or (self.written and (self._overlap(inputs) or _may_be_stopped_early()))
             or (self.floats and any(self._is_unusual(inputs[place]) for place in self.floats))
-            or (self.minds_hooks and _torch.has_custom_saved_tensor_hooks())
             or (self.is_nested and self._is_run_otherwise())
             or (self.learns and self._has_hooked_leaf(inputs))
             or (self.own_blocks is not None and cached_casts.open_blocks() > self.own_blocks)
-            or (casts := self.casts and cached_casts.from_the_cache(self.casts, self._pick_weights(inputs)))
-            is None
-        ):
+        )
+
+    def _run_code(self, inputs: Sequence[Any]) -> Any:
+        casts = self.casts and cached_casts.from_the_cache(self.casts, self._pick_weights(inputs))
+        if casts is not None:
             state = torch.get_rng_state() if self.rewinds else None
             try:
                 return self.around.take([*inputs, *casts])
@@ -97,15 +109,11 @@ class PieceCall:
 
     def _has_hooked_leaf(self, inputs: Sequence[Any]) -> bool:
         leaves = self._pick_leaves(inputs)
-        is_checkpointed = _torch.has_saved_tensor_hooks()
-        if leaf_hooks.are_known_unhooked(leaves) and not (is_checkpointed or self.is_hooked):
-            return False
-        began, is_hooked = time.perf_counter(), leaf_hooks.any_is_hooked(leaves)
-        if self._checkpoints.allow_a_switch():
-            self.is_hooked = is_hooked
-        if not is_hooked:
-            self.unit.charge(began)
-        return self.is_hooked if is_checkpointed else is_hooked  # A second run must do as the first did.
+        if self.is_hooked or not leaf_hooks.are_known_unhooked(leaves):
+            began, self.is_hooked = time.perf_counter(), leaf_hooks.any_is_hooked(leaves)
+            if not self.is_hooked:
+                self.unit.charge(began)
+        return self.is_hooked
 
     def _is_run_otherwise(self) -> bool:
         """Whether this piece, in a higher-order op's body, runs in other modes than it was traced in.

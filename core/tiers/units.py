@@ -19,6 +19,7 @@ from .. import _torch
 from ..errors import Unsupported
 from ..ir.metadata import TensorMeta
 from ..process import isolation
+from ..runtime import reruns
 from ..runtime.executor import Executable
 from ..runtime.mode_restoring import restored_on_error
 from ..tensors.inputs import as_tensor
@@ -52,30 +53,6 @@ all_units: weakref.WeakSet[Unit] = weakref.WeakSet()
 _reported: set[Hashable] = set()
 
 
-class OpenCheckpoints:
-    """Tracks the activation checkpoints that are still to be recomputed, to delay a switch of tier.
-
-    A checkpoint runs its block again in the backward pass, and needs the same tier as the first time.
-    """
-
-    def __init__(self) -> None:
-        self._hooks: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    def allow_a_switch(self) -> bool:
-        """Whether the tier may change now. Call it before each run whose tier is not settled.
-
-        It also records the checkpoint that the run is under, if any.
-        """
-        hook = _torch.checkpoints_hook()
-        if hook is None:
-            return not self._hooks
-        if _torch.is_in_backward():
-            return False
-        is_free = not self._hooks
-        self._hooks.add(hook)
-        return is_free
-
-
 class Unit:
     def __init__(self, core: Core, target: Target, environment: Environment, patience: int = 0) -> None:
         self.core, self.target, self.environment = core, target, environment
@@ -84,9 +61,7 @@ class Unit:
         self.contests: dict[Variant, Contest] = {}
         self.is_building = False
         self.why_eager: str | None = None  # Set once it has been given up.
-        self.is_settled = False  # It has been given up, and no checkpoint counts on its eager form.
-        # The hooks of the checkpoints that have run its code, and may need the same code again.
-        self.checkpoints_of_code: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.is_settled = False  # It has been given up, and a call has found no code in force.
         self._in_force: dict[Hashable, Callable[..., Any]] = {}
         self._patience = patience  # Calls that may miss every variant before another is requested.
         self._missed_forms: list[Form] | None = None
@@ -94,7 +69,6 @@ class Unit:
         self._is_safer = False
         self._calls = self._eager_passes = self._rejected_calls = 0
         self._charged = -_SECONDS_FOR_HOOKS
-        self._checkpoints = OpenCheckpoints()
         self._backwards: dict[Hashable, Unit] = {}
         self._key_of = _key_function(core)
         self.all_exposed = Exposed(frozenset(range(len(core.graph.inputs) + len(core.graph.outputs))))
@@ -123,7 +97,7 @@ class Unit:
 
     def is_waiting(self) -> bool:
         """Whether the unit's first code is still being compiled, so that a piece should run its own nodes."""
-        if not self.variants and not _torch.has_saved_tensor_hooks():
+        if not self.variants:
             worker.look()
             return self.is_building
         return False
@@ -143,22 +117,26 @@ class Unit:
         return _IS_SLOWER if is_slower else "waiting for its next call"
 
     def call(self, exposed: Exposed, *inputs: Any) -> Any:
+        run = reruns.current()
+        code = self._code_for(inputs) if run is None else run.choice(self, self._code_for, inputs)
+        return (code or self._run_eagerly)(exposed, *inputs)
+
+    def _code_for(self, inputs: Sequence[Any]) -> Callable[..., Any] | None:
         key = self._key_of(inputs)
         self._calls += 1
         code = self._in_force.get(key)
         if code is None or self._calls >= self._next_check:
-            if self._checkpoints.allow_a_switch() and isolation.lock.acquire(blocking=self.target.waits):
+            if isolation.lock.acquire(blocking=self.target.waits):
                 try:
                     self._advance(key, inputs)
                 finally:
                     isolation.lock.release()
-            if (code := self._in_force.get(key)) is None:
-                code = self._run_eagerly
-        return code(exposed, *inputs)
+            code = self._in_force.get(key)
+        return code
 
     def _advance(self, key: Hashable, inputs: Sequence[Any]) -> None:
         if self.why_eager is not None:
-            self.is_settled = _torch.checkpoints_hook() is None
+            self.is_settled = True
             return
         worker.look()
         fitting = ((variant, variant.built.fit.symbols_for(inputs)) for variant in self.variants)
@@ -342,7 +320,7 @@ class Unit:
     ) -> Sequence[Any]:
         given, wanted, creates = this.given, this.wanted, torch.is_grad_enabled()
         found: Sequence[Any] | None = None if given and wanted else ()
-        is_unusual = earlier or is_unusual_pass(gradients) or _torch.has_custom_saved_tensor_hooks()
+        is_unusual = earlier or is_unusual_pass(gradients) or _torch.has_saved_tensor_hooks()
         if found is None and self.core.modes.are_plain and not is_unusual:
             if (unit := self._backwards.get((this, creates))) is None:
                 core = backward_fallbacks.backward_of(self.core, given, wanted, creates)
@@ -385,8 +363,7 @@ class Unit:
         )
 
     def _give_up(self, why: str) -> None:
-        if not self.checkpoints_of_code:
-            self.variants, self.contests, self._in_force, self.why_eager = [], {}, {}, why
+        self.variants, self.contests, self._in_force, self.why_eager = [], {}, {}, why
 
 
 def _examples(forms: list[Form], real: Sequence[Any] | None) -> list[Any]:

@@ -113,6 +113,8 @@ def _reentrant_result(t: api.Tracer, leaf: api.Variable, tensors: list[api.Varia
 
 def _run(settings: dict[str, Any], given: list[int], body: Callable[..., Any], *inputs: Any) -> Any:
     closed_over = tuple(None if place in given else value for place, value in enumerate(inputs))
+    if settings.get("use_reentrant") is False:
+        body = api.repeatable(body)
 
     def block(*operands: Any) -> Any:
         by_place = dict(zip(given, operands))

@@ -1,5 +1,6 @@
 """Activation checkpoints, whose second run must save the same tensors as the first."""
 
+import contextlib
 import functools
 import types
 
@@ -7,7 +8,9 @@ import pytest
 import torch
 import treetrace
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 checkpointed = functools.partial(checkpoint.checkpoint, use_reentrant=False)
 WRAPPERS = {
@@ -81,3 +84,51 @@ def test_a_call_is_eager_only_while_it_is_inside_a_checkpoint():
     assert checkpointed(run, x, x).grad_fn.name() == "SinBackward0"
     assert "inside a checkpoint" in str(treetrace.status())
     assert "Compiled" in run(x, x).grad_fn.name()
+
+
+def under(context):
+    def run_pass(result, leaves):
+        with context():
+            return torch.autograd.grad(result.sum(), leaves)
+
+    return run_pass
+
+
+def counting_flops(result, leaves):
+    counter = FlopCounterMode(display=False)
+    return under(lambda: counter)(result, leaves), counter.get_total_flops()
+
+
+def mapped(result, leaves):
+    return torch.vmap(lambda seed: torch.autograd.grad(result, leaves, seed))(torch.rand(2, 4, 4))
+
+
+@pytest.mark.parametrize("autocast", ["nowhere", "around the checkpoint", "in the body", "around the call"])
+@pytest.mark.parametrize(
+    "run_pass",
+    [under(contextlib.nullcontext), under(forward_ad.dual_level), counting_flops, mapped],
+    ids=["ordinary", "dual level", "dispatch mode", "vmap"],
+)
+def test_a_compiled_body_is_run_again_in_other_modes(run_pass, autocast):
+    def region(place):
+        return torch.autocast("cpu") if autocast == place else contextlib.nullcontext()
+
+    def body(x, weight):
+        with region("in the body"):
+            return block(x, weight)
+
+    def fn(x, weight):
+        with region("around the checkpoint"):
+            return checkpointed(body, x * 2, weight)
+
+    def gradients(run):
+        torch.manual_seed(0)
+        leaves = [nn.Parameter(torch.rand(4, 4)) for _ in range(2)]
+        with region("around the call"):
+            result = run(*leaves)
+        return run_pass(result.float(), leaves), result.grad_fn.name()
+
+    (got, node), (want, _) = gradients(WRAPPERS["aot_eager"](fn)), gradients(fn)
+    tolerance = 1e-5 if autocast == "nowhere" else 0.01  # The roundings of bfloat16.
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
+    assert "Compiled" in node

@@ -219,13 +219,14 @@ def test_a_pass_that_fails_leaves_no_hook_behind():
     assert batch() is None
 
 
-def test_code_that_a_checkpoint_will_run_again_is_not_given_up():
+def test_a_checkpoint_runs_its_code_again_after_that_is_given_up():
     run = compare(lambda model, run, x: None, kind=Checkpointed, share_blocks=False)
     x, (unit,) = torch.randn(3, 4, requires_grad=True), run.captures[0]._tiers.schedule.calls_of
     loss = run(x).sum()
     unit.variants[0].seconds = 1e-4, 1e-4
     unit.charge(time.perf_counter() - 1)
     torch.testing.assert_close(*(torch.autograd.grad(y, x) for y in (loss, nn.Sequential(*run)(x).sum())))
+    assert run(x).grad_fn.name() == "AddmmBackward0"
 
 
 def test_hooks_from_after_the_call_on_weights_that_are_also_used_before_it():
@@ -280,11 +281,3 @@ def test_a_step_can_be_retried_while_the_error_of_a_write_is_held():
     assert not any(weight._backward_hooks for weight in run.parameters())
     run(x).sum().backward()
     assert held.match("a hook has written")
-
-
-def test_code_can_be_given_up_once_its_checkpoints_are_over():
-    run = compare(lambda model, run, x: None, kind=Checkpointed, share_blocks=False)
-    (unit,) = run.captures[0]._tiers.schedule.calls_of
-    unit.variants[0].seconds = 1e-4, 1e-4
-    unit.charge(time.perf_counter() - 1)
-    assert run(torch.randn(3, 4, requires_grad=True)).grad_fn.name() == "AddmmBackward0"
