@@ -1,4 +1,4 @@
-"""Making an activation checkpoint's later runs of a body use the same code as its first.
+"""Making an activation checkpoint's later runs of a body use the same code and input layouts as its first.
 
 A checkpoint matches the tensors that two runs save by their order alone, and compiled code saves others than
 eager kernels do. By the second run the modes, the hooks and the code in force may all have changed.
@@ -12,8 +12,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import attrs
+import torch
 
 from .. import _torch
+from .layouts import Layout, layout_of, with_layout
 
 
 @attrs.frozen
@@ -53,15 +55,24 @@ def repeatable(body: Callable[..., Any]) -> Callable[..., Any]:
     Without this, a subgraph under that checkpoint runs eagerly.
     """
     choices: dict[tuple[Hashable, int], Any] = {}
-    is_first = True
+    first: list[Layout | None] | None = None
 
     def run(*inputs: Any) -> Any:
-        nonlocal is_first
+        nonlocal first
+        is_first = first is None
+        with _torch.DisableTorchFunction():
+            if first is None:
+                first = [layout_of(x) if _is_dense(x) else None for x in inputs]
+            else:
+                inputs = tuple(with_layout(x, layout) if layout else x for x, layout in zip(inputs, first))
         outer, _thread.run = _thread.run, Run(_torch.checkpoints_hook(), is_first, choices)
-        is_first = False
         try:
             return body(*inputs)
         finally:
             _thread.run = outer
 
     return run
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested

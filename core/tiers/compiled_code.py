@@ -16,12 +16,14 @@ import torch
 from .. import _torch
 from ..ir import modes
 from ..ir.graph import Node
-from ..ir.metadata import strides_in_order
+from ..ir.metadata import TensorMeta, strides_in_order
+from ..runtime.layouts import layout_of, with_layout
 from ..tensors.inputs import as_tensor
 from . import leaf_hooks
 from .backward_fallbacks import History, Pass
 from .checking import Check, aliased, copy_of, have_one_layout
 from .cores import Core
+from .input_forms import varies
 from .written_inputs import (
     OVERWRITTEN,
     Versions,
@@ -31,8 +33,9 @@ from .written_inputs import (
     written_among,
 )
 
-# The inputs that a call copies for its backward, and the tensors that the program may still write.
-_Plan: TypeAlias = tuple[list[int], frozenset[int]]
+# The inputs that a call copies for its backward, the tensors that the program may still write, and the inputs
+# among those whose new `.data` the backward would read.
+_Plan: TypeAlias = tuple[list[int], frozenset[int], list[int]]
 _SMALL_BUFFER = 2**12  # In bytes.
 
 
@@ -158,6 +161,7 @@ class _Differentiable(Code):
         # Plain autograd keeps these and also views of them, so an assignment to `.data` gives it two values.
         twice = [x for x in want.saved_as_they_are if _torch.storage_id(want.inputs[x]) in want.saved_views]
         self.saved_twice = [x for x in twice if nodes[x].is_static or want.inputs[x].requires_grad]
+        self.saved_as_they_are = [x for x in self.kept if x in want.saved_as_they_are]
         self._plans: dict[Exposed, _Plan] = {}
         self.saves_nothing = not want.saved
         # The check has taken autocast's casts as leaves. Autograd runs them in the reverse of their order.
@@ -204,7 +208,8 @@ class _Differentiable(Code):
         if (plan := self._plans.get(exposed)) is None:
             copied = [x for x in self.others if x in exposed.overwritten or x in self.data & exposed.shown]
             copied = [x for x in copied if x not in self.core.statistics]
-            plan = self._plans[exposed] = copied, exposed.shown.difference(copied)
+            assignable = [x for x in self.saved_as_they_are if x in exposed.shown]
+            plan = self._plans[exposed] = copied, exposed.shown.difference(copied), assignable
         given = list(inputs)
         for place in self.unreached:
             given[place] = given[place].detach()
@@ -213,7 +218,7 @@ class _Differentiable(Code):
         return _apply((self, symbols, plan), *given)  # type: ignore[no-any-return]
 
     def forward(self, ctx: Any, symbols: list[int], plan: _Plan, inputs: Sequence[Any]) -> Any:
-        ctx.copied, exposed = plan
+        ctx.copied, exposed, assignable = plan
         outputs, saved, ctx.sizes = self.halves.forward(self._operands(symbols, inputs))
         results = self._results(outputs)
         for index, place in self.borrowed:
@@ -233,6 +238,7 @@ class _Differentiable(Code):
             saved.append(inputs[place])
             held[place] = None
         ctx.versions = [(inputs[x], _torch.version_of(inputs[x])) for x in watched if x in exposed]
+        ctx.layouts = () if has_hooks else [(kept.index(x), layout_of(inputs[x])) for x in assignable]
         statistics = () if has_hooks else self.core.statistics
         ctx.statistics = [(inputs[x], _torch.version_of(inputs[x])) for x in statistics]
         if self.saved_twice:
@@ -266,6 +272,10 @@ class _Differentiable(Code):
             with at_versions(versions):
                 saved = list(ctx.saved_tensors)
             self._replay(ctx, gradients, saved, versions)
+        for index, layout in () if earlier else ctx.layouts:
+            tensor = saved[ctx.count + index]
+            if (restored := with_layout(tensor, layout)) is not tensor:
+                saved = [restored if x is tensor else x for x in saved]
         if written_among(ctx.statistics):
             self._replay(ctx, gradients, saved, ctx.statistics)
         if ctx.hooks_so_far != leaf_hooks.hooks_set_so_far():
@@ -327,14 +337,22 @@ class _Differentiable(Code):
 
     def _repeats(self, ctx: Any, inputs: Sequence[Any], saved: list[Any], earlier: Sequence[Pass]) -> bool:
         """Whether the forward still gives what it has `saved`. An `earlier` pass has left only checksums."""
+        detached = [self._as_compiled_for(place, value) for place, value in enumerate(inputs)]
 
         def forward() -> Any:
-            detached = [value.detach() if torch.is_tensor(value) else value for value in inputs]
             return self.halves.forward(self._operands(ctx.symbols, detached))[1]
 
         if earlier:
             return self.witnesses.match_checksums(ctx.checksums, forward)
         return self.witnesses.match(saved, forward)
+
+    def _as_compiled_for(self, place: int, value: Any) -> Any:
+        if type(meta := self.core.graph.inputs[place].value) is not TensorMeta:
+            return value
+        layout: Any = meta.dtype, meta.device, meta.shape, meta.strides
+        if varies(self.core, place):
+            layout = meta.dtype, meta.device, value.shape, value.stride()
+        return with_layout(value.detach(), layout)
 
     def _needed(self, ctx: Any) -> tuple[bool, ...]:
         return _torch.inputs_needing_gradients(ctx, self.edges)

@@ -132,3 +132,38 @@ def test_a_compiled_body_is_run_again_in_other_modes(run_pass, autocast):
     tolerance = 1e-5 if autocast == "nowhere" else 0.01  # The roundings of bfloat16.
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
     assert "Compiled" in node
+
+
+def offloaded(run, x, weight):
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):  # It gives contiguous tensors back.
+        return run(x, weight)
+
+
+def transposed_in_memory(run, x, weight):
+    result = run(x, weight)
+    weight.data = weight.data.t().contiguous().t()
+    return result
+
+
+@pytest.mark.parametrize("call", [offloaded, transposed_in_memory])
+def test_a_body_is_run_again_on_inputs_whose_strides_have_changed(call):
+    def fn(x, weight):
+        return checkpointed(lambda a, b: block(a + b, weight), (x * 2).t(), x[0].expand(4, 4))
+
+    def gradients(run):
+        torch.manual_seed(0)
+        leaves = [nn.Parameter(torch.rand(4, 4)) for _ in range(2)]
+        return torch.autograd.grad(call(run, *leaves).sum(), leaves)
+
+    torch.testing.assert_close(gradients(WRAPPERS["inductor"](fn)), gradients(fn))
+
+
+def test_a_body_is_not_run_again_on_an_input_of_another_dtype():
+    def fn(x, mask):
+        return checkpointed(lambda: (x * mask.float().cos()).tanh(), determinism_check="none")
+
+    x, mask = nn.Parameter(torch.rand(4)), torch.rand(4)
+    result = WRAPPERS["aot_eager"](fn)(x, mask)
+    mask.data = mask.data.double()
+    with pytest.raises(RuntimeError, match="changed from torch.float32 to torch.float64"):
+        result.sum().backward()

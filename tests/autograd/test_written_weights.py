@@ -704,3 +704,26 @@ def test_a_pass_goes_on_after_a_write_to_indices_that_it_does_not_need(backend):
         return found
 
     compare(make, program, backend)
+
+
+def gradient_after(convert, wrap, creates):
+    torch.manual_seed(0)
+    scale, shift, x = (nn.Parameter(torch.randn(2, 3, 4, 4)) for _ in range(3))
+    loss = wrap(lambda x: (x * 2 * scale + shift).tanh())(x).sum()
+    scale.data, shift.data = convert(scale.data), convert(shift.data)
+    return torch.autograd.grad(loss, x, create_graph=creates)
+
+
+@pytest.mark.parametrize("creates", [False, True])
+def test_a_weight_is_given_other_strides_before_the_pass(creates):
+    def convert(weight):
+        return weight.to(memory_format=torch.channels_last)
+
+    got = gradient_after(convert, lambda fn: treetrace.compile(fn, background=False), creates)
+    torch.testing.assert_close(got, gradient_after(convert, lambda fn: fn, creates))
+
+
+@pytest.mark.parametrize("creates", [False, True])
+def test_a_kernel_never_reads_a_weight_as_its_old_dtype(creates):
+    with pytest.raises(RuntimeError, match="changed from torch.float32 to torch.float16"):
+        gradient_after(torch.Tensor.half, lambda fn: treetrace.compile(fn, background=False), creates)
