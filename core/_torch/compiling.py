@@ -182,10 +182,6 @@ def inputs_needing_gradients(ctx: Any, tensors: Sequence[int]) -> tuple[bool, ..
     return tuple(needed)
 
 
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def checkpoints_hook() -> Any:
     """The pack hook for saved tensors of the enclosing `torch.utils.checkpoint`, or None."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)

@@ -158,12 +158,13 @@ def test_a_body_is_run_again_on_inputs_whose_strides_have_changed(call):
     torch.testing.assert_close(gradients(WRAPPERS["inductor"](fn)), gradients(fn))
 
 
-def test_a_body_is_not_run_again_on_an_input_of_another_dtype():
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_a_body_is_not_run_again_on_an_input_of_another_dtype(backend):
     def fn(x, mask):
         return checkpointed(lambda: (x * mask.float().cos()).tanh(), determinism_check="none")
 
     x, mask = nn.Parameter(torch.rand(4)), torch.rand(4)
-    result = WRAPPERS["aot_eager"](fn)(x, mask)
+    result = WRAPPERS[backend](fn)(x, mask)
     mask.data = mask.data.double()
     with pytest.raises(RuntimeError, match="changed from torch.float32 to torch.float64"):
         result.sum().backward()
